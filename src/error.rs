@@ -1,0 +1,91 @@
+//! The one error type. Every room reports through it, and each door translates its kind.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// Why an operation failed. Match on [`kind`](Error::kind); the text is for people and may change.
+#[derive(Clone)]
+pub struct Error(Arc<Inner>);
+
+struct Inner {
+    kind: ErrorKind,
+    text: String,
+}
+
+/// The sort of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// There is no queue, exchange, consumer, user or virtual host of that name.
+    NotFound,
+    /// A name, argument, setting or message is malformed or past a limit.
+    InvalidInput,
+    /// The request contradicts what exists: other settings under the same name, or a queue that is
+    /// in use or not empty.
+    Conflict,
+    /// The login is wrong, a right is missing, or the name is reserved.
+    AccessRefused,
+    /// The queue belongs to one connection, or the data folder is open elsewhere.
+    Locked,
+    /// A consumer with that tag is running already.
+    TagInUse,
+    /// The queue is at its length limit and refuses more.
+    QueueFull,
+    /// The engine is at its memory or free-disk limit.
+    ResourceLimit,
+    /// The call would have had to wait.
+    WouldBlock,
+    /// Nothing arrived in the time allowed.
+    TimedOut,
+    /// The consumer was cancelled.
+    Cancelled,
+    /// The queue or exchange behind this handle was deleted.
+    Deleted,
+    /// The engine was closed.
+    Closed,
+    /// The request is well formed, but Leveret does not do that.
+    Unsupported,
+    /// A file or socket operation failed.
+    Io,
+    /// Data that was known to be on disk is missing or altered.
+    Damaged,
+    /// Leveret itself is at fault: a queue stopped after a panic.
+    Internal,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Error {
+        Error(Arc::new(Inner { kind, text: text.into() }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(text: impl Into<String>) -> Error {
+        Error::new(ErrorKind::InvalidInput, text)
+    }
+
+    /// An operating-system failure, with what was being attempted: "cannot open data/manifest".
+    #[cold]
+    pub(crate) fn io(attempt: impl fmt::Display, cause: &std::io::Error) -> Error {
+        Error::new(ErrorKind::Io, format!("{attempt}: {cause}"))
+    }
+
+    /// The sort of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.text)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {}", self.0.kind, self.0.text)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,32 @@
+//! Messages, their properties, and field tables.
+
+mod builder;
+mod layout;
+mod properties;
+mod read;
+mod table;
+mod value;
+pub(crate) mod wire;
+
+use std::time::Duration;
+
+pub use builder::MessageBuilder;
+pub use layout::Message;
+pub(crate) use layout::{Head, NO_PROPERTIES};
+pub(crate) use properties::{Properties, Property};
+pub use table::Table;
+pub(crate) use table::TableBytes;
+pub use value::Value;
+
+/// What a content header in a frame of 128 KiB leaves for properties.
+const MAX_PROPERTY_BYTES: usize = 131_072 - 20;
+
+/// Milliseconds for which a message is held back.
+pub(crate) const DELAY_HEADER: &str = "x-delay";
+/// What a deduplicating queue compares.
+pub(crate) const DEDUPLICATION_HEADER: &str = "x-deduplication-header";
+
+/// A duration as AMQP's arguments state it. Rounds up, so that nothing happens early.
+pub(crate) fn whole_ms(duration: Duration) -> i64 {
+    i64::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(i64::MAX)
+}

@@ -1,0 +1,158 @@
+//! Reading a message's properties and headers, and deriving an edited copy.
+
+use std::fmt;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::{Head, Message, Properties, Property, Table, TableBytes, Value};
+
+/// The text properties read as `None` when they are absent, or not UTF-8.
+impl Message {
+    /// The header called `name`.
+    pub fn header(&self, name: &str) -> Option<Value> {
+        self.header_bytes().get(name)
+    }
+
+    /// All headers.
+    pub fn headers(&self) -> Table {
+        Table::decode(self.header_bytes().0).unwrap_or_default()
+    }
+
+    /// The body's media type, such as `application/json`.
+    pub fn content_type(&self) -> Option<&str> {
+        self.text(Property::ContentType)
+    }
+
+    /// The body's encoding, such as `gzip`.
+    pub fn content_encoding(&self) -> Option<&str> {
+        self.text(Property::ContentEncoding)
+    }
+
+    /// The priority, which counts on a queue that has a maximum priority.
+    pub fn priority(&self) -> Option<u8> {
+        self.property(Property::Priority)?.first().copied()
+    }
+
+    /// What ties a reply to its request.
+    pub fn correlation_id(&self) -> Option<&str> {
+        self.text(Property::CorrelationId)
+    }
+
+    /// Where a reply should go.
+    pub fn reply_to(&self) -> Option<&str> {
+        self.text(Property::ReplyTo)
+    }
+
+    /// How long the message may wait in a queue.
+    #[inline]
+    pub fn expiration(&self) -> Option<Duration> {
+        self.text(Property::Expiration)?.parse().ok().map(Duration::from_millis)
+    }
+
+    /// The publisher's name for this message.
+    pub fn message_id(&self) -> Option<&str> {
+        self.text(Property::MessageId)
+    }
+
+    /// The publisher's time for this message, in seconds since 1970.
+    pub fn timestamp(&self) -> Option<u64> {
+        self.property(Property::Timestamp)?.first_chunk().copied().map(u64::from_be_bytes)
+    }
+
+    /// The publisher's name for this sort of message: AMQP's `type`.
+    pub fn message_type(&self) -> Option<&str> {
+        self.text(Property::Type)
+    }
+
+    /// The user who published it. Over AMQP the server has checked this.
+    pub fn user_id(&self) -> Option<&str> {
+        self.text(Property::UserId)
+    }
+
+    /// The application that published it.
+    pub fn app_id(&self) -> Option<&str> {
+        self.text(Property::AppId)
+    }
+
+    #[inline]
+    fn text(&self, property: Property) -> Option<&str> {
+        str::from_utf8(self.property(property)?).ok()
+    }
+
+    #[inline]
+    pub(crate) fn property(&self, property: Property) -> Option<&[u8]> {
+        if self.is_bare() && property != Property::DeliveryMode {
+            return None;
+        }
+        if property.is_in(self.head().properties) { self.properties().get(property) } else { None }
+    }
+
+    pub(crate) fn properties(&self) -> Properties<'_> {
+        Properties::parse(self.head().properties).unwrap_or_default()
+    }
+
+    #[inline]
+    pub(crate) fn header_bytes(&self) -> TableBytes<'_> {
+        TableBytes(self.property(Property::Headers).unwrap_or_default())
+    }
+
+    pub(crate) fn with_properties(&self, properties: Properties<'_>) -> Message {
+        self.with_head(Head { properties: &properties.encode(), ..self.head() })
+    }
+
+    /// A copy without the headers named in `remove`, and with those of `set`.
+    pub(crate) fn with_headers(&self, remove: &[&str], set: &Table) -> Message {
+        let headers: Vec<u8> = self.header_bytes().edited(remove, set);
+        self.with_properties(self.properties().with(Property::Headers, Some(&headers)))
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN_BYTES: usize = 64;
+        let body: &[u8] = self.body();
+        f.debug_struct("Message")
+            .field("body_bytes", &body.len())
+            .field("body", &format_args!("\"{}\"", body[..body.len().min(SHOWN_BYTES)].escape_ascii()))
+            .field("headers", &self.headers())
+            .finish_non_exhaustive()
+    }
+}
+
+impl From<&[u8]> for Message {
+    #[inline]
+    fn from(body: &[u8]) -> Message {
+        Message::copied(Head::PLAIN, body)
+    }
+}
+
+impl<const N: usize> From<&[u8; N]> for Message {
+    #[inline]
+    fn from(body: &[u8; N]) -> Message {
+        Message::copied(Head::PLAIN, body)
+    }
+}
+
+impl<const N: usize> From<[u8; N]> for Message {
+    #[inline]
+    fn from(body: [u8; N]) -> Message {
+        Message::copied(Head::PLAIN, &body)
+    }
+}
+
+macro_rules! message_from {
+    ($make:ident: $($body:ty),*) => {$(
+        impl From<$body> for Message {
+            #[inline]
+            fn from(body: $body) -> Message {
+                message_from!(@$make body)
+            }
+        }
+    )*};
+    (@copied $body:ident) => { Message::copied(Head::PLAIN, $body.as_ref()) };
+    (@owned $body:ident) => { Message::owned(Head::PLAIN, $body) };
+}
+
+message_from!(copied: &str, &String, &Vec<u8>);
+message_from!(owned: String, Vec<u8>, Box<[u8]>, Bytes);

@@ -1,0 +1,121 @@
+//! A countdown over everyone who has a part in one batch: its queues, and the store.
+//!
+//! 1. The owner of the [`Receipt`] hands out [`Share`]s, and a share can be split further.
+//! 2. A share ends in [`done`](Share::done). One that is merely dropped fails the batch, so no
+//!    accident can end in a confirm.
+//! 3. The last share to end wakes the owner, who then sees all that the others wrote.
+//!
+//! Model: `a_receipt_completes_only_after_every_share`.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::task::{Poll, Waker};
+
+use super::primitives::{AtomicBool, AtomicUsize, AtomicWaker};
+use super::stack::Stack;
+
+struct Countdown {
+    shares: AtomicUsize,
+    failed: AtomicBool,
+    refused: Stack<u32>,
+    waker: AtomicWaker,
+}
+
+/// The waiting end.
+pub struct Receipt(Arc<Countdown>);
+
+/// One party's part in a batch.
+#[must_use = "a share that is dropped fails its batch"]
+pub struct Share {
+    countdown: Arc<Countdown>,
+    done: bool,
+}
+
+/// How a batch ended.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Verdict {
+    /// Some party could not do its part, so no message of the batch is known to be safe.
+    pub failed: bool,
+    /// The places in the batch of the messages that a queue refused, ascending.
+    pub refused: Vec<u32>,
+}
+
+impl Default for Receipt {
+    fn default() -> Receipt {
+        Receipt(Arc::new(Countdown {
+            shares: AtomicUsize::new(0),
+            failed: AtomicBool::new(false),
+            refused: Stack::default(),
+            waker: AtomicWaker::new(),
+        }))
+    }
+}
+
+impl Receipt {
+    /// Adds a party.
+    pub fn share(&self) -> Share {
+        Share::of(&self.0)
+    }
+
+    /// Takes the verdict if every share has ended, which leaves the receipt fit for another batch.
+    pub fn try_take(&mut self) -> Option<Verdict> {
+        // Acquire pairs with the Release in `Share::drop`: each party's writes are seen.
+        if self.0.shares.load(Acquire) != 0 {
+            return None;
+        }
+        let failed: bool = self.0.failed.load(Relaxed);
+        self.0.failed.store(false, Relaxed);
+        let mut refused: Vec<u32> = self.0.refused.take().collect();
+        refused.sort_unstable();
+        refused.dedup();
+        Some(Verdict { failed, refused })
+    }
+
+    /// Like [`try_take`](Receipt::try_take), and otherwise has `waker` woken by the last share.
+    pub fn poll(&mut self, waker: &Waker) -> Poll<Verdict> {
+        let verdict: Option<Verdict> = self.try_take().or_else(|| {
+            self.0.waker.register(waker);
+            self.try_take()
+        });
+        verdict.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    /// Waits for the verdict.
+    pub async fn verdict(mut self) -> Verdict {
+        std::future::poll_fn(|context| self.poll(context.waker())).await
+    }
+}
+
+impl Share {
+    fn of(countdown: &Arc<Countdown>) -> Share {
+        // Relaxed: whoever adds a share holds the receipt or another share, so zero is not observed.
+        countdown.shares.fetch_add(1, Relaxed);
+        Share { countdown: Arc::clone(countdown), done: false }
+    }
+
+    /// Adds another party to the same batch.
+    pub fn split(&self) -> Share {
+        Share::of(&self.countdown)
+    }
+
+    /// Notes that the message at `place` in the batch was refused.
+    pub fn refuse(&self, place: u32) {
+        self.countdown.refused.push(place);
+    }
+
+    /// Ends this part well.
+    pub fn done(mut self) {
+        self.done = true;
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        if !self.done {
+            self.countdown.failed.store(true, Relaxed);
+        }
+        if self.countdown.shares.fetch_sub(1, Release) == 1 {
+            self.countdown.waker.wake();
+        }
+    }
+}
