@@ -2,6 +2,7 @@
 
 mod error;
 mod message;
+mod routing;
 mod sync;
 
 pub use error::{Error, ErrorKind};

@@ -134,7 +134,7 @@ impl fmt::Debug for Table {
 
 /// The encoded entries of a table. Looking one up decodes only that one.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct TableBytes<'a>(pub(crate) &'a [u8]);
+pub struct TableBytes<'a>(pub &'a [u8]);
 
 impl<'a> TableBytes<'a> {
     /// Checks every entry, however deep, without allocating.

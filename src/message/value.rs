@@ -109,7 +109,7 @@ impl Value {
     }
 
     /// Reads a type letter and its value. `depth` counts the tables and arrays around it.
-    pub(super) fn decode(from: &mut Cursor<'_>, depth: usize) -> Result<Value, Malformed> {
+    pub(crate) fn decode(from: &mut Cursor<'_>, depth: usize) -> Result<Value, Malformed> {
         Ok(match from.u8()? {
             b'V' => Value::Void,
             b't' => Value::Bool(from.u8()? != 0),

@@ -1,0 +1,163 @@
+//! Matching on headers, through an index, so that the cost does not grow with the bindings.
+//!
+//! A *fact* is a header's name and canonical value, encoded; with a void value it says only that
+//! the header is present. A message states two facts for each header. A binding's arguments become
+//! a *rule*, the facts that must all hold, or under `x-match: any` a rule for each fact. A rule is
+//! filed under one of its facts, and only a message that states that fact tests it.
+
+use std::borrow::Borrow;
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::destinations::{Change, Destinations};
+use super::map::{Map, Text, Vacant};
+use crate::error::Error;
+use crate::message::wire::{Cursor, put_short};
+use crate::message::{Table, TableBytes, Value};
+
+const X_MATCH: &str = "x-match";
+/// A message with more headers than this is sorted on the heap.
+const INLINE_HEADERS: usize = 16;
+
+/// Facts that must all hold.
+type Rule = Arc<[Text]>;
+/// The rules that are filed under one fact.
+type Filed<D> = Map<Rule, Destinations<D>>;
+
+#[derive(Clone)]
+pub(super) struct Rules<D> {
+    by_fact: Map<Text, Filed<D>>,
+    /// Of the rule that asks for nothing.
+    always: Destinations<D>,
+}
+
+impl<D> Rules<D> {
+    pub(super) fn route<'a>(&'a self, headers: TableBytes<'_>, found: &mut impl FnMut(&'a D)) {
+        self.always.report(found);
+        let stated: Facts = Facts::of(headers);
+        for filed in stated.iter().filter_map(|fact| self.by_fact.get(fact)) {
+            filed.for_each(&mut |rule, destinations| {
+                if rule.iter().all(|fact| stated.contains(fact.borrow())) {
+                    destinations.report(found);
+                }
+            });
+        }
+    }
+}
+
+impl<D: Clone + Eq + Hash> Rules<D> {
+    pub(super) fn apply(&mut self, change: Change, arguments: &Table, destination: &D) -> Result<(), Error> {
+        for rule in rules(arguments)? {
+            match self.filing_place(&rule) {
+                None => self.always.apply(change, destination),
+                Some(fact) => self.by_fact.alter(fact, |filed| {
+                    filed.alter(rule, |destinations| destinations.apply(change, destination));
+                }),
+            }
+        }
+        Ok(())
+    }
+
+    /// The fact that `rule` is filed under already, or else the one with the fewest rules, which
+    /// keeps a fact that many bindings share from gathering them all.
+    fn filing_place(&self, rule: &Rule) -> Option<Text> {
+        let crowd = |fact: &&Text| match self.by_fact.get(*fact) {
+            Some(filed) if filed.get(rule).is_some() => None,
+            filed => Some(filed.map_or(0, Map::len)),
+        };
+        rule.iter().min_by_key(crowd).cloned()
+    }
+}
+
+/// The rules of which one must hold for a binding with these arguments to match.
+fn rules(arguments: &Table) -> Result<Vec<Rule>, Error> {
+    let (any, with_x): (bool, bool) = match arguments.get(X_MATCH) {
+        None => (false, false),
+        Some(Value::String(mode)) => match mode.as_slice() {
+            b"all" => (false, false),
+            b"any" => (true, false),
+            b"all-with-x" => (false, true),
+            b"any-with-x" => (true, true),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "Invalid x-match field value <<\"{}\">>; expected all, any, all-with-x, or any-with-x",
+                    mode.escape_ascii()
+                )));
+            }
+        },
+        Some(other) => {
+            return Err(Error::invalid(format!("Invalid x-match field type {other:?}; expected longstr")));
+        }
+    };
+    let counted =
+        arguments.iter().filter(|(name, _)| *name != X_MATCH && (with_x || !name.starts_with("x-")));
+    let facts = counted.map(|(name, value)| {
+        let mut fact: Vec<u8> = Vec::new();
+        put_short(&mut fact, name.as_bytes());
+        value.encode_canonical(&mut fact);
+        Text::new(&fact)
+    });
+    Ok(if any { facts.map(|fact| Rule::from([fact])).collect() } else { vec![facts.collect()] })
+}
+
+/// What a message's headers state.
+struct Facts {
+    bytes: Vec<u8>,
+    /// Where each fact lies in `bytes`, in the order of the facts.
+    places: SmallVec<[Range<usize>; 2 * INLINE_HEADERS]>,
+}
+
+impl Facts {
+    fn of(headers: TableBytes<'_>) -> Facts {
+        // The sort is stable, so of two headers with one name the first is kept.
+        let mut entries: SmallVec<[(&[u8], &[u8]); INLINE_HEADERS]> = headers.entries().collect();
+        entries.sort_by_key(|(name, _)| *name);
+        entries.dedup_by_key(|(name, _)| *name);
+
+        let mut bytes: Vec<u8> = Vec::with_capacity(2 * headers.0.len() + size_of::<i64>() * entries.len());
+        let mut places: SmallVec<[Range<usize>; 2 * INLINE_HEADERS]> = SmallVec::new();
+        for (name, encoded) in entries {
+            let mut state = |put_value: &dyn Fn(&mut Vec<u8>)| {
+                let start: usize = bytes.len();
+                put_short(&mut bytes, name);
+                put_value(&mut bytes);
+                places.push(start..bytes.len());
+            };
+            state(&|out| Value::Void.encode(out));
+            match encoded {
+                [b'V'] => {}
+                [b'S' | b'x', ..] => state(&|out| out.extend_from_slice(encoded)),
+                _ => {
+                    if let Ok(value) = Value::decode(&mut Cursor::new(encoded), 0) {
+                        state(&|out| value.encode_canonical(out));
+                    }
+                }
+            }
+        }
+        places.sort_unstable_by_key(|place| &bytes[place.clone()]);
+        Facts { bytes, places }
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        self.places.iter().map(|place| &self.bytes[place.clone()])
+    }
+
+    fn contains(&self, fact: &[u8]) -> bool {
+        self.places.binary_search_by_key(&fact, |place| &self.bytes[place.clone()]).is_ok()
+    }
+}
+
+impl<D> Default for Rules<D> {
+    fn default() -> Rules<D> {
+        Rules { by_fact: Map::default(), always: Destinations::default() }
+    }
+}
+
+impl<D> Vacant for Filed<D> {
+    fn is_vacant(&self) -> bool {
+        self.is_empty()
+    }
+}

@@ -1,0 +1,282 @@
+//! A persistent hash map that is shaped for reading.
+//!
+//! A small map is one slice, in order of insertion. A larger one is a trie over the hash with such
+//! slices for leaves. Entries lie in the leaves, with no box of their own, visiting them allocates
+//! nothing, and a caller that looks for one key in many maps hashes it once. General-purpose
+//! persistent maps offer none of these, and routing does little else.
+
+use std::borrow::Borrow;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, LazyLock};
+
+use smallvec::SmallVec;
+
+/// A leaf with more entries is split. A branch with half as many is folded back.
+const LEAF_ENTRIES: usize = 16;
+/// How much of the hash each level of the trie uses up.
+const LEVEL_BITS: u32 = 4;
+const BRANCH_WIDTH: usize = 1 << LEVEL_BITS;
+const INLINE_TEXT_BYTES: usize = 16;
+
+/// Keyed at random, so that a client cannot choose names that collide.
+static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
+
+#[inline]
+pub(super) fn hash_of<Q: Hash + ?Sized>(key: &Q) -> u64 {
+    HASHER.hash_one(key)
+}
+
+/// A value that can stand for "no entry". Its default does.
+pub(super) trait Vacant: Default {
+    fn is_vacant(&self) -> bool;
+}
+
+#[derive(Clone)]
+enum Node<K, V> {
+    Empty,
+    Leaf(Arc<[Entry<K, V>]>),
+    Branch(Arc<Branch<K, V>>),
+}
+
+#[derive(Clone)]
+struct Branch<K, V> {
+    len: usize,
+    children: [Node<K, V>; BRANCH_WIDTH],
+}
+
+#[derive(Clone)]
+struct Entry<K, V> {
+    hash: u64,
+    key: K,
+    value: V,
+}
+
+#[derive(Clone)]
+pub(super) struct Map<K, V>(Node<K, V>);
+
+impl<K, V> Map<K, V> {
+    #[inline]
+    pub(super) fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<&V>
+    where
+        K: Borrow<Q>,
+    {
+        self.get_hashed(hash_of(key), key)
+    }
+
+    /// `hash` is [`hash_of`] the key.
+    #[inline]
+    pub(super) fn get_hashed<Q: Eq + ?Sized>(&self, hash: u64, key: &Q) -> Option<&V>
+    where
+        K: Borrow<Q>,
+    {
+        let (mut node, mut shift): (&Node<K, V>, u32) = (&self.0, 0);
+        while let Node::Branch(branch) = node {
+            node = &branch.children[slot(hash, shift)];
+            shift += LEVEL_BITS;
+        }
+        let mut entries = node.entries().iter();
+        entries.find(|entry| entry.hash == hash && entry.key.borrow() == key).map(|entry| &entry.value)
+    }
+
+    #[inline]
+    pub(super) fn for_each<'a>(&'a self, visit: &mut impl FnMut(&'a K, &'a V)) {
+        self.0.for_each(&mut |entry| visit(&entry.key, &entry.value));
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        matches!(self.0, Node::Empty)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl<K: Clone + Hash + Eq, V: Clone + Vacant> Map<K, V> {
+    /// Edits the value under `key`, which starts as the default. An entry left vacant is removed.
+    pub(super) fn alter(&mut self, key: K, edit: impl FnOnce(&mut V)) {
+        self.0.alter(hash_of(&key), 0, key, edit);
+    }
+}
+
+impl<K, V> Node<K, V> {
+    /// The entries of a leaf. Other nodes have none of their own.
+    #[inline]
+    fn entries(&self) -> &[Entry<K, V>] {
+        if let Node::Leaf(entries) = self { entries } else { &[] }
+    }
+
+    fn len(&self) -> usize {
+        if let Node::Branch(branch) = self { branch.len } else { self.entries().len() }
+    }
+
+    /// The recursion is left to [`Branch::for_each`], so that this inlines to a loop over a slice.
+    #[inline]
+    fn for_each<'a>(&'a self, visit: &mut impl FnMut(&'a Entry<K, V>)) {
+        match self {
+            Node::Branch(branch) => branch.for_each(visit),
+            leaf => leaf.entries().iter().for_each(visit),
+        }
+    }
+
+    /// A node for `entries`, whose hashes agree below bit `shift`.
+    fn holding(entries: Vec<Entry<K, V>>, shift: u32) -> Node<K, V> {
+        let len: usize = entries.len();
+        if len == 0 {
+            return Node::Empty;
+        }
+        if len <= LEAF_ENTRIES || shift == u64::BITS {
+            return Node::Leaf(entries.into());
+        }
+        let mut groups: [Vec<Entry<K, V>>; BRANCH_WIDTH] = Default::default();
+        for entry in entries {
+            groups[slot(entry.hash, shift)].push(entry);
+        }
+        let children = groups.map(|group| Node::holding(group, shift + LEVEL_BITS));
+        Node::Branch(Arc::new(Branch { len, children }))
+    }
+}
+
+impl<K: Clone + Eq, V: Clone + Vacant> Node<K, V> {
+    fn alter(&mut self, hash: u64, shift: u32, key: K, edit: impl FnOnce(&mut V)) {
+        let mut entries: Vec<Entry<K, V>> = Vec::new();
+        if let Node::Branch(branch) = self {
+            let branch: &mut Branch<K, V> = Arc::make_mut(branch);
+            let child: &mut Node<K, V> = &mut branch.children[slot(hash, shift)];
+            branch.len -= child.len();
+            child.alter(hash, shift + LEVEL_BITS, key, edit);
+            branch.len += child.len();
+            if branch.len > LEAF_ENTRIES / 2 {
+                return;
+            }
+            branch.for_each(&mut |entry| entries.push(entry.clone()));
+        } else if let Some(at) = self.entries().iter().position(|old| old.hash == hash && old.key == key)
+            && let Node::Leaf(leaf) = self
+        {
+            let value: &mut V = &mut Arc::make_mut(leaf)[at].value;
+            edit(value);
+            if !value.is_vacant() {
+                return;
+            }
+            entries = [&leaf[..at], &leaf[at + 1..]].concat();
+        } else {
+            let mut value: V = V::default();
+            edit(&mut value);
+            if value.is_vacant() {
+                return;
+            }
+            entries.extend(self.entries().iter().cloned().chain([Entry { hash, key, value }]));
+        }
+        *self = Node::holding(entries, shift);
+    }
+}
+
+impl<K, V> Branch<K, V> {
+    #[inline(never)]
+    fn for_each<'a>(&'a self, visit: &mut impl FnMut(&'a Entry<K, V>)) {
+        self.children.iter().for_each(|child| child.for_each(visit));
+    }
+}
+
+#[inline]
+fn slot(hash: u64, shift: u32) -> usize {
+    (hash >> shift) as usize % BRANCH_WIDTH
+}
+
+impl<K, V> Default for Map<K, V> {
+    fn default() -> Map<K, V> {
+        Map(Node::Empty)
+    }
+}
+
+impl Vacant for bool {
+    fn is_vacant(&self) -> bool {
+        !*self
+    }
+}
+
+impl Vacant for usize {
+    fn is_vacant(&self) -> bool {
+        *self == 0
+    }
+}
+
+impl<V: Vacant> Vacant for Arc<V> {
+    fn is_vacant(&self) -> bool {
+        V::is_vacant(self)
+    }
+}
+
+/// A key of bytes. A short one lies in its entry, so comparing it follows no pointer.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) struct Text(SmallVec<[u8; INLINE_TEXT_BYTES]>);
+
+impl Text {
+    pub(super) fn new(bytes: &[u8]) -> Text {
+        Text(SmallVec::from_slice(bytes))
+    }
+}
+
+impl Borrow<[u8]> for Text {
+    #[inline]
+    fn borrow(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Hash for Text {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.as_slice().hash(state);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    /// Only three hashes among all keys, so that the trie runs out of bits.
+    #[derive(Clone, PartialEq, Eq)]
+    struct Colliding(u32);
+
+    impl Hash for Colliding {
+        fn hash<H: Hasher>(&self, state: &mut H) {
+            state.write_u32(self.0 % 3);
+        }
+    }
+
+    fn agrees_with_a_btree<K: Clone + Hash + Eq>(keys: u32, key: fn(u32) -> K) {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut map, mut model) = (Map::<K, usize>::default(), BTreeMap::new());
+        let mut snapshots = Vec::new();
+        for step in 0..keys * 20 {
+            let number = random.u32(..keys);
+            let value = if step < keys * 5 { random.usize(..4) } else { 0 };
+            map.alter(key(number), |old| *old = value);
+            model.insert(number, value);
+            if step % (keys / 4) == 0 {
+                snapshots.push((map.clone(), model.clone()));
+            }
+        }
+        for (map, mut model) in snapshots {
+            model.retain(|_, value| *value != 0);
+            let mut visited = 0;
+            map.for_each(&mut |_, _| visited += 1);
+            assert_eq!((map.len(), visited, map.is_empty()), (model.len(), model.len(), model.is_empty()));
+            assert!((0..keys).all(|number| map.get(&key(number)) == model.get(&number)));
+            assert!(map.len() > LEAF_ENTRIES / 2 || !matches!(map.0, Node::Branch(_)));
+        }
+    }
+
+    #[test]
+    fn every_snapshot_keeps_its_entries_as_the_map_grows_and_shrinks() {
+        agrees_with_a_btree(1000, |number| number);
+    }
+
+    #[test]
+    fn keys_with_one_hash_stay_apart() {
+        agrees_with_a_btree(120, Colliding);
+    }
+}

@@ -1,0 +1,145 @@
+//! The bindings of one exchange: a routing key and headers in, destinations out.
+//!
+//! [`Bindings`] is a snapshot. A clone shares all of its structure, and a change copies only the
+//! path that leads to it, so a writer can edit a clone while publishers route against the original.
+
+mod destinations;
+mod headers;
+mod map;
+#[cfg(test)]
+mod tests;
+mod topic;
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use crate::error::Error;
+use crate::message::wire::MAX_SHORT_BYTES;
+use crate::message::{Table, TableBytes};
+use destinations::{Change, Destinations};
+use map::{Map, Text};
+
+/// How an exchange compares a message with its bindings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Matching {
+    /// The routing key equals the binding key.
+    Direct,
+    /// Every binding matches.
+    Fanout,
+    /// The routing key fits a pattern of words, `*` and `#`.
+    Topic,
+    /// The headers hold all, or any, of the binding's arguments.
+    Headers,
+}
+
+/// A set of bindings. A binding is its key, arguments and destination together.
+#[derive(Clone)]
+pub struct Bindings<D> {
+    /// What was bound, for listing and for telling a new binding from a repeated one.
+    bound: Map<Arc<Binding<D>>, bool>,
+    /// The same bindings, arranged for routing.
+    index: Index<D>,
+}
+
+#[derive(PartialEq, Eq)]
+struct Binding<D> {
+    key: Box<str>,
+    arguments: Table,
+    destination: D,
+}
+
+#[derive(Clone)]
+enum Index<D> {
+    Direct(Map<Text, Destinations<D>>),
+    Fanout(Destinations<D>),
+    Topic(topic::Trie<D>),
+    Headers(headers::Rules<D>),
+}
+
+impl<D: Clone + Eq + Hash> Bindings<D> {
+    /// No bindings.
+    pub fn new(matching: Matching) -> Bindings<D> {
+        let index: Index<D> = match matching {
+            Matching::Direct => Index::Direct(Map::default()),
+            Matching::Fanout => Index::Fanout(Destinations::default()),
+            Matching::Topic => Index::Topic(topic::Trie::default()),
+            Matching::Headers => Index::Headers(headers::Rules::default()),
+        };
+        Bindings { bound: Map::default(), index }
+    }
+
+    /// Calls `found` with the destination of each binding that matches. A destination that several
+    /// bindings lead to may come more than once.
+    #[inline]
+    pub fn route<'a>(&'a self, key: &[u8], headers: TableBytes<'_>, found: &mut impl FnMut(&'a D)) {
+        match &self.index {
+            Index::Direct(keys) => keys.get(key).into_iter().for_each(|bound| bound.report(found)),
+            Index::Fanout(all) => all.report(found),
+            Index::Topic(trie) => trie.route(key, found),
+            Index::Headers(rules) => rules.route(headers, found),
+        }
+    }
+
+    /// Adds a binding, and returns whether it is new.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidInput` for a key of more than 255 bytes, or an `x-match` that is not understood.
+    pub fn insert(&mut self, key: &str, arguments: &Table, destination: D) -> Result<bool, Error> {
+        // The limit also bounds the depth of the topic trie, which is walked and dropped recursively.
+        if key.len() > MAX_SHORT_BYTES {
+            return Err(Error::invalid("a binding key is longer than 255 bytes"));
+        }
+        arguments.check().map_err(|malformed| Error::invalid(malformed.0))?;
+        self.apply(Change::Bind, Binding { key: key.into(), arguments: arguments.clone(), destination })
+    }
+
+    /// Takes a binding out, and returns whether it was there.
+    pub fn remove(&mut self, key: &str, arguments: &Table, destination: &D) -> bool {
+        let binding: Binding<D> =
+            Binding { key: key.into(), arguments: arguments.clone(), destination: destination.clone() };
+        arguments.check().is_ok() && self.apply(Change::Unbind, binding).unwrap_or(false)
+    }
+
+    /// Whether there are no bindings.
+    pub fn is_empty(&self) -> bool {
+        self.bound.is_empty()
+    }
+
+    /// How many bindings there are.
+    pub fn len(&self) -> usize {
+        self.bound.len()
+    }
+
+    /// Calls `visit` with each binding's key, arguments and destination, in no particular order.
+    pub fn for_each(&self, mut visit: impl FnMut(&str, &Table, &D)) {
+        self.bound.for_each(&mut |binding, _| visit(&binding.key, &binding.arguments, &binding.destination));
+    }
+
+    /// Returns whether anything changed.
+    fn apply(&mut self, change: Change, binding: Binding<D>) -> Result<bool, Error> {
+        let wanted: bool = change == Change::Bind;
+        if self.bound.get(&binding).is_some() == wanted {
+            return Ok(false);
+        }
+        let Binding { key, arguments, destination } = &binding;
+        match &mut self.index {
+            Index::Direct(keys) => {
+                keys.alter(Text::new(key.as_bytes()), |bound| bound.apply(change, destination));
+            }
+            Index::Fanout(all) => all.apply(change, destination),
+            Index::Topic(trie) => trie.apply(change, key.as_bytes(), destination),
+            Index::Headers(rules) => rules.apply(change, arguments, destination)?,
+        }
+        self.bound.alter(Arc::new(binding), |present| *present = wanted);
+        Ok(true)
+    }
+}
+
+impl<D: Hash> Hash for Binding<D> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let mut arguments: Vec<u8> = Vec::new();
+        self.arguments.encode_canonical(&mut arguments);
+        (&self.key, arguments, &self.destination).hash(state);
+    }
+}
