@@ -1,5 +1,7 @@
 //! A lock-free message dispatch engine.
 
+#[cfg(feature = "server")]
+mod amqp;
 mod error;
 mod message;
 mod routing;

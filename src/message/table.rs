@@ -133,7 +133,7 @@ impl fmt::Debug for Table {
 }
 
 /// The encoded entries of a table. Looking one up decodes only that one.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TableBytes<'a>(pub &'a [u8]);
 
 impl<'a> TableBytes<'a> {
