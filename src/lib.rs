@@ -3,6 +3,9 @@
 #[cfg(feature = "server")]
 mod amqp;
 mod error;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod message;
 mod routing;
 mod sync;

@@ -14,8 +14,7 @@ pub use builder::MessageBuilder;
 pub use layout::Message;
 pub(crate) use layout::{Head, NO_PROPERTIES};
 pub(crate) use properties::{Properties, Property};
-pub use table::Table;
-pub(crate) use table::TableBytes;
+pub use table::{Table, TableBytes};
 pub use value::Value;
 
 /// What a content header in a frame of 128 KiB leaves for properties.

@@ -208,6 +208,26 @@ impl Value {
         }
     }
 
+    /// Shows `see` the canonical form of an encoded value, unless it is malformed. Only an array or a
+    /// table is allocated for.
+    pub(crate) fn with_canonical(encoded: &[u8], see: impl FnOnce(&[u8])) {
+        if let [b'S' | b'x' | b'V' | b'f' | b'd' | b'D' | b'T', ..] = encoded {
+            return see(encoded);
+        }
+        let Ok(value) = Value::decode(&mut Cursor::new(encoded), 0) else { return };
+        if let Some(number) = value.as_i64() {
+            let mut wide: [u8; 9] = [b'l'; _];
+            wide[1..].copy_from_slice(&number.to_be_bytes());
+            see(&wide);
+        } else if let Some(truth) = value.as_bool() {
+            see(&[b't', truth.into()]);
+        } else {
+            let mut canonical: Vec<u8> = Vec::new();
+            value.encode_canonical(&mut canonical);
+            see(&canonical);
+        }
+    }
+
     /// Appends an encoding that is the same for exactly those values that are equal.
     pub(crate) fn encode_canonical(&self, out: &mut Vec<u8>) {
         match self {

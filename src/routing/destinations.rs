@@ -11,6 +11,16 @@ pub(super) enum Change {
     Unbind,
 }
 
+impl Change {
+    /// Keeps a count of bindings in step.
+    pub(super) fn count(self, bindings: &mut usize) {
+        match self {
+            Change::Bind => *bindings += 1,
+            Change::Unbind => *bindings -= 1,
+        }
+    }
+}
+
 /// Each destination with the number of bindings that put it here. A queue that is bound to a fanout
 /// exchange under many keys is visited once.
 #[derive(Clone)]
@@ -19,10 +29,7 @@ pub(super) struct Destinations<D>(Map<D, usize>);
 impl<D: Clone + Eq + Hash> Destinations<D> {
     /// Only a destination that was bound may be unbound.
     pub(super) fn apply(&mut self, change: Change, destination: &D) {
-        self.0.alter(destination.clone(), |bindings| match change {
-            Change::Bind => *bindings += 1,
-            Change::Unbind => *bindings -= 1,
-        });
+        self.0.alter(destination.clone(), |bindings| change.count(bindings));
     }
 }
 

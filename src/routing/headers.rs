@@ -1,9 +1,12 @@
 //! Matching on headers, through an index, so that the cost does not grow with the bindings.
 //!
 //! A *fact* is a header's name and canonical value, encoded; with a void value it says only that
-//! the header is present. A message states two facts for each header. A binding's arguments become
-//! a *rule*, the facts that must all hold, or under `x-match: any` a rule for each fact. A rule is
-//! filed under one of its facts, and only a message that states that fact tests it.
+//! the header is present. A message states two facts for each header that some binding names. A
+//! binding's arguments become a *rule*, the facts that must all hold, or under `x-match: any` a rule
+//! for each fact. A rule is filed under one of its facts, and only a message that states that fact
+//! tests it.
+//!
+//! Routing allocates only past the inline limits below, or to compare an array or a nested table.
 
 use std::borrow::Borrow;
 use std::hash::Hash;
@@ -19,8 +22,10 @@ use crate::message::wire::{Cursor, put_short};
 use crate::message::{Table, TableBytes, Value};
 
 const X_MATCH: &str = "x-match";
-/// A message with more headers than this is sorted on the heap.
+/// A message with more headers that bindings name is sorted on the heap.
 const INLINE_HEADERS: usize = 16;
+/// The same for the length of its facts.
+const INLINE_FACT_BYTES: usize = 1024;
 
 /// Facts that must all hold.
 type Rule = Arc<[Text]>;
@@ -32,12 +37,14 @@ pub(super) struct Rules<D> {
     by_fact: Map<Text, Filed<D>>,
     /// Of the rule that asks for nothing.
     always: Destinations<D>,
+    /// How often the rules name each header.
+    names: Map<Text, usize>,
 }
 
 impl<D> Rules<D> {
     pub(super) fn route<'a>(&'a self, headers: TableBytes<'_>, found: &mut impl FnMut(&'a D)) {
         self.always.report(found);
-        let stated: Facts = Facts::of(headers);
+        let stated: Facts = Facts::of(headers, &self.names);
         for filed in stated.iter().filter_map(|fact| self.by_fact.get(fact)) {
             filed.for_each(&mut |rule, destinations| {
                 if rule.iter().all(|fact| stated.contains(fact.borrow())) {
@@ -51,6 +58,10 @@ impl<D> Rules<D> {
 impl<D: Clone + Eq + Hash> Rules<D> {
     pub(super) fn apply(&mut self, change: Change, arguments: &Table, destination: &D) -> Result<(), Error> {
         for rule in rules(arguments)? {
+            for fact in rule.iter() {
+                let name: &[u8] = Cursor::new(fact.borrow()).short().unwrap_or_default();
+                self.names.alter(Text::new(name), |mentions| change.count(mentions));
+            }
             match self.filing_place(&rule) {
                 None => self.always.apply(change, destination),
                 Some(fact) => self.by_fact.alter(fact, |filed| {
@@ -105,40 +116,36 @@ fn rules(arguments: &Table) -> Result<Vec<Rule>, Error> {
 
 /// What a message's headers state.
 struct Facts {
-    bytes: Vec<u8>,
+    bytes: SmallVec<[u8; INLINE_FACT_BYTES]>,
     /// Where each fact lies in `bytes`, in the order of the facts.
     places: SmallVec<[Range<usize>; 2 * INLINE_HEADERS]>,
 }
 
 impl Facts {
-    fn of(headers: TableBytes<'_>) -> Facts {
+    fn of(headers: TableBytes<'_>, names: &Map<Text, usize>) -> Facts {
+        let mut entries: SmallVec<[(&[u8], &[u8]); INLINE_HEADERS]> =
+            headers.entries().filter(|(name, _)| names.get(*name).is_some()).collect();
         // The sort is stable, so of two headers with one name the first is kept.
-        let mut entries: SmallVec<[(&[u8], &[u8]); INLINE_HEADERS]> = headers.entries().collect();
         entries.sort_by_key(|(name, _)| *name);
         entries.dedup_by_key(|(name, _)| *name);
 
-        let mut bytes: Vec<u8> = Vec::with_capacity(2 * headers.0.len() + size_of::<i64>() * entries.len());
-        let mut places: SmallVec<[Range<usize>; 2 * INLINE_HEADERS]> = SmallVec::new();
+        let mut facts: Facts = Facts { bytes: SmallVec::new(), places: SmallVec::new() };
         for (name, encoded) in entries {
-            let mut state = |put_value: &dyn Fn(&mut Vec<u8>)| {
-                let start: usize = bytes.len();
-                put_short(&mut bytes, name);
-                put_value(&mut bytes);
-                places.push(start..bytes.len());
-            };
-            state(&|out| Value::Void.encode(out));
-            match encoded {
-                [b'V'] => {}
-                [b'S' | b'x', ..] => state(&|out| out.extend_from_slice(encoded)),
-                _ => {
-                    if let Ok(value) = Value::decode(&mut Cursor::new(encoded), 0) {
-                        state(&|out| value.encode_canonical(out));
-                    }
-                }
+            facts.state(name, b"V");
+            if encoded != b"V" {
+                Value::with_canonical(encoded, |canonical| facts.state(name, canonical));
             }
         }
-        places.sort_unstable_by_key(|place| &bytes[place.clone()]);
-        Facts { bytes, places }
+        facts.places.sort_unstable_by_key(|place| &facts.bytes[place.clone()]);
+        facts
+    }
+
+    fn state(&mut self, name: &[u8], canonical: &[u8]) {
+        let start: usize = self.bytes.len();
+        self.bytes.push(name.len() as u8);
+        self.bytes.extend_from_slice(name);
+        self.bytes.extend_from_slice(canonical);
+        self.places.push(start..self.bytes.len());
     }
 
     fn iter(&self) -> impl Iterator<Item = &[u8]> {
@@ -152,7 +159,7 @@ impl Facts {
 
 impl<D> Default for Rules<D> {
     fn default() -> Rules<D> {
-        Rules { by_fact: Map::default(), always: Destinations::default() }
+        Rules { by_fact: Map::default(), always: Destinations::default(), names: Map::default() }
     }
 }
 

@@ -1,0 +1,61 @@
+//! Writes the inputs that each target starts from: `cargo run --example seeds`, in this folder.
+
+use std::fs;
+use std::path::Path;
+
+use leveret::internals::{Method, TableBytes, put_content, put_heartbeat, table};
+use leveret::{Table, Value};
+
+fn main() -> std::io::Result<()> {
+    for (target, seeds) in [("frame", frames()), ("table", tables()), ("topic", topics())] {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
+        fs::create_dir_all(&folder)?;
+        for (number, seed) in seeds.iter().enumerate() {
+            fs::write(folder.join(format!("seed-{number}")), seed)?;
+        }
+    }
+    Ok(())
+}
+
+/// A message, a declaration, and for each class all of its methods with their fields zero.
+fn frames() -> Vec<Vec<u8>> {
+    let headers = &tables()[0];
+    let properties = [b"\xb0\0\x04text", &(headers.len() as u32).to_be_bytes()[..], headers, &[2]].concat();
+    let mut message = vec![1];
+    Method::BasicPublish { exchange: b"logs", routing_key: b"a.b", mandatory: true, immediate: false }
+        .encode(1, &mut message);
+    put_content(&mut message, 1, &properties, b"a body in three frames", 16);
+    put_heartbeat(&mut message);
+
+    let (mut bind, arguments) = (vec![2], TableBytes(headers));
+    Method::QueueBind { queue: b"q", exchange: b"e", routing_key: b"#", no_wait: false, arguments }
+        .encode(2, &mut bind);
+
+    let classes = [10, 20, 30, 40, 50, 60, 85, 90].map(|class| {
+        let mut out = vec![class];
+        for (id, length) in (0..=120).flat_map(|id| (0..20).map(move |length| (id, length))) {
+            if let Ok(method) = Method::parse(&[&[0, class, 0, id][..], &vec![0; length]].concat()) {
+                method.encode(1, &mut out);
+            }
+        }
+        out
+    });
+    [message, bind].into_iter().chain(classes).collect()
+}
+
+fn tables() -> Vec<Vec<u8>> {
+    let flat = Table::new().with("s", "text").with("t", true).with("n", 7).with("v", Value::Void);
+    let numbers = Table::new()
+        .with("i", vec![1_i8.into(), 2_u8.into(), 3_i16.into(), 4_u16.into(), 5_u32.into(), 6_i64.into()])
+        .with("f", vec![1.5_f32.into(), 2.5_f64.into(), Value::Decimal { scale: 2, digits: 314 }])
+        .with("T", Value::Timestamp(7))
+        .with("x", Value::Bytes(vec![0, 255]));
+    let deepest = (0..64).fold(Table::new(), |inner, _| Table::new().with("", inner));
+    [&flat, &numbers, &Table::new().with("F", flat.clone()), &deepest].map(table::encode).into()
+}
+
+fn topics() -> Vec<Vec<u8>> {
+    ["+a.*.c.#\n+#\na.b.c\n-#\na.b", "+\n+*\n+*.*\n\n.\na", "+#.a.#.b\n+a.b\nc.a.c.c.b\n-a.b\nb.a"]
+        .map(Vec::from)
+        .into()
+}

@@ -1,0 +1,35 @@
+//! What the crate's own benchmarks, models and fuzz targets reach for. None of it is stable.
+
+#[cfg(feature = "server")]
+pub use crate::amqp::codec::{
+    ContentHeader, Frame, FrameError, FrameKind, Method, put_content, put_heartbeat,
+};
+pub use crate::message::TableBytes;
+pub use crate::routing::{Bindings, Matching};
+
+/// The ways of reading and writing a field table, which have to agree with one another.
+pub mod table {
+    use crate::message::{Table, TableBytes, Value};
+
+    /// Decodes all of the entries.
+    pub fn decode(entries: &[u8]) -> Option<Table> {
+        Table::decode(entries).ok()
+    }
+
+    /// Checks the entries in place.
+    pub fn check(entries: &[u8]) -> bool {
+        TableBytes(entries).check().is_ok()
+    }
+
+    /// Decodes the entry called `name` alone.
+    pub fn get(entries: &[u8], name: &str) -> Option<Value> {
+        TableBytes(entries).get(name)
+    }
+
+    /// Encodes the entries.
+    pub fn encode(table: &Table) -> Vec<u8> {
+        let mut out: Vec<u8> = Vec::new();
+        table.encode(&mut out);
+        out
+    }
+}
