@@ -8,6 +8,7 @@ mod error;
 pub mod internals;
 mod message;
 mod routing;
+mod store;
 mod sync;
 
 pub use error::{Error, ErrorKind};

@@ -1,0 +1,184 @@
+//! The seam between the store and the file system, and the real file system behind it.
+//!
+//! The sync methods track their caller, so that a fake disk can leave out one call site at a time.
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+/// One folder.
+pub trait Disk: Send + Sync {
+    /// Where the folder is, for messages.
+    fn path(&self) -> &Path;
+    /// Claims the folder until the result is dropped. Fails with `WouldBlock` if it is claimed.
+    fn lock(&self) -> io::Result<Box<dyn Send>>;
+    /// The names in the folder.
+    fn list(&self) -> io::Result<Vec<String>>;
+    /// Opens a file that exists.
+    fn open(&self, name: &str, writable: bool) -> io::Result<Box<dyn DiskFile>>;
+    /// Makes an empty file, in place of any of that name.
+    fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>>;
+    /// Renames a file in one step, in place of any called `to`.
+    fn rename(&self, from: &str, to: &str) -> io::Result<()>;
+    /// Deletes a file.
+    fn remove(&self, name: &str) -> io::Result<()>;
+    /// Makes the folder's names durable.
+    #[track_caller]
+    fn sync_names(&self) -> io::Result<()>;
+    /// Makes the folder's own name durable.
+    #[track_caller]
+    fn sync_parents(&self) -> io::Result<()>;
+    /// The size of the volume and what is free on it.
+    fn volume(&self) -> io::Result<Volume>;
+}
+
+/// One open file.
+pub trait DiskFile: Send {
+    /// Its length in bytes.
+    fn size(&self) -> io::Result<u64>;
+    /// Fills all of `into`.
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()>;
+    /// Writes all of `bytes`.
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Cuts it to `bytes`.
+    fn truncate(&self, bytes: u64) -> io::Result<()>;
+    /// Makes an empty file take up `bytes` of the volume.
+    fn allocate(&self, bytes: u64) -> io::Result<()>;
+    /// Makes its contents and length durable.
+    #[track_caller]
+    fn sync(&self) -> io::Result<()>;
+}
+
+/// The room on a file system.
+#[derive(Clone, Copy, Debug)]
+pub struct Volume {
+    /// Its size.
+    pub total_bytes: u64,
+    /// What an ordinary user may still take.
+    pub free_bytes: u64,
+}
+
+/// A folder of the operating system.
+pub(super) struct RealDisk {
+    path: PathBuf,
+    /// How many folders were made to get this one, itself included.
+    made: usize,
+}
+
+impl RealDisk {
+    pub(super) fn existing(path: &Path) -> io::Result<RealDisk> {
+        // Absolute, so that the host may change its working directory.
+        Ok(RealDisk { path: std::path::absolute(path)?, made: 0 })
+    }
+
+    pub(super) fn made_if_missing(path: &Path) -> io::Result<RealDisk> {
+        let path: PathBuf = std::path::absolute(path)?;
+        let made: usize = path.ancestors().take_while(|folder| !folder.exists()).count();
+        fs::DirBuilder::new().recursive(true).mode(0o750).create(&path)?;
+        Ok(RealDisk { path, made })
+    }
+}
+
+impl Disk for RealDisk {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Locks the folder itself, so that one which is refused gains no lock file.
+    fn lock(&self) -> io::Result<Box<dyn Send>> {
+        let folder: File = File::open(&self.path)?;
+        match folder.try_lock() {
+            Ok(()) => Ok(Box::new(Claim(folder))),
+            Err(TryLockError::WouldBlock) => Err(io::ErrorKind::WouldBlock.into()),
+            Err(TryLockError::Error(cause)) => Err(cause),
+        }
+    }
+
+    fn list(&self) -> io::Result<Vec<String>> {
+        fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    fn open(&self, name: &str, writable: bool) -> io::Result<Box<dyn DiskFile>> {
+        Ok(Box::new(OpenOptions::new().read(true).write(writable).open(self.path.join(name))?))
+    }
+
+    fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
+        let mut options: OpenOptions = OpenOptions::new();
+        options.read(true).write(true).create(true).truncate(true).mode(0o640);
+        Ok(Box::new(options.open(self.path.join(name))?))
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn remove(&self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path.join(name))
+    }
+
+    fn sync_names(&self) -> io::Result<()> {
+        File::open(&self.path)?.sync_all()
+    }
+
+    fn sync_parents(&self) -> io::Result<()> {
+        for (level, parent) in self.path.ancestors().skip(1).take(self.made.max(1)).enumerate() {
+            match File::open(parent).and_then(|parent| parent.sync_all()) {
+                Err(cause) if level < self.made => return Err(cause),
+                // A folder that was handed to us may lie in one that is unreadable or read-only.
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn volume(&self) -> io::Result<Volume> {
+        let status: rustix::fs::StatVfs = rustix::fs::statvfs(&self.path)?;
+        Ok(Volume {
+            total_bytes: status.f_blocks.saturating_mul(status.f_frsize),
+            free_bytes: status.f_bavail.saturating_mul(status.f_frsize),
+        })
+    }
+}
+
+/// Unlocks by hand, as a child process that is being started shares the descriptor for a moment.
+struct Claim(File);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = self.0.unlock();
+    }
+}
+
+impl DiskFile for File {
+    fn size(&self) -> io::Result<u64> {
+        Ok(self.metadata()?.len())
+    }
+
+    fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.read_exact_at(into, offset)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn truncate(&self, bytes: u64) -> io::Result<()> {
+        self.set_len(bytes)
+    }
+
+    fn allocate(&self, bytes: u64) -> io::Result<()> {
+        const STEP_BYTES: usize = 1 << 16;
+        match rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, bytes) {
+            Err(rustix::io::Errno::OPNOTSUPP) => {
+                let zeros: Vec<u8> = vec![0; STEP_BYTES];
+                (0..bytes).step_by(STEP_BYTES).try_for_each(|offset| self.write_all_at(&zeros, offset))
+            }
+            other => Ok(other?),
+        }
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_data()
+    }
+}

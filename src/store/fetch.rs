@@ -1,0 +1,170 @@
+//! Reads the messages of an extent back, from a segment or from the frame that is not yet written.
+
+use std::ops::ControlFlow;
+
+use super::folder::{Folder, NamedFile};
+use super::frame::Appender;
+use super::index::{Bits, EXTENT_BYTES, Extent, Key};
+use super::interface::Stored;
+use super::manifest::{FileId, FileKind};
+use super::record::{self, Content, Entry, LINK_BYTES, Link, PREFIX_BYTES, Record, Seal};
+use crate::error::Error;
+use crate::message::Message;
+
+/// An extent that spreads over more than this is read an entry at a time.
+const MAX_WINDOW_BYTES: u64 = 4 * EXTENT_BYTES as u64;
+/// One system call costs about as much as reading this many more bytes.
+const BYTES_PER_CALL: u64 = 4096;
+
+/// What is kept from one read to the next.
+#[derive(Default)]
+pub(super) struct Fetcher {
+    /// The sealed segment that was last read, and its size.
+    open: Option<(FileId, NamedFile, u64)>,
+    window: Vec<u8>,
+    spare: Vec<u8>,
+}
+
+impl Fetcher {
+    /// Hands `visit` the `wanted` messages of an extent in order, each with whether it is durable.
+    pub(super) fn fetch(
+        &mut self,
+        (folder, active): (&Folder, &Appender),
+        ((scope, start), extent): (Key, &Extent),
+        wanted: Bits,
+        mut visit: impl FnMut(Stored, bool) -> ControlFlow<()>,
+    ) -> Result<(), Error> {
+        let mut segment: Segment<'_> = self.segment(folder, active, extent.segment)?;
+        let span: u64 = extent.last_offset - extent.first_offset;
+        if span <= MAX_WINDOW_BYTES.min(u64::from(wanted.count()) * BYTES_PER_CALL + u64::from(extent.bytes))
+        {
+            segment.preload(extent.first_offset, extent.last_offset)?;
+        }
+        for (seq, offset) in segment.walk(start, extent, wanted)?.into_iter().rev() {
+            let (stored, durable): (Stored, bool) = segment.stored(scope, seq, offset)?;
+            if visit(stored, durable).is_break() {
+                break;
+            }
+        }
+        self.spare.truncate(EXTENT_BYTES as usize);
+        self.spare.shrink_to(EXTENT_BYTES as usize);
+        Ok(())
+    }
+
+    fn segment<'a>(
+        &'a mut self,
+        folder: &Folder,
+        active: &'a Appender,
+        id: FileId,
+    ) -> Result<Segment<'a>, Error> {
+        let (file, size, draft): (&NamedFile, u64, &[u8]) = if id == active.seal.file {
+            (&active.file, active.written, active.draft())
+        } else {
+            let open: (FileId, NamedFile, u64) = match self.open.take() {
+                Some(open) if open.0 == id => open,
+                _ => {
+                    let file: NamedFile = folder.open(&id.name(FileKind::Segment), false)?;
+                    let size: u64 = file.size()?;
+                    (id, file, size)
+                }
+            };
+            let (_, file, size) = self.open.insert(open);
+            (file, *size, &[])
+        };
+        let seal: Seal = Seal { salt: active.seal.salt, file: id };
+        Ok(Segment {
+            file,
+            seal,
+            size,
+            draft,
+            start: u64::MAX,
+            window: &mut self.window,
+            spare: &mut self.spare,
+        })
+    }
+}
+
+/// One segment, open for reading.
+struct Segment<'a> {
+    file: &'a NamedFile,
+    seal: Seal,
+    size: u64,
+    /// What follows the `size` bytes of the file.
+    draft: &'a [u8],
+    /// The offset of `window`.
+    start: u64,
+    window: &'a mut Vec<u8>,
+    spare: &'a mut Vec<u8>,
+}
+
+impl Segment<'_> {
+    fn preload(&mut self, first: u64, last: u64) -> Result<(), Error> {
+        let end: u64 = (last + BYTES_PER_CALL).min(self.size);
+        if first < end {
+            self.file.read(first, (end - first) as usize, self.window)?;
+            self.start = first;
+        }
+        Ok(())
+    }
+
+    /// The seq and offset of each wanted entry, from the last to the first.
+    fn walk(&mut self, start: u64, extent: &Extent, wanted: Bits) -> Result<Vec<(u64, u64)>, Error> {
+        let count: usize = wanted.count() as usize;
+        let mut found: Vec<(u64, u64)> = Vec::with_capacity(count);
+        let (mut offset, mut above): (u64, Option<u64>) = (extent.last_offset, None);
+        while found.len() < count {
+            let link: Link = record::peek_link(self.bytes(offset, LINK_BYTES)?)
+                .filter(|link| {
+                    link.seq >= start && link.back < offset && above.is_none_or(|seq| link.seq < seq)
+                })
+                .ok_or_else(|| self.file.damaged(offset, "a chain of messages is broken"))?;
+            if wanted.has(link.seq - start) {
+                found.push((link.seq, offset));
+            }
+            if found.len() < count && link.back < extent.first_offset {
+                return Err(self.file.damaged(offset, "a chain of messages ends too soon"));
+            }
+            (offset, above) = (link.back, Some(link.seq));
+        }
+        Ok(found)
+    }
+
+    fn stored(&mut self, scope: u64, seq: u64, offset: u64) -> Result<(Stored, bool), Error> {
+        let entry: Entry<'_> = self.entry(offset)?;
+        let (meta, durable): (u64, bool) = (entry.meta, entry.durable);
+        let message: Option<Message> = match entry.content {
+            _ if (entry.scope, entry.link.seq) != (scope, seq) => None,
+            Content::Shared { offset, .. } => self.entry(offset)?.content.to_message(),
+            own => own.to_message(),
+        };
+        let message: Message = message.ok_or_else(|| self.file.damaged(offset, "a message is malformed"))?;
+        Ok((Stored { seq, meta, message }, durable))
+    }
+
+    fn entry(&mut self, offset: u64) -> Result<Entry<'_>, Error> {
+        let (file, seal): (&NamedFile, Seal) = (self.file, self.seal);
+        let size: usize = record::peek_size(self.bytes(offset, PREFIX_BYTES)?).unwrap_or_default();
+        match Record::decode(seal, offset, self.bytes(offset, size)?) {
+            Ok((Record::Enqueue(entry), _)) => Ok(entry),
+            _ => Err(file.damaged(offset, "a message does not match its checksum")),
+        }
+    }
+
+    fn bytes(&mut self, offset: u64, count: usize) -> Result<&[u8], Error> {
+        if let Some(bytes) = part(self.draft, self.size, offset, count)
+            .or_else(|| part(self.window, self.start, offset, count))
+        {
+            return Ok(bytes);
+        }
+        if offset.saturating_add(count as u64) > self.size {
+            return Err(self.file.damaged(offset, "a record runs past the end of the file"));
+        }
+        self.file.read(offset, count, self.spare)?;
+        Ok(self.spare)
+    }
+}
+
+/// The `count` bytes at `offset`, if `held`, which begins at `start`, has them all.
+fn part(held: &[u8], start: u64, offset: u64, count: usize) -> Option<&[u8]> {
+    held.get(usize::try_from(offset.checked_sub(start)?).ok()?..)?.get(..count)
+}

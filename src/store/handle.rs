@@ -1,0 +1,119 @@
+//! The store as other threads see it.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle, ThreadId};
+
+use super::disk::{Disk, RealDisk};
+use super::interface::{Batch, Health, Op, Opened, Options, Read, Usage, Visitor};
+use super::log::Log;
+use super::space::Sizes;
+use super::worker::{Question, Request, Shared, Worker, closed};
+use crate::error::Error;
+
+/// An open data folder. Dropping it closes it.
+pub struct Store {
+    inbox: Sender<Request>,
+    shared: Arc<Shared>,
+    disk: Arc<dyn Disk>,
+    free_limit: u64,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    thread_id: ThreadId,
+}
+
+impl Store {
+    /// Opens the store in `dir`, or makes one if `dir` is missing or empty. Checks every file.
+    pub fn open(dir: &Path, options: Options) -> Result<(Store, Opened), Error> {
+        let disk: RealDisk = RealDisk::made_if_missing(dir)
+            .map_err(|cause| Error::io(format_args!("cannot create the folder {}", dir.display()), &cause))?;
+        Store::open_on(Arc::new(disk), options)
+    }
+
+    /// Like [`open`](Store::open), on any disk. Segments are sized to suit its volume.
+    pub fn open_on(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened), Error> {
+        let sizes: Sizes = Sizes::suiting(disk.volume().ok(), options.free_disk_limit);
+        let (log, opened): (Log, Opened) = Log::open(Arc::clone(&disk), sizes)?;
+        let shared: Arc<Shared> = Arc::new(Shared::new(log));
+        let worker: Worker = Worker::new(Arc::clone(&shared), options.on_health);
+        let (inbox, requests) = mpsc::channel();
+        let thread: JoinHandle<()> = (options.spawn)("leveret-store", Box::new(move || worker.run(requests)))
+            .map_err(|cause| Error::io("cannot start the store's thread", &cause))?;
+        let thread_id: ThreadId = thread.thread().id();
+        let thread: Mutex<Option<JoinHandle<()>>> = Mutex::new(Some(thread));
+        Ok((Store { inbox, shared, disk, free_limit: sizes.free_limit, thread, thread_id }, opened))
+    }
+
+    /// Shows `visitor` all that is durable, on the calling thread. The visitor may submit and read, but
+    /// nothing is written or answered until this returns.
+    pub fn recover(&self, visitor: &mut dyn Visitor) -> Result<(), Error> {
+        self.shared.log().as_mut().ok_or_else(closed)?.recover(visitor)
+    }
+
+    /// Takes the contents of `batch`, and leaves it empty. Never waits for the disk.
+    pub fn submit(&self, batch: &mut Batch) {
+        if batch.ops.is_empty() && batch.shares.is_empty() {
+            return;
+        }
+        let bytes: usize = batch.ops.iter().map(Op::weight).sum();
+        let full: Batch = std::mem::replace(batch, self.shared.spares.pop().unwrap_or_default());
+        self.shared.backlog_bytes.fetch_add(bytes, Relaxed);
+        if self.inbox.send(Request::Write(full, bytes)).is_err() {
+            self.shared.backlog_bytes.fetch_sub(bytes, Relaxed);
+        }
+    }
+
+    /// Asks for a page of messages, as of every batch submitted before. Always answered.
+    pub fn read(&self, read: Read) {
+        let _ = self.inbox.send(Request::Read(Question(Some(read))));
+    }
+
+    /// The weight of what is submitted and not yet written.
+    pub fn backlog_bytes(&self) -> usize {
+        self.shared.backlog_bytes.load(Relaxed)
+    }
+
+    /// How much room the store takes and has. Asks the file system.
+    pub fn usage(&self) -> Usage {
+        Usage {
+            log_bytes: self.shared.log_bytes.load(Relaxed),
+            free_bytes: self.disk.volume().map_or(0, |volume| volume.free_bytes),
+            free_limit: self.free_limit,
+        }
+    }
+
+    /// Whether the store can take more.
+    pub fn health(&self) -> Health {
+        self.shared.health.load()
+    }
+
+    /// Syncs all that was submitted, marks a clean stop and frees the folder. Later batches fail.
+    ///
+    /// The store's own thread cannot wait for itself: called there, this only starts the closing.
+    pub fn close(&self) -> Result<(), Error> {
+        let _ = self.inbox.send(Request::Close);
+        if thread::current().id() == self.thread_id {
+            return self.shared.outcome.get().cloned().unwrap_or(Ok(()));
+        }
+        let thread: Option<JoinHandle<()>> = self.thread.lock().ok().and_then(|mut thread| thread.take());
+        if let Some(thread) = thread {
+            let _ = thread.join();
+        }
+        self.shared.outcome.wait().clone()
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // The failure was logged when it happened.
+        let _ = self.close();
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Store").field("path", &self.disk.path()).field("health", &self.health()).finish()
+    }
+}

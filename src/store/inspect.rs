@@ -1,0 +1,262 @@
+//! Checks a store that is not running, and copies what is readable of it into a new one.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::disk::{Disk, RealDisk};
+use super::folder::{Folder, NamedFile};
+use super::interface::{Batch, Op};
+use super::load::{Loaded, OnDamage, load};
+use super::log::Log;
+use super::manifest::{FORMAT, FileId, FileKind, Listed, Manifest};
+use super::record::{self, Content, HEADER_BYTES, Record, Seal};
+use super::scan::{Gap, Piece, Records, Scanner};
+use super::space::Sizes;
+use super::state::State;
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
+
+/// What a check or a salvage found in a data folder. Its `Display` form is for people and may change.
+#[derive(Clone, Debug)]
+pub struct Report {
+    path: PathBuf,
+    segments: usize,
+    scopes: usize,
+    messages: u64,
+    closed: bool,
+    torn: Option<(PathBuf, Gap)>,
+    faults: Vec<Error>,
+    fault_count: u64,
+    /// Where a salvage copied to, and how many messages.
+    copy: Option<(PathBuf, u64)>,
+}
+
+impl Report {
+    /// Whether everything that was known to be on disk is intact, so that the folder can be opened.
+    ///
+    /// An unsynced tail, as a crash leaves it, is no fault. After a salvage this still describes the
+    /// original, not the copy.
+    pub fn is_sound(&self) -> bool {
+        self.fault_count == 0
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{}: {}", self.path.display(), if self.is_sound() { "sound" } else { "damaged" })?;
+        writeln!(f, "format: {FORMAT}\nsegments: {}", self.segments)?;
+        writeln!(f, "queues and exchanges: {}\nmessages: {}", self.scopes, self.messages)?;
+        write!(f, "last stop: {}", if self.closed { "clean" } else { "unclean" })?;
+        if let Some((path, Gap { start, end, .. })) = &self.torn {
+            write!(f, "\nunsynced tail: {} bytes at offset {start} of {}", end - start, path.display())?;
+        }
+        self.faults.iter().try_for_each(|fault| write!(f, "\nfault: {fault}"))?;
+        if self.fault_count > self.faults.len() as u64 {
+            write!(f, "\nfurther faults: {}", self.fault_count - self.faults.len() as u64)?;
+        }
+        if let Some((path, messages)) = &self.copy {
+            write!(f, "\nmessages copied to {}: {messages}", path.display())?;
+        }
+        Ok(())
+    }
+}
+
+/// Reads every file of the data folder `dir` and reports on it. Changes nothing.
+///
+/// # Errors
+///
+/// If the folder is in use, holds no store, or is of a newer format. Damage is not an error: see
+/// [`Report::is_sound`].
+pub fn check(dir: &Path) -> Result<Report, Error> {
+    Ok(Survey::of(existing(dir)?)?.report)
+}
+
+/// Copies all that is readable in the data folder `dir` into a new store in `new_dir`, and leaves
+/// `dir` as it is. Where an acknowledgement was lost to damage, its message comes back.
+///
+/// # Errors
+///
+/// As for [`check`], and if `new_dir` is neither missing nor empty, or cannot be written.
+pub fn salvage(dir: &Path, new_dir: &Path) -> Result<Report, Error> {
+    let survey: Survey = Survey::of(existing(dir)?)?;
+    let resolved = |path: &Path| path.ancestors().find_map(|folder| folder.canonicalize().ok());
+    let target: Option<PathBuf> = std::path::absolute(new_dir).ok().and_then(|path| resolved(&path));
+    if target.zip(resolved(dir)).is_some_and(|(target, source)| target.starts_with(source)) {
+        return Err(Error::invalid(format!("{} is inside the folder to be salvaged", new_dir.display())));
+    }
+    let disk: RealDisk = RealDisk::made_if_missing(new_dir)
+        .map_err(|cause| Error::io(format_args!("cannot create the folder {}", new_dir.display()), &cause))?;
+    survey.copy_to(Arc::new(disk))
+}
+
+fn existing(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
+    let disk: RealDisk = RealDisk::existing(dir)
+        .map_err(|cause| Error::io(format_args!("cannot open {}", dir.display()), &cause))?;
+    Ok(Arc::new(disk))
+}
+
+/// A store, loaded as far as it can be.
+pub(super) struct Survey {
+    folder: Folder,
+    manifest: Manifest,
+    state: State,
+    pub(super) report: Report,
+}
+
+impl Survey {
+    pub(super) fn of(disk: Arc<dyn Disk>) -> Result<Survey, Error> {
+        let folder: Folder = Folder::lock(disk)?;
+        let path: PathBuf = folder.disk.path().to_owned();
+        let (manifest, lost): (Manifest, Option<Error>) = match Manifest::find(&folder) {
+            Ok(Some(manifest)) => (manifest, None),
+            Ok(None) => {
+                return Err(Error::new(ErrorKind::NotFound, format!("{} holds no store", path.display())));
+            }
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                (guess_manifest(&folder)?.ok_or_else(|| error.clone())?, Some(error))
+            }
+            Err(error) => return Err(error),
+        };
+        let Loaded { state, closed, torn, faults, fault_count, .. } =
+            load(&folder, &manifest, OnDamage::GoOn)?;
+        let report: Report = Report {
+            path,
+            segments: manifest.segments().count(),
+            scopes: state.scopes.len() - 1,
+            messages: state.index.extents().map(|(_, extent)| u64::from(extent.live.count())).sum(),
+            closed,
+            torn: torn.map(|gap| (folder.path(&manifest.active.id.name(FileKind::Segment)), gap)),
+            fault_count: fault_count + u64::from(lost.is_some()),
+            faults: lost.into_iter().chain(faults).collect(),
+            copy: None,
+        };
+        Ok(Survey { folder, manifest, state, report })
+    }
+
+    pub(super) fn copy_to(mut self, disk: Arc<dyn Disk>) -> Result<Report, Error> {
+        let path: PathBuf = disk.path().to_owned();
+        let names: Vec<String> =
+            disk.list().map_err(|cause| Error::io(format_args!("cannot list {}", path.display()), &cause))?;
+        if names.iter().any(|name| name != "lost+found") {
+            return Err(Error::invalid(format!("{} is not empty", path.display())));
+        }
+        let sizes: Sizes = Sizes::suiting(disk.volume().ok(), Some(0));
+        let mut copy: Rescue =
+            Rescue { log: Log::open(disk, sizes)?.0, batch: Batch::default(), messages: 0 };
+        copy.log.state.marks = self.state.marks;
+        copy.log.active.begin();
+        // The copy may lack what a clean stop recorded, so it counts as unclean unless all is well.
+        copy.log.unrecovered = !(self.report.closed && self.report.is_sound());
+        for scope in self.state.durable_scopes() {
+            copy.push(Op::Create { scope, durable: true });
+            for (key, value) in self.state.entries(scope) {
+                copy.push(Op::Put { scope, key: key.to_vec(), value: value.to_vec() });
+            }
+        }
+        for segment in self.manifest.clone().segments() {
+            // What cannot be read now could not be read before, and is in the report.
+            let _ = self.copy_segment(segment, &mut copy);
+        }
+        self.report.copy = Some((path, copy.messages));
+        copy.log.close()?;
+        Ok(self.report)
+    }
+
+    /// Scans the segment, as damage may have broken the chains through it.
+    fn copy_segment(&mut self, segment: Listed, copy: &mut Rescue) -> Result<(), Error> {
+        let file: NamedFile = self.folder.open(&segment.id.name(FileKind::Segment), false)?;
+        let seal: Seal = Seal { salt: self.manifest.salt, file: segment.id };
+        let size: u64 = file.size()?;
+        let mut scanner: Scanner<'_> = Scanner::new(&file, seal, size);
+        let mut keep = |records: Records<'_>| {
+            for (_, record) in records {
+                let Record::Enqueue(entry) = record else { continue };
+                let (scope, seq, meta): (u64, u64, u64) = (entry.scope, entry.link.seq, entry.meta);
+                let message: Option<Message> = match entry.content {
+                    _ if !self.state.index.is_live(scope, seq) => None,
+                    Content::Shared { offset, bytes } => shared_message(&file, seal, size, offset, bytes),
+                    own => own.to_message(),
+                };
+                if let Some(message) = message {
+                    self.state.index.remove(scope, seq, seq);
+                    copy.messages += 1;
+                    copy.push(Op::Enqueue { scope, seq, meta, message, durable: true, group: None });
+                }
+            }
+        };
+        while let Some(gap) = scanner.step(|piece| match piece {
+            Piece::Whole { records, .. } => {
+                keep(records);
+                None
+            }
+            Piece::Broken(gap) => Some(gap),
+        })? {
+            if let Some(gap) = gap {
+                keep(scanner.pick(gap)?);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The store that a salvage fills.
+struct Rescue {
+    log: Log,
+    batch: Batch,
+    messages: u64,
+}
+
+impl Rescue {
+    /// After a failure this does nothing, and closing the log tells why.
+    fn push(&mut self, op: Op) {
+        if self.log.trouble.is_some() {
+            return;
+        }
+        self.batch.ops.push(op);
+        self.log.apply(&mut self.batch);
+        if self.log.draft_bytes() >= self.log.sizes.frame_bytes {
+            self.log.flush();
+            while self.log.tidy(false) {}
+        }
+    }
+}
+
+/// The message of the entry at `offset`, which takes `bytes` and perhaps a group id.
+fn shared_message(file: &NamedFile, seal: Seal, size: u64, offset: u64, bytes: u32) -> Option<Message> {
+    let mut held: Vec<u8> = Vec::new();
+    file.read(offset, size.checked_sub(offset)?.min(u64::from(bytes) + 8) as usize, &mut held).ok()?;
+    match Record::decode(seal, offset, &held) {
+        Ok((Record::Enqueue(entry), _)) => entry.content.to_message(),
+        _ => None,
+    }
+}
+
+/// What the manifest probably said, going by the names of the files. `None` if there is no segment.
+fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
+    let mut salt: Option<u64> = None;
+    let (mut sealed, mut checkpoints): (Vec<Listed>, Vec<Listed>) = (Vec::new(), Vec::new());
+    for name in folder.list()? {
+        let Some((id, kind)) = FileId::parse(&name) else { continue };
+        let file: NamedFile = folder.open(&name, false)?;
+        let listed: Listed = Listed { id, bytes: file.size()? };
+        salt = salt.or_else(|| salt_of(&file, id));
+        match kind {
+            FileKind::Segment => sealed.push(listed),
+            FileKind::Checkpoint => checkpoints.push(listed),
+        }
+    }
+    Ok(sealed.pop().map(|last| Manifest {
+        salt: salt.unwrap_or_default(),
+        // One that no segment follows was still being written.
+        checkpoint: checkpoints.into_iter().rfind(|checkpoint| checkpoint.id < last.id),
+        sealed,
+        active: Listed { id: last.id, bytes: 0 },
+    }))
+}
+
+fn salt_of(file: &NamedFile, id: FileId) -> Option<u64> {
+    let mut header: Vec<u8> = Vec::new();
+    file.read(0, HEADER_BYTES, &mut header).ok()?;
+    record::peek_salt(&header).filter(|&salt| Record::decode(Seal { salt, file: id }, 0, &header).is_ok())
+}

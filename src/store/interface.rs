@@ -1,0 +1,217 @@
+//! What the engine says to the store, and what it gets back.
+//!
+//! A *scope* is a queue or an exchange: a small key-value map and a set of messages. Scope 0 always
+//! exists. The top 8 bits of a message's `seq` are its *lane*.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::{fmt, io};
+
+use crate::error::Error;
+use crate::message::Message;
+use crate::sync::Share;
+
+/// One change. A change to a dropped or unknown scope is ignored.
+#[derive(Clone, Debug)]
+pub enum Op {
+    /// Starts a scope.
+    Create {
+        /// An id that was never used before.
+        scope: u64,
+        /// If not, the scope serves only for paging and is never recovered.
+        durable: bool,
+    },
+    /// Ends a scope, with its entries and messages.
+    Drop {
+        /// Any scope but 0.
+        scope: u64,
+    },
+    /// Sets an entry of a scope's map.
+    Put {
+        /// Whose map.
+        scope: u64,
+        /// Opaque to the store.
+        key: Vec<u8>,
+        /// Opaque to the store.
+        value: Vec<u8>,
+    },
+    /// Takes an entry out of a scope's map.
+    Delete {
+        /// Whose map.
+        scope: u64,
+        /// The entry's key.
+        key: Vec<u8>,
+    },
+    /// Adds a message.
+    Enqueue {
+        /// Whose message.
+        scope: u64,
+        /// Above every earlier one of its scope and lane, or else the batch fails.
+        seq: u64,
+        /// Opaque to the store.
+        meta: u64,
+        /// Head and body.
+        message: Message,
+        /// If not, the message serves only for paging and is never recovered.
+        durable: bool,
+        /// Recovery drops the message unless a later `Commit` of this group is on disk.
+        group: Option<NonZeroU64>,
+    },
+    /// Takes out the messages of a range, which may cross lanes and cover seqs that were never stored.
+    Remove {
+        /// Whose messages.
+        scope: u64,
+        /// The lowest seq.
+        first: u64,
+        /// The highest seq.
+        last: u64,
+    },
+    /// Lets recovery keep the messages enqueued under a group.
+    Commit {
+        /// An id that is used for no other group.
+        group: NonZeroU64,
+    },
+    /// Asks for a sync.
+    Barrier,
+}
+
+impl Op {
+    /// Roughly the bytes that this takes in the log.
+    pub(super) fn weight(&self) -> usize {
+        match self {
+            Op::Put { key, value, .. } => 32 + key.len() + value.len(),
+            Op::Delete { key, .. } => 32 + key.len(),
+            Op::Enqueue { message, .. } => message.weight(),
+            _ => 32,
+        }
+    }
+}
+
+/// Changes that reach the disk together or not at all.
+#[derive(Default)]
+pub struct Batch {
+    /// Applied in order.
+    pub ops: Vec<Op>,
+    /// Done once this batch and all before it are synced; dropped if that fails.
+    pub shares: Vec<Share>,
+}
+
+/// A message as it was enqueued.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    /// Its place in its scope.
+    pub seq: u64,
+    /// As given to `Enqueue`.
+    pub meta: u64,
+    /// Head and body.
+    pub message: Message,
+}
+
+/// A request for the live messages of a range.
+pub struct Read {
+    /// Whose messages.
+    pub scope: u64,
+    /// The lowest seq.
+    pub first: u64,
+    /// The highest seq.
+    pub last: u64,
+    /// The page ends with the message that brings its weight in memory to this.
+    pub max_bytes: usize,
+    /// Runs on the store's thread, or on the caller's if the store is closed already.
+    pub reply: Box<dyn FnOnce(Result<Page, Error>) + Send>,
+}
+
+/// The answer to a [`Read`].
+#[derive(Debug, Default)]
+pub struct Page {
+    /// Ascending, and at least one if the range holds any.
+    pub entries: Vec<Stored>,
+    /// Where to go on, if `max_bytes` cut the page short.
+    pub next: Option<u64>,
+}
+
+/// Whether the store can take more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// It can.
+    Good,
+    /// Publishers should be held. This ends by itself when there is room again.
+    LowOnSpace,
+    /// A write or sync failed for good. Nothing more is confirmed; reads still work.
+    Stopped,
+}
+
+/// Starts a named thread.
+pub type Spawn =
+    Arc<dyn Fn(&'static str, Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> + Send + Sync>;
+
+/// How to run a store.
+pub struct Options {
+    /// Health is low with fewer bytes free. By default an eighth of the volume, at most 256 MiB.
+    pub free_disk_limit: Option<u64>,
+    /// Starts the store's thread.
+    pub spawn: Spawn,
+    /// Told of every change of health, on the store's thread. Health starts as good.
+    pub on_health: Box<dyn Fn(Health) + Send + Sync>,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options {
+            free_disk_limit: None,
+            spawn: Arc::new(|name, run| thread::Builder::new().name(name.into()).spawn(run)),
+            on_health: Box::new(|_| {}),
+        }
+    }
+}
+
+/// Receives what a store holds.
+pub trait Visitor {
+    /// Every durable scope with its entries, ascending and before any message. After a salvage a
+    /// scope may lack any or all of its entries.
+    fn scope(&mut self, scope: u64, entries: Vec<(Vec<u8>, Vec<u8>)>) -> Result<(), Error>;
+
+    /// Every live message, ascending by scope and then by seq.
+    fn message(&mut self, scope: u64, stored: Stored);
+}
+
+/// What opening a store found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opened {
+    /// The store is new, or was closed in good order.
+    pub clean: bool,
+    /// Above every scope and group id on disk, and at least 1.
+    pub next_id: u64,
+    /// Above the low 56 bits of every seq on disk, the open end of a `Remove` apart.
+    pub next_seq: u64,
+}
+
+/// How much room the store takes and has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// The size of the segments and the checkpoint.
+    pub log_bytes: u64,
+    /// What is free on the volume.
+    pub free_bytes: u64,
+    /// The free-disk limit in force.
+    pub free_limit: u64,
+}
+
+impl fmt::Debug for Batch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Batch").field("ops", &self.ops).field("shares", &self.shares.len()).finish()
+    }
+}
+
+impl fmt::Debug for Read {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Read({}, {}..={}, {} bytes)", self.scope, self.first, self.last, self.max_bytes)
+    }
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Options").field("free_disk_limit", &self.free_disk_limit).finish_non_exhaustive()
+    }
+}

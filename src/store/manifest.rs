@@ -1,0 +1,221 @@
+//! The names of a store's files, and the manifest that says which of them count.
+//!
+//! Replacing the manifest is the one step by which a file joins or leaves the store.
+
+use std::hash::{BuildHasher, RandomState};
+
+use super::folder::{Failure, Folder, NamedFile};
+use crate::error::{Error, ErrorKind};
+use crate::message::wire::{Cursor, Malformed};
+
+pub(super) const FORMAT: u32 = 1;
+pub(super) const MANIFEST: &str = "manifest";
+pub(super) const RESERVE: &str = "reserve";
+const NEXT_MANIFEST: &str = "manifest.new";
+const TITLE: &str = "leveret store, format ";
+/// Room for four million segments.
+const MAX_MANIFEST_BYTES: u64 = 64 << 20;
+const GENERATION_BITS: u32 = 24;
+
+/// A number, and below it a generation that counts compactions. Ascending ids are the log's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct FileId(pub(super) u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum FileKind {
+    Segment,
+    Checkpoint,
+}
+
+impl FileId {
+    const FIRST: FileId = FileId(1 << GENERATION_BITS);
+
+    pub(super) fn next_number(self) -> Result<FileId, Error> {
+        let next: Option<u64> = (self.0 - self.generation()).checked_add(FileId::FIRST.0);
+        next.map(FileId)
+            .ok_or_else(|| Error::new(ErrorKind::ResourceLimit, "the store has no file numbers left"))
+    }
+
+    pub(super) fn next_generation(self) -> Option<FileId> {
+        (self.generation() + 1 < FileId::FIRST.0).then(|| FileId(self.0 + 1))
+    }
+
+    fn generation(self) -> u64 {
+        self.0 % FileId::FIRST.0
+    }
+
+    pub(super) fn name(self, kind: FileKind) -> String {
+        let ending: &str = if kind == FileKind::Segment { "log" } else { "checkpoint" };
+        format!("{:010x}-{:06x}.{ending}", self.0 >> GENERATION_BITS, self.generation())
+    }
+
+    pub(super) fn parse(name: &str) -> Option<(FileId, FileKind)> {
+        let id: FileId = FileId(u64::from_str_radix(&name.get(..17)?.replacen('-', "", 1), 16).ok()?);
+        [FileKind::Segment, FileKind::Checkpoint]
+            .into_iter()
+            .find(|&kind| id.name(kind) == name)
+            .map(|kind| (id, kind))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Listed {
+    pub(super) id: FileId,
+    /// How much is known to be synced. Only the active segment has more that counts.
+    pub(super) bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Manifest {
+    pub(super) salt: u64,
+    pub(super) checkpoint: Option<Listed>,
+    /// Ascending.
+    pub(super) sealed: Vec<Listed>,
+    pub(super) active: Listed,
+}
+
+impl Manifest {
+    /// `None` if the folder holds no store and may be given one. Changes nothing.
+    pub(super) fn find(folder: &Folder) -> Result<Option<Manifest>, Error> {
+        let names: Vec<String> = folder.list()?;
+        let has_files: bool = names.iter().any(|name| FileId::parse(name).is_some());
+        if names.iter().any(|name| name == MANIFEST) {
+            return Manifest::read(folder, has_files).map(Some);
+        }
+        // What a first start leaves if it is cut short.
+        let first: String = FileId::FIRST.name(FileKind::Segment);
+        for name in names.iter().filter(|&name| name != "lost+found" && name != NEXT_MANIFEST) {
+            if *name == first && folder.open(name, false)?.size()? == 0 {
+                continue;
+            }
+            if has_files {
+                let text: String = format!("{} is missing", folder.path(MANIFEST).display());
+                return Err(Error::new(ErrorKind::Damaged, text));
+            }
+            return Err(foreign(folder, name));
+        }
+        Ok(None)
+    }
+
+    pub(super) fn create(folder: &Folder) -> Result<Manifest, Error> {
+        let manifest: Manifest = Manifest {
+            salt: RandomState::new().hash_one(std::time::SystemTime::now()),
+            checkpoint: None,
+            sealed: Vec::new(),
+            active: Listed { id: FileId::FIRST, bytes: 0 },
+        };
+        folder.sync_parents()?;
+        folder.create(&FileId::FIRST.name(FileKind::Segment))?;
+        manifest.install(folder)?;
+        Ok(manifest)
+    }
+
+    /// Makes this the store's manifest. After [`Failure::Full`] the old one still stands.
+    pub(super) fn install(&self, folder: &Folder) -> Result<(), Failure> {
+        let file: NamedFile = folder.create(NEXT_MANIFEST)?;
+        file.write(0, &self.encode())?;
+        file.sync()?;
+        // The files that it lists must be found by whoever finds it.
+        folder.sync_names()?;
+        folder.rename(NEXT_MANIFEST, MANIFEST)?;
+        Ok(folder.sync_names()?)
+    }
+
+    /// Deletes the files with a store's names that this does not list.
+    pub(super) fn sweep(&self, folder: &Folder) -> Result<(), Error> {
+        for name in folder.list()? {
+            let unlisted: bool = FileId::parse(&name).is_some_and(|(id, kind)| !self.lists(id, kind));
+            if unlisted || name == NEXT_MANIFEST {
+                folder.discard(&name);
+            }
+        }
+        Ok(())
+    }
+
+    fn lists(&self, id: FileId, kind: FileKind) -> bool {
+        match kind {
+            FileKind::Segment => id == self.active.id || self.sealed_bytes(id).is_some(),
+            FileKind::Checkpoint => self.checkpoint.is_some_and(|listed| listed.id == id),
+        }
+    }
+
+    pub(super) fn sealed_bytes(&self, id: FileId) -> Option<u64> {
+        self.sealed.binary_search_by_key(&id, |listed| listed.id).ok().map(|at| self.sealed[at].bytes)
+    }
+
+    /// Whether the checkpoint covers a segment, so that only its messages still matter.
+    pub(super) fn is_settled(&self, id: FileId) -> bool {
+        self.checkpoint.is_some_and(|checkpoint| id < checkpoint.id)
+    }
+
+    pub(super) fn segments(&self) -> impl Iterator<Item = Listed> {
+        self.sealed.iter().copied().chain([self.active])
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        let mut out: Vec<u8> = format!("{TITLE}{FORMAT}\n").into_bytes();
+        out.extend_from_slice(&self.salt.to_be_bytes());
+        let checkpoint: Listed = self.checkpoint.unwrap_or(Listed { id: FileId(0), bytes: 0 });
+        for listed in [checkpoint].into_iter().chain(self.segments()) {
+            out.extend_from_slice(&listed.id.0.to_be_bytes());
+            out.extend_from_slice(&listed.bytes.to_be_bytes());
+        }
+        let checksum: u32 = crc32fast::hash(&out);
+        out.extend_from_slice(&checksum.to_be_bytes());
+        out
+    }
+
+    fn read(folder: &Folder, has_files: bool) -> Result<Manifest, Error> {
+        let file: NamedFile = folder.open(MANIFEST, false)?;
+        let mut bytes: Vec<u8> = Vec::new();
+        file.read(0, file.size()?.min(MAX_MANIFEST_BYTES) as usize, &mut bytes)?;
+        let line: &[u8] = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let format: Option<u32> =
+            str::from_utf8(line).ok().and_then(|line| line.strip_prefix(TITLE)?.parse().ok());
+        match format {
+            Some(FORMAT) => Manifest::decode(&bytes, line.len() + 1).map_err(|why| file.damaged(0, why.0)),
+            Some(newer) if newer > FORMAT => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "{} holds a store of format {newer}, which is newer than this Leveret's format {FORMAT}",
+                    folder.disk.path().display()
+                ),
+            )),
+            _ if has_files => Err(file.damaged(0, "its first line does not name a format")),
+            _ => Err(foreign(folder, MANIFEST)),
+        }
+    }
+
+    fn decode(bytes: &[u8], line_bytes: usize) -> Result<Manifest, Malformed> {
+        let mut from: Cursor<'_> = match bytes.split_last_chunk() {
+            Some((content, checksum)) if crc32fast::hash(content) == u32::from_be_bytes(*checksum) => {
+                Cursor::new(content)
+            }
+            _ => return Err(Malformed("it does not match its checksum")),
+        };
+        from.take(line_bytes)?;
+        let salt: u64 = from.u64()?;
+        let checkpoint: Listed = Listed { id: FileId(from.u64()?), bytes: from.u64()? };
+        let mut sealed: Vec<Listed> = Vec::new();
+        while !from.is_empty() {
+            sealed.push(Listed { id: FileId(from.u64()?), bytes: from.u64()? });
+        }
+        let ascending: bool = sealed.is_sorted_by(|a, b| a.id < b.id);
+        match sealed.pop() {
+            Some(active) if ascending && checkpoint.id < active.id => Ok(Manifest {
+                salt,
+                checkpoint: (checkpoint.id.0 != 0).then_some(checkpoint),
+                sealed,
+                active,
+            }),
+            _ => Err(Malformed("its files are not in order")),
+        }
+    }
+}
+
+fn foreign(folder: &Folder, name: &str) -> Error {
+    Error::invalid(format!(
+        "{} is neither empty nor a Leveret store: it holds {name:?}",
+        folder.disk.path().display()
+    ))
+}

@@ -1,0 +1,30 @@
+//! The log on disk: appending, reading back, recovery and compaction. `docs/storage.md` has the format.
+//!
+//! [`Store`] is a handle on one thread, the `worker`, which drives a `Log`. The log has no threads
+//! and no clock, and reaches files only through a [`Disk`], so a simulation can run it step by step.
+
+mod bodies;
+mod compact;
+mod disk;
+mod fetch;
+mod folder;
+mod frame;
+mod handle;
+mod index;
+mod inspect;
+mod interface;
+mod load;
+mod log;
+mod manifest;
+mod record;
+mod scan;
+mod space;
+mod state;
+#[cfg(test)]
+mod tests;
+mod tidy;
+mod worker;
+
+pub use handle::Store;
+pub use inspect::{Report, check, salvage};
+pub use interface::{Batch, Health, Op, Opened, Options, Page, Read, Stored, Usage, Visitor};

@@ -1,0 +1,307 @@
+//! The records that segments and checkpoints are made of, and their encoding.
+//!
+//! A record is its length, a checksum, a kind and fields. The checksum starts from a value that depends
+//! on the store, the file and the offset, so a record is valid only where it was written.
+
+use super::index::Bits;
+use super::manifest::FileId;
+use crate::message::wire::{Cursor, Malformed, put_long, put_short};
+use crate::message::{Head, Message, Properties};
+
+/// The length and the checksum.
+pub(super) const PREFIX_BYTES: usize = 8;
+/// The most that one message, or one key with its value, may weigh.
+pub(super) const MAX_OP_BYTES: usize = 1 << 30;
+/// The size of a [`Record::Frame`].
+pub(super) const HEADER_BYTES: usize = PREFIX_BYTES + 34;
+/// How much of a [`Record::Enqueue`] holds its [`Link`].
+pub(super) const LINK_BYTES: usize = PREFIX_BYTES + 17;
+
+const FRAME: u8 = 1;
+const CREATE: u8 = 2;
+const DROP: u8 = 3;
+const PUT: u8 = 4;
+const DELETE: u8 = 5;
+const ENQUEUE: u8 = 6;
+const REMOVE: u8 = 7;
+const COMMIT: u8 = 8;
+const LIVE: u8 = 9;
+const PENDING: u8 = 10;
+/// A reader may pass over a kind from here on that it does not know.
+const FIRST_OPTIONAL: u8 = 128;
+
+const DURABLE: u8 = 1;
+const GROUPED: u8 = 2;
+const SHARED: u8 = 4;
+const KEYED: u8 = 8;
+
+/// What ties a record to its store and file.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Seal {
+    pub(super) salt: u64,
+    pub(super) file: FileId,
+}
+
+impl Seal {
+    fn checksum(self, offset: u64, content: &[u8]) -> u32 {
+        let start: u64 = self.salt.wrapping_add(self.file.0.wrapping_mul(0x9E37_79B1)).wrapping_add(offset);
+        let mut hasher: crc32fast::Hasher = crc32fast::Hasher::new_with_initial((start ^ start >> 32) as u32);
+        hasher.update(content);
+        hasher.finalize()
+    }
+}
+
+/// The lowest ids that were never used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Marks {
+    pub(super) next_id: u64,
+    pub(super) next_seq: u64,
+}
+
+/// The first record of a frame.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Header {
+    pub(super) salt: u64,
+    /// Of the frame, with this record and without the padding.
+    pub(super) bytes: u64,
+    pub(super) marks: Marks,
+    /// The store stopped in good order with this frame.
+    pub(super) closed: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Record<'a> {
+    Frame(Header),
+    Create { scope: u64 },
+    Drop { scope: u64 },
+    Put { scope: u64, key: &'a [u8], value: &'a [u8] },
+    Delete { scope: u64, key: &'a [u8] },
+    Enqueue(Entry<'a>),
+    Remove { scope: u64, first: u64, last: u64 },
+    Commit { group: u64 },
+    Live { scope: u64, first: u64, bits: Bits },
+    Pending { group: u64, scope: u64, seq: u64 },
+    Optional,
+}
+
+/// One message of one scope.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Entry<'a> {
+    pub(super) scope: u64,
+    pub(super) link: Link,
+    pub(super) meta: u64,
+    pub(super) durable: bool,
+    pub(super) group: Option<u64>,
+    pub(super) content: Content<'a>,
+}
+
+/// Following `back` from an entry passes every earlier entry of its lane in the file that is live.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Link {
+    pub(super) seq: u64,
+    /// An offset in the same file, or 0 for none.
+    pub(super) back: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Content<'a> {
+    Own(Head<'a>, &'a [u8]),
+    /// The message is in the earlier entry at `offset` of the same file, and has this many `bytes`.
+    Shared {
+        offset: u64,
+        bytes: u32,
+    },
+}
+
+impl<'a> Content<'a> {
+    pub(super) fn of(message: &'a Message) -> Content<'a> {
+        Content::Own(message.head(), message.body())
+    }
+
+    /// The size of an entry that holds this message itself.
+    pub(super) fn bytes(&self) -> u32 {
+        match *self {
+            Content::Own(head, body) => {
+                let names: usize = 1 + head.exchange.len() + head.key.map_or(0, |key| 1 + key.len());
+                (LINK_BYTES + 21 + names + head.properties.len() + body.len()) as u32
+            }
+            Content::Shared { bytes, .. } => bytes,
+        }
+    }
+
+    /// `None` if the message is elsewhere, or its properties are malformed.
+    pub(super) fn to_message(self) -> Option<Message> {
+        match self {
+            Content::Own(head, body) if Properties::parse(head.properties).is_ok() => {
+                Some(Message::copied(head, body))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Why some bytes are not a record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Unreadable {
+    Broken(&'static str),
+    /// The checksum is right, but this version does not know the kind.
+    Unknown(u8),
+}
+
+impl From<Malformed> for Unreadable {
+    fn from(malformed: Malformed) -> Unreadable {
+        Unreadable::Broken(malformed.0)
+    }
+}
+
+impl<'a> Record<'a> {
+    /// Appends the record to `out`, to lie at `offset` of its file.
+    pub(super) fn encode(&self, seal: Seal, offset: u64, out: &mut Vec<u8>) {
+        let start: usize = out.len();
+        out.extend_from_slice(&[0; PREFIX_BYTES]);
+        self.encode_content(out);
+        let (prefix, content): (&mut [u8], &mut [u8]) = out[start..].split_at_mut(PREFIX_BYTES);
+        prefix[..4].copy_from_slice(&(content.len() as u32).to_be_bytes());
+        prefix[4..].copy_from_slice(&seal.checksum(offset, content).to_be_bytes());
+    }
+
+    fn encode_content(&self, out: &mut Vec<u8>) {
+        match *self {
+            Record::Frame(Header { salt, bytes, marks, closed }) => {
+                put_fields(out, FRAME, [salt, bytes, marks.next_id, marks.next_seq]);
+                out.push(closed.into());
+            }
+            Record::Create { scope } => put_fields(out, CREATE, [scope]),
+            Record::Drop { scope } => put_fields(out, DROP, [scope]),
+            Record::Put { scope, key, value } => {
+                put_fields(out, PUT, [scope]);
+                put_long(out, key);
+                out.extend_from_slice(value);
+            }
+            Record::Delete { scope, key } => {
+                put_fields(out, DELETE, [scope]);
+                out.extend_from_slice(key);
+            }
+            Record::Enqueue(entry) => entry.encode(out),
+            Record::Remove { scope, first, last } => put_fields(out, REMOVE, [scope, first, last]),
+            Record::Commit { group } => put_fields(out, COMMIT, [group]),
+            Record::Live { scope, first, bits: Bits([a, b, c, d]) } => {
+                put_fields(out, LIVE, [scope, first, a, b, c, d]);
+            }
+            Record::Pending { group, scope, seq } => put_fields(out, PENDING, [group, scope, seq]),
+            Record::Optional => out.push(FIRST_OPTIONAL),
+        }
+    }
+
+    /// Reads the record at the front of `bytes`, which lie at `offset` of their file, and its size.
+    pub(super) fn decode(
+        seal: Seal,
+        offset: u64,
+        bytes: &'a [u8],
+    ) -> Result<(Record<'a>, usize), Unreadable> {
+        let mut cursor: Cursor<'a> = Cursor::new(bytes);
+        let (length, checksum): (u32, u32) = (cursor.u32()?, cursor.u32()?);
+        let content: &[u8] = cursor.take(length as usize)?;
+        if content.is_empty() || seal.checksum(offset, content) != checksum {
+            return Err(Unreadable::Broken("a record does not match its checksum"));
+        }
+        Ok((Record::decode_content(Cursor::new(content))?, PREFIX_BYTES + content.len()))
+    }
+
+    fn decode_content(mut from: Cursor<'a>) -> Result<Record<'a>, Unreadable> {
+        Ok(match from.u8()? {
+            FRAME => Record::Frame(Header {
+                salt: from.u64()?,
+                bytes: from.u64()?,
+                marks: Marks { next_id: from.u64()?, next_seq: from.u64()? },
+                closed: from.u8()? & 1 != 0,
+            }),
+            CREATE => Record::Create { scope: from.u64()? },
+            DROP => Record::Drop { scope: from.u64()? },
+            PUT => Record::Put { scope: from.u64()?, key: from.long()?, value: from.rest() },
+            DELETE => Record::Delete { scope: from.u64()?, key: from.rest() },
+            ENQUEUE => Record::Enqueue(Entry::decode(from)?),
+            REMOVE => Record::Remove { scope: from.u64()?, first: from.u64()?, last: from.u64()? },
+            COMMIT => Record::Commit { group: from.u64()? },
+            LIVE => Record::Live {
+                scope: from.u64()?,
+                first: from.u64()?,
+                bits: Bits([from.u64()?, from.u64()?, from.u64()?, from.u64()?]),
+            },
+            PENDING => Record::Pending { group: from.u64()?, scope: from.u64()?, seq: from.u64()? },
+            FIRST_OPTIONAL.. => Record::Optional,
+            unknown => return Err(Unreadable::Unknown(unknown)),
+        })
+    }
+}
+
+impl<'a> Entry<'a> {
+    fn encode(&self, out: &mut Vec<u8>) {
+        put_fields(out, ENQUEUE, [self.link.seq, self.link.back, self.scope, self.meta]);
+        let layout: u8 = match self.content {
+            Content::Own(Head { key: Some(_), .. }, _) => KEYED,
+            Content::Own(..) => 0,
+            Content::Shared { .. } => SHARED,
+        };
+        out.push(layout | if self.durable { DURABLE } else { 0 } | self.group.map_or(0, |_| GROUPED));
+        if let Some(group) = self.group {
+            out.extend_from_slice(&group.to_be_bytes());
+        }
+        match self.content {
+            Content::Own(head, body) => {
+                put_short(out, head.exchange);
+                if let Some(key) = head.key {
+                    put_short(out, key);
+                }
+                put_long(out, head.properties);
+                out.extend_from_slice(body);
+            }
+            Content::Shared { offset, bytes } => {
+                out.extend_from_slice(&offset.to_be_bytes());
+                out.extend_from_slice(&bytes.to_be_bytes());
+            }
+        }
+    }
+
+    fn decode(mut from: Cursor<'a>) -> Result<Entry<'a>, Malformed> {
+        let link: Link = Link { seq: from.u64()?, back: from.u64()? };
+        let (scope, meta, flags): (u64, u64, u8) = (from.u64()?, from.u64()?, from.u8()?);
+        let group: Option<u64> = (flags & GROUPED != 0).then(|| from.u64()).transpose()?;
+        let content: Content<'a> = if flags & SHARED != 0 {
+            Content::Shared { offset: from.u64()?, bytes: from.u32()? }
+        } else {
+            let exchange: &[u8] = from.short()?;
+            let key: Option<&[u8]> = (flags & KEYED != 0).then(|| from.short()).transpose()?;
+            Content::Own(Head { exchange, key, properties: from.long()? }, from.rest())
+        };
+        Ok(Entry { scope, link, meta, durable: flags & DURABLE != 0, group, content })
+    }
+}
+
+/// The size that the record at the front of `bytes` claims. Not yet checked.
+pub(super) fn peek_size(bytes: &[u8]) -> Option<usize> {
+    Some(PREFIX_BYTES + Cursor::new(bytes).u32().ok()? as usize)
+}
+
+/// Whether the front of `bytes` claims a kind that this version knows. Not yet checked.
+pub(super) fn peek_known(bytes: &[u8]) -> bool {
+    matches!(bytes.get(PREFIX_BYTES), Some(FRAME..=PENDING))
+}
+
+/// The link that the entry at the front of `bytes` claims. Not yet checked.
+pub(super) fn peek_link(bytes: &[u8]) -> Option<Link> {
+    let mut from: Cursor<'_> = Cursor::new(bytes.get(PREFIX_BYTES..)?);
+    (from.u8() == Ok(ENQUEUE)).then_some(Link { seq: from.u64().ok()?, back: from.u64().ok()? })
+}
+
+/// The salt that the frame header at the front of `bytes` claims. Not yet checked.
+pub(super) fn peek_salt(bytes: &[u8]) -> Option<u64> {
+    let mut from: Cursor<'_> = Cursor::new(bytes.get(PREFIX_BYTES..)?);
+    (from.u8() == Ok(FRAME)).then_some(from.u64().ok()?)
+}
+
+#[inline]
+fn put_fields<const N: usize>(out: &mut Vec<u8>, kind: u8, fields: [u64; N]) {
+    out.push(kind);
+    out.extend_from_slice(fields.map(u64::to_be_bytes).as_flattened());
+}

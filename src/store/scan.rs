@@ -1,0 +1,146 @@
+//! Reads a file frame by frame, and finds how far a stretch that is not a whole frame reaches.
+
+use super::folder::NamedFile;
+use super::frame::SECTOR_BYTES;
+use super::record::{self, HEADER_BYTES, Header, Record, Seal, Unreadable};
+use crate::error::{Error, ErrorKind};
+
+/// How much is read at once, unless one frame is longer.
+const READ_BYTES: u64 = 1 << 18;
+
+/// Records, each with its offset.
+pub(super) type Records<'a> = Vec<(u64, Record<'a>)>;
+
+pub(super) enum Piece<'a> {
+    Whole { header: Header, records: Records<'a> },
+    Broken(Gap),
+}
+
+/// From a frame that does not check out to the next frame header, or to the end.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Gap {
+    pub(super) start: u64,
+    pub(super) end: u64,
+    /// Of the first thing that is wrong.
+    pub(super) offset: u64,
+    pub(super) why: &'static str,
+}
+
+pub(super) struct Scanner<'f> {
+    window: Window<'f>,
+    seal: Seal,
+    /// Where the next piece starts.
+    pub(super) position: u64,
+}
+
+/// The part of a file that was last read.
+struct Window<'f> {
+    file: &'f NamedFile,
+    end: u64,
+    start: u64,
+    bytes: Vec<u8>,
+}
+
+impl Window<'_> {
+    /// Up to `bytes` from `offset`: fewer only at the end.
+    fn get(&mut self, offset: u64, bytes: u64) -> Result<&[u8], Error> {
+        let left: u64 = self.end.saturating_sub(offset);
+        let bytes: u64 = bytes.min(left);
+        if offset < self.start || offset + bytes > self.start + self.bytes.len() as u64 {
+            self.start = offset;
+            self.file.read(offset, bytes.max(READ_BYTES).min(left) as usize, &mut self.bytes)?;
+        }
+        Ok(&self.bytes[(offset - self.start) as usize..][..bytes as usize])
+    }
+}
+
+impl<'f> Scanner<'f> {
+    /// Scans the first `end` bytes of `file`, which has that many.
+    pub(super) fn new(file: &'f NamedFile, seal: Seal, end: u64) -> Scanner<'f> {
+        Scanner { window: Window { file, end, start: 0, bytes: Vec::new() }, seal, position: 0 }
+    }
+
+    /// Hands the next piece to `visit`. `None` at the end.
+    pub(super) fn step<T>(&mut self, visit: impl FnOnce(Piece<'_>) -> T) -> Result<Option<T>, Error> {
+        let (start, file): (u64, &NamedFile) = (self.position, self.window.file);
+        if start >= self.window.end {
+            return Ok(None);
+        }
+        let (offset, why): (u64, &'static str) = match self.header_at(start)? {
+            None => (start, "a frame header does not match its checksum"),
+            Some(header) if header.bytes > self.window.end - start => (start, "a frame is cut short"),
+            Some(header) => {
+                let padded: u64 = header.bytes.next_multiple_of(SECTOR_BYTES);
+                match split(self.seal, start, header.bytes as usize, self.window.get(start, padded)?) {
+                    Ok(records) => {
+                        self.position += padded;
+                        return Ok(Some(visit(Piece::Whole { header, records })));
+                    }
+                    Err((offset, Unreadable::Broken(why))) => (offset, why),
+                    Err((offset, Unreadable::Unknown(kind))) => return Err(too_new(file, offset, kind)),
+                }
+            }
+        };
+        let mut end: u64 = start + SECTOR_BYTES;
+        while end < self.window.end && self.header_at(end)?.is_none() {
+            end += SECTOR_BYTES;
+        }
+        self.position = end.min(self.window.end);
+        Ok(Some(visit(Piece::Broken(Gap { start, end: self.position, offset, why }))))
+    }
+
+    /// The records of a gap that are still whole.
+    pub(super) fn pick(&mut self, gap: Gap) -> Result<Records<'_>, Error> {
+        let bytes: &[u8] = self.window.get(gap.start, gap.end - gap.start)?;
+        let mut records: Records<'_> = Vec::new();
+        let mut at: usize = 0;
+        while at < bytes.len() {
+            let offset: u64 = gap.start + at as u64;
+            match record::peek_known(&bytes[at..]).then(|| Record::decode(self.seal, offset, &bytes[at..])) {
+                Some(Ok((record, size))) => {
+                    records.push((offset, record));
+                    at += size;
+                }
+                _ => at += 1,
+            }
+        }
+        Ok(records)
+    }
+
+    fn header_at(&mut self, offset: u64) -> Result<Option<Header>, Error> {
+        let seal: Seal = self.seal;
+        Ok(match Record::decode(seal, offset, self.window.get(offset, HEADER_BYTES as u64)?) {
+            Ok((Record::Frame(header), _)) => {
+                Some(header).filter(|header| header.salt == seal.salt && header.bytes >= HEADER_BYTES as u64)
+            }
+            _ => None,
+        })
+    }
+}
+
+/// The records after the header of a frame at `start`, which has `used` bytes before its padding.
+fn split(seal: Seal, start: u64, used: usize, frame: &[u8]) -> Result<Records<'_>, (u64, Unreadable)> {
+    let mut records: Records<'_> = Vec::new();
+    let mut at: usize = HEADER_BYTES;
+    while at < used {
+        let offset: u64 = start + at as u64;
+        let (record, size) = Record::decode(seal, offset, &frame[at..used]).map_err(|why| (offset, why))?;
+        records.push((offset, record));
+        at += size;
+    }
+    if !(frame.len() as u64).is_multiple_of(SECTOR_BYTES) {
+        return Err((start + frame.len() as u64, Unreadable::Broken("a frame is cut short")));
+    }
+    if frame[used..].iter().fold(0, |all, byte| all | byte) != 0 {
+        return Err((start + used as u64, Unreadable::Broken("the padding of a frame is not zero")));
+    }
+    Ok(records)
+}
+
+fn too_new(file: &NamedFile, offset: u64, kind: u8) -> Error {
+    let path: std::path::Display<'_> = file.path.display();
+    Error::new(
+        ErrorKind::Unsupported,
+        format!("{path} was written by a newer Leveret: the record at offset {offset} is of kind {kind}"),
+    )
+}

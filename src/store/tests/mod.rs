@@ -1,0 +1,92 @@
+//! The store through its handle and its thread.
+
+mod basics;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::task::{Poll, Wake, Waker};
+use std::thread::{self, Thread};
+
+use super::*;
+use crate::error::Error;
+use crate::message::Message;
+use crate::sync::Receipt;
+
+type Entries = Vec<(Vec<u8>, Vec<u8>)>;
+
+#[derive(Default)]
+struct Contents {
+    scopes: BTreeMap<u64, Entries>,
+    messages: Vec<(u64, Stored)>,
+}
+
+impl Visitor for Contents {
+    fn scope(&mut self, scope: u64, entries: Entries) -> Result<(), Error> {
+        assert!(self.messages.is_empty());
+        self.scopes.insert(scope, entries);
+        Ok(())
+    }
+
+    fn message(&mut self, scope: u64, stored: Stored) {
+        self.messages.push((scope, stored));
+    }
+}
+
+impl Contents {
+    fn of(store: &Store) -> Contents {
+        let mut contents = Contents::default();
+        store.recover(&mut contents).unwrap();
+        contents
+    }
+
+    fn seqs(&self, scope: u64) -> Vec<u64> {
+        self.messages.iter().filter(|(of, _)| *of == scope).map(|(_, stored)| stored.seq).collect()
+    }
+}
+
+fn open(dir: &Path) -> Store {
+    Store::open(dir, Options { free_disk_limit: Some(0), ..Options::default() }).unwrap().0
+}
+
+fn create(scope: u64) -> Op {
+    Op::Create { scope, durable: true }
+}
+
+fn enqueue(scope: u64, seq: u64, message: impl Into<Message>) -> Op {
+    Op::Enqueue { scope, seq, meta: !seq, message: message.into(), durable: true, group: None }
+}
+
+fn remove(scope: u64, first: u64, last: u64) -> Op {
+    Op::Remove { scope, first, last }
+}
+
+/// Returns whether the batch was confirmed.
+fn commit(store: &Store, ops: impl IntoIterator<Item = Op>) -> bool {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let mut receipt = Receipt::default();
+    store.submit(&mut Batch { ops: ops.into_iter().collect(), shares: vec![receipt.share()] });
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    loop {
+        match receipt.poll(&waker) {
+            Poll::Ready(verdict) => return !verdict.failed,
+            Poll::Pending => thread::park(),
+        }
+    }
+}
+
+fn read(store: &Store, scope: u64, first: u64, last: u64, max_bytes: usize) -> Result<Page, Error> {
+    let (sender, answer) = mpsc::channel();
+    let reply = Box::new(move |page| sender.send(page).unwrap());
+    store.read(Read { scope, first, last, max_bytes, reply });
+    answer.recv().unwrap()
+}
+
+fn live_seqs(store: &Store, scope: u64) -> Vec<u64> {
+    read(store, scope, 0, u64::MAX, usize::MAX).unwrap().entries.iter().map(|stored| stored.seq).collect()
+}

@@ -1,0 +1,215 @@
+//! The store's thread: takes what has arrived, flushes it as one frame, and tidies in between.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::ArrayQueue;
+use crossbeam_utils::atomic::AtomicCell;
+
+use super::interface::{Batch, Health, Page, Read};
+use super::log::Log;
+use crate::error::{Error, ErrorKind};
+
+/// How long removals and paged messages may wait for a frame that somebody needs.
+const LINGER: Duration = Duration::from_millis(50);
+/// The quiet after which the store counts as idle, and how often one that is low looks for room.
+const QUIET: Duration = Duration::from_millis(250);
+/// The most requests that are taken before the draft is looked at.
+const MAX_REQUESTS: usize = 1 << 14;
+const SPARE_BATCHES: usize = 64;
+/// A batch with room for more ops than this is freed and not recycled.
+const SPARE_OPS: usize = 256;
+
+pub(super) enum Request {
+    /// With its weight.
+    Write(Batch, usize),
+    Read(Question),
+    Close,
+}
+
+/// A read that is answered whatever happens: with an error, if it is dropped.
+pub(super) struct Question(pub(super) Option<Read>);
+
+impl Drop for Question {
+    fn drop(&mut self) {
+        if let Some(read) = self.0.take() {
+            (read.reply)(Err(closed()));
+        }
+    }
+}
+
+pub(super) fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the store is closed")
+}
+
+/// What the handle and the thread both see.
+pub(super) struct Shared {
+    /// `None` once closed. Only recovery ever competes with the thread for it.
+    log: Mutex<Option<Log>>,
+    pub(super) spares: ArrayQueue<Batch>,
+    pub(super) backlog_bytes: AtomicUsize,
+    pub(super) log_bytes: AtomicU64,
+    pub(super) health: AtomicCell<Health>,
+    /// Set when the folder is free again.
+    pub(super) outcome: OnceLock<Result<(), Error>>,
+}
+
+impl Shared {
+    pub(super) fn new(log: Log) -> Shared {
+        Shared {
+            spares: ArrayQueue::new(SPARE_BATCHES),
+            backlog_bytes: AtomicUsize::new(0),
+            log_bytes: AtomicU64::new(log.log_bytes()),
+            health: AtomicCell::new(log.health()),
+            outcome: OnceLock::new(),
+            log: Mutex::new(Some(log)),
+        }
+    }
+
+    /// A visitor that panicked has changed nothing, so poison means nothing here.
+    pub(super) fn log(&self) -> MutexGuard<'_, Option<Log>> {
+        self.log.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) struct Worker {
+    shared: Arc<Shared>,
+    on_health: Box<dyn Fn(Health) + Send + Sync>,
+    /// As last told to `on_health`.
+    told: Health,
+    /// The weight of the batches in the draft.
+    drafted_bytes: usize,
+    flush_at: Option<Instant>,
+    rest_at: Option<Instant>,
+    poll_at: Option<Instant>,
+    /// There may be housekeeping to do.
+    untidy: bool,
+}
+
+impl Worker {
+    pub(super) fn new(shared: Arc<Shared>, on_health: Box<dyn Fn(Health) + Send + Sync>) -> Worker {
+        let now: Instant = Instant::now();
+        Worker {
+            shared,
+            on_health,
+            told: Health::Good,
+            drafted_bytes: 0,
+            flush_at: None,
+            rest_at: Some(now + QUIET),
+            poll_at: Some(now),
+            untidy: false,
+        }
+    }
+
+    pub(super) fn run(mut self, inbox: Receiver<Request>) {
+        let served: std::thread::Result<Result<(), Error>> = catch_unwind(AssertUnwindSafe(|| {
+            while self.pass(&inbox) {}
+            let log: Option<Log> = self.shared.log().take();
+            log.map_or(Ok(()), Log::close)
+        }));
+        let panicked: bool = served.is_err();
+        drop(self.shared.log().take());
+        self.shared.backlog_bytes.fetch_sub(self.drafted_bytes, Relaxed);
+        self.shared.outcome.get_or_init(|| {
+            served.unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "the store stopped after a panic")))
+        });
+        drop(inbox);
+        if panicked {
+            self.tell(Health::Stopped);
+        }
+    }
+
+    /// Waits for work and does it. Returns false when it is time to close.
+    fn pass(&mut self, inbox: &Receiver<Request>) -> bool {
+        let first: Option<Request> =
+            match [self.flush_at, self.rest_at, self.poll_at].into_iter().flatten().min() {
+                _ if self.untidy => inbox.try_recv().ok(),
+                Some(deadline) => inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok(),
+                None => Some(inbox.recv().unwrap_or(Request::Close)),
+            };
+        let shared: Arc<Shared> = Arc::clone(&self.shared);
+        let mut guard: MutexGuard<'_, Option<Log>> = shared.log();
+        let Some(log) = guard.as_mut() else { return false };
+        let now: Instant = Instant::now();
+        if let Some(first) = first {
+            self.rest_at = Some(now + QUIET);
+            if !self.take(log, [first].into_iter().chain(inbox.try_iter())) {
+                return false;
+            }
+        }
+        self.work(log, now);
+        let health: Health = log.health();
+        drop(guard);
+        self.tell(health);
+        true
+    }
+
+    /// Takes requests until a frame's worth is written or read. Returns false at a close.
+    fn take(&mut self, log: &mut Log, requests: impl Iterator<Item = Request>) -> bool {
+        let (drafted, mut read_bytes): (usize, usize) = (log.draft_bytes(), 0);
+        for request in requests.take(MAX_REQUESTS) {
+            match request {
+                Request::Write(mut batch, bytes) => {
+                    log.apply(&mut batch);
+                    self.drafted_bytes += bytes;
+                    if batch.ops.capacity() <= SPARE_OPS {
+                        let _ = self.shared.spares.push(batch);
+                    }
+                }
+                Request::Read(mut question) => {
+                    let Some(read) = question.0.take() else { continue };
+                    let page: Result<Page, Error> =
+                        log.read(read.scope, read.first, read.last, read.max_bytes);
+                    match &page {
+                        Ok(page) => {
+                            read_bytes += page.entries.iter().map(|at| at.message.weight()).sum::<usize>()
+                        }
+                        Err(error) => tracing::error!("the store cannot read messages back: {error}"),
+                    }
+                    (read.reply)(page);
+                }
+                Request::Close => return false,
+            }
+            if log.draft_bytes() - drafted + read_bytes >= log.sizes.frame_bytes {
+                break;
+            }
+        }
+        true
+    }
+
+    fn work(&mut self, log: &mut Log, now: Instant) {
+        let due = |deadline: &mut Option<Instant>| deadline.take_if(|at| *at <= now).is_some();
+        if due(&mut self.poll_at) {
+            log.poll();
+        }
+        if due(&mut self.flush_at) || log.is_urgent() {
+            log.flush();
+        }
+        if due(&mut self.rest_at) {
+            log.rest();
+        }
+        if log.draft_bytes() == 0 {
+            self.shared.backlog_bytes.fetch_sub(std::mem::take(&mut self.drafted_bytes), Relaxed);
+            self.flush_at = None;
+        } else if log.trouble.is_none() {
+            self.flush_at.get_or_insert(now + LINGER);
+        }
+        self.untidy = log.tidy(self.rest_at.is_none());
+        if log.health() == Health::LowOnSpace || log.tidy_blocked && log.trouble.is_none() {
+            self.poll_at.get_or_insert(now + QUIET);
+        }
+        self.shared.log_bytes.store(log.log_bytes(), Relaxed);
+    }
+
+    fn tell(&mut self, health: Health) {
+        if health != self.told {
+            self.told = health;
+            self.shared.health.store(health);
+            (self.on_health)(health);
+        }
+    }
+}
