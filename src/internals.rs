@@ -33,3 +33,12 @@ pub mod table {
         out
     }
 }
+
+/// The store, and a simulated disk to open it on with `Store::open_on`.
+pub mod store {
+    pub use crate::store::{
+        Batch, Disk, DiskFile, FakeDisk, Health, Op, Opened, Options, Page, Read, Store, Stored, SyncSite,
+        Usage, Visitor, Volume,
+    };
+    pub use crate::sync::{Receipt, Share};
+}

@@ -6,6 +6,8 @@
 mod bodies;
 mod compact;
 mod disk;
+#[cfg(any(test, feature = "internals"))]
+mod fake;
 mod fetch;
 mod folder;
 mod frame;
@@ -28,3 +30,8 @@ mod worker;
 pub use handle::Store;
 pub use inspect::{Report, check, salvage};
 pub use interface::{Batch, Health, Op, Opened, Options, Page, Read, Stored, Usage, Visitor};
+#[cfg(any(test, feature = "internals"))]
+pub use {
+    disk::{Disk, DiskFile, Volume},
+    fake::{FakeDisk, SyncSite},
+};

@@ -1,6 +1,10 @@
-//! The store through its handle and its thread.
+//! Helpers for driving the store through its handle, and the log by hand on a fake disk.
 
 mod basics;
+mod damage;
+mod model;
+mod room;
+mod simulation;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -8,6 +12,8 @@ use std::sync::{Arc, mpsc};
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
+use super::log::Log;
+use super::space::Sizes;
 use super::*;
 use crate::error::Error;
 use crate::message::Message;
@@ -89,4 +95,31 @@ fn read(store: &Store, scope: u64, first: u64, last: u64, max_bytes: usize) -> R
 
 fn live_seqs(store: &Store, scope: u64) -> Vec<u64> {
     read(store, scope, 0, u64::MAX, usize::MAX).unwrap().entries.iter().map(|stored| stored.seq).collect()
+}
+
+const SIZES: Sizes =
+    Sizes { segment_bytes: 64 << 10, frame_bytes: 16 << 10, reserve_bytes: 32 << 10, free_limit: 64 << 10 };
+
+fn open_log(disk: &FakeDisk) -> Result<(Log, Opened), Error> {
+    Log::open(Arc::new(disk.clone()), SIZES)
+}
+
+fn fresh_log() -> (FakeDisk, Log) {
+    let disk = FakeDisk::new(0, 1 << 30);
+    let (log, _) = open_log(&disk).unwrap();
+    (disk, log)
+}
+
+fn contents_of(disk: &FakeDisk) -> Contents {
+    let mut contents = Contents::default();
+    open_log(disk).unwrap().0.recover(&mut contents).unwrap();
+    contents
+}
+
+/// Writes one frame. Returns whether it was confirmed.
+fn write(log: &mut Log, ops: impl IntoIterator<Item = Op>) -> bool {
+    let mut receipt = Receipt::default();
+    log.apply(&mut Batch { ops: ops.into_iter().collect(), shares: vec![receipt.share()] });
+    log.flush();
+    !receipt.try_take().unwrap().failed
 }

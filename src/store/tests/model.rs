@@ -1,0 +1,156 @@
+//! What a store should hold after some ops, written the plain way, and a source of random ops.
+
+use std::num::NonZeroU64;
+
+use fastrand::Rng;
+
+use super::*;
+
+#[derive(Clone)]
+struct Held {
+    meta: u64,
+    message: Message,
+    durable: bool,
+    group: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Default)]
+pub struct Model {
+    /// Whether each is durable. Scope 0 is implied.
+    scopes: BTreeMap<u64, bool>,
+    entries: BTreeMap<(u64, Vec<u8>), Vec<u8>>,
+    messages: BTreeMap<(u64, u64), Held>,
+}
+
+impl Model {
+    pub fn apply(&mut self, op: &Op) {
+        match op.clone() {
+            Op::Create { scope, durable } => _ = self.scopes.insert(scope, durable),
+            Op::Drop { scope } => {
+                self.scopes.remove(&scope);
+                self.entries.retain(|key, _| key.0 != scope);
+                self.messages.retain(|key, _| key.0 != scope);
+            }
+            Op::Put { scope, key, value } if scope == 0 || self.scopes.get(&scope) == Some(&true) => {
+                self.entries.insert((scope, key), value);
+            }
+            Op::Delete { scope, key } => _ = self.entries.remove(&(scope, key)),
+            Op::Enqueue { scope, seq, meta, message, durable, group } => {
+                if let Some(&lasting) = self.scopes.get(&scope) {
+                    self.messages
+                        .insert((scope, seq), Held { meta, message, durable: durable && lasting, group });
+                }
+            }
+            Op::Remove { scope, first, last } => {
+                self.messages.extract_if((scope, first)..=(scope, last), |_, _| true).for_each(drop);
+            }
+            Op::Commit { group } => {
+                self.messages.values_mut().for_each(|held| _ = held.group.take_if(|of| *of == group));
+            }
+            Op::Put { .. } | Op::Barrier => {}
+        }
+    }
+
+    /// What is left of this after a restart.
+    pub fn recovered(&self) -> Model {
+        let mut model = self.clone();
+        model.scopes.retain(|_, durable| *durable);
+        model.messages.retain(|_, held| held.durable && held.group.is_none());
+        model
+    }
+
+    pub fn matches(&self, contents: &Contents) -> bool {
+        let entries = (contents.scopes.iter())
+            .flat_map(|(&scope, entries)| entries.iter().map(move |(key, value)| (scope, key, value)));
+        contents.scopes.keys().eq([&0].into_iter().chain(self.scopes.keys()))
+            && entries.eq(self.entries.iter().map(|((scope, key), value)| (*scope, key, value)))
+            && same(self.messages.iter(), contents.messages.iter().map(|(scope, stored)| (*scope, stored)))
+    }
+
+    pub fn matches_range(&self, scope: u64, first: u64, last: u64, found: &[Stored]) -> bool {
+        same(self.messages.range((scope, first)..=(scope, last)), found.iter().map(|stored| (scope, stored)))
+    }
+
+    /// Whether `opened` hands out nothing that is in use.
+    pub fn is_below(&self, opened: Opened) -> bool {
+        self.scopes.keys().all(|&scope| scope < opened.next_id)
+            && self.messages.keys().all(|&(_, seq)| seq << 8 >> 8 < opened.next_seq)
+    }
+}
+
+fn same<'a>(
+    expected: impl Iterator<Item = (&'a (u64, u64), &'a Held)>,
+    found: impl Iterator<Item = (u64, &'a Stored)>,
+) -> bool {
+    let expected = expected.map(|(&key, held)| (key, held.meta, held.message.head(), held.message.body()));
+    expected.eq(found.map(|(scope, at)| ((scope, at.seq), at.meta, at.message.head(), at.message.body())))
+}
+
+/// Makes the ops of a busy broker.
+pub struct Workload {
+    next_id: u64,
+    next_seq: u64,
+    open_group: Option<NonZeroU64>,
+}
+
+impl Workload {
+    pub fn after(opened: Opened) -> Workload {
+        Workload { next_id: opened.next_id, next_seq: opened.next_seq, open_group: None }
+    }
+
+    /// Some scope, now and then one that is gone.
+    pub fn scope(&self, random: &mut Rng, model: &Model) -> u64 {
+        let known = random.choice(model.scopes.keys()).filter(|_| random.u8(..20) > 0);
+        known.copied().unwrap_or_else(|| random.u64(1..=self.next_id))
+    }
+
+    pub fn ops(&mut self, random: &mut Rng, model: &Model) -> Vec<Op> {
+        let scope = self.scope(random, model);
+        let key = vec![b'k', random.u8(..4)];
+        let crowded = model.messages.len() > 60;
+        match random.u8(..100) {
+            roll if model.scopes.len() < 2 || roll < 3 && model.scopes.len() < 5 => {
+                vec![Op::Create { scope: self.id(), durable: random.u8(..5) > 0 }]
+            }
+            ..5 => vec![Op::Drop { scope }],
+            5..12 => vec![Op::Put { scope: scope * random.u64(..2), key, value: bytes(random, 200) }],
+            12..15 => vec![Op::Delete { scope: scope * random.u64(..2), key }],
+            15..20 => self.open_group.take().map(|group| Op::Commit { group }).into_iter().collect(),
+            20..24 => {
+                self.open_group = NonZeroU64::new(self.id());
+                self.publish(random, model, self.open_group)
+            }
+            24..28 => self.publish(random, model, self.open_group),
+            28..65 if !crowded => self.publish(random, model, None),
+            65 => vec![remove(scope, 0, u64::MAX)],
+            66 => vec![Op::Barrier],
+            _ => match random.choice(model.messages.keys()) {
+                Some(&(scope, seq)) => vec![remove(scope, seq, seq + [0, 0, 3, 400][random.usize(..4)])],
+                None => Vec::new(),
+            },
+        }
+    }
+
+    fn publish(&mut self, random: &mut Rng, model: &Model, group: Option<NonZeroU64>) -> Vec<Op> {
+        let most = [30, 600, 600, 6000][random.usize(..4)];
+        let message = Message::from(bytes(random, most));
+        let copy = |_| {
+            self.next_seq += [1, 1, 1, 1, 2, 9, 300][random.usize(..7)];
+            let seq = [0, 0, 0, 255 << 56][random.usize(..4)] | self.next_seq;
+            let (scope, durable) = (self.scope(random, model), random.u8(..6) > 0);
+            Op::Enqueue { scope, seq, meta: random.u64(..), message: message.clone(), durable, group }
+        };
+        (0..1 + message.body().len() % 3).map(copy).collect()
+    }
+
+    fn id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id - 1
+    }
+}
+
+fn bytes(random: &mut Rng, most: usize) -> Vec<u8> {
+    let mut bytes = random.u64(..).to_be_bytes().repeat(most / 8);
+    bytes.truncate(random.usize(..most));
+    bytes
+}

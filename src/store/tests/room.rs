@@ -1,0 +1,132 @@
+//! Giving room back, running out of it, and what the store asks of the disk.
+
+use std::io;
+
+use super::*;
+
+/// Writes a frame and tidies, as a busy store does.
+fn churn(log: &mut Log, ops: impl IntoIterator<Item = Op>) {
+    assert!(write(log, ops));
+    while log.tidy(false) {}
+}
+
+#[test]
+fn forgotten_messages_do_not_pin_the_log() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1), create(2)]);
+    for seq in 0..2000 {
+        let forgotten = (seq % 20 == 0).then(|| enqueue(2, seq, "forgotten"));
+        churn(&mut log, [enqueue(1, seq, vec![0; 3000]), remove(1, seq, seq)].into_iter().chain(forgotten));
+        assert!(log.log_bytes() < 6 * SIZES.segment_bytes);
+    }
+    while log.tidy(true) {}
+    assert!(log.log_bytes() < SIZES.segment_bytes && disk.files().len() < 12);
+    drop(log);
+    assert_eq!(contents_of(&disk).seqs(2), (0..2000).step_by(20).collect::<Vec<u64>>());
+}
+
+#[test]
+fn a_consumer_that_keeps_up_causes_no_read() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1)]);
+    let reads = disk.reads();
+    (10..2000).for_each(|seq| churn(&mut log, [enqueue(1, seq, vec![0; 3000]), remove(1, 0, seq - 5)]));
+    assert_eq!(disk.reads(), reads);
+    assert!(log.log_bytes() < 3 * SIZES.segment_bytes);
+}
+
+#[test]
+fn batches_that_arrive_together_share_one_sync_and_removals_ask_for_none() {
+    let (disk, mut log) = fresh_log();
+    let syncs = disk.syncs();
+    log.apply(&mut Batch { ops: vec![create(1)], shares: vec![] });
+    (1..50).for_each(|seq| log.apply(&mut Batch { ops: vec![enqueue(1, seq, "m")], shares: vec![] }));
+    assert!(log.is_urgent() && write(&mut log, []) && write(&mut log, [Op::Barrier]));
+    assert_eq!(disk.syncs(), syncs + 1);
+    log.apply(&mut Batch { ops: vec![remove(1, 1, 9)], shares: vec![] });
+    assert!(!log.is_urgent());
+}
+
+#[test]
+fn an_idle_store_comes_to_rest() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1), enqueue(1, 1, vec![0; 50_000]), enqueue(1, 2, "kept"), remove(1, 1, 1)]);
+    let mut idle = || {
+        log.rest();
+        assert!((0..100).any(|_| !log.tidy(true)));
+        disk.syncs()
+    };
+    assert_eq!(idle(), idle());
+}
+
+#[test]
+fn a_full_disk_fails_confirms_but_keeps_messages_readable_until_there_is_room() {
+    let (disk, mut log) = fresh_log();
+    assert!(write(&mut log, [create(1), enqueue(1, 1, "acked later")]));
+    disk.leave_free(Some(0));
+    assert!(write(&mut log, [enqueue(1, 2, "fits in the reserve")]));
+    assert_eq!(log.health(), Health::LowOnSpace);
+    assert!(!write(&mut log, [enqueue(1, 3, vec![3; 100_000]), remove(1, 1, 1)]));
+    log.poll();
+    assert!(!write(&mut log, [Op::Barrier]));
+    assert_eq!(log.read(1, 0, 9, usize::MAX).unwrap().entries.len(), 2);
+
+    disk.leave_free(None);
+    log.poll();
+    assert_eq!(log.health(), Health::Good);
+    drop(log);
+    disk.cut_power();
+    assert_eq!(contents_of(&disk).seqs(1), [2, 3]);
+}
+
+#[test]
+fn draining_frees_a_disk_that_stays_full() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1)]);
+    (1..50).for_each(|seq| churn(&mut log, [enqueue(1, seq, vec![0; 30_000])]));
+    disk.leave_free(Some(0));
+    assert!(!write(&mut log, [enqueue(1, 50, vec![0; 200_000])]));
+
+    write(&mut log, [remove(1, 1, 50)]);
+    log.poll();
+    assert_eq!(log.health(), Health::Good);
+    assert!(write(&mut log, [enqueue(1, 51, vec![0; 200_000])]));
+}
+
+#[test]
+fn a_store_opens_on_a_full_disk() {
+    let (disk, mut log) = fresh_log();
+    assert!(write(&mut log, [create(1), enqueue(1, 1, "m")]));
+    log.close().unwrap();
+    disk.leave_free(Some(0));
+    assert_eq!(contents_of(&disk).seqs(1), [1]);
+}
+
+#[test]
+fn a_failed_sync_stops_the_store_for_good() {
+    let (disk, mut log) = fresh_log();
+    disk.fail_next_sync(io::ErrorKind::InvalidData);
+    assert!(!write(&mut log, [create(1), enqueue(1, 1, "m")]));
+    log.poll();
+    assert!(!write(&mut log, [Op::Barrier]));
+    assert_eq!((log.health(), log.read(1, 0, 9, 1).unwrap().entries.len()), (Health::Stopped, 1));
+    assert!(log.close().unwrap_err().to_string().starts_with("cannot sync"));
+}
+
+#[test]
+fn the_thread_reports_low_space_and_recovers_by_itself() {
+    let disk = FakeDisk::new(0, 8 << 20);
+    let (tell, told) = mpsc::channel();
+    let on_health = Box::new(move |health| _ = tell.send(health));
+    let (store, _) = Store::open_on(Arc::new(disk), Options { on_health, ..Options::default() }).unwrap();
+    assert!(commit(&store, [create(1)]));
+    assert!(
+        (1..100)
+            .any(|seq| commit(&store, [enqueue(1, seq, vec![0; 100_000])]) && store.health() != Health::Good)
+    );
+    assert_eq!(told.recv().unwrap(), Health::LowOnSpace);
+
+    store.submit(&mut Batch { ops: vec![remove(1, 0, 100)], shares: vec![] });
+    assert_eq!(told.recv().unwrap(), Health::Good);
+    assert!(store.usage().free_bytes > store.usage().free_limit);
+}

@@ -1,0 +1,209 @@
+//! The real log on a fake disk that fills up, fails syncs, and goes down at any write or sync.
+//!
+//! After every stop, the store must open, and hold exactly what some prefix of the submitted batches
+//! leaves: a prefix that takes in every batch that was confirmed, or seen by an earlier recovery.
+//!
+//! `LEVERET_SIM_CUTS` sets the number of power cuts, and `LEVERET_SIM_SEED` the first seed.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+
+use fastrand::Rng;
+
+use super::model::{Model, Workload};
+use super::*;
+
+const STOPS_PER_SEED: usize = 12;
+const TINY: Sizes =
+    Sizes { segment_bytes: 40 << 10, frame_bytes: 8 << 10, reserve_bytes: 16 << 10, free_limit: 32 << 10 };
+
+struct World {
+    random: Rng,
+    disk: FakeDisk,
+    /// What is certain to be on disk.
+    safe: Model,
+    /// The batches since.
+    unsure: VecDeque<(Vec<Op>, Option<Receipt>)>,
+    /// Whether the next opening has to find a clean stop, or has not to.
+    clean: Option<bool>,
+    cuts: u64,
+    confirms: u64,
+}
+
+impl World {
+    fn new(seed: u64) -> World {
+        World {
+            random: Rng::with_seed(seed),
+            disk: FakeDisk::new(seed, 64 << 20),
+            safe: Model::default(),
+            unsure: VecDeque::new(),
+            clean: None,
+            cuts: 0,
+            confirms: 0,
+        }
+    }
+
+    fn run(&mut self) -> Result<(), String> {
+        for _ in 0..STOPS_PER_SEED {
+            let most = [8, 30, 150, 400][self.random.usize(..4)];
+            self.disk.go_down_after(self.random.u64(..most));
+            self.live()?;
+            if self.random.u8(..3) == 0 {
+                self.disk.restart();
+            } else {
+                self.disk.cut_power();
+                self.cuts += 1;
+            }
+            if self.random.bool() {
+                self.disk.leave_free(None);
+            }
+        }
+        self.disk.leave_free(None);
+        self.open().map(drop)
+    }
+
+    /// `None` if the disk went down or was full meanwhile.
+    fn open(&mut self) -> Result<Option<(Log, Opened)>, String> {
+        let mut contents = Contents::default();
+        let opening = Log::open(Arc::new(self.disk.clone()), TINY)
+            .and_then(|(mut log, opened)| log.recover(&mut contents).map(|()| (log, opened)));
+        let (log, opened) = match opening {
+            Ok(open) => open,
+            Err(_) if self.disk.is_down() => {
+                self.clean.take_if(|clean| *clean);
+                return Ok(None);
+            }
+            Err(error) => return Err(format!("the store does not open: {error}")),
+        };
+        while !self.safe.recovered().matches(&contents) {
+            let (ops, _) =
+                self.unsure.pop_front().ok_or("what was recovered is no prefix of what was sent")?;
+            ops.iter().for_each(|op| self.safe.apply(op));
+        }
+        self.safe = self.safe.recovered();
+        self.unsure.clear();
+        if self.clean.replace(false).is_some_and(|clean| clean != opened.clean) || !self.safe.is_below(opened)
+        {
+            return Err(format!("{opened:?} is wrong"));
+        }
+        Ok(Some((log, opened)))
+    }
+
+    /// From one start to the next stop.
+    fn live(&mut self) -> Result<(), String> {
+        let Some((mut log, opened)) = self.open()? else { return Ok(()) };
+        let (mut workload, mut model) = (Workload::after(opened), self.safe.clone());
+        let mut troubled = false;
+        for _ in 0..1000 {
+            if self.disk.is_down() {
+                return Ok(());
+            }
+            match self.random.u16(..1000) {
+                ..500 => self.submit(&mut log, &mut workload, &mut model),
+                500..650 => log.flush(),
+                650..880 => {
+                    log.flush();
+                    log.tidy(self.random.bool());
+                }
+                880..930 => self.read(&mut log, workload.scope(&mut self.random.clone(), &model), &model)?,
+                930..950 => log.rest(),
+                950..982 => log.poll(),
+                982..990 => self.disk.leave_free(None),
+                990..994 => self.disk.leave_free(Some(self.random.u64(..3) * 6000)),
+                994..996 => self.disk.fail_next_sync(io::ErrorKind::StorageFull),
+                996 => {
+                    self.disk.fail_next_sync(io::ErrorKind::InvalidData);
+                    troubled = true;
+                }
+                _ => break,
+            }
+            self.collect();
+            if log.health() == Health::Stopped && !troubled && !self.disk.is_down() {
+                return Err(format!("the store stopped for no reason: {:?}", log.trouble));
+            }
+        }
+        self.clean = None;
+        if log.close().is_ok() {
+            self.unsure.clear();
+            self.safe = model;
+        }
+        Ok(())
+    }
+
+    fn submit(&mut self, log: &mut Log, workload: &mut Workload, model: &mut Model) {
+        let mut batch = Batch::default();
+        for _ in 0..self.random.u8(1..4) {
+            let ops = workload.ops(&mut self.random, model);
+            ops.iter().for_each(|op| model.apply(op));
+            batch.ops.extend(ops);
+        }
+        let receipt = self.random.bool().then(Receipt::default);
+        batch.shares.extend(receipt.iter().map(Receipt::share));
+        self.unsure.push_back((batch.ops.clone(), receipt));
+        log.apply(&mut batch);
+    }
+
+    /// Moves every batch up to the last confirmed one into what is safe.
+    fn collect(&mut self) {
+        let mut confirmed = 0;
+        for (place, (_, receipt)) in self.unsure.iter_mut().enumerate() {
+            if let Some(verdict) = receipt.as_mut().and_then(Receipt::try_take) {
+                *receipt = None;
+                if !verdict.failed {
+                    confirmed = place + 1;
+                    self.confirms += 1;
+                }
+            }
+        }
+        self.unsure.drain(..confirmed).flat_map(|(ops, _)| ops).for_each(|op| self.safe.apply(&op));
+    }
+
+    fn read(&mut self, log: &mut Log, scope: u64, model: &Model) -> Result<(), String> {
+        let first = self.random.u64(..2) * self.random.u64(..20_000);
+        let last = if self.random.bool() { u64::MAX } else { first + self.random.u64(..20_000) };
+        let (mut found, mut next) = (Vec::new(), Some(first));
+        while let Some(from) = next {
+            let page =
+                log.read(scope, from, last, self.random.usize(..9000)).map_err(|error| error.to_string())?;
+            found.extend(page.entries);
+            next = page.next;
+        }
+        model.matches_range(scope, first, last, &found).then_some(()).ok_or("a read was wrong".into())
+    }
+}
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect("a whole number"))
+}
+
+#[test]
+fn nothing_confirmed_is_lost_to_a_power_cut() {
+    let (mut seed, mut cuts, mut confirms) = (setting("LEVERET_SIM_SEED", 0), 0, 0);
+    while cuts < setting("LEVERET_SIM_CUTS", 500) {
+        let mut world = World::new(seed);
+        world.run().unwrap_or_else(|why| panic!("seed {seed}: {why}"));
+        (seed, cuts, confirms) = (seed + 1, cuts + world.cuts, confirms + world.confirms);
+    }
+    println!("{cuts} power cuts, {confirms} confirmed batches, none lost");
+}
+
+#[test]
+fn the_simulation_fails_when_any_one_sync_is_taken_out() {
+    let mut sites = BTreeSet::new();
+    for seed in 0..10 {
+        let mut world = World::new(seed);
+        world.run().unwrap();
+        sites.extend(world.disk.sync_sites());
+    }
+    // Frame, checkpoint and compaction; three for the manifest; one to create and two to reopen.
+    assert_eq!(sites.len(), 9, "{sites:#?}");
+    for site in sites {
+        let failing = (0..2000).find(|&seed| {
+            let mut world = World::new(seed);
+            world.disk.skip_sync(site);
+            world.run().is_err()
+        });
+        println!("without the sync at {site}, seed {failing:?} fails");
+        assert!(failing.is_some(), "nothing depends on the sync at {site}");
+    }
+}
