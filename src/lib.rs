@@ -2,6 +2,8 @@
 
 #[cfg(feature = "server")]
 mod amqp;
+#[cfg(feature = "cli")]
+mod cli;
 mod error;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
@@ -11,5 +13,8 @@ mod routing;
 mod store;
 mod sync;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use cli::run_command;
 pub use error::{Error, ErrorKind};
 pub use message::{Message, MessageBuilder, Table, Value};

@@ -1,0 +1,406 @@
+//! One connection to a broker: logging in, asking and being answered, heartbeats and closing.
+//!
+//! The commands have no use for a connection on which a channel has failed, so either kind of close
+//! is simply an error.
+
+use std::io;
+use std::net::{TcpStream, ToSocketAddrs};
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use super::events::{Assembler, Event, Violation};
+use super::link::{Link, transfer};
+use super::url::Url;
+use crate::amqp::codec::{MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, put_heartbeat};
+use crate::cli::terminal::TICK;
+use crate::error::{Error, ErrorKind};
+use crate::message::{Table, TableBytes, Value};
+
+/// The largest frame that is asked for.
+pub(crate) const MAX_FRAME_BYTES: usize = 131_072;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// A broker is given up after two heartbeat intervals of silence.
+const SILENT_HALF_INTERVALS: u8 = 4;
+
+pub(crate) struct Connection {
+    link: Link,
+    assembler: Assembler,
+    /// Who is at the other end, for errors.
+    peer: String,
+    product: String,
+    frame_max: usize,
+    heartbeat: Option<Heartbeat>,
+    blocked: Option<String>,
+}
+
+struct Heartbeat {
+    half_interval: Duration,
+    due: Instant,
+    silences: u8,
+}
+
+/// Sends what has been appended to each connection, and waits up to `timeout` for more to drain.
+pub(crate) fn wait(connections: &mut [Connection], timeout: Duration) -> Result<(), Error> {
+    transfer(connections, timeout)?;
+    let now: Instant = Instant::now();
+    connections.iter_mut().try_for_each(|connection| connection.keep_alive(now))
+}
+
+impl Connection {
+    /// Logs in, and opens the channels from 1 to `channels`. `purpose` is shown to the broker's operator.
+    pub(crate) fn open(url: &Url, purpose: &str, channels: u16) -> Result<Connection, Error> {
+        let mut connection: Connection = Connection::over(dial(url)?, url.to_string())?;
+        connection.log_in(url, purpose)?;
+        connection.tune(url, channels)?;
+        connection.call(0, Method::ConnectionOpen { virtual_host: url.vhost.as_bytes() })?;
+        connection.call_each((1..=channels).map(|channel| (channel, Method::ChannelOpen)))?;
+        Ok(connection)
+    }
+
+    /// A connection with no handshake, to a peer that is not a broker.
+    pub(crate) fn over(socket: TcpStream, peer: String) -> Result<Connection, Error> {
+        Ok(Connection {
+            link: Link::new(socket).map_err(|cause| Error::io("cannot set up a socket", &cause))?,
+            assembler: Assembler::default(),
+            peer,
+            product: String::new(),
+            frame_max: MAX_FRAME_BYTES,
+            heartbeat: None,
+            blocked: None,
+        })
+    }
+
+    /// The broker's name and version, as it gives them.
+    pub(crate) fn product(&self) -> &str {
+        &self.product
+    }
+
+    pub(crate) fn frame_max(&self) -> usize {
+        self.frame_max
+    }
+
+    /// Why the broker is not taking messages, if it has said so.
+    pub(crate) fn blocked(&self) -> Option<&str> {
+        self.blocked.as_deref()
+    }
+
+    /// Where to append whole frames.
+    #[inline]
+    pub(crate) fn output(&mut self) -> &mut Vec<u8> {
+        self.link.buffers().1
+    }
+
+    /// Appends a method, without waiting for it to be written.
+    pub(crate) fn send(&mut self, channel: u16, method: Method<'_>) {
+        method.encode(channel, self.output());
+    }
+
+    /// Sends a request, and waits for its `-ok`.
+    pub(crate) fn call(&mut self, channel: u16, request: Method<'_>) -> Result<(), Error> {
+        self.call_each([(channel, request)])
+    }
+
+    /// Sends all of the requests, each on a channel of its own, and then waits for their `-ok`s.
+    pub(crate) fn call_each<'m>(
+        &mut self,
+        requests: impl IntoIterator<Item = (u16, Method<'m>)>,
+    ) -> Result<(), Error> {
+        let names: Vec<&str> = requests
+            .into_iter()
+            .map(|(channel, request)| {
+                self.send(channel, request);
+                request.name()
+            })
+            .collect();
+        names.into_iter().try_for_each(|name| {
+            self.expect(name, |reply| (reply.name().strip_suffix("-ok") == Some(name)).then_some(()))
+        })
+    }
+
+    /// How many messages are ready in a queue. Fails with `NotFound` if there is no such queue.
+    pub(crate) fn count_ready(&mut self, channel: u16, queue: &str) -> Result<u64, Error> {
+        self.ask_count(channel, queue);
+        self.expect("queue.declare", |reply| match reply {
+            Method::QueueDeclareOk { message_count, .. } => Some(message_count.into()),
+            _ => None,
+        })
+    }
+
+    /// Asks for a `queue.declare-ok` with the queue's counts, without waiting for it.
+    pub(crate) fn ask_count(&mut self, channel: u16, queue: &str) {
+        let request: Method<'_> = Method::QueueDeclare {
+            queue: queue.as_bytes(),
+            passive: true,
+            durable: false,
+            exclusive: false,
+            auto_delete: false,
+            no_wait: false,
+            arguments: TableBytes::default(),
+        };
+        self.send(channel, request);
+    }
+
+    /// Returns once the broker has dealt with all that was sent. Deliveries still on their way are
+    /// dropped, and the broker requeues those that needed an ack.
+    pub(crate) fn close(&mut self) -> Result<(), Error> {
+        self.link.paused = false;
+        self.send(0, Method::ConnectionClose { reply_code: 200, reply_text: b"", class_id: 0, method_id: 0 });
+        self.reply("connection.close", |event| Ok((event.method == Method::ConnectionCloseOk).then_some(())))
+    }
+
+    /// Hands `handle` each event that has been read, with the buffer for its answers, and sends those.
+    #[inline]
+    pub(crate) fn drain(
+        &mut self,
+        mut handle: impl FnMut(Event<'_>, &mut Vec<u8>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        self.events(|event, output| handle(event, output).map(ControlFlow::<()>::Continue)).map(drop)
+    }
+
+    fn log_in(&mut self, url: &Url, purpose: &str) -> Result<(), Error> {
+        self.output().extend_from_slice(&PROTOCOL_HEADER);
+        let greeting = self.expect("the greeting", |start| {
+            let Method::ConnectionStart { server_properties, mechanisms, .. } = start else { return None };
+            let property =
+                |name: &str| server_properties.get(name).as_ref().and_then(Value::as_bytes).map(shown);
+            let product: Vec<String> = ["product", "version"].into_iter().filter_map(property).collect();
+            Some((product.join(" "), mechanisms.split(|byte| *byte == b' ').any(|name| name == b"PLAIN")))
+        });
+        let offers_plain: bool;
+        (self.product, offers_plain) = greeting.map_err(|cause| {
+            let advice: &str = "check that this is a port for AMQP 0-9-1 without TLS";
+            Error::new(cause.kind(), format!("no greeting came from {url}; {advice} ({cause})"))
+        })?;
+        if !offers_plain {
+            let text: String = format!("{url} takes no login by password; enable the PLAIN mechanism on it");
+            return Err(Error::new(ErrorKind::AccessRefused, text));
+        }
+        let capabilities =
+            ["authentication_failure_close", "basic.nack", "connection.blocked", "consumer_cancel_notify"];
+        let mut properties: Vec<u8> = Vec::new();
+        Table::new()
+            .with("product", "leveret")
+            .with("version", env!("CARGO_PKG_VERSION"))
+            .with("connection_name", purpose)
+            .with("capabilities", Table::from_iter(capabilities.map(|name| (name, true))))
+            .encode(&mut properties);
+        let response: String = format!("\0{}\0{}", url.user, url.password);
+        let start_ok: Method<'_> = Method::ConnectionStartOk {
+            client_properties: TableBytes(&properties),
+            mechanism: b"PLAIN",
+            response: response.as_bytes(),
+            locale: b"en_US",
+        };
+        self.send(0, start_ok);
+        Ok(())
+    }
+
+    fn tune(&mut self, url: &Url, channels: u16) -> Result<(), Error> {
+        let (channel_max, frame_max, offered_s): (u16, u32, u16) =
+            self.expect("the login", |tune| match tune {
+                Method::ConnectionTune { channel_max, frame_max, heartbeat } => {
+                    Some((channel_max, frame_max, heartbeat))
+                }
+                _ => None,
+            })?;
+        if (1..channels).contains(&channel_max) {
+            let text: String = format!("{url} allows {channel_max} channels; raise its limit to {channels}");
+            return Err(Error::new(ErrorKind::ResourceLimit, text));
+        }
+        if frame_max != 0 {
+            self.frame_max = (frame_max as usize).clamp(MIN_FRAME_BYTES, MAX_FRAME_BYTES);
+        }
+        let heartbeat: u16 = url.heartbeat_s.unwrap_or(offered_s);
+        let half_interval: Duration = Duration::from_secs(heartbeat.into()) / 2;
+        self.heartbeat = (heartbeat > 0).then(|| Heartbeat {
+            half_interval,
+            due: Instant::now() + half_interval,
+            silences: 0,
+        });
+        self.send(0, Method::ConnectionTuneOk { channel_max, frame_max: self.frame_max as u32, heartbeat });
+        Ok(())
+    }
+
+    /// Waits for the next method, which `pick` has to accept as the answer to `request`.
+    fn expect<T>(&mut self, request: &str, pick: impl Fn(Method<'_>) -> Option<T>) -> Result<T, Error> {
+        self.reply(request, |Event { method, .. }| match pick(method) {
+            None => {
+                Err(Error::new(ErrorKind::Damaged, format!("the broker answered {request} with {method:?}")))
+            }
+            answer => Ok(answer),
+        })
+    }
+
+    /// Waits until `pick` makes something of an event. Later events stay unread.
+    fn reply<T>(
+        &mut self,
+        request: &str,
+        pick: impl Fn(Event<'_>) -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        let asked: Instant = Instant::now();
+        while asked.elapsed() < REPLY_TIMEOUT {
+            let until_picked = |event: Event<'_>, _: &mut Vec<u8>| {
+                Ok(pick(event)?.map_or(ControlFlow::Continue(()), ControlFlow::Break))
+            };
+            if let Some(answer) = self.events(until_picked)? {
+                return Ok(answer);
+            }
+            wait(std::slice::from_mut(self), TICK)?;
+        }
+        let text: String = format!("{} did not answer {request} within 60 s; see its log", self.peer);
+        Err(Error::new(ErrorKind::TimedOut, text))
+    }
+
+    #[inline]
+    fn events<T>(
+        &mut self,
+        mut handle: impl FnMut(Event<'_>, &mut Vec<u8>) -> Result<ControlFlow<T>, Error>,
+    ) -> Result<Option<T>, Error> {
+        let (input, output): (&[u8], &mut Vec<u8>) = self.link.buffers();
+        let mut rest: &[u8] = input;
+        let outcome: Result<Option<T>, Error> = loop {
+            let event: Event<'_> = match self.assembler.next(&mut rest) {
+                Ok(Some(event)) => event,
+                Ok(None) => break Ok(None),
+                Err(Violation(cause)) => {
+                    break Err(Error::new(
+                        ErrorKind::Damaged,
+                        format!("cannot read from {}: {cause}", self.peer),
+                    ));
+                }
+            };
+            match event.method {
+                Method::ConnectionClose { reply_code, reply_text, .. } => {
+                    Method::ConnectionCloseOk.encode(0, output);
+                    break Err(refusal(&self.peer, reply_code, reply_text));
+                }
+                Method::ChannelClose { reply_code, reply_text, .. } => {
+                    Method::ChannelCloseOk.encode(event.channel, output);
+                    break Err(refusal(&self.peer, reply_code, reply_text));
+                }
+                Method::ConnectionBlocked { reason } => self.blocked = Some(shown(reason)),
+                Method::ConnectionUnblocked => self.blocked = None,
+                _ => match handle(event, output) {
+                    Ok(ControlFlow::Continue(())) => {}
+                    stop => break stop.map(ControlFlow::break_value),
+                },
+            }
+        };
+        let used: usize = input.len() - rest.len();
+        self.link.consume(used);
+        self.link.flush();
+        match (outcome, self.link.failure()) {
+            (Ok(None), Some(cause)) => {
+                Err(Error::io(format_args!("lost the connection to {}", self.peer), cause))
+            }
+            (outcome, _) => outcome,
+        }
+    }
+
+    fn keep_alive(&mut self, now: Instant) -> Result<(), Error> {
+        let Some(heartbeat) = self.heartbeat.as_mut().filter(|heartbeat| heartbeat.due <= now) else {
+            return Ok(());
+        };
+        heartbeat.due = now + heartbeat.half_interval;
+        let is_alive: bool = std::mem::take(&mut self.link.heard) || self.link.paused;
+        heartbeat.silences = if is_alive { 0 } else { heartbeat.silences.saturating_add(1) };
+        if heartbeat.silences >= SILENT_HALF_INTERVALS {
+            let text: String =
+                format!("{} missed two heartbeats; check the broker and the network", self.peer);
+            return Err(Error::new(ErrorKind::TimedOut, text));
+        }
+        if self.link.unwritten_bytes() == 0 {
+            put_heartbeat(self.output());
+        }
+        Ok(())
+    }
+}
+
+impl AsMut<Link> for Connection {
+    fn as_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
+}
+
+fn dial(url: &Url) -> Result<TcpStream, Error> {
+    let failed = |cause: io::Error, advice: &str| {
+        Error::new(ErrorKind::Io, format!("cannot connect to {url}: {cause}; {advice}"))
+    };
+    let addresses = (url.host.as_str(), url.port)
+        .to_socket_addrs()
+        .map_err(|cause| failed(cause, "check the host's name"))?;
+    let mut last: io::Error = io::ErrorKind::AddrNotAvailable.into();
+    for address in addresses {
+        match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+            Ok(socket) => return Ok(socket),
+            Err(cause) => last = cause,
+        }
+    }
+    let is_out_of_files: bool = rustix::io::Errno::from_io_error(&last) == Some(rustix::io::Errno::MFILE);
+    Err(failed(last, if is_out_of_files { "raise `ulimit -n`" } else { "check that a broker listens there" }))
+}
+
+#[cold]
+fn refusal(peer: &str, reply_code: u16, reply_text: &[u8]) -> Error {
+    let (kind, advice): (ErrorKind, &str) = match reply_code {
+        403 => (ErrorKind::AccessRefused, "; check the URL's user and password, and that user's rights"),
+        530 => (ErrorKind::AccessRefused, "; check the URL's vhost, and the user's rights in it"),
+        404 => (ErrorKind::NotFound, ""),
+        405 => (ErrorKind::Locked, ""),
+        406 => (ErrorKind::Conflict, ""),
+        _ => (ErrorKind::Closed, ""),
+    };
+    Error::new(
+        kind,
+        format!("{peer} answered {reply_code} {}{advice}", shown(reply_text).trim_end_matches('.')),
+    )
+}
+
+/// A broker's words, made safe for one line of a terminal.
+fn shown(text: &[u8]) -> String {
+    String::from_utf8_lossy(text).replace(char::is_control, " ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fake::{self, Peer};
+    use super::*;
+
+    #[test]
+    fn a_refused_login_gives_the_brokers_words_and_not_the_password() {
+        let (url, broker) = fake::broker(|peer: &mut Peer| {
+            peer.greet();
+            let reply_text = b"ACCESS_REFUSED - wrong\nlogin";
+            peer.send(0, Method::ConnectionClose { reply_code: 403, reply_text, class_id: 0, method_id: 0 });
+        });
+        let refusal = Connection::open(&url, "test", 1).err().unwrap();
+        assert_eq!(refusal.kind(), ErrorKind::AccessRefused);
+        assert!(refusal.to_string().contains("wrong login; check"), "{refusal}");
+        assert!(!refusal.to_string().contains(fake::PASSWORD));
+        broker.join().unwrap();
+    }
+
+    #[test]
+    fn a_server_of_another_protocol_is_named_as_such() {
+        let (url, broker) = fake::broker(|peer: &mut Peer| peer.write(b"HTTP/1.1 400 Bad Request\r\n\r\n"));
+        let refusal = Connection::open(&url, "test", 1).err().unwrap().to_string();
+        assert!(refusal.contains("check that this is a port for AMQP"), "{refusal}");
+        broker.join().unwrap();
+    }
+
+    #[test]
+    fn heartbeats_go_out_until_the_broker_has_missed_two() {
+        let (url, broker) = fake::broker(Peer::accept);
+        let mut connection = Connection::open(&url, "test", 1).unwrap();
+        assert_eq!((connection.product(), connection.frame_max()), ("Fake 1.0", 4096));
+        let start = Instant::now();
+        for half_intervals in 1..=4 {
+            connection.keep_alive(start + Duration::from_secs(30 * half_intervals)).unwrap();
+            assert_eq!(std::mem::take(connection.output()), b"\x08\0\0\0\0\0\0\xce");
+        }
+        let silence = connection.keep_alive(start + Duration::from_secs(150)).unwrap_err();
+        assert_eq!(silence.kind(), ErrorKind::TimedOut);
+        broker.join().unwrap();
+    }
+}

@@ -1,0 +1,151 @@
+//! A socket that never blocks, with a buffer each way.
+//!
+//! A failure is kept rather than returned: what the peer sent before it went usually says why, and
+//! has to be read first.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use smallvec::SmallVec;
+
+use crate::error::Error;
+
+/// The input buffer starts small, as there may be thousands, and doubles whenever a read fills it.
+const FIRST_INPUT_BYTES: usize = 4096;
+/// Past this it grows only while nothing is being consumed.
+const AMPLE_INPUT_BYTES: usize = 256 << 10;
+const INLINE_LINKS: usize = 16;
+
+pub(crate) struct Link {
+    socket: TcpStream,
+    /// What has been read and not consumed is `input[start..end]`.
+    input: Vec<u8>,
+    start: usize,
+    end: usize,
+    /// What has not been written is `output[written..]`.
+    output: Vec<u8>,
+    written: usize,
+    failure: Option<io::Error>,
+    /// Set by every read that brings something.
+    pub(super) heard: bool,
+    /// Stops reading, so that the peer stops sending.
+    pub(crate) paused: bool,
+}
+
+/// Writes what each link can, waits up to `timeout` for any to be ready, and reads once from those
+/// that are. A signal ends the wait early.
+pub(crate) fn transfer(links: &mut [impl AsMut<Link>], timeout: Duration) -> Result<(), Error> {
+    let watch = |link: &mut Link| {
+        link.flush();
+        let mut wanted: PollFlags = PollFlags::empty();
+        wanted.set(PollFlags::IN, !link.paused);
+        wanted.set(PollFlags::OUT, link.unwritten_bytes() > 0);
+        wanted
+    };
+    let mut watches: SmallVec<[PollFd<'_>; INLINE_LINKS]> = SmallVec::new();
+    for link in links.iter_mut().map(AsMut::as_mut) {
+        let wanted: PollFlags = watch(link);
+        watches.push(PollFd::new(&link.socket, wanted));
+    }
+    match poll(&mut watches, Timespec::try_from(timeout).ok().as_ref()) {
+        Ok(0) | Err(Errno::INTR) => return Ok(()),
+        Ok(_) => {}
+        Err(cause) => return Err(Error::io("cannot wait for the network", &cause.into())),
+    }
+    let readable: SmallVec<[bool; INLINE_LINKS]> =
+        watches.into_iter().map(|watch| !watch.revents().difference(PollFlags::OUT).is_empty()).collect();
+    for (link, _) in links.iter_mut().zip(readable).filter(|(_, readable)| *readable) {
+        link.as_mut().fill();
+    }
+    Ok(())
+}
+
+impl Link {
+    pub(crate) fn new(socket: TcpStream) -> io::Result<Link> {
+        socket.set_nodelay(true)?;
+        socket.set_nonblocking(true)?;
+        Ok(Link {
+            socket,
+            input: vec![0; FIRST_INPUT_BYTES],
+            start: 0,
+            end: 0,
+            output: Vec::new(),
+            written: 0,
+            failure: None,
+            heard: false,
+            paused: false,
+        })
+    }
+
+    /// What has been read and not consumed, and the buffer to append to.
+    #[inline]
+    pub(crate) fn buffers(&mut self) -> (&[u8], &mut Vec<u8>) {
+        (&self.input[self.start..self.end], &mut self.output)
+    }
+
+    pub(crate) fn consume(&mut self, bytes: usize) {
+        self.start += bytes;
+        debug_assert!(self.start <= self.end);
+    }
+
+    pub(crate) fn unwritten_bytes(&self) -> usize {
+        self.output.len() - self.written
+    }
+
+    /// Why nothing more will be read.
+    pub(crate) fn failure(&self) -> Option<&io::Error> {
+        self.failure.as_ref()
+    }
+
+    /// Writes as much as the socket takes now.
+    pub(crate) fn flush(&mut self) {
+        if self.unwritten_bytes() == 0 {
+            return;
+        }
+        match self.socket.write(&self.output[self.written..]) {
+            Ok(count) => self.written += count,
+            Err(cause) if is_passing(&cause) => {}
+            // The socket is dead, and reading will find that out once it has had the peer's last words.
+            Err(_) => self.written = self.output.len(),
+        }
+        if self.written >= self.unwritten_bytes() {
+            self.output.drain(..self.written);
+            self.written = 0;
+        }
+    }
+
+    /// Reads once, and returns how many bytes came.
+    pub(crate) fn fill(&mut self) -> usize {
+        let was_filled: bool = self.end == self.input.len();
+        if self.start > 0 {
+            self.input.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        if was_filled && (self.input.len() < AMPLE_INPUT_BYTES || self.end > self.input.len() / 2) {
+            self.input.resize(self.input.len() * 2, 0);
+        }
+        match self.socket.read(&mut self.input[self.end..]) {
+            Ok(0) => self.failure = Some(io::Error::other("it hung up")),
+            Ok(count) => {
+                (self.end, self.heard) = (self.end + count, true);
+                return count;
+            }
+            Err(cause) if is_passing(&cause) => {}
+            Err(cause) => self.failure = Some(cause),
+        }
+        0
+    }
+}
+
+fn is_passing(cause: &io::Error) -> bool {
+    matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}
+
+impl AsMut<Link> for Link {
+    fn as_mut(&mut self) -> &mut Link {
+        self
+    }
+}

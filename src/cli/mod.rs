@@ -1,0 +1,89 @@
+//! The `leveret` command: its flags, and a module for each subcommand.
+//!
+//! Results go to standard output and progress to standard error. A failure is one line that says what
+//! to do, with exit status 1, or 2 for a bad flag.
+
+mod client;
+mod perf;
+mod terminal;
+mod transfer;
+
+use std::process::ExitCode;
+
+use clap::error::ErrorKind as UsageKind;
+use clap::{Parser, Subcommand};
+
+use crate::error::Error;
+
+/// An AMQP 0-9-1 message broker, and tools for any such broker
+#[derive(Parser)]
+#[command(name = "leveret", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Move(transfer::Options),
+    Perf(perf::Options),
+}
+
+/// Runs the command that the process's arguments name. It is here for the binary, and is not stable.
+pub fn run_command() -> ExitCode {
+    let arguments: Arguments = match Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(usage) if !usage.use_stderr() => usage.exit(),
+        Err(usage) if usage.kind() == UsageKind::DisplayHelpOnMissingArgumentOrSubcommand => usage.exit(),
+        Err(usage) => {
+            terminal::complain(&one_line(&usage));
+            return ExitCode::from(2);
+        }
+    };
+    let outcome: Result<(), Error> = match arguments.command {
+        Command::Move(options) => transfer::run(&options),
+        Command::Perf(options) => perf::run(&options),
+    };
+    outcome.inspect_err(terminal::complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+/// The cause and any tip, without the usage that follows them. clap quotes the argument that it could
+/// not place, which may be a URL with a password.
+fn one_line(usage: &clap::Error) -> String {
+    let text: String = usage.to_string();
+    let parts = text.trim_start_matches("error: ").split("\n\n");
+    let parts = parts.take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+    let parts: Vec<String> =
+        parts.map(|part| part.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    format!("{}; see --help", client::without_login(&parts.join("; ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    fn complaint(line: &str) -> String {
+        one_line(&Arguments::try_parse_from(line.split(' ')).err().unwrap())
+    }
+
+    #[test]
+    fn the_flags_are_consistent() {
+        Arguments::command().debug_assert();
+    }
+
+    #[test]
+    fn a_misspelt_flag_gets_one_line_with_the_nearest_one() {
+        let line = complaint("leveret perf --secnds 3");
+        assert!(line.contains("'--seconds'") && !line.contains('\n') && !line.contains("Usage"), "{line}");
+    }
+
+    #[test]
+    fn a_misplaced_url_is_quoted_without_its_password() {
+        for line in ["leveret perf amqp://ann:hunter2@host", "leveret move jobs amqp://ann:hunter2@host"] {
+            let line = complaint(line);
+            assert!(line.contains("@host") && !line.contains("hunter2"), "{line}");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The floor: a thread that moves a workload's bytes between its sockets, and does nothing else.
+//!
+//! The publisher sends it finished deliveries, all of one length, so it parses nothing, routes nothing
+//! and keeps no queue. The consumers check them as they would a broker's. No broker on one core can be
+//! expected to do better, as seen by this load generator.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+
+use super::load::{CONSUMER_TAG, Load, Publisher};
+use super::process::{self, Process};
+use super::site;
+use super::workload::Shape;
+use crate::amqp::codec::{Frame, Method, put_content};
+use crate::cli::client::{Connection, Link, MAX_FRAME_BYTES, transfer};
+use crate::cli::terminal::TICK;
+use crate::error::{Error, ErrorKind};
+
+const COPY_BYTES: usize = 256 << 10;
+const JOURNAL_BYTES: u64 = 32 << 20;
+const ACK_BYTES: usize = 21;
+/// Where a frame has its channel, and a delivery its tag.
+const CHANNEL_AT: usize = 1;
+const TAG_AT: usize = 12 + CONSUMER_TAG.len();
+
+pub(super) struct Relay {
+    thread: JoinHandle<Result<(), Error>>,
+    process: Option<Process>,
+}
+
+/// Starts the relay, which ends when the load is dropped.
+pub(super) fn start(shape: &Shape, folder: &Path, cpu: Option<u16>) -> Result<(Load, Relay), Error> {
+    let failed = |cause: io::Error| Error::io("cannot start the floor", &cause);
+    let listener: TcpListener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
+    let (mut near, mut far): (Vec<Connection>, Vec<TcpStream>) = (Vec::new(), Vec::new());
+    for _ in 0..=shape.connections {
+        let (client, server): (TcpStream, TcpStream) = socket_pair(&listener).map_err(failed)?;
+        near.push(Connection::over(client, "the floor".into())?);
+        far.push(server);
+    }
+    let name: String = site::unique_name() + ".0";
+    let dealer: Option<Dealer> = shape.prefetch.map(|prefetch| Dealer::new(shape, prefetch, &name));
+    let journal: Option<Journal> = shape.durable.then(|| Journal::create(folder)).transpose()?;
+
+    let (started, process) = mpsc::channel();
+    let relay = move || {
+        cpu.map_or(Ok(()), process::pin_this_thread)?;
+        _ = started.send(Process::this_thread());
+        match dealer {
+            Some(dealer) => dealer.run(far, journal),
+            None => {
+                copy(&far);
+                Ok(())
+            }
+        }
+    };
+    let thread = thread::Builder::new().name("leveret-floor".into()).spawn(relay).map_err(failed)?;
+    let mut load: Load = Load::new(shape, Publisher { connection: near.remove(0), name, is_relayed: true });
+    load.add_consumers(near);
+    Ok((load, Relay { thread, process: process.recv().ok().flatten() }))
+}
+
+impl Relay {
+    pub(super) fn process(&self) -> Option<Process> {
+        self.process.clone()
+    }
+
+    pub(super) fn join(self) -> Result<(), Error> {
+        self.thread.join().unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "the floor panicked")))
+    }
+}
+
+fn socket_pair(listener: &TcpListener) -> io::Result<(TcpStream, TcpStream)> {
+    let client: TcpStream = TcpStream::connect(listener.local_addr()?)?;
+    loop {
+        let (server, peer) = listener.accept()?;
+        if peer == client.local_addr()? {
+            server.set_nodelay(true)?;
+            return Ok((client, server));
+        }
+    }
+}
+
+/// Without acks: writes whatever the first socket brings to each of the others, until one closes.
+fn copy(sockets: &[TcpStream]) {
+    let mut buffer: Vec<u8> = vec![0; COPY_BYTES];
+    while let Ok(count @ 1..) = (&sockets[0]).read(&mut buffer)
+        && sockets[1..].iter().all(|mut sink| sink.write_all(&buffer[..count]).is_ok())
+    {}
+}
+
+/// With acks: hands out one message for each ack, to the channel that the ack came from.
+struct Dealer {
+    message_bytes: usize,
+    /// Where each frame of a message begins.
+    frames: Vec<usize>,
+    /// The connection and channel of each message that may be sent.
+    credits: VecDeque<(usize, u16)>,
+    /// The last tag of each channel of each connection.
+    tags: Vec<Vec<u64>>,
+}
+
+impl Dealer {
+    fn new(shape: &Shape, prefetch: u16, queue: &str) -> Dealer {
+        let (mut message, routing_key): (Vec<u8>, &[u8]) = (Vec::new(), queue.as_bytes());
+        let consumer_tag: &[u8] = CONSUMER_TAG;
+        Method::BasicDeliver {
+            consumer_tag,
+            delivery_tag: 0,
+            redelivered: false,
+            exchange: b"",
+            routing_key,
+        }
+        .encode(1, &mut message);
+        put_content(&mut message, 1, shape.properties(), &vec![0; shape.body_bytes], MAX_FRAME_BYTES);
+        let (mut frames, mut at): (Vec<usize>, usize) = (Vec::new(), 0);
+        while let Ok(Some((_, used))) = Frame::parse(&message[at..], MAX_FRAME_BYTES) {
+            frames.push(at);
+            at += used;
+        }
+        let on_each_connection = |channel: u16| (0..shape.connections).map(move |sink| (sink, channel));
+        let round: Vec<(usize, u16)> = (1..=shape.channels).flat_map(on_each_connection).collect();
+        Dealer {
+            message_bytes: message.len(),
+            frames,
+            credits: round.repeat(prefetch.into()).into(),
+            tags: vec![vec![0; usize::from(shape.channels) + 1]; shape.connections],
+        }
+    }
+
+    /// The first socket is the publisher's. Runs until any of them closes.
+    fn run(mut self, sockets: Vec<TcpStream>, mut journal: Option<Journal>) -> Result<(), Error> {
+        let links: io::Result<Vec<Link>> = sockets.into_iter().map(Link::new).collect();
+        let mut links: Vec<Link> = links.map_err(|cause| Error::io("cannot start the floor", &cause))?;
+        // How much of the publisher's unconsumed input has been synced.
+        let mut synced_bytes: usize = 0;
+        while links.iter().all(|link| link.failure().is_none()) {
+            transfer(&mut links, TICK)?;
+            let Some((source, sinks)) = links.split_first_mut() else { break };
+            if let Some(journal) = &mut journal
+                && source.buffers().0.len() > synced_bytes
+            {
+                // All that has been sent by now shares the sync.
+                while source.fill() > 0 {}
+                journal.commit(&source.buffers().0[synced_bytes..])?;
+            }
+            self.collect_acks(sinks);
+            self.deal(source, sinks);
+            synced_bytes = source.buffers().0.len();
+            source.paused = synced_bytes >= self.message_bytes;
+        }
+        Ok(())
+    }
+
+    fn collect_acks(&mut self, sinks: &mut [Link]) {
+        for (index, sink) in sinks.iter_mut().enumerate() {
+            let acks: &[[u8; ACK_BYTES]] = sink.buffers().0.as_chunks().0;
+            let channels = acks.iter().map(|ack| u16::from_be_bytes([ack[CHANNEL_AT], ack[CHANNEL_AT + 1]]));
+            self.credits.extend(channels.map(|channel| (index, channel)));
+            let used: usize = size_of_val(acks);
+            sink.consume(used);
+        }
+    }
+
+    fn deal(&mut self, source: &mut Link, sinks: &mut [Link]) {
+        let messages = source.buffers().0.chunks_exact(self.message_bytes);
+        let count: usize = messages.len().min(self.credits.len());
+        for (message, (sink, channel)) in messages.zip(self.credits.drain(..count)) {
+            let out: &mut Vec<u8> = sinks[sink].buffers().1;
+            let start: usize = out.len();
+            out.extend_from_slice(message);
+            for frame in &self.frames {
+                out[start + frame + CHANNEL_AT..][..2].copy_from_slice(&channel.to_be_bytes());
+            }
+            let tag: &mut u64 = &mut self.tags[sink][usize::from(channel)];
+            *tag += 1;
+            out[start + TAG_AT..][..8].copy_from_slice(&tag.to_be_bytes());
+        }
+        source.consume(count * self.message_bytes);
+    }
+}
+
+/// A file that is written once and then overwritten round and round, so a sync has no metadata to write.
+struct Journal {
+    file: File,
+    position: u64,
+}
+
+impl Journal {
+    fn create(folder: &Path) -> Result<Journal, Error> {
+        let filled = tempfile::tempfile_in(folder).and_then(|mut file| {
+            file.write_all(&vec![0; JOURNAL_BYTES as usize])?;
+            file.sync_all().map(|()| Journal { file, position: JOURNAL_BYTES })
+        });
+        filled.map_err(|cause| {
+            let text: String = format!("cannot write in {}: {cause}; set --floor-dir", folder.display());
+            Error::new(ErrorKind::Io, text)
+        })
+    }
+
+    fn commit(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        let mut write = || {
+            if self.position + bytes.len() as u64 > JOURNAL_BYTES {
+                self.position = 0;
+                self.file.rewind()?;
+            }
+            self.position += bytes.len() as u64;
+            self.file.write_all(bytes)?;
+            self.file.sync_data()
+        };
+        write().map_err(|cause| Error::io("the floor cannot write its file", &cause))
+    }
+}

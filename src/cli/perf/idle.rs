@@ -1,0 +1,123 @@
+//! What a broker spends on connections that do nothing.
+//!
+//! Each has an exclusive queue, which goes when it closes, and a consumer. One message to each shows
+//! that it is live, and has the broker touch its buffers.
+
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+
+use super::REST;
+use super::audit::{self, STAMP_BYTES, fault};
+use super::load::{STALL, Watch, unexpected};
+use super::report::Figures;
+use super::site::{Site, consume};
+use crate::amqp::codec::{Method, put_content};
+use crate::cli::client::{self, Connection};
+use crate::cli::terminal::{self, TICK};
+use crate::error::Error;
+use crate::message::{NO_PROPERTIES, TableBytes};
+
+/// All heartbeats are seen to each time that this many have been dealt with.
+const CONNECTIONS_BETWEEN_WAITS: usize = 100;
+
+pub(super) fn run(site: &Site<'_>, count: usize, watch: &Watch<'_>) -> Result<Figures, Error> {
+    raise_file_limit();
+    let empty_bytes: Option<u64> = watch.resident_bytes();
+    let bar: ProgressBar = terminal::progress_bar(watch.phase("connecting").label, count as u64);
+    let began: Instant = Instant::now();
+    let mut connections: Vec<Connection> = Vec::new();
+    for number in 0..count {
+        watch.interrupt.check()?;
+        connections.push(subscriber(site, &site.queue(number))?);
+        if number % CONNECTIONS_BETWEEN_WAITS == 0 {
+            client::wait(&mut connections, Duration::ZERO)?;
+        }
+        bar.inc(1);
+    }
+    let seconds: f64 = began.elapsed().as_secs_f64();
+
+    bar.set_prefix(watch.phase("resting").label);
+    connections.push(site.connect(1)?);
+    send_one_to_each(site, &mut connections, watch)?;
+    let (rest_began, cpu_before): (Instant, Option<Duration>) = (Instant::now(), watch.cpu_time());
+    while watch.process.is_some() && rest_began.elapsed() < 2 * REST {
+        client::wait(&mut connections, TICK)?;
+        connections
+            .iter_mut()
+            .try_for_each(|idle| idle.drain(|event, _| Err(unexpected(event.method.name()))))?;
+    }
+    let cpu: Option<Duration> =
+        watch.cpu_time().zip(cpu_before).map(|(after, before)| after.saturating_sub(before));
+    let figures: Figures = Figures {
+        connections: Some(count),
+        seconds,
+        broker_cpu_share: cpu.map(|cpu| cpu.div_duration_f64(rest_began.elapsed())),
+        resident_bytes: watch.resident_bytes(),
+        empty_bytes,
+        ..Figures::default()
+    };
+    bar.set_prefix(watch.phase("closing").label);
+    connections.iter_mut().try_for_each(Connection::close).map(|()| figures)
+}
+
+fn subscriber(site: &Site<'_>, queue: &str) -> Result<Connection, Error> {
+    let mut connection: Connection = site.connect(1)?;
+    let declaration: Method<'_> = Method::QueueDeclare {
+        queue: queue.as_bytes(),
+        passive: false,
+        durable: false,
+        exclusive: true,
+        auto_delete: false,
+        no_wait: false,
+        arguments: TableBytes::default(),
+    };
+    connection.call(1, declaration)?;
+    connection.call(1, consume(queue, true))?;
+    Ok(connection)
+}
+
+/// The last connection publishes to each of the others, one after another.
+fn send_one_to_each(site: &Site<'_>, connections: &mut [Connection], watch: &Watch<'_>) -> Result<(), Error> {
+    let (last, mut body): (usize, Vec<u8>) =
+        (connections.len() - 1, audit::blank_body(site.shape.body_bytes));
+    for number in 0..last {
+        let (queue, publisher): (String, &mut Connection) = (site.queue(number), &mut connections[last]);
+        let (routing_key, frame_max): (&[u8], usize) = (queue.as_bytes(), publisher.frame_max());
+        body[..STAMP_BYTES].copy_from_slice(&audit::stamp(number as u64));
+        publisher
+            .send(1, Method::BasicPublish { exchange: b"", routing_key, mandatory: false, immediate: false });
+        put_content(publisher.output(), 1, NO_PROPERTIES, &body, frame_max);
+
+        let (sent, mut has_come): (Instant, bool) = (Instant::now(), false);
+        while !has_come {
+            watch.interrupt.check()?;
+            if sent.elapsed() > STALL {
+                return Err(fault(format_args!("the message for connection {number} is lost or stuck")));
+            }
+            connections[last].drain(|event, _| Err(unexpected(event.method.name())))?;
+            let is_written: bool = connections[last].as_mut().unwritten_bytes() == 0;
+            let watched: usize = if is_written { number } else { last };
+            client::wait(&mut connections[watched..=watched], TICK)?;
+            connections[number].drain(|event, _| match event.method {
+                Method::BasicDeliver { .. } if event.content.body == body && !has_come => {
+                    has_come = true;
+                    Ok(())
+                }
+                other => Err(unexpected(other.name())),
+            })?;
+        }
+        if number % CONNECTIONS_BETWEEN_WAITS == 0 {
+            client::wait(connections, Duration::ZERO)?;
+        }
+    }
+    Ok(())
+}
+
+/// The usual limit of 1,024 files is only a default. If it stays, the connection that fails says so.
+fn raise_file_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let maximum: Option<u64> = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}

@@ -1,0 +1,394 @@
+//! The loop that publishes, consumes, acks and keeps time.
+
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use indicatif::{HumanCount, ProgressBar};
+use smallvec::SmallVec;
+
+use super::audit::{self, Audit, Delivery, STAMP_BYTES, fault};
+use super::process::Process;
+use super::report::{Figures, PERCENTILES};
+use super::workload::{Pace, Route, Shape, topic_key};
+use crate::amqp::codec::{Method, put_content};
+use crate::cli::client::{self, Confirms, Connection, Event};
+use crate::cli::terminal::{self, Interrupt, TICK};
+use crate::error::{Error, ErrorKind};
+
+pub(super) const CONSUMER_TAG: &[u8] = b"c";
+/// How much is published between two looks at the consumers.
+const BATCH_BYTES: usize = 128 << 10;
+/// About what the frames around a body take.
+const FRAMING_BYTES: usize = 64;
+/// The window starts at this and grows with what is delivered, so that a slow broker is not handed
+/// minutes of work.
+const FIRST_WINDOW: u64 = 64;
+/// At full speed one message in this many is timed, to keep the cost of timing out of the rate.
+const FLAT_SAMPLING: u64 = 16;
+/// The run fails if the oldest message is still under way after this long.
+pub(super) const STALL: Duration = Duration::from_secs(30);
+
+/// When publishing stops.
+#[derive(Clone, Copy)]
+pub(super) enum Extent {
+    Time {
+        warmup: Duration,
+        measured: Duration,
+    },
+    /// At this many messages, earlier runs of the same load included.
+    Count(u64),
+}
+
+/// Who is watching a run, and what is watched besides the messages.
+pub(super) struct Watch<'a> {
+    pub(super) label: String,
+    pub(super) process: Option<Process>,
+    pub(super) interrupt: &'a Interrupt,
+}
+
+/// The publisher's connection, and where it sends.
+pub(super) struct Publisher {
+    pub(super) connection: Connection,
+    /// The exchange, or for a shared queue that queue.
+    pub(super) name: String,
+    /// The floor cannot turn a publish into a delivery, so it is sent deliveries, and sends no confirms.
+    pub(super) is_relayed: bool,
+}
+
+pub(super) struct Load {
+    shape: Shape,
+    name: String,
+    is_relayed: bool,
+    /// The publisher's, then the consumers'.
+    connections: Vec<Connection>,
+    body: Vec<u8>,
+    published: u64,
+    confirms: Option<Confirms>,
+    audit: Audit,
+    /// When each message in the window was due, in nanoseconds of the run, by its number modulo the length.
+    due_ns: Vec<u64>,
+}
+
+/// The counters at one moment.
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Duration,
+    finished: u64,
+    broker_cpu: Option<Duration>,
+    own_cpu: Option<Duration>,
+}
+
+impl Watch<'_> {
+    pub(super) fn phase(&self, name: &str) -> Watch<'_> {
+        Watch { label: format!("{}: {name}", self.label), process: self.process.clone(), ..*self }
+    }
+
+    pub(super) fn resident_bytes(&self) -> Option<u64> {
+        self.process.as_ref()?.resident_bytes()
+    }
+
+    pub(super) fn cpu_time(&self) -> Option<Duration> {
+        self.process.as_ref()?.cpu_time()
+    }
+}
+
+impl Load {
+    pub(super) fn new(shape: &Shape, publisher: Publisher) -> Load {
+        let Publisher { connection, name, is_relayed } = publisher;
+        Load {
+            shape: *shape,
+            name,
+            is_relayed,
+            connections: vec![connection],
+            body: audit::blank_body(shape.body_bytes),
+            published: 0,
+            confirms: (shape.durable && !is_relayed).then(Confirms::default),
+            audit: Audit::new(shape),
+            due_ns: vec![0; shape.window.next_power_of_two()],
+        }
+    }
+
+    /// Until there are consumers, a message is finished when it is confirmed.
+    pub(super) fn add_consumers(&mut self, connections: Vec<Connection>) {
+        self.connections.extend(connections);
+    }
+
+    /// Runs until every message that was published is finished.
+    pub(super) fn run(&mut self, extent: Extent, watch: &Watch<'_>) -> Result<Figures, Error> {
+        let (warmup, stop, mut limit): (Duration, Duration, u64) = match extent {
+            Extent::Time { warmup, measured } => (warmup, warmup + measured, u64::MAX),
+            Extent::Count(count) => (Duration::ZERO, Duration::MAX, count),
+        };
+        let mut meter: Meter<'_> = Meter::new(extent, watch);
+        let mut latencies: Latencies = Latencies::new(&self.shape, warmup);
+        let (mut first, mut last): (Option<Reading>, Option<Reading>) = (None, None);
+        // The first deliveries from a backlog may have been read with the `consume-ok`.
+        self.take_deliveries(Duration::ZERO, &mut latencies)?;
+        loop {
+            let (now, finished): (Duration, u64) = (meter.began.elapsed(), self.finished());
+            if first.is_none() && now >= warmup {
+                first = Some(meter.read(finished));
+            }
+            if last.is_none() && now >= stop {
+                last = Some(meter.read(finished));
+                // At a steady rate, what was due is still sent: it has the worst latencies.
+                limit = self.due_by(stop).unwrap_or(0).max(self.published);
+            }
+            if let Some(first) = first.filter(|_| finished == limit) {
+                let last: Reading = last.unwrap_or_else(|| meter.read(finished));
+                return Ok(self.figures(first, last, &latencies, watch));
+            }
+            meter.tick(now, finished, self)?;
+
+            let count: u64 = self.allowance(now, finished).min(limit.saturating_sub(self.published));
+            if count > 0 {
+                self.publish(count, meter.began.elapsed());
+            }
+            // A timed message is awaited by spinning, so that waking this thread is no part of its time.
+            let is_busy: bool = count > 0 || self.shape.pace != Pace::Flat;
+            client::wait(&mut self.connections, if is_busy { Duration::ZERO } else { TICK })?;
+            self.take_deliveries(meter.began.elapsed(), &mut latencies)?;
+            self.take_confirms()?;
+        }
+    }
+
+    /// Closes the connections, so that the broker requeues whatever it holds to be unacked.
+    pub(super) fn close(&mut self) -> Result<(), Error> {
+        self.connections.iter_mut().try_for_each(Connection::close)
+    }
+
+    /// How many messages, from the first on, have been both delivered and confirmed.
+    fn finished(&self) -> u64 {
+        let confirmed: u64 = self.published - self.confirms.as_ref().map_or(0, Confirms::undecided) as u64;
+        if self.connections.len() == 1 { confirmed } else { confirmed.min(self.audit.oldest_undelivered()) }
+    }
+
+    /// At a steady rate, how many messages are due by `time`.
+    fn due_by(&self, time: Duration) -> Option<u64> {
+        let Pace::PerSecond(rate) = self.shape.pace else { return None };
+        Some((time.as_nanos() * u128::from(rate) / 1_000_000_000) as u64 + 1)
+    }
+
+    /// How many messages to publish now.
+    fn allowance(&mut self, now: Duration, finished: u64) -> u64 {
+        if self.connections[0].as_mut().unwritten_bytes() > 0 {
+            return 0;
+        }
+        let batch: u64 = (BATCH_BYTES / (self.shape.body_bytes + FRAMING_BYTES)).max(1) as u64;
+        let room = |window: u64| (finished + window).saturating_sub(self.published).min(batch);
+        if let Some(due) = self.due_by(now) {
+            return room(self.shape.window as u64).min(due.saturating_sub(self.published));
+        }
+        let window: u64 = (FIRST_WINDOW + finished / 4).min(self.shape.window as u64);
+        // Topping the window up message by message would cost both sides a system call for each.
+        if room(window) >= batch.min(window / 8) { room(window) } else { 0 }
+    }
+
+    fn publish(&mut self, count: u64, now: Duration) {
+        let Load { shape, body, due_ns, .. } = self;
+        let (name, frame_max): (&[u8], usize) = (self.name.as_bytes(), self.connections[0].frame_max());
+        let (out, mask): (&mut Vec<u8>, usize) = (self.connections[0].output(), due_ns.len() - 1);
+        let now_ns: u64 = now.as_nanos() as u64;
+        for number in self.published..self.published + count {
+            let (exchange, routing_key): (&[u8], &[u8]) = match shape.route {
+                Route::Shared => (b"", name),
+                Route::Fanout => (name, b""),
+                Route::Topic => (name, &topic_key(number)),
+            };
+            if self.is_relayed {
+                let (consumer_tag, delivery_tag): (&[u8], u64) = (CONSUMER_TAG, number + 1);
+                Method::BasicDeliver {
+                    consumer_tag,
+                    delivery_tag,
+                    redelivered: false,
+                    exchange,
+                    routing_key,
+                }
+                .encode(1, out);
+            } else {
+                Method::BasicPublish { exchange, routing_key, mandatory: false, immediate: false }
+                    .encode(1, out);
+            }
+            body[..STAMP_BYTES].copy_from_slice(&audit::stamp(number));
+            put_content(out, 1, shape.properties(), body, frame_max);
+            due_ns[number as usize & mask] = match shape.pace {
+                Pace::PerSecond(rate) => (u128::from(number) * 1_000_000_000 / u128::from(rate)) as u64,
+                _ => now_ns,
+            };
+        }
+        self.published += count;
+        if let Some(confirms) = &mut self.confirms {
+            confirms.expect(count as usize);
+        }
+    }
+
+    fn take_deliveries(&mut self, now: Duration, latencies: &mut Latencies) -> Result<(), Error> {
+        let Load { shape, audit, due_ns, published, .. } = self;
+        let (now_ns, mask): (u64, usize) = (now.as_nanos() as u64, due_ns.len() - 1);
+        let mut acked: SmallVec<[usize; 256]> = SmallVec::new();
+        for (index, connection) in self.connections[1..].iter_mut().enumerate() {
+            connection.drain(|Event { channel, method, content }, out| {
+                let (Method::BasicDeliver { delivery_tag, redelivered, .. }, Some(consumer)) =
+                    (method, shape.consumer(index, channel))
+                else {
+                    return Err(unexpected(method.name()));
+                };
+                let delivery: Delivery<'_> = Delivery { consumer, tag: delivery_tag, redelivered, content };
+                let number: u64 = audit.check(delivery, *published)?;
+                if number & latencies.skipped_bits == 0 {
+                    latencies.record(due_ns[number as usize & mask], now_ns);
+                }
+                if shape.prefetch.is_some() {
+                    Method::BasicAck { delivery_tag, multiple: false }.encode(channel, out);
+                    if acked.last() != Some(&consumer) {
+                        acked.push(consumer);
+                    }
+                }
+                Ok(())
+            })?;
+            // Only now have the acks left, so all of one read had to fit in the prefetch together.
+            acked.drain(..).for_each(|consumer| audit.acked(consumer));
+        }
+        Ok(())
+    }
+
+    fn take_confirms(&mut self) -> Result<(), Error> {
+        self.connections[0].drain(|event, _| match (event.method, &mut self.confirms) {
+            (Method::BasicAck { delivery_tag, multiple }, Some(confirms)) => {
+                confirms.record(delivery_tag, multiple, true)?;
+                while confirms.take().is_some() {}
+                Ok(())
+            }
+            (other, _) => Err(unexpected(other.name())),
+        })
+    }
+
+    fn figures(&self, first: Reading, last: Reading, latencies: &Latencies, watch: &Watch<'_>) -> Figures {
+        let copies: usize = if self.shape.route == Route::Fanout { self.shape.queues() } else { 1 };
+        let seconds: f64 = (last.at - first.at).as_secs_f64();
+        let share = |first: Option<Duration>, last: Option<Duration>| {
+            Some(last?.checked_sub(first?)?.as_secs_f64() / seconds)
+        };
+        Figures {
+            messages: (last.finished - first.finished) * copies as u64,
+            seconds,
+            body_bytes: self.shape.body_bytes,
+            latency_us: latencies.percentiles_us(),
+            least_share: self.audit.least_share(),
+            broker_cpu_share: share(first.broker_cpu, last.broker_cpu),
+            own_cpu_share: share(first.own_cpu, last.own_cpu),
+            resident_bytes: watch.resident_bytes(),
+            ..Figures::default()
+        }
+    }
+
+    fn stalled(&self, finished: u64) -> Error {
+        let (published, deliveries): (u64, u64) = (self.published, self.audit.deliveries());
+        match self.connections[0].blocked() {
+            Some(reason) => Error::new(
+                ErrorKind::ResourceLimit,
+                format!(
+                    "the broker has blocked publishers for 30 s ({reason}); give it room, or lower --count"
+                ),
+            ),
+            None => fault(format_args!(
+                "message {finished} is lost or stuck: 30 s on, {published} are published and {deliveries} delivered"
+            )),
+        }
+    }
+}
+
+#[cold]
+pub(super) fn unexpected(method: &str) -> Error {
+    fault(format_args!("the broker sent an unexpected {method}"))
+}
+
+struct Latencies {
+    histogram: Option<Histogram<u64>>,
+    /// A message is timed if its number has none of these bits.
+    skipped_bits: u64,
+    warmup_ns: u64,
+}
+
+impl Latencies {
+    fn new(shape: &Shape, warmup: Duration) -> Latencies {
+        Latencies {
+            // Three significant digits, and a range that grows as needed.
+            histogram: Histogram::new(3).ok(),
+            skipped_bits: if shape.pace == Pace::Flat { FLAT_SAMPLING - 1 } else { 0 },
+            warmup_ns: warmup.as_nanos() as u64,
+        }
+    }
+
+    fn record(&mut self, due_ns: u64, arrived_ns: u64) {
+        if let Some(histogram) = self.histogram.as_mut().filter(|_| due_ns >= self.warmup_ns) {
+            *histogram += arrived_ns.saturating_sub(due_ns);
+        }
+    }
+
+    fn percentiles_us(&self) -> Option<[f64; PERCENTILES.len()]> {
+        let histogram: &Histogram<u64> = self.histogram.as_ref().filter(|histogram| !histogram.is_empty())?;
+        Some(PERCENTILES.map(|(_, quantile)| histogram.value_at_quantile(quantile) as f64 / 1e3))
+    }
+}
+
+/// Shows progress, and notices an interrupt or a stall.
+struct Meter<'a> {
+    watch: &'a Watch<'a>,
+    extent: Extent,
+    bar: ProgressBar,
+    own: Option<Process>,
+    began: Instant,
+    /// The time and the count of finished messages at the last tick, and when that count last rose.
+    ticked: (Duration, u64),
+    advanced_at: Duration,
+}
+
+impl<'a> Meter<'a> {
+    fn new(extent: Extent, watch: &'a Watch<'a>) -> Meter<'a> {
+        let length: u64 = match extent {
+            Extent::Time { warmup, measured } => (warmup + measured).as_millis() as u64,
+            Extent::Count(count) => count,
+        };
+        Meter {
+            watch,
+            extent,
+            bar: terminal::progress_bar(watch.label.clone(), length),
+            own: Process::this_thread(),
+            began: Instant::now(),
+            ticked: (Duration::ZERO, 0),
+            advanced_at: Duration::ZERO,
+        }
+    }
+
+    fn read(&self, finished: u64) -> Reading {
+        let (at, own_cpu) = (self.began.elapsed(), self.own.as_ref().and_then(Process::cpu_time));
+        Reading { at, finished, broker_cpu: self.watch.cpu_time(), own_cpu }
+    }
+
+    #[inline]
+    fn tick(&mut self, now: Duration, finished: u64, load: &Load) -> Result<(), Error> {
+        let (then, before): (Duration, u64) = self.ticked;
+        // Drawing holds up the messages that are under way, so it is done seldom.
+        if now - then < 5 * TICK {
+            return Ok(());
+        }
+        self.ticked = (now, finished);
+        if finished > before {
+            self.advanced_at = now;
+        } else if now - self.advanced_at > STALL {
+            return Err(load.stalled(finished));
+        }
+        let rate: f64 = (finished - before) as f64 / (now - then).as_secs_f64();
+        self.bar.set_position(if let Extent::Count(_) = self.extent {
+            finished
+        } else {
+            now.as_millis() as u64
+        });
+        self.bar.set_message(match load.connections[0].blocked() {
+            Some(reason) => format!("waiting, as the broker is {reason}"),
+            None => format!("{} messages/s", HumanCount(rate as u64)),
+        });
+        self.watch.interrupt.check()
+    }
+}

@@ -1,0 +1,239 @@
+//! `leveret perf`: loads any AMQP broker, checks every message, and reports rates and latencies.
+//!
+//! One thread publishes and consumes on all connections, so the two sides share a clock and the
+//! broker can have the other cores.
+
+mod audit;
+mod floor;
+mod idle;
+mod load;
+mod process;
+mod report;
+mod site;
+mod workload;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::{Args, ValueEnum, value_parser};
+
+use super::client::{LOCAL_URL, MAX_BODY_BYTES, Url};
+use super::terminal::Interrupt;
+use crate::error::{Error, ErrorKind};
+use load::{Extent, Load, Watch};
+use process::Process;
+use report::{Figures, Printer};
+use site::Site;
+use workload::{Shape, Workload};
+
+const MAX_SECONDS: f64 = 86_400.0;
+const BACKLOG_MESSAGES: u64 = 50_000;
+/// How long a broker is left alone before its memory is read.
+const REST: Duration = Duration::from_secs(1);
+
+/// Measure any AMQP broker: rates, latency percentiles and memory, with every message checked
+///
+/// A run fails if a message is lost, repeated, altered, misrouted or out of order, if a prefetch is
+/// exceeded, or if a confirm is missing. Queues and exchanges are named leveret-perf-*, and are deleted
+/// afterwards. The load is as heavy as the broker allows: do not aim it at one that is in service.
+#[derive(Args)]
+pub(super) struct Options {
+    /// The kinds of load to run, in order
+    #[arg(value_name = "WORKLOAD", default_values = ["stream", "work", "pingpong"])]
+    workloads: Vec<Workload>,
+    /// Run every workload
+    #[arg(long, conflicts_with = "workloads")]
+    all: bool,
+    /// The broker: amqp://user:password@host:port/vhost
+    #[arg(long, env = "LEVERET_URL", hide_env_values = true, default_value = LOCAL_URL)]
+    url: String,
+    /// How long to measure each workload
+    #[arg(long, default_value = "5", value_parser = measuring_time)]
+    seconds: Duration,
+    /// How long to run each workload before measuring
+    #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = time)]
+    warmup: Duration,
+    /// Publish this many messages, with no warm-up, rather than for a time [default for backlog: 50000]
+    #[arg(long, value_name = "N", conflicts_with_all = ["seconds", "warmup"])]
+    #[arg(value_parser = value_parser!(u64).range(1..=1 << 40))]
+    count: Option<u64>,
+    /// Bytes in each body, in place of the workload's own
+    #[arg(long, value_name = "BYTES")]
+    #[arg(value_parser = value_parser!(u32).range(audit::STAMP_BYTES as i64..=MAX_BODY_BYTES as i64))]
+    size: Option<u32>,
+    /// The most messages under way at once [default: 5000; 1000 with confirms; no more than 16 MiB]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
+    window: Option<u32>,
+    /// Messages a second in the latency workload
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..))]
+    rate: u32,
+    /// Connections in the idle workload
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=60_000))]
+    connections: u32,
+    /// Declare the queues durable and of this type
+    #[arg(long, value_name = "TYPE", value_parser = ["classic", "quorum"])]
+    queue_type: Option<String>,
+    /// The broker's process on this machine, to report its memory and processor time (Linux)
+    #[arg(long)]
+    pid: Option<u32>,
+    /// Also run each workload through the floor, a relay that only moves the same bytes, and compare
+    #[arg(long)]
+    floor: bool,
+    /// Run the floor alone, with no broker
+    #[arg(long, conflicts_with_all = ["floor", "pid", "queue_type"])]
+    floor_only: bool,
+    /// Pin the floor's thread to this processor, as the broker was pinned (Linux)
+    #[arg(long, value_name = "CPU")]
+    floor_cpu: Option<u16>,
+    /// Where the durable floor keeps its temporary file: a folder on the broker's disk
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    floor_dir: PathBuf,
+    /// Print a line of JSON for each run
+    #[arg(long)]
+    json: bool,
+}
+
+fn time(text: &str) -> Result<Duration, &'static str> {
+    let seconds: Option<f64> = text.parse().ok().filter(|seconds| (0.0..=MAX_SECONDS).contains(seconds));
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("give seconds, from 0 to 86400")
+}
+
+fn measuring_time(text: &str) -> Result<Duration, &'static str> {
+    time(text).ok().filter(|time| time.as_millis() >= 10).ok_or("give seconds, from 0.01 to 86400")
+}
+
+pub(super) fn run(options: &Options) -> Result<(), Error> {
+    let url: Url = Url::parse(&options.url, "--url")?;
+    let broker: Option<Process> = options.pid.map(Process::find).transpose()?;
+    let asked: &[Workload] = if options.all { Workload::value_variants() } else { &options.workloads };
+    if options.floor_only
+        && !options.all
+        && let Some(workload) = asked.iter().find(|workload| !workload.has_floor())
+    {
+        return Err(Error::invalid(format!("{workload} has no floor; run it against a broker")));
+    }
+    let subject: Option<String> = (!options.floor_only).then(|| site::product(&url)).transpose()?;
+    let interrupt: Interrupt = Interrupt::catch()?;
+    let printer: Printer = Printer::new(options.json, subject.as_deref().map(|name| (name, &url)))?;
+    for &workload in asked {
+        let shape: Shape = workload.shape(options);
+        let watch = |label: String, process: Option<Process>| Watch { label, process, interrupt: &interrupt };
+        let failed = |cause: Error| Error::new(cause.kind(), format!("{workload}: {cause}"));
+        let mut measured: Option<Figures> = None;
+        if subject.is_some() {
+            let figures: Figures =
+                on_broker(&url, &shape, options, &watch(workload.to_string(), broker.clone()))
+                    .map_err(failed)?;
+            printer.broker(workload, &figures)?;
+            measured = Some(figures);
+        }
+        if (options.floor || options.floor_only) && workload.has_floor() {
+            let figures: Figures =
+                on_floor(&shape, options, watch(format!("{workload} (floor)"), None)).map_err(failed)?;
+            printer.floor(workload, &figures, measured.as_ref())?;
+        }
+    }
+    Ok(())
+}
+
+fn on_broker(url: &Url, shape: &Shape, options: &Options, watch: &Watch<'_>) -> Result<Figures, Error> {
+    let site: Site<'_> = Site::new(url, shape, options.queue_type.as_deref());
+    if shape.workload == Workload::Idle {
+        return idle::run(&site, options.connections as usize, watch);
+    }
+    let outcome: Result<Figures, Error> = site.declare(watch).and_then(|()| {
+        let mut load: Load = Load::new(shape, site.publisher()?);
+        let figures: Figures = if shape.workload == Workload::Backlog {
+            backlog(&mut load, &site, options.count.unwrap_or(BACKLOG_MESSAGES), watch)?
+        } else {
+            load.add_consumers(site.consumers()?);
+            load.run(extent(options), watch)?
+        };
+        load.close()?;
+        site.check_empty().map(|()| figures)
+    });
+    // A broker that has stopped answering would only make the user wait again.
+    let is_silent: bool = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
+    let cleared: Result<(), Error> = if is_silent { Ok(()) } else { site.delete() };
+    outcome.and_then(|figures| cleared.map(|()| figures))
+}
+
+fn backlog(load: &mut Load, site: &Site<'_>, messages: u64, watch: &Watch<'_>) -> Result<Figures, Error> {
+    let empty_bytes: Option<u64> = watch.resident_bytes();
+    let fill: Figures = load.run(Extent::Count(messages), &watch.phase("filling"))?;
+    if watch.process.is_some() {
+        std::thread::sleep(REST);
+    }
+    let resident_bytes: Option<u64> = watch.resident_bytes();
+    // Deliveries begin as soon as there is a consumer, so the time to start one counts.
+    let began: Instant = Instant::now();
+    load.add_consumers(site.consumers()?);
+    load.run(Extent::Count(messages), &watch.phase("draining"))?;
+    Ok(Figures {
+        messages,
+        seconds: began.elapsed().as_secs_f64(),
+        body_bytes: fill.body_bytes,
+        fill_per_s: Some(fill.per_s()),
+        resident_bytes,
+        empty_bytes,
+        ..Figures::default()
+    })
+}
+
+fn on_floor(shape: &Shape, options: &Options, watch: Watch<'_>) -> Result<Figures, Error> {
+    let (mut load, relay) = floor::start(shape, &options.floor_dir, options.floor_cpu)?;
+    let outcome: Result<Figures, Error> =
+        load.run(extent(options), &Watch { process: relay.process(), ..watch });
+    drop(load);
+    // If the relay failed, that is why the load did.
+    relay.join().and(outcome)
+}
+
+fn extent(options: &Options) -> Extent {
+    options.count.map_or(Extent::Time { warmup: options.warmup, measured: options.seconds }, Extent::Count)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Line {
+        #[command(flatten)]
+        options: Options,
+    }
+
+    fn through_the_floor(workload: Workload, flags: &str) -> Figures {
+        let folder = tempfile::tempdir().unwrap();
+        let mut options = Line::parse_from(format!("perf {flags}").split(' ')).options;
+        options.floor_dir = folder.path().into();
+        let watch = Watch { label: String::new(), process: None, interrupt: &Interrupt::default() };
+        on_floor(&workload.shape(&options), &options, watch)
+            .unwrap_or_else(|cause| panic!("{workload}: {cause}"))
+    }
+
+    #[test]
+    fn every_floor_passes_the_checks_that_a_broker_must() {
+        for &workload in Workload::value_variants().iter().filter(|workload| workload.has_floor()) {
+            let count = if workload == Workload::Large { 20 } else { 1500 };
+            let figures = through_the_floor(workload, &format!("--count {count} --rate 1000000"));
+            assert_eq!(figures.messages, if workload == Workload::Fanout { count * 10 } else { count });
+            assert!(figures.latency_us.is_some(), "{workload}");
+        }
+    }
+
+    #[test]
+    fn a_body_of_several_frames_is_dealt_to_any_channel() {
+        assert_eq!(through_the_floor(Workload::Crowd, "--count 30 --size 300000 --window 3").messages, 30);
+    }
+
+    #[test]
+    fn times_out_of_range_are_refused() {
+        assert!(["-1", "NaN", "inf", "1e9", "", "0"].iter().all(|text| measuring_time(text).is_err()));
+        assert_eq!((time("0"), time("0.5")), (Ok(Duration::ZERO), Ok(Duration::from_millis(500))));
+    }
+}

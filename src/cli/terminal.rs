@@ -1,0 +1,60 @@
+//! The person or script at the other end: results, complaints, progress and Ctrl-C.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::error::{Error, ErrorKind};
+
+/// How often long work should update its bar and look for an interrupt.
+pub(super) const TICK: Duration = Duration::from_millis(100);
+
+/// Writes a line of results. Unlike `println!`, it does not panic when the reader has gone.
+pub(super) fn print(line: impl Display) -> Result<(), Error> {
+    writeln!(io::stdout(), "{line}").map_err(|cause| Error::io("cannot write to standard output", &cause))
+}
+
+pub(super) fn complain(failure: &impl Display) {
+    // If this fails there is nowhere left to say so.
+    _ = writeln!(io::stderr(), "error: {failure}");
+}
+
+/// A bar on standard error, if that is a terminal. It is wiped when dropped.
+pub(super) fn progress_bar(label: String, length: u64) -> ProgressBar {
+    let style: ProgressStyle = ProgressStyle::with_template("{prefix} [{bar:24}] {percent:>3}% {wide_msg}")
+        .unwrap_or_else(|_| ProgressStyle::default_bar())
+        .progress_chars("=> ");
+    ProgressBar::new(length).with_style(style).with_prefix(label).with_finish(ProgressFinish::AndClear)
+}
+
+/// Whether the user has asked to stop. The default is never raised.
+#[derive(Clone, Default)]
+pub(super) struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    /// From now on the first SIGINT or SIGTERM only raises the flag, and a second ends the process.
+    pub(super) fn catch() -> Result<Interrupt, Error> {
+        let raised: Arc<AtomicBool> = Arc::default();
+        for signal in [SIGINT, SIGTERM] {
+            signal_hook::flag::register_conditional_default(signal, raised.clone())
+                .and_then(|_| signal_hook::flag::register(signal, raised.clone()))
+                .map_err(|cause| Error::io("cannot catch signals", &cause))?;
+        }
+        Ok(Interrupt(raised))
+    }
+
+    /// Fails with [`ErrorKind::Cancelled`] once the flag is raised.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        // The flag guards no other data.
+        if self.0.load(Ordering::Relaxed) {
+            Err(Error::new(ErrorKind::Cancelled, "interrupted"))
+        } else {
+            Ok(())
+        }
+    }
+}
