@@ -64,7 +64,7 @@ impl Log {
 
     /// The run with the most garbage among those that free more than they copy.
     fn choose_run(&self, eager: bool) -> Option<Run> {
-        let most_live: u64 = (self.sizes.segment_bytes / 2).min(self.space.free_bytes / 2);
+        let most_live: u64 = (self.sizes.segment_bytes / 2).min(self.space.reachable_bytes() / 2);
         let mut runs: Vec<Run> = Vec::new();
         let (mut garbage, mut open): (u64, bool) = (0, false);
         for &Listed { id, bytes } in

@@ -38,7 +38,11 @@ struct Device {
     locked: bool,
     /// How many more changes succeed before the machine is down.
     changes_left: Option<u64>,
+    /// What `changes_left` becomes at the next rename.
+    changes_after_rename: Option<u64>,
     down: bool,
+    /// A file and an offset that cannot be read.
+    bad_spot: Option<(u64, u64)>,
     failing_sync: Option<io::ErrorKind>,
     skipped_sync: Option<SyncSite>,
     sync_sites: BTreeSet<SyncSite>,
@@ -75,6 +79,17 @@ impl FakeDisk {
         self.device().changes_left = Some(changes);
     }
 
+    /// Like [`go_down_after`](FakeDisk::go_down_after), counted from the next rename.
+    pub fn go_down_after_rename(&self, changes: u64) {
+        self.device().changes_after_rename = Some(changes);
+    }
+
+    /// Fails every read that takes in the byte at `offset` of a file.
+    pub fn make_unreadable(&self, name: &str, offset: u64) {
+        let mut device: MutexGuard<'_, Device> = self.device();
+        device.bad_spot = device.named(name).ok().map(|inode| (inode, offset));
+    }
+
     /// Whether the machine is down.
     pub fn is_down(&self) -> bool {
         self.device().down
@@ -84,6 +99,7 @@ impl FakeDisk {
     pub fn restart(&self) {
         let mut device: MutexGuard<'_, Device> = self.device();
         (device.changes_left, device.down, device.failing_sync) = (None, false, None);
+        device.changes_after_rename = None;
     }
 
     /// Comes back as after a power cut. Every store on the disk must have been dropped.
@@ -316,6 +332,7 @@ impl Disk for FakeDisk {
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
         let mut device: MutexGuard<'_, Device> = self.change()?;
         let inode: u64 = device.named(from)?;
+        device.changes_left = device.changes_after_rename.take().or(device.changes_left);
         device.change_name(NameChange(Some(from.into()), Some((to.into(), inode))));
         Ok(())
     }
@@ -349,9 +366,9 @@ impl Disk for FakeDisk {
 
 impl Inode {
     fn truncate(&mut self, bytes: usize) {
-        self.bytes.resize(bytes, 0);
-        self.allocated_bytes = 0;
-        self.unsynced.push(Change::Truncate(bytes));
+        self.bytes.truncate(bytes);
+        self.allocated_bytes = self.allocated_bytes.min(bytes as u64);
+        self.unsynced.push(Change::Truncate(self.bytes.len()));
     }
 }
 
@@ -368,6 +385,10 @@ impl DiskFile for FakeFile {
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let mut device: MutexGuard<'_, Device> = self.disk.up()?;
         device.reads += 1;
+        let span: std::ops::Range<u64> = offset..offset.saturating_add(into.len() as u64);
+        if device.bad_spot.is_some_and(|(inode, at)| inode == self.inode && span.contains(&at)) {
+            return Err(io::Error::other("the simulated medium is unreadable"));
+        }
         let rest: Option<&[u8]> = device.inode(self.inode)?.bytes.get(offset as usize..);
         into.copy_from_slice(
             rest.and_then(|rest| rest.get(..into.len())).ok_or(io::ErrorKind::UnexpectedEof)?,

@@ -168,7 +168,7 @@ impl Survey {
         let file: NamedFile = self.folder.open(&segment.id.name(FileKind::Segment), false)?;
         let seal: Seal = Seal { salt: self.manifest.salt, file: segment.id };
         let size: u64 = file.size()?;
-        let mut scanner: Scanner<'_> = Scanner::new(&file, seal, size);
+        let mut scanner: Scanner<'_> = Scanner::new(&file, seal, size, true);
         let mut keep = |records: Records<'_>| {
             for (_, record) in records {
                 let Record::Enqueue(entry) = record else { continue };

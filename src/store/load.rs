@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::folder::{Folder, NamedFile};
 use super::index::{Bits, Key, Place};
 use super::manifest::{FileId, FileKind, Listed, Manifest};
-use super::record::{Entry, Header, Record, Seal};
+use super::record::{Entry, HEADER_BYTES, Header, Record, Seal};
 use super::scan::{Gap, Piece, Records, Scanner};
 use super::state::State;
 use crate::error::{Error, ErrorKind};
@@ -71,7 +71,10 @@ pub(super) fn load(folder: &Folder, manifest: &Manifest, on_damage: OnDamage) ->
     for segment in manifest.segments() {
         loader.file(segment, if manifest.is_settled(segment.id) { Role::Settled } else { Role::Journal })?;
     }
-    loader.loaded.state.abort_groups();
+    // Where there is damage, a commit may be what was lost.
+    if loader.loaded.fault_count == 0 {
+        loader.loaded.state.abort_groups();
+    }
     Ok(loader.loaded)
 }
 
@@ -94,8 +97,12 @@ impl Loader<'_> {
         }
         let active: bool = role == Role::Journal && listed.id == self.manifest.active.id;
         let end: u64 = if active { size } else { size.min(listed.bytes) };
-        let mut scanner: Scanner<'_> =
-            Scanner::new(&file, Seal { salt: self.manifest.salt, file: listed.id }, end);
+        let mut scanner: Scanner<'_> = Scanner::new(
+            &file,
+            Seal { salt: self.manifest.salt, file: listed.id },
+            end,
+            self.on_damage == OnDamage::GoOn,
+        );
         let mut counted: u64 = 0;
         loop {
             let start: u64 = scanner.position;
@@ -131,7 +138,7 @@ impl Loader<'_> {
         let state: &mut State = &mut self.loaded.state;
         state.marks.next_id = state.marks.next_id.max(header.marks.next_id);
         state.marks.next_seq = state.marks.next_seq.max(header.marks.next_seq);
-        self.loaded.closed = header.closed;
+        self.loaded.closed = header.closed && header.bytes == HEADER_BYTES as u64;
     }
 
     fn records(

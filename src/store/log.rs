@@ -288,7 +288,9 @@ impl Log {
 
     fn write_draft(&mut self, closed: bool) {
         let mut outcome: Result<(), Failure> = self.write_frame(closed);
-        if matches!(outcome, Err(Failure::Full(_))) && self.space.release(&self.folder) {
+        if matches!(outcome, Err(Failure::Full(_)))
+            && self.space.release(&self.folder, self.sizes.last_reserve_bytes())
+        {
             outcome = self.write_frame(closed);
         }
         match outcome {
@@ -361,7 +363,7 @@ impl Log {
             self.poll();
         }
         self.flush();
-        self.space.release(&self.folder);
+        self.space.release(&self.folder, 0);
         if let Some(Trouble::Stalled(error) | Trouble::Stopped(error)) = self.trouble.take() {
             return Err(error);
         }

@@ -39,6 +39,8 @@ struct Window<'f> {
     end: u64,
     start: u64,
     bytes: Vec<u8>,
+    /// A sector that the device cannot read is taken as garbage, and not as an error.
+    forgiving: bool,
 }
 
 impl Window<'_> {
@@ -48,16 +50,29 @@ impl Window<'_> {
         let bytes: u64 = bytes.min(left);
         if offset < self.start || offset + bytes > self.start + self.bytes.len() as u64 {
             self.start = offset;
-            self.file.read(offset, bytes.max(READ_BYTES).min(left) as usize, &mut self.bytes)?;
+            match self.file.read(offset, bytes.max(READ_BYTES).min(left) as usize, &mut self.bytes) {
+                Err(_) if self.forgiving => self.read_by_sector(),
+                other => other?,
+            }
         }
         Ok(&self.bytes[(offset - self.start) as usize..][..bytes as usize])
+    }
+
+    fn read_by_sector(&mut self) {
+        let mut one: Vec<u8> = Vec::new();
+        for (number, sector) in self.bytes.chunks_mut(SECTOR_BYTES as usize).enumerate() {
+            match self.file.read(self.start + number as u64 * SECTOR_BYTES, sector.len(), &mut one) {
+                Ok(()) => sector.copy_from_slice(&one),
+                Err(_) => sector.fill(u8::MAX),
+            }
+        }
     }
 }
 
 impl<'f> Scanner<'f> {
     /// Scans the first `end` bytes of `file`, which has that many.
-    pub(super) fn new(file: &'f NamedFile, seal: Seal, end: u64) -> Scanner<'f> {
-        Scanner { window: Window { file, end, start: 0, bytes: Vec::new() }, seal, position: 0 }
+    pub(super) fn new(file: &'f NamedFile, seal: Seal, end: u64, forgiving: bool) -> Scanner<'f> {
+        Scanner { window: Window { file, end, start: 0, bytes: Vec::new(), forgiving }, seal, position: 0 }
     }
 
     /// Hands the next piece to `visit`. `None` at the end.

@@ -9,15 +9,15 @@ const MIB: u64 = 1 << 20;
 
 /// The sizes by which a store works.
 #[derive(Clone, Copy, Debug)]
-pub struct Sizes {
+pub(super) struct Sizes {
     /// A segment is sealed once it is this long.
-    pub segment_bytes: u64,
+    pub(super) segment_bytes: u64,
     /// A frame takes no further batch once it is this long.
-    pub frame_bytes: usize,
+    pub(super) frame_bytes: usize,
     /// The room held back for acks and compaction.
-    pub reserve_bytes: u64,
+    pub(super) reserve_bytes: u64,
     /// Health is low with less than this free.
-    pub free_limit: u64,
+    pub(super) free_limit: u64,
 }
 
 impl Sizes {
@@ -32,6 +32,11 @@ impl Sizes {
             free_limit: free_limit.unwrap_or((total / 8).min(256 * MIB)),
         }
     }
+
+    /// The part of the reserve that no frame may take: only housekeeping, which gives room back.
+    pub(super) fn last_reserve_bytes(&self) -> u64 {
+        self.reserve_bytes / 2
+    }
 }
 
 #[derive(Debug)]
@@ -39,12 +44,12 @@ pub(super) struct Space {
     /// As last measured.
     pub(super) free_bytes: u64,
     pub(super) low: bool,
-    reserved: bool,
+    reserved_bytes: u64,
 }
 
 impl Space {
     pub(super) fn new() -> Space {
-        Space { free_bytes: u64::MAX, low: false, reserved: false }
+        Space { free_bytes: u64::MAX, low: false, reserved_bytes: 0 }
     }
 
     pub(super) fn measure(&mut self, folder: &Folder) {
@@ -52,26 +57,43 @@ impl Space {
         self.free_bytes = volume.map_or(u64::MAX, |volume| volume.free_bytes);
     }
 
-    /// Measures, takes the reserve if it is missing and there is room, and decides whether room is low.
-    pub(super) fn review(&mut self, folder: &Folder, sizes: &Sizes) {
-        self.measure(folder);
-        // The margin keeps publishers from being held and let go with every frame.
-        let margin: u64 = if self.low { sizes.reserve_bytes / 4 } else { 0 };
-        if !self.reserved && self.free_bytes / 2 >= sizes.reserve_bytes {
-            self.reserved =
-                folder.create(RESERVE).and_then(|file| file.allocate(sizes.reserve_bytes)).is_ok();
-            if !self.reserved {
-                folder.discard(RESERVE);
-            }
-            self.measure(folder);
-        }
-        self.low = !self.reserved || self.free_bytes < sizes.free_limit.saturating_add(margin);
+    /// What housekeeping can have.
+    pub(super) fn reachable_bytes(&self) -> u64 {
+        self.free_bytes.saturating_add(self.reserved_bytes)
     }
 
-    /// Gives up the reserve. Returns whether there was one.
-    pub(super) fn release(&mut self, folder: &Folder) -> bool {
-        folder.discard(RESERVE);
+    /// Measures, takes as much of the reserve as leaves the same again free, and decides if room is low.
+    pub(super) fn review(&mut self, folder: &Folder, sizes: &Sizes) {
+        self.measure(folder);
+        for bytes in [sizes.reserve_bytes, sizes.last_reserve_bytes()] {
+            if self.reserved_bytes < bytes && self.free_bytes / 2 >= bytes {
+                let taken: bool = folder.create(RESERVE).and_then(|file| file.allocate(bytes)).is_ok();
+                self.reserved_bytes = if taken { bytes } else { 0 };
+                if !taken {
+                    folder.discard(RESERVE);
+                }
+                self.measure(folder);
+            }
+        }
+        // The margin keeps publishers from being held and let go with every frame.
+        let margin: u64 = if self.low { sizes.reserve_bytes / 4 } else { 0 };
+        self.low = self.reserved_bytes < sizes.reserve_bytes
+            || self.free_bytes < sizes.free_limit.saturating_add(margin);
+    }
+
+    /// Gives up the reserve, down to `keep_bytes`. Returns whether that freed anything.
+    pub(super) fn release(&mut self, folder: &Folder, keep_bytes: u64) -> bool {
         self.low = true;
-        std::mem::take(&mut self.reserved)
+        if self.reserved_bytes <= keep_bytes {
+            return false;
+        }
+        let kept: bool =
+            keep_bytes > 0 && folder.open(RESERVE, true).and_then(|file| file.truncate(keep_bytes)).is_ok();
+        self.reserved_bytes = if kept { keep_bytes } else { 0 };
+        if !kept {
+            folder.discard(RESERVE);
+        }
+        self.measure(folder);
+        true
     }
 }

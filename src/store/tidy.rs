@@ -19,41 +19,44 @@ impl Log {
         if self.trouble.is_some() || self.tidy_blocked || self.draft_bytes() > 0 {
             return false;
         }
-        let outcome: Result<bool, Failure> = self.tidy_once(idle || self.space.low);
-        self.settle(outcome)
+        self.tidy_once(idle || self.space.low).unwrap_or_else(|failure| {
+            self.give_up(failure);
+            true
+        })
     }
 
     /// A way out of a full disk: once no message in the draft is live, a checkpoint says all that the
     /// draft does, in less room, and lets go of the segments that were drained meanwhile.
     pub(super) fn skip_spent_draft(&mut self) {
         let (segment, written): (FileId, u64) = (self.active.seal.file, self.active.written);
-        if matches!(self.trouble, Some(Trouble::Stalled(_)))
-            && self.space.free_bytes > self.state.checkpoint_bytes()
-            && (self.state.index.extents()).all(|(_, at)| at.segment != segment || at.last_offset < written)
+        if !matches!(self.trouble, Some(Trouble::Stalled(_)))
+            || self.state.index.extents().any(|(_, at)| at.segment == segment && at.last_offset >= written)
         {
-            self.abandon_compaction();
-            let outcome: Result<bool, Failure> = self.roll(true).map(|()| true);
-            if self.settle(outcome) {
-                self.trouble = None;
+            return;
+        }
+        self.abandon_compaction();
+        self.space.release(&self.folder, 0);
+        if self.space.free_bytes > self.state.checkpoint_bytes() {
+            match self.roll(true) {
+                Ok(()) => self.trouble = None,
+                Err(failure) => self.give_up(failure),
             }
         }
     }
 
-    fn settle(&mut self, outcome: Result<bool, Failure>) -> bool {
-        match outcome {
-            Ok(more) => return more,
-            Err(Failure::Full(error)) => {
-                tracing::debug!("housekeeping waits for room: {error}");
-                self.space.release(&self.folder);
-                self.tidy_blocked = true;
+    /// Clears away a piece of housekeeping that failed.
+    fn give_up(&mut self, failure: Failure) {
+        match failure {
+            Failure::Full(error) => {
+                tracing::debug!("housekeeping needs room: {error}");
+                self.tidy_blocked = !self.space.release(&self.folder, 0);
                 self.compaction = None;
                 if let Err(error) = self.manifest.sweep(&self.folder) {
                     self.stop(error);
                 }
             }
-            Err(Failure::Fatal(error)) => self.stop(error),
+            Failure::Fatal(error) => self.stop(error),
         }
-        false
     }
 
     fn tidy_once(&mut self, eager: bool) -> Result<bool, Failure> {

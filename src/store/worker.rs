@@ -192,6 +192,9 @@ impl Worker {
         if due(&mut self.rest_at) {
             log.rest();
         }
+        if !log.vouched && log.trouble.is_none() {
+            self.rest_at.get_or_insert(now + QUIET);
+        }
         if log.draft_bytes() == 0 {
             self.shared.backlog_bytes.fetch_sub(std::mem::take(&mut self.drafted_bytes), Relaxed);
             self.flush_at = None;

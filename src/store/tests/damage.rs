@@ -87,7 +87,7 @@ fn a_changed_byte_anywhere_in_a_closed_store_is_refused_by_name() {
     for (name, bytes) in &files {
         // Losing the closing frame only makes the stop an unclean one.
         let end = if name == active { bytes.len() - 4096 } else { bytes.len() };
-        for offset in (0..end).filter(|offset| offset % 4096 < 130 || offset % 97 == 0) {
+        for offset in (0..end).filter(|offset| offset % 4096 < 400 && offset % 5 == 0 || offset % 509 == 0) {
             let disk = copy_of(&files);
             spoil(&disk, name, offset);
             assert!(refusal(&disk).to_string().contains(name), "{name} at {offset}");
@@ -111,6 +111,16 @@ fn a_file_that_is_missing_or_cut_short_is_damage() {
         assert!(refusal(&copy_of(&changed)).to_string().contains(&format!("{name} is missing")));
         assert!(!salvaged(&copy_of(&changed)).unwrap().0.is_sound());
     }
+}
+
+#[test]
+fn salvage_reads_around_a_sector_that_the_device_refuses() {
+    let (disk, mut log) = fresh_log();
+    three_messages(&mut log);
+    log.close().unwrap();
+    disk.make_unreadable(FIRST_SEGMENT, 2 * 4096);
+    assert_eq!(refusal(&disk).kind(), ErrorKind::Io);
+    assert_eq!(salvaged(&disk).unwrap().1.seqs(1), [1, 3]);
 }
 
 #[test]

@@ -85,12 +85,13 @@ fn draining_frees_a_disk_that_stays_full() {
     churn(&mut log, [create(1)]);
     (1..50).for_each(|seq| churn(&mut log, [enqueue(1, seq, vec![0; 30_000])]));
     disk.leave_free(Some(0));
-    assert!(!write(&mut log, [enqueue(1, 50, vec![0; 200_000])]));
+    assert!((50..99).any(|seq| !write(&mut log, [enqueue(1, seq, "uses up the reserve")])));
+    assert!(!write(&mut log, [enqueue(1, 99, vec![0; 200_000])]));
 
-    write(&mut log, [remove(1, 1, 50)]);
+    write(&mut log, [remove(1, 1, 99)]);
     log.poll();
     assert_eq!(log.health(), Health::Good);
-    assert!(write(&mut log, [enqueue(1, 51, vec![0; 200_000])]));
+    assert!(write(&mut log, [enqueue(1, 100, vec![0; 200_000])]));
 }
 
 #[test]

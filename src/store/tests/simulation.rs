@@ -47,6 +47,9 @@ impl World {
         for _ in 0..STOPS_PER_SEED {
             let most = [8, 30, 150, 400][self.random.usize(..4)];
             self.disk.go_down_after(self.random.u64(..most));
+            if self.random.u8(..3) == 0 {
+                self.disk.go_down_after_rename(self.random.u64(..2));
+            }
             self.live()?;
             if self.random.u8(..3) == 0 {
                 self.disk.restart();
