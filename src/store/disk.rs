@@ -45,6 +45,8 @@ pub trait DiskFile: Send {
     fn truncate(&self, bytes: u64) -> io::Result<()>;
     /// Makes an empty file take up `bytes` of the volume.
     fn allocate(&self, bytes: u64) -> io::Result<()>;
+    /// Asks the system to forget the pages from `offset` on that it takes to be written already.
+    fn evict(&self, offset: u64);
     /// Makes its contents and length durable.
     #[track_caller]
     fn sync(&self) -> io::Result<()>;
@@ -177,6 +179,14 @@ impl DiskFile for File {
             other => Ok(other?),
         }
     }
+
+    #[cfg(target_os = "linux")]
+    fn evict(&self, offset: u64) {
+        let _ = rustix::fs::fadvise(self, offset, None, rustix::fs::Advice::DontNeed);
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn evict(&self, _offset: u64) {}
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()

@@ -281,6 +281,15 @@ fn overwrite(file: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
     file.extend_from_slice(beyond);
 }
 
+impl Change {
+    fn apply(&self, file: &mut Vec<u8>) {
+        match self {
+            Change::Write(offset, bytes) => overwrite(file, *offset, bytes),
+            Change::Truncate(bytes) => file.resize(*bytes, 0),
+        }
+    }
+}
+
 impl NameChange {
     fn apply(&self, names: &mut BTreeMap<String, u64>) {
         if let Some(name) = &self.0 {
@@ -421,17 +430,20 @@ impl DiskFile for FakeFile {
         Ok(())
     }
 
+    fn evict(&self, _offset: u64) {
+        if let Ok(file) = self.disk.device().inode(self.inode) {
+            file.bytes.clone_from(&file.synced);
+            file.unsynced.iter().for_each(|change| change.apply(&mut file.bytes));
+        }
+    }
+
     fn sync(&self) -> io::Result<()> {
         self.disk.sync_at(Location::caller(), |device| {
             let failure: Option<io::ErrorKind> = device.failing_sync.take();
             let file: &mut Inode = device.inode(self.inode)?;
             for change in std::mem::take(&mut file.unsynced) {
-                match change {
-                    Change::Truncate(bytes) => file.synced.resize(bytes, 0),
-                    Change::Write(offset, bytes) if failure.is_none() => {
-                        overwrite(&mut file.synced, offset, &bytes)
-                    }
-                    Change::Write(..) => {}
+                if failure.is_none() || matches!(change, Change::Truncate(_)) {
+                    change.apply(&mut file.synced);
                 }
             }
             failure.map_or(Ok(()), |kind| Err(kind.into()))

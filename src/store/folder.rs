@@ -145,6 +145,10 @@ impl NamedFile {
         self.file.allocate(bytes).map_err(|cause| self.failure("allocate", &cause))
     }
 
+    pub(super) fn evict(&self, offset: u64) {
+        self.file.evict(offset);
+    }
+
     #[track_caller]
     pub(super) fn sync(&self) -> Result<(), Failure> {
         self.file.sync().map_err(|cause| self.failure("sync", &cause))

@@ -62,8 +62,10 @@ impl Log {
         let found: Option<Manifest> = Manifest::find(&folder)?;
         let new: bool = found.is_none();
         let manifest: Manifest = found.map_or_else(|| Manifest::create(&folder), Ok)?;
-        let Loaded { state, active_bytes, closed, torn, .. } = load(&folder, &manifest, OnDamage::Fail)?;
         let file: NamedFile = folder.open(&manifest.active.id.name(FileKind::Segment), true)?;
+        // If the last user died just after a failed sync, the cache holds a frame that the disk does not.
+        file.evict(manifest.active.bytes);
+        let Loaded { state, active_bytes, closed, torn, .. } = load(&folder, &manifest, OnDamage::Fail)?;
         if let Some(gap) = torn {
             let (path, bytes): (std::path::Display<'_>, u64) = (file.path.display(), gap.end - gap.start);
             tracing::warn!("dropping an unsynced tail of {bytes} bytes at offset {} of {path}", gap.start);

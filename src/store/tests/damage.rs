@@ -68,7 +68,22 @@ fn a_hole_in_the_last_frame_is_a_torn_tail() {
 }
 
 #[test]
-fn the_same_hole_is_damage_once_the_store_has_idled() {
+fn a_frame_that_only_the_cache_holds_is_not_built_upon() {
+    let (disk, mut log) = fresh_log();
+    three_messages(&mut log);
+    disk.fail_next_sync(std::io::ErrorKind::InvalidData);
+    disk.go_down_after(2);
+    assert!(!write(&mut log, [enqueue(1, 4, "its sync fails, and the process dies")]));
+    drop(log);
+    disk.restart();
+
+    assert!(write(&mut open_log(&disk).unwrap().0, [enqueue(1, 5, "confirmed")]));
+    disk.cut_power();
+    assert_eq!(contents_of(&disk).seqs(1), [1, 2, 3, 5]);
+}
+
+#[test]
+fn a_hole_in_the_last_frame_is_damage_once_the_store_has_idled() {
     let (disk, mut log) = fresh_log();
     three_messages(&mut log);
     log.rest();
