@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, ThreadId};
 
@@ -38,7 +38,7 @@ impl Store {
         let (log, opened): (Log, Opened) = Log::open(Arc::clone(&disk), sizes)?;
         let shared: Arc<Shared> = Arc::new(Shared::new(log));
         let worker: Worker = Worker::new(Arc::clone(&shared), options.on_health);
-        let (inbox, requests) = mpsc::channel();
+        let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
         let thread: JoinHandle<()> = (options.spawn)("leveret-store", Box::new(move || worker.run(requests)))
             .map_err(|cause| Error::io("cannot start the store's thread", &cause))?;
         let thread_id: ThreadId = thread.thread().id();

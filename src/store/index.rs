@@ -4,7 +4,8 @@
 //! live. It knows where its first and last entries lie; the entries between are chained on disk.
 //! So memory grows by the extent, and is the same whatever the order of removal.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, RangeMut};
+use std::ops::RangeInclusive;
 
 use super::manifest::FileId;
 
@@ -95,7 +96,8 @@ impl Index {
         let bytes: u32 = place.bytes.max(1);
         let mut back: u64 = 0;
         let mut joined: bool = false;
-        let mut lane = self.extents.range_mut((scope, seq & !IN_LANE)..=(scope, seq | IN_LANE));
+        let mut lane: RangeMut<'_, Key, Extent> =
+            self.extents.range_mut((scope, seq & !IN_LANE)..=(scope, seq | IN_LANE));
         if let Some((&(_, start), extent)) = lane.next_back() {
             if seq <= start + u64::from(extent.last) {
                 return None;
@@ -128,7 +130,7 @@ impl Index {
             return false;
         }
         let mut any: bool = false;
-        let range = (scope, first.saturating_sub(EXTENT_SEQS - 1))..=(scope, last);
+        let range: RangeInclusive<Key> = (scope, first.saturating_sub(EXTENT_SEQS - 1))..=(scope, last);
         let emptied = self.extents.extract_if(range, |&(_, start), extent| {
             let going: Bits = extent.live_within(start, first, last);
             if going == Bits::default() {

@@ -14,7 +14,7 @@ use super::disk::Disk;
 use super::fetch::Fetcher;
 use super::folder::{Failure, Folder, NamedFile};
 use super::frame::{Appender, SECTOR_BYTES};
-use super::index::{IN_LANE, Place};
+use super::index::{Bits, IN_LANE, Place};
 use super::interface::{Batch, Health, Op, Opened, Page, Visitor};
 use super::load::{Loaded, OnDamage, load};
 use super::manifest::{FileKind, Manifest, RESERVE};
@@ -247,7 +247,7 @@ impl Log {
                 page.next = Some(seq);
                 break;
             }
-            let wanted = extent.live_within(start, seq, last);
+            let wanted: Bits = extent.live_within(start, seq, last);
             self.fetcher.fetch(
                 (&self.folder, &self.active),
                 ((scope, start), &extent),
