@@ -189,6 +189,11 @@ impl<'a> Transfer<'a> {
             self.acknowledge(source, u64::MAX);
         }
         let left: Result<u64, Error> = outcome.and_then(|()| {
+            if self.has_gap {
+                // The acks went one by one after all, and nothing in the protocol says when they apply.
+                source.count_ready(CHANNEL, &self.options.queue)?;
+                std::thread::sleep(TICK);
+            }
             // Closing the channel has the broker act on the acks, and requeue the rest, before it counts.
             let reply_code: u16 = 200;
             source.call(
@@ -237,8 +242,9 @@ impl<'a> Transfer<'a> {
             }
             match self.consumer {
                 Consumer::Running => self.acknowledge(source, self.wanted.saturating_sub(self.window)),
-                Consumer::Cancelling => {}
-                Consumer::Gone => self.acknowledge(source, u64::MAX),
+                // One ack for all the rest: RabbitMQ may drop a burst of them when the channel closes.
+                Consumer::Gone if self.confirms.undecided() == 0 => self.acknowledge(source, u64::MAX),
+                Consumer::Cancelling | Consumer::Gone => {}
             }
             if self.consumer == Consumer::Gone && self.tags.is_empty() && !self.is_counting {
                 return Ok(());

@@ -143,7 +143,7 @@ macro_rules! methods {
                 $(if const { is_frequent($class, $id) == FREQUENT }
                     && let Method::$variant $({ $($field),* })? = *self
                 {
-                    return put_method(out, channel, ($class, $id), |_to| {
+                    return put_method(out, channel, ($class, $id), #[inline(always)] |_to| {
                         $($($(_to.$before(Default::default());)? _to.$kind($field);)*)?
                         $(_to.$after(Default::default());)*
                     });

@@ -52,7 +52,8 @@ impl From<FrameError> for Violation {
 
 impl Assembler {
     /// Takes frames off the front of `input` until they make an event, or there is no whole one left.
-    #[inline]
+    // Returned through memory, an event costs more than parsing it.
+    #[inline(always)]
     pub(super) fn next<'a, 'i: 'a>(
         &'a mut self,
         input: &mut &'i [u8],
@@ -120,7 +121,7 @@ impl Assembler {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn take_frame<'i>(input: &mut &'i [u8]) -> Result<Option<Frame<'i>>, FrameError> {
     let Some((frame, used)) = Frame::parse(input, MAX_PAYLOAD_BYTES)? else { return Ok(None) };
     *input = &input[used..];
@@ -128,7 +129,7 @@ fn take_frame<'i>(input: &mut &'i [u8]) -> Result<Option<Frame<'i>>, FrameError>
 }
 
 /// The usual case, which needs no copy: a header and one frame with all of the body come next.
-#[inline]
+#[inline(always)]
 fn take_content<'i>(input: &mut &'i [u8], channel: u16) -> Option<Content<'i>> {
     let mut rest: &[u8] = input;
     let (first, second): (Frame<'i>, Frame<'i>) =

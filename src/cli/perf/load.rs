@@ -154,6 +154,11 @@ impl Load {
 
     /// Closes the connections, so that the broker requeues whatever it holds to be unacked.
     pub(super) fn close(&mut self) -> Result<(), Error> {
+        // A quorum queue on RabbitMQ holds acks back under load. A cancel applies them, and a close does not.
+        let cancel: Method<'_> = Method::BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false };
+        for consumers in &mut self.connections[1..] {
+            consumers.call_each((1..=self.shape.channels).map(|channel| (channel, cancel)))?;
+        }
         self.connections.iter_mut().try_for_each(Connection::close)
     }
 
