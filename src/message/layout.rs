@@ -203,6 +203,12 @@ impl Message {
         }
     }
 
+    /// Whether the body is still its publisher's own buffer, so that dropping it may run their code.
+    #[inline]
+    pub(crate) fn has_foreign_body(&self) -> bool {
+        matches!(self.0, Layout::Split { .. })
+    }
+
     /// The same for clones of one message while any of them lives, and for no other. `None` for a
     /// message too small to share.
     pub(crate) fn identity(&self) -> Option<(usize, u8)> {

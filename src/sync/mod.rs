@@ -4,11 +4,29 @@
 
 #![allow(unsafe_code)]
 
+mod bell;
+mod cells;
 mod concat;
+mod credit;
+mod meter;
+mod park;
 mod primitives;
+mod ready;
 mod receipt;
+mod ring;
 mod stack;
+mod turn;
+mod window;
 
+pub use bell::{Bell, Published};
+pub use cells::{Counter, Latch, Snapshot};
 pub(crate) use concat::concat;
+pub use credit::{Credit, Returned, Then, Want};
+pub use meter::{Gauge, Meter};
+pub use park::{block_on, park_until};
+pub use ready::ReadyList;
 pub use receipt::{Receipt, Share, Verdict};
-pub use stack::Stack;
+pub use ring::{MAX_RING_SLOTS, Reader, Writer, ring};
+pub use stack::{Chain, Stack};
+pub use turn::{Held, Spares, Turn};
+pub use window::Window;

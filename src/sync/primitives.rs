@@ -8,7 +8,10 @@ mod imp {
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
     pub(crate) use std::thread;
 
+    pub(crate) use arc_swap::ArcSwap;
     pub(crate) use atomic_waker::AtomicWaker;
+
+    pub type Loaded<T> = arc_swap::Guard<std::sync::Arc<T>>;
 
     /// `std`'s cell behind the closures through which loom checks every access.
     pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
@@ -20,6 +23,11 @@ mod imp {
         }
 
         #[inline(always)]
+        pub(crate) fn with<R>(&self, access: impl FnOnce(*const T) -> R) -> R {
+            access(self.0.get())
+        }
+
+        #[inline(always)]
         pub(crate) fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
             access(self.0.get())
         }
@@ -28,6 +36,7 @@ mod imp {
 
 #[cfg(leveret_loom)]
 mod imp {
+    use std::sync::Arc;
     use std::task::Waker;
 
     pub(crate) use loom::cell::UnsafeCell;
@@ -48,6 +57,28 @@ mod imp {
 
         pub(crate) fn wake(&self) {
             self.0.wake();
+        }
+
+        pub(crate) fn take(&self) -> Option<Waker> {
+            self.0.take_waker()
+        }
+    }
+
+    pub type Loaded<T> = Arc<T>;
+
+    pub(crate) struct ArcSwap<T>(loom::sync::Mutex<Arc<T>>);
+
+    impl<T> ArcSwap<T> {
+        pub(crate) fn new(value: Arc<T>) -> ArcSwap<T> {
+            ArcSwap(loom::sync::Mutex::new(value))
+        }
+
+        pub(crate) fn load(&self) -> Arc<T> {
+            Arc::clone(&self.0.lock().unwrap())
+        }
+
+        pub(crate) fn store(&self, value: Arc<T>) {
+            *self.0.lock().unwrap() = value;
         }
     }
 }

@@ -5,12 +5,14 @@
 //!
 //! Model: `a_stack_hands_over_every_value_once_in_each_pushers_order`.
 
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::primitives::{AtomicPtr, UnsafeCell};
 
-/// A value on its way between threads. Aligned so that a pointer to it has a spare bit.
+/// A value on its way between threads. Aligned so that a pointer to it has two spare bits.
+#[repr(align(4))]
 pub(super) struct Node<T> {
     pub(super) next: UnsafeCell<*mut Node<T>>,
     pub(super) value: UnsafeCell<Option<T>>,
@@ -73,9 +75,46 @@ impl<T> Chain<T> {
         Chain(first)
     }
 
+    /// Takes over a list as it lies.
+    ///
+    /// # Safety
+    ///
+    /// As for [`reversed`](Chain::reversed).
+    pub(super) unsafe fn from_raw(first: *mut Node<T>) -> Chain<T> {
+        Chain(first)
+    }
+
+    pub(super) fn into_raw(self) -> *mut Node<T> {
+        ManuallyDrop::new(self).0
+    }
+
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_null()
+    }
+
+    /// Unlinks the first node, which the caller then owns.
+    #[inline]
+    pub(super) fn pop_node(&mut self) -> Option<*mut Node<T>> {
+        let node: *mut Node<T> = self.0;
+        if node.is_null() {
+            return None;
+        }
+        // SAFETY: the chain owns its nodes.
+        self.0 = unsafe { Node::link(node, ptr::null_mut()) };
+        Some(node)
+    }
+
+    /// Puts a node in front.
+    ///
+    /// # Safety
+    ///
+    /// `node` came from a `Box`, and the caller gives it up.
+    #[inline]
+    pub(super) unsafe fn push_node(&mut self, node: *mut Node<T>) {
+        // SAFETY: the caller's promise.
+        unsafe { Node::link(node, self.0) };
+        self.0 = node;
     }
 }
 
@@ -84,13 +123,9 @@ impl<T> Iterator for Chain<T> {
 
     #[inline]
     fn next(&mut self) -> Option<T> {
-        if self.0.is_null() {
-            return None;
-        }
-        // SAFETY: the chain owns its nodes, each came from a `Box`, and this one is unlinked here.
+        let node: *mut Node<T> = self.pop_node()?;
+        // SAFETY: the node has left the chain, and came from a `Box`.
         unsafe {
-            let node: *mut Node<T> = self.0;
-            self.0 = Node::link(node, ptr::null_mut());
             let value: Option<T> = Node::fill(node, None);
             drop(Box::from_raw(node));
             value
@@ -100,7 +135,9 @@ impl<T> Iterator for Chain<T> {
 
 impl<T> Drop for Chain<T> {
     fn drop(&mut self) {
-        self.for_each(drop);
+        while !self.is_empty() {
+            self.next();
+        }
     }
 }
 

@@ -1,0 +1,182 @@
+//! The way in: deduplication, the length limit, a delay, a place in the order, and a record.
+
+use super::delays::WAITING_LANE;
+use super::entry::{Entry, LANE_SHIFT, Tally, WAITING, time_state};
+use super::paging::Storage;
+use super::rules::Overflow;
+use super::step::{Letter, Reason, Step};
+use super::Backlog;
+use crate::message::{DELAY_HEADER, Message, Table, Value};
+use crate::store::Op;
+
+/// How a message comes to a queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Arrival {
+    /// Whether its `x-delay` header counts.
+    pub may_wait: bool,
+    /// Whether it may not be refused, as its sender has let go of it. On a full queue it waits for room.
+    pub is_letter: bool,
+    /// Whether [`Backlog::reserve`] has promised it room.
+    pub is_reserved: bool,
+}
+
+/// What became of a message.
+#[derive(Debug)]
+#[must_use = "an admitted entry must be handed out or enqueued"]
+pub enum Admission {
+    /// It is ready. The caller may [`offer`](Backlog::offer) it, and otherwise must
+    /// [`enqueue`](Backlog::enqueue) it.
+    Ready(Entry),
+    /// The backlog has it.
+    Held,
+    /// Its twin stands for it.
+    Duplicate,
+    /// The queue is full.
+    Refused,
+}
+
+/// The delay that a message asks for, if it is positive.
+pub fn delay_ms(message: &Message) -> Option<u64> {
+    let value: Value = message.header(DELAY_HEADER)?;
+    let delay_ms: f64 = match value.as_str() {
+        Some(text) => text.trim().parse().ok()?,
+        None => value.as_f64()?,
+    };
+    (delay_ms > 0.0 && delay_ms.is_finite()).then_some(delay_ms.ceil() as u64)
+}
+
+impl Backlog {
+    /// Takes in a message.
+    #[inline(always)]
+    pub fn admit(&mut self, message: Message, arrival: Arrival, step: &mut Step) -> Admission {
+        if self.is_plain && message.is_bare() {
+            let mut entry: Entry = Entry { seq: self.next_seq(0), state: 0, message };
+            self.record_if_durable(&mut entry, 0, step);
+            return Admission::Ready(entry);
+        }
+        self.admit_by_rules(message, arrival, step)
+    }
+
+    fn admit_by_rules(&mut self, message: Message, arrival: Arrival, step: &mut Step) -> Admission {
+        if self.twins.as_mut().is_some_and(|twins| twins.is_duplicate(&message, step)) {
+            if self.storage == Storage::Durable && !step.needs_sync {
+                // The twin may not be on disk yet.
+                step.ops.push(Op::Barrier);
+                step.needs_sync = true;
+            }
+            step.drop_later(message);
+            return Admission::Duplicate;
+        }
+        if let Some(delay_ms) = arrival.may_wait.then(|| delay_ms(&message)).flatten() {
+            let due_us: u64 = step.after_ms(delay_ms);
+            // Consumers see the delay negated, so that sending the message on does not delay it again.
+            let served: Table = Table::new().with(DELAY_HEADER, -i64::try_from(delay_ms).unwrap_or(i64::MAX));
+            self.hold(message.with_headers(&[], &served), due_us, step);
+            step.drop_later(message);
+            return Admission::Held;
+        }
+        let is_full: bool = !arrival.is_reserved && !self.has_room(1, message.body().len() as u64);
+        if self.rules.forwards || (arrival.is_letter && (is_full || self.has_overdue(step))) {
+            let now_us: u64 = step.now_us();
+            self.hold(message, now_us, step);
+            return Admission::Held;
+        }
+        if !is_full {
+            return Admission::Ready(self.place(message, step));
+        }
+        if self.rules.overflow == Overflow::RejectPublishDeadLetter && self.rules.dead_letter_exchange.is_some() {
+            step.letters.push(Letter { entry: Entry { seq: 0, state: 0, message }, reason: Reason::MaxLength });
+        } else {
+            step.drop_later(message);
+        }
+        Admission::Refused
+    }
+
+    /// Whether an earlier message waits for room, which a later letter must not overtake.
+    fn has_overdue(&mut self, step: &mut Step) -> bool {
+        self.rules.can_refuse() && self.delays.has_due(step)
+    }
+
+    /// Gives a message its number, its expiry and its record.
+    pub(super) fn place(&mut self, message: Message, step: &mut Step) -> Entry {
+        let own_lane: u8 = self.rules.priorities.lane_of(|| message.priority().unwrap_or(0));
+        let seq: u64 = self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
+        let own_ttl_ms: Option<u64> = message.expiration().map(|ttl| ttl.as_millis() as u64);
+        let ttl_ms: Option<u64> = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
+        let state: u64 = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
+        self.index(seq, &message);
+        let mut entry: Entry = Entry { seq, state, message };
+        self.record_if_durable(&mut entry, state, step);
+        entry
+    }
+
+    pub(super) fn index(&mut self, seq: u64, message: &Message) {
+        if let Some(keys) = &mut self.keys {
+            keys.joined(seq, message);
+        }
+        if let Some(twins) = &mut self.twins {
+            twins.joined(seq, message);
+        }
+    }
+
+    fn hold(&mut self, message: Message, due_us: u64, step: &mut Step) {
+        let mut entry: Entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
+        if let Some(twins) = &mut self.twins {
+            twins.joined(entry.seq, &entry.message);
+        }
+        let meta: u64 = WAITING | time_state(due_us);
+        self.record_if_durable(&mut entry, meta, step);
+        let evict: bool = self.is_too_heavy(self.delays.tally, step);
+        if evict {
+            self.record_for_paging(&mut entry, meta, step);
+        }
+        self.delays.push(entry, due_us, evict, step);
+    }
+
+    #[inline]
+    fn next_seq(&mut self, lane: u8) -> u64 {
+        // With 256 priorities, the last lane's numbers serve waiting messages too.
+        let next: &mut u64 = self.next_seqs.get_mut(usize::from(lane)).unwrap_or(&mut self.next_waiting_seq);
+        *next += 1;
+        (u64::from(lane) << LANE_SHIFT) | (*next - 1)
+    }
+
+    /// Whether an entry just admitted may pass by the line. If so it counts as the holder of its key.
+    #[inline]
+    pub fn offer(&mut self, entry: &Entry) -> bool {
+        self.line.is_empty() && self.keys.as_mut().is_none_or(|keys| keys.try_hold(entry))
+    }
+
+    /// Puts an entry just admitted at the end of the line.
+    #[inline]
+    pub fn enqueue(&mut self, mut entry: Entry, step: &mut Step) {
+        let is_heavy: bool = self.is_too_heavy(self.ready(), step);
+        if is_heavy {
+            let meta: u64 = entry.expires_us().unwrap_or(0);
+            self.record_for_paging(&mut entry, meta, step);
+        }
+        // The front of the line stays at hand, or it would be read back at once.
+        self.line.push(entry, is_heavy && !self.line.is_empty(), step);
+    }
+
+    /// Whether that much more would be taken without a refusal.
+    pub(super) fn has_room(&self, count: u64, body_bytes: u64) -> bool {
+        let mut total: Tally = self.ready();
+        total += self.reserved;
+        !(self.rules.can_refuse() && self.rules.is_exceeded_by(total.count + count, total.body_bytes + body_bytes))
+    }
+
+    /// Promises room to a transaction, if there is any.
+    pub fn reserve(&mut self, room: Tally) -> bool {
+        let fits: bool = self.has_room(room.count, room.body_bytes);
+        if fits {
+            self.reserved += room;
+        }
+        fits
+    }
+
+    /// Ends a promise of [`reserve`](Backlog::reserve).
+    pub fn unreserve(&mut self, room: Tally) {
+        self.reserved -= room;
+    }
+}

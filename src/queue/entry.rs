@@ -1,0 +1,173 @@
+//! A message in a queue, with or without its body at hand.
+
+use crate::message::Message;
+
+/// The low bits of a sequence number count; the top eight name a lane.
+pub(super) const LANE_SHIFT: u32 = 56;
+/// The low bits of an entry's state are a time; the top eight are flags.
+const TIME_MASK: u64 = (1 << 56) - 1;
+
+/// A message with its place and standing in one queue. With a ring's stamp it fills a cache line.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// Orders the queue: lower goes first. Never used twice.
+    pub seq: u64,
+    pub(super) state: u64,
+    /// What was published.
+    pub message: Message,
+}
+
+/// One fact about an [`Entry`].
+#[derive(Clone, Copy, Debug)]
+#[repr(u64)]
+pub enum Flag {
+    /// Somebody may have seen it before.
+    Redelivered = 1 << 56,
+    /// The store has a record of it.
+    Stored = 1 << 57,
+    /// Its queue must hear how it is settled. Other entries are acked without the turn.
+    Tracked = 1 << 58,
+    /// Its delivery spent shared prefetch.
+    Windowed = 1 << 59,
+    /// Its delivery has a consumer timeout running.
+    Timed = 1 << 60,
+}
+
+/// In the store's word for a message: it waits out a delay, and the time is when that ends.
+pub(super) const WAITING: u64 = 1 << 63;
+
+impl Entry {
+    /// Whether `flag` holds.
+    #[inline]
+    pub fn is(&self, flag: Flag) -> bool {
+        self.state & flag as u64 != 0
+    }
+
+    /// Sets or clears `flag`.
+    #[inline]
+    pub fn mark(&mut self, flag: Flag, holds: bool) {
+        self.state = if holds { self.state | flag as u64 } else { self.state & !(flag as u64) };
+    }
+
+    /// The size that limits and prefetch count.
+    #[inline]
+    pub fn body_bytes(&self) -> u64 {
+        self.message.body().len() as u64
+    }
+
+    /// When it expires, in microseconds since 1970.
+    #[inline]
+    pub(super) fn expires_us(&self) -> Option<u64> {
+        expires_us(self.state)
+    }
+}
+
+/// A time as an entry's state holds it.
+#[inline]
+pub(super) fn time_state(time_us: u64) -> u64 {
+    time_us.min(TIME_MASK)
+}
+
+#[inline]
+fn expires_us(state: u64) -> Option<u64> {
+    Some(state & TIME_MASK).filter(|time| *time != 0)
+}
+
+/// An entry that is held singly, and whose message may have been left to the store.
+#[derive(Debug)]
+pub(super) enum Item {
+    Warm(Entry),
+    Cold { seq: u64, state: u64, body_bytes: u32, asked: bool },
+}
+
+impl Item {
+    /// Lets go of the message if `evict` and the store has it.
+    pub(super) fn new(entry: Entry, evict: bool) -> Item {
+        if evict && entry.is(Flag::Stored) {
+            Item::Cold { seq: entry.seq, state: entry.state, body_bytes: entry.body_bytes() as u32, asked: false }
+        } else {
+            Item::Warm(entry)
+        }
+    }
+
+    #[inline]
+    pub(super) fn seq(&self) -> u64 {
+        let (Item::Warm(Entry { seq, .. }) | Item::Cold { seq, .. }) = self;
+        *seq
+    }
+
+    fn state(&self) -> u64 {
+        let (Item::Warm(Entry { state, .. }) | Item::Cold { state, .. }) = self;
+        *state
+    }
+
+    pub(super) fn is_stored(&self) -> bool {
+        self.state() & Flag::Stored as u64 != 0
+    }
+
+    pub(super) fn expires_us(&self) -> Option<u64> {
+        expires_us(self.state())
+    }
+
+    pub(super) fn tally(&self) -> Tally {
+        match self {
+            Item::Warm(entry) => Tally::of(entry),
+            Item::Cold { body_bytes, .. } => Tally { count: 1, body_bytes: (*body_bytes).into(), resident: 64 },
+        }
+    }
+
+    /// Whether the message is wanted from the store and has not been asked for yet. Says so once.
+    pub(super) fn ask(&mut self) -> bool {
+        match self {
+            Item::Cold { asked, .. } => !std::mem::replace(asked, true),
+            Item::Warm(_) => false,
+        }
+    }
+
+    pub(super) fn is_unasked(&self) -> bool {
+        matches!(self, Item::Cold { asked: false, .. })
+    }
+
+    /// Takes the message back, and corrects the tally that counts this item.
+    pub(super) fn fill(&mut self, message: Message, tally: &mut Tally) {
+        *tally -= self.tally();
+        *self = Item::Warm(Entry { seq: self.seq(), state: self.state(), message });
+        *tally += self.tally();
+    }
+}
+
+/// How much a part of a queue holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Messages.
+    pub count: u64,
+    /// The sum of their bodies.
+    pub body_bytes: u64,
+    /// The memory that they take.
+    pub resident: u64,
+}
+
+impl Tally {
+    #[inline]
+    pub(super) fn of(entry: &Entry) -> Tally {
+        Tally { count: 1, body_bytes: entry.body_bytes(), resident: entry.message.weight() as u64 }
+    }
+}
+
+impl std::ops::AddAssign for Tally {
+    #[inline]
+    fn add_assign(&mut self, other: Tally) {
+        self.count += other.count;
+        self.body_bytes += other.body_bytes;
+        self.resident += other.resident;
+    }
+}
+
+impl std::ops::SubAssign for Tally {
+    #[inline]
+    fn sub_assign(&mut self, other: Tally) {
+        self.count -= other.count;
+        self.body_bytes -= other.body_bytes;
+        self.resident -= other.resident;
+    }
+}

@@ -1,0 +1,156 @@
+//! The way out: what has fallen due joins the line, what may not stay leaves it, and the rest goes
+//! to consumers.
+
+use super::entry::{Entry, Flag, Item, Tally};
+use super::rules::Overflow;
+use super::step::{Letter, Reason, Step};
+use super::Backlog;
+use crate::message::Table;
+
+const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
+
+impl Backlog {
+    /// Does what time and the length limit call for, and returns the body size of the message that
+    /// is next to go out. `None` if there is none, it is on its way from the store, or the step's
+    /// fuel has run out.
+    #[inline]
+    pub fn front(&mut self, step: &mut Step) -> Option<u64> {
+        if self.is_plain && self.returns.is_empty() {
+            let first: &Entry = self.line.front(step)?;
+            if first.expires_us().is_none() {
+                return Some(first.body_bytes());
+            }
+        }
+        self.front_by_rules(step)
+    }
+
+    fn front_by_rules(&mut self, step: &mut Step) -> Option<u64> {
+        loop {
+            self.expire_parked(step);
+            let evict: bool = self.is_too_heavy(self.ready(), step);
+            let first: &Entry = self.line.front(step)?;
+            let is_expired: bool = first.expires_us().is_some_and(|expires_us| step.has_come(expires_us));
+            let is_free: bool = is_expired || self.keys.as_mut().is_none_or(|keys| keys.try_hold(first));
+            // A wait that began before a restart is found only here.
+            let resting_until: Option<u64> = self.returns.due_us(first.seq).filter(|due_us| !step.has_come(*due_us));
+            if !is_expired && is_free && resting_until.is_none() {
+                return Some(first.body_bytes());
+            }
+            if !step.burn() {
+                return None;
+            }
+            let entry: Entry = self.line.pop()?;
+            match (&mut self.keys, resting_until) {
+                _ if is_expired => self.bury(entry, Reason::Expired, step),
+                (Some(keys), _) if !is_free => keys.park(entry, evict),
+                (_, due_us) => self.returns.rest(due_us.unwrap_or(0), Item::new(entry, evict)),
+            }
+        }
+    }
+
+    fn expire_parked(&mut self, step: &mut Step) {
+        while let Some(keys) = &mut self.keys
+            && keys.oldest().and_then(Item::expires_us).is_some_and(|expires_us| step.has_come(expires_us))
+            && step.burn()
+            && let Some(entry) = keys.take_oldest(step)
+        {
+            self.bury(entry, Reason::Expired, step);
+        }
+    }
+
+    /// Takes the message that [`front`](Backlog::front) has just announced.
+    #[inline]
+    pub fn take(&mut self) -> Option<Entry> {
+        self.line.pop()
+    }
+
+    /// Prepares an entry to go to a consumer.
+    #[inline]
+    pub fn hand_out(&self, entry: &mut Entry) {
+        let is_known: bool = !self.returns.is_empty() && self.stamp_count(entry);
+        if is_known || entry.is(Flag::Stored) || self.keys.is_some() || self.twins.is_some() {
+            entry.mark(Flag::Tracked, true);
+        }
+    }
+
+    /// Tells the consumer how often the message came back. Returns whether it ever did.
+    fn stamp_count(&self, entry: &mut Entry) -> bool {
+        let count: u32 = self.returns.count_of(entry.seq);
+        if count > 0 {
+            let header: Table = Table::new().with(DELIVERY_COUNT_HEADER, i64::from(count));
+            entry.message = entry.message.with_headers(&[], &header);
+        }
+        count > 0
+    }
+
+    /// Ends the waits of retries that are over, and forgets old deduplication keys.
+    #[inline]
+    pub fn wake(&mut self, step: &mut Step) {
+        while self.returns.tally.count > 0
+            && step.fuel > 0
+            && let Some(item) = self.returns.take_due(step)
+        {
+            step.burn();
+            self.line.put_back(item);
+        }
+        if let Some(twins) = &mut self.twins {
+            twins.forget_old(step);
+        }
+    }
+
+    /// A message whose delay is over and that has room. The caller treats it as one just admitted.
+    #[inline]
+    pub fn next_due(&mut self, step: &mut Step) -> Option<Entry> {
+        if self.delays.tally.count == 0 { None } else { self.take_due(step) }
+    }
+
+    fn take_due(&mut self, step: &mut Step) -> Option<Entry> {
+        loop {
+            let body_bytes: u64 = self.delays.front(step)?.body_bytes();
+            // A message that could never fit is taken by an empty queue, or it would block the rest.
+            if !(self.has_room(1, body_bytes) || self.ready().count == 0) || !step.burn() {
+                return None;
+            }
+            let waited: Entry = self.delays.pop()?;
+            if self.rules.forwards {
+                step.letters.push(Letter { entry: waited, reason: Reason::Due });
+                continue;
+            }
+            // The two records reach the store in one batch, so there is always just one.
+            if waited.is(Flag::Stored) {
+                step.remove(waited.seq, waited.seq);
+            }
+            return Some(self.place(waited.message, step));
+        }
+    }
+
+    /// Drops the oldest messages while the queue is past a limit. Returns whether it dropped any.
+    #[inline]
+    pub fn trim(&mut self, step: &mut Step) -> bool {
+        !self.is_plain && self.rules.overflow == Overflow::DropHead && self.drop_head(step)
+    }
+
+    fn drop_head(&mut self, step: &mut Step) -> bool {
+        let mut dropped: bool = false;
+        while let Tally { count, body_bytes, .. } = self.ready()
+            && self.rules.is_exceeded_by(count, body_bytes)
+            && step.burn()
+            && let Some(entry) = self.take_oldest(step)
+        {
+            self.bury(entry, Reason::MaxLength, step);
+            dropped = true;
+        }
+        dropped
+    }
+
+    fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
+        let first_in_line: u64 = self.line.front_seq().unwrap_or(u64::MAX);
+        match &mut self.keys {
+            Some(keys) if keys.oldest().is_some_and(|parked| parked.seq() < first_in_line) => keys.take_oldest(step),
+            _ => {
+                self.line.front(step)?;
+                self.line.pop()
+            }
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Order by key: messages with the same key go out one at a time.
+//!
+//! Keys are looked at only when a message reaches the front of the line. If its key is held it is
+//! *parked* behind the holder, and the line moves on. When the holder is done, the first parked
+//! message becomes the holder and returns to the line at its original place.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use ahash::{AHashMap, AHashSet};
+
+use super::entry::{Entry, Item, Tally};
+use super::key::{Key, key_of};
+use super::line::{lane_of, load_items};
+use super::step::Step;
+use crate::message::Message;
+
+/// Roughly what a held key costs.
+const KEY_BYTES: u64 = 128;
+
+pub(super) struct Keys {
+    pub(super) header: String,
+    held: AHashMap<Key, Held>,
+    /// The keys that have something parked, by the first of it.
+    blocked: BTreeMap<u64, Key>,
+    /// On a queue with priorities, each key's newest message. A later one may not take a better lane.
+    newest: Option<AHashMap<Key, u64>>,
+    pub(super) tally: Tally,
+}
+
+struct Held {
+    /// The message that is out, or is next to go.
+    holder: u64,
+    parked: VecDeque<Item>,
+}
+
+impl Keys {
+    pub(super) fn new(header: String, has_priorities: bool) -> Keys {
+        Keys {
+            header,
+            held: AHashMap::new(),
+            blocked: BTreeMap::new(),
+            newest: has_priorities.then(AHashMap::new),
+            tally: Tally::default(),
+        }
+    }
+
+    pub(super) fn resident(&self) -> u64 {
+        let keys: usize = self.held.len() + self.newest.as_ref().map_or(0, |newest| newest.len());
+        self.tally.resident + keys as u64 * KEY_BYTES
+    }
+
+    /// The best lane that `message` may take without overtaking another of its key.
+    pub(super) fn best_lane(&self, message: &Message) -> u8 {
+        let newest = self.newest.as_ref().and_then(|newest| newest.get(&*key_of(message, &self.header)?));
+        newest.map_or(0, |seq| lane_of(*seq) as u8)
+    }
+
+    /// Notes a message that has joined the queue.
+    pub(super) fn joined(&mut self, seq: u64, message: &Message) {
+        if let Some(newest) = &mut self.newest
+            && let Some(key) = key_of(message, &self.header)
+        {
+            let known: &mut u64 = newest.entry(Key::from_slice(&key)).or_default();
+            *known = seq.max(*known);
+        }
+    }
+
+    /// Makes `entry` the holder of its key, unless another message is. Returns whether it may go out.
+    #[inline]
+    pub(super) fn try_hold(&mut self, entry: &Entry) -> bool {
+        let Some(key) = key_of(&entry.message, &self.header) else { return true };
+        let new = || Held { holder: entry.seq, parked: VecDeque::new() };
+        self.held.entry(Key::from_slice(&key)).or_insert_with(new).holder == entry.seq
+    }
+
+    /// Parks a message that [`try_hold`](Keys::try_hold) has just turned away.
+    pub(super) fn park(&mut self, entry: Entry, evict: bool) {
+        let key: Key = Key::from_slice(&key_of(&entry.message, &self.header).unwrap_or_default());
+        let held: &mut Held = self.held.get_mut(&key).expect("only a held key turns a message away");
+        let item: Item = Item::new(entry, evict);
+        self.tally += item.tally();
+        if held.parked.back().is_some_and(|last| last.seq() < item.seq()) {
+            return held.parked.push_back(item);
+        }
+        let place: usize = held.parked.partition_point(|other| other.seq() < item.seq());
+        if place == 0 {
+            held.parked.front().map(|first| self.blocked.remove(&first.seq()));
+            self.blocked.insert(item.seq(), key);
+        }
+        held.parked.insert(place, item);
+    }
+
+    /// Notes that `entry` has left for good. Returns the message whose turn it now is.
+    pub(super) fn release(&mut self, entry: &Entry, step: &mut Step) -> Option<Item> {
+        let key = key_of(&entry.message, &self.header)?;
+        if let Some(newest) = &mut self.newest
+            && newest.get(&*key) == Some(&entry.seq)
+        {
+            newest.remove(&*key);
+        }
+        let held: &mut Held = self.held.get_mut(&*key).filter(|held| held.holder == entry.seq)?;
+        let Some(next) = held.parked.front().map(Item::seq) else {
+            self.held.remove(&*key);
+            return None;
+        };
+        held.holder = next;
+        self.unpark(next, step)
+    }
+
+    /// Takes the first parked item of a key, by its number.
+    fn unpark(&mut self, seq: u64, step: &mut Step) -> Option<Item> {
+        let key: Key = self.blocked.remove(&seq)?;
+        let parked: &mut VecDeque<Item> = &mut self.held.get_mut(&key)?.parked;
+        if parked.iter().take(2).any(Item::is_unasked) {
+            load_items(parked.iter_mut(), step);
+        }
+        let item: Item = parked.pop_front()?;
+        self.tally -= item.tally();
+        match parked.front() {
+            Some(next) => drop(self.blocked.insert(next.seq(), key)),
+            None => parked.shrink_to(4),
+        }
+        Some(item)
+    }
+
+    /// The parked message that would go out first.
+    pub(super) fn oldest(&self) -> Option<&Item> {
+        self.held.get(self.blocked.values().next()?)?.parked.front()
+    }
+
+    /// Takes [`oldest`](Keys::oldest), or asks for it if only the store has it.
+    pub(super) fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
+        let (seq, key): (&u64, &Key) = self.blocked.first_key_value()?;
+        let parked: &mut VecDeque<Item> = &mut self.held.get_mut(key)?.parked;
+        if let Some(Item::Cold { .. }) = parked.front() {
+            load_items(parked.iter_mut(), step);
+            return None;
+        }
+        match self.unpark(*seq, step) {
+            Some(Item::Warm(entry)) => Some(entry),
+            _ => None,
+        }
+    }
+
+    /// Gives a parked item its message.
+    pub(super) fn fill(&mut self, seq: u64, message: Message) {
+        if let Some(held) = key_of(&message, &self.header).and_then(|key| self.held.get_mut(&*key))
+            && let Ok(place) = held.parked.binary_search_by_key(&seq, Item::seq)
+        {
+            held.parked[place].fill(message, &mut self.tally);
+        }
+    }
+
+    /// Takes everything that is parked. The keys stay held.
+    pub(super) fn take_parked(&mut self) -> Vec<Item> {
+        self.tally = Tally::default();
+        let keys: BTreeMap<u64, Key> = std::mem::take(&mut self.blocked);
+        keys.values().filter_map(|key| self.held.get_mut(key).map(|held| std::mem::take(&mut held.parked))).flatten().collect()
+    }
+
+    /// Forgets the messages for which `is_gone` holds. Nothing may be parked.
+    pub(super) fn forget(&mut self, is_gone: impl Fn(u64) -> bool) {
+        self.held.retain(|_, held| !is_gone(held.holder));
+        if let Some(newest) = &mut self.newest {
+            newest.retain(|_, seq| !is_gone(*seq));
+        }
+    }
+
+    /// Parked items that include the first `count` of them.
+    pub(super) fn first_parked(&self, count: usize) -> impl Iterator<Item = &Item> {
+        let keys = self.blocked.values().take(count).filter_map(|key| self.held.get(key));
+        keys.flat_map(move |held| held.parked.iter().take(count))
+    }
+
+    /// How many of `entries`, which are next in the line, will find their key held.
+    pub(super) fn count_blocked<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> u64 {
+        let mut seen: AHashSet<Key> = AHashSet::new();
+        let is_blocked = |entry: &&Entry| {
+            key_of(&entry.message, &self.header).is_some_and(|key| match self.held.get(&*key) {
+                Some(held) => held.holder != entry.seq,
+                None => !seen.insert(Key::from_slice(&key)),
+            })
+        };
+        entries.filter(is_blocked).count() as u64
+    }
+}

@@ -1,0 +1,172 @@
+//! The messages of one priority that have never been out, oldest first.
+//!
+//! A short lane is one deque. In a long one, a stretch that was left to the store is a *run*: two
+//! sequence numbers and two totals, however long it is. The first run is read back ahead of need.
+
+use std::collections::VecDeque;
+
+use super::entry::{Entry, Flag, Tally, WAITING, time_state};
+use super::peek::Piece;
+use super::step::{Load, Step};
+use crate::store::{Page, Stored};
+
+/// The next page is asked for once less than this much is left in front of a run.
+const READ_AHEAD_BYTES: u64 = 1 << 20;
+/// An empty lane gives back room for more entries than this.
+const KEPT_CAPACITY: usize = 1 << 14;
+
+#[derive(Default)]
+pub(super) struct Lane {
+    head: VecDeque<Entry>,
+    head_resident: u64,
+    /// Empty, or led by a run.
+    rest: VecDeque<Part>,
+    loading: Option<Load>,
+    /// Stored messages below this were recovered, and may have been delivered before.
+    pub(super) stale_below: u64,
+}
+
+enum Part {
+    Warm(Entry),
+    Run(Run),
+}
+
+#[derive(Clone, Copy)]
+struct Run {
+    first: u64,
+    last: u64,
+    count: u64,
+    body_bytes: u64,
+}
+
+impl Lane {
+    #[inline]
+    pub(super) fn push(&mut self, entry: Entry, tally: &mut Tally) {
+        let added: Tally = Tally::of(&entry);
+        *tally += added;
+        if self.rest.is_empty() {
+            self.head_resident += added.resident;
+            self.head.push_back(entry);
+        } else {
+            self.rest.push_back(Part::Warm(entry));
+        }
+    }
+
+    /// Adds a message that only the store is to hold.
+    pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u64, tally: &mut Tally) {
+        *tally += Tally { count: 1, body_bytes, resident: 0 };
+        match self.rest.back_mut() {
+            Some(Part::Run(run)) => {
+                *run = Run { last: seq, count: run.count + 1, body_bytes: run.body_bytes + body_bytes, ..*run };
+            }
+            _ => self.rest.push_back(Part::Run(Run { first: seq, last: seq, count: 1, body_bytes })),
+        }
+    }
+
+    /// A number that is at most that of the first message, and above that of all that have left.
+    #[inline]
+    pub(super) fn front_seq(&self) -> Option<u64> {
+        match self.head.front() {
+            Some(entry) => Some(entry.seq),
+            None => self.first_run().map(|run| run.first),
+        }
+    }
+
+    /// The first message, if it is in memory.
+    #[inline]
+    pub(super) fn front(&self) -> Option<&Entry> {
+        self.head.front()
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self, tally: &mut Tally) -> Option<Entry> {
+        let entry: Entry = self.head.pop_front()?;
+        let taken: Tally = Tally::of(&entry);
+        *tally -= taken;
+        self.head_resident -= taken.resident;
+        if self.head.is_empty() && self.head.capacity() > KEPT_CAPACITY {
+            self.head = VecDeque::new();
+        }
+        Some(entry)
+    }
+
+    #[inline]
+    fn first_run(&self) -> Option<&Run> {
+        match self.rest.front() {
+            Some(Part::Run(run)) => Some(run),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn read_ahead(&mut self, step: &mut Step) {
+        if let Some(run) = self.first_run()
+            && self.loading.is_none()
+            && self.head_resident < if step.pressed { 1 } else { READ_AHEAD_BYTES }
+        {
+            let load: Load = Load { first: run.first, last: run.last, is_run: true };
+            self.loading = Some(load);
+            step.loads.push(load);
+        }
+    }
+
+    /// Takes in a page. Returns false if the store lacks messages that the run counts.
+    pub(super) fn paged(&mut self, load: Load, page: Page, tally: &mut Tally) -> bool {
+        if self.loading.take_if(|asked| *asked == load).is_none() {
+            return true;
+        }
+        let Some(Part::Run(mut run)) = self.rest.pop_front() else { return false };
+        for stored in page.entries.into_iter().filter(|stored| stored.meta & WAITING == 0) {
+            let entry: Entry = self.restore(stored);
+            let Some(count) = run.count.checked_sub(1) else { return false };
+            run.count = count;
+            run.body_bytes = run.body_bytes.saturating_sub(entry.body_bytes());
+            tally.resident += entry.message.weight() as u64;
+            self.head_resident += entry.message.weight() as u64;
+            self.head.push_back(entry);
+        }
+        if run.count > 0 {
+            run.first = page.next.unwrap_or(load.last + 1);
+            self.rest.push_front(Part::Run(run));
+            return run.first <= run.last;
+        }
+        while let Some(Part::Warm(entry)) = self.rest.pop_front_if(|part| matches!(part, Part::Warm(_))) {
+            self.head_resident += entry.message.weight() as u64;
+            self.head.push_back(entry);
+        }
+        true
+    }
+
+    pub(super) fn restore(&self, stored: Stored) -> Entry {
+        let mut entry: Entry = Entry { seq: stored.seq, state: time_state(stored.meta), message: stored.message };
+        entry.mark(Flag::Stored, true);
+        entry.mark(Flag::Redelivered, stored.seq < self.stale_below);
+        entry
+    }
+
+    /// Empties the lane, and returns the range that held all of its messages and none that is out.
+    pub(super) fn clear(&mut self, step: &mut Step) -> Option<(u64, u64)> {
+        let first: u64 = self.front_seq()?;
+        let last: u64 = match self.rest.back() {
+            Some(Part::Run(run)) => run.last,
+            Some(Part::Warm(entry)) => entry.seq,
+            None => self.head.back()?.seq,
+        };
+        let emptied: Lane = Lane { stale_below: self.stale_below, ..Lane::default() };
+        step.trash.push(Box::new(std::mem::replace(self, emptied)));
+        Some((first, last))
+    }
+
+    pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {
+        self.head.iter().cloned().map(Piece::Warm).chain(self.rest.iter().map(|part| match part {
+            Part::Warm(entry) => Piece::Warm(entry.clone()),
+            Part::Run(run) => {
+                Piece::Cold { first: run.first, last: run.last, count: run.count, stale_below: self.stale_below }
+            }
+        }))
+    }
+
+    pub(super) fn resident(&self) -> impl Iterator<Item = &Entry> {
+        self.head.iter()
+    }
+}

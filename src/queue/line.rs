@@ -1,0 +1,139 @@
+//! The order in which ready messages go out: by sequence number, whose top bits are the priority.
+//!
+//! New messages join a lane. One that has left its lane and is ready again goes among the
+//! *returned*, which are sorted, so it has its original place at a cost that does not depend on the
+//! order of the returns.
+
+use std::collections::BTreeMap;
+
+use smallvec::SmallVec;
+
+use super::entry::{Entry, Item, LANE_SHIFT, Tally};
+use super::lane::Lane;
+use super::step::{Load, Step};
+use crate::message::Message;
+use crate::store::Page;
+
+/// How many single items are read back together, and about how many bytes.
+pub(super) const LOAD_ITEMS: usize = 128;
+const LOAD_BYTES: u64 = 1 << 20;
+
+pub(super) struct Line {
+    pub(super) lanes: SmallVec<[Lane; 1]>,
+    /// No lane before this one holds anything.
+    first_lane: usize,
+    pub(super) returned: BTreeMap<u64, Item>,
+    pub(super) tally: Tally,
+}
+
+#[inline]
+pub(super) fn lane_of(seq: u64) -> usize {
+    (seq >> LANE_SHIFT) as usize
+}
+
+/// Asks for the messages of the first few of `items` that lack them.
+pub(super) fn load_items<'a>(items: impl Iterator<Item = &'a mut Item>, step: &mut Step) {
+    let mut body_bytes: u64 = 0;
+    for item in items.take(LOAD_ITEMS) {
+        if item.ask() {
+            step.load(item.seq());
+        }
+        body_bytes += item.tally().body_bytes;
+        if body_bytes > LOAD_BYTES {
+            break;
+        }
+    }
+}
+
+impl Line {
+    pub(super) fn new(lane_count: usize) -> Line {
+        let lanes: SmallVec<[Lane; 1]> = (0..lane_count).map(|_| Lane::default()).collect();
+        Line { lanes, first_lane: 0, returned: BTreeMap::new(), tally: Tally::default() }
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.tally.count == 0
+    }
+
+    /// Adds a new message. With `evict`, only the store is to hold it.
+    #[inline]
+    pub(super) fn push(&mut self, entry: Entry, evict: bool, step: &mut Step) {
+        let index: usize = lane_of(entry.seq);
+        self.first_lane = self.first_lane.min(index);
+        if evict {
+            self.lanes[index].push_cold(entry.seq, entry.body_bytes(), &mut self.tally);
+            step.drop_later(entry.message);
+        } else {
+            self.lanes[index].push(entry, &mut self.tally);
+        }
+    }
+
+    pub(super) fn put_back(&mut self, item: Item) {
+        self.tally += item.tally();
+        self.returned.insert(item.seq(), item);
+    }
+
+    /// Moves on to the first lane that holds anything, and says whether a returned message is before it.
+    #[inline]
+    fn is_led_by_returned(&mut self) -> bool {
+        while self.first_lane + 1 < self.lanes.len() && self.lanes[self.first_lane].front_seq().is_none() {
+            self.first_lane += 1;
+        }
+        self.returned
+            .first_key_value()
+            .is_some_and(|(seq, _)| self.lanes[self.first_lane].front_seq().is_none_or(|first| *seq < first))
+    }
+
+    /// The first message. `None` if there is none, or it is on its way from the store.
+    #[inline]
+    pub(super) fn front(&mut self, step: &mut Step) -> Option<&Entry> {
+        if !self.is_led_by_returned() {
+            let lane: &mut Lane = &mut self.lanes[self.first_lane];
+            lane.read_ahead(step);
+            return lane.front();
+        }
+        if self.returned.values().next().is_some_and(Item::is_unasked) {
+            load_items(self.returned.values_mut(), step);
+        }
+        match self.returned.values().next() {
+            Some(Item::Warm(entry)) => Some(entry),
+            _ => None,
+        }
+    }
+
+    pub(super) fn front_seq(&mut self) -> Option<u64> {
+        if self.is_led_by_returned() {
+            self.returned.keys().next().copied()
+        } else {
+            self.lanes[self.first_lane].front_seq()
+        }
+    }
+
+    /// Takes the first message, if it is in memory.
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<Entry> {
+        if !self.is_led_by_returned() {
+            return self.lanes[self.first_lane].pop(&mut self.tally);
+        }
+        let first = self.returned.first_entry().filter(|first| matches!(first.get(), Item::Warm(_)))?;
+        self.tally -= first.get().tally();
+        match first.remove() {
+            Item::Warm(entry) => Some(entry),
+            Item::Cold { .. } => None,
+        }
+    }
+
+    pub(super) fn paged(&mut self, load: Load, page: Page) -> bool {
+        self.lanes[lane_of(load.first)].paged(load, page, &mut self.tally)
+    }
+
+    /// Gives a returned item its message, or hands the message back if there is no such item.
+    pub(super) fn fill(&mut self, seq: u64, message: Message) -> Option<Message> {
+        match self.returned.get_mut(&seq) {
+            Some(item) => item.fill(message, &mut self.tally),
+            None => return Some(message),
+        }
+        None
+    }
+}

@@ -1,0 +1,133 @@
+//! What one queue holds, as pure code: no threads, clocks or files.
+//!
+//! A [`Backlog`] is driven by its queue's turn. Each call takes a [`Step`], which supplies the time
+//! and gathers the effects. A message that is out with a consumer is not in the backlog: its
+//! [`Entry`] travels with it, and comes back when it is settled.
+
+mod admit;
+mod delays;
+mod entry;
+mod front;
+mod key;
+mod keys;
+mod lane;
+mod line;
+mod notes;
+mod paging;
+mod peek;
+mod returns;
+mod rules;
+mod settle;
+mod step;
+mod twins;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+pub use admit::{Admission, Arrival, delay_ms};
+use delays::Delays;
+pub use entry::{Entry, Flag, Tally};
+use keys::Keys;
+use line::Line;
+pub use paging::Storage;
+pub use peek::Piece;
+pub use returns::Cause;
+use returns::Returns;
+pub use rules::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
+pub use settle::Outcome;
+pub use step::{Clock, Letter, Load, NEVER, Reason, Step};
+use twins::Twins;
+
+/// See the module's description.
+pub struct Backlog {
+    rules: Arc<Rules>,
+    /// Whether no rule has a say in what joins or leaves the line.
+    is_plain: bool,
+    storage: Storage,
+    /// Whether the store knows the queue's scope.
+    has_scope: bool,
+    /// The next count in each lane.
+    next_seqs: SmallVec<[u64; 1]>,
+    next_waiting_seq: u64,
+    /// Room that transactions have been promised.
+    reserved: Tally,
+    line: Line,
+    delays: Delays,
+    returns: Returns,
+    keys: Option<Box<Keys>>,
+    twins: Option<Box<Twins>>,
+}
+
+impl Backlog {
+    /// An empty backlog, which counts its messages from `first_seq`.
+    pub fn new(rules: Arc<Rules>, storage: Storage, first_seq: u64, step: &mut Step) -> Backlog {
+        let lane_count: usize = rules.priorities.lane_count();
+        let mut backlog: Backlog = Backlog {
+            rules: Arc::clone(&rules),
+            is_plain: true,
+            storage,
+            has_scope: storage == Storage::Durable,
+            next_seqs: SmallVec::from_elem(first_seq, lane_count),
+            next_waiting_seq: first_seq,
+            reserved: Tally::default(),
+            line: Line::new(lane_count),
+            delays: Delays::default(),
+            returns: Returns::default(),
+            keys: None,
+            twins: None,
+        };
+        backlog.set_rules(rules, step);
+        backlog
+    }
+
+    /// The rules in force.
+    #[inline]
+    pub fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    /// Changes the rules, all but the priorities. Expiry and deduplication reach only later messages.
+    pub fn set_rules(&mut self, rules: Arc<Rules>, step: &mut Step) {
+        if self.keys.as_ref().map(|keys| &keys.header) != rules.group_header.as_ref() {
+            let has_priorities: bool = self.line.lanes.len() > 1;
+            let keys = rules.group_header.clone().map(|header| Box::new(Keys::new(header, has_priorities)));
+            if let Some(mut old) = std::mem::replace(&mut self.keys, keys) {
+                old.take_parked().into_iter().for_each(|item| self.line.put_back(item));
+            }
+        }
+        if let Some(twins) = &mut self.twins {
+            twins.rule = rules.deduplication.unwrap_or(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
+            twins.forget_old(step);
+        }
+        let new = |rule: Deduplication| Box::new(Twins::new(rule, self.storage == Storage::Durable));
+        self.twins = rules.deduplication.map(|rule| self.twins.take().unwrap_or_else(|| new(rule)));
+        self.is_plain = self.keys.is_none()
+            && self.twins.is_none()
+            && self.line.lanes.len() == 1
+            && !(rules.is_limited() || rules.forwards || rules.message_ttl_ms.is_some());
+        self.rules = rules;
+    }
+
+    /// The messages that are ready, those behind a key included.
+    #[inline]
+    pub fn ready(&self) -> Tally {
+        let mut ready: Tally = self.line.tally;
+        if let Some(keys) = &self.keys {
+            ready += keys.tally;
+        }
+        ready
+    }
+
+    /// Whether the line is empty, so that a new message could go straight to a consumer.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        self.line.is_empty()
+    }
+
+    /// Whether [`front`](Backlog::front) has nothing to give, and nothing to keep an eye on.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.is_plain && self.line.is_empty() && self.delays.tally.count == 0 && self.returns.is_empty()
+    }
+}

@@ -1,0 +1,137 @@
+//! A backlog's dealings with the store: what is recorded, what is left to it, and what comes back
+//! from it, while running and after a restart.
+
+use super::entry::{Entry, Flag, Item, LANE_SHIFT, Tally, WAITING};
+use super::key::Key;
+use super::line::lane_of;
+use super::notes::{FRESH, REMEMBERED, RETURNS};
+use super::step::{Load, Step};
+use super::Backlog;
+use crate::message::wire::{Cursor, Malformed};
+use crate::store::{Op, Page, Stored};
+
+/// A backlog heavier than this leaves new messages to the store.
+const RESIDENT_BYTES: u64 = 8 << 20;
+/// The same, while memory is short.
+const PRESSED_RESIDENT_BYTES: u64 = 64 << 10;
+/// Roughly what a message takes in memory beside its body.
+const OVERHEAD_BYTES: u64 = 96;
+
+/// What the store does for a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Storage {
+    /// There is no store.
+    Memory,
+    /// It holds a long backlog, until the engine stops.
+    Paged,
+    /// It also keeps the queue and its persistent messages over a restart.
+    Durable,
+}
+
+impl Backlog {
+    #[inline]
+    pub(super) fn is_too_heavy(&self, part: Tally, step: &Step) -> bool {
+        let limit: u64 = if step.pressed { PRESSED_RESIDENT_BYTES } else { RESIDENT_BYTES };
+        self.storage != Storage::Memory && part.body_bytes + part.count * OVERHEAD_BYTES > limit
+    }
+
+    #[inline]
+    pub(super) fn record_if_durable(&mut self, entry: &mut Entry, meta: u64, step: &mut Step) {
+        if self.storage == Storage::Durable && entry.message.is_persistent() {
+            step.needs_sync = true;
+            record(entry, meta, true, step);
+        }
+    }
+
+    pub(super) fn record_for_paging(&mut self, entry: &mut Entry, meta: u64, step: &mut Step) {
+        if !std::mem::replace(&mut self.has_scope, true) {
+            step.ops.push(Op::Create { scope: step.scope, durable: false });
+        }
+        if !entry.is(Flag::Stored) {
+            record(entry, meta, false, step);
+        }
+    }
+
+    /// Whether the store has anything of this queue.
+    pub fn has_scope(&self) -> bool {
+        self.has_scope
+    }
+
+    /// Takes in the answer to a load. Returns false if the store lacks a message that it was given.
+    pub fn paged(&mut self, load: Load, page: Page) -> bool {
+        if load.is_run {
+            return self.line.paged(load, page);
+        }
+        for Stored { seq, meta, message } in page.entries {
+            if meta & WAITING != 0 {
+                self.delays.fill(seq, message);
+            } else if let (Some(message), Some(keys)) = (self.line.fill(seq, message), &mut self.keys) {
+                keys.fill(seq, message);
+            }
+        }
+        let is_lacking = |item: &Item| matches!(item, Item::Cold { asked: true, .. });
+        !(self.line.returned.range(load.first..=load.last).any(|(_, item)| is_lacking(item))
+            || self.delays.lacks(|seq| (load.first..=load.last).contains(&seq)))
+    }
+
+    /// Takes back the notes of an earlier run, before its messages. Keys of other rooms are passed over.
+    pub fn restore_notes(&mut self, notes: &[(Vec<u8>, Vec<u8>)], was_clean: bool, step: &mut Step) -> Result<(), Malformed> {
+        for (index, lane) in self.line.lanes.iter_mut().enumerate() {
+            lane.stale_below = ((index as u64) << LANE_SHIFT) | self.next_seqs[index];
+        }
+        let mut remembered: Vec<(u64, Key)> = Vec::new();
+        for (key, value) in notes {
+            let mut from: Cursor<'_> = Cursor::new(value);
+            match key.split_first() {
+                Some((&RETURNS, name)) => self.returns.restore(name, value)?,
+                Some((&REMEMBERED, name)) if self.twins.is_none() => step.erase(REMEMBERED, name),
+                Some((&REMEMBERED, name)) => remembered.push((from.u64()?, Key::from_slice(name))),
+                Some((&FRESH, _)) => {
+                    step.erase(FRESH, &[]);
+                    for lane in self.line.lanes.iter_mut().filter(|_| was_clean) {
+                        lane.stale_below = from.u64()?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        if let Some(twins) = &mut self.twins {
+            twins.restore(remembered);
+        }
+        Ok(())
+    }
+
+    /// Takes back a message of an earlier run. Returns false if the queue has no lane for it.
+    pub fn restore(&mut self, stored: Stored, step: &mut Step) -> bool {
+        if stored.meta & WAITING != 0 {
+            if let Some(twins) = &mut self.twins {
+                twins.joined(stored.seq, &stored.message);
+            }
+            let evict: bool = self.is_too_heavy(self.delays.tally, step);
+            let entry: Entry = Entry { seq: stored.seq, state: Flag::Stored as u64, message: stored.message };
+            self.delays.push(entry, stored.meta & !WAITING, evict, step);
+            return true;
+        }
+        let Some(lane) = self.line.lanes.get(lane_of(stored.seq)) else { return false };
+        let entry: Entry = lane.restore(stored);
+        self.index(entry.seq, &entry.message);
+        self.enqueue(entry, step);
+        true
+    }
+
+    /// Notes, for a clean stop, where the messages begin that have never been out.
+    pub fn note_fresh(&self, step: &mut Step) {
+        if self.storage == Storage::Durable && !self.line.is_empty() {
+            let marks = self.line.lanes.iter().zip(&self.next_seqs).enumerate().map(|(index, (lane, next))| {
+                lane.front_seq().unwrap_or(((index as u64) << LANE_SHIFT) | next).max(lane.stale_below)
+            });
+            step.note(FRESH, &[], marks.flat_map(u64::to_be_bytes).collect());
+        }
+    }
+}
+
+fn record(entry: &mut Entry, meta: u64, durable: bool, step: &mut Step) {
+    entry.mark(Flag::Stored, true);
+    let (scope, seq, group) = (step.scope, entry.seq, step.group.filter(|_| durable));
+    step.ops.push(Op::Enqueue { scope, seq, meta, message: entry.message.clone(), durable, group });
+}

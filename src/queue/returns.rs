@@ -1,0 +1,118 @@
+//! Messages that came back: how often, and the wait before they go out again.
+
+use std::collections::BTreeMap;
+
+use ahash::AHashMap;
+
+use super::entry::{Entry, Flag, Item, Tally};
+use super::notes::RETURNS;
+use super::rules::{RetryOn, Rules};
+use super::step::Step;
+use crate::message::wire::{Cursor, Malformed};
+
+/// Why a delivery came back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// It never left the consumer's ring, so it does not count as a delivery.
+    Unseen,
+    /// The consumer handed it back.
+    Nack,
+    /// The consumer failed at it: a reject, a lost consumer or a timeout.
+    Failure,
+}
+
+#[derive(Default)]
+pub(super) struct Returns {
+    counts: AHashMap<u64, Count>,
+    /// By the end of the wait, then by sequence number.
+    resting: BTreeMap<(u64, u64), Item>,
+    pub(super) tally: Tally,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Count {
+    all: u32,
+    /// Those that the retry rule counts.
+    waited: u32,
+    /// The end of the latest wait.
+    due_us: u64,
+    noted: bool,
+}
+
+impl Returns {
+    pub(super) fn resident(&self) -> u64 {
+        self.tally.resident + self.counts.len() as u64 * 48
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.counts.is_empty()
+    }
+
+    pub(super) fn count_of(&self, seq: u64) -> u32 {
+        self.counts.get(&seq).map_or(0, |count| count.all)
+    }
+
+    /// When the message may go out again, if it was ever made to wait.
+    pub(super) fn due_us(&self, seq: u64) -> Option<u64> {
+        self.counts.get(&seq).map(|count| count.due_us).filter(|due_us| *due_us != 0)
+    }
+
+    /// Counts a return, and works out its wait. Returns false if it is one too many.
+    pub(super) fn count(&mut self, entry: &Entry, cause: Cause, rules: &Rules, durable: bool, step: &mut Step) -> bool {
+        let count: &mut Count = self.counts.entry(entry.seq).or_default();
+        count.all = count.all.saturating_add(1);
+        if rules.delivery_limit.is_some_and(|limit| u64::from(count.all) > limit) {
+            return false;
+        }
+        let waits = |on: RetryOn| on == RetryOn::All || (on == RetryOn::Returned) == (cause == Cause::Nack);
+        if let Some(retry) = rules.retry.filter(|retry| waits(retry.on)) {
+            count.waited = count.waited.saturating_add(1);
+            count.due_us = step.after_ms(retry.wait_ms(count.waited));
+        }
+        if durable && entry.is(Flag::Stored) {
+            count.noted = true;
+            let value: Vec<u8> =
+                [&count.all.to_be_bytes()[..], &count.waited.to_be_bytes(), &count.due_us.to_be_bytes()].concat();
+            step.note(RETURNS, &entry.seq.to_be_bytes(), value);
+        }
+        true
+    }
+
+    /// Takes back the count of an earlier run.
+    pub(super) fn restore(&mut self, name: &[u8], value: &[u8]) -> Result<(), Malformed> {
+        let mut from: Cursor<'_> = Cursor::new(value);
+        let count: Count = Count { all: from.u32()?, waited: from.u32()?, due_us: from.u64()?, noted: true };
+        self.counts.insert(Cursor::new(name).u64()?, count);
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn forget(&mut self, seq: u64, step: &mut Step) {
+        if !self.counts.is_empty() && self.counts.remove(&seq).is_some_and(|count| count.noted) {
+            step.erase(RETURNS, &seq.to_be_bytes());
+        }
+    }
+
+    pub(super) fn forget_all(&mut self, is_gone: impl Fn(u64) -> bool, step: &mut Step) {
+        let gone = self.counts.extract_if(|seq, _| is_gone(*seq)).filter(|(_, count)| count.noted);
+        gone.for_each(|(seq, _)| step.erase(RETURNS, &seq.to_be_bytes()));
+    }
+
+    pub(super) fn rest(&mut self, due_us: u64, item: Item) {
+        self.tally += item.tally();
+        self.resting.insert((due_us, item.seq()), item);
+    }
+
+    /// Takes a message whose wait is over.
+    pub(super) fn take_due(&mut self, step: &mut Step) -> Option<Item> {
+        let item: Item = self.resting.first_entry().filter(|first| step.has_come(first.key().0))?.remove();
+        self.tally -= item.tally();
+        Some(item)
+    }
+
+    pub(super) fn take_resting(&mut self) -> impl Iterator<Item = Item> + use<> {
+        self.tally = Tally::default();
+        std::mem::take(&mut self.resting).into_values()
+    }
+}

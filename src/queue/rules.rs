@@ -1,0 +1,151 @@
+//! What a queue was asked to do, from its arguments and its policy.
+
+/// A queue's settings. The default is a plain queue, which pays for none of them.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Rules {
+    /// How long a message may wait.
+    pub message_ttl_ms: Option<u64>,
+    /// How long the queue may go unused.
+    pub expires_ms: Option<u64>,
+    /// The most messages that may be ready.
+    pub max_length: Option<u64>,
+    /// The most body bytes that may be ready.
+    pub max_bytes: Option<u64>,
+    /// What happens at either limit.
+    pub overflow: Overflow,
+    /// Where dead letters go. Without one they are dropped.
+    pub dead_letter_exchange: Option<String>,
+    /// Replaces a dead letter's routing key.
+    pub dead_letter_key: Option<String>,
+    /// How message priorities map to lanes. Fixed when the queue is made.
+    pub priorities: Priorities,
+    /// Whether one consumer at a time gets everything.
+    pub single_active: bool,
+    /// Whether the queue behaves as RabbitMQ's quorum type does.
+    pub quorum: bool,
+    /// How often a message may come back.
+    pub delivery_limit: Option<u64>,
+    /// How long a message that came back waits.
+    pub retry: Option<Retry>,
+    /// The header whose value messages are ordered by.
+    pub group_header: Option<String>,
+    /// Whether duplicates are dropped.
+    pub deduplication: Option<Deduplication>,
+    /// How long a consumer may hold a delivery, unless it says otherwise itself.
+    pub consumer_timeout_ms: Option<u64>,
+    /// Whether this is the hidden queue of a delaying exchange, which passes on what falls due.
+    pub forwards: bool,
+}
+
+/// What a queue does with a message that would take it past its length limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Overflow {
+    /// Takes it, and drops or dead-letters the oldest messages.
+    #[default]
+    DropHead,
+    /// Refuses it.
+    RejectPublish,
+    /// Refuses it, and dead-letters it as well.
+    RejectPublishDeadLetter,
+}
+
+/// How many lanes a queue has, and which message takes which.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Priorities {
+    /// One lane.
+    #[default]
+    Ignored,
+    /// A lane for each priority up to this one.
+    UpTo(u8),
+    /// Two lanes: priorities above 4, and the rest.
+    HighAndNormal,
+}
+
+/// The wait of a message that came back.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Retry {
+    /// The first wait.
+    pub min_ms: u64,
+    /// The longest wait.
+    pub max_ms: Option<u64>,
+    /// Each wait is this many times the last. Without it they grow by `min_ms`.
+    pub multiplier: Option<f64>,
+    /// Which returns wait.
+    pub on: RetryOn,
+}
+
+/// Which returns make a message wait before it is delivered again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RetryOn {
+    /// Every return.
+    #[default]
+    All,
+    /// A reject, or a consumer that was lost or timed out; not a nack.
+    Failed,
+    /// A nack alone.
+    Returned,
+}
+
+/// How long the keys of messages that have gone are remembered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deduplication {
+    /// Zero forgets a key with its message.
+    pub cache_ttl_ms: u64,
+    /// The most such keys. The oldest goes first.
+    pub cache_size: u64,
+}
+
+impl Rules {
+    /// Whether a publisher has to wait for this queue's verdict.
+    pub fn can_refuse(&self) -> bool {
+        self.is_limited() && self.overflow != Overflow::DropHead
+    }
+
+    pub(super) fn is_limited(&self) -> bool {
+        self.max_length.is_some() || self.max_bytes.is_some()
+    }
+
+    /// Whether that many messages and bytes are more than the limits allow.
+    #[inline]
+    pub(super) fn is_exceeded_by(&self, count: u64, body_bytes: u64) -> bool {
+        self.max_length.is_some_and(|max| count > max) || self.max_bytes.is_some_and(|max| body_bytes > max)
+    }
+
+    pub(super) fn counts_returns(&self) -> bool {
+        self.quorum || self.delivery_limit.is_some() || self.retry.is_some()
+    }
+}
+
+impl Priorities {
+    pub(super) fn lane_count(self) -> usize {
+        match self {
+            Priorities::Ignored => 1,
+            Priorities::UpTo(max) => usize::from(max) + 1,
+            Priorities::HighAndNormal => 2,
+        }
+    }
+
+    /// Lane 0 goes first.
+    #[inline]
+    pub(super) fn lane_of(self, priority: impl FnOnce() -> u8) -> u8 {
+        match self {
+            Priorities::Ignored => 0,
+            Priorities::UpTo(max) => max.saturating_sub(priority()),
+            Priorities::HighAndNormal => u8::from(priority() <= 4),
+        }
+    }
+}
+
+impl Retry {
+    /// The wait after the `nth` return, counting from 1.
+    pub(super) fn wait_ms(&self, nth: u32) -> u64 {
+        let wait_ms: u64 = match self.multiplier {
+            None => self.min_ms.saturating_mul(nth.into()),
+            // The cast saturates.
+            Some(multiplier) => (self.min_ms as f64 * multiplier.powf(f64::from(nth) - 1.0)).ceil() as u64,
+        };
+        wait_ms.min(self.max_ms.unwrap_or(u64::MAX))
+    }
+}

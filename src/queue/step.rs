@@ -1,0 +1,171 @@
+//! What goes into one step of a queue besides its command, and what comes out: time in, effects out.
+
+use std::any::Any;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use super::entry::{Entry, Flag};
+use crate::message::Message;
+use crate::store::Op;
+
+/// A source of the time.
+pub trait Clock: Send + Sync {
+    /// Microseconds since 1970. Never zero, and never less than before.
+    fn now_us(&self) -> u64;
+}
+
+/// Stands for "no deadline".
+pub const NEVER: u64 = u64::MAX;
+
+/// See the module's description. The caller empties the effects between steps.
+pub struct Step {
+    clock: Arc<dyn Clock>,
+    /// Zero until somebody asks, as a plain queue never does.
+    now_us: u64,
+    /// The queue's id in the store.
+    pub(super) scope: u64,
+    /// How many more messages may be expired, dropped or passed over before others get a turn.
+    pub fuel: u32,
+    /// Whether memory is short, so that little should be kept that the store could hold.
+    pub pressed: bool,
+    /// The group that new records belong to.
+    pub group: Option<NonZeroU64>,
+    /// Records for the store, in order.
+    pub ops: Vec<Op>,
+    /// Whether a publisher must wait for the next sync.
+    pub needs_sync: bool,
+    /// Messages that leave for other queues. Their records are still to be removed.
+    pub letters: Vec<Letter>,
+    /// Reads that the queue is waiting for.
+    pub loads: Vec<Load>,
+    /// When the queue next has something to do.
+    pub wake_us: u64,
+    /// What is slow to drop, or may run a user's code when it is dropped.
+    pub trash: Vec<Box<dyn Any + Send>>,
+}
+
+/// A message on its way out of a queue, other than to a consumer.
+#[derive(Debug)]
+pub struct Letter {
+    /// The message.
+    pub entry: Entry,
+    /// Why it leaves.
+    pub reason: Reason,
+}
+
+/// Why a message became a [`Letter`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// A consumer turned it down.
+    Rejected,
+    /// It waited too long.
+    Expired,
+    /// The queue was at its length limit.
+    MaxLength,
+    /// It came back too often.
+    DeliveryLimit,
+    /// Its delay in an exchange is over.
+    Due,
+}
+
+/// A read of the stored messages from `first` to `last`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Load {
+    /// The first sequence number.
+    pub first: u64,
+    /// The last sequence number.
+    pub last: u64,
+    /// Whether this is the next page of a lane's run, and not a set of single items.
+    pub is_run: bool,
+}
+
+impl Step {
+    /// For the queue whose id is `scope`.
+    pub fn new(clock: Arc<dyn Clock>, scope: u64) -> Step {
+        Step {
+            clock,
+            now_us: 0,
+            scope,
+            fuel: 0,
+            pressed: false,
+            group: None,
+            ops: Vec::new(),
+            needs_sync: false,
+            letters: Vec::new(),
+            loads: Vec::new(),
+            wake_us: NEVER,
+            trash: Vec::new(),
+        }
+    }
+
+    /// Lets time move on.
+    #[inline]
+    pub fn begin(&mut self) {
+        self.now_us = 0;
+    }
+
+    /// The time, which stands still during a step.
+    #[inline]
+    pub fn now_us(&mut self) -> u64 {
+        if self.now_us == 0 {
+            self.now_us = self.clock.now_us();
+        }
+        self.now_us
+    }
+
+    /// The time `wait_ms` from now.
+    pub fn after_ms(&mut self, wait_ms: u64) -> u64 {
+        self.now_us().saturating_add(wait_ms.saturating_mul(1000)).min(NEVER - 1)
+    }
+
+    /// Whether `time_us` has come. If not, asks to be woken then.
+    #[inline]
+    pub fn has_come(&mut self, time_us: u64) -> bool {
+        let has_come: bool = time_us <= self.now_us();
+        if !has_come {
+            self.wake_us = self.wake_us.min(time_us);
+        }
+        has_come
+    }
+
+    /// Takes one unit of fuel, if there is any.
+    #[inline]
+    pub fn burn(&mut self) -> bool {
+        let had_fuel: bool = self.fuel > 0;
+        self.fuel = self.fuel.saturating_sub(1);
+        had_fuel
+    }
+
+    /// Removes the records from `first` to `last`.
+    pub fn remove(&mut self, first: u64, last: u64) {
+        match self.ops.last_mut() {
+            Some(Op::Remove { last: end, .. }) if end.wrapping_add(1) == first => *end = last,
+            _ => self.ops.push(Op::Remove { scope: self.scope, first, last }),
+        }
+    }
+
+    /// Ends an entry: its record goes, and its message is dropped.
+    #[inline]
+    pub fn discard(&mut self, entry: Entry) {
+        if entry.is(Flag::Stored) {
+            self.remove(entry.seq, entry.seq);
+        }
+        self.drop_later(entry.message);
+    }
+
+    /// Drops a message, after the turn if that could run a user's code.
+    #[inline]
+    pub fn drop_later(&mut self, message: Message) {
+        if message.has_foreign_body() {
+            self.trash.push(Box::new(message));
+        }
+    }
+
+    /// Asks for single items, which need not come in order.
+    pub(super) fn load(&mut self, seq: u64) {
+        match self.loads.last_mut() {
+            Some(Load { last, is_run: false, .. }) if *last + 1 == seq => *last = seq,
+            _ => self.loads.push(Load { first: seq, last: seq, is_run: false }),
+        }
+    }
+}
