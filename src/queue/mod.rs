@@ -42,7 +42,6 @@ use twins::Twins;
 /// See the module's description.
 pub struct Backlog {
     rules: Arc<Rules>,
-    /// Whether no rule has a say in what joins or leaves the line.
     is_plain: bool,
     storage: Storage,
     /// Whether the store knows the queue's scope.
@@ -117,6 +116,12 @@ impl Backlog {
             ready += keys.tally;
         }
         ready
+    }
+
+    /// Whether no rule has a say in what joins or leaves the line.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
     }
 
     /// Whether the line is empty, so that a new message could go straight to a consumer.

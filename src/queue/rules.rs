@@ -5,6 +5,8 @@
 pub struct Rules {
     /// How long a message may wait.
     pub message_ttl_ms: Option<u64>,
+    /// Whether the queue goes with its last consumer.
+    pub auto_delete: bool,
     /// How long the queue may go unused.
     pub expires_ms: Option<u64>,
     /// The most messages that may be ready.

@@ -104,6 +104,12 @@ impl Step {
         self.now_us = 0;
     }
 
+    /// Whether any list of effects holds something.
+    #[inline]
+    pub fn has_effects(&self) -> bool {
+        self.ops.len() | self.letters.len() | self.loads.len() | self.trash.len() != 0
+    }
+
     /// The time, which stands still during a step.
     #[inline]
     pub fn now_us(&mut self) -> u64 {

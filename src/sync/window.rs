@@ -39,6 +39,11 @@ impl<W> Window<W> {
         self.limit.load(Relaxed)
     }
 
+    /// Whether all of the credit was spent, a moment ago.
+    pub fn is_full(&self) -> bool {
+        (1..=self.used.load(Relaxed)).contains(&self.limit())
+    }
+
     /// Spends one credit, or else leaves a waiter. Returns a ticket that grows with each success, so
     /// that waiters can be served in the order in which they were last served.
     pub fn spend_or_wait(&self, waiter: impl FnOnce() -> W) -> Option<u64> {

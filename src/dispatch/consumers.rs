@@ -1,0 +1,169 @@
+//! The round robin: which consumer gets the next message.
+//!
+//! Consumers keep stable slots. Each priority has a bitmap of the slots that may have room, and a
+//! counter that is the slot after the last one chosen. A consumer that turns out to be full leaves
+//! the bitmap until it is resumed, so the cost does not grow with the number of full consumers.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::Queue;
+use super::bitmap::Bitmap;
+use super::link::{Link, Place};
+use super::slot::Slot;
+use crate::sync::Counter;
+
+pub(super) struct Consumers {
+    pub(super) slots: Slab<Slot>,
+    /// The highest priority first.
+    tiers: SmallVec<[Tier; 1]>,
+    /// Those that are not cancelled.
+    pub(super) count: u32,
+    pub(super) subscriptions: u64,
+    pub(super) has_exclusive: bool,
+    tags: AHashMap<Arc<str>, u32>,
+    single: Option<Single>,
+}
+
+struct Tier {
+    priority: i64,
+    members: u32,
+    ready: Bitmap,
+    next: Counter,
+}
+
+/// For a queue with a single active consumer.
+#[derive(Default)]
+struct Single {
+    active: Option<u32>,
+    /// The best priority first, then the longest waiting.
+    standby: BTreeSet<(Reverse<i64>, u64, u32)>,
+}
+
+fn standing(link: &Link) -> (Reverse<i64>, u64, u32) {
+    (Reverse(link.spec.priority), link.place.order, link.place.slot)
+}
+
+impl Consumers {
+    pub(super) fn new(single_active: bool) -> Consumers {
+        Consumers {
+            slots: Slab::new(),
+            tiers: SmallVec::new(),
+            count: 0,
+            subscriptions: 0,
+            has_exclusive: false,
+            tags: AHashMap::new(),
+            single: single_active.then(Single::default),
+        }
+    }
+
+    /// Claims room for a body of that size with the next consumer that has any.
+    #[inline(always)]
+    pub(super) fn choose(&mut self, body_bytes: u64, queue: &Arc<Queue>) -> Option<&mut Slot> {
+        for tier in &mut self.tiers {
+            while let Some(index) = tier.ready.next_around(tier.next.get() as usize) {
+                if self.slots[index].claim(body_bytes, queue) {
+                    tier.next.set(index as u64 + 1);
+                    return Some(&mut self.slots[index]);
+                }
+                tier.ready.remove(index);
+            }
+        }
+        None
+    }
+
+    pub(super) fn next_place(&self) -> Place {
+        Place { slot: self.slots.vacant_key() as u32, order: self.subscriptions }
+    }
+
+    pub(super) fn has_tag(&self, tag: &str) -> bool {
+        self.tags.contains_key(tag)
+    }
+
+    /// The consumer at `place`, unless it has gone.
+    #[inline]
+    pub(super) fn at(&mut self, place: Place) -> Option<&mut Slot> {
+        self.slots.get_mut(place.slot as usize).filter(|slot| slot.link.place == place)
+    }
+
+    #[inline]
+    fn tier_of(&self, priority: i64) -> Result<usize, usize> {
+        self.tiers.binary_search_by_key(&Reverse(priority), |tier| Reverse(tier.priority))
+    }
+
+    /// Adds a consumer whose link names [`next_place`](Consumers::next_place).
+    pub(super) fn add(&mut self, slot: Slot) {
+        let link: Arc<Link> = Arc::clone(&slot.link);
+        self.slots.insert(slot);
+        self.subscriptions += 1;
+        self.count += 1;
+        self.has_exclusive |= link.spec.exclusive;
+        *self.tags.entry(Arc::clone(&link.spec.tag)).or_default() += 1;
+        let priority: i64 = link.spec.priority;
+        let tier: usize = self.tier_of(priority).unwrap_or_else(|place| {
+            self.tiers.insert(place, Tier { priority, members: 0, ready: Bitmap::default(), next: Counter::default() });
+            place
+        });
+        self.tiers[tier].members += 1;
+        if let Some(single) = &mut self.single {
+            single.standby.insert(standing(&link));
+        }
+        self.elect();
+        self.review(link.place.slot);
+    }
+
+    /// Takes a consumer out of the rotation for good. Its slot stays until it has settled everything.
+    pub(super) fn cancel(&mut self, link: &Link) {
+        let index: u32 = link.place.slot;
+        self.slots[index as usize].ring = None;
+        self.review(index);
+        self.count -= 1;
+        self.has_exclusive &= !link.spec.exclusive;
+        match self.tags.get_mut(&link.spec.tag) {
+            Some(uses @ 2..) => *uses -= 1,
+            _ => drop(self.tags.remove(&link.spec.tag)),
+        }
+        if let Ok(tier) = self.tier_of(link.spec.priority) {
+            self.tiers[tier].members -= 1;
+            if self.tiers[tier].members == 0 {
+                self.tiers.remove(tier);
+            }
+        }
+        if let Some(single) = &mut self.single {
+            single.standby.remove(&standing(link));
+            single.active.take_if(|active| *active == index);
+        }
+        self.elect();
+    }
+
+    fn elect(&mut self) {
+        if let Some(single) = self.single.as_mut().filter(|single| single.active.is_none())
+            && let Some((.., index)) = single.standby.pop_first()
+        {
+            single.active = Some(index);
+            self.review(index);
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_standby(&self, index: u32) -> bool {
+        self.single.as_ref().is_some_and(|single| single.active != Some(index))
+    }
+
+    /// Puts a slot in the bitmap if it may be sent anything, and takes it out if not.
+    #[inline]
+    pub(super) fn review(&mut self, index: u32) {
+        let Some(slot) = self.slots.get(index as usize) else { return };
+        let Ok(tier) = self.tier_of(slot.link.spec.priority) else { return };
+        if slot.ring.is_some() && !slot.paused && !self.is_standby(index) {
+            self.tiers[tier].ready.insert(index as usize);
+        } else {
+            self.tiers[tier].ready.remove(index as usize);
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Messages out of a queue, to consumers and fetches, and their way back when they are settled.
+
+use std::sync::Arc;
+
+use futures_channel::oneshot;
+use smallvec::SmallVec;
+
+use super::Queue;
+use super::effects::Deed;
+use super::group::Member;
+use super::link::{Place, resume_all};
+use super::run::{Core, Run};
+use super::slot::Slot;
+use super::stats::Totals;
+use super::subscription::Handle;
+use crate::error::Error;
+use crate::queue::{Backlog, Cause, Entry, Flag, Outcome, Step, Storage};
+
+/// A fetch that waits for its answer.
+pub(super) struct Get {
+    pub(super) auto_ack: bool,
+    pub(super) reply: oneshot::Sender<Result<Option<Got>, Error>>,
+}
+
+/// A fetched message. Dropped unopened, it goes back as if it had never left.
+pub struct Got {
+    queue: Arc<Queue>,
+    entry: Option<Entry>,
+    /// How many messages were ready after this one.
+    pub remaining: u64,
+}
+
+/// Deliveries of one consumer that end the same way.
+pub(super) struct Settlement {
+    /// `None` for fetched messages.
+    pub(super) holder: Option<Place>,
+    pub(super) outcome: Outcome,
+    pub(super) entries: SmallVec<[Entry; 1]>,
+    pub(super) member: Option<Member>,
+}
+
+impl Got {
+    /// The message, and what it must be settled through.
+    pub fn open(mut self) -> (Entry, Handle) {
+        (self.entry.take().expect("only `open` takes the entry"), Handle::for_fetches(&self.queue))
+    }
+}
+
+impl Drop for Got {
+    fn drop(&mut self) {
+        if let Some(entry) = self.entry.take() {
+            Handle::for_fetches(&self.queue).settle([entry], Outcome::Requeue(Cause::Unseen), None);
+        }
+    }
+}
+
+/// Puts an entry in room that was claimed for it.
+#[inline(always)]
+fn push(slot: &mut Slot, mut entry: Entry, backlog: &Backlog, step: &mut Step, totals: &mut Totals, touched: &mut SmallVec<[u32; 4]>) {
+    backlog.hand_out(&mut entry);
+    let auto_ack: bool = slot.link.spec.auto_ack;
+    let timeout_ms: Option<u64> = slot.link.spec.timeout_ms.or(backlog.rules().consumer_timeout_ms);
+    let deadline_us: Option<u64> = timeout_ms.filter(|_| !auto_ack).map(|timeout_ms| step.after_ms(timeout_ms));
+    if let Some(deadline_us) = deadline_us {
+        step.wake_us = step.wake_us.min(deadline_us);
+    }
+    *(if auto_ack { &mut totals.delivered_auto_ack } else { &mut totals.delivered }) += 1;
+    totals.redelivered += u64::from(entry.is(Flag::Redelivered));
+    slot.push(entry, deadline_us);
+    if !std::mem::replace(&mut slot.touched, true) {
+        touched.push(slot.link.place.slot);
+    }
+}
+
+impl Run<'_> {
+    /// Hands an entry just admitted to a consumer, or else to the backlog.
+    #[inline(always)]
+    pub(super) fn accept(&mut self, entry: Entry) {
+        let Core { backlog, step, consumers, totals, touched, stirred, .. } = &mut *self.core;
+        if backlog.offer(&entry)
+            && let Some(slot) = consumers.choose(entry.body_bytes(), self.queue)
+        {
+            return push(slot, entry, backlog, step, totals, touched);
+        }
+        backlog.enqueue(entry, step);
+        *stirred = true;
+    }
+
+    /// Hands out all that can go, if anything has changed.
+    #[inline(always)]
+    pub(super) fn pump(&mut self) {
+        if std::mem::take(&mut self.core.stirred) && !(self.core.backlog.is_idle() && self.core.gets.is_empty()) {
+            self.pump_backlog();
+        }
+    }
+
+    fn pump_backlog(&mut self) {
+        self.core.backlog.wake(&mut self.core.step);
+        loop {
+            let Core { backlog, step, consumers, totals, touched, gets, .. } = &mut *self.core;
+            backlog.trim(step);
+            while gets.is_empty()
+                && let Some(body_bytes) = backlog.front(step)
+                && step.fuel > 0
+                && let Some(slot) = consumers.choose(body_bytes, self.queue)
+            {
+                step.fuel -= 1;
+                push(slot, backlog.take().expect("`front` has shown it"), backlog, step, totals, touched);
+            }
+            if let Some(entry) = backlog.next_due(step) {
+                self.accept(entry);
+            } else if gets.is_empty() || !self.answer_get() {
+                break;
+            }
+        }
+        self.core.stirred = self.core.step.fuel == 0;
+    }
+
+    /// Returns false if the first fetch has to wait.
+    fn answer_get(&mut self) -> bool {
+        let Core { backlog, step, totals, gets, got, .. } = &mut *self.core;
+        let entry: Option<Entry> = backlog.front(step).and_then(|_| backlog.take());
+        let Some(Get { auto_ack, reply }) = gets.pop_front_if(|_| entry.is_some() || backlog.is_clear()) else {
+            return false;
+        };
+        let answer: Option<Got> = entry.map(|mut entry| {
+            backlog.hand_out(&mut entry);
+            entry.mark(Flag::Tracked, true);
+            *got += 1;
+            *(if auto_ack { &mut totals.got_auto_ack } else { &mut totals.got }) += 1;
+            totals.redelivered += u64::from(entry.is(Flag::Redelivered));
+            Got { queue: Arc::clone(self.queue), entry: Some(entry), remaining: backlog.ready().count }
+        });
+        totals.got_nothing += u64::from(answer.is_none());
+        self.after.call(move || drop(reply.send(Ok(answer))));
+        true
+    }
+
+    pub(super) fn apply_settlement(&mut self, settlement: Settlement) {
+        let Settlement { holder, outcome, entries, member } = settlement;
+        let Some(member) = member else { return self.settle(holder, outcome, entries) };
+        self.forward_letters(None);
+        self.core.batch.ops.append(&mut self.core.step.ops);
+        self.settle(holder, outcome, entries);
+        if self.queue.storage == Storage::Durable {
+            self.core.step.ops.drain(..).for_each(|op| member.stash(op));
+        }
+        self.forward_letters(Some(&member));
+        self.core.step.needs_sync = false;
+        self.join(member);
+    }
+
+    /// Takes back deliveries and their credit. What they free is handed out by the next pump, so a
+    /// requeued message is in its place before any other can overtake it.
+    pub(super) fn settle(&mut self, holder: Option<Place>, outcome: Outcome, entries: impl IntoIterator<Item = Entry>) {
+        if self.queue.ended().is_some() {
+            return self.after.push(Deed::Drop(Box::new(Vec::from_iter(entries))));
+        }
+        let Core { backlog, step, consumers, totals, got, stirred, .. } = &mut *self.core;
+        let mut slot: Option<&mut Slot> = holder.and_then(|place| consumers.at(place));
+        let mut windowed: u64 = 0;
+        for entry in entries {
+            if entry.is(Flag::Timed) && !slot.as_mut().is_some_and(|slot| slot.ledger.remove(entry.seq)) {
+                step.drop_later(entry.message);
+                continue;
+            }
+            match &mut slot {
+                Some(slot) => slot.take_back(&entry),
+                None => *got -= u64::from(holder.is_none()),
+            }
+            windowed += u64::from(entry.is(Flag::Windowed));
+            let is_manual: bool = holder.is_none() || slot.as_ref().is_some_and(|slot| !slot.link.spec.auto_ack);
+            totals.acked += u64::from(outcome == Outcome::Ack && is_manual);
+            backlog.settle(entry, outcome, step);
+        }
+        *stirred = true;
+        if let Some(window) = slot.and_then(|slot| slot.link.spec.window.as_ref()).filter(|_| windowed > 0) {
+            let waiters = window.0.refund(windowed);
+            self.after.call(move || resume_all(waiters));
+        }
+        if let Some(place) = holder {
+            self.resume_slot(place.slot);
+        }
+    }
+}

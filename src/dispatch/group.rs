@@ -1,0 +1,131 @@
+//! Changes to several queues that a crash keeps or undoes together: a transaction, or dead letters.
+//!
+//! Each queue records its new messages under the group's id, and hands its removals to the group.
+//! The last member to finish writes those removals with the commit record, in one batch. Recovery
+//! drops the messages of a group that has no commit record, and so finds the old ones still there.
+
+use std::num::NonZeroU64;
+use std::sync::Arc;
+
+use super::Queue;
+use super::effects::Deed;
+use super::run::Run;
+use super::services::Services;
+use crate::queue::Storage;
+use crate::store::{Batch, Op};
+use crate::sync::{Latch, Share, Stack};
+
+/// See the module's description. It commits when it and all of its members have gone.
+pub struct Group {
+    id: NonZeroU64,
+    services: Arc<Services>,
+    share: Option<Share>,
+    stash: Stack<Op>,
+    /// Set once some queue has recorded a message under the id.
+    has_records: Latch<()>,
+    failed: Latch<()>,
+    /// Deduplicating queues that wait to hear of the commit record.
+    watchers: Stack<Arc<Queue>>,
+}
+
+/// One queue's part in a group. Dropped unfinished, it keeps the group from committing.
+pub struct Member {
+    group: Arc<Group>,
+    done: bool,
+}
+
+impl Group {
+    /// `share` ends once the commit record is on disk.
+    pub fn new(services: &Arc<Services>, share: Option<Share>) -> Arc<Group> {
+        Arc::new(Group {
+            id: NonZeroU64::new(services.ids.add(1)).expect("ids start above zero"),
+            services: Arc::clone(services),
+            share,
+            stash: Stack::default(),
+            has_records: Latch::default(),
+            failed: Latch::default(),
+            watchers: Stack::default(),
+        })
+    }
+
+    /// Adds a part.
+    pub fn member(self: &Arc<Group>) -> Member {
+        Member { group: Arc::clone(self), done: false }
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let is_whole: bool = self.failed.get().is_none();
+        let share: Option<Share> = self.share.take().filter(|_| is_whole);
+        let mut ops: Vec<Op> = self.stash.take().collect();
+        match &self.services.store {
+            Some(store) if is_whole && (self.has_records.get().is_some() || !ops.is_empty()) => {
+                ops.push(Op::Commit { group: self.id });
+                store.submit(&mut Batch { ops, shares: share.into_iter().collect() });
+            }
+            _ => share.into_iter().for_each(Share::done),
+        }
+        let id: u64 = self.id.get();
+        self.watchers.take().for_each(|queue| queue.tell(move |run| run.close_group(id, is_whole)));
+    }
+}
+
+impl Member {
+    pub(super) fn id(&self) -> NonZeroU64 {
+        self.group.id
+    }
+
+    pub(super) fn share(&self) -> Option<&Share> {
+        self.group.share.as_ref()
+    }
+
+    pub(super) fn another(&self) -> Member {
+        self.group.member()
+    }
+
+    /// Holds a record back until the commit.
+    pub(super) fn stash(&self, op: Op) {
+        self.group.stash.push(op);
+    }
+
+    pub(super) fn done(mut self) {
+        self.done = true;
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        if !self.done {
+            self.group.failed.set(());
+        }
+    }
+}
+
+impl Run<'_> {
+    /// Ends this queue's part in a group, once the records of this hold are with the store.
+    pub(super) fn join(&mut self, member: Member) {
+        if self.queue.ended().is_some() && !self.is_deleted() {
+            return self.after.push(Deed::Drop(Box::new(member)));
+        }
+        if self.queue.storage == Storage::Durable && self.core.step.needs_sync {
+            member.group.has_records.set(());
+            if self.core.backlog.rules().deduplication.is_some() {
+                self.core.open_groups.push((member.id().get(), Vec::new()));
+                member.group.watchers.push(Arc::clone(self.queue));
+            }
+        }
+        self.after.push(Deed::Join(member));
+    }
+
+    fn close_group(&mut self, id: u64, is_whole: bool) {
+        let closed = self.core.open_groups.extract_if(.., |(open, _)| *open == id);
+        let waiting: Vec<Share> = closed.flat_map(|(_, waiting)| waiting).collect();
+        if !is_whole {
+            self.after.push(Deed::Drop(Box::new(waiting)));
+        } else if !waiting.is_empty() {
+            self.core.step.ops.push(Op::Barrier);
+            self.core.batch.shares.extend(waiting);
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Messages into a queue, in batches that share one turn.
+
+use std::hint::spin_loop;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::Queue;
+use super::effects::Deed;
+use super::group::Member;
+use super::run::{Command, Core, Run};
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
+use crate::queue::{Admission, Arrival, Storage, Tally};
+use crate::sync::{Held, Receipt, Share};
+
+/// Publishers wait for a queue whose inbox holds more than this.
+const INBOX_BYTES: u64 = 1 << 20;
+/// How often a publisher looks again at a held turn before it leaves a command. A hold is usually
+/// shorter than the trip of a command between two cores.
+const SPINS: u32 = if cfg!(leveret_loom) { 0 } else { 64 };
+
+/// Messages that wait in an inbox, each with its place in the publisher's batch.
+pub(super) struct Parcel {
+    messages: SmallVec<[(u32, Message); 1]>,
+    arrival: Arrival,
+    share: Option<Share>,
+    member: Option<Member>,
+    weight: u64,
+}
+
+/// Room that a queue has promised. Dropping it gives the room back.
+pub struct Reservation {
+    queue: Arc<Queue>,
+    room: Tally,
+}
+
+impl Queue {
+    /// Publishes messages in order. `receipt` learns which were refused, and completes once the rest
+    /// are safe. The iterator may run in the turn.
+    #[inline]
+    pub fn publish(
+        self: &Arc<Queue>,
+        messages: impl ExactSizeIterator<Item = (u32, Message)>,
+        arrival: Arrival,
+        receipt: Option<&Receipt>,
+    ) {
+        match self.turn.try_hold().or_else(|| self.spin_for_turn()) {
+            Some(held) => self.hold(held, |run| {
+                run.publish(messages, arrival, || receipt.map(Receipt::share));
+            }),
+            None => self.submit(self.parcel(messages.collect(), arrival, receipt.map(Receipt::share), None)),
+        }
+    }
+
+    fn spin_for_turn(&self) -> Option<Held<'_, Core, Command>> {
+        (0..SPINS).find(|_| {
+            spin_loop();
+            !self.turn.is_only_held()
+        })?;
+        self.turn.try_hold()
+    }
+
+    /// Publishes one message if that needs no waiting, and otherwise hands it back.
+    pub fn try_publish(self: &Arc<Queue>, message: Message, arrival: Arrival) -> Result<(), (ErrorKind, Message)> {
+        let Some(held) = self.turn.try_hold() else {
+            if self.can_refuse() || self.is_crowded() {
+                self.resume();
+                return Err((ErrorKind::WouldBlock, message));
+            }
+            self.submit(self.parcel([(0, message)].into(), arrival, None, None));
+            return Ok(());
+        };
+        let kept: Option<Message> = self.can_refuse().then(|| message.clone());
+        let mut refused: bool = false;
+        self.hold(held, |run| refused = run.publish([(0, message)].into_iter(), arrival, || None));
+        kept.filter(|_| refused).map_or(Ok(()), |message| Err((ErrorKind::QueueFull, message)))
+    }
+
+    /// Publishes as part of a group. Messages under a reservation are not refused.
+    pub fn publish_in(self: &Arc<Queue>, member: Member, messages: Vec<Message>, arrival: Arrival, room: Option<Reservation>) {
+        let arrival: Arrival = Arrival { is_reserved: true, ..arrival };
+        self.send(self.parcel(messages.into_iter().map(|message| (0, message)).collect(), arrival, None, Some(member)));
+        drop(room);
+    }
+
+    /// Asks for room for a transaction's messages. `None` if there is not enough.
+    pub async fn reserve(self: &Arc<Queue>, room: Tally) -> Result<Option<Reservation>, Error> {
+        self.ask(move |run| Ok(run.core.backlog.reserve(room).then(|| Reservation { queue: Arc::clone(run.queue), room }))).await
+    }
+
+    /// Whether publishers have outrun the holder of the turn.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.inbox_bytes.get() > INBOX_BYTES
+    }
+
+    pub(super) fn parcel(
+        &self,
+        messages: SmallVec<[(u32, Message); 1]>,
+        arrival: Arrival,
+        share: Option<Share>,
+        member: Option<Member>,
+    ) -> Command {
+        let weight: u64 = messages.iter().map(|(_, message)| message.weight() as u64).sum();
+        self.inbox_bytes.add(weight);
+        Command::Publish(Parcel { messages, arrival, share, member, weight })
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let room: Tally = self.room;
+        self.queue.tell(move |run| {
+            if run.queue.ended().is_none() {
+                run.core.backlog.unreserve(room);
+            }
+        });
+    }
+}
+
+impl Run<'_> {
+    pub(super) fn open(&mut self, parcel: Parcel) {
+        let Parcel { messages, arrival, share, member, weight } = parcel;
+        self.queue.inbox_bytes.sub(weight);
+        self.core.step.group = member.as_ref().map(Member::id);
+        let fuel: u32 = self.core.step.fuel.saturating_sub(messages.len() as u32 - 1);
+        let share_of = || share.as_ref().or(member.as_ref().and_then(Member::share)).map(Share::split);
+        self.publish(messages.into_iter(), arrival, share_of);
+        self.core.step.fuel = self.core.step.fuel.min(fuel);
+        self.core.step.group = None;
+        if let Some(share) = share {
+            self.after.push(Deed::Confirm(share));
+        }
+        if let Some(member) = member {
+            self.join(member);
+        }
+    }
+
+    /// Returns whether any message was refused. `share` gives a part in the publisher's receipt.
+    #[inline(always)]
+    fn publish(
+        &mut self,
+        messages: impl ExactSizeIterator<Item = (u32, Message)>,
+        arrival: Arrival,
+        share: impl Fn() -> Option<Share>,
+    ) -> bool {
+        if self.queue.ended().is_some() {
+            self.turn_away(messages.collect(), share());
+            return false;
+        }
+        self.pump();
+        self.core.totals.published += messages.len() as u64;
+        self.core.step.needs_sync = false;
+        let mut refused: Vec<u32> = Vec::new();
+        let mut has_duplicates: bool = false;
+        for (place, message) in messages {
+            match self.core.backlog.admit(message, arrival, &mut self.core.step) {
+                Admission::Ready(entry) => self.accept(entry),
+                Admission::Held => self.core.stirred = true,
+                Admission::Duplicate => has_duplicates = true,
+                Admission::Refused => refused.push(place),
+            }
+            if !self.core.backlog.is_plain() {
+                self.core.step.fuel = self.core.step.fuel.saturating_add(u32::from(self.core.stirred));
+                self.pump();
+            }
+        }
+        if (self.core.step.needs_sync || !refused.is_empty())
+            && let Some(share) = share()
+        {
+            self.report(share, &refused, has_duplicates);
+        }
+        !refused.is_empty()
+    }
+
+    fn report(&mut self, share: Share, refused: &[u32], has_duplicates: bool) {
+        refused.iter().for_each(|place| share.refuse(*place));
+        // A duplicate is safe only once its twin is, and the twin may be in a group that is not whole yet.
+        if has_duplicates {
+            self.core.open_groups.iter_mut().for_each(|(_, waiting)| waiting.push(share.split()));
+        }
+        if self.core.step.needs_sync && self.queue.storage == Storage::Durable {
+            self.core.batch.shares.push(share);
+        } else {
+            self.after.push(Deed::Confirm(share));
+        }
+    }
+
+    /// A deleted queue drops messages as if it had been deleted a moment later. Any other end fails them.
+    #[cold]
+    fn turn_away(&mut self, messages: Vec<(u32, Message)>, share: Option<Share>) {
+        self.after.push(Deed::Drop(Box::new(messages)));
+        match share {
+            Some(share) if self.is_deleted() => self.after.push(Deed::Confirm(share)),
+            failed => self.after.push(Deed::Drop(Box::new(failed))),
+        }
+    }
+
+    pub(super) fn is_deleted(&self) -> bool {
+        self.queue.ended().is_some_and(|error| error.kind() == ErrorKind::Deleted)
+    }
+}

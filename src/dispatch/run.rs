@@ -1,0 +1,236 @@
+//! One hold of a queue's turn: the caller's own work, a bounded share of others', and the release.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::consumers::Consumers;
+use super::deliver::{Get, Settlement};
+use super::effects::After;
+use super::publish::Parcel;
+use super::services::Services;
+use super::stats::Totals;
+use super::Queue;
+use crate::error::{Error, ErrorKind};
+use crate::queue::{Backlog, NEVER, Rules, Step, Storage};
+use crate::store::Batch;
+use crate::sync::{Gauge, Held, Share, Spares};
+
+/// How many commands and messages a holder handles beyond its own before it leaves the turn pending.
+#[cfg(not(leveret_loom))]
+const BUDGET: u32 = 4096;
+#[cfg(leveret_loom)]
+const BUDGET: u32 = 3;
+
+/// What a thread leaves for the holder of the turn.
+pub(super) enum Command {
+    Publish(Parcel),
+    Settle(Settlement),
+    /// The consumer in this slot has room again.
+    Resume(u32),
+    /// Anything that is too rare to need a form of its own.
+    Do(Box<dyn FnOnce(&mut Run<'_>) + Send>),
+}
+
+/// What the turn guards.
+pub(super) struct Core {
+    pub(super) backlog: Backlog,
+    pub(super) step: Step,
+    pub(super) consumers: Consumers,
+    /// The slots that were pushed to, or ended, in this hold.
+    pub(super) touched: SmallVec<[u32; 4]>,
+    /// Fetches that wait for a message to come from the store.
+    pub(super) gets: VecDeque<Get>,
+    /// Fetched messages that are not settled.
+    pub(super) got: u64,
+    /// What goes to the store at the end of this hold, ahead of the step's records.
+    pub(super) batch: Batch,
+    /// On a deduplicating queue, groups that have messages here and no commit record yet, each with
+    /// the duplicates that wait for it.
+    pub(super) open_groups: Vec<(u64, Vec<Share>)>,
+    pub(super) totals: Totals,
+    pub(super) gauge: Gauge,
+    /// When the host will call next.
+    pub(super) armed_us: u64,
+    /// When a consumer or a declaration last showed interest, on a queue that expires.
+    pub(super) used_us: u64,
+    /// Whether something has changed since messages were last handed out.
+    pub(super) stirred: bool,
+}
+
+/// A hold of the turn.
+pub(super) struct Run<'a> {
+    pub(super) queue: &'a Arc<Queue>,
+    pub(super) core: &'a mut Core,
+    pub(super) after: &'a mut After,
+}
+
+#[cfg(not(leveret_loom))]
+use std::thread_local;
+
+#[cfg(leveret_loom)]
+use loom::thread_local;
+
+thread_local! {
+    static SPARES: RefCell<Spares<Command>> = RefCell::default();
+}
+
+/// Lends this thread's spare nodes, or none if the thread is ending.
+fn with_spares<R>(lend: impl FnOnce(&mut Spares<Command>) -> R) -> R {
+    let mut spares: Spares<Command> = SPARES.try_with(RefCell::take).unwrap_or_default();
+    let result: R = lend(&mut spares);
+    drop(SPARES.try_with(|kept| kept.replace(spares)));
+    result
+}
+
+impl Core {
+    pub(super) fn new(id: u64, rules: Arc<Rules>, storage: Storage, services: &Services) -> Core {
+        let mut step: Step = Step::new(Arc::clone(&services.clock), id);
+        Core {
+            consumers: Consumers::new(rules.single_active),
+            backlog: Backlog::new(rules, storage, services.first_seq, &mut step),
+            step,
+            touched: SmallVec::new(),
+            gets: VecDeque::new(),
+            got: 0,
+            batch: Batch::default(),
+            open_groups: Vec::new(),
+            totals: Totals::default(),
+            gauge: Gauge::new(&services.meter),
+            armed_us: NEVER,
+            used_us: 0,
+            stirred: false,
+        }
+    }
+}
+
+impl Queue {
+    /// Runs a command now if the turn is free, and otherwise leaves it for the holder.
+    #[inline]
+    pub(super) fn send(self: &Arc<Queue>, command: Command) {
+        match self.turn.try_hold() {
+            Some(held) => self.hold(held, |run| run.apply(command)),
+            None => self.submit(command),
+        }
+    }
+
+    /// Like [`send`](Queue::send), for a closure.
+    pub(super) fn tell(self: &Arc<Queue>, deed: impl FnOnce(&mut Run<'_>) + Send + 'static) {
+        self.send(Command::Do(Box::new(deed)));
+    }
+
+    /// For a caller that has failed to win the turn.
+    pub(super) fn submit(self: &Arc<Queue>, command: Command) {
+        if let Some(held) = with_spares(|spares| self.turn.submit(command, spares)) {
+            self.hold(held, |_| ());
+        }
+    }
+
+    /// Leaves a command without running it. The caller must [`resume`](Queue::resume) the queue later.
+    pub(super) fn leave(&self, command: Command) {
+        with_spares(|spares| self.turn.leave(command, spares));
+    }
+
+    /// Runs what waits in the turn, unless somebody is at it.
+    pub(super) fn resume(self: &Arc<Queue>) {
+        if let Some(held) = self.turn.resume() {
+            self.hold(held, |_| ());
+        }
+    }
+
+    /// Does `own` and then others' work, releases the turn, and does what had to wait for that.
+    #[inline(always)]
+    pub(super) fn hold(self: &Arc<Queue>, held: Held<'_, Core, Command>, own: impl FnOnce(&mut Run<'_>)) {
+        let mut after: After = After::default();
+        self.work(held, own, &mut after);
+        after.finish();
+    }
+
+    /// The part of [`hold`](Queue::hold) that is inside the turn.
+    #[inline(always)]
+    pub(super) fn work(
+        self: &Arc<Queue>,
+        mut held: Held<'_, Core, Command>,
+        own: impl FnOnce(&mut Run<'_>),
+        after: &mut After,
+    ) {
+        held.state().step.fuel = BUDGET;
+        self.guard(held.state(), after, |run| {
+            own(run);
+            run.wind_up();
+        });
+        if held.state().step.fuel > 0 {
+            match held.release() {
+                Ok(()) => return,
+                Err(kept) => held = kept,
+            }
+        }
+        self.work_for_others(held, after);
+    }
+
+    fn work_for_others(self: &Arc<Queue>, mut held: Held<'_, Core, Command>, after: &mut After) {
+        while held.state().step.fuel > 0 {
+            while held.state().step.fuel > 0
+                && let Some(command) = held.next_command()
+            {
+                held.state().step.burn();
+                self.guard(held.state(), after, |run| run.apply(command));
+            }
+            self.guard(held.state(), after, |run| run.wind_up());
+            if held.state().step.fuel > 0 {
+                match held.release() {
+                    Ok(()) => return,
+                    Err(kept) => held = kept,
+                }
+            }
+        }
+        held.state().stirred = true;
+        held.pause();
+        self.wake_at(0);
+    }
+
+    pub(super) fn wake_at(self: &Arc<Queue>, at_us: u64) {
+        if let Some(host) = self.host.upgrade() {
+            host.wake_at(self, at_us);
+        }
+    }
+
+    /// Runs one step. A panic in it fails this queue, and nothing else.
+    #[inline(always)]
+    fn guard(self: &Arc<Queue>, core: &mut Core, after: &mut After, step: impl FnOnce(&mut Run<'_>)) {
+        let mut run: Run<'_> = Run { queue: self, core, after };
+        run.core.step.begin();
+        if self.storage != Storage::Memory {
+            run.core.step.pressed = self.services.meter.used() > self.services.meter.limit() / 2;
+        }
+        if catch_unwind(AssertUnwindSafe(|| step(&mut run))).is_err() {
+            run.fail(Error::new(ErrorKind::Internal, format!("queue '{}' has stopped after a panic", self.name)));
+        }
+    }
+}
+
+impl Run<'_> {
+    #[inline]
+    fn apply(&mut self, command: Command) {
+        match command {
+            // Resumes that come together are served together, so that the round robin decides.
+            Command::Resume(slot) => self.resume_slot(slot),
+            Command::Publish(parcel) => self.open(parcel),
+            Command::Settle(settlement) => self.apply_settlement(settlement),
+            Command::Do(deed) => {
+                self.pump();
+                deed(self);
+                self.core.stirred = true;
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn wind_up(&mut self) {
+        self.pump();
+        self.flush();
+    }
+}

@@ -1,0 +1,195 @@
+//! The turn's own account of one consumer: what it was sent, and whether it has room for more.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::Queue;
+use super::link::{Link, Waiter};
+use crate::queue::{Entry, Flag};
+use crate::sync::{Returned, Want, Writer};
+
+/// A ring that holds more than this takes no further delivery, however many slots it has left.
+const RING_BYTES: u64 = 1 << 20;
+
+pub(super) struct Slot {
+    pub(super) link: Arc<Link>,
+    /// Gone once the consumer is cancelled.
+    pub(super) ring: Option<Writer<Entry>>,
+    limit: u64,
+    byte_limit: u64,
+    /// Deliveries that need an ack, less those that were settled through the turn.
+    sent: u64,
+    sent_bytes: u64,
+    /// The weight of all that was ever pushed.
+    pushed_bytes: u64,
+    seen: Returned,
+    pub(super) delivered: u64,
+    ticket: u64,
+    /// Whether the room just claimed spent shared prefetch.
+    windowed: bool,
+    pub(super) paused: bool,
+    /// Whether its bell is to be checked at the end of the turn.
+    pub(super) touched: bool,
+    /// Whether its reader has come back, so that only acks are still awaited.
+    pub(super) detached: bool,
+    pub(super) ledger: Ledger,
+}
+
+/// Copies of the deliveries that have a timeout running.
+#[derive(Default)]
+pub(super) struct Ledger {
+    held: BTreeMap<u64, (u64, Entry)>,
+    deadlines: BTreeSet<(u64, u64)>,
+}
+
+impl Slot {
+    pub(super) fn new(link: Arc<Link>, ring: Writer<Entry>) -> Slot {
+        let mut slot: Slot = Slot {
+            ring: Some(ring),
+            limit: u64::MAX,
+            byte_limit: if link.spec.auto_ack { 0 } else { link.spec.prefetch_bytes },
+            sent: 0,
+            sent_bytes: 0,
+            pushed_bytes: 0,
+            seen: Returned::default(),
+            delivered: 0,
+            ticket: 0,
+            windowed: false,
+            paused: link.spec.paused,
+            touched: false,
+            detached: false,
+            ledger: Ledger::default(),
+            link,
+        };
+        slot.set_prefetch(slot.link.spec.prefetch);
+        slot
+    }
+
+    pub(super) fn set_prefetch(&mut self, prefetch: u32) {
+        self.limit = if prefetch == 0 || self.link.spec.auto_ack { u64::MAX } else { prefetch.into() };
+    }
+
+    /// Zero for none.
+    pub(super) fn prefetch(&self) -> u32 {
+        u32::try_from(self.limit).unwrap_or(0)
+    }
+
+    /// Unsettled deliveries, as of the last look at the credit.
+    #[inline]
+    pub(super) fn in_flight(&self) -> u64 {
+        self.sent - self.seen.acks
+    }
+
+    /// Acks that did not go through the turn, as of the last look.
+    pub(super) fn acks(&self) -> u64 {
+        self.seen.acks
+    }
+
+    #[inline]
+    pub(super) fn refresh(&mut self) {
+        self.seen = self.link.credit.returned();
+    }
+
+    /// What keeps a body of that size from this consumer, as of the last look.
+    #[inline]
+    pub(super) fn lacks(&mut self, body_bytes: u64) -> Option<Want> {
+        let in_flight: u64 = self.in_flight();
+        // A body larger than the whole limit goes out alone, or it would never go.
+        let over_bytes: bool = self.byte_limit != 0
+            && in_flight > 0
+            && self.sent_bytes - self.seen.acked_bytes + body_bytes > self.byte_limit;
+        if in_flight >= self.limit || over_bytes {
+            return Some(Want::Credit);
+        }
+        let has_space: bool =
+            self.pushed_bytes - self.seen.taken_bytes <= RING_BYTES && self.ring.as_mut().is_some_and(Writer::has_room);
+        (!has_space).then_some(Want::Space)
+    }
+
+    /// Claims room for one delivery, which must then be pushed. If there is none, a resume will come
+    /// once there is.
+    #[inline]
+    pub(super) fn claim(&mut self, body_bytes: u64, queue: &Arc<Queue>) -> bool {
+        if self.lacks(body_bytes).is_some() && !self.look_again(body_bytes) {
+            return false;
+        }
+        self.windowed = self.link.spec.window.as_ref().is_some_and(|window| window.limit() != 0);
+        !self.windowed || self.claim_shared(queue)
+    }
+
+    fn look_again(&mut self, body_bytes: u64) -> bool {
+        self.refresh();
+        let mut asked_for: Option<Want> = None;
+        loop {
+            match self.lacks(body_bytes) {
+                None => return true,
+                want if want == asked_for => return false,
+                Some(want) => {
+                    self.seen = self.link.credit.starve(want);
+                    asked_for = Some(want);
+                }
+            }
+        }
+    }
+
+    fn claim_shared(&mut self, queue: &Arc<Queue>) -> bool {
+        let waiter = || Waiter { queue: Arc::downgrade(queue), slot: self.link.place.slot, ticket: self.ticket };
+        let ticket: Option<u64> = self.link.spec.window.as_ref().and_then(|window| window.0.spend_or_wait(waiter));
+        self.ticket = ticket.unwrap_or(self.ticket);
+        ticket.is_some()
+    }
+
+    /// Delivers into room that was claimed. With a deadline, a copy is kept until it is settled.
+    #[inline]
+    pub(super) fn push(&mut self, mut entry: Entry, deadline_us: Option<u64>) {
+        if self.windowed {
+            entry.mark(Flag::Windowed, true);
+        }
+        if let Some(deadline_us) = deadline_us {
+            self.ledger.add(&mut entry, deadline_us);
+        }
+        self.sent += u64::from(!self.link.spec.auto_ack);
+        if self.byte_limit != 0 {
+            self.sent_bytes += entry.body_bytes();
+        }
+        self.pushed_bytes += entry.message.weight() as u64;
+        self.delivered += 1;
+        self.ring.as_mut().expect("room is claimed only in a ring").push(entry);
+    }
+
+    /// Takes back the credit of a delivery that was settled through the turn.
+    pub(super) fn take_back(&mut self, entry: &Entry) {
+        self.sent -= u64::from(!self.link.spec.auto_ack);
+        if self.byte_limit != 0 {
+            self.sent_bytes -= entry.body_bytes();
+        }
+    }
+
+    /// Whether a detached consumer has settled everything. If not, its next ack resumes the queue.
+    pub(super) fn is_settled(&mut self) -> bool {
+        self.seen = self.link.credit.starve(Want::Credit);
+        self.in_flight() == 0
+    }
+}
+
+impl Ledger {
+    fn add(&mut self, entry: &mut Entry, deadline_us: u64) {
+        entry.mark(Flag::Timed, true);
+        entry.mark(Flag::Tracked, true);
+        self.held.insert(entry.seq, (deadline_us, entry.clone()));
+        self.deadlines.insert((deadline_us, entry.seq));
+    }
+
+    /// Returns false if the delivery's timeout has taken it already.
+    pub(super) fn remove(&mut self, seq: u64) -> bool {
+        self.held.remove(&seq).is_some_and(|(deadline_us, _)| self.deadlines.remove(&(deadline_us, seq)))
+    }
+
+    pub(super) fn deadline_us(&self) -> Option<u64> {
+        self.deadlines.first().map(|(deadline_us, _)| *deadline_us)
+    }
+
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        self.held.values().map(|(_, entry)| entry.clone()).collect()
+    }
+}
