@@ -55,7 +55,8 @@ impl Bitmap {
     fn next(&self, from: usize) -> Option<usize> {
         first_in_word(&self.words, from).or_else(|| {
             let after: usize = from / BITS + 1;
-            let starts = std::iter::once(after).chain((after / BITS + 1..self.summary.len()).map(|at| at * BITS));
+            let starts =
+                std::iter::once(after).chain((after / BITS + 1..self.summary.len()).map(|at| at * BITS));
             let word: usize = starts.into_iter().find_map(|start| first_in_word(&self.summary, start))?;
             first_in_word(&self.words, word * BITS)
         })

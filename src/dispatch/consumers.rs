@@ -106,7 +106,10 @@ impl Consumers {
         *self.tags.entry(Arc::clone(&link.spec.tag)).or_default() += 1;
         let priority: i64 = link.spec.priority;
         let tier: usize = self.tier_of(priority).unwrap_or_else(|place| {
-            self.tiers.insert(place, Tier { priority, members: 0, ready: Bitmap::default(), next: Counter::default() });
+            self.tiers.insert(
+                place,
+                Tier { priority, members: 0, ready: Bitmap::default(), next: Counter::default() },
+            );
             place
         });
         self.tiers[tier].members += 1;

@@ -56,11 +56,19 @@ impl Drop for Got {
 
 /// Puts an entry in room that was claimed for it.
 #[inline(always)]
-fn push(slot: &mut Slot, mut entry: Entry, backlog: &Backlog, step: &mut Step, totals: &mut Totals, touched: &mut SmallVec<[u32; 4]>) {
+fn push(
+    slot: &mut Slot,
+    mut entry: Entry,
+    backlog: &Backlog,
+    step: &mut Step,
+    totals: &mut Totals,
+    touched: &mut SmallVec<[u32; 4]>,
+) {
     backlog.hand_out(&mut entry);
     let auto_ack: bool = slot.link.spec.auto_ack;
     let timeout_ms: Option<u64> = slot.link.spec.timeout_ms.or(backlog.rules().consumer_timeout_ms);
-    let deadline_us: Option<u64> = timeout_ms.filter(|_| !auto_ack).map(|timeout_ms| step.after_ms(timeout_ms));
+    let deadline_us: Option<u64> =
+        timeout_ms.filter(|_| !auto_ack).map(|timeout_ms| step.after_ms(timeout_ms));
     if let Some(deadline_us) = deadline_us {
         step.wake_us = step.wake_us.min(deadline_us);
     }
@@ -89,7 +97,9 @@ impl Run<'_> {
     /// Hands out all that can go, if anything has changed.
     #[inline(always)]
     pub(super) fn pump(&mut self) {
-        if std::mem::take(&mut self.core.stirred) && !(self.core.backlog.is_idle() && self.core.gets.is_empty()) {
+        if std::mem::take(&mut self.core.stirred)
+            && !(self.core.backlog.is_idle() && self.core.gets.is_empty())
+        {
             self.pump_backlog();
         }
     }
@@ -120,7 +130,8 @@ impl Run<'_> {
     fn answer_get(&mut self) -> bool {
         let Core { backlog, step, totals, gets, got, .. } = &mut *self.core;
         let entry: Option<Entry> = backlog.front(step).and_then(|_| backlog.take());
-        let Some(Get { auto_ack, reply }) = gets.pop_front_if(|_| entry.is_some() || backlog.is_clear()) else {
+        let Some(Get { auto_ack, reply }) = gets.pop_front_if(|_| entry.is_some() || backlog.is_clear())
+        else {
             return false;
         };
         let answer: Option<Got> = entry.map(|mut entry| {
@@ -152,7 +163,12 @@ impl Run<'_> {
 
     /// Takes back deliveries and their credit. What they free is handed out by the next pump, so a
     /// requeued message is in its place before any other can overtake it.
-    pub(super) fn settle(&mut self, holder: Option<Place>, outcome: Outcome, entries: impl IntoIterator<Item = Entry>) {
+    pub(super) fn settle(
+        &mut self,
+        holder: Option<Place>,
+        outcome: Outcome,
+        entries: impl IntoIterator<Item = Entry>,
+    ) {
         if self.queue.ended().is_some() {
             return self.after.push(Deed::Drop(Box::new(Vec::from_iter(entries))));
         }
@@ -169,7 +185,8 @@ impl Run<'_> {
                 None => *got -= u64::from(holder.is_none()),
             }
             windowed += u64::from(entry.is(Flag::Windowed));
-            let is_manual: bool = holder.is_none() || slot.as_ref().is_some_and(|slot| !slot.link.spec.auto_ack);
+            let is_manual: bool =
+                holder.is_none() || slot.as_ref().is_some_and(|slot| !slot.link.spec.auto_ack);
             totals.acked += u64::from(outcome == Outcome::Ack && is_manual);
             backlog.settle(entry, outcome, step);
         }

@@ -86,7 +86,10 @@ impl Run<'_> {
     /// Empties the step's effects.
     #[inline(always)]
     pub(super) fn flush(&mut self) {
-        if self.core.step.has_effects() || self.core.step.wake_us < self.core.armed_us || !self.core.batch.ops.is_empty() {
+        if self.core.step.has_effects()
+            || self.core.step.wake_us < self.core.armed_us
+            || !self.core.batch.ops.is_empty()
+        {
             self.flush_step();
         }
         if !self.core.touched.is_empty() {
@@ -135,9 +138,13 @@ impl Run<'_> {
         }
         let letters: Vec<Letter> = std::mem::take(&mut self.core.step.letters);
         // Without its host the engine is going, and the letters' records stay where they are.
-        let Some(host) = self.queue.host.upgrade() else { return self.after.push(Deed::Drop(Box::new(letters))) };
+        let Some(host) = self.queue.host.upgrade() else {
+            return self.after.push(Deed::Drop(Box::new(letters)));
+        };
         let is_durable = |letter: &Letter| {
-            self.queue.storage == Storage::Durable && letter.entry.is(Flag::Stored) && letter.entry.message.is_persistent()
+            self.queue.storage == Storage::Durable
+                && letter.entry.is(Flag::Stored)
+                && letter.entry.message.is_persistent()
         };
         let member: Option<Member> = match member {
             Some(member) => Some(member.another()),
@@ -147,8 +154,10 @@ impl Run<'_> {
         let mut targets: Targets = Targets::new();
         for letter @ Letter { entry, reason } in &letters {
             self.core.totals.dead_lettered += u64::from(*reason != Reason::Due);
-            let message: Message = host.route(self.queue, self.core.backlog.rules(), &entry.message, *reason, &mut targets);
-            targets.drain(..).for_each(|target| parcels.entry(target).or_default().push((0, message.clone())));
+            let message: Message = host.route(self.queue, self.core.backlog.rules(), letter, &mut targets);
+            targets
+                .drain(..)
+                .for_each(|target| parcels.entry(target).or_default().push((0, message.clone())));
             match &member {
                 Some(member) if is_durable(letter) => {
                     member.stash(Op::Remove { scope: self.queue.id, first: entry.seq, last: entry.seq });
@@ -189,5 +198,11 @@ fn read_of(queue: &Arc<Queue>, load: Load, page_bytes: usize) -> Read {
             queue.tell(move |run| run.paged(load, page));
         }
     });
-    Read { scope, first: load.first, last: load.last, max_bytes: if load.is_run { page_bytes } else { usize::MAX }, reply }
+    Read {
+        scope,
+        first: load.first,
+        last: load.last,
+        max_bytes: if load.is_run { page_bytes } else { usize::MAX },
+        reply,
+    }
 }

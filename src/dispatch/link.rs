@@ -131,7 +131,8 @@ pub(super) fn resume_all(waiters: Chain<Waiter>) {
     let mut waiters: SmallVec<[Waiter; 8]> = waiters.collect();
     waiters.sort_by_key(|waiter| waiter.ticket);
     // Every resume is in place before any queue runs, so a queue's own round robin still chooses.
-    let leave = |waiter: Waiter| waiter.queue.upgrade().inspect(|queue| queue.leave(Command::Resume(waiter.slot)));
+    let leave =
+        |waiter: Waiter| waiter.queue.upgrade().inspect(|queue| queue.leave(Command::Resume(waiter.slot)));
     let queues: SmallVec<[Arc<Queue>; 8]> = waiters.into_iter().filter_map(leave).collect();
     queues.iter().for_each(Queue::resume);
 }

@@ -32,21 +32,22 @@ impl Queue {
 
 impl Run<'_> {
     pub(super) fn subscribe(&mut self, mut spec: ConsumerSpec) -> Result<Subscription, Error> {
-        let (consumers, name): (&mut Consumers, &str) = (&mut self.core.consumers, &self.queue.name);
+        let (consumers, queue): (&mut Consumers, &Queue) = (&mut self.core.consumers, self.queue);
         if consumers.has_exclusive || (spec.exclusive && consumers.count > 0) {
-            return Err(Error::new(ErrorKind::AccessRefused, format!("queue '{name}' in exclusive use")));
+            return Err(Error::new(ErrorKind::AccessRefused, format!("{queue} in exclusive use")));
         }
         if spec.unique_tag && consumers.has_tag(&spec.tag) {
-            let text: String = format!("queue '{name}' has a consumer with the tag '{}' already", spec.tag);
+            let text: String = format!("{queue} has a consumer with the tag '{}' already", spec.tag);
             return Err(Error::new(ErrorKind::TagInUse, text));
         }
         if consumers.count >= MAX_CONSUMERS {
-            let text: String = format!("queue '{name}' has {MAX_CONSUMERS} consumers, which is the limit");
+            let text: String = format!("{queue} has {MAX_CONSUMERS} consumers, which is the limit");
             return Err(Error::new(ErrorKind::ResourceLimit, text));
         }
         spec.window.take_if(|_| spec.auto_ack);
         // A little above a small prefetch, so that raising it later has some effect at once.
-        let (writer, reader) = ring(if spec.auto_ack || spec.prefetch == 0 { MAX_RING_SLOTS } else { spec.prefetch.max(4) });
+        let (writer, reader) =
+            ring(if spec.auto_ack || spec.prefetch == 0 { MAX_RING_SLOTS } else { spec.prefetch.max(4) });
         let link: Arc<Link> = Arc::new(Link {
             spec,
             place: consumers.next_place(),
@@ -61,7 +62,9 @@ impl Run<'_> {
 
     /// Stops deliveries to a consumer. Returns false if they had stopped already.
     pub(super) fn cancel(&mut self, place: Place, end: End) -> bool {
-        let Some(slot) = self.core.consumers.at(place).filter(|slot| slot.ring.is_some()) else { return false };
+        let Some(slot) = self.core.consumers.at(place).filter(|slot| slot.ring.is_some()) else {
+            return false;
+        };
         let link: Arc<Link> = Arc::clone(&slot.link);
         link.ended.set(end);
         self.core.touched.push(place.slot);
@@ -106,9 +109,11 @@ impl Run<'_> {
 
     fn time_out_consumers(&mut self) {
         let step = &mut self.core.step;
-        let is_late = |slot: &&Slot| slot.ledger.deadline_us().is_some_and(|deadline_us| step.has_come(deadline_us));
+        let is_late =
+            |slot: &&Slot| slot.ledger.deadline_us().is_some_and(|deadline_us| step.has_come(deadline_us));
         let slots = self.core.consumers.slots.iter().map(|(_, slot)| slot).filter(is_late);
-        let late: Vec<(Arc<Link>, Vec<Entry>)> = slots.map(|slot| (Arc::clone(&slot.link), slot.ledger.entries())).collect();
+        let late: Vec<(Arc<Link>, Vec<Entry>)> =
+            slots.map(|slot| (Arc::clone(&slot.link), slot.ledger.entries())).collect();
         for (link, entries) in late {
             let (queue, tag): (&str, &str) = (&self.queue.name, &link.spec.tag);
             tracing::warn!(?queue, ?tag, "a consumer held a delivery past its timeout, and is cancelled");
@@ -126,15 +131,23 @@ impl Run<'_> {
     }
 
     fn expire_if_unused(&mut self) {
-        let Some(expires_ms) = self.core.backlog.rules().expires_ms.filter(|_| self.core.consumers.count == 0) else { return };
-        if self.core.step.has_come(self.core.used_us.saturating_add(expires_ms.saturating_mul(1000)).min(NEVER - 1)) {
+        let Some(expires_ms) =
+            self.core.backlog.rules().expires_ms.filter(|_| self.core.consumers.count == 0)
+        else {
+            return;
+        };
+        if self
+            .core
+            .step
+            .has_come(self.core.used_us.saturating_add(expires_ms.saturating_mul(1000)).min(NEVER - 1))
+        {
             self.delete();
         }
     }
 
     pub(super) fn delete(&mut self) {
         let had_scope: bool = self.core.backlog.has_scope();
-        if !self.end(Error::new(ErrorKind::Deleted, format!("queue '{}' was deleted", self.queue.name))) {
+        if !self.end(Error::new(ErrorKind::Deleted, format!("{} was deleted", self.queue))) {
             return;
         }
         self.forget(had_scope);

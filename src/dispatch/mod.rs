@@ -19,6 +19,7 @@ mod slot;
 mod stats;
 mod subscription;
 
+use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
 
@@ -112,6 +113,14 @@ impl Queue {
     /// The consumers, in order of subscription.
     pub fn consumers(&self) -> Vec<Arc<Link>> {
         self.roster.load().values().cloned().collect()
+    }
+}
+
+/// As errors name it: `queue 'jobs' in vhost '/'`.
+impl fmt::Display for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "queue '{}'", self.name)?;
+        self.host.upgrade().map_or(Ok(()), |host| write!(f, " in vhost '{}'", host.name()))
     }
 }
 

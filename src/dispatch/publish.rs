@@ -62,7 +62,11 @@ impl Queue {
     }
 
     /// Publishes one message if that needs no waiting, and otherwise hands it back.
-    pub fn try_publish(self: &Arc<Queue>, message: Message, arrival: Arrival) -> Result<(), (ErrorKind, Message)> {
+    pub fn try_publish(
+        self: &Arc<Queue>,
+        message: Message,
+        arrival: Arrival,
+    ) -> Result<(), (ErrorKind, Message)> {
         let Some(held) = self.turn.try_hold() else {
             if self.can_refuse() || self.is_crowded() {
                 self.resume();
@@ -78,15 +82,29 @@ impl Queue {
     }
 
     /// Publishes as part of a group. Messages under a reservation are not refused.
-    pub fn publish_in(self: &Arc<Queue>, member: Member, messages: Vec<Message>, arrival: Arrival, room: Option<Reservation>) {
+    pub fn publish_in(
+        self: &Arc<Queue>,
+        member: Member,
+        messages: Vec<Message>,
+        arrival: Arrival,
+        room: Option<Reservation>,
+    ) {
         let arrival: Arrival = Arrival { is_reserved: true, ..arrival };
-        self.send(self.parcel(messages.into_iter().map(|message| (0, message)).collect(), arrival, None, Some(member)));
+        self.send(self.parcel(
+            messages.into_iter().map(|message| (0, message)).collect(),
+            arrival,
+            None,
+            Some(member),
+        ));
         drop(room);
     }
 
     /// Asks for room for a transaction's messages. `None` if there is not enough.
     pub async fn reserve(self: &Arc<Queue>, room: Tally) -> Result<Option<Reservation>, Error> {
-        self.ask(move |run| Ok(run.core.backlog.reserve(room).then(|| Reservation { queue: Arc::clone(run.queue), room }))).await
+        self.ask(move |run| {
+            Ok(run.core.backlog.reserve(room).then(|| Reservation { queue: Arc::clone(run.queue), room }))
+        })
+        .await
     }
 
     /// Whether publishers have outrun the holder of the turn.

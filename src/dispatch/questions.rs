@@ -45,7 +45,9 @@ impl<T> Future for Answer<T> {
     type Output = Result<T, Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T, Error>> {
-        Pin::new(&mut self.reply).poll(context).map(|reply| reply.unwrap_or_else(|_| Err(self.queue.why_unanswered())))
+        Pin::new(&mut self.reply)
+            .poll(context)
+            .map(|reply| reply.unwrap_or_else(|_| Err(self.queue.why_unanswered())))
     }
 }
 
@@ -141,6 +143,11 @@ impl Queue {
         self.sync_if_durable().await.map(|()| count)
     }
 
+    /// Deletes the queue, and waits for nothing.
+    pub fn discard(self: &Arc<Queue>) {
+        self.tell(|run| run.delete());
+    }
+
     async fn sync_if_durable(&self) -> Result<(), Error> {
         if self.storage == Storage::Durable { self.services.sync().await } else { Ok(()) }
     }
@@ -181,7 +188,8 @@ impl Queue {
                     let mut next: Option<u64> = Some(first);
                     while let Some(first) = next.filter(|_| !page.is_full()) {
                         let read: Page = self.read(first, last).await?;
-                        let entries = read.entries.into_iter().filter_map(|stored| Piece::entry(stored, stale_below));
+                        let entries =
+                            read.entries.into_iter().filter_map(|stored| Piece::entry(stored, stale_below));
                         entries.for_each(|entry| page.add(entry));
                         next = read.next;
                     }
@@ -204,7 +212,7 @@ impl Queue {
 impl Run<'_> {
     fn delete_if(&mut self, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
         let count: u64 = self.core.backlog.ready().count + self.core.backlog.delayed();
-        let conflict = |why: &str| Err(Error::new(ErrorKind::Conflict, format!("queue '{}' {why}", self.queue.name)));
+        let conflict = |why: &str| Err(Error::new(ErrorKind::Conflict, format!("{} {why}", self.queue)));
         if if_unused && self.core.consumers.count > 0 {
             return conflict("in use");
         }

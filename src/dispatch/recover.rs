@@ -13,9 +13,14 @@ pub struct Recovering(Arc<Queue>);
 
 impl Recovering {
     /// Starts with the notes in the queue's scope. `was_clean` says whether the last stop was.
-    pub fn new(queue: &Arc<Queue>, notes: &[(Vec<u8>, Vec<u8>)], was_clean: bool) -> Result<Recovering, Error> {
+    pub fn new(
+        queue: &Arc<Queue>,
+        notes: &[(Vec<u8>, Vec<u8>)],
+        was_clean: bool,
+    ) -> Result<Recovering, Error> {
         let recovering: Recovering = Recovering(Arc::clone(queue));
-        let restored = recovering.with_core(|core| core.backlog.restore_notes(notes, was_clean, &mut core.step));
+        let restored =
+            recovering.with_core(|core| core.backlog.restore_notes(notes, was_clean, &mut core.step));
         restored.map_err(|cause| recovering.damaged(cause.0)).map(|()| recovering)
     }
 
@@ -38,13 +43,17 @@ impl Recovering {
     }
 
     fn with_core<R>(&self, access: impl FnOnce(&mut Core) -> R) -> R {
-        let mut held: Held<'_, Core, Command> = self.0.turn.try_hold().expect("nothing else uses the queue yet");
+        let mut held: Held<'_, Core, Command> =
+            self.0.turn.try_hold().expect("nothing else uses the queue yet");
         let result: R = access(held.state());
         assert!(held.release().is_ok(), "nothing else uses the queue yet");
         result
     }
 
     fn damaged(&self, cause: &str) -> Error {
-        Error::new(ErrorKind::Damaged, format!("the stored state of queue '{}' cannot be read: {cause}", self.0.name))
+        Error::new(
+            ErrorKind::Damaged,
+            format!("the stored state of queue '{}' cannot be read: {cause}", self.0.name),
+        )
     }
 }

@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::Queue;
 use super::consumers::Consumers;
 use super::deliver::{Get, Settlement};
 use super::effects::After;
 use super::publish::Parcel;
 use super::services::Services;
 use super::stats::Totals;
-use super::Queue;
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Backlog, NEVER, Rules, Step, Storage};
 use crate::store::Batch;
@@ -207,7 +207,10 @@ impl Queue {
             run.core.step.pressed = self.services.meter.used() > self.services.meter.limit() / 2;
         }
         if catch_unwind(AssertUnwindSafe(|| step(&mut run))).is_err() {
-            run.fail(Error::new(ErrorKind::Internal, format!("queue '{}' has stopped after a panic", self.name)));
+            run.fail(Error::new(
+                ErrorKind::Internal,
+                format!("queue '{}' has stopped after a panic", self.name),
+            ));
         }
     }
 }

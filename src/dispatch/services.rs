@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Queue;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Clock, Reason, Rules};
+use crate::queue::{Clock, Letter, Rules};
 use crate::store::{Batch, Op, Store};
 use crate::sync::{Counter, Meter, Receipt};
 
@@ -33,12 +33,15 @@ pub struct Services {
 
 /// The calls from a queue up to whatever it is part of.
 pub trait Host: Send + Sync {
+    /// The name of the virtual host.
+    fn name(&self) -> &str;
+
     /// Has [`Queue::tick`] called once `at_us` has come. Called in the queue's turn.
     fn wake_at(&self, queue: &Arc<Queue>, at_us: u64);
 
     /// Finds the queues that a letter goes on to, and returns the message as they are to get it.
     /// Called in the turn of `from`, so it must not run any queue.
-    fn route(&self, from: &Queue, rules: &Rules, message: &Message, reason: Reason, to: &mut Targets) -> Message;
+    fn route(&self, from: &Queue, rules: &Rules, letter: &Letter, to: &mut Targets) -> Message;
 
     /// Forgets a queue that was deleted. Called outside its turn.
     fn forget(&self, queue: &Arc<Queue>);
@@ -63,7 +66,9 @@ impl Services {
     /// Waits for a receipt of [`record`](Services::record).
     pub async fn synced(receipt: Receipt) -> Result<(), Error> {
         match receipt.verdict().await.failed {
-            true => Err(Error::new(ErrorKind::Io, "the change could not be written to disk; the log says why")),
+            true => {
+                Err(Error::new(ErrorKind::Io, "the change could not be written to disk; the log says why"))
+            }
             false => Ok(()),
         }
     }

@@ -101,8 +101,8 @@ impl Slot {
         if in_flight >= self.limit || over_bytes {
             return Some(Want::Credit);
         }
-        let has_space: bool =
-            self.pushed_bytes - self.seen.taken_bytes <= RING_BYTES && self.ring.as_mut().is_some_and(Writer::has_room);
+        let has_space: bool = self.pushed_bytes - self.seen.taken_bytes <= RING_BYTES
+            && self.ring.as_mut().is_some_and(Writer::has_room);
         (!has_space).then_some(Want::Space)
     }
 
@@ -133,8 +133,10 @@ impl Slot {
     }
 
     fn claim_shared(&mut self, queue: &Arc<Queue>) -> bool {
-        let waiter = || Waiter { queue: Arc::downgrade(queue), slot: self.link.place.slot, ticket: self.ticket };
-        let ticket: Option<u64> = self.link.spec.window.as_ref().and_then(|window| window.0.spend_or_wait(waiter));
+        let waiter =
+            || Waiter { queue: Arc::downgrade(queue), slot: self.link.place.slot, ticket: self.ticket };
+        let ticket: Option<u64> =
+            self.link.spec.window.as_ref().and_then(|window| window.0.spend_or_wait(waiter));
         self.ticket = ticket.unwrap_or(self.ticket);
         ticket.is_some()
     }

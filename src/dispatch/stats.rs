@@ -107,7 +107,8 @@ impl Run<'_> {
             if slot.ring.is_none() {
                 continue;
             }
-            let is_window_full: bool = slot.link.spec.window.as_ref().is_some_and(|window| window.0.is_full());
+            let is_window_full: bool =
+                slot.link.spec.window.as_ref().is_some_and(|window| window.0.is_full());
             let state: ConsumerState = match slot.lacks(1) {
                 _ if slot.paused => ConsumerState::Paused,
                 Some(Want::Credit) => ConsumerState::AtPrefetch,
@@ -116,9 +117,17 @@ impl Run<'_> {
                 None => ConsumerState::Ready,
             };
             let (prefetch, unacked, delivered) = (slot.prefetch(), slot.in_flight(), slot.delivered);
-            stats.consumers.push(ConsumerStats { link: Arc::clone(&slot.link), prefetch, unacked, delivered, state });
+            stats.consumers.push(ConsumerStats {
+                link: Arc::clone(&slot.link),
+                prefetch,
+                unacked,
+                delivered,
+                state,
+            });
         }
-        for consumer in stats.consumers.iter_mut().filter(|consumer| consumers.is_standby(consumer.link.place.slot)) {
+        for consumer in
+            stats.consumers.iter_mut().filter(|consumer| consumers.is_standby(consumer.link.place.slot))
+        {
             consumer.state = ConsumerState::Standby;
         }
         stats

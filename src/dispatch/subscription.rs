@@ -77,8 +77,10 @@ impl Subscription {
     pub fn try_next(&mut self) -> Result<Option<Entry>, End> {
         // Read before the ring, so that a delivery which came before the end is not missed.
         let end: Option<&End> = self.link.ended.get();
-        let reader: Option<&mut Reader<Entry>> = self.reader.as_mut().filter(|_| end.is_none_or(End::lets_ring_drain));
-        let Some((entry, has_more)) = reader.and_then(|reader| Some((reader.pop()?, reader.is_ready()))) else {
+        let reader: Option<&mut Reader<Entry>> =
+            self.reader.as_mut().filter(|_| end.is_none_or(End::lets_ring_drain));
+        let Some((entry, has_more)) = reader.and_then(|reader| Some((reader.pop()?, reader.is_ready())))
+        else {
             return end.cloned().map_or(Ok(None), Err);
         };
         self.taken_bytes += entry.message.weight() as u64;
@@ -240,5 +242,11 @@ impl Handle {
             }
             Ok(())
         })
+    }
+}
+
+impl PartialEq for Handle {
+    fn eq(&self, other: &Handle) -> bool {
+        self.queue == other.queue && self.holder() == other.holder()
     }
 }

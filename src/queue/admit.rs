@@ -1,11 +1,11 @@
 //! The way in: deduplication, the length limit, a delay, a place in the order, and a record.
 
+use super::Backlog;
 use super::delays::WAITING_LANE;
-use super::entry::{Entry, LANE_SHIFT, Tally, WAITING, time_state};
+use super::entry::{Entry, Flag, LANE_SHIFT, Tally, WAITING, stored_state, time_state};
 use super::paging::Storage;
 use super::rules::Overflow;
 use super::step::{Letter, Reason, Step};
-use super::Backlog;
 use crate::message::{DELAY_HEADER, Message, Table, Value};
 use crate::store::Op;
 
@@ -67,25 +67,30 @@ impl Backlog {
             step.drop_later(message);
             return Admission::Duplicate;
         }
-        if let Some(delay_ms) = arrival.may_wait.then(|| delay_ms(&message)).flatten() {
+        if let Some(delay_ms) =
+            (arrival.may_wait || self.rules.forwards).then(|| delay_ms(&message)).flatten()
+        {
             let due_us: u64 = step.after_ms(delay_ms);
             // Consumers see the delay negated, so that sending the message on does not delay it again.
             let served: Table = Table::new().with(DELAY_HEADER, -i64::try_from(delay_ms).unwrap_or(i64::MAX));
-            self.hold(message.with_headers(&[], &served), due_us, step);
+            self.hold(message.with_headers(&[], &served), due_us, arrival.is_letter, step);
             step.drop_later(message);
             return Admission::Held;
         }
         let is_full: bool = !arrival.is_reserved && !self.has_room(1, message.body().len() as u64);
         if self.rules.forwards || (arrival.is_letter && (is_full || self.has_overdue(step))) {
             let now_us: u64 = step.now_us();
-            self.hold(message, now_us, step);
+            self.hold(message, now_us, arrival.is_letter, step);
             return Admission::Held;
         }
         if !is_full {
-            return Admission::Ready(self.place(message, step));
+            return Admission::Ready(self.place(message, arrival.is_letter, step));
         }
-        if self.rules.overflow == Overflow::RejectPublishDeadLetter && self.rules.dead_letter_exchange.is_some() {
-            step.letters.push(Letter { entry: Entry { seq: 0, state: 0, message }, reason: Reason::MaxLength });
+        if self.rules.overflow == Overflow::RejectPublishDeadLetter
+            && self.rules.dead_letter_exchange.is_some()
+        {
+            step.letters
+                .push(Letter { entry: Entry { seq: 0, state: 0, message }, reason: Reason::MaxLength });
         } else {
             step.drop_later(message);
         }
@@ -98,15 +103,18 @@ impl Backlog {
     }
 
     /// Gives a message its number, its expiry and its record.
-    pub(super) fn place(&mut self, message: Message, step: &mut Step) -> Entry {
+    pub(super) fn place(&mut self, message: Message, is_letter: bool, step: &mut Step) -> Entry {
         let own_lane: u8 = self.rules.priorities.lane_of(|| message.priority().unwrap_or(0));
-        let seq: u64 = self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
+        let seq: u64 =
+            self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
         let own_ttl_ms: Option<u64> = message.expiration().map(|ttl| ttl.as_millis() as u64);
         let ttl_ms: Option<u64> = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
         let state: u64 = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
         self.index(seq, &message);
         let mut entry: Entry = Entry { seq, state, message };
-        self.record_if_durable(&mut entry, state, step);
+        entry.mark(Flag::Letter, is_letter);
+        let meta: u64 = entry.state;
+        self.record_if_durable(&mut entry, meta, step);
         entry
     }
 
@@ -119,12 +127,13 @@ impl Backlog {
         }
     }
 
-    fn hold(&mut self, message: Message, due_us: u64, step: &mut Step) {
+    fn hold(&mut self, message: Message, due_us: u64, is_letter: bool, step: &mut Step) {
         let mut entry: Entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
+        entry.mark(Flag::Letter, is_letter);
         if let Some(twins) = &mut self.twins {
             twins.joined(entry.seq, &entry.message);
         }
-        let meta: u64 = WAITING | time_state(due_us);
+        let meta: u64 = WAITING | entry.state | time_state(due_us);
         self.record_if_durable(&mut entry, meta, step);
         let evict: bool = self.is_too_heavy(self.delays.tally, step);
         if evict {
@@ -152,7 +161,7 @@ impl Backlog {
     pub fn enqueue(&mut self, mut entry: Entry, step: &mut Step) {
         let is_heavy: bool = self.is_too_heavy(self.ready(), step);
         if is_heavy {
-            let meta: u64 = entry.expires_us().unwrap_or(0);
+            let meta: u64 = stored_state(entry.state);
             self.record_for_paging(&mut entry, meta, step);
         }
         // The front of the line stays at hand, or it would be read back at once.
@@ -163,7 +172,8 @@ impl Backlog {
     pub(super) fn has_room(&self, count: u64, body_bytes: u64) -> bool {
         let mut total: Tally = self.ready();
         total += self.reserved;
-        !(self.rules.can_refuse() && self.rules.is_exceeded_by(total.count + count, total.body_bytes + body_bytes))
+        !(self.rules.can_refuse()
+            && self.rules.is_exceeded_by(total.count + count, total.body_bytes + body_bytes))
     }
 
     /// Promises room to a transaction, if there is any.

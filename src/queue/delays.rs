@@ -45,7 +45,8 @@ impl Wait {
 impl Delays {
     /// With `evict`, only the store is to hold the message.
     pub(super) fn push(&mut self, entry: Entry, due_us: u64, evict: bool, step: &mut Step) {
-        let mut wait: Wait = Wait { due_us, seq: entry.seq, slot: COLD, body_bytes: entry.body_bytes() as u32 };
+        let mut wait: Wait =
+            Wait { due_us, seq: entry.seq, slot: COLD, body_bytes: entry.body_bytes() as u32 };
         if evict {
             step.drop_later(entry.message);
         } else {
@@ -85,9 +86,12 @@ impl Delays {
                     self.tally.resident -= entry.message.weight() as u64;
                     Item::Warm(entry)
                 }
-                None => {
-                    Item::Cold { seq: wait.seq, state: Flag::Stored as u64, body_bytes: wait.body_bytes, asked: false }
-                }
+                None => Item::Cold {
+                    seq: wait.seq,
+                    state: Flag::Stored as u64,
+                    body_bytes: wait.body_bytes,
+                    asked: false,
+                },
             };
             self.tally += item.tally();
             self.due.push_back(item);
@@ -107,8 +111,11 @@ impl Delays {
         }
     }
 
-    pub(super) fn fill(&mut self, seq: u64, message: Message) {
+    pub(super) fn fill(&mut self, seq: u64, meta: u64, message: Message) {
         if let Some(item) = self.due.iter_mut().find(|item| item.seq() == seq) {
+            if let Item::Cold { state, .. } = item {
+                *state |= meta & Flag::Letter as u64;
+            }
             item.fill(message, &mut self.tally);
         }
     }

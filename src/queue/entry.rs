@@ -31,6 +31,8 @@ pub enum Flag {
     Windowed = 1 << 59,
     /// Its delivery has a consumer timeout running.
     Timed = 1 << 60,
+    /// It came from another queue, so its `x-death` header is the engine's own and not a client's.
+    Letter = 1 << 61,
 }
 
 /// In the store's word for a message: it waits out a delay, and the time is when that ends.
@@ -62,6 +64,12 @@ impl Entry {
     }
 }
 
+/// The part of an entry's state that the store keeps.
+#[inline]
+pub(super) fn stored_state(state: u64) -> u64 {
+    state & (TIME_MASK | Flag::Letter as u64)
+}
+
 /// A time as an entry's state holds it.
 #[inline]
 pub(super) fn time_state(time_us: u64) -> u64 {
@@ -69,7 +77,7 @@ pub(super) fn time_state(time_us: u64) -> u64 {
 }
 
 #[inline]
-fn expires_us(state: u64) -> Option<u64> {
+pub(super) fn expires_us(state: u64) -> Option<u64> {
     Some(state & TIME_MASK).filter(|time| *time != 0)
 }
 
@@ -84,7 +92,12 @@ impl Item {
     /// Lets go of the message if `evict` and the store has it.
     pub(super) fn new(entry: Entry, evict: bool) -> Item {
         if evict && entry.is(Flag::Stored) {
-            Item::Cold { seq: entry.seq, state: entry.state, body_bytes: entry.body_bytes() as u32, asked: false }
+            Item::Cold {
+                seq: entry.seq,
+                state: entry.state,
+                body_bytes: entry.body_bytes() as u32,
+                asked: false,
+            }
         } else {
             Item::Warm(entry)
         }
@@ -112,7 +125,9 @@ impl Item {
     pub(super) fn tally(&self) -> Tally {
         match self {
             Item::Warm(entry) => Tally::of(entry),
-            Item::Cold { body_bytes, .. } => Tally { count: 1, body_bytes: (*body_bytes).into(), resident: 64 },
+            Item::Cold { body_bytes, .. } => {
+                Tally { count: 1, body_bytes: (*body_bytes).into(), resident: 64 }
+            }
         }
     }
 

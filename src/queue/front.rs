@@ -1,10 +1,10 @@
 //! The way out: what has fallen due joins the line, what may not stay leaves it, and the rest goes
 //! to consumers.
 
+use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::rules::Overflow;
 use super::step::{Letter, Reason, Step};
-use super::Backlog;
 use crate::message::Table;
 
 const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
@@ -32,7 +32,8 @@ impl Backlog {
             let is_expired: bool = first.expires_us().is_some_and(|expires_us| step.has_come(expires_us));
             let is_free: bool = is_expired || self.keys.as_mut().is_none_or(|keys| keys.try_hold(first));
             // A wait that began before a restart is found only here.
-            let resting_until: Option<u64> = self.returns.due_us(first.seq).filter(|due_us| !step.has_come(*due_us));
+            let resting_until: Option<u64> =
+                self.returns.due_us(first.seq).filter(|due_us| !step.has_come(*due_us));
             if !is_expired && is_free && resting_until.is_none() {
                 return Some(first.body_bytes());
             }
@@ -120,7 +121,8 @@ impl Backlog {
             if waited.is(Flag::Stored) {
                 step.remove(waited.seq, waited.seq);
             }
-            return Some(self.place(waited.message, step));
+            let is_letter: bool = waited.is(Flag::Letter);
+            return Some(self.place(waited.message, is_letter, step));
         }
     }
 
@@ -146,7 +148,9 @@ impl Backlog {
     fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
         let first_in_line: u64 = self.line.front_seq().unwrap_or(u64::MAX);
         match &mut self.keys {
-            Some(keys) if keys.oldest().is_some_and(|parked| parked.seq() < first_in_line) => keys.take_oldest(step),
+            Some(keys) if keys.oldest().is_some_and(|parked| parked.seq() < first_in_line) => {
+                keys.take_oldest(step)
+            }
             _ => {
                 self.line.front(step)?;
                 self.line.pop()

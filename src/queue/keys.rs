@@ -155,7 +155,10 @@ impl Keys {
     pub(super) fn take_parked(&mut self) -> Vec<Item> {
         self.tally = Tally::default();
         let keys: BTreeMap<u64, Key> = std::mem::take(&mut self.blocked);
-        keys.values().filter_map(|key| self.held.get_mut(key).map(|held| std::mem::take(&mut held.parked))).flatten().collect()
+        keys.values()
+            .filter_map(|key| self.held.get_mut(key).map(|held| std::mem::take(&mut held.parked)))
+            .flatten()
+            .collect()
     }
 
     /// Forgets the messages for which `is_gone` holds. Nothing may be parked.

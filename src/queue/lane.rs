@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::entry::{Entry, Flag, Tally, WAITING, time_state};
+use super::entry::{Entry, Flag, Tally, WAITING, stored_state};
 use super::peek::Piece;
 use super::step::{Load, Step};
 use crate::store::{Page, Stored};
@@ -57,7 +57,8 @@ impl Lane {
         *tally += Tally { count: 1, body_bytes, resident: 0 };
         match self.rest.back_mut() {
             Some(Part::Run(run)) => {
-                *run = Run { last: seq, count: run.count + 1, body_bytes: run.body_bytes + body_bytes, ..*run };
+                *run =
+                    Run { last: seq, count: run.count + 1, body_bytes: run.body_bytes + body_bytes, ..*run };
             }
             _ => self.rest.push_back(Part::Run(Run { first: seq, last: seq, count: 1, body_bytes })),
         }
@@ -138,7 +139,8 @@ impl Lane {
     }
 
     pub(super) fn restore(&self, stored: Stored) -> Entry {
-        let mut entry: Entry = Entry { seq: stored.seq, state: time_state(stored.meta), message: stored.message };
+        let mut entry: Entry =
+            Entry { seq: stored.seq, state: stored_state(stored.meta), message: stored.message };
         entry.mark(Flag::Stored, true);
         entry.mark(Flag::Redelivered, stored.seq < self.stale_below);
         entry
@@ -160,9 +162,12 @@ impl Lane {
     pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {
         self.head.iter().cloned().map(Piece::Warm).chain(self.rest.iter().map(|part| match part {
             Part::Warm(entry) => Piece::Warm(entry.clone()),
-            Part::Run(run) => {
-                Piece::Cold { first: run.first, last: run.last, count: run.count, stale_below: self.stale_below }
-            }
+            Part::Run(run) => Piece::Cold {
+                first: run.first,
+                last: run.last,
+                count: run.count,
+                stale_below: self.stale_below,
+            },
         }))
     }
 

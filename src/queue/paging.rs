@@ -1,12 +1,12 @@
 //! A backlog's dealings with the store: what is recorded, what is left to it, and what comes back
 //! from it, while running and after a restart.
 
-use super::entry::{Entry, Flag, Item, LANE_SHIFT, Tally, WAITING};
+use super::Backlog;
+use super::entry::{Entry, Flag, Item, LANE_SHIFT, Tally, WAITING, expires_us};
 use super::key::Key;
 use super::line::lane_of;
 use super::notes::{FRESH, REMEMBERED, RETURNS};
 use super::step::{Load, Step};
-use super::Backlog;
 use crate::message::wire::{Cursor, Malformed};
 use crate::store::{Op, Page, Stored};
 
@@ -64,7 +64,7 @@ impl Backlog {
         }
         for Stored { seq, meta, message } in page.entries {
             if meta & WAITING != 0 {
-                self.delays.fill(seq, message);
+                self.delays.fill(seq, meta, message);
             } else if let (Some(message), Some(keys)) = (self.line.fill(seq, message), &mut self.keys) {
                 keys.fill(seq, message);
             }
@@ -75,7 +75,12 @@ impl Backlog {
     }
 
     /// Takes back the notes of an earlier run, before its messages. Keys of other rooms are passed over.
-    pub fn restore_notes(&mut self, notes: &[(Vec<u8>, Vec<u8>)], was_clean: bool, step: &mut Step) -> Result<(), Malformed> {
+    pub fn restore_notes(
+        &mut self,
+        notes: &[(Vec<u8>, Vec<u8>)],
+        was_clean: bool,
+        step: &mut Step,
+    ) -> Result<(), Malformed> {
         for (index, lane) in self.line.lanes.iter_mut().enumerate() {
             lane.stale_below = ((index as u64) << LANE_SHIFT) | self.next_seqs[index];
         }
@@ -108,8 +113,9 @@ impl Backlog {
                 twins.joined(stored.seq, &stored.message);
             }
             let evict: bool = self.is_too_heavy(self.delays.tally, step);
-            let entry: Entry = Entry { seq: stored.seq, state: Flag::Stored as u64, message: stored.message };
-            self.delays.push(entry, stored.meta & !WAITING, evict, step);
+            let state: u64 = Flag::Stored as u64 | (stored.meta & Flag::Letter as u64);
+            let entry: Entry = Entry { seq: stored.seq, state, message: stored.message };
+            self.delays.push(entry, expires_us(stored.meta).unwrap_or(0), evict, step);
             return true;
         }
         let Some(lane) = self.line.lanes.get(lane_of(stored.seq)) else { return false };
@@ -122,9 +128,10 @@ impl Backlog {
     /// Notes, for a clean stop, where the messages begin that have never been out.
     pub fn note_fresh(&self, step: &mut Step) {
         if self.storage == Storage::Durable && !self.line.is_empty() {
-            let marks = self.line.lanes.iter().zip(&self.next_seqs).enumerate().map(|(index, (lane, next))| {
-                lane.front_seq().unwrap_or(((index as u64) << LANE_SHIFT) | next).max(lane.stale_below)
-            });
+            let marks =
+                self.line.lanes.iter().zip(&self.next_seqs).enumerate().map(|(index, (lane, next))| {
+                    lane.front_seq().unwrap_or(((index as u64) << LANE_SHIFT) | next).max(lane.stale_below)
+                });
             step.note(FRESH, &[], marks.flat_map(u64::to_be_bytes).collect());
         }
     }

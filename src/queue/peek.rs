@@ -56,7 +56,8 @@ impl Piece {
 impl Backlog {
     /// Pieces in order, that cover at least the first `count` ready messages.
     pub fn pieces(&self, count: usize) -> Vec<Piece> {
-        let mut pieces: Vec<Piece> = self.line.lanes.iter().flat_map(|lane| lane.pieces()).take(count).collect();
+        let mut pieces: Vec<Piece> =
+            self.line.lanes.iter().flat_map(|lane| lane.pieces()).take(count).collect();
         pieces.extend(self.line.returned.values().take(count).map(Piece::of));
         pieces.extend(self.keys.iter().flat_map(|keys| keys.first_parked(count)).map(Piece::of));
         pieces.sort_by_key(Piece::first);

@@ -59,7 +59,14 @@ impl Returns {
     }
 
     /// Counts a return, and works out its wait. Returns false if it is one too many.
-    pub(super) fn count(&mut self, entry: &Entry, cause: Cause, rules: &Rules, durable: bool, step: &mut Step) -> bool {
+    pub(super) fn count(
+        &mut self,
+        entry: &Entry,
+        cause: Cause,
+        rules: &Rules,
+        durable: bool,
+        step: &mut Step,
+    ) -> bool {
         let count: &mut Count = self.counts.entry(entry.seq).or_default();
         count.all = count.all.saturating_add(1);
         if rules.delivery_limit.is_some_and(|limit| u64::from(count.all) > limit) {
@@ -73,7 +80,8 @@ impl Returns {
         if durable && entry.is(Flag::Stored) {
             count.noted = true;
             let value: Vec<u8> =
-                [&count.all.to_be_bytes()[..], &count.waited.to_be_bytes(), &count.due_us.to_be_bytes()].concat();
+                [&count.all.to_be_bytes()[..], &count.waited.to_be_bytes(), &count.due_us.to_be_bytes()]
+                    .concat();
             step.note(RETURNS, &entry.seq.to_be_bytes(), value);
         }
         true

@@ -1,10 +1,10 @@
 //! How messages end or come back: acks, rejects, requeues and purges.
 
+use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::paging::Storage;
 use super::returns::Cause;
 use super::step::{Letter, Reason, Step};
-use super::Backlog;
 
 /// What a consumer did with a delivery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,7 +43,9 @@ impl Backlog {
             }
         }
         match self.returns.due_us(entry.seq).filter(|due_us| !step.has_come(*due_us)) {
-            Some(due_us) => self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step))),
+            Some(due_us) => {
+                self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step)))
+            }
             // It is likely to go out again at once, so it stays at hand unless memory is short.
             None => self.line.put_back(Item::new(entry, step.pressed && !self.line.is_empty())),
         }
@@ -77,7 +79,8 @@ impl Backlog {
         let mut items: Vec<Item> = self.keys.as_mut().map(|keys| keys.take_parked()).unwrap_or_default();
         items.extend(std::mem::take(&mut self.line.returned).into_values());
         items.extend(self.returns.take_resting());
-        let mut gone: Vec<(u64, u64)> = self.line.lanes.iter_mut().filter_map(|lane| lane.clear(step)).collect();
+        let mut gone: Vec<(u64, u64)> =
+            self.line.lanes.iter_mut().filter_map(|lane| lane.clear(step)).collect();
         gone.extend(items.iter().map(Item::seq).chain(self.delays.seqs()).map(|seq| (seq, seq)));
         gone.sort_unstable();
         gone.dedup_by(|next, kept| {
@@ -93,7 +96,9 @@ impl Backlog {
         if self.has_scope {
             gone.iter().for_each(|(first, last)| step.remove(*first, *last));
         }
-        let is_gone = |seq: u64| gone.get(gone.partition_point(|range| range.1 < seq)).is_some_and(|range| range.0 <= seq);
+        let is_gone = |seq: u64| {
+            gone.get(gone.partition_point(|range| range.1 < seq)).is_some_and(|range| range.0 <= seq)
+        };
         self.returns.forget_all(is_gone, step);
         if let Some(keys) = &mut self.keys {
             keys.forget(is_gone);

@@ -1,9 +1,9 @@
-//! Values that are shared with no protocol of their own: a snapshot, a counter and a latch.
+//! Values that are shared with no protocol of their own: snapshots, counters and a latch.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
-use super::primitives::{ArcSwap, AtomicBool, Loaded};
+use super::primitives::{ArcSwap, AtomicBool, AtomicU64, Loaded};
 
 /// A value that is replaced whole. Readers never wait; writers take turns by some other means.
 pub struct Snapshot<T>(ArcSwap<T>);
@@ -75,6 +75,27 @@ impl Counter {
     #[inline]
     pub fn sub(&self, amount: u64) -> u64 {
         self.0.fetch_sub(amount, Relaxed)
+    }
+}
+
+/// Counts the changes to some snapshots, so that what was worked out from them can be kept.
+///
+/// Read it before the snapshots, and advance it after them.
+///
+/// Model: `a_generation_is_never_ahead_of_what_it_counts`.
+#[derive(Default)]
+pub struct Generation(AtomicU64);
+
+impl Generation {
+    /// Whoever sees a count also sees the changes that it counts.
+    #[inline]
+    pub fn get(&self) -> u64 {
+        self.0.load(Acquire)
+    }
+
+    /// Counts a change that has been made.
+    pub fn advance(&self) {
+        self.0.fetch_add(1, Release);
     }
 }
 

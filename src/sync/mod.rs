@@ -19,7 +19,7 @@ mod turn;
 mod window;
 
 pub use bell::{Bell, Published};
-pub use cells::{Counter, Latch, Snapshot};
+pub use cells::{Counter, Generation, Latch, Snapshot};
 pub(crate) use concat::concat;
 pub use credit::{Credit, Returned, Then, Want};
 pub use meter::{Gauge, Meter};

@@ -72,7 +72,11 @@ impl ReadyList {
     #[inline]
     #[must_use = "the owner must not sleep on a list that holds keys"]
     pub fn doze(&mut self) -> bool {
-        self.0.top.compare_exchange(ptr::null_mut(), ASLEEP, Relaxed, Relaxed).unwrap_or_else(|seen| seen).addr()
+        self.0
+            .top
+            .compare_exchange(ptr::null_mut(), ASLEEP, Relaxed, Relaxed)
+            .unwrap_or_else(|seen| seen)
+            .addr()
             <= ASLEEP.addr()
     }
 

@@ -83,7 +83,8 @@ impl<S, C> Turn<S, C> {
     #[inline]
     pub fn try_hold(&self) -> Option<Held<'_, S, C>> {
         // Acquire pairs with the Release in `Held::release`: the last holder's work is seen.
-        let won = self.word.compare_exchange(ptr::null_mut(), ptr::without_provenance_mut(HELD), Acquire, Relaxed);
+        let won =
+            self.word.compare_exchange(ptr::null_mut(), ptr::without_provenance_mut(HELD), Acquire, Relaxed);
         won.ok().map(|_| Held(self))
     }
 
@@ -214,7 +215,12 @@ impl<'a, S, C> Held<'a, S, C> {
             return Err(self);
         }
         // Release pairs with the Acquire of whoever wins the turn next.
-        let idle = self.0.word.compare_exchange(ptr::without_provenance_mut(HELD), ptr::null_mut(), Release, Relaxed);
+        let idle = self.0.word.compare_exchange(
+            ptr::without_provenance_mut(HELD),
+            ptr::null_mut(),
+            Release,
+            Relaxed,
+        );
         idle.map(drop).map_err(|_| self)
     }
 

@@ -56,7 +56,9 @@ impl<W> Window<W> {
 
     fn try_spend(&self) -> Option<u64> {
         let limit: u64 = self.limit();
-        self.used.fetch_update(Relaxed, Relaxed, |used| (limit == 0 || used < limit).then_some(used + 1)).ok()?;
+        self.used
+            .fetch_update(Relaxed, Relaxed, |used| (limit == 0 || used < limit).then_some(used + 1))
+            .ok()?;
         Some(self.tickets.fetch_add(1, Relaxed) + 1)
     }
 

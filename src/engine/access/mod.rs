@@ -1,0 +1,291 @@
+//! Users, their passwords, and their rights in each virtual host.
+
+mod password;
+mod permission;
+
+use std::sync::{Arc, Mutex};
+
+use rpds::RedBlackTreeMapSync;
+
+use password::Checker;
+pub use password::{Algorithm, Password};
+pub use permission::{Permission, Right};
+
+use super::record::{self, Record};
+use super::topology::{Vhost, Vhosts, check_name};
+use super::{Notices, Settings, Threads, lock};
+use crate::dispatch::Services;
+use crate::error::{Error, ErrorKind};
+use crate::message::{Table, Value};
+use crate::store::Op;
+use crate::sync::Snapshot;
+
+/// In scope 0: the first user has been made.
+const SEEDED: u8 = b'j';
+/// In scope 0, then the user's name.
+const USER: u8 = b'u';
+/// In a virtual host's scope, then the user's name.
+const PERMISSION: u8 = b'p';
+
+/// The user whom everybody knows, and who can therefore log in only from the same machine.
+pub const GUEST: &str = "guest";
+const MAX_USERS: usize = 100_000;
+const MAX_TAGS: usize = 64;
+
+/// One user. A change makes a new one.
+#[derive(Clone, Debug)]
+pub struct User {
+    /// The login name.
+    pub name: Arc<str>,
+    /// `administrator`, `monitoring`, `policymaker`, `management`, `impersonator`, and any others.
+    pub tags: Vec<String>,
+    /// `None` if only a client certificate will do.
+    pub password: Option<Password>,
+    /// Tells this user from one of the same name who was deleted.
+    id: u64,
+    /// By the id of the virtual host.
+    permissions: RedBlackTreeMapSync<u64, Arc<Permission>>,
+}
+
+/// See the module's description.
+pub struct Access {
+    users: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<User>>>,
+    changing: Mutex<()>,
+    checker: Checker,
+    services: Arc<Services>,
+    notices: Arc<Notices>,
+}
+
+impl User {
+    /// Whether the user has `tag`.
+    pub fn has_tag(&self, tag: &str) -> bool {
+        self.tags.iter().any(|own| own == tag)
+    }
+
+    /// What the user may do in `vhost`. Without one, the user may not enter it.
+    pub fn permission(&self, vhost: &Vhost) -> Option<&Arc<Permission>> {
+        self.permissions.get(&vhost.id)
+    }
+
+    /// Checks one right to the queue or exchange `name`.
+    pub fn check(&self, vhost: &Vhost, right: Right, noun: &str, name: &str) -> Result<(), Error> {
+        let name: &str = if name.is_empty() && noun == "exchange" { "amq.default" } else { name };
+        if self.permission(vhost).is_some_and(|permission| permission.allows(right, name)) {
+            return Ok(());
+        }
+        let text: String =
+            format!("{right} access to {} refused for user '{}'", vhost.title(noun, name), self.name);
+        Err(Error::new(ErrorKind::AccessRefused, text))
+    }
+
+    fn record(&self) -> Op {
+        let mut fields: Table = Table::new().with("name", &*self.name).with("tags", record::list(&self.tags));
+        fields
+            .insert("algorithm", self.password.as_ref().map_or("", |password| password.algorithm().as_str()));
+        fields.insert(
+            "hash",
+            Value::Bytes(self.password.as_ref().map(|password| password.hash().to_vec()).unwrap_or_default()),
+        );
+        record::put(0, USER, self.name.as_bytes(), &fields)
+    }
+}
+
+fn refused() -> Error {
+    Error::new(ErrorKind::AccessRefused, "the user name or password is wrong")
+}
+
+impl Access {
+    pub(super) fn new(services: &Arc<Services>, notices: &Arc<Notices>, threads: &Threads) -> Access {
+        Access {
+            users: Snapshot::default(),
+            changing: Mutex::new(()),
+            checker: Checker::new(threads.clone()),
+            services: Arc::clone(services),
+            notices: Arc::clone(notices),
+        }
+    }
+
+    /// The user called `name`.
+    pub fn user(&self, name: &str) -> Result<Arc<User>, Error> {
+        self.users
+            .load()
+            .get(name)
+            .cloned()
+            .ok_or_else(|| Error::new(ErrorKind::NotFound, format!("no user '{name}'")))
+    }
+
+    /// All users, by name.
+    pub fn users(&self) -> Vec<Arc<User>> {
+        self.users.load().values().cloned().collect()
+    }
+
+    /// A user who has logged in, as things stand now. `None` once that user is deleted.
+    pub fn refresh(&self, user: &User) -> Option<Arc<User>> {
+        self.users.load().get(&user.name).filter(|now| now.id == user.id).cloned()
+    }
+
+    /// Checks a login. A slow hash is checked on a thread of its own.
+    pub async fn login(&self, name: &str, password: &[u8], is_loopback: bool) -> Result<Arc<User>, Error> {
+        let user: Option<Arc<User>> = self.user(name).ok();
+        let is_right: bool =
+            self.checker.verify(user.as_ref().and_then(|user| user.password.as_ref()), password).await?;
+        if is_right { self.admit(name, is_loopback) } else { Err(refused()) }
+    }
+
+    /// Lets in a user who has proved the name some other way.
+    pub fn admit(&self, name: &str, is_loopback: bool) -> Result<Arc<User>, Error> {
+        if name == GUEST && !is_loopback {
+            return Err(Error::new(ErrorKind::AccessRefused, "user 'guest' can only connect via localhost"));
+        }
+        self.user(name).map_err(|_| refused())
+    }
+
+    /// Hashes a new password, slowly, on a thread of its own.
+    pub async fn hash(&self, password: &str) -> Result<Password, Error> {
+        self.checker.hash(password).await
+    }
+
+    /// Adds a user or replaces one's tags and password, and returns whether the user is new.
+    pub async fn put_user(
+        &self,
+        name: &str,
+        tags: Vec<String>,
+        password: Option<Password>,
+    ) -> Result<bool, Error> {
+        let is_new: bool = self.set_user(name, tags, password, true)?;
+        self.services.sync().await.map(|()| is_new)
+    }
+
+    fn set_user(
+        &self,
+        name: &str,
+        tags: Vec<String>,
+        password: Option<Password>,
+        store: bool,
+    ) -> Result<bool, Error> {
+        check_name("user", name)?;
+        tags.iter().try_for_each(|tag| check_name("tag", tag))?;
+        if tags.len() > MAX_TAGS {
+            return Err(Error::invalid(format!("a user has at most {MAX_TAGS} tags")));
+        }
+        let _changing = lock(&self.changing);
+        let old: Option<Arc<User>> = self.user(name).ok();
+        if old.is_none() && self.users.load().size() >= MAX_USERS {
+            return Err(Error::new(
+                ErrorKind::ResourceLimit,
+                format!("there are {MAX_USERS} users, which is the limit"),
+            ));
+        }
+        let id: u64 = old.as_ref().map_or_else(|| self.services.ids.add(1), |old| old.id);
+        let permissions = old.as_ref().map(|old| old.permissions.clone()).unwrap_or_default();
+        let user: User = User { name: name.into(), tags, password, id, permissions };
+        self.install(store.then(|| user.record()), user);
+        Ok(old.is_none())
+    }
+
+    fn install(&self, op: Option<Op>, user: User) {
+        self.services.record(op.into_iter().collect());
+        self.users.edit(|users| users.insert_mut(Arc::clone(&user.name), Arc::new(user)));
+        self.notices.post();
+    }
+
+    /// Deletes a user, whose connections are closed.
+    pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
+        {
+            let _changing = lock(&self.changing);
+            let user: Arc<User> = self.user(name)?;
+            let rights =
+                user.permissions.keys().map(|vhost| record::delete(*vhost, PERMISSION, name.as_bytes()));
+            self.services.record(rights.chain([record::delete(0, USER, name.as_bytes())]).collect());
+            self.users.edit(|users| users.remove_mut(name));
+        }
+        self.notices.post();
+        self.services.sync().await
+    }
+
+    /// Sets what a user may do in a virtual host, or with `None` shuts the user out of it. Returns
+    /// whether the user had rights there before.
+    pub async fn put_permission(
+        &self,
+        vhost: &Vhost,
+        name: &str,
+        permission: Option<Permission>,
+    ) -> Result<bool, Error> {
+        let had_one: bool = self.set_permission(vhost, name, permission, true)?;
+        self.services.sync().await.map(|()| had_one)
+    }
+
+    fn set_permission(
+        &self,
+        vhost: &Vhost,
+        name: &str,
+        permission: Option<Permission>,
+        store: bool,
+    ) -> Result<bool, Error> {
+        let _changing = lock(&self.changing);
+        let mut user: User = User::clone(&*self.user(name)?);
+        let had_one: bool = user.permissions.remove_mut(&vhost.id);
+        let mut op: Op = record::delete(vhost.id, PERMISSION, name.as_bytes());
+        if let Some(permission) = permission {
+            let patterns = Right::ALL.map(|right| (right.to_string(), permission.pattern(right)));
+            op = record::put(
+                vhost.id,
+                PERMISSION,
+                name.as_bytes(),
+                &Table::from_iter(patterns).with("user", name),
+            );
+            user.permissions.insert_mut(vhost.id, Arc::new(permission));
+        }
+        self.install(store.then_some(op), user);
+        Ok(had_one)
+    }
+
+    /// Takes back what is stored, and makes the first user if there never was one.
+    pub(super) fn restore(
+        &self,
+        scopes: &[(u64, Vec<(Vec<u8>, Vec<u8>)>)],
+        vhosts: &Vhosts,
+        settings: &Settings,
+    ) -> Result<(), Error> {
+        let entries_of =
+            |id: u64| scopes.binary_search_by_key(&id, |(id, _)| *id).map_or(&[][..], |at| &scopes[at].1);
+        for stored in record::all(entries_of(0), USER) {
+            let stored: Record = stored?;
+            let password: Option<Password> = match stored.text("algorithm")? {
+                "" => None,
+                name => Some(
+                    Password::from_hash(Algorithm::parse(name)?, stored.bytes("hash")?)
+                        .map_err(record::damaged)?,
+                ),
+            };
+            self.set_user(stored.text("name")?, stored.list("tags")?, password, false)?;
+        }
+        for vhost in vhosts.all() {
+            for stored in record::all(entries_of(vhost.id), PERMISSION) {
+                let stored: Record = stored?;
+                let permission =
+                    Permission::new(stored.text("configure")?, stored.text("write")?, stored.text("read")?);
+                // Only a salvaged store can lack the user.
+                drop(self.set_permission(
+                    &vhost,
+                    stored.text("user")?,
+                    Some(permission.map_err(record::damaged)?),
+                    false,
+                ));
+            }
+        }
+        if entries_of(0).iter().any(|(key, _)| key[..] == [SEEDED]) {
+            return Ok(());
+        }
+        let (name, password): (&str, Password) = match &settings.first_user {
+            Some((name, password)) => (name, Password::slow(password)?),
+            None => (GUEST, Password::well_known(GUEST)),
+        };
+        self.set_user(name, vec!["administrator".into()], Some(password), true)?;
+        for vhost in vhosts.all() {
+            self.set_permission(&vhost, name, Some(Permission::new(".*", ".*", ".*")?), true)?;
+        }
+        self.services.record(vec![record::put(0, SEEDED, &[], &Table::new())]);
+        Ok(())
+    }
+}

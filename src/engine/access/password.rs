@@ -1,0 +1,212 @@
+//! Password hashes: Argon2id for new passwords, and RabbitMQ's salted digests for imported ones.
+//!
+//! A slow hash is worked out on one thread, started when first needed, so that no loop waits for it and
+//! a flood of logins takes a bounded amount of memory. A password that has passed once is remembered
+//! as a fast salted digest, in memory only, so that a pool of connections pays for one.
+
+use std::fmt;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use argon2::{Argon2, Params, Version};
+use futures_channel::oneshot;
+use sha2::{Digest, Sha256, Sha512};
+use subtle::ConstantTimeEq;
+
+use crate::engine::{Threads, lock};
+use crate::error::{Error, ErrorKind};
+
+/// The costs are part of the algorithm's name in the store, so they never change under it.
+const ARGON2_MEMORY_KIB: u32 = 19 * 1024;
+const ARGON2_PASSES: u32 = 2;
+const MAX_PASSWORD_BYTES: usize = 4096;
+/// How many slow checks may wait.
+const MAX_WAITING: usize = 1024;
+
+/// How a password was hashed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Algorithm {
+    /// Argon2id with 19 MiB and two passes: 16 bytes of salt, then 32 of hash.
+    Argon2id,
+    /// RabbitMQ's default: 4 bytes of salt, then the digest of salt and password.
+    Sha256,
+    /// The same with SHA-512.
+    Sha512,
+    /// The same with MD5.
+    Md5,
+}
+
+/// A hashed password.
+#[derive(Clone)]
+pub struct Password(Arc<Hashed>);
+
+struct Hashed {
+    algorithm: Algorithm,
+    /// The salt, then the digest.
+    hash: Vec<u8>,
+    passed: OnceLock<Vec<u8>>,
+}
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub(super) struct Checker {
+    threads: Threads,
+    jobs: Mutex<Option<SyncSender<Job>>>,
+}
+
+impl Algorithm {
+    const ALL: [Algorithm; 4] = [Algorithm::Argon2id, Algorithm::Sha256, Algorithm::Sha512, Algorithm::Md5];
+
+    /// Its name in definitions and in the store.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Algorithm::Argon2id => "leveret_password_hashing_argon2id",
+            Algorithm::Sha256 => "rabbit_password_hashing_sha256",
+            Algorithm::Sha512 => "rabbit_password_hashing_sha512",
+            Algorithm::Md5 => "rabbit_password_hashing_md5",
+        }
+    }
+
+    /// The reverse of [`as_str`](Algorithm::as_str).
+    pub fn parse(name: &str) -> Result<Algorithm, Error> {
+        let found: Option<Algorithm> =
+            Algorithm::ALL.into_iter().find(|algorithm| algorithm.as_str() == name);
+        found.ok_or_else(|| Error::invalid(format!("unknown hashing algorithm '{name}'")))
+    }
+
+    /// The lengths of the salt and of the digest.
+    fn sizes(self) -> (usize, usize) {
+        [(16, 32), (4, 32), (4, 64), (4, 16)][self as usize]
+    }
+
+    fn digest(self, salt: &[u8], password: &[u8]) -> Vec<u8> {
+        let salted = || [salt, password].concat();
+        match self {
+            Algorithm::Sha256 => Sha256::digest(salted()).to_vec(),
+            Algorithm::Sha512 => Sha512::digest(salted()).to_vec(),
+            Algorithm::Md5 => md5::Md5::digest(salted()).to_vec(),
+            Algorithm::Argon2id => {
+                let mut digest: Vec<u8> = vec![0; self.sizes().1];
+                Params::new(ARGON2_MEMORY_KIB, ARGON2_PASSES, 1, None)
+                    .map(|costs| Argon2::new(argon2::Algorithm::Argon2id, Version::V0x13, costs))
+                    .and_then(|argon2| argon2.hash_password_into(password, salt, &mut digest))
+                    // An empty digest equals no stored one.
+                    .map_or_else(|_| Vec::new(), |()| digest)
+            }
+        }
+    }
+}
+
+impl Password {
+    /// Takes a hash as it was stored or exported.
+    pub fn from_hash(algorithm: Algorithm, hash: &[u8]) -> Result<Password, Error> {
+        let (salt_bytes, digest_bytes) = algorithm.sizes();
+        if hash.len() != salt_bytes + digest_bytes {
+            let (name, expected, length) = (algorithm.as_str(), salt_bytes + digest_bytes, hash.len());
+            return Err(Error::invalid(format!(
+                "a password hash of {name} has {expected} bytes, not {length}"
+            )));
+        }
+        Ok(Password(Arc::new(Hashed { algorithm, hash: hash.into(), passed: OnceLock::new() })))
+    }
+
+    /// Hashes a new password on this thread.
+    pub(super) fn slow(password: &str) -> Result<Password, Error> {
+        if !(1..=MAX_PASSWORD_BYTES).contains(&password.len()) {
+            return Err(Error::invalid(format!("a password must have 1 to {MAX_PASSWORD_BYTES} bytes")));
+        }
+        let mut salt: [u8; 16] = [0; 16];
+        getrandom::fill(&mut salt)
+            .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get a random salt: {cause}")))?;
+        let digest: Vec<u8> = Algorithm::Argon2id.digest(&salt, password.as_bytes());
+        Password::from_hash(Algorithm::Argon2id, &[&salt, &digest[..]].concat())
+    }
+
+    /// For a password that is no secret, so that a start and a first login need not wait for it.
+    pub(super) fn well_known(password: &str) -> Password {
+        let salt: [u8; 4] = fastrand::u32(..).to_be_bytes();
+        let hash: Vec<u8> = [&salt, &Algorithm::Sha256.digest(&salt, password.as_bytes())[..]].concat();
+        Password(Arc::new(Hashed { algorithm: Algorithm::Sha256, hash, passed: OnceLock::new() }))
+    }
+
+    /// How it was hashed.
+    pub fn algorithm(&self) -> Algorithm {
+        self.0.algorithm
+    }
+
+    /// The salt, then the digest.
+    pub fn hash(&self) -> &[u8] {
+        &self.0.hash
+    }
+
+    fn quick_digest(&self, attempt: &[u8]) -> Vec<u8> {
+        Algorithm::Sha256.digest(self.hash(), attempt)
+    }
+
+    fn has_passed(&self, attempt: &[u8]) -> bool {
+        self.0.passed.get().is_some_and(|passed| passed.ct_eq(&self.quick_digest(attempt)).into())
+    }
+
+    fn matches(&self, attempt: &[u8]) -> bool {
+        let (salt, digest) = self.hash().split_at(self.algorithm().sizes().0);
+        let matches: bool =
+            self.has_passed(attempt) || self.algorithm().digest(salt, attempt).ct_eq(digest).into();
+        if matches {
+            self.0.passed.get_or_init(|| self.quick_digest(attempt));
+        }
+        matches
+    }
+}
+
+impl fmt::Debug for Password {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Password({:?})", self.algorithm())
+    }
+}
+
+impl Checker {
+    pub(super) fn new(threads: Threads) -> Checker {
+        Checker { threads, jobs: Mutex::new(None) }
+    }
+
+    pub(super) async fn verify(&self, password: Option<&Password>, attempt: &[u8]) -> Result<bool, Error> {
+        match password.filter(|_| attempt.len() <= MAX_PASSWORD_BYTES).cloned() {
+            Some(password)
+                if password.algorithm() == Algorithm::Argon2id && !password.has_passed(attempt) =>
+            {
+                let attempt: Vec<u8> = attempt.into();
+                self.run(move || password.matches(&attempt)).await
+            }
+            password => Ok(password.is_some_and(|password| password.matches(attempt))),
+        }
+    }
+
+    pub(super) async fn hash(&self, password: &str) -> Result<Password, Error> {
+        let password: String = password.into();
+        self.run(move || Password::slow(&password)).await?
+    }
+
+    async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
+        let (sender, result) = oneshot::channel();
+        let job: Job = Box::new(move || {
+            if !sender.is_canceled() {
+                drop(sender.send(work()));
+            }
+        });
+        let busy =
+            || Error::new(ErrorKind::ResourceLimit, "too many passwords wait to be checked; try again");
+        self.sender()?.try_send(job).map_err(|_| busy())?;
+        result.await.map_err(|_| busy())
+    }
+
+    fn sender(&self) -> Result<SyncSender<Job>, Error> {
+        let mut jobs = lock(&self.jobs);
+        if let Some(sender) = &*jobs {
+            return Ok(sender.clone());
+        }
+        let (sender, receiver) = sync_channel::<Job>(MAX_WAITING);
+        let started = self.threads.spawn("leveret-login", move || receiver.into_iter().for_each(|job| job()));
+        started.map_err(|cause| Error::io("cannot start the thread that checks passwords", &cause))?;
+        Ok(jobs.insert(sender).clone())
+    }
+}

@@ -1,0 +1,48 @@
+//! What one user may do in one virtual host.
+
+use std::fmt;
+
+use crate::engine::Pattern;
+use crate::error::Error;
+
+/// A sort of operation on a queue or exchange.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    /// Declaring and deleting it.
+    Configure,
+    /// Sending messages to it, or binding something to it.
+    Write,
+    /// Taking messages from it, or binding it to something.
+    Read,
+}
+
+/// For each right, the names that it covers.
+#[derive(Clone, Debug)]
+pub struct Permission([Pattern; 3]);
+
+impl Right {
+    /// All three.
+    pub const ALL: [Right; 3] = [Right::Configure, Right::Write, Right::Read];
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["configure", "write", "read"][*self as usize])
+    }
+}
+
+impl Permission {
+    /// From three regular expressions. An empty one covers nothing.
+    pub fn new(configure: &str, write: &str, read: &str) -> Result<Permission, Error> {
+        Ok(Permission([Pattern::new(configure)?, Pattern::new(write)?, Pattern::new(read)?]))
+    }
+
+    /// The expression for `right`, as it was given.
+    pub fn pattern(&self, right: Right) -> &str {
+        self.0[right as usize].as_str()
+    }
+
+    pub(super) fn allows(&self, right: Right, name: &str) -> bool {
+        !self.pattern(right).is_empty() && self.0[right as usize].matches(name)
+    }
+}

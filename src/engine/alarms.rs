@@ -1,0 +1,84 @@
+//! When publishers must be held, and how those who hold them hear of a change.
+
+use std::fmt;
+use std::sync::Mutex;
+use std::task::Waker;
+
+use super::{Core, lock};
+use crate::error::{Error, ErrorKind};
+use crate::store::Health;
+use crate::sync::{Generation, Snapshot};
+
+/// Why publishers are held.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Alarm {
+    /// Messages take more memory than they may.
+    Memory,
+    /// Too little of the disk is free.
+    Disk,
+}
+
+/// Says that an alarm, a right or a virtual host may have changed. Listeners look for themselves.
+#[derive(Default)]
+pub struct Notices {
+    posted: Generation,
+    listeners: Snapshot<Vec<Waker>>,
+    changing: Mutex<()>,
+}
+
+impl Core {
+    /// The alarm in force, if any.
+    #[inline]
+    pub fn alarm(&self) -> Option<Alarm> {
+        if self.services.meter.is_over() {
+            return Some(Alarm::Memory);
+        }
+        self.services
+            .store
+            .as_ref()
+            .is_some_and(|store| store.health() == Health::LowOnSpace)
+            .then_some(Alarm::Disk)
+    }
+}
+
+impl fmt::Display for Alarm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Alarm::Memory { "low on memory" } else { "low on disk" })
+    }
+}
+
+impl Alarm {
+    /// For a publisher that cannot be held.
+    pub fn to_error(self) -> Error {
+        Error::new(
+            ErrorKind::ResourceLimit,
+            format!("the engine is {self}: consume or purge messages, or raise the limit"),
+        )
+    }
+}
+
+impl Notices {
+    /// How many there have been.
+    #[inline]
+    pub fn count(&self) -> u64 {
+        self.posted.get()
+    }
+
+    /// Has `waker` woken at each notice. It may be woken in a queue's turn.
+    pub fn listen(&self, waker: &Waker) {
+        let _changing = lock(&self.changing);
+        self.listeners.edit(|listeners| listeners.push(waker.clone()));
+    }
+
+    /// Undoes [`listen`](Notices::listen).
+    pub fn unlisten(&self, waker: &Waker) {
+        let _changing = lock(&self.changing);
+        self.listeners.edit(|listeners| listeners.retain(|other| other.data() != waker.data()));
+    }
+
+    /// Posts one.
+    pub fn post(&self) {
+        self.posted.advance();
+        self.listeners.load().iter().for_each(Waker::wake_by_ref);
+    }
+}

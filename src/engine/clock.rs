@@ -1,0 +1,82 @@
+//! The two clocks: the system's, and one for tests that stands still until it is moved.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use super::lock;
+use super::timers::Timers;
+use crate::queue::{Clock, NEVER};
+use crate::sync::Counter;
+
+/// The wall clock as it was at the start, carried on by the monotonic one. So a deadline means the
+/// same after a restart, and setting the wall clock moves none while the engine runs.
+pub(super) struct System {
+    started: Instant,
+    started_us: u64,
+}
+
+/// A clock that only [`advance`](Manual::advance) moves.
+pub struct Manual {
+    now_us: Counter,
+    timers: Mutex<Vec<Weak<Timers>>>,
+}
+
+fn whole_us(duration: Duration) -> u64 {
+    u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)
+}
+
+fn wall_us() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, whole_us).max(1)
+}
+
+impl System {
+    pub(super) fn new() -> System {
+        System { started: Instant::now(), started_us: wall_us() }
+    }
+}
+
+impl Clock for System {
+    fn now_us(&self) -> u64 {
+        self.started_us + whole_us(self.started.elapsed())
+    }
+}
+
+impl Default for Manual {
+    fn default() -> Manual {
+        Manual::starting_at(wall_us())
+    }
+}
+
+impl Manual {
+    /// A clock that shows `now_us`, which is not zero.
+    pub fn starting_at(now_us: u64) -> Manual {
+        Manual { now_us: Counter::new(now_us), timers: Mutex::default() }
+    }
+
+    pub(super) fn drive(&self, timers: &Arc<Timers>) {
+        let mut all = lock(&self.timers);
+        all.retain(|timers| timers.strong_count() > 0);
+        all.push(Arc::downgrade(timers));
+    }
+
+    /// Moves on, stopping at each deadline on the way to do what falls due there.
+    pub fn advance(&self, by: Duration) {
+        let all = lock(&self.timers);
+        let timers: Vec<Arc<Timers>> = all.iter().filter_map(Weak::upgrade).collect();
+        // Far below the end of an entry's time field.
+        let end_us: u64 = self.now_us().saturating_add(whole_us(by)).min(1 << 55);
+        loop {
+            let next_us: u64 = timers.iter().map(|timers| timers.run_due()).min().unwrap_or(NEVER);
+            if self.now_us() >= end_us {
+                return;
+            }
+            self.now_us.set(next_us.clamp(self.now_us(), end_us));
+        }
+    }
+}
+
+impl Clock for Manual {
+    fn now_us(&self) -> u64 {
+        self.now_us.get()
+    }
+}

@@ -1,0 +1,65 @@
+//! How much memory messages may take when nobody has said.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+/// Assumed where the system does not tell.
+const UNKNOWN_TOTAL_BYTES: u64 = 4 << 30;
+
+/// Two fifths of the machine's memory, or of the container's if that is less. The rest is for
+/// connections, the allocator's slack and whatever else the process does.
+pub(super) fn default_limit() -> u64 {
+    static TOTAL_BYTES: LazyLock<u64> = LazyLock::new(|| total_bytes(Path::new("/")));
+    *TOTAL_BYTES / 5 * 2
+}
+
+fn total_bytes(root: &Path) -> u64 {
+    let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
+    let machine: Option<u64> = read("proc/meminfo".as_ref())
+        .lines()
+        .find_map(|line| line.strip_prefix("MemTotal:")?.trim_end_matches("kB").trim().parse::<u64>().ok())
+        .map(|kib| kib * 1024);
+    let groups: String = read("proc/self/cgroup".as_ref());
+    let caps = groups.lines().flat_map(cap_files).filter_map(|path| read(&path).trim().parse::<u64>().ok());
+    caps.chain(machine).min().unwrap_or(UNKNOWN_TOTAL_BYTES)
+}
+
+/// The files that may cap one control group: its own and those of the groups above it.
+fn cap_files(line: &str) -> Vec<PathBuf> {
+    let (base, file, group): (&str, &str, &str) = match line.splitn(3, ':').collect::<Vec<&str>>()[..] {
+        [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
+        [_, "memory", group] => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+        _ => return Vec::new(),
+    };
+    Path::new(group.trim_start_matches('/'))
+        .ancestors()
+        .map(|group| Path::new(base).join(group).join(file))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_cap_above_the_process_counts() -> std::io::Result<()> {
+        let root = tempfile::tempdir()?;
+        let write = |path: &str, text: &str| {
+            fs::create_dir_all(root.path().join(path).parent().unwrap())?;
+            fs::write(root.path().join(path), text)
+        };
+        write("proc/meminfo", "MemTotal:       8000 kB\nMemFree: 1 kB\n")?;
+        assert_eq!(total_bytes(root.path()), 8_192_000);
+
+        write("proc/self/cgroup", "0::/pod/app\n")?;
+        write("sys/fs/cgroup/pod/app/memory.max", "max\n")?;
+        write("sys/fs/cgroup/pod/memory.max", "5000000\n")?;
+        assert_eq!(total_bytes(root.path()), 5_000_000);
+
+        write("proc/self/cgroup", "4:memory:/docker/abc\n")?;
+        write("sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000\n")?;
+        assert_eq!(total_bytes(root.path()), 3_000_000);
+        Ok(())
+    }
+}

@@ -1,0 +1,213 @@
+//! The engine: what exists, how messages find their queues, and its start, recovery and close.
+//!
+//! Every rule lives here or below. The library, AMQP and HTTP only translate. An operation that may
+//! have to wait for a queue or for the disk is an `async fn`, which each door waits for in its own way.
+
+#[cfg(feature = "server")]
+pub mod access;
+mod alarms;
+mod clock;
+mod memory;
+mod pattern;
+pub mod publish;
+mod record;
+mod recovery;
+mod threads;
+mod timers;
+pub mod topology;
+
+use std::ops::Deref;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+pub use alarms::{Alarm, Notices};
+pub use clock::Manual;
+pub use pattern::Pattern;
+pub use threads::{StartHook, Threads};
+use timers::Timers;
+use topology::Vhosts;
+
+use crate::dispatch::Services;
+use crate::error::{Error, ErrorKind};
+use crate::queue::Clock;
+use crate::store::{self, Opened, Store};
+use crate::sync::{Counter, Meter, block_on};
+
+/// The virtual host that a new engine has, unless it is told otherwise.
+pub const DEFAULT_VHOST: &str = "/";
+/// The largest body, unless the engine is told otherwise.
+pub const DEFAULT_MAX_BODY_BYTES: usize = 16 << 20;
+/// The most that the limit on bodies can be raised to.
+pub const MAX_MAX_BODY_BYTES: usize = 512 << 20;
+
+/// How to run an engine.
+#[derive(Clone)]
+pub struct Settings {
+    /// Publishers are held once messages take more memory. By default, two fifths of what there is.
+    pub memory_limit: Option<u64>,
+    /// Publishers are held once less is free. By default the store chooses.
+    pub free_disk_limit: Option<u64>,
+    /// The largest body.
+    pub max_body_bytes: usize,
+    /// The virtual host of an engine that starts empty.
+    pub first_vhost: String,
+    /// The name and password of the administrator of an engine that starts empty. By default, `guest`.
+    #[cfg(feature = "server")]
+    pub first_user: Option<(String, String)>,
+    /// A clock that stands still until it is moved.
+    pub clock: Option<Arc<Manual>>,
+    /// Starts the engine's threads.
+    pub threads: Threads,
+}
+
+/// All of one engine. Its threads hold this, and never an [`Owner`].
+pub struct Core {
+    /// What its queues share.
+    pub services: Arc<Services>,
+    /// Its virtual hosts.
+    pub vhosts: Vhosts,
+    /// Its users and their rights.
+    #[cfg(feature = "server")]
+    pub access: access::Access,
+    /// Tells connections to look again at alarms and rights.
+    pub notices: Arc<Notices>,
+    /// Starts its threads.
+    pub threads: Threads,
+    /// The largest body.
+    pub max_body_bytes: usize,
+    timers: Arc<Timers>,
+    closed: OnceLock<Result<(), Error>>,
+}
+
+/// Keeps an engine running, and closes it when dropped.
+pub struct Owner(Arc<Core>);
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            memory_limit: None,
+            free_disk_limit: None,
+            max_body_bytes: DEFAULT_MAX_BODY_BYTES,
+            first_vhost: DEFAULT_VHOST.into(),
+            #[cfg(feature = "server")]
+            first_user: None,
+            clock: None,
+            threads: Threads::default(),
+        }
+    }
+}
+
+impl Owner {
+    /// Starts an engine that keeps nothing.
+    pub fn in_memory(settings: Settings) -> Result<Owner, Error> {
+        Owner::start(settings, |_| Ok(None))
+    }
+
+    /// Starts an engine on the folder `dir`, with all that is stored there.
+    pub fn open(dir: &Path, settings: Settings) -> Result<Owner, Error> {
+        Owner::start(settings, |options| Store::open(dir, options).map(Some))
+    }
+
+    /// Starts an engine on whatever store `open` gives.
+    pub fn start(
+        settings: Settings,
+        open: impl FnOnce(store::Options) -> Result<Option<(Store, Opened)>, Error>,
+    ) -> Result<Owner, Error> {
+        if !(1..=MAX_MAX_BODY_BYTES).contains(&settings.max_body_bytes) {
+            return Err(Error::invalid(format!(
+                "the limit on bodies must be from 1 to {MAX_MAX_BODY_BYTES} bytes"
+            )));
+        }
+        let notices: Arc<Notices> = Arc::default();
+        let (threads, on_health, on_memory) =
+            (settings.threads.clone(), Arc::clone(&notices), Arc::clone(&notices));
+        let (store, opened): (Option<Store>, Option<Opened>) = open(store::Options {
+            free_disk_limit: settings.free_disk_limit,
+            spawn: Arc::new(move |name, run| threads.spawn(name, run)),
+            on_health: Box::new(move |_| on_health.post()),
+        })?
+        .unzip();
+        let opened: Opened = opened.unwrap_or(Opened { clean: true, next_id: 1, next_seq: 0 });
+        let clock: Arc<dyn Clock> = match &settings.clock {
+            Some(manual) => manual.clone(),
+            None => Arc::new(clock::System::new()),
+        };
+        let timers: Arc<Timers> =
+            Timers::new(Arc::clone(&clock), settings.clock.as_deref(), &settings.threads);
+        let memory_limit: u64 = settings.memory_limit.unwrap_or_else(memory::default_limit);
+        let meter: Arc<Meter> = Meter::new(memory_limit, move || on_memory.post());
+        let ids: Counter = Counter::new(opened.next_id);
+        let services: Arc<Services> =
+            Arc::new(Services { clock, store, meter, ids, first_seq: opened.next_seq });
+        let core: Core = Core {
+            vhosts: Vhosts::new(&services, &timers, &notices),
+            #[cfg(feature = "server")]
+            access: access::Access::new(&services, &notices, &settings.threads),
+            services,
+            notices,
+            threads: settings.threads.clone(),
+            max_body_bytes: settings.max_body_bytes,
+            timers,
+            closed: OnceLock::new(),
+        };
+        recovery::recover(&core, &settings, opened.clean)?;
+        Ok(Owner(Arc::new(core)))
+    }
+
+    /// The engine, for a thread that must not keep it running.
+    pub fn core(&self) -> &Arc<Core> {
+        &self.0
+    }
+}
+
+impl Deref for Owner {
+    type Target = Core;
+
+    #[inline]
+    fn deref(&self) -> &Core {
+        &self.0
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if !self.is_closed()
+            && let Err(error) = self.close()
+        {
+            tracing::error!("the engine did not close cleanly: {error}");
+        }
+    }
+}
+
+impl Core {
+    /// Stops every queue and then the store, and returns the result of the last sync.
+    pub fn close(&self) -> Result<(), Error> {
+        block_on(self.vhosts.close());
+        self.timers.stop();
+        let result: Result<(), Error> = self.services.store.as_ref().map_or(Ok(()), Store::close);
+        let result: Result<(), Error> = self.closed.get_or_init(|| result).clone();
+        self.notices.post();
+        result
+    }
+
+    /// Whether [`close`](Core::close) has run.
+    pub fn is_closed(&self) -> bool {
+        self.closed.get().is_some()
+    }
+}
+
+fn closed() -> Error {
+    Error::new(ErrorKind::Closed, "the engine is closed")
+}
+
+/// Takes a lock whose holders leave nothing half done.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A name that nobody else will choose, such as `amq.gen-` and 22 letters and digits.
+pub fn unique_name(prefix: &str) -> String {
+    let mut random: fastrand::Rng =
+        fastrand::Rng::with_seed(ahash::RandomState::new().hash_one(fastrand::u64(..)));
+    prefix.chars().chain(std::iter::repeat_with(|| random.alphanumeric()).take(22)).collect()
+}

@@ -1,0 +1,116 @@
+//! Publishing: what a message must satisfy, batches, transactions, and a publisher's pace.
+
+mod outbox;
+mod transaction;
+
+use std::sync::Arc;
+
+pub use outbox::Outbox;
+pub use transaction::Transaction;
+
+use super::Core;
+use super::topology::{Exchange, Route, Vhost, without_bcc};
+use crate::dispatch::{Queue, Services, Targets};
+use crate::error::{Error, ErrorKind};
+use crate::message::wire::MAX_SHORT_BYTES;
+use crate::message::{Head, Message, Property};
+
+/// The longest `expiration`: ten years, as on RabbitMQ.
+const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
+
+impl Core {
+    /// Checks the size of a body.
+    #[inline]
+    pub fn check_size(&self, body_bytes: u64) -> Result<(), Error> {
+        let limit: usize = self.max_body_bytes;
+        if body_bytes > limit as u64 {
+            return Err(Error::invalid(format!(
+                "message size {body_bytes} is larger than configured max size {limit}"
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// Checks the properties that the engine acts on.
+#[inline]
+pub fn check_properties(message: &Message) -> Result<(), Error> {
+    let Some(text) = message.property(Property::Expiration) else { return Ok(()) };
+    match message.expiration() {
+        Some(ttl) if ttl.as_millis() <= MAX_EXPIRATION_MS.into() => Ok(()),
+        _ => Err(Error::invalid(format!(
+            "invalid expiration '{}': expected milliseconds from 0 to {MAX_EXPIRATION_MS}",
+            text.escape_ascii()
+        ))),
+    }
+}
+
+/// Checks that a message which names its user names the one who publishes it.
+#[cfg(feature = "server")]
+#[inline]
+pub fn check_user_id(message: &Message, user: &super::access::User) -> Result<(), Error> {
+    match message.property(Property::UserId) {
+        Some(named) if named != user.name.as_bytes() && !user.has_tag("impersonator") => {
+            Err(Error::invalid(format!(
+                "user_id property set to '{}' but authenticated user was '{}'",
+                String::from_utf8_lossy(named),
+                user.name
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+impl Vhost {
+    fn check_open(&self, exchange: &Exchange) -> Result<(), Error> {
+        if exchange.spec.internal {
+            let text: String =
+                format!("cannot publish to internal {}", self.title("exchange", &exchange.name));
+            return Err(Error::new(ErrorKind::AccessRefused, text));
+        }
+        if exchange.is_deleted() {
+            return Err(Error::new(
+                ErrorKind::Deleted,
+                format!("{} was deleted", self.title("exchange", &exchange.name)),
+            ));
+        }
+        self.ended().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Addresses a message to `exchange` and `key`, and finds its queues. For a publisher that keeps
+    /// nothing from one message to the next; others use an [`Outbox`].
+    pub fn address(
+        &self,
+        exchange: &Exchange,
+        key: &[u8],
+        message: &Message,
+    ) -> Result<Vec<(Arc<Queue>, Message)>, Error> {
+        self.check_open(exchange)?;
+        if key.len() > MAX_SHORT_BYTES {
+            return Err(Error::invalid(format!("a routing key has {} bytes; the limit is 255", key.len())));
+        }
+        let message: Message =
+            message.with_head(Head { exchange: exchange.name.as_bytes(), key: Some(key), ..message.head() });
+        let mut targets: Targets = Targets::new();
+        let route: Route = self.route_into(exchange, key, &message, &mut targets)?;
+        let copy = |queue: &Queue| {
+            route.has_bcc.then(|| without_bcc(&message, queue)).flatten().unwrap_or_else(|| message.clone())
+        };
+        Ok(targets.into_iter().map(|queue| (Arc::clone(&queue), copy(&queue))).collect())
+    }
+}
+
+/// Whether a publisher that has just sent to `queue` should wait for [`catch_up`].
+#[inline]
+pub fn is_ahead(services: &Services, queue: &Queue) -> bool {
+    queue.is_crowded() || services.is_store_behind()
+}
+
+/// Waits until `queue` and the store have dealt with all that they were sent.
+pub async fn catch_up(services: &Services, queue: &Arc<Queue>) {
+    // A failure is for the messages' own receipts to report.
+    drop(queue.catch_up().await);
+    if services.is_store_behind() {
+        drop(services.sync().await);
+    }
+}

@@ -1,0 +1,195 @@
+//! Gathers the messages of one read, so that each queue takes its share of them in one turn.
+//!
+//! It keeps its last exchange and route until the topology's generation changes.
+
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use smallvec::SmallVec;
+
+use super::{Transaction, is_ahead};
+use crate::dispatch::Queue;
+use crate::engine::topology::{Exchange, Route, Vhost, without_bcc};
+use crate::error::Error;
+use crate::message::Message;
+use crate::queue::Arrival;
+use crate::sync::Receipt;
+
+/// An empty outbox forgets its queues once it knows more than this, or has room for more messages.
+const MAX_KEPT_PARTS: usize = 4096;
+const MAX_KEPT_MESSAGES: usize = 16_384;
+
+/// See the module's description.
+pub struct Outbox {
+    vhost: Arc<Vhost>,
+    generation: u64,
+    flushed_generation: u64,
+    exchange: Option<Arc<Exchange>>,
+    /// Messages sent to it that it has not been told of.
+    uncounted: u64,
+    /// The key that `route` holds for, if `is_route_kept`.
+    key: Vec<u8>,
+    is_route_kept: bool,
+    route: SmallVec<[usize; 4]>,
+    has_bcc: bool,
+    /// Counts routes, so that a queue which is found twice in one is noticed.
+    routes: u64,
+    parts: Vec<Part>,
+    by_id: AHashMap<u64, usize>,
+    /// The parts that hold messages.
+    filled: Vec<usize>,
+    capacity: usize,
+}
+
+struct Part {
+    queue: Arc<Queue>,
+    messages: Vec<(u32, Message)>,
+    last_route: u64,
+}
+
+impl Outbox {
+    /// An empty one.
+    pub fn new(vhost: Arc<Vhost>) -> Outbox {
+        Outbox {
+            vhost,
+            generation: 0,
+            flushed_generation: 0,
+            exchange: None,
+            uncounted: 0,
+            key: Vec::new(),
+            is_route_kept: false,
+            route: SmallVec::new(),
+            has_bcc: false,
+            routes: 0,
+            parts: Vec::new(),
+            by_id: AHashMap::new(),
+            filled: Vec::new(),
+            capacity: 0,
+        }
+    }
+
+    /// Whether [`aim`](Outbox::aim) at `exchange` would change nothing.
+    #[inline]
+    pub fn is_aimed_at(&self, exchange: &[u8]) -> bool {
+        let is_same = |known: &Arc<Exchange>| {
+            known.name.len() == exchange.len() && (exchange.is_empty() || known.name.as_bytes() == exchange)
+        };
+        self.generation == self.vhost.generation() && self.exchange.as_ref().is_some_and(is_same)
+    }
+
+    /// Chooses the exchange for the next routes.
+    pub fn aim(&mut self, exchange: &str) -> Result<(), Error> {
+        self.lose_aim();
+        self.generation = self.vhost.generation();
+        let exchange: Arc<Exchange> = self.vhost.exchange(exchange)?;
+        self.vhost.check_open(&exchange)?;
+        self.exchange = Some(exchange);
+        Ok(())
+    }
+
+    /// Makes the next message need an [`aim`](Outbox::aim).
+    pub fn lose_aim(&mut self) {
+        self.count();
+        (self.exchange, self.is_route_kept) = (None, false);
+    }
+
+    fn count(&mut self) {
+        if let Some(exchange) = self.exchange.as_ref().filter(|_| self.uncounted > 0) {
+            exchange.published.add(std::mem::take(&mut self.uncounted));
+        }
+    }
+
+    /// Finds the queues of a message, and returns whether there are any.
+    #[inline]
+    pub fn route(&mut self, key: &[u8], message: &Message) -> Result<bool, Error> {
+        self.uncounted += 1;
+        if !(self.is_route_kept && self.key == key && !Route::has_copies(message.header_bytes())) {
+            self.find_route(key, message)?;
+        }
+        if self.route.is_empty() {
+            self.exchange.as_ref().map(|exchange| exchange.unroutable.add(1));
+        }
+        Ok(!self.route.is_empty())
+    }
+
+    fn find_route(&mut self, key: &[u8], message: &Message) -> Result<(), Error> {
+        let Outbox { vhost, exchange, route, routes, parts, by_id, .. } = self;
+        self.is_route_kept = false;
+        route.clear();
+        *routes += 1;
+        let Some(exchange) = exchange else { return Ok(()) };
+        let found: Route = vhost.route(exchange, key, message, &mut |queue| {
+            let index: usize = *by_id.entry(queue.id).or_insert_with(|| {
+                parts.push(Part { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
+                parts.len() - 1
+            });
+            if std::mem::replace(&mut parts[index].last_route, *routes) != *routes {
+                route.push(index);
+            }
+        })?;
+        (self.is_route_kept, self.has_bcc) = (!found.used_headers, found.has_bcc);
+        key.clone_into(&mut self.key);
+        Ok(())
+    }
+
+    /// Adds the message that was just routed. `place` names it in a verdict.
+    #[inline]
+    pub fn add(&mut self, place: u32, message: Message) {
+        if let ([only], false) = (&self.route[..], self.has_bcc) {
+            return self.push(*only, place, message);
+        }
+        for at in 0..self.route.len() {
+            self.push(self.route[at], place, self.copy_for(self.route[at], &message));
+        }
+    }
+
+    /// Adds the message that was just routed to a transaction instead.
+    pub fn add_to(&mut self, transaction: &mut Transaction, message: &Message) -> Result<(), Error> {
+        let mut copies =
+            self.route.iter().map(|index| (&self.parts[*index].queue, self.copy_for(*index, message)));
+        copies.try_for_each(|(queue, copy)| transaction.publish(queue, copy))
+    }
+
+    #[inline]
+    fn copy_for(&self, index: usize, message: &Message) -> Message {
+        self.has_bcc
+            .then(|| without_bcc(message, &self.parts[index].queue))
+            .flatten()
+            .unwrap_or_else(|| message.clone())
+    }
+
+    #[inline]
+    fn push(&mut self, index: usize, place: u32, message: Message) {
+        let messages: &mut Vec<(u32, Message)> = &mut self.parts[index].messages;
+        if messages.is_empty() {
+            self.filled.push(index);
+        }
+        if messages.len() == messages.capacity() {
+            self.capacity += messages.len().max(4);
+        }
+        messages.push((place, message));
+    }
+
+    /// Hands the messages to their queues. Returns one that the publisher should let catch up.
+    #[inline]
+    pub fn flush(&mut self, receipt: Option<&Receipt>) -> Option<Arc<Queue>> {
+        let mut behind: Option<Arc<Queue>> = None;
+        for index in self.filled.drain(..) {
+            let Part { queue, messages, .. } = &mut self.parts[index];
+            queue.publish(messages.drain(..), Arrival::default(), receipt);
+            if is_ahead(&self.vhost.services, queue) {
+                behind = Some(Arc::clone(queue));
+            }
+        }
+        self.count();
+        // A queue that has been deleted is let go of here.
+        let is_stale: bool =
+            std::mem::replace(&mut self.flushed_generation, self.generation) != self.generation;
+        if is_stale || self.parts.len() > MAX_KEPT_PARTS || self.capacity > MAX_KEPT_MESSAGES {
+            self.parts.clear();
+            self.by_id.clear();
+            (self.is_route_kept, self.capacity) = (false, 0);
+        }
+        behind
+    }
+}

@@ -1,0 +1,287 @@
+//! Reads the `x-` arguments of queues and consumers, and compares those of two declarations.
+
+use std::fmt::Display;
+use std::sync::{LazyLock, Mutex};
+
+use ahash::AHashSet;
+
+use crate::dispatch::ConsumerSpec;
+use crate::engine::lock;
+use crate::error::{Error, ErrorKind};
+use crate::message::wire::MAX_SHORT_BYTES;
+use crate::message::{Table, Value};
+use crate::queue::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
+
+/// The longest time in an argument: ten years, as on RabbitMQ.
+const MAX_TIME_MS: i64 = 315_360_000_000;
+const QUORUM_DELIVERY_LIMIT: u64 = 20;
+const DEFAULT_CACHE_SIZE: u64 = 1_000_000;
+/// The most that one declaration's arguments take, encoded.
+const MAX_ARGUMENT_BYTES: usize = 128 << 10;
+/// How many unknown names are logged.
+const MAX_LOGGED_NAMES: usize = 1000;
+
+/// The arguments that a policy can set too, under the same name less its `x-`.
+pub(super) const CHANGEABLE: &[&str] = &[
+    "x-message-ttl",
+    "x-expires",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-overflow",
+    "x-dead-letter-exchange",
+    "x-dead-letter-routing-key",
+    "x-dead-letter-strategy",
+    "x-delivery-limit",
+    "x-consumer-timeout",
+    "x-delayed-retry-min",
+    "x-delayed-retry-max",
+    "x-delayed-retry-multiplier",
+    "x-delayed-retry-type",
+    "x-group-header",
+    "x-message-deduplication",
+    "x-cache-ttl",
+    "x-cache-size",
+    "x-queue-mode",
+    "x-queue-version",
+    "x-queue-leader-locator",
+];
+const FIXED: &[&str] = &["x-max-priority", "x-single-active-consumer"];
+/// Known, and left out of a comparison.
+const UNCOMPARED: &[&str] = &[
+    "x-queue-type",
+    "x-queue-master-locator",
+    "x-quorum-initial-group-size",
+    "x-quorum-target-group-size",
+    "x-max-in-memory-length",
+    "x-max-in-memory-bytes",
+    "x-ha-policy",
+];
+const OF_CONSUMERS: &[&str] = &["x-priority", "x-consumer-timeout", "x-cancel-on-ha-failover"];
+
+/// A table of arguments, and what to call their owner in an error.
+pub(super) struct Arguments<'a> {
+    pub(super) table: &'a Table,
+    pub(super) owner: &'a str,
+}
+
+impl<'a> Arguments<'a> {
+    pub(super) fn invalid(&self, name: &str, cause: impl Display) -> Error {
+        Error::invalid(format!("invalid arg '{name}' for {}: {cause}", self.owner))
+    }
+
+    /// Checks that the table can be stored and sent.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let refuse =
+            |cause: &dyn Display| Error::invalid(format!("invalid arguments for {}: {cause}", self.owner));
+        self.table.check().map_err(|cause| refuse(&cause))?;
+        let mut encoded: Vec<u8> = Vec::new();
+        self.table.encode(&mut encoded);
+        if encoded.len() > MAX_ARGUMENT_BYTES { Err(refuse(&"they take more than 128 KiB")) } else { Ok(()) }
+    }
+
+    fn read<T>(
+        &self,
+        name: &str,
+        expected: impl Display,
+        read: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let read = |value| {
+            read(value).ok_or_else(|| {
+                self.invalid(name, format_args!("expected {expected}, got {}", shown(Some(value))))
+            })
+        };
+        self.table.get(name).map(read).transpose()
+    }
+
+    fn integer(&self, name: &str, min: i64, max: i64) -> Result<Option<i64>, Error> {
+        let expected: String = match (min, max) {
+            (i64::MIN, _) => "an integer".into(),
+            (_, i64::MAX) => format!("an integer of at least {min}"),
+            _ => format!("an integer from {min} to {max}"),
+        };
+        self.read(name, expected, |value| value.as_i64().filter(|number| (min..=max).contains(number)))
+    }
+
+    fn count(&self, name: &str, min: i64) -> Result<Option<u64>, Error> {
+        Ok(self.integer(name, min, i64::MAX)?.map(i64::unsigned_abs))
+    }
+
+    fn time_ms(&self, name: &str, min: i64) -> Result<Option<u64>, Error> {
+        Ok(self.integer(name, min, MAX_TIME_MS)?.map(i64::unsigned_abs))
+    }
+
+    fn flag(&self, name: &str) -> Result<bool, Error> {
+        Ok(self.read(name, "true or false", Value::as_bool)?.unwrap_or(false))
+    }
+
+    pub(super) fn name(&self, name: &str) -> Result<Option<&'a str>, Error> {
+        self.read(name, "a string of at most 255 bytes", |value| {
+            value.as_str().filter(|text| text.len() <= MAX_SHORT_BYTES)
+        })
+    }
+
+    pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>, Error> {
+        let words: Vec<&str> = choices.iter().map(|(word, _)| *word).collect();
+        let find = |value: &Value| {
+            choices.iter().find(|(word, _)| value.as_str() == Some(word)).map(|(_, choice)| *choice)
+        };
+        self.read(name, format_args!("one of {}", words.join(", ")), find)
+    }
+
+    /// Whether the queue asks to be a quorum queue, if it names a type.
+    pub(super) fn is_quorum(&self) -> Result<Option<bool>, Error> {
+        if self.table.get("x-queue-type").and_then(Value::as_str) == Some("stream") {
+            return Err(self.invalid("x-queue-type", "Leveret has no queues of type 'stream'"));
+        }
+        self.choice("x-queue-type", &[("classic", false), ("quorum", true)])
+    }
+
+    /// Refuses combinations that make no sense in a declaration. A policy may complete them later.
+    pub(super) fn check_declaration(&self, quorum: bool) -> Result<(), Error> {
+        let has = |name: &str| self.table.get(name).is_some();
+        if has("x-dead-letter-routing-key") && !has("x-dead-letter-exchange") {
+            return Err(self.invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"));
+        }
+        if quorum && has("x-max-priority") {
+            return Err(self.invalid("x-max-priority", "a quorum queue does not take it"));
+        }
+        let retry = self.retry()?;
+        if retry.is_some_and(|retry| retry.max_ms.is_some_and(|max_ms| max_ms < retry.min_ms)) {
+            return Err(self.invalid("x-delayed-retry-max", "it is less than x-delayed-retry-min"));
+        }
+        Ok(())
+    }
+
+    /// The rules of a queue with these arguments.
+    pub(super) fn rules(&self, quorum: bool, auto_delete: bool) -> Result<Rules, Error> {
+        self.choice("x-dead-letter-strategy", &[("at-most-once", ()), ("at-least-once", ())])?;
+        self.choice("x-queue-mode", &[("default", ()), ("lazy", ())])?;
+        self.integer("x-queue-version", 1, 2)?;
+        let overflows = [
+            ("drop-head", Overflow::DropHead),
+            ("reject-publish", Overflow::RejectPublish),
+            ("reject-publish-dlx", Overflow::RejectPublishDeadLetter),
+        ];
+        let priorities: Priorities = match self.integer("x-max-priority", 0, 255)? {
+            _ if quorum => Priorities::HighAndNormal,
+            None | Some(0) => Priorities::Ignored,
+            Some(max) => Priorities::UpTo(max as u8),
+        };
+        let delivery_limit: Option<u64> = match self.integer("x-delivery-limit", i64::MIN, i64::MAX)? {
+            None => quorum.then_some(QUORUM_DELIVERY_LIMIT),
+            Some(-1) => None,
+            Some(_) => self.count("x-delivery-limit", 0)?,
+        };
+        let group_header: Option<&str> = self.name("x-group-header")?;
+        if group_header == Some("") {
+            return Err(self.invalid("x-group-header", "the name of the header is empty"));
+        }
+        let deduplication: Deduplication = Deduplication {
+            cache_ttl_ms: self.time_ms("x-cache-ttl", 0)?.unwrap_or(0),
+            cache_size: self.count("x-cache-size", 1)?.unwrap_or(DEFAULT_CACHE_SIZE),
+        };
+        Ok(Rules {
+            message_ttl_ms: self.time_ms("x-message-ttl", 0)?,
+            auto_delete,
+            expires_ms: self.time_ms("x-expires", 1)?,
+            max_length: self.count("x-max-length", 0)?,
+            max_bytes: self.count("x-max-length-bytes", 0)?,
+            overflow: self.choice("x-overflow", &overflows)?.unwrap_or_default(),
+            dead_letter_exchange: self.name("x-dead-letter-exchange")?.map(String::from),
+            dead_letter_key: self.name("x-dead-letter-routing-key")?.map(String::from),
+            priorities,
+            single_active: self.flag("x-single-active-consumer")?,
+            quorum,
+            delivery_limit,
+            retry: self.retry()?,
+            group_header: group_header.map(String::from),
+            deduplication: self.flag("x-message-deduplication")?.then_some(deduplication),
+            consumer_timeout_ms: self.time_ms("x-consumer-timeout", 1)?,
+            forwards: false,
+        })
+    }
+
+    fn retry(&self) -> Result<Option<Retry>, Error> {
+        let kinds = [
+            ("disabled", None),
+            ("all", Some(RetryOn::All)),
+            ("failed", Some(RetryOn::Failed)),
+            ("returned", Some(RetryOn::Returned)),
+        ];
+        let on: Option<RetryOn> = self.choice("x-delayed-retry-type", &kinds)?.unwrap_or(Some(RetryOn::All));
+        let max_ms: Option<u64> = self.time_ms("x-delayed-retry-max", 0)?;
+        let growing =
+            |value: &Value| value.as_f64().filter(|multiplier| multiplier.is_finite() && *multiplier >= 1.0);
+        let multiplier: Option<f64> =
+            self.read("x-delayed-retry-multiplier", "a number of at least 1", growing)?;
+        let min_ms: Option<u64> = self.time_ms("x-delayed-retry-min", 0)?.filter(|min_ms| *min_ms > 0);
+        Ok(min_ms.zip(on).map(|(min_ms, on)| Retry { min_ms, max_ms, multiplier, on }))
+    }
+
+    /// Refuses a known argument whose value differs from the one in `current`.
+    pub(super) fn check_same_queue(&self, current: &Table) -> Result<(), Error> {
+        CHANGEABLE
+            .iter()
+            .chain(FIXED)
+            .try_for_each(|name| self.check_same(name, self.table.get(name), current.get(name)))
+    }
+
+    pub(super) fn check_same(
+        &self,
+        name: &str,
+        received: Option<&Value>,
+        current: Option<&Value>,
+    ) -> Result<(), Error> {
+        if received == current {
+            return Ok(());
+        }
+        let (owner, received, current) = (self.owner, shown(received), shown(current));
+        let text: String =
+            format!("inequivalent arg '{name}' for {owner}: received {received} but current is {current}");
+        Err(Error::new(ErrorKind::Conflict, text))
+    }
+
+    pub(super) fn check_same_flag(&self, name: &str, received: bool, current: bool) -> Result<(), Error> {
+        self.check_same(name, Some(&received.into()), Some(&current.into()))
+    }
+
+    pub(super) fn log_unknown_of_queue(&self) {
+        self.log_unknown(&[CHANGEABLE, FIXED, UNCOMPARED].concat());
+    }
+
+    /// Logs each `x-` name that is not `known`, once.
+    pub(super) fn log_unknown(&self, known: &[&str]) {
+        static LOGGED: LazyLock<Mutex<AHashSet<String>>> = LazyLock::new(Mutex::default);
+        for (name, _) in self.table.iter().filter(|(name, _)| name.starts_with("x-") && !known.contains(name))
+        {
+            let mut logged = lock(&LOGGED);
+            if logged.len() < MAX_LOGGED_NAMES && logged.insert(name.into()) {
+                let nearest: &str = nearest(name, known.iter().copied());
+                tracing::warn!(argument = ?name, of = ?self.owner, nearest, "an unknown argument is kept, and has no effect");
+            }
+        }
+    }
+}
+
+/// Fills in what a consumer's arguments say.
+pub fn consumer_options(mut spec: ConsumerSpec, owner: &str) -> Result<ConsumerSpec, Error> {
+    let arguments: Arguments<'_> = Arguments { table: &spec.arguments, owner };
+    arguments.check()?;
+    arguments.log_unknown(OF_CONSUMERS);
+    spec.priority = arguments.integer("x-priority", i64::MIN, i64::MAX)?.unwrap_or(0);
+    spec.timeout_ms = arguments.time_ms("x-consumer-timeout", 1)?;
+    Ok(spec)
+}
+
+/// The one of `known` that `name` is most likely a slip for.
+pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
+    known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).unwrap_or_default()
+}
+
+fn shown(value: Option<&Value>) -> String {
+    let Some(value) = value else { return "none".into() };
+    let text = value.as_str().map(String::from).or_else(|| Some(value.as_bool()?.to_string()));
+    let text =
+        text.or_else(|| Some(value.as_i64()?.to_string())).or_else(|| Some(value.as_f64()?.to_string()));
+    text.map_or_else(|| "a value of another type".into(), |text| format!("'{text}'"))
+}

@@ -1,0 +1,166 @@
+//! The virtual hosts of an engine.
+
+use std::sync::{Arc, Mutex};
+
+use rpds::RedBlackTreeMapSync;
+
+use super::{Vhost, check_name};
+use crate::dispatch::{Answer, Services};
+use crate::engine::record::{self, Entries, Record, VHOST};
+use crate::engine::timers::Timers;
+use crate::engine::{Notices, closed, lock};
+use crate::error::{Error, ErrorKind};
+use crate::message::Table;
+use crate::store::Op;
+use crate::sync::Snapshot;
+
+const MAX_VHOSTS: usize = 10_000;
+/// For a description, and for all tags together.
+const MAX_TEXT_BYTES: usize = 4096;
+
+/// What can be said about a virtual host.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct VhostSpec {
+    /// For people.
+    pub description: String,
+    /// For people.
+    pub tags: Vec<String>,
+    /// Whether a durable queue that names no type is a quorum queue.
+    pub quorum_by_default: bool,
+}
+
+/// See the module's description.
+pub struct Vhosts {
+    by_name: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<Vhost>>>,
+    /// The lock for changes, and whether the engine is closed.
+    is_closed: Mutex<bool>,
+    services: Arc<Services>,
+    timers: Arc<Timers>,
+    notices: Arc<Notices>,
+}
+
+impl Vhosts {
+    pub(in crate::engine) fn new(
+        services: &Arc<Services>,
+        timers: &Arc<Timers>,
+        notices: &Arc<Notices>,
+    ) -> Vhosts {
+        Vhosts {
+            by_name: Snapshot::default(),
+            is_closed: Mutex::new(false),
+            services: Arc::clone(services),
+            timers: Arc::clone(timers),
+            notices: Arc::clone(notices),
+        }
+    }
+
+    /// The one called `name`.
+    pub fn get(&self, name: &str) -> Result<Arc<Vhost>, Error> {
+        let found: Option<Arc<Vhost>> = self.by_name.load().get(name).cloned();
+        found.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("vhost {name} not found")))
+    }
+
+    /// All of them, by name.
+    pub fn all(&self) -> Vec<Arc<Vhost>> {
+        self.by_name.load().values().cloned().collect()
+    }
+
+    /// Makes a virtual host or changes what is said about it. Returns it, and whether it is new.
+    pub async fn put(&self, name: &str, spec: VhostSpec) -> Result<(Arc<Vhost>, bool), Error> {
+        let put: (Arc<Vhost>, bool) = self.apply(name, spec, true)?;
+        self.services.sync().await.map(|()| put)
+    }
+
+    /// The one called `name`, made from `spec` if there is none. Does not wait for the disk.
+    pub fn ensure(&self, name: &str, spec: VhostSpec) -> Result<Arc<Vhost>, Error> {
+        self.get(name).or_else(|_| Ok(self.apply(name, spec, false)?.0))
+    }
+
+    fn apply(&self, name: &str, spec: VhostSpec, replace: bool) -> Result<(Arc<Vhost>, bool), Error> {
+        check_name("vhost", name)?;
+        if spec.description.len().max(spec.tags.iter().map(|tag| tag.len() + 1).sum()) > MAX_TEXT_BYTES {
+            return Err(Error::invalid(format!(
+                "a vhost's description and its tags are limited to {MAX_TEXT_BYTES} bytes"
+            )));
+        }
+        let is_closed = lock(&self.is_closed);
+        if *is_closed {
+            return Err(closed());
+        }
+        let fields: Table = Table::new()
+            .with("name", name)
+            .with("description", spec.description.as_str())
+            .with("tags", record::list(&spec.tags))
+            .with("quorum", spec.quorum_by_default);
+        if let Ok(vhost) = self.get(name) {
+            if replace {
+                drop(vhost.change()?);
+                self.services.record(vec![record::put(vhost.id, VHOST, &[], &fields)]);
+                vhost.spec.store(spec);
+            }
+            return Ok((vhost, false));
+        }
+        if self.by_name.load().size() >= MAX_VHOSTS {
+            return Err(Error::new(
+                ErrorKind::ResourceLimit,
+                format!("there are {MAX_VHOSTS} vhosts, which is the limit"),
+            ));
+        }
+        let vhost: Arc<Vhost> =
+            Vhost::new(self.services.ids.add(1), name, spec, &self.services, &self.timers);
+        self.services.record(vec![
+            Op::Create { scope: vhost.id, durable: true },
+            record::put(vhost.id, VHOST, &[], &fields),
+        ]);
+        vhost.add_standard_exchanges();
+        self.by_name.edit(|all| all.insert_mut(Arc::clone(&vhost.name), Arc::clone(&vhost)));
+        Ok((vhost, true))
+    }
+
+    pub(in crate::engine) fn restore(
+        &self,
+        id: u64,
+        definition: &Record,
+        entries: &Entries,
+    ) -> Result<(), Error> {
+        let spec: VhostSpec = VhostSpec {
+            description: definition.text("description")?.into(),
+            tags: definition.list("tags")?,
+            quorum_by_default: definition.flag("quorum")?,
+        };
+        let vhost: Arc<Vhost> = Vhost::new(id, definition.text("name")?, spec, &self.services, &self.timers);
+        vhost.restore_policies(entries)?;
+        self.by_name.edit(|all| all.insert_mut(Arc::clone(&vhost.name), vhost));
+        Ok(())
+    }
+
+    /// Deletes a virtual host with all that is in it. Its connections are closed.
+    pub async fn delete(&self, name: &str) -> Result<(), Error> {
+        let (vhost, queues) = {
+            let _changing = lock(&self.is_closed);
+            let vhost: Arc<Vhost> = self.get(name)?;
+            drop(vhost.change()?);
+            let queues = vhost.end(Error::new(ErrorKind::Deleted, format!("vhost '{name}' was deleted")));
+            // One batch, so that a crash keeps all of it or none.
+            let exchanges = vhost.exchanges().into_iter().map(|exchange| exchange.id);
+            let scopes = queues.iter().map(|queue| queue.id).chain(exchanges).chain([vhost.id]);
+            self.services.record(scopes.filter(|id| *id != 0).map(|scope| Op::Drop { scope }).collect());
+            self.by_name.edit(|all| all.remove_mut(name));
+            (vhost, queues)
+        };
+        self.notices.post();
+        let why: Option<&Error> = vhost.ended();
+        why.into_iter().for_each(|why| queues.iter().for_each(|queue| drop(queue.close(why.clone()))));
+        self.services.sync().await
+    }
+
+    pub(in crate::engine) async fn close(&self) {
+        *lock(&self.is_closed) = true;
+        let queues = self.all().into_iter().flat_map(|vhost| vhost.end(closed()));
+        let answers: Vec<Answer<()>> = queues.map(|queue| queue.close(closed())).collect();
+        for answer in answers {
+            // An error means that the queue had stopped already.
+            drop(answer.await);
+        }
+    }
+}
