@@ -2,13 +2,10 @@
 
 #[cfg(feature = "server")]
 mod amqp;
-<<<<<<< HEAD
 #[cfg(feature = "cli")]
 mod cli;
-=======
 mod dispatch;
 mod engine;
->>>>>>> 422dba8 (Add the engine: topology, publishing, access, timers and recovery)
 mod error;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
