@@ -58,8 +58,9 @@ impl Gauge {
     pub fn set(&mut self, bytes: u64) {
         if bytes.abs_diff(self.reported) > MIN_DRIFT_BYTES.max(self.reported / 8) {
             self.report(bytes);
-        } else if bytes < self.reported && self.meter.is_over() {
-            // While publishers are held, every byte that is freed counts.
+        } else if bytes < self.reported && (bytes == 0 || self.meter.is_over()) {
+            // While publishers are held, every byte that is freed counts. An empty holder may never
+            // report again, so it must leave nothing behind.
             self.report(bytes);
         }
     }
@@ -77,5 +78,18 @@ impl Gauge {
 impl Drop for Gauge {
     fn drop(&mut self) {
         self.report(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_holder_that_drains_slowly_leaves_nothing_on_the_meter() {
+        let meter = Meter::new(1 << 20, || ());
+        let mut gauge = Gauge::new(&meter);
+        (0..=100).rev().for_each(|hundreds| gauge.set(hundreds * 100));
+        assert_eq!(meter.used(), 0);
     }
 }
