@@ -7,7 +7,7 @@ use std::task::Waker;
 use super::{Core, lock};
 use crate::error::{Error, ErrorKind};
 use crate::store::Health;
-use crate::sync::{Generation, Snapshot};
+use crate::sync::{Generation, Published, Snapshot};
 
 /// Why publishers are held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +68,8 @@ impl Notices {
     pub fn listen(&self, waker: &Waker) {
         let _changing = lock(&self.changing);
         self.listeners.edit(|listeners| listeners.push(waker.clone()));
+        // As with a bell: either the listener sees the next count, or its poster sees the listener.
+        Published::now();
     }
 
     /// Undoes [`listen`](Notices::listen).
@@ -79,6 +81,7 @@ impl Notices {
     /// Posts one.
     pub fn post(&self) {
         self.posted.advance();
+        Published::now();
         self.listeners.load().iter().for_each(Waker::wake_by_ref);
     }
 }
