@@ -6,7 +6,6 @@ use futures_channel::oneshot;
 use smallvec::SmallVec;
 
 use super::Queue;
-use super::effects::Deed;
 use super::group::Member;
 use super::link::{Place, resume_all};
 use super::run::{Core, Run};
@@ -169,9 +168,7 @@ impl Run<'_> {
         outcome: Outcome,
         entries: impl IntoIterator<Item = Entry>,
     ) {
-        if self.queue.ended().is_some() {
-            return self.after.push(Deed::Drop(Box::new(Vec::from_iter(entries))));
-        }
+        let has_ended: bool = self.queue.ended().is_some();
         let Core { backlog, step, consumers, totals, got, stirred, .. } = &mut *self.core;
         let mut slot: Option<&mut Slot> = holder.and_then(|place| consumers.at(place));
         let mut windowed: u64 = 0;
@@ -185,6 +182,10 @@ impl Run<'_> {
                 None => *got -= u64::from(holder.is_none()),
             }
             windowed += u64::from(entry.is(Flag::Windowed));
+            if has_ended {
+                step.drop_later(entry.message);
+                continue;
+            }
             let is_manual: bool =
                 holder.is_none() || slot.as_ref().is_some_and(|slot| !slot.link.spec.auto_ack);
             totals.acked += u64::from(outcome == Outcome::Ack && is_manual);

@@ -2,6 +2,7 @@
 //! the release, what may run anybody's code.
 
 use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -59,16 +60,16 @@ impl After {
     fn finish_all(&mut self) {
         let mut followed: usize = 0;
         loop {
-            self.wakers.drain(..).for_each(Waker::wake);
+            self.wakers.drain(..).for_each(|waker| contain(|| waker.wake()));
             if self.deeds.is_empty() {
                 return;
             }
             for deed in std::mem::take(&mut self.deeds) {
                 match deed {
-                    Deed::Confirm(share) => share.done(),
-                    Deed::Join(member) => member.done(),
-                    Deed::Call(call) => call(),
-                    Deed::Drop(trash) => drop(trash),
+                    Deed::Confirm(share) => contain(|| share.done()),
+                    Deed::Join(member) => contain(|| member.done()),
+                    Deed::Call(call) => contain(call),
+                    Deed::Drop(trash) => contain(|| drop(trash)),
                     Deed::Follow(queue) if followed == MAX_FOLLOWED => queue.wake_at(0),
                     Deed::Follow(queue) => {
                         followed += 1;
@@ -79,6 +80,15 @@ impl After {
                 }
             }
         }
+    }
+}
+
+/// Runs what may be anybody's waker or destructor. Its panic must not cost others their wake-ups, nor
+/// end the thread that happened to hold the turn.
+#[inline]
+pub(super) fn contain(call: impl FnOnce()) {
+    if catch_unwind(AssertUnwindSafe(call)).is_err() {
+        tracing::error!("a waker or the destructor of a message's body panicked");
     }
 }
 

@@ -6,7 +6,7 @@ use crossbeam_utils::CachePadded;
 
 use super::Queue;
 use super::consumers::Consumers;
-use super::effects::Deed;
+use super::effects::{Deed, contain};
 use super::link::{ConsumerSpec, End, Link, Place};
 use super::run::Run;
 use super::slot::Slot;
@@ -14,7 +14,7 @@ use super::subscription::{Departure, Subscription};
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Backlog, Cause, Entry, NEVER, Outcome, Storage};
 use crate::store::Op;
-use crate::sync::{Latch, MAX_RING_SLOTS, ring};
+use crate::sync::{Latch, MAX_RING_SLOTS, Writer, ring};
 
 /// The most consumers of one queue.
 const MAX_CONSUMERS: u32 = 1_000_000;
@@ -176,13 +176,15 @@ impl Run<'_> {
             return false;
         }
         let core = &mut *self.core;
-        let consumers: Consumers = std::mem::replace(&mut core.consumers, Consumers::new(false));
+        // The slots stay until they have settled, as they owe their shared prefetch to other queues.
+        let slots = core.consumers.slots.iter_mut();
+        let consumers: Vec<(Arc<Link>, Option<Writer<Entry>>)> =
+            slots.map(|(_, slot)| (Arc::clone(&slot.link), slot.ring.take())).collect();
         let empty: Backlog = Backlog::new(Arc::default(), Storage::Memory, 0, &mut core.step);
         let remains = (std::mem::replace(&mut core.backlog, empty), std::mem::take(&mut core.gets));
-        core.touched.clear();
         self.queue.roster.store(Default::default());
         self.after.call(move || {
-            consumers.slots.iter().for_each(|(_, slot)| slot.link.end(End::Queue(error.clone())));
+            consumers.iter().for_each(|(link, _)| contain(|| link.end(End::Queue(error.clone()))));
             drop(remains);
         });
         true

@@ -18,6 +18,8 @@ mod services;
 mod slot;
 mod stats;
 mod subscription;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};

@@ -46,9 +46,15 @@ impl Queue {
         receipt: Option<&Receipt>,
     ) {
         match self.turn.try_hold().or_else(|| self.spin_for_turn()) {
-            Some(held) => self.hold(held, |run| {
-                run.publish(messages, arrival, || receipt.map(Receipt::share));
-            }),
+            Some(held) => {
+                let mut has_panicked: bool = true;
+                self.hold(held, |run| {
+                    run.publish(messages, arrival, || receipt.map(Receipt::share));
+                    has_panicked = false;
+                });
+                // A receipt with no share at all would read as a confirm.
+                drop(receipt.filter(|_| has_panicked).map(Receipt::share));
+            }
             None => self.submit(self.parcel(messages.collect(), arrival, receipt.map(Receipt::share), None)),
         }
     }
@@ -142,7 +148,7 @@ impl Run<'_> {
         let Parcel { messages, arrival, share, member, weight } = parcel;
         self.queue.inbox_bytes.sub(weight);
         self.core.step.group = member.as_ref().map(Member::id);
-        let fuel: u32 = self.core.step.fuel.saturating_sub(messages.len() as u32 - 1);
+        let fuel: u32 = self.core.step.fuel.saturating_sub((messages.len() as u32).saturating_sub(1));
         let share_of = || share.as_ref().or(member.as_ref().and_then(Member::share)).map(Share::split);
         self.publish(messages.into_iter(), arrival, share_of);
         self.core.step.fuel = self.core.step.fuel.min(fuel);

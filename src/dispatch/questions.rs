@@ -99,10 +99,9 @@ impl Queue {
 
     /// Removes consumers and requeues what they held, in one step.
     pub fn release(self: &Arc<Queue>, departures: Vec<Departure>) -> Answer<()> {
-        self.ask(|run| {
-            run.release(departures);
-            Ok(())
-        })
+        // Not a question, since a queue that has ended must still give shared prefetch back.
+        self.tell(|run| run.release(departures));
+        self.catch_up()
     }
 
     /// Fetches the next message. The caller settles it, with `auto_ack` too.

@@ -172,7 +172,7 @@ impl Queue {
     }
 
     fn work_for_others(self: &Arc<Queue>, mut held: Held<'_, Core, Command>, after: &mut After) {
-        while held.state().step.fuel > 0 {
+        loop {
             while held.state().step.fuel > 0
                 && let Some(command) = held.next_command()
             {
@@ -185,11 +185,16 @@ impl Queue {
                     Ok(()) => return,
                     Err(kept) => held = kept,
                 }
+                continue;
             }
+            held.state().stirred = true;
+            // The host of a queue that has ended may have stopped its timers, and nobody would come back.
+            if let Some(host) = self.host.upgrade().filter(|_| self.ended().is_none()) {
+                held.pause();
+                return host.wake_at(self, 0);
+            }
+            held.state().step.fuel = BUDGET;
         }
-        held.state().stirred = true;
-        held.pause();
-        self.wake_at(0);
     }
 
     pub(super) fn wake_at(self: &Arc<Queue>, at_us: u64) {
@@ -207,10 +212,7 @@ impl Queue {
             run.core.step.pressed = self.services.meter.used() > self.services.meter.limit() / 2;
         }
         if catch_unwind(AssertUnwindSafe(|| step(&mut run))).is_err() {
-            run.fail(Error::new(
-                ErrorKind::Internal,
-                format!("queue '{}' has stopped after a panic", self.name),
-            ));
+            run.fail_after_panic();
         }
     }
 }
@@ -229,6 +231,14 @@ impl Run<'_> {
                 self.core.stirred = true;
             }
         }
+    }
+
+    #[cold]
+    fn fail_after_panic(&mut self) {
+        let text: String = format!("queue '{}' has stopped after a panic", self.queue.name);
+        self.fail(Error::new(ErrorKind::Internal, text));
+        // Publishers of earlier steps wait for records that are still here.
+        self.flush();
     }
 
     #[inline(always)]

@@ -40,6 +40,7 @@ pub struct Acks {
 }
 
 /// What a consumer that has gone gives back to its queue.
+#[must_use = "its messages are lost unless it is released"]
 pub struct Departure {
     pub(super) holder: Option<Place>,
     pub(super) reader: Option<Reader<Entry>>,
