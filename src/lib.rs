@@ -2,6 +2,7 @@
 
 #[cfg(feature = "server")]
 mod amqp;
+mod api;
 #[cfg(feature = "cli")]
 mod cli;
 mod dispatch;
@@ -16,8 +17,14 @@ mod routing;
 mod store;
 mod sync;
 
+pub use api::{
+    Binding, CallbackConsumer, Consumer, ConsumerBuilder, ConsumerInfo, Counts, Delivery, Destination, Engine,
+    EngineBuilder, Exchange, ExchangeBuilder, ExchangeKind, ManualClock, Peeked, Queue, QueueBuilder, Receipt,
+    Refused, Retry, SharedPrefetch, Transaction, Wait,
+};
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::run_command;
 pub use error::{Error, ErrorKind};
 pub use message::{Message, MessageBuilder, Table, Value};
+pub use queue::{Overflow, RetryOn};

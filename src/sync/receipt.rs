@@ -65,10 +65,16 @@ impl Receipt {
         }
         let failed: bool = self.0.failed.load(Relaxed);
         self.0.failed.store(false, Relaxed);
+        Some(Verdict { failed, refused: self.take_refused() })
+    }
+
+    /// Takes the places that were refused so far, ascending. For an owner who knows by other means that
+    /// the queues have had their say, and does not wait for the store.
+    pub fn take_refused(&mut self) -> Vec<u32> {
         let mut refused: Vec<u32> = self.0.refused.take().collect();
         refused.sort_unstable();
         refused.dedup();
-        Some(Verdict { failed, refused })
+        refused
     }
 
     /// Like [`try_take`](Receipt::try_take), and otherwise has `waker` woken by the last share.

@@ -30,6 +30,16 @@ impl Core {
         }
         Ok(())
     }
+
+    /// For a publisher that cannot be made to [`catch_up`]: fails once what waits to be written is past
+    /// the memory limit by itself.
+    pub fn check_unwritten(&self) -> Result<(), Error> {
+        let Services { store, meter, .. } = &*self.services;
+        let is_over: bool = self.services.is_store_behind()
+            && store.as_ref().is_some_and(|store| store.backlog_bytes() as u64 > meter.limit());
+        let text: &str = "more waits to be written than the memory limit allows: wait for earlier confirms";
+        if is_over { Err(Error::new(ErrorKind::ResourceLimit, text)) } else { Ok(()) }
+    }
 }
 
 /// Checks the properties that the engine acts on.

@@ -1,0 +1,230 @@
+//! Receiving deliveries, on a thread or in a task.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::hint::spin_loop;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use futures_core::{FusedStream, Stream};
+
+use super::Delivery;
+use super::delivery::Source;
+use crate::dispatch::{End, Subscription};
+use crate::engine::Owner;
+use crate::error::{Error, ErrorKind};
+use crate::queue::Entry;
+use crate::sync::{block_on, park_until};
+
+/// How long a thread spins before it parks: about what parking and being woken would cost.
+const SPIN: Duration = Duration::from_micros(5);
+/// How often a spinning thread looks at its ring between two looks at the clock.
+const LOOKS: u32 = 32;
+
+/// Receives a share of a queue's messages. [`Queue::consumer`](crate::Queue::consumer) starts one.
+///
+/// The queue sends to its consumers in turn, skipping those that are at their prefetch. Dropping a
+/// consumer cancels it and puts back, unmarked, what it had been sent but had not received. Deliveries
+/// that it had received can still be settled.
+///
+/// ```
+/// use std::thread;
+///
+/// let jobs = leveret::Engine::in_memory().queue("jobs").declare()?;
+/// let mut consumer = jobs.consumer().prefetch(16).start()?;
+/// let worker = thread::spawn(move || {
+///     while let Ok(delivery) = consumer.recv() {
+///         println!("{}", delivery.body().escape_ascii());
+///         delivery.ack();
+///     }
+/// });
+///
+/// jobs.publish("resize 42.png")?;
+/// jobs.delete()?;
+/// worker.join().unwrap();
+/// # Ok::<(), leveret::Error>(())
+/// ```
+///
+/// It is also a [`Stream`] that needs no particular runtime. The stream gives the error that ended the
+/// consumer once, and then `None`.
+///
+/// ```
+/// use futures::StreamExt;
+///
+/// # futures::executor::block_on(async {
+/// # let jobs = leveret::Engine::in_memory().queue("jobs").declare()?;
+/// # jobs.publish("resize 42.png")?;
+/// let mut consumer = jobs.consumer().start()?;
+/// # consumer.cancel();
+/// while let Some(Ok(delivery)) = consumer.next().await {
+///     delivery.ack();
+/// }
+/// # Ok::<(), leveret::Error>(())
+/// # }).unwrap();
+/// ```
+#[must_use = "dropping a consumer cancels it"]
+pub struct Consumer {
+    subscription: Subscription,
+    wait: Wait,
+    /// Whether the stream has given its error.
+    is_terminated: bool,
+    pub(super) source: Arc<Source>,
+}
+
+/// How a thread waits for a delivery. See [`ConsumerBuilder::wait`](crate::ConsumerBuilder::wait).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Spins for a few microseconds and then parks: quick under load, and free when idle.
+    #[default]
+    SpinThenPark,
+    /// Parks at once, which leaves the core to others but may cost each publish a system call.
+    Park,
+    /// Never parks. The lowest latency, for a thread that has a core to itself.
+    Spin,
+}
+
+impl Consumer {
+    pub(super) fn new(subscription: Subscription, wait: Wait, owner: &Arc<Owner>) -> Consumer {
+        let auto_ack: bool = subscription.link().spec.auto_ack;
+        let source: Arc<Source> = Source::new(subscription.handle().clone(), auto_ack, owner);
+        Consumer { subscription, wait, is_terminated: false, source }
+    }
+
+    /// Its name, by which [`Queue::cancel_consumer`](crate::Queue::cancel_consumer) finds it.
+    #[must_use]
+    pub fn tag(&self) -> &str {
+        &self.subscription.link().spec.tag
+    }
+
+    /// Waits for the next delivery. A consumer at its prefetch gets none until it settles one.
+    ///
+    /// # Errors
+    ///
+    /// Why there will never be another: [`Cancelled`](ErrorKind::Cancelled), by a call or by its timeout,
+    /// [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
+    #[inline]
+    pub fn recv(&mut self) -> Result<Delivery, Error> {
+        let next: Result<Entry, End> = match self.subscription.try_next().transpose() {
+            Some(next) => next,
+            None => self.wait_until(None).expect("a wait with no deadline ends only with a result"),
+        };
+        self.open(next)
+    }
+
+    /// The next delivery, if it is there already.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Consumer::recv).
+    #[inline]
+    pub fn try_recv(&mut self) -> Result<Option<Delivery>, Error> {
+        self.subscription.try_next().transpose().map(|next| self.open(next)).transpose()
+    }
+
+    /// Waits at most `timeout` for the next delivery.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Consumer::recv), and [`TimedOut`](ErrorKind::TimedOut), after which the consumer
+    /// still runs.
+    pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Delivery, Error> {
+        let next: Option<Result<Entry, End>> = self
+            .subscription
+            .try_next()
+            .transpose()
+            .or_else(|| self.wait_until(Instant::now().checked_add(timeout)));
+        let late = || Error::new(ErrorKind::TimedOut, format!("no delivery came within {timeout:?}"));
+        self.open(next.ok_or_else(late)?)
+    }
+
+    /// Awaits the next delivery. Dropping the future loses nothing, so it is safe in a `select!`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Consumer::recv).
+    pub async fn recv_async(&mut self) -> Result<Delivery, Error> {
+        poll_fn(|context| self.poll_recv(context.waker())).await
+    }
+
+    /// Changes its [`prefetch`](crate::ConsumerBuilder::prefetch). It keeps what it holds above a lower one.
+    pub fn set_prefetch(&self, deliveries: u32) {
+        self.source.handle.set_prefetch(deliveries);
+    }
+
+    /// Has the queue send no more. It still gets what it had been sent, and then
+    /// [`Cancelled`](ErrorKind::Cancelled).
+    pub fn cancel(&self) {
+        // An error means that the queue has stopped, which the next receive reports.
+        drop(block_on(self.source.handle.cancel()));
+    }
+
+    #[inline]
+    fn poll_recv(&mut self, waker: &Waker) -> Poll<Result<Delivery, Error>> {
+        self.subscription.poll_next(waker).map(|next| self.open(next))
+    }
+
+    #[inline]
+    fn open(&self, next: Result<Entry, End>) -> Result<Delivery, Error> {
+        match next {
+            Ok(entry) => Ok(Delivery::new(entry, Arc::clone(&self.source))),
+            Err(end) => Err(end.to_error(self.tag())),
+        }
+    }
+
+    /// `None` once `deadline` has passed.
+    #[inline(never)]
+    fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Result<Entry, End>> {
+        let mut started: Option<Instant> = None;
+        while self.wait != Wait::Park {
+            for _ in 0..LOOKS {
+                if self.subscription.is_ready() {
+                    break;
+                }
+                spin_loop();
+            }
+            if let Some(next) = self.subscription.try_next().transpose() {
+                return Some(next);
+            }
+            let now: Instant = Instant::now();
+            if deadline.is_some_and(|deadline| now >= deadline) {
+                return None;
+            }
+            if self.wait == Wait::SpinThenPark && now - *started.get_or_insert(now) >= SPIN {
+                break;
+            }
+        }
+        park_until(deadline, |waker| self.subscription.poll_next(waker))
+    }
+}
+
+impl Stream for Consumer {
+    type Item = Result<Delivery, Error>;
+
+    #[inline]
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        if self.is_terminated {
+            return Poll::Ready(None);
+        }
+        let next: Result<Delivery, Error> = ready!(self.poll_recv(context.waker()));
+        self.is_terminated = next.is_err();
+        Poll::Ready(Some(next))
+    }
+}
+
+impl FusedStream for Consumer {
+    fn is_terminated(&self) -> bool {
+        self.is_terminated
+    }
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Consumer")
+            .field("queue", &self.source.handle.queue().name)
+            .field("tag", &self.tag())
+            .finish_non_exhaustive()
+    }
+}

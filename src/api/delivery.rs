@@ -1,0 +1,148 @@
+//! A message that is out of its queue, and the ways to settle it.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::dispatch::Handle;
+use crate::engine::Owner;
+use crate::message::Message;
+use crate::queue::{Cause, Entry, Flag, Outcome};
+
+/// A message that a queue has handed out, and that is to be settled exactly once.
+///
+/// | | The message |
+/// | --- | --- |
+/// | [`ack`](Delivery::ack) | is done |
+/// | [`nack`](Delivery::nack) | goes back to its place in the queue |
+/// | [`reject`](Delivery::reject) | is dead-lettered, or dropped if the queue has nowhere to send it |
+/// | dropped, as by `?` or a panic | goes back to its place in the queue, and counts as a failure |
+///
+/// It can be sent to another thread and can outlive its consumer. Settling never waits and cannot
+/// fail. It does nothing if the consumer acks by itself or has timed out, or if the queue has stopped.
+#[must_use = "a delivery that is dropped unsettled goes back to its queue"]
+pub struct Delivery {
+    /// Gone only on the way to being dropped.
+    entry: Option<Entry>,
+    pub(super) source: Arc<Source>,
+}
+
+/// What one consumer's deliveries share. Each changes its count of references, so that count has a cache
+/// line to itself.
+#[repr(align(128))]
+pub(super) struct Source {
+    pub(super) handle: Handle,
+    auto_ack: bool,
+    pub(super) owner: Arc<Owner>,
+}
+
+impl Source {
+    pub(super) fn new(handle: Handle, auto_ack: bool, owner: &Arc<Owner>) -> Arc<Source> {
+        Arc::new(Source { handle, auto_ack, owner: Arc::clone(owner) })
+    }
+}
+
+pub(super) fn exchange_of(message: &Message) -> &str {
+    str::from_utf8(message.head().exchange).unwrap_or_default()
+}
+
+pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a, str> {
+    message.head().key.map_or(Cow::Borrowed(queue), String::from_utf8_lossy)
+}
+
+impl Delivery {
+    #[inline]
+    pub(super) fn new(entry: Entry, source: Arc<Source>) -> Delivery {
+        if source.auto_ack {
+            source.handle.ack(entry.clone());
+        }
+        Delivery { entry: Some(entry), source }
+    }
+
+    #[inline]
+    fn entry(&self) -> &Entry {
+        self.entry.as_ref().expect("settling consumes the delivery")
+    }
+
+    /// The entry, unless it has been settled.
+    #[inline]
+    pub(super) fn take_unsettled(&mut self) -> Option<Entry> {
+        if self.source.auto_ack { None } else { self.entry.take() }
+    }
+
+    /// The payload.
+    #[inline]
+    #[must_use]
+    pub fn body(&self) -> &[u8] {
+        self.message().body()
+    }
+
+    /// The message, with its properties and headers. A clone of it is cheap, and can be published again.
+    #[inline]
+    #[must_use]
+    pub fn message(&self) -> &Message {
+        &self.entry().message
+    }
+
+    /// Whether a consumer may have seen it before: it was requeued, or was out when the engine stopped.
+    #[must_use]
+    pub fn is_redelivered(&self) -> bool {
+        self.entry().is(Flag::Redelivered)
+    }
+
+    /// The exchange that it was published to. Empty if it was published straight to its queue.
+    #[must_use]
+    pub fn exchange(&self) -> &str {
+        exchange_of(self.message())
+    }
+
+    /// The routing key that it was published with, or the queue's name if it was published straight
+    /// there. Bytes from an AMQP client that are not UTF-8 are replaced.
+    #[must_use]
+    pub fn routing_key(&self) -> Cow<'_, str> {
+        routing_key_of(self.message(), &self.source.handle.queue().name)
+    }
+
+    /// Says that the message is done.
+    #[inline]
+    pub fn ack(mut self) {
+        if let Some(entry) = self.take_unsettled() {
+            self.source.handle.ack(entry);
+        }
+    }
+
+    /// Hands the message back, to be delivered again from its original place.
+    pub fn nack(mut self) {
+        self.settle(Outcome::Requeue(Cause::Nack));
+    }
+
+    /// Turns the message down for good. It goes to the queue's dead-letter exchange, if there is one.
+    pub fn reject(mut self) {
+        self.settle(Outcome::Reject);
+    }
+
+    #[inline]
+    fn settle(&mut self, outcome: Outcome) {
+        if let Some(entry) = self.take_unsettled() {
+            self.source.handle.settle([entry], outcome, None);
+        }
+    }
+}
+
+impl Drop for Delivery {
+    #[inline]
+    fn drop(&mut self) {
+        self.settle(Outcome::Requeue(Cause::Failure));
+    }
+}
+
+impl fmt::Debug for Delivery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Delivery")
+            .field("message", self.message())
+            .field("exchange", &self.exchange())
+            .field("routing_key", &self.routing_key())
+            .field("is_redelivered", &self.is_redelivered())
+            .finish()
+    }
+}

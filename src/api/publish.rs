@@ -1,0 +1,119 @@
+//! What every way of publishing from the library has in common.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::dispatch::{self, Services};
+use crate::engine::Core;
+use crate::engine::publish::{catch_up, check_properties, is_ahead};
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
+use crate::queue::Arrival;
+use crate::sync;
+
+/// An error that hands back what was not published. `?` turns it into an [`Error`].
+///
+/// ```
+/// use leveret::{Engine, ErrorKind, Overflow};
+///
+/// let engine = Engine::in_memory();
+/// let jobs = engine.queue("jobs").max_length(1).overflow(Overflow::RejectPublish).declare()?;
+/// jobs.try_publish("first")?;
+///
+/// let refused = jobs.try_publish("second").unwrap_err();
+///
+/// assert_eq!(refused.kind(), ErrorKind::QueueFull);
+/// assert_eq!(refused.into_inner().body(), b"second");
+/// # Ok::<(), leveret::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Refused<T = Message> {
+    pub(super) error: Error,
+    pub(super) unsent: T,
+}
+
+impl<T> Refused<T> {
+    /// The sort of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// What was not published.
+    pub fn into_inner(self) -> T {
+        self.unsent
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T: fmt::Debug> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Error {
+        refused.error
+    }
+}
+
+/// In the library, any publish can carry a delay.
+#[inline]
+pub(super) fn arrival() -> Arrival {
+    Arrival { may_wait: true, ..Arrival::default() }
+}
+
+/// Checks that the engine takes `message` now, and gives it the library's defaults.
+#[inline]
+pub(super) fn prepare(core: &Core, message: &mut Message) -> Result<(), Error> {
+    core.check_size(message.body().len() as u64)?;
+    check_properties(message)?;
+    if let Some(alarm) = core.alarm() {
+        return Err(alarm.to_error());
+    }
+    if core.services.store.is_some() {
+        message.default_to_persistent();
+    }
+    Ok(())
+}
+
+#[cold]
+pub(super) fn full(queue: &dispatch::Queue) -> Error {
+    Error::new(ErrorKind::QueueFull, format!("{queue} is at its length limit"))
+}
+
+/// Publishes, and returns the places of the messages that the queue refused. Never waits for the disk.
+pub(super) async fn offer(
+    queue: &Arc<dispatch::Queue>,
+    messages: impl ExactSizeIterator<Item = (u32, Message)>,
+) -> Result<Vec<u32>, Error> {
+    let mut receipt: sync::Receipt = sync::Receipt::default();
+    queue.publish(messages, arrival(), Some(&receipt));
+    refusals(&mut receipt, std::slice::from_ref(queue)).await
+}
+
+/// Waits until `queues` have admitted or refused what they were sent under `receipt`.
+pub(super) async fn refusals(
+    receipt: &mut sync::Receipt,
+    queues: &[Arc<dispatch::Queue>],
+) -> Result<Vec<u32>, Error> {
+    let early: Option<sync::Verdict> = receipt.try_take();
+    if early.as_ref().is_none_or(|verdict| verdict.failed) {
+        for queue in queues {
+            match queue.catch_up().await {
+                // Its messages are dropped, as if it had been deleted a moment later.
+                Err(error) if error.kind() == ErrorKind::Deleted => {}
+                other => other?,
+            }
+        }
+    }
+    Ok(early.map_or_else(|| receipt.take_refused(), |verdict| verdict.refused))
+}
+
+/// Waits a moment if publishers have outrun `queue` or the disk.
+pub(super) async fn pace(services: &Services, queue: &Arc<dispatch::Queue>) {
+    if is_ahead(services, queue) {
+        catch_up(services, queue).await;
+    }
+}

@@ -1,0 +1,234 @@
+//! A queue's arguments in typed form.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Engine, Queue};
+use crate::engine::topology::{QueueSpec, Vhost};
+use crate::error::Error;
+use crate::message::{Value, whole_ms};
+use crate::queue::{Overflow, RetryOn};
+use crate::sync::block_on;
+
+/// The settings of a [`Queue`] that is yet to be declared. [`Engine::queue`] makes one.
+///
+/// Each setting is the AMQP argument that it names, so a client that gives the same arguments declares
+/// the same queue. Durations are rounded up to whole milliseconds, and may be up to ten years.
+///
+/// ```
+/// use std::time::Duration;
+/// use leveret::{Engine, Retry};
+///
+/// let engine = Engine::in_memory();
+/// let failed = engine.queue("failed").declare()?;
+/// let jobs = engine
+///     .queue("jobs")
+///     .retry(Retry::after(Duration::from_secs(1)).multiplier(2.0))
+///     .delivery_limit(5)
+///     .dead_letter_queue(failed.name())
+///     .declare()?;
+/// # Ok::<(), leveret::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "a builder does nothing until `declare`"]
+pub struct QueueBuilder {
+    name: String,
+    spec: QueueSpec,
+    engine: Engine,
+}
+
+/// How long a message that came back waits before it goes out again. See [`QueueBuilder::retry`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[must_use]
+pub struct Retry {
+    min: Duration,
+    max: Option<Duration>,
+    multiplier: Option<f64>,
+    on: Option<RetryOn>,
+}
+
+impl Retry {
+    /// The nth return waits n times `min`: `x-delayed-retry-min`.
+    pub fn after(min: Duration) -> Retry {
+        Retry { min, max: None, multiplier: None, on: None }
+    }
+
+    /// Caps the wait: `x-delayed-retry-max`.
+    pub fn max(self, max: Duration) -> Retry {
+        Retry { max: Some(max), ..self }
+    }
+
+    /// Makes each wait `multiplier` times the last, which must be at least 1:
+    /// `x-delayed-retry-multiplier`.
+    pub fn multiplier(self, multiplier: f64) -> Retry {
+        Retry { multiplier: Some(multiplier), ..self }
+    }
+
+    /// Narrows which returns wait: `x-delayed-retry-type`. By default all do.
+    pub fn on(self, returns: RetryOn) -> Retry {
+        Retry { on: Some(returns), ..self }
+    }
+}
+
+fn count(count: u64) -> i64 {
+    i64::try_from(count).unwrap_or(i64::MAX)
+}
+
+impl QueueBuilder {
+    pub(super) fn new(engine: &Engine, name: String) -> QueueBuilder {
+        QueueBuilder { name, spec: QueueSpec::default(), engine: engine.clone() }
+    }
+
+    /// Says whether the queue and its persistent messages are to outlive a restart. Unset, a new queue
+    /// does under [`Engine::open`], and one that exists is taken as it is.
+    pub fn durable(mut self, durable: bool) -> QueueBuilder {
+        self.spec.durable = Some(durable);
+        self
+    }
+
+    /// Has the queue deleted when its last consumer goes.
+    pub fn auto_delete(mut self, auto_delete: bool) -> QueueBuilder {
+        self.spec.auto_delete = auto_delete;
+        self
+    }
+
+    /// Has the queue deleted once it has gone this long with no consumer, [`get`](Queue::get) or
+    /// declaration: `x-expires`.
+    pub fn expires(self, unused: Duration) -> QueueBuilder {
+        self.argument("x-expires", whole_ms(unused))
+    }
+
+    /// Gives the queue the behaviour of RabbitMQ's quorum type: `x-queue-type`. It counts returns, allows
+    /// 20 by default and has two priorities. There is still one copy of it.
+    pub fn quorum(self, quorum: bool) -> QueueBuilder {
+        self.argument("x-queue-type", if quorum { "quorum" } else { "classic" })
+    }
+
+    /// Lets a message expire once it has waited this long: `x-message-ttl`.
+    pub fn message_ttl(self, ttl: Duration) -> QueueBuilder {
+        self.argument("x-message-ttl", whole_ms(ttl))
+    }
+
+    /// Limits how many messages may be ready: `x-max-length`.
+    pub fn max_length(self, messages: u64) -> QueueBuilder {
+        self.argument("x-max-length", count(messages))
+    }
+
+    /// Limits the sum of the bodies that are ready: `x-max-length-bytes`.
+    pub fn max_length_bytes(self, bytes: u64) -> QueueBuilder {
+        self.argument("x-max-length-bytes", count(bytes))
+    }
+
+    /// Chooses what happens at either length limit: `x-overflow`. By default the oldest message goes.
+    pub fn overflow(self, overflow: Overflow) -> QueueBuilder {
+        let word: &str = match overflow {
+            Overflow::DropHead => "drop-head",
+            Overflow::RejectPublish => "reject-publish",
+            Overflow::RejectPublishDeadLetter => "reject-publish-dlx",
+        };
+        self.argument("x-overflow", word)
+    }
+
+    /// Sends messages that are rejected, expire or pass a limit to the exchange called `name`, where they
+    /// would otherwise be dropped: `x-dead-letter-exchange`.
+    pub fn dead_letter_exchange(self, name: impl Into<String>) -> QueueBuilder {
+        self.argument("x-dead-letter-exchange", name.into())
+    }
+
+    /// Replaces the routing key of dead letters: `x-dead-letter-routing-key`.
+    pub fn dead_letter_routing_key(self, key: impl Into<String>) -> QueueBuilder {
+        self.argument("x-dead-letter-routing-key", key.into())
+    }
+
+    /// Sends dead letters straight to the queue called `name`: the default exchange, with that key.
+    pub fn dead_letter_queue(self, name: impl Into<String>) -> QueueBuilder {
+        self.dead_letter_exchange("").dead_letter_routing_key(name)
+    }
+
+    /// Orders messages by their priority, up to `max`: `x-max-priority`.
+    pub fn max_priority(self, max: u8) -> QueueBuilder {
+        self.argument("x-max-priority", i64::from(max))
+    }
+
+    /// Has one consumer get everything while the others stand by: `x-single-active-consumer`.
+    pub fn single_active_consumer(self, single: bool) -> QueueBuilder {
+        self.optional("x-single-active-consumer", single.then_some(true))
+    }
+
+    /// Limits how often a message may come back before it is dead-lettered: `x-delivery-limit`. `None`
+    /// lifts the default of a quorum queue.
+    pub fn delivery_limit(self, returns: impl Into<Option<u32>>) -> QueueBuilder {
+        self.argument("x-delivery-limit", returns.into().map_or(-1, i64::from))
+    }
+
+    /// Makes a message that came back wait, while others flow past it.
+    pub fn retry(self, retry: Retry) -> QueueBuilder {
+        let word = |returns: RetryOn| match returns {
+            RetryOn::All => "all",
+            RetryOn::Failed => "failed",
+            RetryOn::Returned => "returned",
+        };
+        self.argument("x-delayed-retry-min", whole_ms(retry.min))
+            .optional("x-delayed-retry-max", retry.max.map(whole_ms))
+            .optional("x-delayed-retry-multiplier", retry.multiplier)
+            .optional("x-delayed-retry-type", retry.on.map(word))
+    }
+
+    /// Has messages with the same value in the header called `name` go out one at a time and in order:
+    /// `x-group-header`.
+    pub fn order_by_header(self, name: impl Into<String>) -> QueueBuilder {
+        self.argument("x-group-header", name.into())
+    }
+
+    /// Drops a message whose [key](crate::MessageBuilder::deduplication_key) matches that of one which
+    /// is waiting or unacked: `x-message-deduplication`.
+    pub fn deduplicate(self, deduplicate: bool) -> QueueBuilder {
+        self.optional("x-message-deduplication", deduplicate.then_some(true))
+    }
+
+    /// Turns [`deduplicate`](QueueBuilder::deduplicate) on, and remembers a key this long after its
+    /// message has gone: `x-cache-ttl`.
+    pub fn deduplicate_for(self, ttl: Duration) -> QueueBuilder {
+        self.deduplicate(true).argument("x-cache-ttl", whole_ms(ttl))
+    }
+
+    /// Limits how many keys [`deduplicate_for`](QueueBuilder::deduplicate_for) remembers: `x-cache-size`.
+    /// The oldest is forgotten first. The default is a million.
+    pub fn deduplication_cache_size(self, keys: u64) -> QueueBuilder {
+        self.argument("x-cache-size", count(keys))
+    }
+
+    /// Cancels a consumer that holds a delivery longer than this, unless it has a
+    /// [timeout](crate::ConsumerBuilder::timeout) of its own: `x-consumer-timeout`.
+    pub fn consumer_timeout(self, timeout: Duration) -> QueueBuilder {
+        self.argument("x-consumer-timeout", whole_ms(timeout))
+    }
+
+    /// Sets an argument as an AMQP client would.
+    pub fn argument(mut self, name: impl Into<String>, value: impl Into<Value>) -> QueueBuilder {
+        self.spec.arguments.insert(name, value);
+        self
+    }
+
+    fn optional(mut self, name: &str, value: Option<impl Into<Value>>) -> QueueBuilder {
+        match value {
+            Some(value) => self.spec.arguments.insert(name, value),
+            None => self.spec.arguments.remove(name),
+        };
+        self
+    }
+
+    /// Makes the queue, or finds the one that has this name and these settings. A durable queue is on
+    /// disk when this returns.
+    ///
+    /// # Errors
+    ///
+    /// [`Conflict`](crate::ErrorKind::Conflict) if the queue exists with other settings,
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with the name of an argument that is out of
+    /// range, and [`AccessRefused`](crate::ErrorKind::AccessRefused) for a name that starts with `amq.`.
+    pub fn declare(self) -> Result<Queue, Error> {
+        let vhost: Arc<Vhost> = self.engine.ensure_vhost()?;
+        let (declared, ..) = block_on(vhost.declare_queue(&self.name, self.spec, None))?;
+        Ok(Queue::new(&declared, &vhost, self.engine.owner()))
+    }
+}

@@ -1,0 +1,115 @@
+//! A publisher's wait for its message to be safe.
+
+use std::fmt;
+use std::iter::once;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use super::publish::{arrival, full};
+use crate::dispatch::{self, Targets};
+use crate::engine::Core;
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
+use crate::sync::{self, Verdict, block_on, park_until};
+
+/// Completes once a message is safe in every queue that it reached, or is known not to be.
+///
+/// [`Queue::publish_confirmed`](crate::Queue::publish_confirmed) and its twin on an exchange return one.
+/// Call [`wait`](Receipt::wait), or `.await` it under any runtime. Dropping it does not take the message
+/// back.
+#[must_use = "only the receipt says whether the message was published"]
+pub struct Receipt {
+    /// A message's place in the verdict is the index of its queue here.
+    queues: Targets,
+    state: State,
+}
+
+enum State {
+    Waiting(sync::Receipt),
+    Done(Result<(), Error>),
+}
+
+impl Receipt {
+    /// Hands each queue its copy, unless the message has failed already.
+    pub(super) fn send(
+        core: &Core,
+        copies: Result<impl IntoIterator<Item = (Arc<dispatch::Queue>, Message)>, Error>,
+    ) -> Receipt {
+        let mut queues: Targets = Targets::new();
+        let copies = match copies.and_then(|copies| core.check_unwritten().map(|()| copies)) {
+            Ok(copies) => copies,
+            Err(error) => return Receipt { queues, state: State::Done(Err(error)) },
+        };
+        let receipt: sync::Receipt = sync::Receipt::default();
+        for (place, (queue, message)) in (0..).zip(copies) {
+            queue.publish(once((place, message)), arrival(), Some(&receipt));
+            queues.push(queue);
+        }
+        Receipt { queues, state: State::Waiting(receipt) }
+    }
+
+    /// How many queues the message was sent to. One that an exchange has no queue for is dropped, and its
+    /// receipt is `Ok` all the same, as over AMQP.
+    #[must_use]
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// Parks the thread until the outcome is known.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Queue::publish`](crate::Queue::publish), and [`Io`](ErrorKind::Io) if the message could
+    /// not be written to disk. It may be delivered all the same, and other queues may have taken a
+    /// message that one has refused.
+    pub fn wait(self) -> Result<(), Error> {
+        block_on(self)
+    }
+
+    /// Like [`wait`](Receipt::wait), for at most `timeout`. It can be called again.
+    ///
+    /// # Errors
+    ///
+    /// As for [`wait`](Receipt::wait), and [`TimedOut`](ErrorKind::TimedOut).
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<(), Error> {
+        let late = || Error::new(ErrorKind::TimedOut, format!("no confirm came within {timeout:?}"));
+        park_until(Instant::now().checked_add(timeout), |waker| self.poll_outcome(waker)).ok_or_else(late)?
+    }
+
+    fn poll_outcome(&mut self, waker: &Waker) -> Poll<Result<(), Error>> {
+        let verdict: Verdict = match &mut self.state {
+            State::Waiting(receipt) => ready!(receipt.poll(waker)),
+            State::Done(outcome) => return Poll::Ready(outcome.clone()),
+        };
+        let outcome: Result<(), Error> = match verdict.refused.first() {
+            _ if verdict.failed => Err(self.why_failed()),
+            Some(place) => Err(full(&self.queues[*place as usize])),
+            None => Ok(()),
+        };
+        self.state = State::Done(outcome.clone());
+        Poll::Ready(outcome)
+    }
+
+    fn why_failed(&self) -> Error {
+        let mut ends = self.queues.iter().filter_map(|queue| queue.ended());
+        ends.find(|end| end.kind() != ErrorKind::Deleted).cloned().unwrap_or_else(|| {
+            Error::new(ErrorKind::Io, "the message could not be written to disk; the log says why")
+        })
+    }
+}
+
+impl Future for Receipt {
+    type Output = Result<(), Error>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.poll_outcome(context.waker())
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipt").field("queue_count", &self.queue_count()).finish_non_exhaustive()
+    }
+}

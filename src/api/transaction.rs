@@ -1,0 +1,166 @@
+//! Publishes and settlements that take effect together.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::publish::arrival;
+use super::{Delivery, Exchange, Queue};
+use crate::engine::{Owner, publish};
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
+use crate::queue::{Cause, Outcome};
+use crate::sync::block_on;
+
+/// Publishes and settlements that all take effect or none does, across queues and across a crash.
+/// [`Engine::transaction`](crate::Engine::transaction) begins one.
+///
+/// Nothing happens until [`commit`](Transaction::commit). Dropping it rolls it back: its messages are
+/// discarded, and its deliveries go back to their queues as if they had been dropped.
+///
+/// ```
+/// let engine = leveret::Engine::in_memory();
+/// let (orders, invoices) = (engine.queue("orders").declare()?, engine.queue("invoices").declare()?);
+/// orders.publish("tea")?;
+/// let order = orders.get()?.expect("one is waiting");
+///
+/// let mut transaction = engine.transaction();
+/// transaction.publish(&invoices, [b"invoice for ", order.body()].concat())?;
+/// transaction.ack(order)?;
+/// transaction.commit()?;
+///
+/// assert_eq!((orders.counts()?.unacked, invoices.counts()?.ready), (0, 1));
+/// # Ok::<(), leveret::Error>(())
+/// ```
+#[must_use = "a transaction that is dropped rolls back"]
+pub struct Transaction {
+    inner: publish::Transaction,
+    /// The first step that failed, after which a commit would not be all of what was asked.
+    failure: Option<Error>,
+    owner: Arc<Owner>,
+}
+
+impl Transaction {
+    pub(super) fn new(owner: &Arc<Owner>) -> Transaction {
+        let inner: publish::Transaction = publish::Transaction::new(&owner.services, arrival());
+        Transaction { inner, failure: None, owner: Arc::clone(owner) }
+    }
+
+    /// Adds a message for `queue`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Queue::publish`], though a full queue refuses only at the commit.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) also if the queue is of another engine, or the
+    /// transaction's messages would take more than 1 GiB or half of the memory limit. After any error
+    /// from any step, the commit fails too.
+    pub fn publish(&mut self, queue: &Queue, message: impl Into<Message>) -> Result<(), Error> {
+        let mut message: Message = message.into();
+        self.step(&queue.owner, |inner| {
+            queue.prepare(&mut message)?;
+            inner.publish(&queue.queue, message)
+        })
+    }
+
+    /// Adds a message for every queue that `routing_key` leads to now, and returns how many that is.
+    ///
+    /// # Errors
+    ///
+    /// As for [`publish`](Transaction::publish) and [`Exchange::publish`].
+    pub fn publish_through(
+        &mut self,
+        exchange: &Exchange,
+        routing_key: &str,
+        message: impl Into<Message>,
+    ) -> Result<usize, Error> {
+        self.step(&exchange.owner, |inner| {
+            let mut copies = exchange.address(routing_key, message.into())?.into_iter();
+            let count: usize = copies.len();
+            copies.try_for_each(|(queue, copy)| inner.publish(&queue, copy)).map(|()| count)
+        })
+    }
+
+    /// Adds [`Delivery::ack`].
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the delivery is of another engine. It is then dropped.
+    pub fn ack(&mut self, delivery: Delivery) -> Result<(), Error> {
+        self.settle(delivery, Outcome::Ack)
+    }
+
+    /// Adds [`Delivery::nack`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`ack`](Transaction::ack).
+    pub fn nack(&mut self, delivery: Delivery) -> Result<(), Error> {
+        self.settle(delivery, Outcome::Requeue(Cause::Nack))
+    }
+
+    /// Adds [`Delivery::reject`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`ack`](Transaction::ack).
+    pub fn reject(&mut self, delivery: Delivery) -> Result<(), Error> {
+        self.settle(delivery, Outcome::Reject)
+    }
+
+    fn settle(&mut self, mut delivery: Delivery, outcome: Outcome) -> Result<(), Error> {
+        let owner: Arc<Owner> = Arc::clone(&delivery.source.owner);
+        self.step(&owner, |inner| {
+            if let Some(entry) = delivery.take_unsettled() {
+                inner.settle(&delivery.source.handle, entry, outcome);
+            }
+            Ok(())
+        })
+    }
+
+    fn step<T>(
+        &mut self,
+        owner: &Arc<Owner>,
+        add: impl FnOnce(&mut publish::Transaction) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let added: Result<T, Error> = match Arc::ptr_eq(owner, &self.owner) {
+            true => add(&mut self.inner),
+            false => Err(Error::invalid("a transaction cannot span two engines")),
+        };
+        added.inspect_err(|error| self.failure = self.failure.take().or_else(|| Some(error.clone())))
+    }
+
+    /// Makes it all take effect, and returns once that is on disk.
+    ///
+    /// # Errors
+    ///
+    /// [`QueueFull`](ErrorKind::QueueFull) if a queue lacks room for its part, or the error of a step
+    /// that failed: it has then rolled back. After [`Io`](ErrorKind::Io) or
+    /// [`Closed`](ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
+    /// none.
+    pub fn commit(self) -> Result<(), Error> {
+        block_on(self.commit_async())
+    }
+
+    /// Like [`commit`](Transaction::commit), but yields to the runtime where that would park the thread.
+    /// If the future is dropped unfinished, either all of it takes effect or none does.
+    ///
+    /// # Errors
+    ///
+    /// As for [`commit`](Transaction::commit).
+    pub async fn commit_async(self) -> Result<(), Error> {
+        let closed = || Error::new(ErrorKind::Closed, "the engine is closed");
+        match self.failure {
+            Some(error) => Err(error),
+            None if self.owner.is_closed() => Err(closed()),
+            None => self.inner.commit().await,
+        }
+    }
+
+    /// Rolls it back, as dropping it does.
+    pub fn rollback(self) {}
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Transaction").field("failure", &self.failure).finish_non_exhaustive()
+    }
+}
