@@ -13,7 +13,7 @@ use super::slot::Slot;
 use super::stats::Totals;
 use super::subscription::Handle;
 use crate::error::Error;
-use crate::queue::{Backlog, Cause, Entry, Flag, Outcome, Step, Storage};
+use crate::queue::{Backlog, Cause, Entry, Flag, Outcome, Step};
 
 /// A fetch that waits for its answer.
 pub(super) struct Get {
@@ -148,16 +148,10 @@ impl Run<'_> {
 
     pub(super) fn apply_settlement(&mut self, settlement: Settlement) {
         let Settlement { holder, outcome, entries, member } = settlement;
-        let Some(member) = member else { return self.settle(holder, outcome, entries) };
-        self.forward_letters(None);
-        self.core.batch.ops.append(&mut self.core.step.ops);
-        self.settle(holder, outcome, entries);
-        if self.queue.storage == Storage::Durable {
-            self.core.step.ops.drain(..).for_each(|op| member.stash(op));
+        match member {
+            None => self.settle(holder, outcome, entries),
+            Some(member) => self.take_part(member, |run, _| run.settle(holder, outcome, entries)),
         }
-        self.forward_letters(Some(&member));
-        self.core.step.needs_sync = false;
-        self.join(member);
     }
 
     /// Takes back deliveries and their credit. What they free is handed out by the next pump, so a

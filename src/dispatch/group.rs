@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::Queue;
 use super::effects::Deed;
-use super::run::Run;
+use super::run::{Core, Run};
 use super::services::Services;
 use crate::queue::Storage;
 use crate::store::{Batch, Op};
@@ -72,7 +72,7 @@ impl Drop for Group {
 }
 
 impl Member {
-    pub(super) fn id(&self) -> NonZeroU64 {
+    fn id(&self) -> NonZeroU64 {
         self.group.id
     }
 
@@ -102,13 +102,45 @@ impl Drop for Member {
     }
 }
 
+fn waits_for_commit(op: &Op) -> bool {
+    matches!(op, Op::Remove { .. } | Op::Put { .. } | Op::Delete { .. })
+}
+
 impl Run<'_> {
+    /// Does this queue's part in a group. All that follows from it at once belongs to the group too:
+    /// what it pushes out or lets in, and the letters that it sends on.
+    pub(super) fn take_part(&mut self, member: Member, part: impl FnOnce(&mut Self, &Member)) {
+        self.pump();
+        self.forward_letters(None);
+        let Core { batch, step, .. } = &mut *self.core;
+        batch.ops.append(&mut step.ops);
+        step.group = Some(member.id());
+        part(self, &member);
+        self.pump();
+        self.core.step.group = None;
+        self.forward_letters(Some(&member));
+        let mut has_records: bool = false;
+        if self.queue.storage == Storage::Durable {
+            let ops: &mut Vec<Op> = &mut self.core.step.ops;
+            has_records = ops.iter().any(|op| matches!(op, Op::Enqueue { group: Some(_), .. }));
+            ops.extract_if(.., |op| waits_for_commit(op)).for_each(|op| member.stash(op));
+        }
+        self.join(member, has_records);
+    }
+
+    /// After a panic in a part, whose group will never commit.
+    pub(super) fn abandon_part(&mut self) {
+        if self.core.step.group.take().is_some() {
+            self.core.step.ops.retain(|op| !waits_for_commit(op));
+        }
+    }
+
     /// Ends this queue's part in a group, once the records of this hold are with the store.
-    pub(super) fn join(&mut self, member: Member) {
+    fn join(&mut self, member: Member, has_records: bool) {
         if self.queue.ended().is_some() && !self.is_deleted() {
             return self.after.push(Deed::Drop(Box::new(member)));
         }
-        if self.queue.storage == Storage::Durable && self.core.step.needs_sync {
+        if has_records {
             member.group.has_records.set(());
             if self.core.backlog.rules().deduplication.is_some() {
                 self.core.open_groups.push((member.id().get(), Vec::new()));

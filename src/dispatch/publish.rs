@@ -147,17 +147,17 @@ impl Run<'_> {
     pub(super) fn open(&mut self, parcel: Parcel) {
         let Parcel { messages, arrival, share, member, weight } = parcel;
         self.queue.inbox_bytes.sub(weight);
-        self.core.step.group = member.as_ref().map(Member::id);
         let fuel: u32 = self.core.step.fuel.saturating_sub((messages.len() as u32).saturating_sub(1));
-        let share_of = || share.as_ref().or(member.as_ref().and_then(Member::share)).map(Share::split);
-        self.publish(messages.into_iter(), arrival, share_of);
+        let publish = |run: &mut Self, share: Option<&Share>| {
+            run.publish(messages.into_iter(), arrival, || share.map(Share::split));
+        };
+        match member {
+            None => publish(self, share.as_ref()),
+            Some(member) => self.take_part(member, |run, member| publish(run, member.share())),
+        }
         self.core.step.fuel = self.core.step.fuel.min(fuel);
-        self.core.step.group = None;
         if let Some(share) = share {
             self.after.push(Deed::Confirm(share));
-        }
-        if let Some(member) = member {
-            self.join(member);
         }
     }
 

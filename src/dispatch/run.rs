@@ -236,6 +236,7 @@ impl Run<'_> {
     #[cold]
     fn fail_after_panic(&mut self) {
         let text: String = format!("queue '{}' has stopped after a panic", self.queue.name);
+        self.abandon_part();
         self.fail(Error::new(ErrorKind::Internal, text));
         // Publishers of earlier steps wait for records that are still here.
         self.flush();
