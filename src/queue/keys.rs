@@ -33,6 +33,12 @@ struct Held {
     parked: VecDeque<Item>,
 }
 
+impl Held {
+    fn last_seq(&self) -> u64 {
+        self.parked.back().map_or(self.holder, Item::seq)
+    }
+}
+
 impl Keys {
     pub(super) fn new(header: String, has_priorities: bool) -> Keys {
         Keys {
@@ -93,12 +99,17 @@ impl Keys {
     /// Notes that `entry` has left for good. Returns the message whose turn it now is.
     pub(super) fn release(&mut self, entry: &Entry, step: &mut Step) -> Option<Item> {
         let key = key_of(&entry.message, &self.header)?;
+        let held: Option<&mut Held> = self.held.get_mut(&*key);
         if let Some(newest) = &mut self.newest
-            && newest.get(&*key) == Some(&entry.seq)
+            && let Some(seq) = newest.get_mut(&*key).filter(|seq| **seq == entry.seq)
         {
-            newest.remove(&*key);
+            // It may have expired before the others of its key, which have all left their lanes.
+            match held.as_deref().map(Held::last_seq).filter(|last| *last != entry.seq) {
+                Some(last) => *seq = last,
+                None => drop(newest.remove(&*key)),
+            }
         }
-        let held: &mut Held = self.held.get_mut(&*key).filter(|held| held.holder == entry.seq)?;
+        let held: &mut Held = held.filter(|held| held.holder == entry.seq)?;
         let Some(next) = held.parked.front().map(Item::seq) else {
             self.held.remove(&*key);
             return None;
@@ -165,7 +176,7 @@ impl Keys {
     pub(super) fn forget(&mut self, is_gone: impl Fn(u64) -> bool) {
         self.held.retain(|_, held| !is_gone(held.holder));
         if let Some(newest) = &mut self.newest {
-            newest.retain(|_, seq| !is_gone(*seq));
+            *newest = self.held.iter().map(|(key, held)| (key.clone(), held.holder)).collect();
         }
     }
 
