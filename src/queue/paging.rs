@@ -94,7 +94,8 @@ impl Backlog {
                 Some((&FRESH, _)) => {
                     step.erase(FRESH, &[]);
                     for lane in self.line.lanes.iter_mut().filter(|_| was_clean) {
-                        lane.stale_below = from.u64()?;
+                        // Numbers that only transient messages had are used again.
+                        lane.stale_below = lane.stale_below.min(from.u64()?);
                     }
                 }
                 _ => {}
