@@ -39,7 +39,10 @@ impl Recovering {
 
     /// Lets the queue run. Every queue that it might send letters to must be filled by now.
     pub fn start(self) {
-        self.0.tell(|run| run.note_use());
+        self.0.tell(|run| {
+            run.core.backlog.restored(&mut run.core.step);
+            run.note_use();
+        });
     }
 
     fn with_core<R>(&self, access: impl FnOnce(&mut Core) -> R) -> R {

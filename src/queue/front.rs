@@ -15,7 +15,7 @@ impl Backlog {
     /// fuel has run out.
     #[inline]
     pub fn front(&mut self, step: &mut Step) -> Option<u64> {
-        if self.is_plain && self.returns.is_empty() {
+        if self.is_plain {
             let first: &Entry = self.line.front(step)?;
             if first.expires_us().is_none() {
                 return Some(first.body_bytes());
@@ -27,24 +27,19 @@ impl Backlog {
     fn front_by_rules(&mut self, step: &mut Step) -> Option<u64> {
         loop {
             self.expire_parked(step);
-            let evict: bool = self.is_too_heavy(self.ready(), step);
             let first: &Entry = self.line.front(step)?;
             let is_expired: bool = first.expires_us().is_some_and(|expires_us| step.has_come(expires_us));
-            let is_free: bool = is_expired || self.keys.as_mut().is_none_or(|keys| keys.try_hold(first));
-            // A wait that began before a restart is found only here.
-            let resting_until: Option<u64> =
-                self.returns.due_us(first.seq).filter(|due_us| !step.has_come(*due_us));
-            if !is_expired && is_free && resting_until.is_none() {
+            if !is_expired && self.keys.as_mut().is_none_or(|keys| keys.try_hold(first)) {
                 return Some(first.body_bytes());
             }
             if !step.burn() {
                 return None;
             }
+            let evict: bool = self.is_too_heavy(self.ready(), step);
             let entry: Entry = self.line.pop()?;
-            match (&mut self.keys, resting_until) {
-                _ if is_expired => self.bury(entry, Reason::Expired, step),
-                (Some(keys), _) if !is_free => keys.park(entry, evict),
-                (_, due_us) => self.returns.rest(due_us.unwrap_or(0), Item::new(entry, evict)),
+            match &mut self.keys {
+                Some(keys) if !is_expired => keys.park(entry, evict),
+                _ => self.bury(entry, Reason::Expired, step),
             }
         }
     }

@@ -37,6 +37,8 @@ struct Run {
     last: u64,
     count: u64,
     body_bytes: u64,
+    /// Whether it may grow. All that the store has between its ends must belong to it.
+    is_open: bool,
 }
 
 impl Lane {
@@ -56,11 +58,24 @@ impl Lane {
     pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u64, tally: &mut Tally) {
         *tally += Tally { count: 1, body_bytes, resident: 0 };
         match self.rest.back_mut() {
-            Some(Part::Run(run)) => {
+            Some(Part::Run(run)) if run.is_open => {
                 *run =
                     Run { last: seq, count: run.count + 1, body_bytes: run.body_bytes + body_bytes, ..*run };
             }
-            _ => self.rest.push_back(Part::Run(Run { first: seq, last: seq, count: 1, body_bytes })),
+            _ => self.rest.push_back(Part::Run(Run {
+                first: seq,
+                last: seq,
+                count: 1,
+                body_bytes,
+                is_open: true,
+            })),
+        }
+    }
+
+    /// For when the next stored message does not join the lane.
+    pub(super) fn end_run(&mut self) {
+        if let Some(Part::Run(run)) = self.rest.back_mut() {
+            run.is_open = false;
         }
     }
 

@@ -122,8 +122,22 @@ impl Backlog {
         let Some(lane) = self.line.lanes.get(lane_of(stored.seq)) else { return false };
         let entry: Entry = lane.restore(stored);
         self.index(entry.seq, &entry.message);
-        self.enqueue(entry, step);
+        // Keys are taken in order, as far as the last message that might be waiting out a retry.
+        let is_free: bool =
+            self.returns.claim(entry.seq) && self.keys.as_mut().is_none_or(|keys| keys.try_hold(&entry));
+        match self.returns.due_us(entry.seq, step).filter(|_| is_free) {
+            Some(due_us) => {
+                self.line.lanes[lane_of(entry.seq)].end_run();
+                self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step)));
+            }
+            None => self.enqueue(entry, step),
+        }
         true
+    }
+
+    /// Ends the recovery, after the last message.
+    pub fn restored(&mut self, step: &mut Step) {
+        self.returns.forget_unclaimed(step);
     }
 
     /// Notes, for a clean stop, where the messages begin that have never been out.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ahash::AHashMap;
 
-use super::entry::{Entry, Flag, Item, Tally};
+use super::entry::{Entry, Item, Tally};
 use super::notes::RETURNS;
 use super::rules::{RetryOn, Rules};
 use super::step::Step;
@@ -24,6 +24,8 @@ pub enum Cause {
 #[derive(Default)]
 pub(super) struct Returns {
     counts: AHashMap<u64, Count>,
+    /// Counts of an earlier run, whose messages have yet to be recovered.
+    unclaimed: BTreeMap<u64, Count>,
     /// By the end of the wait, then by sequence number.
     resting: BTreeMap<(u64, u64), Item>,
     pub(super) tally: Tally,
@@ -53,9 +55,12 @@ impl Returns {
         self.counts.get(&seq).map_or(0, |count| count.all)
     }
 
-    /// When the message may go out again, if it was ever made to wait.
-    pub(super) fn due_us(&self, seq: u64) -> Option<u64> {
-        self.counts.get(&seq).map(|count| count.due_us).filter(|due_us| *due_us != 0)
+    /// When the message may go out again, if that is still to come.
+    pub(super) fn due_us(&self, seq: u64, step: &mut Step) -> Option<u64> {
+        self.counts
+            .get(&seq)
+            .map(|count| count.due_us)
+            .filter(|due_us| *due_us != 0 && !step.has_come(*due_us))
     }
 
     /// Counts a return, and works out its wait. Returns false if it is one too many.
@@ -77,7 +82,7 @@ impl Returns {
             count.waited = count.waited.saturating_add(1);
             count.due_us = step.after_ms(retry.wait_ms(count.waited));
         }
-        if durable && entry.is(Flag::Stored) {
+        if durable && entry.message.is_persistent() {
             count.noted = true;
             let value: Vec<u8> =
                 [&count.all.to_be_bytes()[..], &count.waited.to_be_bytes(), &count.due_us.to_be_bytes()]
@@ -91,8 +96,20 @@ impl Returns {
     pub(super) fn restore(&mut self, name: &[u8], value: &[u8]) -> Result<(), Malformed> {
         let mut from: Cursor<'_> = Cursor::new(value);
         let count: Count = Count { all: from.u32()?, waited: from.u32()?, due_us: from.u64()?, noted: true };
-        self.counts.insert(Cursor::new(name).u64()?, count);
+        self.unclaimed.insert(Cursor::new(name).u64()?, count);
         Ok(())
+    }
+
+    /// Gives a recovered message its count. Returns whether it or a later message has one.
+    pub(super) fn claim(&mut self, seq: u64) -> bool {
+        let any: bool = self.unclaimed.last_key_value().is_some_and(|(last, _)| seq <= *last);
+        self.counts.extend(self.unclaimed.remove_entry(&seq));
+        any
+    }
+
+    /// Erases the counts whose messages were not recovered.
+    pub(super) fn forget_unclaimed(&mut self, step: &mut Step) {
+        std::mem::take(&mut self.unclaimed).keys().for_each(|seq| step.erase(RETURNS, &seq.to_be_bytes()));
     }
 
     #[inline]

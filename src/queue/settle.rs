@@ -42,7 +42,7 @@ impl Backlog {
                 return self.bury(entry, Reason::DeliveryLimit, step);
             }
         }
-        match self.returns.due_us(entry.seq).filter(|due_us| !step.has_come(*due_us)) {
+        match self.returns.due_us(entry.seq, step) {
             Some(due_us) => {
                 self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step)))
             }
