@@ -42,3 +42,17 @@ pub mod store {
     };
     pub use crate::sync::{Receipt, Share};
 }
+
+/// The engine below its doors, which can start on a simulated disk.
+pub mod engine {
+    pub use crate::dispatch::{Acks, ConsumerSpec, End, Group, Handle, Queue, Stats, Subscription};
+    #[cfg(feature = "server")]
+    pub use crate::engine::access::{Algorithm, Password, Permission, Right};
+    pub use crate::engine::publish::{Transaction, catch_up, is_ahead};
+    pub use crate::engine::topology::{
+        ApplyTo, Destination, ExchangeSpec, Policy, QueueSpec, Target, Vhost, VhostSpec,
+    };
+    pub use crate::engine::{Manual, Owner, Pattern, Settings};
+    pub use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};
+    pub use crate::sync::{Gauge, block_on};
+}

@@ -1,0 +1,46 @@
+//! Drives a real queue with random mixes of all its options, beside a simple model of it.
+//!
+//! `LEVERET_MODEL_STEPS` sets the number of steps. A failure prints its seed, and `LEVERET_MODEL_SEED`
+//! starts from there.
+
+mod model;
+mod options;
+mod rig;
+mod run;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use run::Run;
+
+const STEPS_PER_RUN: u64 = 250;
+const QUICK_STEPS: u64 = 25_000;
+/// How much of a failed run is printed.
+const TOLD_STEPS: usize = 40;
+
+fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} is not a number")))
+}
+
+#[test]
+fn a_queue_with_any_mix_of_options_does_what_its_model_does() {
+    let first = setting("LEVERET_MODEL_SEED").unwrap_or(0);
+    let runs = setting("LEVERET_MODEL_STEPS").unwrap_or(QUICK_STEPS).div_ceil(STEPS_PER_RUN);
+    for seed in first..first + runs {
+        let mut run = Run::new(seed);
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            (1..STEPS_PER_RUN).for_each(|_| run.step());
+            run.restart();
+            run.compare();
+        }));
+        if outcome.is_err() {
+            let story = run.story[run.story.len().saturating_sub(TOLD_STEPS)..].join("\n");
+            let kept: Vec<String> = run.model.kept.iter().map(|kept| format!("{kept:?}")).collect();
+            println!(
+                "{:?}\n\nThe last steps:\n{story}\n\nThe model holds:\n{}",
+                run.options,
+                kept.join("\n")
+            );
+            panic!("the queue and its model differ; replay with LEVERET_MODEL_SEED={seed}");
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! What a queue should do, as one list that is searched from end to end for every decision.
+
+use crate::options::{Draft, Options, Overflow};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    /// It has not joined the queue, and will not before this time.
+    Delayed(u64),
+    Ready,
+    /// It came back, and waits until this time.
+    Retrying(u64),
+    Out,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Ack,
+    Reject,
+    Nack,
+    Failure,
+    /// It goes back as if it had never left.
+    Unseen,
+}
+
+#[derive(Clone, Debug)]
+pub struct Kept {
+    pub draft: Draft,
+    pub state: State,
+    /// Lower goes first: its rank by priority, and when it joined.
+    place: (u8, u64),
+    expires: Option<u64>,
+    /// Delivery has reached it or gone past it.
+    reached: bool,
+    /// `None` where either answer is right.
+    pub redelivered: Option<bool>,
+    pub returns: u64,
+    waits: u32,
+}
+
+#[derive(Clone)]
+pub struct Model {
+    options: Options,
+    pub now: u64,
+    pub kept: Vec<Kept>,
+    joins: u64,
+    /// Deduplication keys, with when each is forgotten, oldest first.
+    cache: Vec<(u64, u8)>,
+    /// Messages and bytes that a transaction was promised.
+    pub promised: (u64, u64),
+    /// How many more deliveries the consumers have room for.
+    pub credit: usize,
+    /// What should have come out since these were last emptied.
+    pub delivered: Vec<Kept>,
+    pub dead: Vec<(u64, String)>,
+}
+
+impl Kept {
+    fn is_expired(&self, now: u64) -> bool {
+        self.expires.is_some_and(|time| time <= now)
+    }
+
+    fn has_joined(&self) -> bool {
+        !matches!(self.state, State::Delayed(_))
+    }
+}
+
+impl Model {
+    pub fn new(options: Options, now: u64) -> Model {
+        let (kept, cache, delivered, dead) = Default::default();
+        Model { options, now, kept, joins: 0, cache, promised: (0, 0), credit: 0, delivered, dead }
+    }
+
+    /// Returns false if the message is refused.
+    pub fn publish(&mut self, draft: Draft, is_promised: bool) -> bool {
+        let mut known = (self.kept.iter().map(|kept| kept.draft.twin))
+            .chain(self.cache.iter().map(|(_, twin)| Some(*twin)));
+        if draft.twin.is_some() && known.any(|twin| twin == draft.twin) {
+            return true;
+        }
+        if let Some(delay) = draft.delay {
+            self.add(draft, State::Delayed(self.now + delay), u8::MAX);
+        } else if is_promised || self.has_room(1, draft.bytes) {
+            self.join(draft);
+        } else {
+            if self.options.overflow == Overflow::RejectAndDeadLetter && self.options.dead_letters {
+                self.dead.push((draft.id, "maxlen".into()));
+            }
+            return false;
+        }
+        self.run();
+        true
+    }
+
+    pub fn get(&mut self) -> Option<Kept> {
+        let got = self.next().map(|id| self.hand_out(id));
+        self.run();
+        got
+    }
+
+    /// The caller gives back the credit, and then calls [`Model::run`].
+    pub fn settle(&mut self, id: u64, end: End) {
+        match end {
+            End::Ack => self.remove(id, None),
+            End::Reject => self.remove(id, Some("rejected")),
+            End::Unseen => self.find(id).state = State::Ready,
+            End::Nack | End::Failure => self.requeue(id, end),
+        }
+    }
+
+    fn requeue(&mut self, id: u64, end: End) {
+        let (now, Options { quorum, delivery_limit, retry, .. }) = (self.now, self.options.clone());
+        let limit = delivery_limit.or(quorum.then_some(20));
+        let kept = self.find(id);
+        (kept.state, kept.redelivered) = (State::Ready, Some(true));
+        kept.returns += u64::from(limit.is_some() || retry.is_some());
+        if limit.is_some_and(|limit| kept.returns > limit) {
+            return self.remove(id, Some("delivery_limit"));
+        }
+        let counts =
+            |kind| matches!((kind, end), ("all", _) | ("failed", End::Failure) | ("returned", End::Nack));
+        if let Some(retry) = retry.filter(|retry| counts(retry.kind)) {
+            kept.waits += 1;
+            let wait = retry.min * if retry.doubles { 1 << (kept.waits - 1) } else { u64::from(kept.waits) };
+            kept.state = State::Retrying(now + wait.min(retry.max.unwrap_or(u64::MAX)));
+        }
+    }
+
+    pub fn purge(&mut self) -> u64 {
+        let gone = self.in_order(|kept| kept.state != State::Out);
+        gone.iter().for_each(|kept| self.remove(kept.draft.id, None));
+        gone.len() as u64
+    }
+
+    pub fn restart(&mut self, was_clean: bool) {
+        self.credit = 0;
+        self.kept.retain(|kept| kept.draft.persistent);
+        for kept in self.kept.iter_mut().filter(|kept| kept.has_joined()) {
+            if kept.state == State::Out || !was_clean {
+                kept.redelivered = Some(true);
+            } else if kept.reached && kept.redelivered == Some(false) {
+                kept.redelivered = None;
+            }
+            if kept.state == State::Out {
+                kept.state = State::Ready;
+            }
+            kept.reached = false;
+        }
+        // Keys that left at the same moment have no order of their own.
+        self.cache.sort_unstable();
+        self.run();
+    }
+
+    /// For when messages may have gone out that the model has not heard of.
+    pub fn forget_flags(&mut self) {
+        self.kept.iter_mut().for_each(|kept| kept.reached = true);
+    }
+
+    /// The next time at which anything could happen by itself.
+    pub fn next_deadline(&self) -> Option<u64> {
+        let waits = self.kept.iter().filter_map(|kept| match kept.state {
+            State::Delayed(time) | State::Retrying(time) => Some(time),
+            _ => None,
+        });
+        waits.chain(self.kept.iter().filter_map(|kept| kept.expires)).filter(|time| *time > self.now).min()
+    }
+
+    /// Does all that time, the limits and the consumers call for.
+    pub fn run(&mut self) {
+        let now = self.now;
+        self.cache.retain(|(until, _)| *until > now);
+        for kept in &mut self.kept {
+            if matches!(kept.state, State::Retrying(time) if time <= now) {
+                kept.state = State::Ready;
+            }
+        }
+        loop {
+            while self.options.overflow == Overflow::DropHead && self.is_over(0, 0) {
+                self.remove(self.ready()[0].draft.id, Some("maxlen"));
+            }
+            while let Some(id) = self.next().filter(|_| self.credit > 0) {
+                self.deliver(id);
+            }
+            let is_due = |kept: &Kept| matches!(kept.state, State::Delayed(time) if time <= now);
+            let due = self.in_order(is_due).into_iter().min_by_key(|kept| match kept.state {
+                State::Delayed(time) => time,
+                _ => unreachable!(),
+            });
+            let Some(Kept { draft, .. }) = due else { return };
+            if !self.has_room(1, draft.bytes) && !self.ready().is_empty() {
+                return;
+            }
+            self.kept.retain(|kept| kept.draft.id != draft.id);
+            self.join(draft);
+        }
+    }
+
+    /// The message that is next to go. Only it can expire, and the first of those that were passed over.
+    fn next(&mut self) -> Option<u64> {
+        loop {
+            let (passed, rest): (Vec<Kept>, Vec<Kept>) =
+                self.ready().into_iter().partition(|kept| kept.reached && self.is_behind_key(kept));
+            if let Some(late) =
+                passed.first().into_iter().chain(rest.first()).find(|it| it.is_expired(self.now))
+            {
+                self.remove(late.draft.id, Some("expired"));
+                continue;
+            }
+            let first = rest.first()?;
+            if !self.is_behind_key(first) {
+                return Some(first.draft.id);
+            }
+            self.find(first.draft.id).reached = true;
+        }
+    }
+
+    /// A message that finds nothing in its way goes to a consumer before its time or a limit can count.
+    fn join(&mut self, draft: Draft) {
+        let priority = draft.priority.unwrap_or(0);
+        let own_rank = match self.options.max_priority {
+            _ if self.options.quorum => u8::from(priority <= 4),
+            max => max.unwrap_or(0).saturating_sub(priority),
+        };
+        let rank = self.of_key(&draft).map(|other| other.place.0).fold(own_rank, u8::max);
+        let is_clear = self.ready().iter().all(|kept| kept.reached && self.is_behind_key(kept));
+        let is_free = self.of_key(&draft).next().is_none();
+        self.add(draft, State::Ready, rank);
+        self.find(draft.id).expires =
+            draft.ttl.into_iter().chain(self.options.ttl).min().map(|ttl| self.now + ttl);
+        if is_clear && is_free && self.credit > 0 {
+            self.deliver(draft.id);
+        }
+    }
+
+    fn add(&mut self, draft: Draft, state: State, rank: u8) {
+        self.joins += 1;
+        let (place, redelivered) = ((rank, self.joins), Some(false));
+        self.kept.push(Kept {
+            draft,
+            state,
+            place,
+            expires: None,
+            reached: false,
+            redelivered,
+            returns: 0,
+            waits: 0,
+        });
+    }
+
+    fn deliver(&mut self, id: u64) {
+        self.credit -= 1;
+        let kept = self.hand_out(id);
+        self.delivered.push(kept);
+    }
+
+    fn hand_out(&mut self, id: u64) -> Kept {
+        let kept = self.find(id);
+        (kept.state, kept.reached) = (State::Out, true);
+        kept.clone()
+    }
+
+    fn remove(&mut self, id: u64, reason: Option<&str>) {
+        let twin = self.find(id).draft.twin;
+        self.kept.retain(|kept| kept.draft.id != id);
+        self.dead.extend(reason.filter(|_| self.options.dead_letters).map(|reason| (id, reason.into())));
+        if let Some((twin, (ttl, size))) = twin.zip(self.options.cache) {
+            self.cache.push((self.now + ttl, twin));
+            self.cache.drain(..self.cache.len().saturating_sub(size));
+        }
+    }
+
+    fn find(&mut self, id: u64) -> &mut Kept {
+        self.kept.iter_mut().find(|kept| kept.draft.id == id).unwrap()
+    }
+
+    fn of_key(&self, draft: &Draft) -> impl Iterator<Item = &Kept> {
+        self.kept
+            .iter()
+            .filter(|other| draft.key.is_some() && other.draft.key == draft.key && other.has_joined())
+    }
+
+    /// Whether a message of the same key joined earlier, whatever its priority, and has not left.
+    pub fn is_behind_key(&self, kept: &Kept) -> bool {
+        self.of_key(&kept.draft).any(|other| other.place.1 < kept.place.1)
+    }
+
+    fn in_order(&self, wanted: impl Fn(&Kept) -> bool) -> Vec<Kept> {
+        let mut found: Vec<Kept> = self.kept.iter().filter(|kept| wanted(kept)).cloned().collect();
+        found.sort_by_key(|kept| kept.place);
+        found
+    }
+
+    pub fn ready(&self) -> Vec<Kept> {
+        self.in_order(|kept| kept.state == State::Ready)
+    }
+
+    fn is_over(&self, more: u64, more_bytes: u64) -> bool {
+        let sizes =
+            || self.kept.iter().filter(|kept| kept.state == State::Ready).map(|kept| kept.draft.bytes);
+        self.options.max_length.is_some_and(|max| sizes().count() as u64 + more > max)
+            || self.options.max_bytes.is_some_and(|max| sizes().sum::<u64>() + more_bytes > max)
+    }
+
+    pub fn has_room(&self, count: u64, bytes: u64) -> bool {
+        self.options.overflow == Overflow::DropHead
+            || !self.is_over(count + self.promised.0, bytes + self.promised.1)
+    }
+}
