@@ -1,0 +1,247 @@
+//! Consumers, their prefetch, fetches, and deliveries on their way to the wire.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::declare::decoded;
+use super::unacked::Out;
+use super::{Channel, Cx};
+use crate::amqp::codec::{Method, ReplyCode, put_content};
+use crate::amqp::fault::{Fault, text};
+use crate::amqp::feeds::{Feed, Origin};
+use crate::amqp::session::Wire;
+use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue};
+use crate::engine::access::Right;
+use crate::engine::topology::{REPLY_TO, consumer_options};
+use crate::engine::unique_name;
+use crate::message::Head;
+use crate::queue::{Entry, Flag};
+
+/// How much one consumer may add to the output before the next has its turn.
+const SERVING_BYTES: usize = 64 << 10;
+const MAX_CONSUMERS: usize = 1_000_000;
+
+impl Channel {
+    pub(super) fn on_qos(&mut self, count: u16, bytes: u32, global: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        if global && bytes != 0 {
+            return Err(Fault::new(ReplyCode::NotImplemented, "a prefetch size cannot be shared by a channel; set it for each consumer"));
+        }
+        // As on RabbitMQ, a prefetch for each consumer ends a shared one.
+        let shared: u16 = if global { count } else { 0 };
+        self.window.get_or_insert_default().set_limit(shared.into());
+        self.info.global_prefetch.set(shared.into());
+        if !global {
+            self.prefetch = (count, bytes);
+            self.info.prefetch.set(count.into());
+            self.handles(cx).filter(|_| cx.session.client.live_prefetch).for_each(|handle| handle.set_prefetch(count.into()));
+        }
+        self.reply(cx, Method::BasicQosOk)
+    }
+
+    fn handles<'a>(&'a self, cx: &'a Cx<'_>) -> impl Iterator<Item = &'a Handle> {
+        self.consumers.values().map(|key| &cx.session.feeds.all[*key].origin.handle)
+    }
+
+    pub(super) fn on_flow(&mut self, active: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        self.is_paused = !active;
+        let answers: Vec<Answer<()>> = self.handles(cx).map(|handle| handle.set_paused(!active)).collect();
+        let applied = async {
+            for answer in answers {
+                // An error means that the queue has gone.
+                drop(answer.await);
+            }
+            Ok(())
+        };
+        self.wait(cx, applied, move |channel, cx, ()| {
+            // What is in the rings stays there, and goes out once the flow is back.
+            channel.consumers.values().for_each(|key| cx.session.feeds.mark_due(*key));
+            channel.reply(cx, Method::ChannelFlowOk { active })
+        })
+    }
+
+    pub(super) fn on_consume(&mut self, method: Method<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        let Method::BasicConsume { queue, consumer_tag, no_ack, exclusive, no_wait, arguments, .. } = method else { return Ok(()) };
+        let tag: Arc<str> = match text("consumer tag", consumer_tag)? {
+            "" => unique_name("amq.ctag-").into(),
+            tag => tag.into(),
+        };
+        if self.consumers.contains_key(&*tag) {
+            return Err(Fault::new(ReplyCode::NotAllowed, format_args!("attempt to reuse consumer tag '{tag}'")));
+        }
+        if cx.session.feeds.all.len() >= MAX_CONSUMERS {
+            return Err(Fault::precondition(format_args!("the connection has {MAX_CONSUMERS} consumers, which is the limit")));
+        }
+        let spec: ConsumerSpec = ConsumerSpec {
+            tag,
+            auto_ack: no_ack,
+            prefetch: self.prefetch.0.into(),
+            prefetch_bytes: self.prefetch.1.into(),
+            window: Some(Arc::clone(self.window.get_or_insert_default())),
+            exclusive,
+            paused: self.is_paused,
+            arguments: decoded(arguments)?,
+            origin: Some(self.info.clone()),
+            ..ConsumerSpec::default()
+        };
+        let (queue, spec): (Arc<Queue>, ConsumerSpec) = if queue == REPLY_TO.as_bytes() {
+            (self.open_reply_queue(no_ack, cx)?, spec)
+        } else {
+            let queue: Arc<Queue> = self.readable_queue(queue, cx)?;
+            (Arc::clone(&queue), consumer_options(spec, &queue.to_string())?)
+        };
+        if queue.rules().quorum && self.info.global_prefetch.get() != 0 {
+            return Err(Fault::new(ReplyCode::NotImplemented, format_args!("{queue} does not support global qos")));
+        }
+        self.wait(cx, queue.subscribe(spec), move |channel, cx, subscription| {
+            let tag: Arc<str> = Arc::clone(&subscription.link().spec.tag);
+            let key: usize = cx.session.feeds.add(channel.number, subscription, &cx.wire.ready);
+            channel.consumers.insert(Box::from(&*tag), key);
+            channel.info.consumers.set(channel.consumers.len() as u64);
+            channel.reply_unless(no_wait, cx, Method::BasicConsumeOk { consumer_tag: tag.as_bytes() })
+        })
+    }
+
+    fn open_reply_queue(&mut self, no_ack: bool, cx: &mut Cx<'_>) -> Result<Arc<Queue>, Fault> {
+        if !no_ack {
+            return Err(Fault::precondition("reply consumer cannot acknowledge"));
+        }
+        if self.reply_queue.is_some() {
+            return Err(Fault::precondition("reply consumer already set"));
+        }
+        Ok(Arc::clone(self.reply_queue.insert(cx.session.vhost.declare_reply_queue(cx.session.info.id)?)))
+    }
+
+    pub(super) fn readable_queue(&self, name: &[u8], cx: &Cx<'_>) -> Result<Arc<Queue>, Fault> {
+        let name: String = self.queue_name(name)?;
+        cx.session.check(Right::Read, "queue", &name)?;
+        Ok(Arc::clone(&cx.session.vhost.queue(&name, cx.session.caller())?.queue))
+    }
+
+    fn remove_feed(&mut self, key: usize, cx: &mut Cx<'_>) -> Feed {
+        let feed: Feed = cx.session.feeds.all.remove(key);
+        self.consumers.remove(&*feed.subscription.link().spec.tag);
+        self.info.consumers.set(self.consumers.len() as u64);
+        self.reply_queue.take_if(|queue| queue == feed.origin.handle.queue());
+        feed
+    }
+
+    pub(super) fn on_cancel(&mut self, tag: &[u8], no_wait: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        let Some(key) = str::from_utf8(tag).ok().and_then(|tag| self.consumers.get(tag)).copied() else {
+            return self.reply_unless(no_wait, cx, Method::BasicCancelOk { consumer_tag: tag });
+        };
+        let Feed { mut subscription, origin, .. } = self.remove_feed(key, cx);
+        let cancelled: Answer<bool> = origin.handle.cancel();
+        // An error means that the queue has gone, which cancels the consumer as well.
+        self.wait(cx, async { Ok(cancelled.await.is_ok()) }, move |channel, cx, _| {
+            let auto_ack: bool = subscription.link().spec.auto_ack;
+            while !channel.is_paused
+                && let Ok(Some(entry)) = subscription.try_next()
+            {
+                channel.send_delivery(&entry, &origin, cx.wire);
+                channel.keep(entry, &origin, auto_ack, cx);
+            }
+            origin.handle.ack_all(&mut cx.session.acks);
+            channel.reply_unless(no_wait, cx, Method::BasicCancelOk { consumer_tag: subscription.link().spec.tag.as_bytes() })
+        })
+    }
+
+    /// Cancels the consumers of queues that the user may no longer read.
+    pub(in crate::amqp) fn review_rights(&self, cx: &Cx<'_>) {
+        let is_own_reply = |handle: &Handle| self.reply_queue.as_ref() == Some(handle.queue());
+        let is_refused = |handle: &&Handle| !is_own_reply(handle) && cx.session.check(Right::Read, "queue", &handle.queue().name).is_err();
+        self.handles(cx).filter(is_refused).for_each(|handle| drop(handle.cancel()));
+    }
+
+    pub(super) fn on_get(&mut self, queue: &[u8], no_ack: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        if !no_ack && cx.session.is_stuffed() {
+            return Err(Fault::precondition("the connection holds half of the memory limit in unacked messages; ack some first"));
+        }
+        let fetched: Answer<Option<Got>> = self.readable_queue(queue, cx)?.get(no_ack);
+        self.wait(cx, fetched, move |channel, cx, got| {
+            let Some(got) = got else { return channel.reply(cx, Method::BasicGetEmpty) };
+            let message_count: u32 = u32::try_from(got.remaining).unwrap_or(u32::MAX);
+            let (entry, handle) = got.open();
+            let origin: Rc<Origin> = Rc::new(Origin { handle, tag: None });
+            channel.send_message(&entry, &origin, cx.wire, |delivery_tag, redelivered, exchange, routing_key| {
+                Method::BasicGetOk { delivery_tag, redelivered, exchange, routing_key, message_count }
+            });
+            channel.keep(entry, &origin, no_ack, cx);
+            origin.handle.ack_all(&mut cx.session.acks);
+            Ok(())
+        })
+    }
+
+    /// Moves some of a consumer's deliveries to the wire. No acks may be waiting in the session.
+    #[inline]
+    pub(in crate::amqp) fn serve(&mut self, key: usize, cx: &mut Cx<'_>) {
+        if self.is_paused {
+            return;
+        }
+        let feed: &Feed = &cx.session.feeds.all[key];
+        let (origin, auto_ack): (Rc<Origin>, bool) = (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
+        let enough: usize = cx.wire.out.len() + SERVING_BYTES;
+        loop {
+            let feed: &mut Feed = &mut cx.session.feeds.all[key];
+            match feed.subscription.poll_next(&feed.waker) {
+                Poll::Ready(Ok(entry)) => {
+                    self.send_delivery(&entry, &origin, cx.wire);
+                    self.keep(entry, &origin, auto_ack, cx);
+                }
+                Poll::Ready(Err(_)) => break self.announce_end(key, cx),
+                Poll::Pending => break,
+            }
+            if cx.wire.out.len() >= enough {
+                break cx.session.feeds.mark_due(key);
+            }
+        }
+        if auto_ack {
+            origin.handle.ack_all(&mut cx.session.acks);
+        }
+    }
+
+    #[cold]
+    fn announce_end(&mut self, key: usize, cx: &mut Cx<'_>) {
+        let feed: Feed = self.remove_feed(key, cx);
+        if cx.session.client.hears_cancels {
+            let consumer_tag: &[u8] = feed.subscription.link().spec.tag.as_bytes();
+            cx.wire.send(self.number, Method::BasicCancel { consumer_tag, no_wait: true });
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn send_delivery(&mut self, entry: &Entry, origin: &Origin, wire: &mut Wire) {
+        let consumer_tag: &[u8] = origin.tag.as_deref().unwrap_or_default().as_bytes();
+        self.send_message(entry, origin, wire, |delivery_tag, redelivered, exchange, routing_key| {
+            Method::BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key }
+        });
+    }
+
+    /// Sends a message under the next tag, after the method that `announce` makes of tag, flag and route.
+    #[inline(always)]
+    fn send_message<'a>(
+        &mut self,
+        entry: &'a Entry,
+        origin: &'a Origin,
+        wire: &mut Wire,
+        announce: impl FnOnce(u64, bool, &'a [u8], &'a [u8]) -> Method<'a>,
+    ) {
+        let Head { exchange, key, properties } = entry.message.head();
+        let key: &[u8] = key.unwrap_or_else(|| origin.handle.queue().name.as_bytes());
+        self.last_tag += 1;
+        self.info.delivered.set(self.last_tag);
+        wire.send(self.number, announce(self.last_tag, entry.is(Flag::Redelivered), exchange, key));
+        put_content(&mut wire.out, self.number, properties, entry.message.body(), wire.frame_max);
+    }
+
+    /// Keeps what was just sent until it is settled, or else gathers its ack.
+    #[inline(always)]
+    fn keep(&mut self, entry: Entry, origin: &Rc<Origin>, auto_ack: bool, cx: &mut Cx<'_>) {
+        if auto_ack {
+            return cx.session.acks.add(entry);
+        }
+        cx.session.held_bytes += entry.message.weight() as u64;
+        self.unacked.push(Out { tag: self.last_tag, entry, origin: Rc::clone(origin) });
+        self.info.unacked.set(self.unacked.len() as u64);
+    }
+}

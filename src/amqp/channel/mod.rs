@@ -1,0 +1,290 @@
+//! One channel: which frame may come next, what it waits for, and how it closes.
+
+mod confirms;
+mod consume;
+mod declare;
+mod publish;
+mod settle;
+mod unacked;
+
+use std::future::Future;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+
+use ahash::AHashMap;
+
+use confirms::Confirms;
+use publish::Incoming;
+use settle::Tx;
+use unacked::Unacked;
+
+use super::codec::{Frame, FrameKind, Method, ReplyCode};
+use super::fault::Fault;
+use super::registry::ChannelInfo;
+use super::session::{Key, Pending, Session, Wire};
+use crate::dispatch::{Departure, Queue, SharedWindow};
+use crate::engine::lock;
+use crate::error::Error;
+
+/// What goes back to each queue when channels close.
+pub(super) type Departures = AHashMap<Arc<Queue>, Vec<Departure>>;
+
+/// The rest of a method, once what it waited for has come.
+type Finish = Box<dyn FnOnce(&mut Channel, &mut Cx<'_>) -> Result<(), Fault>>;
+
+/// All that a channel works with beside itself.
+pub(super) struct Cx<'a> {
+    pub(super) session: &'a mut Session,
+    pub(super) wire: &'a mut Wire,
+}
+
+pub(super) struct Channel {
+    number: u16,
+    state: State,
+    info: Arc<ChannelInfo>,
+    waker: Waker,
+    /// The method under way, and what it waits for.
+    ids: (u16, u16),
+    job: Option<Pending<Result<Finish, Error>>>,
+    is_blocked: bool,
+    /// Frames that came while it was busy, from `held_at` on.
+    pub(super) held: Vec<u8>,
+    pub(super) held_at: usize,
+    incoming: Option<Box<Incoming>>,
+    /// Messages of this channel in the session's outbox, unroutable ones included.
+    batched: u32,
+    confirms: Option<Box<Confirms>>,
+    tx: Option<Box<Tx>>,
+    /// Each consumer's key in the session's feeds.
+    consumers: AHashMap<Box<str>, usize>,
+    unacked: Unacked,
+    last_tag: u64,
+    prefetch: (u16, u32),
+    window: Option<Arc<SharedWindow>>,
+    is_paused: bool,
+    /// What an empty queue name stands for.
+    last_queue: Option<Arc<str>>,
+    /// The hidden queue of its reply consumer.
+    reply_queue: Option<Arc<Queue>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Open,
+    /// The server has sent a close, and drops all else until the client answers.
+    Closing,
+    Closed,
+}
+
+/// Sends each queue its departures at once, and returns a future for their being applied.
+pub(super) fn release(departures: Departures) -> impl Future<Output = ()> {
+    let answers: Vec<_> = departures.into_iter().map(|(queue, departures)| queue.release(departures)).collect();
+    async move {
+        for answer in answers {
+            // An error means that the queue has gone, with nothing to take back.
+            drop(answer.await);
+        }
+    }
+}
+
+impl Channel {
+    pub(super) fn open(number: u16, cx: &mut Cx<'_>) -> Box<Channel> {
+        let info: Arc<ChannelInfo> = Arc::new(ChannelInfo { connection_id: cx.session.info.id, number, ..ChannelInfo::default() });
+        lock(&cx.session.info.channels).insert(number, Arc::clone(&info));
+        cx.wire.send(number, Method::ChannelOpenOk);
+        Box::new(Channel {
+            number,
+            state: State::Open,
+            info,
+            waker: cx.wire.ready.waker(Key::Channel(number).into()),
+            ids: (0, 0),
+            job: None,
+            is_blocked: false,
+            held: Vec::new(),
+            held_at: 0,
+            incoming: None,
+            batched: 0,
+            confirms: None,
+            tx: None,
+            consumers: AHashMap::new(),
+            unacked: Unacked::default(),
+            last_tag: 0,
+            prefetch: (0, 0),
+            window: None,
+            is_paused: false,
+            last_queue: None,
+            reply_queue: None,
+        })
+    }
+
+    /// Whether its frames have to be held back.
+    #[inline]
+    pub(super) fn is_busy(&self) -> bool {
+        self.job.is_some() || self.is_blocked
+    }
+
+    pub(super) fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    pub(super) fn unblock(&mut self) {
+        if std::mem::take(&mut self.is_blocked) {
+            self.waker.wake_by_ref();
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        self.state == State::Closed
+    }
+
+    /// Takes a frame, and perhaps the content that follows it in `rest`. Returns false if an alarm
+    /// keeps it from being taken. An error is for the connection.
+    #[inline(always)]
+    pub(super) fn on_frame(&mut self, frame: Frame<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) -> Result<bool, Fault> {
+        let taken: Result<(), Fault> = match frame.kind {
+            _ if self.state != State::Open => self.while_closing(frame, cx),
+            FrameKind::Method if !self.awaits_content() => self.on_method(Method::parse(frame.payload)?, rest, cx),
+            _ => self.on_content(frame, cx),
+        };
+        taken.or_else(|fault| self.fail(fault, cx)).map(|()| !self.is_blocked)
+    }
+
+    #[inline(always)]
+    fn on_method(&mut self, method: Method<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) -> Result<(), Fault> {
+        match method {
+            Method::BasicPublish { exchange, routing_key, mandatory, immediate } => {
+                self.ids = method.ids();
+                self.on_publish(exchange, routing_key, mandatory, immediate, rest, cx)
+            }
+            Method::BasicAck { delivery_tag, multiple } => {
+                self.ids = method.ids();
+                self.on_ack(delivery_tag, multiple, cx)
+            }
+            _ => self.on_rare_method(method, cx),
+        }
+    }
+
+    #[inline(never)]
+    fn on_rare_method(&mut self, method: Method<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        self.flush(cx);
+        self.ids = method.ids();
+        match method {
+            Method::ChannelOpen => Err(Fault::new(ReplyCode::ChannelError, "second 'channel.open' seen")),
+            Method::ChannelClose { .. } => {
+                let released = self.release(cx);
+                self.wait(cx, async { Ok(released.await) }, |channel, cx, ()| {
+                    channel.state = State::Closed;
+                    channel.reply(cx, Method::ChannelCloseOk)
+                })
+            }
+            Method::ChannelFlow { active } => self.on_flow(active, cx),
+            // The server never asks, but a client may answer a close that crossed its own.
+            Method::ChannelFlowOk { .. } | Method::ChannelCloseOk | Method::BasicCancelOk { .. } => Ok(()),
+            Method::AccessRequest { .. } => self.reply(cx, Method::AccessRequestOk { ticket: 1 }),
+            Method::BasicQos { prefetch_size, prefetch_count, global } => self.on_qos(prefetch_count, prefetch_size, global, cx),
+            Method::BasicConsume { .. } => self.on_consume(method, cx),
+            Method::BasicCancel { consumer_tag, no_wait } => self.on_cancel(consumer_tag, no_wait, cx),
+            Method::BasicGet { queue, no_ack } => self.on_get(queue, no_ack, cx),
+            Method::ConfirmSelect { no_wait } => self.on_confirm_select(no_wait, cx),
+            _ if matches!(self.ids.0, 40 | 50) => self.on_declaration(method, cx),
+            _ => self.on_settlement(method, cx),
+        }
+    }
+
+    fn while_closing(&mut self, frame: Frame<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        match (frame.kind == FrameKind::Method).then(|| Method::parse(frame.payload)).transpose()? {
+            Some(Method::ChannelClose { .. }) => return self.reply(cx, Method::ChannelCloseOk),
+            Some(Method::ChannelCloseOk) => self.state = State::Closed,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn reply(&self, cx: &mut Cx<'_>, method: Method<'_>) -> Result<(), Fault> {
+        self.reply_unless(false, cx, method)
+    }
+
+    fn reply_unless(&self, no_wait: bool, cx: &mut Cx<'_>, method: Method<'_>) -> Result<(), Fault> {
+        if !no_wait {
+            cx.wire.send(self.number, method);
+        }
+        Ok(())
+    }
+
+    /// Runs `finish` with the result of `future`: now if it is ready, and otherwise once it is.
+    fn wait<T: 'static>(
+        &mut self,
+        cx: &mut Cx<'_>,
+        future: impl Future<Output = Result<T, Error>> + 'static,
+        finish: impl FnOnce(&mut Channel, &mut Cx<'_>, T) -> Result<(), Fault> + 'static,
+    ) -> Result<(), Fault> {
+        self.job = Some(Box::pin(async move {
+            let value: T = future.await?;
+            Ok(Box::new(move |channel: &mut Channel, cx: &mut Cx<'_>| finish(channel, cx, value)) as Finish)
+        }));
+        self.poll_job(cx)
+    }
+
+    fn poll_job(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        let Some(job) = &mut self.job else { return Ok(()) };
+        let Poll::Ready(finish) = job.as_mut().poll(&mut Context::from_waker(&self.waker)) else { return Ok(()) };
+        self.job = None;
+        finish?(self, cx)
+    }
+
+    /// Looks at all that the channel waits for. An error is for the connection.
+    pub(super) fn poll(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        self.send_verdicts(cx);
+        self.poll_job(cx).or_else(|fault| self.fail(fault, cx))
+    }
+
+    /// Sends on the publishes or acks that have been gathered.
+    #[inline]
+    pub(super) fn flush(&mut self, cx: &mut Cx<'_>) {
+        cx.session.flush_acks();
+        if self.batched > 0 {
+            self.flush_publishes(cx);
+        }
+    }
+
+    /// Closes the channel, or hands the fault on if it is one that closes the connection.
+    #[cold]
+    fn fail(&mut self, fault: Fault, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        let fault: Fault = fault.of(self.ids);
+        self.flush(cx);
+        if fault.code().closes_connection() {
+            return Err(fault);
+        }
+        tracing::info!(connection = %cx.session.info.name, channel = self.number, reason = ?fault.text(), "closing a channel");
+        drop(self.release(cx));
+        self.state = State::Closing;
+        let (reply_code, reply_text, (class_id, method_id)) = (fault.code().code(), fault.text().as_bytes(), fault.ids());
+        self.reply(cx, Method::ChannelClose { reply_code, reply_text, class_id, method_id })
+    }
+
+    fn release(&mut self, cx: &mut Cx<'_>) -> impl Future<Output = ()> + use<> {
+        let mut departures: Departures = Departures::new();
+        self.depart(cx.session, &mut departures);
+        release(departures)
+    }
+
+    /// Gives up its consumers and all that they hold.
+    pub(super) fn depart(&mut self, session: &mut Session, departures: &mut Departures) {
+        lock(&session.info.channels).remove(&self.number);
+        self.drop_incoming(session);
+        self.roll_back();
+        (self.tx, self.confirms, self.job) = (None, None, None);
+        let mut add = |queue: &Arc<Queue>, departure: Departure| departures.entry(Arc::clone(queue)).or_default().push(departure);
+        let all: Vec<unacked::Out> = self.unacked.take_up_to(u64::MAX).collect();
+        settle::in_runs(all, session, |origin, entries| add(origin.handle.queue(), origin.handle.give_up(entries)));
+        for (_, key) in self.consumers.drain() {
+            let feed = session.feeds.all.remove(key);
+            add(feed.origin.handle.queue(), feed.subscription.depart());
+        }
+    }
+}
+
+fn not_for_clients(method: &Method<'_>) -> Fault {
+    Fault::new(ReplyCode::CommandInvalid, format_args!("a client may not send '{}' on a channel", method.name()))
+}

@@ -1,0 +1,243 @@
+//! `basic.publish` with its content, from frames to the outbox.
+
+use std::sync::Arc;
+
+use super::{Channel, Cx};
+use crate::amqp::codec::{ContentHeader, Frame, FrameKind, Method, ReplyCode, put_content};
+use crate::amqp::fault::{Fault, text};
+use crate::amqp::session::{Session, Wire};
+use crate::engine::Alarm;
+use crate::engine::access::Right;
+use crate::engine::publish::{catch_up, check_properties, check_user_id};
+use crate::engine::topology::REPLY_TO;
+use crate::message::{Head, Message, Property};
+
+const BASIC_CLASS: u16 = 60;
+
+/// A publish whose frames did not all come in one read. It is kept for the next such publish.
+#[derive(Default)]
+pub(super) struct Incoming {
+    awaits: Option<FrameKind>,
+    mandatory: bool,
+    exchange: Vec<u8>,
+    key: Vec<u8>,
+    properties: Vec<u8>,
+    body_bytes: usize,
+    body: Vec<u8>,
+}
+
+/// Where a message is sent.
+#[derive(Clone, Copy)]
+struct Address<'a> {
+    exchange: &'a [u8],
+    key: &'a [u8],
+    mandatory: bool,
+}
+
+impl<'a> Address<'a> {
+    #[inline(always)]
+    fn head(self, properties: &'a [u8]) -> Head<'a> {
+        // The key of the default exchange is the queue's name, unless a header adds other keys.
+        let is_queue_name: bool = self.exchange.is_empty() && !Property::Headers.is_in(properties);
+        Head { exchange: self.exchange, key: (!is_queue_name).then_some(self.key), properties }
+    }
+}
+
+/// The header and the whole body at the front of `rest`, if they are there and in order.
+#[inline(always)]
+fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
+    let next = |from: &'a [u8], kind: FrameKind| {
+        let (frame, length) = Frame::parse(from, frame_max).ok()??;
+        (frame.kind == kind && frame.channel == channel).then(|| (frame.payload, &from[length..]))
+    };
+    let (header, after) = next(rest, FrameKind::Header)?;
+    let header: ContentHeader<'a> = ContentHeader::parse(header).ok().filter(|header| header.class_id == BASIC_CLASS)?;
+    let (body, after) = if header.body_bytes == 0 { (&[][..], after) } else { next(after, FrameKind::Body)? };
+    (body.len() as u64 == header.body_bytes).then(|| {
+        *rest = after;
+        (header.properties, body)
+    })
+}
+
+/// Sends a message back, as it reached no queue.
+pub(super) fn send_return(wire: &mut Wire, channel: u16, message: &Message) {
+    let Head { exchange, key, properties } = message.head();
+    let (reply_code, reply_text) = (ReplyCode::NoRoute.code(), ReplyCode::NoRoute.name().as_bytes());
+    wire.send(channel, Method::BasicReturn { reply_code, reply_text, exchange, routing_key: key.unwrap_or_default() });
+    put_content(&mut wire.out, channel, properties, message.body(), wire.frame_max);
+}
+
+impl Channel {
+    #[inline]
+    pub(super) fn awaits_content(&self) -> bool {
+        self.incoming.as_ref().is_some_and(|incoming| incoming.awaits.is_some())
+    }
+
+    #[inline(always)]
+    pub(super) fn on_publish(
+        &mut self,
+        exchange: &[u8],
+        key: &[u8],
+        mandatory: bool,
+        immediate: bool,
+        rest: &mut &[u8],
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
+        if immediate {
+            return Err(Fault::new(ReplyCode::NotImplemented, "immediate=true"));
+        }
+        if self.batched == 0 {
+            cx.session.flush_acks();
+            // A transaction that has begun may end, as nothing else would free what it holds.
+            if let Some(alarm) = cx.session.core.alarm().filter(|_| self.tx.as_ref().is_none_or(|tx| tx.changes.is_empty())) {
+                self.block(alarm, cx);
+                return Ok(());
+            }
+        }
+        let address: Address<'_> = Address { exchange, key, mandatory };
+        let Some((properties, body)) = whole_content(rest, self.number, cx.wire.frame_max) else {
+            self.await_header(address);
+            return Ok(());
+        };
+        cx.session.core.check_size(body.len() as u64)?;
+        self.accept(address, Message::copied(address.head(properties), body), cx)
+    }
+
+    #[cold]
+    fn block(&mut self, alarm: Alarm, cx: &mut Cx<'_>) {
+        self.is_blocked = true;
+        if !std::mem::replace(&mut cx.session.is_blocked, true) && cx.session.client.hears_blocks {
+            cx.wire.send(0, Method::ConnectionBlocked { reason: alarm.to_string().as_bytes() });
+        }
+    }
+
+    #[inline(never)]
+    fn await_header(&mut self, address: Address<'_>) {
+        let incoming: &mut Incoming = self.incoming.get_or_insert_default();
+        (incoming.awaits, incoming.mandatory) = (Some(FrameKind::Header), address.mandatory);
+        address.exchange.clone_into(&mut incoming.exchange);
+        address.key.clone_into(&mut incoming.key);
+    }
+
+    /// Takes a frame that is not a method, or any frame while content is due.
+    #[inline(never)]
+    pub(super) fn on_content(&mut self, frame: Frame<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        let unexpected = |text: &str| Fault::new(ReplyCode::UnexpectedFrame, text);
+        let Some(mut incoming) = self.incoming.take_if(|incoming| incoming.awaits == Some(frame.kind)) else {
+            return Err(match self.incoming.as_ref().and_then(|incoming| incoming.awaits) {
+                Some(FrameKind::Header) => unexpected("expected content header for class 60, got non content header frame instead"),
+                Some(_) => unexpected("expected content body, got non content body frame instead"),
+                None => unexpected("expected method frame, got non method frame instead").of((0, 0)),
+            });
+        };
+        let taken: Result<(), Fault> = self.continue_content(&mut incoming, frame, cx);
+        self.incoming = Some(incoming);
+        taken
+    }
+
+    fn continue_content(&mut self, incoming: &mut Incoming, frame: Frame<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        let mut piece: &[u8] = &[];
+        if frame.kind == FrameKind::Header {
+            let header: ContentHeader<'_> = ContentHeader::parse(frame.payload)?;
+            if header.class_id != BASIC_CLASS {
+                let text: String = format!("expected content header for class 60, got one for class {} instead", header.class_id);
+                return Err(Fault::new(ReplyCode::UnexpectedFrame, text));
+            }
+            cx.session.core.check_size(header.body_bytes)?;
+            (incoming.awaits, incoming.body_bytes) = (Some(FrameKind::Body), header.body_bytes as usize);
+            header.properties.clone_into(&mut incoming.properties);
+        } else {
+            piece = frame.payload;
+        }
+        let Incoming { awaits, mandatory, exchange, key, properties, body_bytes, body } = incoming;
+        let received: usize = body.len() + piece.len();
+        if received > *body_bytes {
+            return Err(Fault::new(ReplyCode::FrameError, "a content body is longer than its header says"));
+        }
+        if received < *body_bytes || !body.is_empty() {
+            // Room follows what has really come, and never the declared length alone.
+            if received > body.capacity() {
+                body.reserve_exact((8 * received).min(*body_bytes) - body.len());
+            }
+            body.extend_from_slice(piece);
+            cx.session.held_bytes += piece.len() as u64;
+        }
+        if received < *body_bytes {
+            return Ok(());
+        }
+        *awaits = None;
+        cx.session.held_bytes -= body.len() as u64;
+        let address: Address<'_> = Address { exchange, key, mandatory: *mandatory };
+        let head: Head<'_> = address.head(properties);
+        let message: Message = if body.is_empty() { Message::copied(head, piece) } else { Message::owned(head, std::mem::take(body)) };
+        self.accept_assembled(address, message, cx)
+    }
+
+    pub(super) fn drop_incoming(&mut self, session: &mut Session) {
+        session.held_bytes -= self.incoming.take().map_or(0, |incoming| incoming.body.len() as u64);
+    }
+
+    #[inline(never)]
+    fn accept_assembled(&mut self, address: Address<'_>, message: Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        self.accept(address, message, cx)
+    }
+
+    #[inline(always)]
+    fn accept(&mut self, address: Address<'_>, mut message: Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        if !cx.session.outbox.is_aimed_at(address.exchange) {
+            aim(address.exchange, cx.session)?;
+        }
+        if !message.is_bare() {
+            self.vet(&mut message, cx.session)?;
+        }
+        let is_routed: bool = cx.session.outbox.route(address.key, &message)?;
+        if self.tx.is_some() || !is_routed {
+            return self.accept_rare(address, &message, is_routed, cx);
+        }
+        cx.session.outbox.add(self.batched, message);
+        self.batched += 1;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn accept_rare(&mut self, address: Address<'_>, message: &Message, is_routed: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        self.batched += 1;
+        if address.mandatory && !is_routed {
+            self.info.returned.bump(1);
+            let returned: Message = message.with_head(Head { key: Some(address.key), ..message.head() });
+            match &mut self.tx {
+                Some(tx) => tx.add_return(returned)?,
+                None => send_return(cx.wire, self.number, &returned),
+            }
+        }
+        Ok(self.tx.as_mut().map_or(Ok(()), |tx| cx.session.outbox.add_to(&mut tx.changes, message))?)
+    }
+
+    /// Checks the properties, and fills in the address for a direct reply.
+    fn vet(&self, message: &mut Message, session: &Session) -> Result<(), Fault> {
+        check_properties(message)?;
+        check_user_id(message, &session.user)?;
+        if message.property(Property::ReplyTo) == Some(REPLY_TO.as_bytes()) {
+            let queue = self.reply_queue.as_ref().ok_or_else(|| Fault::precondition("fast reply consumer does not exist"))?;
+            *message = message.with_properties(message.properties().with(Property::ReplyTo, Some(queue.name.as_bytes())));
+        }
+        Ok(())
+    }
+
+    pub(super) fn flush_publishes(&mut self, cx: &mut Cx<'_>) {
+        let count: u32 = std::mem::take(&mut self.batched);
+        self.info.published.bump(count.into());
+        if let Some(queue) = cx.session.outbox.flush(self.confirms.as_mut().map(|confirms| confirms.begin(count))) {
+            let services = Arc::clone(&cx.session.core.services);
+            cx.session.pace = Some(Box::pin(async move { catch_up(&services, &queue).await }));
+        }
+        self.send_verdicts(cx);
+    }
+}
+
+#[inline(never)]
+fn aim(exchange: &[u8], session: &mut Session) -> Result<(), Fault> {
+    let exchange: &str = text("exchange name", exchange)?;
+    session.check(Right::Write, "exchange", exchange)?;
+    Ok(session.outbox.aim(exchange)?)
+}

@@ -1,0 +1,238 @@
+//! From the protocol header to an open virtual host: greeting, login, tuning.
+
+use std::sync::{Arc, LazyLock, Mutex};
+use std::task::{Context, Poll};
+
+use super::running::Running;
+use super::{Connection, Phase};
+use crate::amqp::codec::{Frame, FrameKind, MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, ReplyCode};
+use crate::amqp::fault::Fault;
+use crate::amqp::registry::ConnectionInfo;
+use crate::amqp::session::{Client, Pending};
+use crate::amqp::{CHANNEL_MAX, Config, FRAME_MAX_BYTES, LivePrefetch};
+use crate::engine::access::User;
+use crate::engine::topology::Vhost;
+use crate::error::Error;
+use crate::message::{Table, TableBytes, Value};
+use crate::sync::{Counter, Latch};
+
+const CAPABILITIES: [&str; 9] = [
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+];
+
+static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut encoded: Vec<u8> = Vec::new();
+    Table::new()
+        .with("capabilities", Table::from_iter(CAPABILITIES.map(|name| (name, true))))
+        .with("cluster_name", "leveret")
+        .with("information", "Licensed under MIT or Apache-2.0")
+        .with("platform", "Rust")
+        .with("product", "Leveret")
+        .with("version", env!("CARGO_PKG_VERSION"))
+        .encode(&mut encoded);
+    encoded
+});
+
+pub(super) struct Handshake {
+    config: Arc<Config>,
+    awaits: Awaits,
+    client: Client,
+    client_properties: Table,
+    mechanism: &'static str,
+    channel_max: u16,
+}
+
+enum Awaits {
+    Header,
+    StartOk,
+    Login(Pending<Result<Arc<User>, Error>>),
+    TuneOk(Arc<User>),
+    Open(Arc<User>),
+}
+
+impl Handshake {
+    pub(super) fn new(config: &Arc<Config>) -> Handshake {
+        Handshake {
+            config: Arc::clone(config),
+            awaits: Awaits::Header,
+            client: Client::default(),
+            client_properties: Table::new(),
+            mechanism: "",
+            channel_max: CHANNEL_MAX,
+        }
+    }
+
+    pub(super) fn is_checking_login(&self) -> bool {
+        matches!(self.awaits, Awaits::Login(_))
+    }
+
+    /// Whether the client would understand a close with `code`.
+    pub(super) fn can_hear(&self, code: ReplyCode) -> bool {
+        !matches!(self.awaits, Awaits::Header) && (code != ReplyCode::AccessRefused || self.client.hears_refusals)
+    }
+
+    fn meet(&mut self, properties: TableBytes<'_>) {
+        self.client_properties = Table::decode(properties.0).unwrap_or_default();
+        let capabilities: Option<&Table> = self.client_properties.get("capabilities").and_then(Value::as_table);
+        let can = |name: &str| capabilities.and_then(|table| table.get(name)?.as_bool()).unwrap_or(false);
+        let is_py_amqp: bool = self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
+        self.client = Client {
+            hears_cancels: can("consumer_cancel_notify"),
+            hears_blocks: can("connection.blocked"),
+            hears_refusals: can("authentication_failure_close"),
+            live_prefetch: self.config.live_prefetch == LivePrefetch::Always || (self.config.live_prefetch == LivePrefetch::Auto && is_py_amqp),
+            has_other_loops: self.config.has_other_loops,
+        };
+    }
+}
+
+/// The user and password in a login's response.
+fn credentials(mechanism: &str, response: &[u8]) -> Option<(String, Vec<u8>)> {
+    if mechanism == "PLAIN" {
+        let mut parts = response.splitn(3, |byte| *byte == 0).skip(1);
+        return Some((str::from_utf8(parts.next()?).ok()?.into(), parts.next()?.into()));
+    }
+    let fields: TableBytes<'_> = TableBytes(response);
+    Some((fields.get("LOGIN")?.as_str()?.into(), fields.get("PASSWORD")?.as_bytes()?.into()))
+}
+
+fn not_allowed(text: std::fmt::Arguments<'_>) -> Fault {
+    Fault::new(ReplyCode::NotAllowed, text)
+}
+
+impl Connection {
+    /// Takes the protocol header, or one frame.
+    pub(super) fn shake_hands(&mut self, rest: &mut &[u8]) -> Result<(), Fault> {
+        let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
+        if let Awaits::Header = handshake.awaits {
+            if let Some(after) = rest.strip_prefix(&PROTOCOL_HEADER) {
+                (*rest, handshake.awaits) = (after, Awaits::StartOk);
+                let mechanisms: String = self.mechanisms().join(" ");
+                let (server_properties, mechanisms) = (TableBytes(&SERVER_PROPERTIES), mechanisms.as_bytes());
+                self.wire.send(0, Method::ConnectionStart { version_major: 0, version_minor: 9, server_properties, mechanisms, locales: b"en_US" });
+            } else if !PROTOCOL_HEADER.starts_with(rest) {
+                *rest = &[];
+                self.wire.out.extend_from_slice(&PROTOCOL_HEADER);
+                return Err(Fault::new(ReplyCode::FrameError, "the peer does not speak AMQP 0-9-1"));
+            }
+            return Ok(());
+        }
+        let Some((frame, length)) = Frame::parse(rest, self.wire.frame_max)? else { return Ok(()) };
+        *rest = &rest[length..];
+        match (frame.kind, frame.channel) {
+            (FrameKind::Heartbeat, 0) => Ok(()),
+            (FrameKind::Method, 0) => {
+                let method: Method<'_> = Method::parse(frame.payload)?;
+                self.on_greeting(method).map_err(|fault| fault.of(method.ids()))
+            }
+            (_, channel) => Err(Fault::new(ReplyCode::ChannelError, format_args!("a frame on channel {channel} before the connection is open"))),
+        }
+    }
+
+    fn certificate_name(&self) -> Option<&String> {
+        self.peer.tls.as_ref()?.certificate_name.as_ref()
+    }
+
+    fn mechanisms(&self) -> &'static [&'static str] {
+        &["PLAIN", "AMQPLAIN", "EXTERNAL"][..2 + usize::from(self.certificate_name().is_some())]
+    }
+
+    fn on_greeting(&mut self, method: Method<'_>) -> Result<(), Fault> {
+        let (offered, certified) = (self.mechanisms(), self.certificate_name().cloned());
+        let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
+        match (method, &handshake.awaits) {
+            (Method::ConnectionStartOk { client_properties, mechanism, response, .. }, Awaits::StartOk) => {
+                handshake.meet(client_properties);
+                let unknown = || Fault::new(ReplyCode::CommandInvalid, format_args!("unknown authentication mechanism '{}'", mechanism.escape_ascii()));
+                handshake.mechanism = offered.iter().find(|name| name.as_bytes() == mechanism).ok_or_else(unknown)?;
+                let (core, is_loopback) = (Arc::clone(&self.core), self.peer.is_loopback());
+                handshake.awaits = Awaits::Login(match certified.filter(|_| handshake.mechanism == "EXTERNAL") {
+                    Some(name) => Box::pin(async move { core.access.admit(&name, is_loopback) }),
+                    None => {
+                        let (name, password) = credentials(handshake.mechanism, response).unwrap_or_default();
+                        Box::pin(async move { core.access.login(&name, &password, is_loopback).await })
+                    }
+                });
+                self.poll_login()
+            }
+            (Method::ConnectionTuneOk { channel_max, frame_max, heartbeat }, Awaits::TuneOk(user)) => {
+                // Zero leaves it to the server.
+                let frame_max: usize = if frame_max == 0 { FRAME_MAX_BYTES } else { frame_max as usize };
+                if !(MIN_FRAME_BYTES..=FRAME_MAX_BYTES).contains(&frame_max) {
+                    return Err(not_allowed(format_args!("negotiated frame_max = {frame_max} is not from {MIN_FRAME_BYTES} to {FRAME_MAX_BYTES}")));
+                }
+                if channel_max > CHANNEL_MAX {
+                    return Err(not_allowed(format_args!("negotiated channel_max = {channel_max} is higher than the maximum allowed value ({CHANNEL_MAX})")));
+                }
+                handshake.channel_max = if channel_max == 0 { CHANNEL_MAX } else { channel_max };
+                (self.wire.frame_max, self.heartbeat_ms) = (frame_max, u64::from(heartbeat) * 1000);
+                handshake.awaits = Awaits::Open(Arc::clone(user));
+                Ok(())
+            }
+            (Method::ConnectionOpen { virtual_host }, Awaits::Open(user)) => {
+                let user: Arc<User> = Arc::clone(user);
+                self.open(&String::from_utf8_lossy(virtual_host), &user)
+            }
+            (Method::ConnectionClose { .. }, _) => {
+                self.tear_down(Phase::Leaving);
+                Ok(())
+            }
+            _ => Err(Fault::new(ReplyCode::CommandInvalid, format_args!("unexpected method '{}' while the connection opens", method.name()))),
+        }
+    }
+
+    pub(super) fn poll_login(&mut self) -> Result<(), Fault> {
+        let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
+        let Awaits::Login(login) = &mut handshake.awaits else { return Ok(()) };
+        let Poll::Ready(user) = login.as_mut().poll(&mut Context::from_waker(&self.waker)) else { return Ok(()) };
+        let mechanism: &str = handshake.mechanism;
+        let refused = |cause: Error| {
+            let text: String = format!("Login was refused using authentication mechanism {mechanism}: {cause}");
+            Fault::new(ReplyCode::AccessRefused, text).of((0, 0))
+        };
+        handshake.awaits = Awaits::TuneOk(user.map_err(refused)?);
+        let (frame_max, heartbeat) = (FRAME_MAX_BYTES as u32, handshake.config.heartbeat_s);
+        self.wire.send(0, Method::ConnectionTune { channel_max: CHANNEL_MAX, frame_max, heartbeat });
+        Ok(())
+    }
+
+    fn open(&mut self, name: &str, user: &User) -> Result<(), Fault> {
+        let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
+        let vhost: Arc<Vhost> = self.core.vhosts.get(name).map_err(|cause| not_allowed(format_args!("{cause}")))?;
+        let refused = || not_allowed(format_args!("access to vhost '{name}' refused for user '{}'", user.name));
+        let user: Arc<User> = self.core.access.refresh(user).filter(|user| user.permission(&vhost).is_some()).ok_or_else(refused)?;
+        vhost.ended().cloned().map_or(Ok(()), Err)?;
+        let info: Arc<ConnectionInfo> = Arc::new(ConnectionInfo {
+            id: self.core.services.ids.add(1),
+            name: self.peer.name().into(),
+            peer: self.peer.clone(),
+            user: Arc::clone(&user.name),
+            vhost: Arc::clone(&vhost.name),
+            mechanism: handshake.mechanism,
+            client_properties: std::mem::take(&mut handshake.client_properties),
+            connected_at_ms: self.core.services.clock.now_us() / 1000,
+            heartbeat_s: (self.heartbeat_ms / 1000) as u16,
+            frame_max: self.wire.frame_max,
+            channel_max: handshake.channel_max,
+            received_bytes: Counter::default(),
+            sent_bytes: Counter::default(),
+            flow: Counter::default(),
+            channels: Mutex::default(),
+            close_request: Latch::default(),
+            waker: self.waker.clone(),
+        });
+        tracing::debug!(connection = %info.name, user = ?info.user, vhost = ?info.vhost, "a connection has opened");
+        self.registry.add(&info);
+        self.phase = Phase::Running(Running::new(&self.core, &self.registry, vhost, user, info, handshake.client));
+        self.wire.send(0, Method::ConnectionOpenOk);
+        Ok(())
+    }
+}

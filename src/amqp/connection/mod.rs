@@ -1,0 +1,308 @@
+//! One connection, from its first byte to its last: its phases, its heartbeats and its close.
+//!
+//! Its owner calls [`receive`](Connection::receive) with what the socket gave, [`poll`](Connection::poll)
+//! after that and after each wake, and [`tick`](Connection::tick) at the deadline, and writes out the
+//! [`output`](Connection::output).
+
+mod handshake;
+mod running;
+
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use handshake::Handshake;
+use running::Running;
+
+use super::Config;
+use super::codec::{Frame, FrameKind, Method, ReplyCode, put_heartbeat};
+use super::fault::Fault;
+use super::registry::{Peer, Registry, TlsFacts};
+use super::session::{Key, Pending, Wire};
+use crate::engine::Core;
+use crate::sync::ReadyList;
+
+/// How long a peer has to answer a close, and then to hang up.
+const CLOSE_TIMEOUT_MS: u64 = 3000;
+/// Input waits while this much output does, so a peer that asks and never reads takes bounded memory.
+const MAX_OUTPUT_BYTES: usize = 4 << 20;
+
+/// See the module's description.
+pub struct Connection {
+    phase: Phase,
+    wire: Wire,
+    core: Arc<Core>,
+    registry: Arc<Registry>,
+    peer: Peer,
+    /// Wakes the connection itself, and no channel.
+    waker: Waker,
+    keys: Vec<usize>,
+    /// The return of all that the connection held, while that is under way.
+    teardown: Option<Pending<()>>,
+    /// When the handshake or the close has taken too long.
+    deadline_ms: u64,
+    heartbeat_ms: u64,
+    received_ms: u64,
+    sent_ms: u64,
+    /// Whether the peer will send no more.
+    is_input_over: bool,
+}
+
+enum Phase {
+    Handshake(Box<Handshake>),
+    Running(Box<Running>),
+    /// The server has sent a close, and waits for the answer.
+    Closing,
+    /// The client has sent a close, which is answered after the teardown.
+    Leaving,
+    /// All is said. Input is dropped until the peer hangs up, so that it can read the last words.
+    HangingUp,
+    Over,
+}
+
+impl Connection {
+    /// A connection that has received nothing. `waker` is woken when it needs a [`poll`](Connection::poll).
+    pub fn new(core: &Arc<Core>, config: &Arc<Config>, registry: &Arc<Registry>, peer: Peer, waker: Waker, now_ms: u64) -> Connection {
+        let ready: ReadyList = ReadyList::new(waker);
+        Connection {
+            phase: Phase::Handshake(Box::new(Handshake::new(config))),
+            waker: ready.waker(Key::Channel(0).into()),
+            wire: Wire { out: Vec::new(), frame_max: super::FRAME_MAX_BYTES, ready, now_ms },
+            core: Arc::clone(core),
+            registry: Arc::clone(registry),
+            peer,
+            keys: Vec::new(),
+            teardown: None,
+            deadline_ms: now_ms.saturating_add(u64::try_from(config.handshake_timeout.as_millis()).unwrap_or(u64::MAX)),
+            heartbeat_ms: 0,
+            received_ms: now_ms,
+            sent_ms: now_ms,
+            is_input_over: false,
+        }
+    }
+
+    /// Tells what the TLS handshake agreed on. Comes before any input.
+    pub fn secure(&mut self, facts: TlsFacts) {
+        self.peer.tls = Some(facts);
+    }
+
+    /// What is to be written. The owner removes what it has written, and calls [`sent`](Connection::sent).
+    #[inline]
+    pub fn output(&mut self) -> &mut Vec<u8> {
+        &mut self.wire.out
+    }
+
+    /// Notes bytes that were written.
+    #[inline]
+    pub fn sent(&mut self, bytes: usize) {
+        self.sent_ms = self.wire.now_ms;
+        if let Phase::Running(running) = &self.phase {
+            running.session.info.sent_bytes.bump(bytes as u64);
+        }
+    }
+
+    /// Whether [`receive`](Connection::receive) would take anything. That can change at each poll.
+    #[inline]
+    pub fn wants_input(&self) -> bool {
+        match &self.phase {
+            Phase::Running(running) => running.wants_input() && self.wire.out.len() < MAX_OUTPUT_BYTES,
+            Phase::Handshake(handshake) => !handshake.is_checking_login(),
+            _ => true,
+        }
+    }
+
+    /// Takes as many whole frames as it can, and returns how many bytes they had. The rest is to be
+    /// offered again, with more after it.
+    pub fn receive(&mut self, input: &[u8], now_ms: u64) -> usize {
+        (self.wire.now_ms, self.received_ms) = (now_ms, now_ms);
+        let mut rest: &[u8] = input;
+        while !rest.is_empty() && self.wants_input() {
+            let before: usize = rest.len();
+            if let Err(fault) = self.take_some(&mut rest) {
+                self.fail(&fault);
+            } else if rest.len() == before {
+                break;
+            }
+        }
+        input.len() - rest.len()
+    }
+
+    fn take_some(&mut self, rest: &mut &[u8]) -> Result<(), Fault> {
+        match &mut self.phase {
+            Phase::Handshake(_) => return self.shake_hands(rest),
+            Phase::Running(running) => {
+                if running.receive(rest, &mut self.wire, &self.waker)? {
+                    self.tear_down(Phase::Leaving);
+                }
+            }
+            Phase::Closing => match Frame::parse(rest, super::FRAME_MAX_BYTES) {
+                Ok(Some((frame, length))) => {
+                    *rest = &rest[length..];
+                    self.while_closing(frame);
+                }
+                Ok(None) => {}
+                Err(_) => self.tear_down(Phase::HangingUp),
+            },
+            Phase::Leaving | Phase::HangingUp | Phase::Over => *rest = &[],
+        }
+        Ok(())
+    }
+
+    fn while_closing(&mut self, frame: Frame<'_>) {
+        match (frame.kind == FrameKind::Method && frame.channel == 0).then(|| Method::parse(frame.payload)) {
+            Some(Ok(Method::ConnectionClose { .. })) => self.phase = Phase::Leaving,
+            Some(Ok(Method::ConnectionCloseOk)) => self.phase = Phase::HangingUp,
+            _ => {}
+        }
+    }
+
+    /// Does what has become possible, and adds deliveries while the output is shorter than `out_bytes`.
+    /// Returns true if it should be called again once the output is written. Otherwise the waker will say.
+    pub fn poll(&mut self, out_bytes: usize, now_ms: u64) -> bool {
+        self.wire.now_ms = now_ms;
+        self.wire.ready.take(&mut self.keys);
+        let polled: Result<bool, Fault> = match &mut self.phase {
+            Phase::Handshake(_) => self.poll_login().map(|()| false),
+            Phase::Running(running) => running.poll(&self.keys, out_bytes, &mut self.wire, &self.waker),
+            _ => Ok(false),
+        };
+        self.keys.clear();
+        let has_more: bool = polled.unwrap_or_else(|fault| {
+            self.fail(&fault);
+            false
+        });
+        if !matches!(self.phase, Phase::Running(_)) || self.is_input_over {
+            self.poll_end();
+        }
+        has_more || !self.wire.ready.doze()
+    }
+
+    fn poll_end(&mut self) {
+        // What the peer sent before it went is carried out first, unless an alarm holds it.
+        let is_working: bool = matches!(&self.phase, Phase::Running(running) if running.has_held_work());
+        if self.is_input_over && !is_working && !matches!(self.phase, Phase::Leaving | Phase::Over) {
+            self.lose("the peer closed its socket");
+        }
+        self.teardown.take_if(|teardown| teardown.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready());
+        if matches!(self.phase, Phase::Leaving) && self.teardown.is_none() {
+            self.wire.send(0, Method::ConnectionCloseOk);
+            self.phase = if self.is_input_over { Phase::Over } else { Phase::HangingUp };
+        }
+    }
+
+    /// Looks again at alarms and rights, after a notice of the engine. A poll must follow.
+    pub fn review(&mut self) {
+        let reviewed: Result<(), Fault> = match &mut self.phase {
+            _ if self.core.is_closed() => Err(Fault::new(ReplyCode::ConnectionForced, "the engine has closed")),
+            Phase::Running(running) => running.review(&mut self.wire),
+            _ => Ok(()),
+        };
+        reviewed.unwrap_or_else(|fault| self.fail(&fault));
+    }
+
+    /// When [`tick`](Connection::tick) has something to do.
+    #[inline]
+    pub fn deadline_ms(&self) -> u64 {
+        let Phase::Running(running) = &self.phase else { return self.deadline_ms };
+        let nap_ms: u64 = running.session.naps.first().map_or(u64::MAX, |(end_ms, _)| *end_ms);
+        match self.heartbeat_ms {
+            0 => nap_ms,
+            interval => nap_ms.min(self.sent_ms + interval / 2).min(self.received_ms + 2 * interval),
+        }
+    }
+
+    /// Lets time pass. A poll must follow.
+    pub fn tick(&mut self, now_ms: u64) {
+        self.wire.now_ms = now_ms;
+        if !self.wants_input() {
+            // Its heartbeats are not being read.
+            self.received_ms = now_ms;
+        }
+        let Phase::Running(running) = &mut self.phase else {
+            if now_ms >= self.deadline_ms {
+                self.lose("it did not finish opening or closing in time");
+            }
+            return;
+        };
+        running.session.naps.retain(|(end_ms, _)| *end_ms > now_ms);
+        if self.heartbeat_ms != 0 && now_ms >= self.received_ms + 2 * self.heartbeat_ms {
+            self.lose("it missed two heartbeats");
+        } else if self.heartbeat_ms != 0 && now_ms >= self.sent_ms + self.heartbeat_ms / 2 {
+            self.sent_ms = now_ms;
+            if self.wire.out.is_empty() {
+                put_heartbeat(&mut self.wire.out);
+            }
+        }
+    }
+
+    /// Notes that the peer will send no more. A poll must follow.
+    pub fn end_input(&mut self) {
+        self.is_input_over = true;
+    }
+
+    /// Whether an alarm holds its publishes.
+    pub fn is_blocked(&self) -> bool {
+        matches!(&self.phase, Phase::Running(running) if running.session.is_blocked)
+    }
+
+    /// Ends the connection without a word to the peer.
+    pub fn lose(&mut self, why: &str) {
+        match self.phase {
+            Phase::Running(_) => tracing::warn!(connection = %self.peer.name(), "a connection was lost: {why}"),
+            Phase::Handshake(_) => tracing::debug!(connection = %self.peer.name(), "a connection ended unopened: {why}"),
+            _ => {}
+        }
+        self.tear_down(Phase::Over);
+        self.deadline_ms = u64::MAX;
+    }
+
+    /// Closes the connection with 320. A poll must follow.
+    pub fn force_close(&mut self, reason: &str) {
+        self.fail(&Fault::new(ReplyCode::ConnectionForced, reason));
+    }
+
+    /// Whether nothing is left to say once the output is written, so the socket can be half closed.
+    #[inline]
+    pub fn is_hanging_up(&self) -> bool {
+        matches!(self.phase, Phase::HangingUp)
+    }
+
+    /// Whether the socket can be closed and the connection dropped.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Over) && self.teardown.is_none()
+    }
+
+    #[cold]
+    fn fail(&mut self, fault: &Fault) {
+        let can_speak: bool = match &self.phase {
+            Phase::Handshake(handshake) => handshake.can_hear(fault.code()),
+            Phase::Running(_) => true,
+            _ => return,
+        };
+        let (connection, reason) = (self.peer.name(), fault.text());
+        match fault.code() {
+            ReplyCode::ConnectionForced => tracing::debug!(%connection, ?reason, "closing a connection"),
+            _ => tracing::warn!(%connection, ?reason, "closing a connection"),
+        }
+        self.tear_down(if can_speak { Phase::Closing } else { Phase::HangingUp });
+        if can_speak {
+            let (reply_code, (class_id, method_id)) = (fault.code().code(), fault.ids());
+            self.wire.send(0, Method::ConnectionClose { reply_code, reply_text: reason.as_bytes(), class_id, method_id });
+        }
+    }
+
+    fn tear_down(&mut self, next: Phase) {
+        self.deadline_ms = self.wire.now_ms + CLOSE_TIMEOUT_MS;
+        if let Phase::Running(running) = std::mem::replace(&mut self.phase, next) {
+            self.registry.remove(&running.session.info);
+            self.teardown = Some(running.tear_down(&mut self.wire));
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.tear_down(Phase::Over);
+        self.poll_end();
+    }
+}

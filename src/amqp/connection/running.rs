@@ -1,0 +1,257 @@
+//! An open connection: frames to their channels, and deliveries to the output.
+
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use crate::amqp::channel::{Channel, Cx, Departures, release};
+use crate::amqp::codec::{Frame, FrameKind, Method, ReplyCode};
+use crate::amqp::fault::Fault;
+use crate::amqp::feeds::Feeds;
+use crate::amqp::registry::{ConnectionInfo, Flow, Registry};
+use crate::amqp::session::{Client, Key, Pending, Session, Wire};
+use crate::dispatch::Acks;
+use crate::engine::Core;
+use crate::engine::access::User;
+use crate::engine::publish::Outbox;
+use crate::engine::topology::Vhost;
+use crate::sync::Gauge;
+
+/// Input waits once busy channels hold back this much of it.
+const MAX_HELD_BYTES: usize = 256 << 10;
+/// A call takes no further frame once it has added this much to the output.
+const MAX_ANSWER_BYTES: usize = 1 << 20;
+
+pub(super) struct Running {
+    pub(super) session: Session,
+    registry: Arc<Registry>,
+    /// By number.
+    channels: Vec<Option<Box<Channel>>>,
+    /// The bytes of frames that channels hold back.
+    held_bytes: usize,
+    /// Whether a close is next in the input, and waits for the channels to finish what came before it.
+    has_close_waiting: bool,
+}
+
+impl Running {
+    pub(super) fn new(core: &Arc<Core>, registry: &Arc<Registry>, vhost: Arc<Vhost>, user: Arc<User>, info: Arc<ConnectionInfo>, client: Client) -> Box<Running> {
+        let session: Session = Session {
+            core: Arc::clone(core),
+            outbox: Outbox::new(Arc::clone(&vhost)),
+            vhost,
+            user,
+            info,
+            feeds: Feeds::default(),
+            acks: Acks::default(),
+            acks_for: None,
+            pace: None,
+            held_bytes: 0,
+            gauge: Gauge::new(&core.services.meter),
+            naps: Vec::new(),
+            is_blocked: false,
+            client,
+        };
+        Box::new(Running { session, registry: Arc::clone(registry), channels: Vec::new(), held_bytes: 0, has_close_waiting: false })
+    }
+
+    #[inline]
+    pub(super) fn wants_input(&self) -> bool {
+        self.session.pace.is_none() && self.held_bytes < MAX_HELD_BYTES && !self.has_close_waiting
+    }
+
+    /// Whether some channel has yet to finish what it was sent, other than for an alarm.
+    pub(super) fn has_held_work(&self) -> bool {
+        self.channels.iter().flatten().any(|channel| !channel.is_blocked() && (channel.is_busy() || !channel.held.is_empty()))
+    }
+
+    /// Takes frames from the front of `rest`. Returns true if the client has closed the connection.
+    pub(super) fn receive(&mut self, rest: &mut &[u8], wire: &mut Wire, waker: &Waker) -> Result<bool, Fault> {
+        let (before, enough): (usize, usize) = (rest.len(), wire.out.len() + MAX_ANSWER_BYTES);
+        let mut is_closed: bool = false;
+        while !is_closed
+            && wire.out.len() < enough
+            && self.wants_input()
+            && let Some((frame, length)) = Frame::parse(rest, wire.frame_max)?
+        {
+            let open = self.channels.get_mut(usize::from(frame.channel)).and_then(Option::as_mut);
+            match open.filter(|_| frame.kind != FrameKind::Heartbeat) {
+                Some(channel) if channel.is_busy() || !channel.held.is_empty() => {
+                    channel.held.extend_from_slice(&rest[..length]);
+                    self.held_bytes += length;
+                    *rest = &rest[length..];
+                }
+                Some(_) => self.run_channel(frame.channel, rest, enough, wire)?,
+                None => {
+                    is_closed = self.without_channel(frame, wire)?;
+                    *rest = &rest[if self.has_close_waiting { 0 } else { length }..];
+                }
+            }
+        }
+        self.session.info.received_bytes.bump((before - rest.len()) as u64);
+        self.poll_pace(waker);
+        Ok(is_closed)
+    }
+
+    /// Gives a channel the frames at the front of `rest` for as long as they are its own and it takes them.
+    fn run_channel(&mut self, number: u16, rest: &mut &[u8], enough: usize, wire: &mut Wire) -> Result<(), Fault> {
+        let place: &mut Option<Box<Channel>> = &mut self.channels[usize::from(number)];
+        let Some(channel) = place else { return Ok(()) };
+        let cx: &mut Cx<'_> = &mut Cx { session: &mut self.session, wire };
+        let mut taken: Result<bool, Fault> = Ok(true);
+        while let Ok(Some((frame, length))) = Frame::parse(rest, cx.wire.frame_max)
+            && frame.channel == number
+            && frame.kind != FrameKind::Heartbeat
+        {
+            let mut after: &[u8] = &rest[length..];
+            taken = channel.on_frame(frame, &mut after, cx);
+            if !matches!(taken, Ok(false)) {
+                *rest = after;
+            }
+            if taken.is_err() || channel.is_busy() || channel.is_closed() || cx.wire.out.len() >= enough {
+                break;
+            }
+        }
+        channel.flush(cx);
+        place.take_if(|channel| channel.is_closed());
+        taken.map(drop)
+    }
+
+    /// Takes a frame of the connection itself, or of a channel that is not open. Returns true for a close.
+    fn without_channel(&mut self, frame: Frame<'_>, wire: &mut Wire) -> Result<bool, Fault> {
+        let (number, limit): (u16, u16) = (frame.channel, self.session.info.channel_max);
+        if number > limit {
+            let text: String = format!("number of channels opened ({number}) has reached the negotiated channel_max ({limit})");
+            return Err(Fault::new(ReplyCode::NotAllowed, text));
+        }
+        let method: Method<'_> = match (frame.kind, number) {
+            (FrameKind::Method, _) => Method::parse(frame.payload)?,
+            (FrameKind::Heartbeat, 0) => return Ok(false),
+            (FrameKind::Heartbeat, _) => return Err(Fault::new(ReplyCode::UnexpectedFrame, format_args!("a heartbeat on channel {number}"))),
+            _ => return Err(Fault::new(ReplyCode::UnexpectedFrame, "expected method frame, got non method frame instead")),
+        };
+        match (method, number) {
+            (Method::ConnectionClose { .. }, 0) => {
+                self.has_close_waiting = self.is_any_busy();
+                return Ok(!self.has_close_waiting);
+            }
+            (Method::ConnectionUpdateSecret { .. }, 0) => wire.send(0, Method::ConnectionUpdateSecretOk),
+            // A client may say that it is blocked itself, which asks nothing of the server.
+            (Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked, 0) => {}
+            (_, 0) => {
+                let code: ReplyCode = if method.ids().0 == 10 { ReplyCode::CommandInvalid } else { ReplyCode::ChannelError };
+                return Err(Fault::new(code, format_args!("unexpected method '{}' on channel 0", method.name())).of(method.ids()));
+            }
+            (Method::ChannelOpen, _) => {
+                self.channels.resize_with(self.channels.len().max(usize::from(number) + 1), || None);
+                self.channels[usize::from(number)] = Some(Channel::open(number, &mut Cx { session: &mut self.session, wire }));
+                self.registry.channels_opened.add(1);
+            }
+            // The answer to a close that crossed the client's own.
+            (Method::ChannelCloseOk, _) => {}
+            _ => return Err(Fault::new(ReplyCode::ChannelError, "expected 'channel.open'").of(method.ids())),
+        }
+        Ok(false)
+    }
+
+    fn is_any_busy(&self) -> bool {
+        self.held_bytes > 0 || self.channels.iter().flatten().any(|channel| channel.is_busy())
+    }
+
+    fn poll_pace(&mut self, waker: &Waker) {
+        let Session { pace, info, is_blocked, .. } = &mut self.session;
+        pace.take_if(|pace| pace.as_mut().poll(&mut Context::from_waker(waker)).is_ready());
+        info.flow.set(if *is_blocked { Flow::Blocked } else if pace.is_some() { Flow::Paced } else { Flow::Running } as u64);
+    }
+
+    /// Returns whether deliveries are left that `out_bytes` had no room for.
+    pub(super) fn poll(&mut self, keys: &[usize], out_bytes: usize, wire: &mut Wire, waker: &Waker) -> Result<bool, Fault> {
+        if let Some(reason) = self.session.info.close_request.get() {
+            return Err(Fault::new(ReplyCode::ConnectionForced, reason));
+        }
+        for key in keys {
+            match Key::from(*key) {
+                Key::Feed(key) => self.session.feeds.mark_due(key),
+                Key::Channel(number) => self.wake_channel(number, wire)?,
+            }
+        }
+        self.poll_pace(waker);
+        self.has_close_waiting = self.has_close_waiting && self.is_any_busy();
+        while wire.out.len() < out_bytes
+            && !self.session.is_stuffed()
+            && let Some((key, number)) = self.session.feeds.next_due()
+        {
+            if let Some(channel) = &mut self.channels[usize::from(number)] {
+                channel.serve(key, &mut Cx { session: &mut self.session, wire });
+            }
+        }
+        self.session.gauge.set(self.session.held_bytes);
+        Ok(self.session.feeds.has_due() && !self.session.is_stuffed())
+    }
+
+    /// Lets a channel finish what it waited for, and then gives it the frames that it held back.
+    fn wake_channel(&mut self, number: u16, wire: &mut Wire) -> Result<(), Fault> {
+        let index: usize = usize::from(number);
+        let Some(Some(channel)) = self.channels.get_mut(index) else { return Ok(()) };
+        channel.poll(&mut Cx { session: &mut self.session, wire })?;
+        let (mut held, held_at): (Vec<u8>, usize) = (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
+        self.channels[index].take_if(|channel| channel.is_closed());
+        let mut rest: &[u8] = &held[held_at..];
+        while self.channels[index].as_ref().is_none_or(|channel| !channel.is_busy())
+            && let Some((frame, length)) = Frame::parse(rest, wire.frame_max)?
+        {
+            if self.channels[index].is_some() {
+                self.run_channel(number, &mut rest, usize::MAX, wire)?;
+            } else {
+                self.without_channel(frame, wire)?;
+                rest = &rest[length..];
+            }
+        }
+        let (left, mut done): (usize, usize) = (rest.len(), held.len() - rest.len());
+        self.held_bytes -= done - held_at;
+        if let Some(channel) = self.channels[index].as_mut().filter(|_| left > 0) {
+            if done > left {
+                held.drain(..std::mem::take(&mut done));
+            }
+            (channel.held, channel.held_at) = (held, done);
+        }
+        Ok(())
+    }
+
+    pub(super) fn review(&mut self, wire: &mut Wire) -> Result<(), Fault> {
+        let forced = |text: std::fmt::Arguments<'_>| Fault::new(ReplyCode::ConnectionForced, text);
+        let Session { core, vhost, user, .. } = &self.session;
+        vhost.ended().map_or(Ok(()), |why| Err(forced(format_args!("{why}"))))?;
+        let now: Arc<User> = core.access.refresh(user).ok_or_else(|| forced(format_args!("user '{}' is deleted", user.name)))?;
+        if now.permission(vhost).is_none() {
+            return Err(forced(format_args!("access to vhost '{}' was taken from user '{}'", vhost.name, user.name)));
+        }
+        let has_changed: bool = !Arc::ptr_eq(&now, user);
+        let cx: &mut Cx<'_> = &mut Cx { session: &mut self.session, wire };
+        if has_changed {
+            cx.session.user = now;
+            cx.session.outbox.lose_aim();
+            self.channels.iter().flatten().for_each(|channel| channel.review_rights(cx));
+        }
+        if cx.session.is_blocked && cx.session.core.alarm().is_none() {
+            cx.session.is_blocked = false;
+            self.channels.iter_mut().flatten().for_each(|channel| channel.unblock());
+            if cx.session.client.hears_blocks {
+                cx.wire.send(0, Method::ConnectionUnblocked);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives back all that the connection holds, and returns a future for that being done.
+    pub(super) fn tear_down(mut self: Box<Running>, wire: &mut Wire) -> Pending<()> {
+        let mut departures: Departures = Departures::new();
+        for channel in self.channels.iter_mut().flatten() {
+            channel.flush(&mut Cx { session: &mut self.session, wire });
+        }
+        self.channels.iter_mut().flatten().for_each(|channel| channel.depart(&mut self.session, &mut departures));
+        let (released, deleted) = (release(departures), self.session.vhost.delete_owned(self.session.info.id));
+        Box::pin(async {
+            released.await;
+            deleted.await;
+        })
+    }
+}

@@ -1,0 +1,69 @@
+//! A connection's consumers, and the order in which those that have deliveries get the socket.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::task::Waker;
+
+use slab::Slab;
+
+use super::session::Key;
+use crate::dispatch::{Handle, Subscription};
+use crate::sync::ReadyList;
+
+/// One consumer.
+pub(super) struct Feed {
+    pub(super) channel: u16,
+    pub(super) subscription: Subscription,
+    pub(super) origin: Rc<Origin>,
+    pub(super) waker: Waker,
+    is_due: bool,
+}
+
+/// Where a delivery came from. Counted without atomics, as each unsettled delivery holds it.
+pub(super) struct Origin {
+    pub(super) handle: Handle,
+    /// The consumer's tag. `None` for a fetch.
+    pub(super) tag: Option<Box<str>>,
+}
+
+#[derive(Default)]
+pub(super) struct Feeds {
+    pub(super) all: Slab<Feed>,
+    /// Those that may have deliveries.
+    due: VecDeque<usize>,
+}
+
+impl Feeds {
+    pub(super) fn add(&mut self, channel: u16, subscription: Subscription, ready: &ReadyList) -> usize {
+        let tag: Box<str> = Box::from(&*subscription.link().spec.tag);
+        let origin: Rc<Origin> = Rc::new(Origin { handle: subscription.handle().clone(), tag: Some(tag) });
+        let waker: Waker = ready.waker(Key::Feed(self.all.vacant_key()).into());
+        let key: usize = self.all.insert(Feed { channel, subscription, origin, waker, is_due: false });
+        self.mark_due(key);
+        key
+    }
+
+    #[inline]
+    pub(super) fn mark_due(&mut self, key: usize) {
+        if self.all.get_mut(key).is_some_and(|feed| !std::mem::replace(&mut feed.is_due, true)) {
+            self.due.push_back(key);
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// The next consumer to serve, and its channel.
+    #[inline]
+    pub(super) fn next_due(&mut self) -> Option<(usize, u16)> {
+        loop {
+            let key: usize = self.due.pop_front()?;
+            if let Some(feed) = self.all.get_mut(key) {
+                feed.is_due = false;
+                return Some((key, feed.channel));
+            }
+        }
+    }
+}

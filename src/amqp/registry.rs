@@ -1,0 +1,171 @@
+//! What other threads may know of a server's connections and channels, and a way to close one.
+//!
+//! A connection's own thread writes the counters, with plain stores.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+
+use crate::engine::lock;
+use crate::message::Table;
+use crate::sync::{Counter, Latch};
+
+/// The connections of one server that have opened a virtual host.
+#[derive(Default)]
+pub struct Registry {
+    open: Mutex<BTreeMap<u64, Arc<ConnectionInfo>>>,
+    /// Connections so far.
+    pub connections_opened: Counter,
+    /// Channels so far.
+    pub channels_opened: Counter,
+}
+
+/// The two ends of a socket.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// The client's end.
+    pub remote: SocketAddr,
+    /// The server's end.
+    pub local: SocketAddr,
+    /// Set once a TLS handshake is done.
+    pub tls: Option<TlsFacts>,
+}
+
+/// What a TLS handshake agreed on.
+#[derive(Clone, Debug)]
+pub struct TlsFacts {
+    /// Such as `tlsv1.3`.
+    pub protocol: String,
+    /// The cipher suite.
+    pub cipher: String,
+    /// The user that the client's certificate names, if it showed one.
+    pub certificate_name: Option<String>,
+}
+
+/// One connection.
+pub struct ConnectionInfo {
+    /// Never used again. Exclusive queues name their owner by it.
+    pub id: u64,
+    /// `client:port -> server:port`.
+    pub name: Arc<str>,
+    /// Its socket.
+    pub peer: Peer,
+    /// Who logged in.
+    pub user: Arc<str>,
+    /// The virtual host.
+    pub vhost: Arc<str>,
+    /// `PLAIN`, `AMQPLAIN` or `EXTERNAL`.
+    pub mechanism: &'static str,
+    /// What the client said of itself.
+    pub client_properties: Table,
+    /// In milliseconds since 1970.
+    pub connected_at_ms: u64,
+    /// As agreed. Zero for none.
+    pub heartbeat_s: u16,
+    /// As agreed.
+    pub frame_max: usize,
+    /// As agreed.
+    pub channel_max: u16,
+    /// Bytes read.
+    pub received_bytes: Counter,
+    /// Bytes written.
+    pub sent_bytes: Counter,
+    pub(super) flow: Counter,
+    pub(super) channels: Mutex<BTreeMap<u16, Arc<ChannelInfo>>>,
+    pub(super) close_request: Latch<String>,
+    pub(super) waker: Waker,
+}
+
+/// Whether a connection's publishes are being taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// They are.
+    Running,
+    /// They wait a moment for a queue or the disk to catch up.
+    Paced,
+    /// They are held by an alarm.
+    Blocked,
+}
+
+/// One channel. Its consumers have it as their `ConsumerSpec::origin`.
+#[derive(Default)]
+pub struct ChannelInfo {
+    /// Its connection's id.
+    pub connection_id: u64,
+    /// Its number.
+    pub number: u16,
+    /// Messages published.
+    pub published: Counter,
+    /// Publishes that were acked.
+    pub confirmed: Counter,
+    /// Publishes that wait for their verdict.
+    pub unconfirmed: Counter,
+    /// Mandatory messages that were returned.
+    pub returned: Counter,
+    /// Deliveries and fetches.
+    pub delivered: Counter,
+    /// Deliveries that were acked.
+    pub acked: Counter,
+    /// Deliveries that are not settled.
+    pub unacked: Counter,
+    /// Consumers.
+    pub consumers: Counter,
+    /// The prefetch of each new consumer.
+    pub prefetch: Counter,
+    /// The prefetch that its consumers share.
+    pub global_prefetch: Counter,
+    /// Set once it is in confirm mode.
+    pub confirms: Latch<()>,
+    /// Set once it is transactional.
+    pub transactional: Latch<()>,
+}
+
+impl Registry {
+    /// The open connections, oldest first.
+    pub fn connections(&self) -> Vec<Arc<ConnectionInfo>> {
+        lock(&self.open).values().cloned().collect()
+    }
+
+    /// The open connection with that id.
+    pub fn connection(&self, id: u64) -> Option<Arc<ConnectionInfo>> {
+        lock(&self.open).get(&id).cloned()
+    }
+
+    pub(super) fn add(&self, info: &Arc<ConnectionInfo>) {
+        self.connections_opened.add(1);
+        lock(&self.open).insert(info.id, Arc::clone(info));
+    }
+
+    pub(super) fn remove(&self, info: &ConnectionInfo) {
+        lock(&self.open).remove(&info.id);
+    }
+}
+
+impl ConnectionInfo {
+    /// Its open channels, by number.
+    pub fn channels(&self) -> Vec<Arc<ChannelInfo>> {
+        lock(&self.channels).values().cloned().collect()
+    }
+
+    /// Whether its publishes are being taken.
+    pub fn flow(&self) -> Flow {
+        [Flow::Running, Flow::Paced, Flow::Blocked][self.flow.get() as usize]
+    }
+
+    /// Has it closed with 320 and `reason`.
+    pub fn close(&self, reason: &str) {
+        self.close_request.set(reason.into());
+        self.waker.wake_by_ref();
+    }
+}
+
+impl Peer {
+    pub(super) fn name(&self) -> String {
+        format!("{} -> {}", self.remote, self.local)
+    }
+
+    pub(super) fn is_loopback(&self) -> bool {
+        self.remote.ip().to_canonical().is_loopback()
+    }
+}
