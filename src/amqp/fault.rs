@@ -73,5 +73,6 @@ impl From<FrameError> for Fault {
 
 /// A short string that has to be text.
 pub(super) fn text<'a>(what: &str, bytes: &'a [u8]) -> Result<&'a str, Fault> {
-    str::from_utf8(bytes).map_err(|_| Fault::precondition(format_args!("the {what} '{}' is not UTF-8", bytes.escape_ascii())))
+    str::from_utf8(bytes)
+        .map_err(|_| Fault::precondition(format_args!("the {what} '{}' is not UTF-8", bytes.escape_ascii())))
 }

@@ -5,6 +5,7 @@
 
 mod client;
 mod perf;
+mod serve;
 mod terminal;
 mod transfer;
 
@@ -25,6 +26,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Serve(serve::Options),
     Move(transfer::Options),
     Perf(perf::Options),
 }
@@ -41,6 +43,7 @@ pub fn run_command() -> ExitCode {
         }
     };
     let outcome: Result<(), Error> = match arguments.command {
+        Command::Serve(options) => serve::run(&options),
         Command::Move(options) => transfer::run(&options),
         Command::Perf(options) => perf::run(&options),
     };

@@ -31,7 +31,7 @@ pub use deliver::Got;
 pub use group::{Group, Member};
 pub use link::{ConsumerSpec, End, Link, SharedWindow};
 pub use publish::Reservation;
-pub use questions::{Answer, Depth, MAX_PEEK_DEPTH};
+pub use questions::{Answer, Depth, MAX_PEEK_DEPTH, all_applied};
 pub use recover::Recovering;
 use run::{Command, Core};
 pub use services::{Host, Services, Targets};

@@ -51,6 +51,13 @@ impl<T> Future for Answer<T> {
     }
 }
 
+/// Waits for answers whose only error can be that their queue has ended, which makes them needless.
+pub async fn all_applied(answers: Vec<Answer<()>>) {
+    for answer in answers {
+        drop(answer.await);
+    }
+}
+
 impl Queue {
     fn why_unanswered(&self) -> Error {
         let unknown = || Error::new(ErrorKind::Internal, format!("queue '{}' has stopped", self.name));

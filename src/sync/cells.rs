@@ -71,6 +71,12 @@ impl Counter {
         self.0.fetch_add(amount, Relaxed)
     }
 
+    /// Adds to a counter that only one thread writes, which needs no atomic addition.
+    #[inline]
+    pub fn bump(&self, amount: u64) {
+        self.set(self.get().wrapping_add(amount));
+    }
+
     /// Subtracts, and returns the value before.
     #[inline]
     pub fn sub(&self, amount: u64) -> u64 {

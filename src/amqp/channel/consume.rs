@@ -6,12 +6,12 @@ use std::task::Poll;
 
 use super::declare::decoded;
 use super::unacked::Out;
-use super::{Channel, Cx};
+use super::{Channel, Cx, infallible};
 use crate::amqp::codec::{Method, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::feeds::{Feed, Origin};
 use crate::amqp::session::Wire;
-use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue};
+use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue, all_applied};
 use crate::engine::access::Right;
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
@@ -23,9 +23,18 @@ const SERVING_BYTES: usize = 64 << 10;
 const MAX_CONSUMERS: usize = 1_000_000;
 
 impl Channel {
-    pub(super) fn on_qos(&mut self, count: u16, bytes: u32, global: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+    pub(super) fn on_qos(
+        &mut self,
+        count: u16,
+        bytes: u32,
+        global: bool,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
         if global && bytes != 0 {
-            return Err(Fault::new(ReplyCode::NotImplemented, "a prefetch size cannot be shared by a channel; set it for each consumer"));
+            return Err(Fault::new(
+                ReplyCode::NotImplemented,
+                "a prefetch size cannot be shared by a channel; set it for each consumer",
+            ));
         }
         // As on RabbitMQ, a prefetch for each consumer ends a shared one.
         let shared: u16 = if global { count } else { 0 };
@@ -34,7 +43,9 @@ impl Channel {
         if !global {
             self.prefetch = (count, bytes);
             self.info.prefetch.set(count.into());
-            self.handles(cx).filter(|_| cx.session.client.live_prefetch).for_each(|handle| handle.set_prefetch(count.into()));
+            self.handles(cx)
+                .filter(|_| cx.session.client.live_prefetch)
+                .for_each(|handle| handle.set_prefetch(count.into()));
         }
         self.reply(cx, Method::BasicQosOk)
     }
@@ -46,14 +57,7 @@ impl Channel {
     pub(super) fn on_flow(&mut self, active: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.is_paused = !active;
         let answers: Vec<Answer<()>> = self.handles(cx).map(|handle| handle.set_paused(!active)).collect();
-        let applied = async {
-            for answer in answers {
-                // An error means that the queue has gone.
-                drop(answer.await);
-            }
-            Ok(())
-        };
-        self.wait(cx, applied, move |channel, cx, ()| {
+        self.wait(cx, infallible(all_applied(answers)), move |channel, cx, ()| {
             // What is in the rings stays there, and goes out once the flow is back.
             channel.consumers.values().for_each(|key| cx.session.feeds.mark_due(*key));
             channel.reply(cx, Method::ChannelFlowOk { active })
@@ -61,16 +65,24 @@ impl Channel {
     }
 
     pub(super) fn on_consume(&mut self, method: Method<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        let Method::BasicConsume { queue, consumer_tag, no_ack, exclusive, no_wait, arguments, .. } = method else { return Ok(()) };
+        let Method::BasicConsume { queue, consumer_tag, no_ack, exclusive, no_wait, arguments, .. } = method
+        else {
+            return Ok(());
+        };
         let tag: Arc<str> = match text("consumer tag", consumer_tag)? {
             "" => unique_name("amq.ctag-").into(),
             tag => tag.into(),
         };
         if self.consumers.contains_key(&*tag) {
-            return Err(Fault::new(ReplyCode::NotAllowed, format_args!("attempt to reuse consumer tag '{tag}'")));
+            return Err(Fault::new(
+                ReplyCode::NotAllowed,
+                format_args!("attempt to reuse consumer tag '{tag}'"),
+            ));
         }
         if cx.session.feeds.all.len() >= MAX_CONSUMERS {
-            return Err(Fault::precondition(format_args!("the connection has {MAX_CONSUMERS} consumers, which is the limit")));
+            return Err(Fault::precondition(format_args!(
+                "the connection has {MAX_CONSUMERS} consumers, which is the limit"
+            )));
         }
         let spec: ConsumerSpec = ConsumerSpec {
             tag,
@@ -91,7 +103,10 @@ impl Channel {
             (Arc::clone(&queue), consumer_options(spec, &queue.to_string())?)
         };
         if queue.rules().quorum && self.info.global_prefetch.get() != 0 {
-            return Err(Fault::new(ReplyCode::NotImplemented, format_args!("{queue} does not support global qos")));
+            return Err(Fault::new(
+                ReplyCode::NotImplemented,
+                format_args!("{queue} does not support global qos"),
+            ));
         }
         self.wait(cx, queue.subscribe(spec), move |channel, cx, subscription| {
             let tag: Arc<str> = Arc::clone(&subscription.link().spec.tag);
@@ -133,7 +148,7 @@ impl Channel {
         let Feed { mut subscription, origin, .. } = self.remove_feed(key, cx);
         let cancelled: Answer<bool> = origin.handle.cancel();
         // An error means that the queue has gone, which cancels the consumer as well.
-        self.wait(cx, async { Ok(cancelled.await.is_ok()) }, move |channel, cx, _| {
+        self.wait(cx, infallible(cancelled), move |channel, cx, _| {
             let auto_ack: bool = subscription.link().spec.auto_ack;
             while !channel.is_paused
                 && let Ok(Some(entry)) = subscription.try_next()
@@ -142,20 +157,28 @@ impl Channel {
                 channel.keep(entry, &origin, auto_ack, cx);
             }
             origin.handle.ack_all(&mut cx.session.acks);
-            channel.reply_unless(no_wait, cx, Method::BasicCancelOk { consumer_tag: subscription.link().spec.tag.as_bytes() })
+            channel.reply_unless(
+                no_wait,
+                cx,
+                Method::BasicCancelOk { consumer_tag: subscription.link().spec.tag.as_bytes() },
+            )
         })
     }
 
     /// Cancels the consumers of queues that the user may no longer read.
     pub(in crate::amqp) fn review_rights(&self, cx: &Cx<'_>) {
         let is_own_reply = |handle: &Handle| self.reply_queue.as_ref() == Some(handle.queue());
-        let is_refused = |handle: &&Handle| !is_own_reply(handle) && cx.session.check(Right::Read, "queue", &handle.queue().name).is_err();
+        let is_refused = |handle: &&Handle| {
+            !is_own_reply(handle) && cx.session.check(Right::Read, "queue", &handle.queue().name).is_err()
+        };
         self.handles(cx).filter(is_refused).for_each(|handle| drop(handle.cancel()));
     }
 
     pub(super) fn on_get(&mut self, queue: &[u8], no_ack: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
         if !no_ack && cx.session.is_stuffed() {
-            return Err(Fault::precondition("the connection holds half of the memory limit in unacked messages; ack some first"));
+            return Err(Fault::precondition(
+                "the connection holds half of the memory limit in unacked messages; ack some first",
+            ));
         }
         let fetched: Answer<Option<Got>> = self.readable_queue(queue, cx)?.get(no_ack);
         self.wait(cx, fetched, move |channel, cx, got| {
@@ -163,9 +186,18 @@ impl Channel {
             let message_count: u32 = u32::try_from(got.remaining).unwrap_or(u32::MAX);
             let (entry, handle) = got.open();
             let origin: Rc<Origin> = Rc::new(Origin { handle, tag: None });
-            channel.send_message(&entry, &origin, cx.wire, |delivery_tag, redelivered, exchange, routing_key| {
-                Method::BasicGetOk { delivery_tag, redelivered, exchange, routing_key, message_count }
-            });
+            channel.send_message(
+                &entry,
+                &origin,
+                cx.wire,
+                |delivery_tag, redelivered, exchange, routing_key| Method::BasicGetOk {
+                    delivery_tag,
+                    redelivered,
+                    exchange,
+                    routing_key,
+                    message_count,
+                },
+            );
             channel.keep(entry, &origin, no_ack, cx);
             origin.handle.ack_all(&mut cx.session.acks);
             Ok(())
@@ -179,7 +211,8 @@ impl Channel {
             return;
         }
         let feed: &Feed = &cx.session.feeds.all[key];
-        let (origin, auto_ack): (Rc<Origin>, bool) = (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
+        let (origin, auto_ack): (Rc<Origin>, bool) =
+            (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
         let enough: usize = cx.wire.out.len() + SERVING_BYTES;
         loop {
             let feed: &mut Feed = &mut cx.session.feeds.all[key];

@@ -20,7 +20,8 @@ use crate::message::{Table, TableBytes, Value};
 const OWNER_GRACE_MS: u64 = 100;
 
 pub(super) fn decoded(arguments: TableBytes<'_>) -> Result<Table, Fault> {
-    Table::decode(arguments.0).map_err(|cause| Fault::precondition(format_args!("invalid arguments: {cause}")))
+    Table::decode(arguments.0)
+        .map_err(|cause| Fault::precondition(format_args!("invalid arguments: {cause}")))
 }
 
 /// As on RabbitMQ, line breaks are dropped from the names of queues and exchanges.
@@ -49,9 +50,24 @@ impl Channel {
                 vhost.exchange(&name_of("exchange name", exchange)?)?;
                 self.reply_unless(no_wait, cx, Method::ExchangeDeclareOk)
             }
-            Method::ExchangeDeclare { exchange, kind, durable, auto_delete, internal, no_wait, arguments, .. } => {
+            Method::ExchangeDeclare {
+                exchange,
+                kind,
+                durable,
+                auto_delete,
+                internal,
+                no_wait,
+                arguments,
+                ..
+            } => {
                 let (name, kind) = (name_of("exchange name", exchange)?, text("exchange type", kind)?.into());
-                let spec = ExchangeSpec { kind, durable: Some(durable), auto_delete, internal, arguments: decoded(arguments)? };
+                let spec = ExchangeSpec {
+                    kind,
+                    durable: Some(durable),
+                    auto_delete,
+                    internal,
+                    arguments: decoded(arguments)?,
+                };
                 check_declare("exchange", &name, spec.arguments.get("alternate-exchange"), cx)?;
                 let declared = async move { vhost.declare_exchange(&name, spec).await.map(drop) };
                 self.change(declared, no_wait, Method::ExchangeDeclareOk, cx)
@@ -59,14 +75,33 @@ impl Channel {
             Method::ExchangeDelete { exchange, if_unused, no_wait } => {
                 let name: String = name_of("exchange name", exchange)?;
                 cx.session.check(Right::Configure, "exchange", &name)?;
-                self.change(async move { vhost.delete_exchange(&name, None, if_unused).await }, no_wait, Method::ExchangeDeleteOk, cx)
+                self.change(
+                    async move { vhost.delete_exchange(&name, None, if_unused).await },
+                    no_wait,
+                    Method::ExchangeDeleteOk,
+                    cx,
+                )
             }
             Method::ExchangeBind { destination, source, routing_key, no_wait, arguments } => {
-                let bond: Bond = Bond::new(source, name_of("exchange name", destination)?, false, routing_key, arguments, cx)?;
+                let bond: Bond = Bond::new(
+                    source,
+                    name_of("exchange name", destination)?,
+                    false,
+                    routing_key,
+                    arguments,
+                    cx,
+                )?;
                 self.change(bond.apply(true, vhost, caller), no_wait, Method::ExchangeBindOk, cx)
             }
             Method::ExchangeUnbind { destination, source, routing_key, no_wait, arguments } => {
-                let bond: Bond = Bond::new(source, name_of("exchange name", destination)?, false, routing_key, arguments, cx)?;
+                let bond: Bond = Bond::new(
+                    source,
+                    name_of("exchange name", destination)?,
+                    false,
+                    routing_key,
+                    arguments,
+                    cx,
+                )?;
                 self.change(bond.apply(false, vhost, caller), no_wait, Method::ExchangeUnbindOk, cx)
             }
             Method::QueueBind { queue, exchange, routing_key, no_wait, arguments } => {
@@ -86,10 +121,17 @@ impl Channel {
             }
             Method::QueueDeclare { queue, passive: true, no_wait, .. } => {
                 let queue = Arc::clone(&vhost.queue(&self.queue_name(queue)?, caller)?.queue);
-                self.wait(cx, queue.touch(), move |channel, cx, depth| channel.declared(Arc::clone(&queue.name), depth, no_wait, cx))
+                self.wait(cx, queue.touch(), move |channel, cx, depth| {
+                    channel.declared(Arc::clone(&queue.name), depth, no_wait, cx)
+                })
             }
             Method::QueueDeclare { queue, durable, exclusive, auto_delete, no_wait, arguments, .. } => {
-                let spec: QueueSpec = QueueSpec { durable: Some(durable), exclusive, auto_delete, arguments: decoded(arguments)? };
+                let spec: QueueSpec = QueueSpec {
+                    durable: Some(durable),
+                    exclusive,
+                    auto_delete,
+                    arguments: decoded(arguments)?,
+                };
                 self.declare_queue(name_of("queue name", queue)?, spec, no_wait, cx)
             }
             Method::QueuePurge { queue, no_wait } => {
@@ -101,9 +143,17 @@ impl Channel {
             Method::QueueDelete { queue, if_unused, if_empty, no_wait } => {
                 let name: String = self.queue_name(queue)?;
                 cx.session.check(Right::Configure, "queue", &name)?;
-                self.wait(cx, async move { vhost.delete_queue(&name, caller, if_unused, if_empty).await }, move |channel, cx, deleted| {
-                    channel.reply_unless(no_wait, cx, Method::QueueDeleteOk { message_count: count(deleted) })
-                })
+                self.wait(
+                    cx,
+                    async move { vhost.delete_queue(&name, caller, if_unused, if_empty).await },
+                    move |channel, cx, deleted| {
+                        channel.reply_unless(
+                            no_wait,
+                            cx,
+                            Method::QueueDeleteOk { message_count: count(deleted) },
+                        )
+                    },
+                )
             }
             _ => Err(not_for_clients(&method)),
         }
@@ -132,16 +182,23 @@ impl Channel {
         Ok(())
     }
 
-    fn declare_queue(&mut self, name: String, spec: QueueSpec, no_wait: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+    fn declare_queue(
+        &mut self,
+        name: String,
+        spec: QueueSpec,
+        no_wait: bool,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
         let (vhost, caller): (Arc<Vhost>, Caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
         let checked: String = if name.is_empty() { unique_name("amq.gen-") } else { name.clone() };
         check_declare("queue", &checked, spec.arguments.get("x-dead-letter-exchange"), cx)?;
         let is_taken: bool = vhost.queue(&name, caller).is_err_and(|error| error.kind() == ErrorKind::Locked);
-        let grace: Option<oneshot::Receiver<()>> = (is_taken && cx.session.client.has_other_loops).then(|| {
-            let (over, grace) = oneshot::channel();
-            cx.session.naps.push((cx.wire.now_ms + OWNER_GRACE_MS, over));
-            grace
-        });
+        let grace: Option<oneshot::Receiver<()>> =
+            (is_taken && cx.session.client.has_other_loops).then(|| {
+                let (over, grace) = oneshot::channel();
+                cx.session.naps.push((cx.wire.now_ms + OWNER_GRACE_MS, over));
+                grace
+            });
         let is_detached: bool = no_wait && grace.is_none() && !name.is_empty();
         let declared = async move {
             if let Some(grace) = grace {
@@ -149,24 +206,50 @@ impl Channel {
             }
             vhost.declare_queue(&name, spec, caller).await
         };
-        self.wait(cx, declared, move |channel, cx, (declared, depth, _)| channel.declared(Arc::clone(&declared.queue.name), depth, no_wait, cx))?;
+        self.wait(cx, declared, move |channel, cx, (declared, depth, _)| {
+            channel.declared(Arc::clone(&declared.queue.name), depth, no_wait, cx)
+        })?;
         if self.job.take_if(|_| is_detached).is_some() {
             self.last_queue = Some(checked.into());
         }
         Ok(())
     }
 
-    fn declared(&mut self, name: Arc<str>, depth: Depth, no_wait: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        let ok = Method::QueueDeclareOk { queue: name.as_bytes(), message_count: count(depth.ready), consumer_count: depth.consumers };
+    fn declared(
+        &mut self,
+        name: Arc<str>,
+        depth: Depth,
+        no_wait: bool,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
+        let ok = Method::QueueDeclareOk {
+            queue: name.as_bytes(),
+            message_count: count(depth.ready),
+            consumer_count: depth.consumers,
+        };
         self.reply_unless(no_wait, cx, ok)?;
         self.last_queue = Some(name);
         Ok(())
     }
 
     /// With neither a queue name nor a key, both are the name of the queue that was declared last.
-    fn queue_bond(&self, queue: &[u8], exchange: &[u8], key: &[u8], arguments: TableBytes<'_>, cx: &Cx<'_>) -> Result<Bond, Fault> {
+    fn queue_bond(
+        &self,
+        queue: &[u8],
+        exchange: &[u8],
+        key: &[u8],
+        arguments: TableBytes<'_>,
+        cx: &Cx<'_>,
+    ) -> Result<Bond, Fault> {
         let name: String = self.queue_name(queue)?;
-        Bond::new(exchange, name.clone(), true, if queue.is_empty() && key.is_empty() { name.as_bytes() } else { key }, arguments, cx)
+        Bond::new(
+            exchange,
+            name.clone(),
+            true,
+            if queue.is_empty() && key.is_empty() { name.as_bytes() } else { key },
+            arguments,
+            cx,
+        )
     }
 }
 
@@ -179,16 +262,34 @@ fn check_declare(noun: &str, name: &str, onward: Option<&Value>, cx: &Cx<'_>) ->
 }
 
 impl Bond {
-    fn new(source: &[u8], destination: String, to_queue: bool, key: &[u8], arguments: TableBytes<'_>, cx: &Cx<'_>) -> Result<Bond, Fault> {
+    fn new(
+        source: &[u8],
+        destination: String,
+        to_queue: bool,
+        key: &[u8],
+        arguments: TableBytes<'_>,
+        cx: &Cx<'_>,
+    ) -> Result<Bond, Fault> {
         let source: String = name_of("exchange name", source)?;
         cx.session.check(Right::Write, if to_queue { "queue" } else { "exchange" }, &destination)?;
         cx.session.check(Right::Read, "exchange", &source)?;
-        Ok(Bond { source, destination, to_queue, key: text("binding key", key)?.into(), arguments: decoded(arguments)? })
+        Ok(Bond {
+            source,
+            destination,
+            to_queue,
+            key: text("binding key", key)?.into(),
+            arguments: decoded(arguments)?,
+        })
     }
 
     async fn apply(self, bind: bool, vhost: Arc<Vhost>, caller: Caller) -> Result<(), Error> {
         let Bond { source, destination, to_queue, key, arguments } = &self;
-        let target: Target<'_> = if *to_queue { Target::Queue(destination, caller) } else { Target::Exchange(destination) };
-        if bind { vhost.bind(source, target, key, arguments).await } else { vhost.unbind(source, target, key, arguments).await }
+        let target: Target<'_> =
+            if *to_queue { Target::Queue(destination, caller) } else { Target::Exchange(destination) };
+        if bind {
+            vhost.bind(source, target, key, arguments).await
+        } else {
+            vhost.unbind(source, target, key, arguments).await
+        }
     }
 }

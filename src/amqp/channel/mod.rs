@@ -22,7 +22,7 @@ use super::codec::{Frame, FrameKind, Method, ReplyCode};
 use super::fault::Fault;
 use super::registry::ChannelInfo;
 use super::session::{Key, Pending, Session, Wire};
-use crate::dispatch::{Departure, Queue, SharedWindow};
+use crate::dispatch::{Departure, Queue, SharedWindow, all_applied};
 use crate::engine::lock;
 use crate::error::Error;
 
@@ -78,18 +78,13 @@ enum State {
 
 /// Sends each queue its departures at once, and returns a future for their being applied.
 pub(super) fn release(departures: Departures) -> impl Future<Output = ()> {
-    let answers: Vec<_> = departures.into_iter().map(|(queue, departures)| queue.release(departures)).collect();
-    async move {
-        for answer in answers {
-            // An error means that the queue has gone, with nothing to take back.
-            drop(answer.await);
-        }
-    }
+    all_applied(departures.into_iter().map(|(queue, departures)| queue.release(departures)).collect())
 }
 
 impl Channel {
     pub(super) fn open(number: u16, cx: &mut Cx<'_>) -> Box<Channel> {
-        let info: Arc<ChannelInfo> = Arc::new(ChannelInfo { connection_id: cx.session.info.id, number, ..ChannelInfo::default() });
+        let info: Arc<ChannelInfo> =
+            Arc::new(ChannelInfo { connection_id: cx.session.info.id, number, ..ChannelInfo::default() });
         lock(&cx.session.info.channels).insert(number, Arc::clone(&info));
         cx.wire.send(number, Method::ChannelOpenOk);
         Box::new(Channel {
@@ -141,10 +136,17 @@ impl Channel {
     /// Takes a frame, and perhaps the content that follows it in `rest`. Returns false if an alarm
     /// keeps it from being taken. An error is for the connection.
     #[inline(always)]
-    pub(super) fn on_frame(&mut self, frame: Frame<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) -> Result<bool, Fault> {
+    pub(super) fn on_frame(
+        &mut self,
+        frame: Frame<'_>,
+        rest: &mut &[u8],
+        cx: &mut Cx<'_>,
+    ) -> Result<bool, Fault> {
         let taken: Result<(), Fault> = match frame.kind {
             _ if self.state != State::Open => self.while_closing(frame, cx),
-            FrameKind::Method if !self.awaits_content() => self.on_method(Method::parse(frame.payload)?, rest, cx),
+            FrameKind::Method if !self.awaits_content() => {
+                self.on_method(Method::parse(frame.payload)?, rest, cx)
+            }
             _ => self.on_content(frame, cx),
         };
         taken.or_else(|fault| self.fail(fault, cx)).map(|()| !self.is_blocked)
@@ -173,7 +175,7 @@ impl Channel {
             Method::ChannelOpen => Err(Fault::new(ReplyCode::ChannelError, "second 'channel.open' seen")),
             Method::ChannelClose { .. } => {
                 let released = self.release(cx);
-                self.wait(cx, async { Ok(released.await) }, |channel, cx, ()| {
+                self.wait(cx, infallible(released), |channel, cx, ()| {
                     channel.state = State::Closed;
                     channel.reply(cx, Method::ChannelCloseOk)
                 })
@@ -182,7 +184,9 @@ impl Channel {
             // The server never asks, but a client may answer a close that crossed its own.
             Method::ChannelFlowOk { .. } | Method::ChannelCloseOk | Method::BasicCancelOk { .. } => Ok(()),
             Method::AccessRequest { .. } => self.reply(cx, Method::AccessRequestOk { ticket: 1 }),
-            Method::BasicQos { prefetch_size, prefetch_count, global } => self.on_qos(prefetch_count, prefetch_size, global, cx),
+            Method::BasicQos { prefetch_size, prefetch_count, global } => {
+                self.on_qos(prefetch_count, prefetch_size, global, cx)
+            }
             Method::BasicConsume { .. } => self.on_consume(method, cx),
             Method::BasicCancel { consumer_tag, no_wait } => self.on_cancel(consumer_tag, no_wait, cx),
             Method::BasicGet { queue, no_ack } => self.on_get(queue, no_ack, cx),
@@ -228,7 +232,9 @@ impl Channel {
 
     fn poll_job(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
         let Some(job) = &mut self.job else { return Ok(()) };
-        let Poll::Ready(finish) = job.as_mut().poll(&mut Context::from_waker(&self.waker)) else { return Ok(()) };
+        let Poll::Ready(finish) = job.as_mut().poll(&mut Context::from_waker(&self.waker)) else {
+            return Ok(());
+        };
         self.job = None;
         finish?(self, cx)
     }
@@ -259,7 +265,8 @@ impl Channel {
         tracing::info!(connection = %cx.session.info.name, channel = self.number, reason = ?fault.text(), "closing a channel");
         drop(self.release(cx));
         self.state = State::Closing;
-        let (reply_code, reply_text, (class_id, method_id)) = (fault.code().code(), fault.text().as_bytes(), fault.ids());
+        let (reply_code, reply_text, (class_id, method_id)) =
+            (fault.code().code(), fault.text().as_bytes(), fault.ids());
         self.reply(cx, Method::ChannelClose { reply_code, reply_text, class_id, method_id })
     }
 
@@ -275,9 +282,13 @@ impl Channel {
         self.drop_incoming(session);
         self.roll_back();
         (self.tx, self.confirms, self.job) = (None, None, None);
-        let mut add = |queue: &Arc<Queue>, departure: Departure| departures.entry(Arc::clone(queue)).or_default().push(departure);
+        let mut add = |queue: &Arc<Queue>, departure: Departure| {
+            departures.entry(Arc::clone(queue)).or_default().push(departure)
+        };
         let all: Vec<unacked::Out> = self.unacked.take_up_to(u64::MAX).collect();
-        settle::in_runs(all, session, |origin, entries| add(origin.handle.queue(), origin.handle.give_up(entries)));
+        settle::in_runs(all, session, |origin, entries| {
+            add(origin.handle.queue(), origin.handle.give_up(entries))
+        });
         for (_, key) in self.consumers.drain() {
             let feed = session.feeds.all.remove(key);
             add(feed.origin.handle.queue(), feed.subscription.depart());
@@ -286,5 +297,12 @@ impl Channel {
 }
 
 fn not_for_clients(method: &Method<'_>) -> Fault {
-    Fault::new(ReplyCode::CommandInvalid, format_args!("a client may not send '{}' on a channel", method.name()))
+    Fault::new(
+        ReplyCode::CommandInvalid,
+        format_args!("a client may not send '{}' on a channel", method.name()),
+    )
+}
+
+async fn infallible<T>(future: impl Future<Output = T>) -> Result<T, Error> {
+    Ok(future.await)
 }

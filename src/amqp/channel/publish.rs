@@ -51,7 +51,8 @@ fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Opt
         (frame.kind == kind && frame.channel == channel).then(|| (frame.payload, &from[length..]))
     };
     let (header, after) = next(rest, FrameKind::Header)?;
-    let header: ContentHeader<'a> = ContentHeader::parse(header).ok().filter(|header| header.class_id == BASIC_CLASS)?;
+    let header: ContentHeader<'a> =
+        ContentHeader::parse(header).ok().filter(|header| header.class_id == BASIC_CLASS)?;
     let (body, after) = if header.body_bytes == 0 { (&[][..], after) } else { next(after, FrameKind::Body)? };
     (body.len() as u64 == header.body_bytes).then(|| {
         *rest = after;
@@ -63,7 +64,10 @@ fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Opt
 pub(super) fn send_return(wire: &mut Wire, channel: u16, message: &Message) {
     let Head { exchange, key, properties } = message.head();
     let (reply_code, reply_text) = (ReplyCode::NoRoute.code(), ReplyCode::NoRoute.name().as_bytes());
-    wire.send(channel, Method::BasicReturn { reply_code, reply_text, exchange, routing_key: key.unwrap_or_default() });
+    wire.send(
+        channel,
+        Method::BasicReturn { reply_code, reply_text, exchange, routing_key: key.unwrap_or_default() },
+    );
     put_content(&mut wire.out, channel, properties, message.body(), wire.frame_max);
 }
 
@@ -89,7 +93,9 @@ impl Channel {
         if self.batched == 0 {
             cx.session.flush_acks();
             // A transaction that has begun may end, as nothing else would free what it holds.
-            if let Some(alarm) = cx.session.core.alarm().filter(|_| self.tx.as_ref().is_none_or(|tx| tx.changes.is_empty())) {
+            if let Some(alarm) =
+                cx.session.core.alarm().filter(|_| self.tx.as_ref().is_none_or(|tx| tx.changes.is_empty()))
+            {
                 self.block(alarm, cx);
                 return Ok(());
             }
@@ -125,7 +131,9 @@ impl Channel {
         let unexpected = |text: &str| Fault::new(ReplyCode::UnexpectedFrame, text);
         let Some(mut incoming) = self.incoming.take_if(|incoming| incoming.awaits == Some(frame.kind)) else {
             return Err(match self.incoming.as_ref().and_then(|incoming| incoming.awaits) {
-                Some(FrameKind::Header) => unexpected("expected content header for class 60, got non content header frame instead"),
+                Some(FrameKind::Header) => {
+                    unexpected("expected content header for class 60, got non content header frame instead")
+                }
                 Some(_) => unexpected("expected content body, got non content body frame instead"),
                 None => unexpected("expected method frame, got non method frame instead").of((0, 0)),
             });
@@ -135,12 +143,20 @@ impl Channel {
         taken
     }
 
-    fn continue_content(&mut self, incoming: &mut Incoming, frame: Frame<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
+    fn continue_content(
+        &mut self,
+        incoming: &mut Incoming,
+        frame: Frame<'_>,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
         let mut piece: &[u8] = &[];
         if frame.kind == FrameKind::Header {
             let header: ContentHeader<'_> = ContentHeader::parse(frame.payload)?;
             if header.class_id != BASIC_CLASS {
-                let text: String = format!("expected content header for class 60, got one for class {} instead", header.class_id);
+                let text: String = format!(
+                    "expected content header for class 60, got one for class {} instead",
+                    header.class_id
+                );
                 return Err(Fault::new(ReplyCode::UnexpectedFrame, text));
             }
             cx.session.core.check_size(header.body_bytes)?;
@@ -169,7 +185,11 @@ impl Channel {
         cx.session.held_bytes -= body.len() as u64;
         let address: Address<'_> = Address { exchange, key, mandatory: *mandatory };
         let head: Head<'_> = address.head(properties);
-        let message: Message = if body.is_empty() { Message::copied(head, piece) } else { Message::owned(head, std::mem::take(body)) };
+        let message: Message = if body.is_empty() {
+            Message::copied(head, piece)
+        } else {
+            Message::owned(head, std::mem::take(body))
+        };
         self.accept_assembled(address, message, cx)
     }
 
@@ -178,7 +198,12 @@ impl Channel {
     }
 
     #[inline(never)]
-    fn accept_assembled(&mut self, address: Address<'_>, message: Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
+    fn accept_assembled(
+        &mut self,
+        address: Address<'_>,
+        message: Message,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
         self.accept(address, message, cx)
     }
 
@@ -200,7 +225,13 @@ impl Channel {
     }
 
     #[inline(never)]
-    fn accept_rare(&mut self, address: Address<'_>, message: &Message, is_routed: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
+    fn accept_rare(
+        &mut self,
+        address: Address<'_>,
+        message: &Message,
+        is_routed: bool,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
         self.batched += 1;
         if address.mandatory && !is_routed {
             self.info.returned.bump(1);
@@ -218,8 +249,12 @@ impl Channel {
         check_properties(message)?;
         check_user_id(message, &session.user)?;
         if message.property(Property::ReplyTo) == Some(REPLY_TO.as_bytes()) {
-            let queue = self.reply_queue.as_ref().ok_or_else(|| Fault::precondition("fast reply consumer does not exist"))?;
-            *message = message.with_properties(message.properties().with(Property::ReplyTo, Some(queue.name.as_bytes())));
+            let queue = self
+                .reply_queue
+                .as_ref()
+                .ok_or_else(|| Fault::precondition("fast reply consumer does not exist"))?;
+            *message = message
+                .with_properties(message.properties().with(Property::ReplyTo, Some(queue.name.as_bytes())));
         }
         Ok(())
     }
@@ -227,7 +262,9 @@ impl Channel {
     pub(super) fn flush_publishes(&mut self, cx: &mut Cx<'_>) {
         let count: u32 = std::mem::take(&mut self.batched);
         self.info.published.bump(count.into());
-        if let Some(queue) = cx.session.outbox.flush(self.confirms.as_mut().map(|confirms| confirms.begin(count))) {
+        if let Some(queue) =
+            cx.session.outbox.flush(self.confirms.as_mut().map(|confirms| confirms.begin(count)))
+        {
             let services = Arc::clone(&cx.session.core.services);
             cx.session.pace = Some(Box::pin(async move { catch_up(&services, &queue).await }));
         }

@@ -23,7 +23,11 @@ pub(super) struct Tx {
 
 impl Tx {
     fn new(session: &Session) -> Tx {
-        Tx { changes: Transaction::new(&session.core.services, Arrival::default()), settled: Vec::new(), returns: Vec::new() }
+        Tx {
+            changes: Transaction::new(&session.core.services, Arrival::default()),
+            settled: Vec::new(),
+            returns: Vec::new(),
+        }
     }
 
     /// Keeps a message that is to be returned at the commit.
@@ -35,7 +39,11 @@ impl Tx {
 }
 
 /// Takes deliveries off the session's account, and hands them over in runs of one origin.
-pub(super) fn in_runs(outs: impl IntoIterator<Item = Out>, session: &mut Session, mut each: impl FnMut(&Origin, Vec<Entry>)) {
+pub(super) fn in_runs(
+    outs: impl IntoIterator<Item = Out>,
+    session: &mut Session,
+    mut each: impl FnMut(&Origin, Vec<Entry>),
+) {
     let mut outs = outs.into_iter().peekable();
     while let Some(Out { entry, origin, .. }) = outs.next() {
         let more = std::iter::from_fn(|| outs.next_if(|next| Rc::ptr_eq(&next.origin, &origin)));
@@ -92,10 +100,15 @@ impl Channel {
     }
 
     pub(super) fn on_settlement(&mut self, method: Method<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        let outcome = |requeue: bool, cause: Cause| if requeue { Outcome::Requeue(cause) } else { Outcome::Reject };
+        let outcome =
+            |requeue: bool, cause: Cause| if requeue { Outcome::Requeue(cause) } else { Outcome::Reject };
         match method {
-            Method::BasicNack { delivery_tag, multiple, requeue } => self.settle(delivery_tag, multiple, outcome(requeue, Cause::Nack), cx),
-            Method::BasicReject { delivery_tag, requeue } => self.settle(delivery_tag, false, outcome(requeue, Cause::Failure), cx),
+            Method::BasicNack { delivery_tag, multiple, requeue } => {
+                self.settle(delivery_tag, multiple, outcome(requeue, Cause::Nack), cx)
+            }
+            Method::BasicReject { delivery_tag, requeue } => {
+                self.settle(delivery_tag, false, outcome(requeue, Cause::Failure), cx)
+            }
             Method::BasicRecoverAsync { requeue } => {
                 self.recover(requeue, cx);
                 Ok(())
@@ -103,7 +116,9 @@ impl Channel {
             Method::BasicRecover { requeue } => {
                 self.reply(cx, Method::BasicRecoverOk).map(|()| self.recover(requeue, cx))
             }
-            Method::TxSelect if self.confirms.is_some() => Err(Fault::precondition("cannot switch from confirm to tx mode")),
+            Method::TxSelect if self.confirms.is_some() => {
+                Err(Fault::precondition("cannot switch from confirm to tx mode"))
+            }
             Method::TxSelect => {
                 self.tx.get_or_insert_with(|| Box::new(Tx::new(cx.session)));
                 self.info.transactional.set(());
@@ -141,8 +156,11 @@ impl Channel {
             let key: Option<&usize> = out.origin.tag.as_ref().and_then(|tag| self.consumers.get(tag));
             key.is_some_and(|key| Rc::ptr_eq(&cx.session.feeds.all[*key].origin, &out.origin))
         };
-        let (again, back): (Vec<Out>, Vec<Out>) = all.into_iter().partition(|out| !requeue && is_running(out));
-        in_runs(back, cx.session, |origin, entries| origin.handle.settle(entries, Outcome::Requeue(Cause::Nack), None));
+        let (again, back): (Vec<Out>, Vec<Out>) =
+            all.into_iter().partition(|out| !requeue && is_running(out));
+        in_runs(back, cx.session, |origin, entries| {
+            origin.handle.settle(entries, Outcome::Requeue(Cause::Nack), None)
+        });
         for Out { mut entry, origin, .. } in again {
             entry.mark(Flag::Redelivered, true);
             self.send_delivery(&entry, &origin, cx.wire);
@@ -153,7 +171,8 @@ impl Channel {
 
     /// Begins another transaction, and returns the one that was under way.
     fn next_tx(&mut self, session: &Session) -> Result<Tx, Fault> {
-        let tx: &mut Tx = self.tx.as_mut().ok_or_else(|| Fault::precondition("channel is not transactional"))?;
+        let tx: &mut Tx =
+            self.tx.as_mut().ok_or_else(|| Fault::precondition("channel is not transactional"))?;
         Ok(std::mem::replace(tx, Tx::new(session)))
     }
 

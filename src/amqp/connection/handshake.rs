@@ -76,19 +76,23 @@ impl Handshake {
 
     /// Whether the client would understand a close with `code`.
     pub(super) fn can_hear(&self, code: ReplyCode) -> bool {
-        !matches!(self.awaits, Awaits::Header) && (code != ReplyCode::AccessRefused || self.client.hears_refusals)
+        !matches!(self.awaits, Awaits::Header)
+            && (code != ReplyCode::AccessRefused || self.client.hears_refusals)
     }
 
     fn meet(&mut self, properties: TableBytes<'_>) {
         self.client_properties = Table::decode(properties.0).unwrap_or_default();
-        let capabilities: Option<&Table> = self.client_properties.get("capabilities").and_then(Value::as_table);
+        let capabilities: Option<&Table> =
+            self.client_properties.get("capabilities").and_then(Value::as_table);
         let can = |name: &str| capabilities.and_then(|table| table.get(name)?.as_bool()).unwrap_or(false);
-        let is_py_amqp: bool = self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
+        let is_py_amqp: bool =
+            self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
         self.client = Client {
             hears_cancels: can("consumer_cancel_notify"),
             hears_blocks: can("connection.blocked"),
             hears_refusals: can("authentication_failure_close"),
-            live_prefetch: self.config.live_prefetch == LivePrefetch::Always || (self.config.live_prefetch == LivePrefetch::Auto && is_py_amqp),
+            live_prefetch: self.config.live_prefetch == LivePrefetch::Always
+                || (self.config.live_prefetch == LivePrefetch::Auto && is_py_amqp),
             has_other_loops: self.config.has_other_loops,
         };
     }
@@ -117,7 +121,16 @@ impl Connection {
                 (*rest, handshake.awaits) = (after, Awaits::StartOk);
                 let mechanisms: String = self.mechanisms().join(" ");
                 let (server_properties, mechanisms) = (TableBytes(&SERVER_PROPERTIES), mechanisms.as_bytes());
-                self.wire.send(0, Method::ConnectionStart { version_major: 0, version_minor: 9, server_properties, mechanisms, locales: b"en_US" });
+                self.wire.send(
+                    0,
+                    Method::ConnectionStart {
+                        version_major: 0,
+                        version_minor: 9,
+                        server_properties,
+                        mechanisms,
+                        locales: b"en_US",
+                    },
+                );
             } else if !PROTOCOL_HEADER.starts_with(rest) {
                 *rest = &[];
                 self.wire.out.extend_from_slice(&PROTOCOL_HEADER);
@@ -133,7 +146,10 @@ impl Connection {
                 let method: Method<'_> = Method::parse(frame.payload)?;
                 self.on_greeting(method).map_err(|fault| fault.of(method.ids()))
             }
-            (_, channel) => Err(Fault::new(ReplyCode::ChannelError, format_args!("a frame on channel {channel} before the connection is open"))),
+            (_, channel) => Err(Fault::new(
+                ReplyCode::ChannelError,
+                format_args!("a frame on channel {channel} before the connection is open"),
+            )),
         }
     }
 
@@ -151,26 +167,38 @@ impl Connection {
         match (method, &handshake.awaits) {
             (Method::ConnectionStartOk { client_properties, mechanism, response, .. }, Awaits::StartOk) => {
                 handshake.meet(client_properties);
-                let unknown = || Fault::new(ReplyCode::CommandInvalid, format_args!("unknown authentication mechanism '{}'", mechanism.escape_ascii()));
-                handshake.mechanism = offered.iter().find(|name| name.as_bytes() == mechanism).ok_or_else(unknown)?;
+                let unknown = || {
+                    Fault::new(
+                        ReplyCode::CommandInvalid,
+                        format_args!("unknown authentication mechanism '{}'", mechanism.escape_ascii()),
+                    )
+                };
+                handshake.mechanism =
+                    offered.iter().find(|name| name.as_bytes() == mechanism).ok_or_else(unknown)?;
                 let (core, is_loopback) = (Arc::clone(&self.core), self.peer.is_loopback());
-                handshake.awaits = Awaits::Login(match certified.filter(|_| handshake.mechanism == "EXTERNAL") {
-                    Some(name) => Box::pin(async move { core.access.admit(&name, is_loopback) }),
-                    None => {
-                        let (name, password) = credentials(handshake.mechanism, response).unwrap_or_default();
-                        Box::pin(async move { core.access.login(&name, &password, is_loopback).await })
-                    }
-                });
+                handshake.awaits =
+                    Awaits::Login(match certified.filter(|_| handshake.mechanism == "EXTERNAL") {
+                        Some(name) => Box::pin(async move { core.access.admit(&name, is_loopback) }),
+                        None => {
+                            let (name, password) =
+                                credentials(handshake.mechanism, response).unwrap_or_default();
+                            Box::pin(async move { core.access.login(&name, &password, is_loopback).await })
+                        }
+                    });
                 self.poll_login()
             }
             (Method::ConnectionTuneOk { channel_max, frame_max, heartbeat }, Awaits::TuneOk(user)) => {
                 // Zero leaves it to the server.
                 let frame_max: usize = if frame_max == 0 { FRAME_MAX_BYTES } else { frame_max as usize };
                 if !(MIN_FRAME_BYTES..=FRAME_MAX_BYTES).contains(&frame_max) {
-                    return Err(not_allowed(format_args!("negotiated frame_max = {frame_max} is not from {MIN_FRAME_BYTES} to {FRAME_MAX_BYTES}")));
+                    return Err(not_allowed(format_args!(
+                        "negotiated frame_max = {frame_max} is not from {MIN_FRAME_BYTES} to {FRAME_MAX_BYTES}"
+                    )));
                 }
                 if channel_max > CHANNEL_MAX {
-                    return Err(not_allowed(format_args!("negotiated channel_max = {channel_max} is higher than the maximum allowed value ({CHANNEL_MAX})")));
+                    return Err(not_allowed(format_args!(
+                        "negotiated channel_max = {channel_max} is higher than the maximum allowed value ({CHANNEL_MAX})"
+                    )));
                 }
                 handshake.channel_max = if channel_max == 0 { CHANNEL_MAX } else { channel_max };
                 (self.wire.frame_max, self.heartbeat_ms) = (frame_max, u64::from(heartbeat) * 1000);
@@ -185,17 +213,23 @@ impl Connection {
                 self.tear_down(Phase::Leaving);
                 Ok(())
             }
-            _ => Err(Fault::new(ReplyCode::CommandInvalid, format_args!("unexpected method '{}' while the connection opens", method.name()))),
+            _ => Err(Fault::new(
+                ReplyCode::CommandInvalid,
+                format_args!("unexpected method '{}' while the connection opens", method.name()),
+            )),
         }
     }
 
     pub(super) fn poll_login(&mut self) -> Result<(), Fault> {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
         let Awaits::Login(login) = &mut handshake.awaits else { return Ok(()) };
-        let Poll::Ready(user) = login.as_mut().poll(&mut Context::from_waker(&self.waker)) else { return Ok(()) };
+        let Poll::Ready(user) = login.as_mut().poll(&mut Context::from_waker(&self.waker)) else {
+            return Ok(());
+        };
         let mechanism: &str = handshake.mechanism;
         let refused = |cause: Error| {
-            let text: String = format!("Login was refused using authentication mechanism {mechanism}: {cause}");
+            let text: String =
+                format!("Login was refused using authentication mechanism {mechanism}: {cause}");
             Fault::new(ReplyCode::AccessRefused, text).of((0, 0))
         };
         handshake.awaits = Awaits::TuneOk(user.map_err(refused)?);
@@ -206,9 +240,16 @@ impl Connection {
 
     fn open(&mut self, name: &str, user: &User) -> Result<(), Fault> {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
-        let vhost: Arc<Vhost> = self.core.vhosts.get(name).map_err(|cause| not_allowed(format_args!("{cause}")))?;
-        let refused = || not_allowed(format_args!("access to vhost '{name}' refused for user '{}'", user.name));
-        let user: Arc<User> = self.core.access.refresh(user).filter(|user| user.permission(&vhost).is_some()).ok_or_else(refused)?;
+        let vhost: Arc<Vhost> =
+            self.core.vhosts.get(name).map_err(|cause| not_allowed(format_args!("{cause}")))?;
+        let refused =
+            || not_allowed(format_args!("access to vhost '{name}' refused for user '{}'", user.name));
+        let user: Arc<User> = self
+            .core
+            .access
+            .refresh(user)
+            .filter(|user| user.permission(&vhost).is_some())
+            .ok_or_else(refused)?;
         vhost.ended().cloned().map_or(Ok(()), Err)?;
         let info: Arc<ConnectionInfo> = Arc::new(ConnectionInfo {
             id: self.core.services.ids.add(1),
@@ -231,7 +272,8 @@ impl Connection {
         });
         tracing::debug!(connection = %info.name, user = ?info.user, vhost = ?info.vhost, "a connection has opened");
         self.registry.add(&info);
-        self.phase = Phase::Running(Running::new(&self.core, &self.registry, vhost, user, info, handshake.client));
+        self.phase =
+            Phase::Running(Running::new(&self.core, &self.registry, vhost, user, info, handshake.client));
         self.wire.send(0, Method::ConnectionOpenOk);
         Ok(())
     }

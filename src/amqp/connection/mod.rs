@@ -23,8 +23,9 @@ use crate::sync::ReadyList;
 
 /// How long a peer has to answer a close, and then to hang up.
 const CLOSE_TIMEOUT_MS: u64 = 3000;
-/// Input waits while this much output does, so a peer that asks and never reads takes bounded memory.
-const MAX_OUTPUT_BYTES: usize = 4 << 20;
+/// Input waits while this much of the answers to it does, so a peer that asks and never reads takes
+/// bounded memory.
+const MAX_UNSENT_ANSWER_BYTES: usize = 4 << 20;
 
 /// See the module's description.
 pub struct Connection {
@@ -43,6 +44,8 @@ pub struct Connection {
     heartbeat_ms: u64,
     received_ms: u64,
     sent_ms: u64,
+    /// At most how much of the output answers input.
+    answer_bytes: usize,
     /// Whether the peer will send no more.
     is_input_over: bool,
 }
@@ -61,7 +64,14 @@ enum Phase {
 
 impl Connection {
     /// A connection that has received nothing. `waker` is woken when it needs a [`poll`](Connection::poll).
-    pub fn new(core: &Arc<Core>, config: &Arc<Config>, registry: &Arc<Registry>, peer: Peer, waker: Waker, now_ms: u64) -> Connection {
+    pub fn new(
+        core: &Arc<Core>,
+        config: &Arc<Config>,
+        registry: &Arc<Registry>,
+        peer: Peer,
+        waker: Waker,
+        now_ms: u64,
+    ) -> Connection {
         let ready: ReadyList = ReadyList::new(waker);
         Connection {
             phase: Phase::Handshake(Box::new(Handshake::new(config))),
@@ -72,10 +82,12 @@ impl Connection {
             peer,
             keys: Vec::new(),
             teardown: None,
-            deadline_ms: now_ms.saturating_add(u64::try_from(config.handshake_timeout.as_millis()).unwrap_or(u64::MAX)),
+            deadline_ms: now_ms
+                .saturating_add(u64::try_from(config.handshake_timeout.as_millis()).unwrap_or(u64::MAX)),
             heartbeat_ms: 0,
             received_ms: now_ms,
             sent_ms: now_ms,
+            answer_bytes: 0,
             is_input_over: false,
         }
     }
@@ -95,6 +107,7 @@ impl Connection {
     #[inline]
     pub fn sent(&mut self, bytes: usize) {
         self.sent_ms = self.wire.now_ms;
+        self.answer_bytes = self.answer_bytes.saturating_sub(bytes);
         if let Phase::Running(running) = &self.phase {
             running.session.info.sent_bytes.bump(bytes as u64);
         }
@@ -104,7 +117,7 @@ impl Connection {
     #[inline]
     pub fn wants_input(&self) -> bool {
         match &self.phase {
-            Phase::Running(running) => running.wants_input() && self.wire.out.len() < MAX_OUTPUT_BYTES,
+            Phase::Running(running) => running.wants_input() && self.answer_bytes < MAX_UNSENT_ANSWER_BYTES,
             Phase::Handshake(handshake) => !handshake.is_checking_login(),
             _ => true,
         }
@@ -116,8 +129,10 @@ impl Connection {
         (self.wire.now_ms, self.received_ms) = (now_ms, now_ms);
         let mut rest: &[u8] = input;
         while !rest.is_empty() && self.wants_input() {
-            let before: usize = rest.len();
-            if let Err(fault) = self.take_some(&mut rest) {
+            let (before, out_before): (usize, usize) = (rest.len(), self.wire.out.len());
+            let taken: Result<(), Fault> = self.take_some(&mut rest);
+            self.answer_bytes += self.wire.out.len() - out_before;
+            if let Err(fault) = taken {
                 self.fail(&fault);
             } else if rest.len() == before {
                 break;
@@ -173,7 +188,7 @@ impl Connection {
         if !matches!(self.phase, Phase::Running(_)) || self.is_input_over {
             self.poll_end();
         }
-        has_more || !self.wire.ready.doze()
+        (has_more && out_bytes > 0) || !self.wire.ready.doze()
     }
 
     fn poll_end(&mut self) {
@@ -182,7 +197,8 @@ impl Connection {
         if self.is_input_over && !is_working && !matches!(self.phase, Phase::Leaving | Phase::Over) {
             self.lose("the peer closed its socket");
         }
-        self.teardown.take_if(|teardown| teardown.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready());
+        self.teardown
+            .take_if(|teardown| teardown.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready());
         if matches!(self.phase, Phase::Leaving) && self.teardown.is_none() {
             self.wire.send(0, Method::ConnectionCloseOk);
             self.phase = if self.is_input_over { Phase::Over } else { Phase::HangingUp };
@@ -192,7 +208,9 @@ impl Connection {
     /// Looks again at alarms and rights, after a notice of the engine. A poll must follow.
     pub fn review(&mut self) {
         let reviewed: Result<(), Fault> = match &mut self.phase {
-            _ if self.core.is_closed() => Err(Fault::new(ReplyCode::ConnectionForced, "the engine has closed")),
+            _ if self.core.is_closed() => {
+                Err(Fault::new(ReplyCode::ConnectionForced, "the engine has closed"))
+            }
             Phase::Running(running) => running.review(&mut self.wire),
             _ => Ok(()),
         };
@@ -247,8 +265,12 @@ impl Connection {
     /// Ends the connection without a word to the peer.
     pub fn lose(&mut self, why: &str) {
         match self.phase {
-            Phase::Running(_) => tracing::warn!(connection = %self.peer.name(), "a connection was lost: {why}"),
-            Phase::Handshake(_) => tracing::debug!(connection = %self.peer.name(), "a connection ended unopened: {why}"),
+            Phase::Running(_) => {
+                tracing::warn!(connection = %self.peer.name(), "a connection was lost: {why}")
+            }
+            Phase::Handshake(_) => {
+                tracing::debug!(connection = %self.peer.name(), "a connection ended unopened: {why}")
+            }
             _ => {}
         }
         self.tear_down(Phase::Over);
@@ -287,7 +309,10 @@ impl Connection {
         self.tear_down(if can_speak { Phase::Closing } else { Phase::HangingUp });
         if can_speak {
             let (reply_code, (class_id, method_id)) = (fault.code().code(), fault.ids());
-            self.wire.send(0, Method::ConnectionClose { reply_code, reply_text: reason.as_bytes(), class_id, method_id });
+            self.wire.send(
+                0,
+                Method::ConnectionClose { reply_code, reply_text: reason.as_bytes(), class_id, method_id },
+            );
         }
     }
 

@@ -33,7 +33,14 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn new(core: &Arc<Core>, registry: &Arc<Registry>, vhost: Arc<Vhost>, user: Arc<User>, info: Arc<ConnectionInfo>, client: Client) -> Box<Running> {
+    pub(super) fn new(
+        core: &Arc<Core>,
+        registry: &Arc<Registry>,
+        vhost: Arc<Vhost>,
+        user: Arc<User>,
+        info: Arc<ConnectionInfo>,
+        client: Client,
+    ) -> Box<Running> {
         let session: Session = Session {
             core: Arc::clone(core),
             outbox: Outbox::new(Arc::clone(&vhost)),
@@ -50,7 +57,13 @@ impl Running {
             is_blocked: false,
             client,
         };
-        Box::new(Running { session, registry: Arc::clone(registry), channels: Vec::new(), held_bytes: 0, has_close_waiting: false })
+        Box::new(Running {
+            session,
+            registry: Arc::clone(registry),
+            channels: Vec::new(),
+            held_bytes: 0,
+            has_close_waiting: false,
+        })
     }
 
     #[inline]
@@ -60,11 +73,19 @@ impl Running {
 
     /// Whether some channel has yet to finish what it was sent, other than for an alarm.
     pub(super) fn has_held_work(&self) -> bool {
-        self.channels.iter().flatten().any(|channel| !channel.is_blocked() && (channel.is_busy() || !channel.held.is_empty()))
+        self.channels
+            .iter()
+            .flatten()
+            .any(|channel| !channel.is_blocked() && (channel.is_busy() || !channel.held.is_empty()))
     }
 
     /// Takes frames from the front of `rest`. Returns true if the client has closed the connection.
-    pub(super) fn receive(&mut self, rest: &mut &[u8], wire: &mut Wire, waker: &Waker) -> Result<bool, Fault> {
+    pub(super) fn receive(
+        &mut self,
+        rest: &mut &[u8],
+        wire: &mut Wire,
+        waker: &Waker,
+    ) -> Result<bool, Fault> {
         let (before, enough): (usize, usize) = (rest.len(), wire.out.len() + MAX_ANSWER_BYTES);
         let mut is_closed: bool = false;
         while !is_closed
@@ -92,7 +113,13 @@ impl Running {
     }
 
     /// Gives a channel the frames at the front of `rest` for as long as they are its own and it takes them.
-    fn run_channel(&mut self, number: u16, rest: &mut &[u8], enough: usize, wire: &mut Wire) -> Result<(), Fault> {
+    fn run_channel(
+        &mut self,
+        number: u16,
+        rest: &mut &[u8],
+        enough: usize,
+        wire: &mut Wire,
+    ) -> Result<(), Fault> {
         let place: &mut Option<Box<Channel>> = &mut self.channels[usize::from(number)];
         let Some(channel) = place else { return Ok(()) };
         let cx: &mut Cx<'_> = &mut Cx { session: &mut self.session, wire };
@@ -119,14 +146,26 @@ impl Running {
     fn without_channel(&mut self, frame: Frame<'_>, wire: &mut Wire) -> Result<bool, Fault> {
         let (number, limit): (u16, u16) = (frame.channel, self.session.info.channel_max);
         if number > limit {
-            let text: String = format!("number of channels opened ({number}) has reached the negotiated channel_max ({limit})");
+            let text: String = format!(
+                "number of channels opened ({number}) has reached the negotiated channel_max ({limit})"
+            );
             return Err(Fault::new(ReplyCode::NotAllowed, text));
         }
         let method: Method<'_> = match (frame.kind, number) {
             (FrameKind::Method, _) => Method::parse(frame.payload)?,
             (FrameKind::Heartbeat, 0) => return Ok(false),
-            (FrameKind::Heartbeat, _) => return Err(Fault::new(ReplyCode::UnexpectedFrame, format_args!("a heartbeat on channel {number}"))),
-            _ => return Err(Fault::new(ReplyCode::UnexpectedFrame, "expected method frame, got non method frame instead")),
+            (FrameKind::Heartbeat, _) => {
+                return Err(Fault::new(
+                    ReplyCode::UnexpectedFrame,
+                    format_args!("a heartbeat on channel {number}"),
+                ));
+            }
+            _ => {
+                return Err(Fault::new(
+                    ReplyCode::UnexpectedFrame,
+                    "expected method frame, got non method frame instead",
+                ));
+            }
         };
         match (method, number) {
             (Method::ConnectionClose { .. }, 0) => {
@@ -137,12 +176,18 @@ impl Running {
             // A client may say that it is blocked itself, which asks nothing of the server.
             (Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked, 0) => {}
             (_, 0) => {
-                let code: ReplyCode = if method.ids().0 == 10 { ReplyCode::CommandInvalid } else { ReplyCode::ChannelError };
-                return Err(Fault::new(code, format_args!("unexpected method '{}' on channel 0", method.name())).of(method.ids()));
+                let code: ReplyCode =
+                    if method.ids().0 == 10 { ReplyCode::CommandInvalid } else { ReplyCode::ChannelError };
+                return Err(Fault::new(
+                    code,
+                    format_args!("unexpected method '{}' on channel 0", method.name()),
+                )
+                .of(method.ids()));
             }
             (Method::ChannelOpen, _) => {
                 self.channels.resize_with(self.channels.len().max(usize::from(number) + 1), || None);
-                self.channels[usize::from(number)] = Some(Channel::open(number, &mut Cx { session: &mut self.session, wire }));
+                self.channels[usize::from(number)] =
+                    Some(Channel::open(number, &mut Cx { session: &mut self.session, wire }));
                 self.registry.channels_opened.add(1);
             }
             // The answer to a close that crossed the client's own.
@@ -159,11 +204,23 @@ impl Running {
     fn poll_pace(&mut self, waker: &Waker) {
         let Session { pace, info, is_blocked, .. } = &mut self.session;
         pace.take_if(|pace| pace.as_mut().poll(&mut Context::from_waker(waker)).is_ready());
-        info.flow.set(if *is_blocked { Flow::Blocked } else if pace.is_some() { Flow::Paced } else { Flow::Running } as u64);
+        info.flow.set(if *is_blocked {
+            Flow::Blocked
+        } else if pace.is_some() {
+            Flow::Paced
+        } else {
+            Flow::Running
+        } as u64);
     }
 
     /// Returns whether deliveries are left that `out_bytes` had no room for.
-    pub(super) fn poll(&mut self, keys: &[usize], out_bytes: usize, wire: &mut Wire, waker: &Waker) -> Result<bool, Fault> {
+    pub(super) fn poll(
+        &mut self,
+        keys: &[usize],
+        out_bytes: usize,
+        wire: &mut Wire,
+        waker: &Waker,
+    ) -> Result<bool, Fault> {
         if let Some(reason) = self.session.info.close_request.get() {
             return Err(Fault::new(ReplyCode::ConnectionForced, reason));
         }
@@ -192,7 +249,8 @@ impl Running {
         let index: usize = usize::from(number);
         let Some(Some(channel)) = self.channels.get_mut(index) else { return Ok(()) };
         channel.poll(&mut Cx { session: &mut self.session, wire })?;
-        let (mut held, held_at): (Vec<u8>, usize) = (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
+        let (mut held, held_at): (Vec<u8>, usize) =
+            (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
         self.channels[index].take_if(|channel| channel.is_closed());
         let mut rest: &[u8] = &held[held_at..];
         while self.channels[index].as_ref().is_none_or(|channel| !channel.is_busy())
@@ -220,9 +278,15 @@ impl Running {
         let forced = |text: std::fmt::Arguments<'_>| Fault::new(ReplyCode::ConnectionForced, text);
         let Session { core, vhost, user, .. } = &self.session;
         vhost.ended().map_or(Ok(()), |why| Err(forced(format_args!("{why}"))))?;
-        let now: Arc<User> = core.access.refresh(user).ok_or_else(|| forced(format_args!("user '{}' is deleted", user.name)))?;
+        let now: Arc<User> = core
+            .access
+            .refresh(user)
+            .ok_or_else(|| forced(format_args!("user '{}' is deleted", user.name)))?;
         if now.permission(vhost).is_none() {
-            return Err(forced(format_args!("access to vhost '{}' was taken from user '{}'", vhost.name, user.name)));
+            return Err(forced(format_args!(
+                "access to vhost '{}' was taken from user '{}'",
+                vhost.name, user.name
+            )));
         }
         let has_changed: bool = !Arc::ptr_eq(&now, user);
         let cx: &mut Cx<'_> = &mut Cx { session: &mut self.session, wire };
@@ -247,8 +311,12 @@ impl Running {
         for channel in self.channels.iter_mut().flatten() {
             channel.flush(&mut Cx { session: &mut self.session, wire });
         }
-        self.channels.iter_mut().flatten().for_each(|channel| channel.depart(&mut self.session, &mut departures));
-        let (released, deleted) = (release(departures), self.session.vhost.delete_owned(self.session.info.id));
+        self.channels
+            .iter_mut()
+            .flatten()
+            .for_each(|channel| channel.depart(&mut self.session, &mut departures));
+        let (released, deleted) =
+            (release(departures), self.session.vhost.delete_owned(self.session.info.id));
         Box::pin(async {
             released.await;
             deleted.await;

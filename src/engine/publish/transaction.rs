@@ -41,11 +41,18 @@ impl Transaction {
 
     /// Whether it holds no message.
     pub fn is_empty(&self) -> bool {
-        self.publishes.is_empty()
+        self.weight == 0
     }
 
     /// Adds a message.
     pub fn publish(&mut self, queue: &Arc<Queue>, message: Message) -> Result<(), Error> {
+        self.weigh(&message)?;
+        self.publishes.entry(Arc::clone(queue)).or_default().push(message);
+        Ok(())
+    }
+
+    /// Counts a message that is kept until the commit against the transaction's limit.
+    pub fn weigh(&mut self, message: &Message) -> Result<(), Error> {
         let limit: u64 = MAX_TRANSACTION_BYTES.min(self.services.meter.limit() / 2);
         let weight: u64 = self.weight + message.weight() as u64;
         if weight > limit {
@@ -55,7 +62,6 @@ impl Transaction {
         }
         self.weight = weight;
         self.gauge.set(weight);
-        self.publishes.entry(Arc::clone(queue)).or_default().push(message);
         Ok(())
     }
 

@@ -2,10 +2,12 @@
 
 use std::sync::{Arc, LazyLock};
 
+use ahash::AHashSet;
+
 use super::arguments::Arguments;
 use super::bindings::Destination;
 use super::{Caller, Index, Names, SHARDS, Vhost, check_name, check_not_reserved, exchanges};
-use crate::dispatch::{Depth, Queue};
+use crate::dispatch::{Depth, Queue, all_applied};
 use crate::engine::record::{self, QUEUE, Record};
 use crate::engine::{lock, unique_name};
 use crate::error::{Error, ErrorKind};
@@ -278,13 +280,11 @@ impl Vhost {
         }
     }
 
-    /// Deletes the exclusive queues of a connection that has gone.
-    pub async fn delete_owned(&self, owner: u64) {
-        let owned = lock(&self.index).owned.remove(&owner);
-        for queue in owned.into_iter().flatten() {
-            // An error means that it has gone already.
-            drop(queue.delete(false, false).await);
-        }
+    /// Deletes the exclusive queues of a connection that has gone, and returns a future for that being done.
+    pub fn delete_owned(&self, owner: u64) -> impl Future<Output = ()> + use<> {
+        let owned: AHashSet<Arc<Queue>> = lock(&self.index).owned.remove(&owner).unwrap_or_default();
+        owned.iter().for_each(Queue::discard);
+        all_applied(owned.iter().map(Queue::catch_up).collect())
     }
 
     /// Takes a deleted queue out of the table, with its bindings. Returns what [`exchanges::discard`] needs.

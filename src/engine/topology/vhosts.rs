@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use rpds::RedBlackTreeMapSync;
 
 use super::{Vhost, check_name};
-use crate::dispatch::{Answer, Services};
+use crate::dispatch::{Services, all_applied};
 use crate::engine::record::{self, Entries, Record, VHOST};
 use crate::engine::timers::Timers;
 use crate::engine::{Notices, closed, lock};
@@ -157,10 +157,6 @@ impl Vhosts {
     pub(in crate::engine) async fn close(&self) {
         *lock(&self.is_closed) = true;
         let queues = self.all().into_iter().flat_map(|vhost| vhost.end(closed()));
-        let answers: Vec<Answer<()>> = queues.map(|queue| queue.close(closed())).collect();
-        for answer in answers {
-            // An error means that the queue had stopped already.
-            drop(answer.await);
-        }
+        all_applied(queues.map(|queue| queue.close(closed())).collect()).await;
     }
 }

@@ -1,0 +1,98 @@
+//! Accepts connections, within a limit, and deals them to the loops in turn.
+
+use std::io;
+use std::sync::Arc;
+
+use mio::net::TcpListener;
+use mio::{Interest, Poll};
+use rustix::process::{Resource, getrlimit};
+
+use super::event_loop::{LISTENERS, Mailbox};
+use super::transport::Transport;
+use super::{Listener, Shared};
+
+/// Descriptors that connections leave for the store, the loops and HTTP, or half if there are few.
+const RESERVED_DESCRIPTORS: u64 = 256;
+const MAX_CONNECTIONS: u64 = 1_000_000;
+/// How many connections are accepted before the loop serves its others.
+const ACCEPTS_AT_ONCE: usize = 64;
+/// The pause after a failure, such as having no descriptor left.
+const RETRY_MS: u64 = 100;
+const COMPLAINT_INTERVAL_MS: u64 = 10_000;
+
+pub(super) struct Acceptor {
+    listeners: Vec<TcpListener>,
+    mailboxes: Vec<Arc<Mailbox>>,
+    dealt: usize,
+    max_connections: u64,
+    /// When to accept again without being told. A listener that was not drained never signals again.
+    pub(super) due_ms: u64,
+    quiet_until_ms: u64,
+}
+
+impl Acceptor {
+    pub(super) fn new(
+        listeners: Vec<Listener>,
+        poll: &Poll,
+        mailboxes: Vec<Arc<Mailbox>>,
+        max_connections: Option<usize>,
+    ) -> io::Result<Acceptor> {
+        let mut listeners: Vec<TcpListener> =
+            listeners.into_iter().map(|listener| TcpListener::from_std(listener.socket)).collect();
+        listeners
+            .iter_mut()
+            .try_for_each(|listener| poll.registry().register(listener, LISTENERS, Interest::READABLE))?;
+        let descriptors: u64 = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let room: u64 = (descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2)).min(MAX_CONNECTIONS);
+        let max_connections: u64 = max_connections.map_or(room, |max| room.min(max as u64));
+        Ok(Acceptor { listeners, mailboxes, dealt: 0, max_connections, due_ms: u64::MAX, quiet_until_ms: 0 })
+    }
+
+    pub(super) fn accept(&mut self, shared: &Shared, now_ms: u64) {
+        self.due_ms = u64::MAX;
+        for index in 0..self.listeners.len() {
+            let due_ms: u64 = self.accept_from(index, shared, now_ms);
+            self.due_ms = self.due_ms.min(due_ms);
+        }
+    }
+
+    /// Returns when to try again.
+    fn accept_from(&mut self, index: usize, shared: &Shared, now_ms: u64) -> u64 {
+        for _ in 0..ACCEPTS_AT_ONCE {
+            match self.listeners[index].accept() {
+                Ok(_) if shared.connections.get() >= self.max_connections => {
+                    let limit: u64 = self.max_connections;
+                    self.complain(
+                        now_ms,
+                        format_args!(
+                            "there are {limit}, which is the limit; raise it, and the limit on open files"
+                        ),
+                    );
+                }
+                Ok((stream, _)) => {
+                    shared.connections.add(1);
+                    self.mailboxes[self.dealt % self.mailboxes.len()].hand(Transport::plain(stream));
+                    self.dealt += 1;
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return u64::MAX,
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
+                    ) => {}
+                Err(error) => {
+                    self.complain(now_ms, format_args!("{error}"));
+                    return now_ms + RETRY_MS;
+                }
+            }
+        }
+        now_ms
+    }
+
+    fn complain(&mut self, now_ms: u64, why: std::fmt::Arguments<'_>) {
+        if now_ms >= self.quiet_until_ms {
+            self.quiet_until_ms = now_ms + COMPLAINT_INTERVAL_MS;
+            tracing::warn!("cannot accept connections: {why}");
+        }
+    }
+}

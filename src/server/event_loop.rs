@@ -1,0 +1,265 @@
+//! One thread's loop: waits for sockets, wakes and deadlines, and serves the connections concerned.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::SegQueue;
+use mio::{Events, Interest, Poll, Token};
+use slab::Slab;
+
+use super::Shared;
+use super::acceptor::Acceptor;
+use super::socket::{Buffers, Socket};
+use super::transport::Transport;
+use crate::amqp::{Connection, Peer};
+use crate::sync::{Latch, ReadyList};
+
+const WAKE: Token = Token(usize::MAX);
+pub(super) const LISTENERS: Token = Token(usize::MAX - 1);
+/// On the ready list: the engine has posted a notice.
+const NOTICE: usize = usize::MAX;
+/// How long clients have to answer the close when the server stops.
+const STOP_TIMEOUT_MS: u64 = 1000;
+const EVENTS_AT_ONCE: usize = 256;
+
+/// How other threads reach a loop.
+pub(super) struct Mailbox {
+    waker: mio::Waker,
+    arrivals: SegQueue<Transport>,
+    stopped: Latch<()>,
+}
+
+pub(super) struct EventLoop {
+    poll: Poll,
+    mailbox: Arc<Mailbox>,
+    shared: Arc<Shared>,
+    acceptor: Option<Acceptor>,
+    sockets: Slab<Box<Socket>>,
+    ready: ReadyList,
+    keys: Vec<usize>,
+    /// Sockets with something to do.
+    due: VecDeque<usize>,
+    /// Each socket's earliest deadline. One that has moved later is found out when it comes.
+    timers: BTreeSet<(u64, usize)>,
+    buffers: Buffers,
+    started: Instant,
+    now_ms: u64,
+    /// When the connections that are left are dropped, once the server is stopping.
+    stop_ms: u64,
+}
+
+impl Mailbox {
+    pub(super) fn new(poll: &Poll) -> io::Result<Arc<Mailbox>> {
+        let waker: mio::Waker = mio::Waker::new(poll.registry(), WAKE)?;
+        Ok(Arc::new(Mailbox { waker, arrivals: SegQueue::new(), stopped: Latch::default() }))
+    }
+
+    pub(super) fn hand(self: &Arc<Mailbox>, transport: Transport) {
+        self.arrivals.push(transport);
+        self.wake_by_ref();
+    }
+
+    pub(super) fn stop(self: &Arc<Mailbox>) {
+        self.stopped.set(());
+        self.wake_by_ref();
+    }
+}
+
+impl Wake for Mailbox {
+    fn wake(self: Arc<Mailbox>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Mailbox>) {
+        self.waker.wake().unwrap_or_else(|error| tracing::error!("cannot wake an event loop: {error}"));
+    }
+}
+
+impl EventLoop {
+    pub(super) fn new(
+        poll: Poll,
+        mailbox: Arc<Mailbox>,
+        shared: Arc<Shared>,
+        acceptor: Option<Acceptor>,
+    ) -> EventLoop {
+        EventLoop {
+            poll,
+            ready: ReadyList::new(Waker::from(Arc::clone(&mailbox))),
+            mailbox,
+            shared,
+            acceptor,
+            sockets: Slab::new(),
+            keys: Vec::new(),
+            due: VecDeque::new(),
+            timers: BTreeSet::new(),
+            buffers: Buffers::default(),
+            started: Instant::now(),
+            now_ms: 0,
+            stop_ms: u64::MAX,
+        }
+    }
+
+    pub(super) fn run(mut self) {
+        let on_notice: Waker = self.ready.waker(NOTICE);
+        self.shared.core.notices.listen(&on_notice);
+        let mut events: Events = Events::with_capacity(EVENTS_AT_ONCE);
+        while self.stop_ms == u64::MAX || (self.now_ms < self.stop_ms && !self.sockets.is_empty()) {
+            let timeout: Option<Duration> = self.timeout();
+            match self.poll.poll(&mut events, timeout) {
+                Err(error) if error.kind() != io::ErrorKind::Interrupted => {
+                    tracing::error!("an event loop has stopped: {error}");
+                    break;
+                }
+                _ => self.turn(&events),
+            }
+        }
+        self.shared.core.notices.unlisten(&on_notice);
+    }
+
+    fn timeout(&mut self) -> Option<Duration> {
+        if !self.due.is_empty() || !self.ready.doze() {
+            return Some(Duration::ZERO);
+        }
+        let timer_ms: u64 = self.timers.first().map_or(u64::MAX, |(at_ms, _)| *at_ms);
+        let next_ms: u64 = timer_ms
+            .min(self.stop_ms)
+            .min(self.acceptor.as_ref().map_or(u64::MAX, |acceptor| acceptor.due_ms));
+        (next_ms != u64::MAX).then(|| Duration::from_millis(next_ms.saturating_sub(self.now_ms)))
+    }
+
+    fn turn(&mut self, events: &Events) {
+        self.now_ms = self.started.elapsed().as_millis() as u64;
+        // This also marks the loop as awake, so that its own work wakes it without a system call.
+        self.take_wakes();
+        let mut has_mail: bool = false;
+        for event in events {
+            match event.token() {
+                WAKE => has_mail = true,
+                LISTENERS => self.acceptor.iter_mut().for_each(|acceptor| acceptor.due_ms = 0),
+                Token(key) => {
+                    self.sockets.get_mut(key).into_iter().for_each(|socket| socket.note(event));
+                    self.mark_due(key);
+                }
+            }
+        }
+        if let Some(acceptor) = self.acceptor.as_mut().filter(|acceptor| acceptor.due_ms <= self.now_ms) {
+            acceptor.accept(&self.shared, self.now_ms);
+        }
+        self.serve_due();
+        // After the reads, so that a loop which was held up does not take its own delay for silence.
+        self.run_timers();
+        if has_mail {
+            self.open_mail();
+        }
+        // What those reads published goes out before the loop waits again.
+        if self.take_wakes() {
+            self.serve_due();
+        }
+    }
+
+    /// Returns whether there were any.
+    #[inline]
+    fn take_wakes(&mut self) -> bool {
+        self.ready.take(&mut self.keys);
+        for at in 0..self.keys.len() {
+            match self.keys[at] {
+                NOTICE => self.for_all(Connection::review),
+                key => self.mark_due(key),
+            }
+        }
+        self.keys.drain(..).len() > 0
+    }
+
+    fn for_all(&mut self, mut act: impl FnMut(&mut Connection)) {
+        for (key, socket) in &mut self.sockets {
+            act(&mut socket.connection);
+            if !std::mem::replace(&mut socket.is_due, true) {
+                self.due.push_back(key);
+            }
+        }
+    }
+
+    #[inline]
+    fn mark_due(&mut self, key: usize) {
+        if self.sockets.get_mut(key).is_some_and(|socket| !std::mem::replace(&mut socket.is_due, true)) {
+            self.due.push_back(key);
+        }
+    }
+
+    fn serve_due(&mut self) {
+        for _ in 0..self.due.len() {
+            let Some(key) = self.due.pop_front() else { break };
+            let Some(socket) = self.sockets.get_mut(key) else { continue };
+            socket.is_due = false;
+            let served = catch_unwind(AssertUnwindSafe(|| socket.serve(&mut self.buffers, self.now_ms)));
+            if served.is_err() || socket.connection.is_over() {
+                self.remove(key);
+                continue;
+            }
+            let deadline_ms: u64 = socket.connection.deadline_ms();
+            if deadline_ms < socket.armed_ms {
+                self.timers.remove(&(std::mem::replace(&mut socket.armed_ms, deadline_ms), key));
+                self.timers.insert((deadline_ms, key));
+            }
+            if matches!(served, Ok(true)) {
+                self.mark_due(key);
+            }
+        }
+    }
+
+    fn remove(&mut self, key: usize) {
+        let socket: Box<Socket> = self.sockets.remove(key);
+        self.timers.remove(&(socket.armed_ms, key));
+        self.shared.connections.sub(1);
+        // A connection that has panicked may do so again as it gives back what it holds.
+        drop(catch_unwind(AssertUnwindSafe(|| drop(socket))));
+    }
+
+    fn run_timers(&mut self) {
+        while let Some(&(at_ms, key)) = self.timers.first().filter(|(at_ms, _)| *at_ms <= self.now_ms) {
+            self.timers.remove(&(at_ms, key));
+            self.sockets[key].armed_ms = u64::MAX;
+            self.sockets[key].connection.tick(self.now_ms);
+            self.mark_due(key);
+        }
+    }
+
+    fn open_mail(&mut self) {
+        if self.mailbox.stopped.get().is_some() && self.stop_ms == u64::MAX {
+            (self.stop_ms, self.acceptor) = (self.now_ms + STOP_TIMEOUT_MS, None);
+            self.for_all(|connection| {
+                connection.force_close("broker forced connection closure with reason 'shutdown'")
+            });
+        }
+        while let Some(transport) = self.mailbox.arrivals.pop() {
+            if self.stop_ms != u64::MAX || self.adopt(transport).is_err() {
+                self.shared.connections.sub(1);
+            }
+        }
+    }
+
+    /// Fails if the peer has gone already.
+    fn adopt(&mut self, mut transport: Transport) -> io::Result<()> {
+        let key: usize = self.sockets.vacant_key();
+        let peer: Peer =
+            Peer { remote: transport.stream.peer_addr()?, local: transport.stream.local_addr()?, tls: None };
+        transport.stream.set_nodelay(true)?;
+        // Finds a dead peer that has turned heartbeats off.
+        rustix::net::sockopt::set_socket_keepalive(&transport.stream, true)?;
+        self.poll.registry().register(
+            &mut transport.stream,
+            Token(key),
+            Interest::READABLE | Interest::WRITABLE,
+        )?;
+        let Shared { core, config, registry, .. } = &*self.shared;
+        let connection: Connection =
+            Connection::new(core, config, registry, peer, self.ready.waker(key), self.now_ms);
+        self.sockets.insert(Box::new(Socket::new(connection, transport)));
+        self.mark_due(key);
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! Sockets and the loops that serve them. What the bytes mean is for `amqp` to say.
+
+mod acceptor;
+mod event_loop;
+mod socket;
+mod transport;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+use acceptor::Acceptor;
+use event_loop::{EventLoop, Mailbox};
+
+use crate::amqp::{Config, Registry};
+use crate::engine::Core;
+use crate::error::{Error, ErrorKind};
+use crate::sync::Counter;
+
+/// The most loops of one server.
+pub const MAX_LOOPS: usize = 1024;
+/// How many connections may wait to be accepted. The system may lower it.
+const LISTEN_BACKLOG: i32 = 4096;
+
+/// How to run the loops.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// By default, one for each core that the process may run on.
+    pub loops: Option<NonZeroUsize>,
+    /// By default, what the limit on open files leaves.
+    pub max_connections: Option<usize>,
+    /// What connections offer and allow.
+    pub amqp: Config,
+}
+
+/// A listening socket.
+pub struct Listener {
+    /// From [`bind`].
+    pub socket: TcpListener,
+}
+
+/// Running loops. Dropping them closes their connections with 320 and waits for that.
+pub struct Loops {
+    mailboxes: Vec<Arc<Mailbox>>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+/// What the loops of one server share.
+struct Shared {
+    core: Arc<Core>,
+    config: Arc<Config>,
+    registry: Arc<Registry>,
+    connections: Counter,
+}
+
+/// Starts to listen. Clients can connect from now on, and are served once the loops run.
+pub fn bind(address: impl ToSocketAddrs) -> Result<TcpListener, Error> {
+    let addresses: Vec<SocketAddr> = address
+        .to_socket_addrs()
+        .map_err(|cause| {
+            Error::invalid(format!("not an address to listen on, such as 127.0.0.1:5672: {cause}"))
+        })?
+        .collect();
+    let listen = || {
+        let listener: TcpListener = TcpListener::bind(&addresses[..])?;
+        rustix::net::listen(&listener, LISTEN_BACKLOG)?;
+        listener.set_nonblocking(true).map(|()| listener)
+    };
+    listen().map_err(|cause: io::Error| {
+        let shown: String = addresses.first().map(SocketAddr::to_string).unwrap_or_default();
+        match cause.kind() {
+            io::ErrorKind::AddrInUse => Error::new(
+                ErrorKind::Io,
+                format!("{shown} is in use: stop what listens there, or choose another port"),
+            ),
+            _ => Error::io(format_args!("cannot listen on {shown}"), &cause),
+        }
+    })
+}
+
+impl Loops {
+    /// Starts the loops. The first also accepts connections, and deals them out.
+    pub fn start(
+        core: &Arc<Core>,
+        registry: &Arc<Registry>,
+        listeners: Vec<Listener>,
+        options: Options,
+    ) -> Result<Loops, Error> {
+        let count: usize =
+            options.loops.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
+        if count > MAX_LOOPS {
+            return Err(Error::invalid(format!("a server has at most {MAX_LOOPS} threads")));
+        }
+        let config: Arc<Config> = Arc::new(Config { has_other_loops: count > 1, ..options.amqp });
+        let shared: Arc<Shared> = Arc::new(Shared {
+            core: Arc::clone(core),
+            config,
+            registry: Arc::clone(registry),
+            connections: Counter::default(),
+        });
+        let failed = |cause: io::Error| Error::io("cannot start an event loop", &cause);
+        let polls: Vec<mio::Poll> =
+            (0..count).map(|_| mio::Poll::new()).collect::<io::Result<_>>().map_err(failed)?;
+        let mailboxes: Vec<Arc<Mailbox>> =
+            polls.iter().map(Mailbox::new).collect::<io::Result<_>>().map_err(failed)?;
+        let acceptor: Acceptor =
+            Acceptor::new(listeners, &polls[0], mailboxes.clone(), options.max_connections)
+                .map_err(failed)?;
+        let mut acceptor: Option<Acceptor> = Some(acceptor);
+        let mut loops: Loops = Loops { mailboxes, threads: Vec::new() };
+        for (index, poll) in polls.into_iter().enumerate() {
+            let (shared, mailbox, acceptor) =
+                (Arc::clone(&shared), Arc::clone(&loops.mailboxes[index]), acceptor.take());
+            let run = move || EventLoop::new(poll, mailbox, shared, acceptor).run();
+            loops.threads.push(core.threads.spawn(&format!("leveret-loop-{index}"), run).map_err(failed)?);
+        }
+        Ok(loops)
+    }
+}
+
+impl Drop for Loops {
+    fn drop(&mut self) {
+        self.mailboxes.iter().for_each(|mailbox| mailbox.stop());
+        for handle in self.threads.drain(..).filter(|handle| handle.thread().id() != thread::current().id()) {
+            // A loop that panicked has said so.
+            drop(handle.join());
+        }
+    }
+}

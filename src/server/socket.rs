@@ -1,0 +1,188 @@
+//! Moves bytes between one socket and its connection.
+//!
+//! Buffers belong to the loop. A socket keeps bytes of its own only while a frame is incomplete or its
+//! peer is slow, so an idle connection has none.
+
+use std::io;
+use std::mem;
+
+use mio::event::Event;
+
+use super::transport::Transport;
+use crate::amqp::{Connection, FRAME_MAX_BYTES};
+
+/// The most that one read takes. Small enough that its messages are still in cache when they go out.
+const READ_BYTES: usize = 128 << 10;
+/// Deliveries are gathered up to this size for one write.
+const WRITE_BYTES: usize = 256 << 10;
+/// How many such writes a connection gets before the others have their turn.
+const WRITES_AT_ONCE: usize = 4;
+/// The loop keeps no output buffer that a large message has grown past this.
+const KEPT_OUTPUT_BYTES: usize = 4 << 20;
+/// A socket keeps this much room for incomplete frames, so that a stream of them allocates nothing.
+const KEPT_INPUT_BYTES: usize = 4 << 10;
+
+/// The loop's buffers.
+pub(super) struct Buffers {
+    input: Box<[u8]>,
+    output: Vec<u8>,
+}
+
+pub(super) struct Socket {
+    pub(super) connection: Connection,
+    pub(super) transport: Transport,
+    /// What was read and not taken.
+    unread: Vec<u8>,
+    /// Whether `unread` may hold a whole frame, as the connection stopped taking input.
+    has_backlog: bool,
+    /// How much of the connection's output is written.
+    written: usize,
+    // The poll is edge-triggered, so what it has said is remembered until a call says otherwise.
+    is_readable: bool,
+    is_writable: bool,
+    has_peer_closed: bool,
+    is_input_over: bool,
+    is_output_over: bool,
+    /// Whether it is on the loop's run list.
+    pub(super) is_due: bool,
+    /// The deadline under which the loop's timers hold it.
+    pub(super) armed_ms: u64,
+}
+
+impl Default for Buffers {
+    fn default() -> Buffers {
+        Buffers { input: vec![0; READ_BYTES + FRAME_MAX_BYTES + 8].into(), output: Vec::new() }
+    }
+}
+
+impl Socket {
+    pub(super) fn new(connection: Connection, transport: Transport) -> Socket {
+        Socket {
+            connection,
+            transport,
+            unread: Vec::new(),
+            has_backlog: false,
+            written: 0,
+            is_readable: false,
+            is_writable: true,
+            has_peer_closed: false,
+            is_input_over: false,
+            is_output_over: false,
+            is_due: false,
+            armed_ms: u64::MAX,
+        }
+    }
+
+    #[inline]
+    pub(super) fn note(&mut self, event: &Event) {
+        self.has_peer_closed |= event.is_read_closed() || event.is_error();
+        self.is_readable |= event.is_readable() || self.has_peer_closed;
+        self.is_writable |= event.is_writable() || event.is_error();
+    }
+
+    /// Reads once, and writes what there is. Returns true if there is more to do without a further event.
+    #[inline]
+    pub(super) fn serve(&mut self, buffers: &mut Buffers, now_ms: u64) -> bool {
+        if self.connection.output().capacity() == 0 {
+            mem::swap(self.connection.output(), &mut buffers.output);
+        }
+        self.read(&mut buffers.input, now_ms);
+        let mut has_output: bool = true;
+        for _ in 0..WRITES_AT_ONCE {
+            has_output = self.connection.poll(if self.is_writable { WRITE_BYTES } else { 0 }, now_ms);
+            self.write();
+            if !(has_output && self.is_writable) {
+                break;
+            }
+        }
+        if self.connection.output().is_empty() {
+            let spare: Vec<u8> = mem::take(self.connection.output());
+            if (buffers.output.capacity()..=KEPT_OUTPUT_BYTES).contains(&spare.capacity()) {
+                buffers.output = spare;
+            }
+        }
+        has_output || ((self.is_readable || self.has_backlog) && self.connection.wants_input())
+    }
+
+    #[inline]
+    fn read(&mut self, buffer: &mut [u8], now_ms: u64) {
+        if !self.connection.wants_input() {
+            // Nothing would ever find the end of the input behind an alarm.
+            if self.has_peer_closed && self.connection.is_blocked() {
+                self.end_input();
+            }
+            return;
+        }
+        if self.has_backlog {
+            let taken: usize = self.connection.receive(&self.unread, now_ms);
+            self.unread.drain(..taken);
+            self.has_backlog = !self.unread.is_empty() && !self.connection.wants_input();
+            return;
+        }
+        if !self.is_readable {
+            return;
+        }
+        let kept: usize = self.unread.len();
+        match self.transport.read(&mut buffer[kept..kept + READ_BYTES]) {
+            Ok((0, _)) => self.end_input(),
+            Ok((length, is_drained)) => {
+                self.is_readable = !is_drained || self.has_peer_closed;
+                buffer[..kept].copy_from_slice(&self.unread);
+                let input: &[u8] = &buffer[..kept + length];
+                let rest: &[u8] = &input[self.connection.receive(input, now_ms)..];
+                if rest.is_empty() && self.unread.capacity() > KEPT_INPUT_BYTES {
+                    self.unread = Vec::new();
+                }
+                rest.clone_into(&mut self.unread);
+                self.has_backlog = !rest.is_empty() && !self.connection.wants_input();
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(_) => self.end_input(),
+        }
+    }
+
+    fn end_input(&mut self) {
+        (self.is_readable, self.has_backlog, self.has_peer_closed) = (false, false, false);
+        self.is_input_over = true;
+        self.connection.end_input();
+    }
+
+    #[inline]
+    fn write(&mut self) {
+        let before: usize = self.written;
+        while self.is_writable && !self.is_output_over && self.written < self.connection.output().len() {
+            match self.transport.write(&self.connection.output()[self.written..]) {
+                Ok(length) => self.written += length,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_writable = false,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(_) => self.end_output(),
+            }
+        }
+        if self.is_output_over {
+            self.written = self.connection.output().len();
+        }
+        if self.written > before {
+            self.connection.sent(self.written - before);
+        }
+        let output: &mut Vec<u8> = self.connection.output();
+        if self.written == output.len() {
+            output.clear();
+            self.written = 0;
+            if self.connection.is_hanging_up() && !mem::replace(&mut self.is_output_over, true) {
+                // If this fails, the read that follows does too.
+                drop(self.transport.finish());
+            }
+        } else if self.written > output.len() / 2 {
+            output.drain(..mem::take(&mut self.written));
+        }
+    }
+
+    /// The peer has gone, but acks and publishes that it sent may still be there to read.
+    fn end_output(&mut self) {
+        (self.is_output_over, self.is_writable) = (true, false);
+        if !self.is_input_over {
+            (self.is_readable, self.has_peer_closed) = (true, true);
+        }
+    }
+}
