@@ -36,6 +36,10 @@ impl Run<'_> {
         if consumers.has_exclusive || (spec.exclusive && consumers.count > 0) {
             return Err(Error::new(ErrorKind::AccessRefused, format!("{queue} in exclusive use")));
         }
+        if spec.exclusive && self.core.backlog.rules().single_active {
+            let text: String = format!("{queue} has a single active consumer, so none can be exclusive");
+            return Err(Error::new(ErrorKind::AccessRefused, text));
+        }
         if spec.unique_tag && consumers.has_tag(&spec.tag) {
             let text: String = format!("{queue} has a consumer with the tag '{}' already", spec.tag);
             return Err(Error::new(ErrorKind::TagInUse, text));
