@@ -56,3 +56,16 @@ pub mod engine {
     pub use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};
     pub use crate::sync::{Gauge, block_on};
 }
+
+/// What the loom models drive.
+#[cfg(leveret_loom)]
+pub mod concurrent {
+    pub use crate::dispatch::*;
+    pub use crate::queue::{Arrival, Cause, Clock, Entry, Flag, Letter, Outcome, Overflow, Rules};
+    pub use crate::sync::*;
+
+    /// What an engine closes its queues with.
+    pub fn closed() -> crate::Error {
+        crate::Error::new(crate::ErrorKind::Closed, "the engine is closed")
+    }
+}

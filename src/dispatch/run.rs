@@ -17,7 +17,7 @@ use super::stats::Totals;
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Backlog, NEVER, Rules, Step, Storage};
 use crate::store::Batch;
-use crate::sync::{Gauge, Held, Share, Spares};
+use crate::sync::{Gauge, Held, Share, Spares, thread_local};
 
 /// How many commands and messages a holder handles beyond its own before it leaves the turn pending.
 #[cfg(not(leveret_loom))]
@@ -67,12 +67,6 @@ pub(super) struct Run<'a> {
     pub(super) core: &'a mut Core,
     pub(super) after: &'a mut After,
 }
-
-#[cfg(not(leveret_loom))]
-use std::thread_local;
-
-#[cfg(leveret_loom)]
-use loom::thread_local;
 
 thread_local! {
     static SPARES: RefCell<Spares<Command>> = RefCell::default();

@@ -105,6 +105,23 @@ impl Store {
     }
 }
 
+#[cfg(leveret_loom)]
+impl Store {
+    /// A store with no thread, and the way for a model to take each batch in its place.
+    pub fn unattended() -> Result<(Store, impl FnMut() -> Option<Batch> + Send), Error> {
+        let disk: Arc<dyn Disk> = Arc::new(super::FakeDisk::new(0, 1 << 14));
+        let (log, _): (Log, Opened) = Log::open(Arc::clone(&disk), Sizes::suiting(disk.volume().ok(), None))?;
+        let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
+        let next_batch = move || match requests.try_recv() {
+            Ok(Request::Write(batch, _)) => Some(batch),
+            _ => None,
+        };
+        let (shared, thread_id): (Arc<Shared>, ThreadId) =
+            (Arc::new(Shared::new(log)), thread::current().id());
+        Ok((Store { inbox, shared, disk, free_limit: 0, thread: Mutex::new(None), thread_id }, next_batch))
+    }
+}
+
 impl Drop for Store {
     fn drop(&mut self) {
         // The failure was logged when it happened.

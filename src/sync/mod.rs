@@ -24,6 +24,7 @@ pub(crate) use concat::concat;
 pub use credit::{Credit, Returned, Then, Want};
 pub use meter::{Gauge, Meter};
 pub use park::{block_on, park_until};
+pub(crate) use primitives::thread_local;
 pub use ready::ReadyList;
 pub use receipt::{Receipt, Share, Verdict};
 pub use ring::{MAX_RING_SLOTS, Reader, Writer, ring};

@@ -1,11 +1,15 @@
 //! Lets a plain thread wait for what a task would await.
+//!
+//! Model: `a_parked_thread_gets_every_message`.
 
 use std::future::Future;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
 use std::time::Instant;
+
+use super::primitives::thread::{self, Thread};
+use super::primitives::thread_local;
 
 struct Unpark(Thread);
 

@@ -1,12 +1,12 @@
 //! The one place where loom's types are swapped in, with stand-ins for crates that loom cannot see into.
 
-pub(super) use imp::*;
+pub(crate) use imp::*;
 
 #[cfg(not(leveret_loom))]
 mod imp {
-    pub(crate) use std::hint::spin_loop;
+    pub(crate) use std::sync::Arc;
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
-    pub(crate) use std::thread;
+    pub(crate) use std::{thread, thread_local};
 
     pub(crate) use arc_swap::ArcSwap;
     pub(crate) use atomic_waker::AtomicWaker;
@@ -34,51 +34,78 @@ mod imp {
     }
 }
 
+/// Each stand-in is one operation that loom sees, and promises no more order than the real thing.
+/// Its `std` mutex is only a cell: loom never switches threads while one is held.
 #[cfg(leveret_loom)]
 mod imp {
-    use std::sync::Arc;
+    use std::sync::Mutex;
+    use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
     use std::task::Waker;
 
     pub(crate) use loom::cell::UnsafeCell;
-    pub(crate) use loom::hint::spin_loop;
+    pub(crate) use loom::sync::Arc;
     pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
-    pub(crate) use loom::thread;
+    pub(crate) use loom::thread_local;
 
-    pub(crate) struct AtomicWaker(loom::future::AtomicWaker);
+    pub(crate) mod thread {
+        pub(crate) use loom::thread::{Thread, current, park};
 
-    impl AtomicWaker {
-        pub(crate) fn new() -> AtomicWaker {
-            AtomicWaker(loom::future::AtomicWaker::new())
-        }
-
-        pub(crate) fn register(&self, waker: &Waker) {
-            self.0.register_by_ref(waker);
-        }
-
-        pub(crate) fn wake(&self) {
-            self.0.wake();
-        }
-
-        pub(crate) fn take(&self) -> Option<Waker> {
-            self.0.take_waker()
+        /// No time passes in a model.
+        pub(crate) fn park_timeout(_: std::time::Duration) {
+            park();
         }
     }
 
-    pub type Loaded<T> = Arc<T>;
+    pub(crate) struct AtomicWaker {
+        state: AtomicUsize,
+        waker: Mutex<Option<Waker>>,
+    }
 
-    pub(crate) struct ArcSwap<T>(loom::sync::Mutex<Arc<T>>);
+    impl AtomicWaker {
+        pub(crate) fn new() -> AtomicWaker {
+            AtomicWaker { state: AtomicUsize::new(0), waker: Mutex::new(None) }
+        }
+
+        fn exchange(&self, waker: Option<Waker>) -> Option<Waker> {
+            self.state.swap(0, AcqRel);
+            std::mem::replace(&mut self.waker.lock().unwrap(), waker)
+        }
+
+        pub(crate) fn register(&self, waker: &Waker) {
+            self.exchange(Some(waker.clone()));
+        }
+
+        pub(crate) fn wake(&self) {
+            self.take().into_iter().for_each(Waker::wake);
+        }
+
+        pub(crate) fn take(&self) -> Option<Waker> {
+            self.exchange(None)
+        }
+    }
+
+    pub type Loaded<T> = Box<std::sync::Arc<T>>;
+
+    /// Keeps every version, so that a reader which nothing orders may get an old one.
+    pub(crate) struct ArcSwap<T> {
+        newest: AtomicUsize,
+        versions: Mutex<Vec<std::sync::Arc<T>>>,
+    }
 
     impl<T> ArcSwap<T> {
-        pub(crate) fn new(value: Arc<T>) -> ArcSwap<T> {
-            ArcSwap(loom::sync::Mutex::new(value))
+        pub(crate) fn new(value: std::sync::Arc<T>) -> ArcSwap<T> {
+            ArcSwap { newest: AtomicUsize::new(0), versions: Mutex::new(vec![value]) }
         }
 
-        pub(crate) fn load(&self) -> Arc<T> {
-            Arc::clone(&self.0.lock().unwrap())
+        pub(crate) fn load(&self) -> Loaded<T> {
+            let version: usize = self.newest.load(Acquire);
+            Box::new(self.versions.lock().unwrap()[version].clone())
         }
 
-        pub(crate) fn store(&self, value: Arc<T>) {
-            *self.0.lock().unwrap() = value;
+        pub(crate) fn store(&self, value: std::sync::Arc<T>) {
+            self.versions.lock().unwrap().push(value);
+            let version: usize = self.versions.lock().unwrap().len() - 1;
+            self.newest.store(version, Release);
         }
     }
 }

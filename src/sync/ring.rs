@@ -14,12 +14,11 @@
 
 use std::mem::MaybeUninit;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
-use super::primitives::{AtomicU64, UnsafeCell};
+use super::primitives::{Arc, AtomicU64, UnsafeCell};
 
 /// How many slots there are up to the end of each chunk.
 #[cfg(not(leveret_loom))]

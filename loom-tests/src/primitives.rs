@@ -1,0 +1,241 @@
+//! Each protocol of `sync` by itself. Loom also checks every access to a slot, a node or guarded state.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use leveret::internals::concurrent::{
+    Generation, Held, Latch, ReadyList, Receipt, Snapshot, Spares, Stack, Turn, Verdict, ring,
+};
+
+use crate::explore::{Fact, Wakes, assert_reached, explore, race, race3, reach, with};
+
+/// A turn whose state is the commands that it has run.
+type Log = Arc<Turn<Vec<u32>, u32>>;
+
+fn run_all(mut held: Held<'_, Vec<u32>, u32>) {
+    loop {
+        while let Some(command) = held.next_command() {
+            held.state().push(command);
+        }
+        match held.release() {
+            Ok(()) => return,
+            Err(kept) => held = kept,
+        }
+    }
+}
+
+fn send(turn: &Log, commands: &[u32]) {
+    let mut spares = Spares::default();
+    for command in commands {
+        if let Some(mut held) = turn.try_hold() {
+            held.state().push(*command);
+            run_all(held);
+        } else if let Some(held) = turn.submit(*command, &mut spares) {
+            reach("a turn won by leaving a command");
+            run_all(held);
+        }
+    }
+}
+
+fn commands_run(turn: &Log) -> Vec<u32> {
+    turn.try_hold().expect("the turn is idle and its inbox empty").state().clone()
+}
+
+/// The tens of a value name its sender.
+fn assert_once_in_each_senders_order(mut values: Vec<u32>, expected: &[u32]) {
+    values.sort_by_key(|value| value / 10);
+    assert_eq!(values, expected);
+}
+
+#[test]
+fn a_turn_runs_every_command_once_in_each_senders_order() {
+    explore(4, || {
+        let turn: Log = Arc::new(Turn::new(Vec::new()));
+        race(with(&turn, |turn| send(&turn, &[10, 11])), with(&turn, |turn| send(&turn, &[20, 21, 22])));
+        assert_once_in_each_senders_order(commands_run(&turn), &[10, 11, 20, 21, 22]);
+    });
+    assert_reached(&["a turn won by leaving a command"]);
+}
+
+#[test]
+fn a_turn_serves_three_senders() {
+    explore(3, || {
+        let turn: Log = Arc::new(Turn::new(Vec::new()));
+        let sender = |commands: &'static [u32]| with(&turn, move |turn| send(&turn, commands));
+        race3(sender(&[10]), sender(&[20, 21]), sender(&[30]));
+        assert_once_in_each_senders_order(commands_run(&turn), &[10, 20, 21, 30]);
+    });
+}
+
+#[test]
+fn a_paused_turn_is_picked_up_by_whoever_comes_next() {
+    explore(2, || {
+        let turn: Log = Arc::new(Turn::new(Vec::new()));
+        let pause = with(&turn, |turn| {
+            if let Some(mut held) = turn.submit(10, &mut Spares::default()) {
+                let first = held.next_command();
+                held.state().extend(first);
+                held.pause();
+                turn.resume().map(run_all);
+            }
+        });
+        let leave = with(&turn, |turn| {
+            turn.leave(20, &mut Spares::default());
+            turn.resume().map(run_all);
+        });
+        race3(pause, leave, with(&turn, |turn| send(&turn, &[30])));
+        assert_once_in_each_senders_order(commands_run(&turn), &[10, 20, 30]);
+    });
+}
+
+#[test]
+fn a_ring_hands_over_every_value_once_and_in_order() {
+    for capacity in [1, 2] {
+        explore(4, move || {
+            let (mut writer, mut reader) = ring(capacity);
+            let write = move || {
+                let mut pushed = 0;
+                for _ in 0..4 {
+                    if writer.has_room() {
+                        writer.push(pushed);
+                        pushed += 1;
+                    }
+                }
+                pushed
+            };
+            let read = move || ((0..3).filter_map(|_| reader.pop()).collect::<Vec<u32>>(), reader);
+            let (pushed, (mut popped, mut reader)) = race(write, read);
+            assert!(pushed - popped.len() as u32 <= capacity);
+            if pushed > capacity {
+                reach("a second lap");
+            }
+            popped.extend(std::iter::from_fn(|| reader.pop()));
+            assert_eq!(popped, Vec::from_iter(0..pushed));
+        });
+        assert_reached(&["a second lap"]);
+    }
+}
+
+#[test]
+fn a_ring_drops_what_is_left_once_whichever_end_goes_last() {
+    explore(4, || {
+        let (value, (mut writer, mut reader)) = (Arc::new(()), ring(2));
+        let write = with(&value, move |value| (0..2).for_each(|_| writer.push(Arc::clone(&value))));
+        race(write, move || drop(reader.pop()));
+        assert_eq!(Arc::strong_count(&value), 1);
+    });
+}
+
+#[test]
+fn a_stack_hands_over_every_value_once_in_each_pushers_order() {
+    explore(3, || {
+        let stack = Arc::new(Stack::default());
+        let (_, _, mut taken) = race3(
+            with(&stack, |stack| [10, 11].into_iter().for_each(|value| stack.push(value))),
+            with(&stack, |stack| stack.push(20)),
+            with(&stack, |stack| stack.take().collect::<Vec<u32>>()),
+        );
+        taken.extend(stack.take());
+        assert_once_in_each_senders_order(taken, &[10, 11, 20]);
+    });
+}
+
+#[test]
+fn a_receipt_completes_only_after_every_share() {
+    explore(3, || {
+        let (mut receipt, wakes, stored) = (Receipt::default(), Arc::new(Wakes::default()), Fact::default());
+        let (first, second, waker) = (receipt.share(), receipt.share(), wakes.waker());
+        let refuse = with(&stored, move |stored| {
+            let part = first.split();
+            first.done();
+            part.refuse(7);
+            stored.establish();
+            part.done();
+        });
+        let wait = with(&stored, move |stored| {
+            let verdict = receipt.poll(&waker);
+            assert!(verdict.is_pending() || stored.is_seen());
+            (verdict, receipt)
+        });
+        let (_, _, (verdict, mut receipt)) = race3(refuse, move || drop(second), wait);
+        let expected = Verdict { failed: true, refused: vec![7] };
+        match verdict {
+            Poll::Ready(verdict) => assert_eq!(verdict, expected),
+            Poll::Pending => assert_eq!((wakes.count(), receipt.try_take()), (1, Some(expected))),
+        }
+    });
+}
+
+#[test]
+fn a_wake_always_reaches_a_dozing_loop() {
+    explore(3, || {
+        let wakes = Arc::new(Wakes::default());
+        let mut list = ReadyList::new(wakes.waker());
+        let (wakers, work) =
+            ([list.waker(0), list.waker(1)], [Fact::default(), Fact::default(), Fact::default()]);
+        // Work 0 and 2 belong to the same key, so that one wake may find it listed by the other.
+        let post = |items: &'static [usize]| {
+            with(&(wakers.clone(), work.clone()), move |(wakers, work)| {
+                for item in items {
+                    work[*item].establish();
+                    wakers[item % 2].wake_by_ref();
+                }
+            })
+        };
+        let look = |list: &mut ReadyList, work: &[Fact; 3], seen: &mut [bool; 3]| {
+            let mut keys = Vec::new();
+            list.take(&mut keys);
+            (0..3)
+                .filter(|item| keys.contains(&(item % 2)))
+                .for_each(|item| seen[item] |= work[item].is_seen());
+        };
+        let run = with(&work, move |work| {
+            let mut seen = [false; 3];
+            look(&mut list, &work, &mut seen);
+            (list.doze(), list, seen)
+        });
+        let (_, _, (is_asleep, mut list, mut seen)) = race3(post(&[0, 1]), post(&[2]), run);
+        assert!(wakes.count() <= is_asleep.into(), "only a loop that sleeps is woken, and only once");
+        if !is_asleep || wakes.count() == 1 {
+            look(&mut list, &work, &mut seen);
+        }
+        assert_eq!(seen, [true; 3]);
+    });
+}
+
+#[test]
+fn a_wake_that_races_with_the_end_of_its_loop_leaks_nothing() {
+    explore(4, || {
+        let wakes = Arc::new(Wakes::default());
+        let list = ReadyList::new(wakes.waker());
+        let waker = list.waker(0);
+        race(move || (0..2).for_each(|_| waker.wake_by_ref()), move || drop(list));
+        assert_eq!(Arc::strong_count(&wakes), 1);
+    });
+}
+
+#[test]
+fn a_generation_is_never_ahead_of_what_it_counts() {
+    explore(4, || {
+        let shared = Arc::new((Generation::default(), Snapshot::new(0)));
+        let change = with(&shared, |shared| {
+            for changes in 1..=2 {
+                shared.1.store(changes);
+                shared.0.advance();
+            }
+        });
+        race(change, with(&shared, |shared| assert!(shared.0.get() <= **shared.1.load())));
+    });
+}
+
+#[test]
+fn a_latch_shows_all_that_came_before_it() {
+    explore(4, || {
+        let shared = Arc::new((Fact::default(), Latch::default()));
+        let set = with(&shared, |shared| {
+            shared.0.establish();
+            shared.1.set(());
+        });
+        race(set, with(&shared, |shared| assert!(shared.1.get().is_none() || shared.0.is_seen())));
+    });
+}

@@ -1,0 +1,128 @@
+//! Whoever sleeps on a consumer is woken. A lost wake-up shows as a deadlock, or as a wake not counted.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use leveret::internals::concurrent::{End, ReadyList, park_until};
+
+use crate::explore::{Part, Wakes, assert_reached, explore, race, race3, reach, with};
+use crate::stage::{Jobs, Worker, body, sorted};
+
+/// A publisher that also stands in for the timer thread, as its rival cannot while it sleeps.
+fn publisher(jobs: &Jobs, words: &'static str) -> Box<dyn Part<()>> {
+    with(jobs, move |jobs| {
+        jobs.publish(words);
+        jobs.stage.run_timers();
+    })
+}
+
+/// Takes and acks deliveries until there have been `count`.
+fn poll_for(count: usize, jobs: &Jobs, worker: &mut Worker, waker: &Waker) -> Poll<()> {
+    while worker.seen.len() < count {
+        jobs.stage.run_timers();
+        let entry = std::task::ready!(worker.subscription.poll_next(waker)).unwrap();
+        worker.seen.push(body(&entry));
+        worker.ack(entry);
+    }
+    Poll::Ready(())
+}
+
+#[test]
+fn a_publish_always_wakes_a_sleeping_consumer() {
+    explore(4, || {
+        let (jobs, wakes) = (Jobs::plain(), Arc::new(Wakes::default()));
+        let (mut worker, waker) = (jobs.worker(0), wakes.waker());
+        let sleep = move || (worker.subscription.poll_next(&waker).is_pending(), worker);
+        let (_, (is_asleep, _worker)) = race(jobs.publisher("a b"), sleep);
+        reach(if is_asleep { "asleep" } else { "awake" });
+        assert!((is_asleep.into()..=1).contains(&wakes.count()));
+    });
+    assert_reached(&["asleep", "awake"]);
+}
+
+#[test]
+fn a_cancel_always_wakes_a_sleeping_consumer() {
+    explore(3, || {
+        let jobs = Jobs::plain();
+        let mut worker = jobs.worker(0);
+        let cancel = with(&(jobs.clone(), worker.subscription.handle().clone()), |(jobs, handle)| {
+            jobs.publish("a");
+            drop(handle.cancel());
+        });
+        let wait = move || {
+            let mut next = || park_until(None, |waker| worker.subscription.poll_next(waker)).unwrap();
+            assert_eq!(body(&next().expect("what came before the cancel")), "a");
+            assert!(matches!(next(), Err(End::Cancelled)));
+            worker
+        };
+        race(cancel, wait);
+    });
+}
+
+#[test]
+fn a_delete_always_wakes_a_sleeping_consumer() {
+    explore(4, || {
+        let jobs = Jobs::plain();
+        let mut worker = jobs.worker(0);
+        let wait = move || (park_until(None, |waker| worker.subscription.poll_next(waker)), worker);
+        let (_, (end, _worker)) = race(with(&jobs, |jobs| jobs.queue.discard()), wait);
+        assert!(matches!(end, Some(Err(End::Queue(_)))));
+    });
+}
+
+#[test]
+fn a_parked_thread_gets_every_message() {
+    explore(2, || {
+        let jobs = Jobs::plain();
+        let mut worker = jobs.worker(1);
+        let consume = with(&jobs, move |jobs| {
+            park_until(None, |waker| poll_for(3, &jobs, &mut worker, waker));
+            worker
+        });
+        assert_eq!(race(publisher(&jobs, "a b c"), consume).1.seen, ["a", "b", "c"]);
+    });
+}
+
+#[test]
+fn a_task_gets_every_message_under_its_newest_waker() {
+    explore(2, || {
+        let jobs = Jobs::plain();
+        let mut worker = jobs.worker(0);
+        assert!(worker.subscription.poll_next(Waker::noop()).is_pending());
+        let consume = with(&jobs, move |jobs| {
+            loom::future::block_on(poll_fn(|context| poll_for(2, &jobs, &mut worker, context.waker())));
+            worker
+        });
+        let (_, _, worker) = race3(publisher(&jobs, "a"), publisher(&jobs, "b"), consume);
+        assert_eq!(sorted(&worker.seen.join(" ")), "a b");
+    });
+}
+
+#[test]
+fn an_event_loop_gets_every_message_of_its_consumers() {
+    explore(2, || {
+        let jobs = Jobs::plain();
+        let mut workers = [jobs.worker(0), jobs.worker(0)];
+        let event_loop = with(&jobs, move |jobs| {
+            let mut list = ReadyList::new(park_until(None, |waker| Poll::Ready(waker.clone())).unwrap());
+            let (wakers, mut keys) = ([list.waker(0), list.waker(1)], vec![0, 1]);
+            loop {
+                for key in keys.drain(..) {
+                    let _ = poll_for(1, &jobs, &mut workers[key], &wakers[key]);
+                }
+                if workers.iter().all(|worker| worker.seen.len() == 1) {
+                    return workers;
+                }
+                if list.doze() {
+                    reach("asleep");
+                    loom::thread::park();
+                }
+                list.take(&mut keys);
+            }
+        });
+        let (_, _, workers) = race3(publisher(&jobs, "a"), publisher(&jobs, "b"), event_loop);
+        assert_eq!(sorted(&workers.map(|worker| worker.seen.concat()).join(" ")), "a b");
+    });
+    assert_reached(&["asleep"]);
+}
