@@ -15,6 +15,8 @@ mod ready;
 mod receipt;
 mod ring;
 mod stack;
+#[cfg(all(test, not(leveret_loom)))]
+mod tests;
 mod turn;
 mod window;
 

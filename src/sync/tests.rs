@@ -1,0 +1,106 @@
+//! The `unsafe` code on real threads. Loom checks its orderings; these let Miri check its pointers.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::thread;
+
+use super::*;
+
+const COUNT: usize = if cfg!(miri) { 40 } else { 2000 };
+
+fn run_all(mut held: Held<'_, Vec<usize>, Box<usize>>) {
+    loop {
+        while let Some(command) = held.next_command() {
+            held.state().push(*command);
+        }
+        let Err(kept) = held.release() else { return };
+        held = kept;
+    }
+}
+
+#[test]
+fn a_turn_runs_the_commands_of_threads_that_pause_it() {
+    let turn = Turn::new(Vec::new());
+    thread::scope(|scope| {
+        for sender in 0..3 {
+            let turn = &turn;
+            scope.spawn(move || {
+                let mut spares = Spares::default();
+                for command in sender * COUNT..(sender + 1) * COUNT {
+                    let held = turn.submit(Box::new(command), &mut spares);
+                    held.into_iter().for_each(if command % 5 == 0 { Held::pause } else { run_all });
+                }
+                turn.resume().map(run_all);
+            });
+        }
+    });
+    let mut run = turn.try_hold().unwrap().state().clone();
+    run.sort_by_key(|command| command / COUNT);
+    assert_eq!(run, Vec::from_iter(0..3 * COUNT));
+}
+
+#[test]
+fn a_dropped_turn_frees_its_commands_wherever_they_wait() {
+    let (value, turn, mut spares) = (Arc::new(()), Turn::new(()), Spares::default());
+    (0..600).for_each(|_| turn.leave(Arc::clone(&value), &mut spares));
+    let mut held = turn.resume().unwrap();
+    (0..590).for_each(|_| drop(held.next_command()));
+    held.pause();
+    turn.leave(Arc::clone(&value), &mut spares);
+    assert_eq!(Arc::strong_count(&value), 12);
+
+    drop(turn);
+
+    assert_eq!(Arc::strong_count(&value), 1);
+}
+
+#[test]
+fn a_ring_grows_while_another_thread_reads_it() {
+    let (mut writer, mut reader) = ring(33);
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            for value in 0..2 * COUNT {
+                while !writer.has_room() {
+                    thread::yield_now();
+                }
+                writer.push(Box::new(value));
+            }
+        });
+        let popped = std::iter::repeat_with(|| reader.pop().ok_or_else(thread::yield_now)).flatten();
+        assert!(popped.take(2 * COUNT).eq((0..2 * COUNT).map(Box::new)));
+    });
+}
+
+#[test]
+fn a_sleeping_owner_hears_of_every_value_on_its_stacks() {
+    let stacks: [Stack<Box<usize>>; 2] = Default::default();
+    let mut list = ReadyList::new(park_until(None, |waker| Poll::Ready(waker.clone())).unwrap());
+    let wakers: [Waker; 2] = [list.waker(0), list.waker(1)];
+    thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| {
+                for value in 0..COUNT {
+                    stacks[value % 2].push(Box::new(value));
+                    wakers[value % 2].wake_by_ref();
+                }
+            });
+        }
+        let (mut keys, mut taken) = (Vec::new(), Vec::new());
+        while taken.len() < 2 * COUNT {
+            if list.doze() {
+                thread::park();
+            }
+            list.take(&mut keys);
+            taken.extend(keys.drain(..).flat_map(|key| stacks[key].take()).map(|value| *value));
+        }
+        drop(list);
+        taken.sort_unstable();
+        assert!(taken.into_iter().eq((0..COUNT).flat_map(|value| [value; 2])));
+    });
+}
+
+#[test]
+fn slices_are_joined_whichever_of_them_are_empty() {
+    assert_eq!(*concat([b"", b"ab", b"", b"c"]), *b"abc");
+    assert_eq!(*concat([b""]), *b"");
+}
