@@ -6,7 +6,7 @@ use std::task::{Poll, Wake, Waker};
 use super::*;
 use crate::error::ErrorKind;
 use crate::message::Message;
-use crate::queue::{Arrival, Cause, Clock, Entry, Letter, Outcome};
+use crate::queue::{Admission, Arrival, Backlog, Cause, Clock, Entry, Letter, Outcome, Step};
 use crate::sync::{Meter, Receipt, block_on};
 
 /// A clock that stands still, and a host whose timers have stopped.
@@ -143,4 +143,24 @@ fn a_waker_that_panics_costs_no_other_consumer_its_wake() {
     queue.publish((0..2).map(|place| (place, Message::from("job"))), Arrival::default(), None);
 
     assert_eq!(wakes.0.get(), 2);
+}
+
+#[test]
+fn a_users_body_that_is_left_to_the_store_outlives_the_turn() {
+    let (body, mut step): (Arc<[u8]>, _) = (vec![0; 1 << 20].into(), Step::new(Arc::new(Still), 1));
+    let mut backlog = Backlog::new(Arc::default(), Storage::Durable, 0, &mut step);
+    let [out, waiting] = [bytes::Bytes::from_owner(Arc::clone(&body)), "later".into()].map(|body| {
+        let message = Message::builder(body).persistent(true).build().unwrap();
+        let Admission::Ready(entry) = backlog.admit(message, Arrival::default(), &mut step) else { panic!() };
+        entry
+    });
+    backlog.enqueue(waiting, &mut step);
+    step.ops.clear();
+    step.pressed = true;
+
+    backlog.settle(out, Outcome::Requeue(Cause::Failure), &mut step);
+
+    assert_eq!(Arc::strong_count(&body), 2);
+    step.trash.clear();
+    assert_eq!(Arc::strong_count(&body), 1);
 }

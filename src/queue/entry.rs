@@ -1,5 +1,6 @@
 //! A message in a queue, with or without its body at hand.
 
+use super::step::Step;
 use crate::message::Message;
 
 /// The low bits of a sequence number count; the top eight name a lane.
@@ -90,14 +91,11 @@ pub(super) enum Item {
 
 impl Item {
     /// Lets go of the message if `evict` and the store has it.
-    pub(super) fn new(entry: Entry, evict: bool) -> Item {
+    pub(super) fn new(entry: Entry, evict: bool, step: &mut Step) -> Item {
         if evict && entry.is(Flag::Stored) {
-            Item::Cold {
-                seq: entry.seq,
-                state: entry.state,
-                body_bytes: entry.body_bytes() as u32,
-                asked: false,
-            }
+            let body_bytes: u32 = entry.body_bytes() as u32;
+            step.drop_later(entry.message);
+            Item::Cold { seq: entry.seq, state: entry.state, body_bytes, asked: false }
         } else {
             Item::Warm(entry)
         }

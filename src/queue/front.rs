@@ -38,7 +38,7 @@ impl Backlog {
             let evict: bool = self.is_too_heavy(self.ready(), step);
             let entry: Entry = self.line.pop()?;
             match &mut self.keys {
-                Some(keys) if !is_expired => keys.park(entry, evict),
+                Some(keys) if !is_expired => keys.park(entry, evict, step),
                 _ => self.bury(entry, Reason::Expired, step),
             }
         }

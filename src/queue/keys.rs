@@ -80,10 +80,10 @@ impl Keys {
     }
 
     /// Parks a message that [`try_hold`](Keys::try_hold) has just turned away.
-    pub(super) fn park(&mut self, entry: Entry, evict: bool) {
+    pub(super) fn park(&mut self, entry: Entry, evict: bool, step: &mut Step) {
         let key: Key = Key::from_slice(&key_of(&entry.message, &self.header).unwrap_or_default());
         let held: &mut Held = self.held.get_mut(&key).expect("only a held key turns a message away");
-        let item: Item = Item::new(entry, evict);
+        let item: Item = Item::new(entry, evict, step);
         self.tally += item.tally();
         if held.parked.back().is_some_and(|last| last.seq() < item.seq()) {
             return held.parked.push_back(item);

@@ -128,7 +128,8 @@ impl Backlog {
         match self.returns.due_us(entry.seq, step).filter(|_| is_free) {
             Some(due_us) => {
                 self.line.lanes[lane_of(entry.seq)].end_run();
-                self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step)));
+                self.returns
+                    .rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step));
             }
             None => self.enqueue(entry, step),
         }

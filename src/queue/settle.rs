@@ -44,10 +44,10 @@ impl Backlog {
         }
         match self.returns.due_us(entry.seq, step) {
             Some(due_us) => {
-                self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step)))
+                self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step))
             }
             // It is likely to go out again at once, so it stays at hand unless memory is short.
-            None => self.line.put_back(Item::new(entry, step.pressed && !self.line.is_empty())),
+            None => self.line.put_back(Item::new(entry, step.pressed && !self.line.is_empty(), step)),
         }
     }
 
