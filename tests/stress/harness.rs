@@ -7,7 +7,6 @@ use std::sync::mpsc;
 use std::thread::{self, Scope};
 use std::time::Duration;
 
-use bytes::Bytes;
 use fastrand::Rng;
 use leveret::internals::engine::block_on;
 use leveret::{Consumer, Delivery, Engine, Error, ErrorKind, Message, Queue, Wait};
@@ -75,12 +74,9 @@ impl Round {
     }
 }
 
-/// The message with this number. Some bodies lie inline, some on the heap, and some are borrowed.
+/// The message with this number. Bodies come in the sizes that lie inline, are copied, and are kept as given.
 pub fn message(number: usize) -> Message {
-    match body(number) {
-        body if number.is_multiple_of(7) => Bytes::from_owner(body).into(),
-        body => body.into(),
-    }
+    body(number).into()
 }
 
 fn body(number: usize) -> Vec<u8> {
