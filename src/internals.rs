@@ -6,6 +6,7 @@ pub use crate::amqp::codec::{
 };
 pub use crate::message::TableBytes;
 pub use crate::routing::{Bindings, Matching};
+pub use crate::sync::ring;
 
 /// The ways of reading and writing a field table, which have to agree with one another.
 pub mod table {

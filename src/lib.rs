@@ -1,4 +1,50 @@
-//! A lock-free message dispatch engine.
+//! A lock-free message dispatch engine: work queues for the threads and tasks of one process, which can
+//! also be served to RabbitMQ's clients over AMQP 0-9-1.
+//!
+//! Unlike a channel, a queue keeps a message until a consumer acks it, shares work by how much each
+//! consumer holds, and can outlive a restart.
+//!
+//! ```
+//! use leveret::Engine;
+//!
+//! let engine = Engine::in_memory(); // or Engine::open("data")?
+//! let jobs = engine.queue("jobs").declare()?;
+//! let mut worker = jobs.consumer().prefetch(16).start()?;
+//!
+//! jobs.publish("resize 42.png")?;
+//! let delivery = worker.recv()?;
+//! assert_eq!(delivery.body(), b"resize 42.png");
+//! delivery.ack(); // dropped unsettled, it would be requeued
+//! # Ok::<(), leveret::Error>(())
+//! ```
+//!
+//! # Where to look
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | start, configure and close | [`Engine`], [`EngineBuilder`] |
+//! | set limits, expiry, retries, order by key and deduplication | [`QueueBuilder`] |
+//! | publish | [`Queue::publish`], [`Queue::publish_confirmed`], [`Message::builder`] |
+//! | route to many queues | [`Exchange`] |
+//! | consume, on a thread or in a task | [`Consumer`], [`CallbackConsumer`], [`Delivery`] |
+//! | publish and ack all or nothing | [`Transaction`] |
+//! | test delays and expiry without sleeping | [`ManualClock`] |
+//!
+//! # Threads and async
+//!
+//! Messages are dispatched on the threads that publish and settle them. Publishers and consumers never
+//! wait for one another, though a thread that is descheduled in the middle of a queue's turn delays that
+//! queue.
+//!
+//! No async runtime is needed, and any will do. These never park a thread: methods named `try_*` or
+//! `*_async`, `publish_confirmed` and awaiting its [`Receipt`], a [`Consumer`] as a stream, and settling
+//! a [`Delivery`]. Other calls, such as declaring, may park for a moment, or for a sync of the disk.
+//!
+//! # Features
+//!
+//! With `default-features = false` the crate is the engine and its store alone. `server` adds the AMQP
+//! server, and `cli`, the default, adds the `leveret` command too. `internals` is for the crate's own
+//! benchmarks, models and fuzz targets, and is not part of the stable API.
 
 #[cfg(feature = "server")]
 mod amqp;

@@ -12,7 +12,7 @@ use crate::error::Error;
 /// A running engine: its queues and exchanges, and its store if it has one.
 ///
 /// Clones are cheap and share the engine. It runs until [`close`](Engine::close), or until the last
-/// handle, consumer and delivery has been dropped.
+/// handle, consumer and delivery has been dropped. That last drop waits for the store to sync.
 ///
 /// ```
 /// use leveret::Engine;
@@ -148,7 +148,8 @@ impl Engine {
     }
 
     pub(super) fn ensure_vhost(&self) -> Result<Arc<Vhost>, Error> {
-        self.owner.vhosts.ensure(&self.vhost, VhostSpec::default())
+        let vhost: Arc<Vhost> = self.owner.vhosts.ensure(&self.vhost, VhostSpec::default())?;
+        vhost.ended().cloned().map_or(Ok(vhost), Err)
     }
 
     /// Stops the engine for all of its handles, syncs the store and frees its folder.

@@ -92,7 +92,8 @@ impl Queue {
 
     /// Like [`publish`](Queue::publish), but where that would park the thread this yields to the runtime.
     ///
-    /// The message is sent at the first poll, and dropping the future does not take it back.
+    /// The message is sent at the first poll, and dropping the future does not take it back. The future
+    /// is usually ready at once, so a task that only publishes should yield now and then.
     ///
     /// # Errors
     ///
@@ -178,7 +179,9 @@ impl Queue {
     /// persistent and the queue durable.
     ///
     /// The call itself never waits, so it suits async code too. Receipts that are outstanding together
-    /// share their syncs.
+    /// share their syncs, and waiting for them is what paces the publisher: once more waits to be written
+    /// than the memory limit allows, further receipts fail with
+    /// [`ResourceLimit`](ErrorKind::ResourceLimit).
     ///
     /// ```
     /// # let folder = tempfile::tempdir().unwrap();

@@ -55,6 +55,20 @@ impl MessageBuilder {
         self.header(super::DEDUPLICATION_HEADER, key)
     }
 
+    /// Has an exchange route the message under `keys` as well. Sets the `CC` header.
+    pub fn cc<K: Into<String>>(self, keys: impl IntoIterator<Item = K>) -> MessageBuilder {
+        self.keys("CC", keys)
+    }
+
+    /// Like [`cc`](MessageBuilder::cc), but the exchange removes the header. Sets the `BCC` header.
+    pub fn bcc<K: Into<String>>(self, keys: impl IntoIterator<Item = K>) -> MessageBuilder {
+        self.keys("BCC", keys)
+    }
+
+    fn keys<K: Into<String>>(self, name: &str, keys: impl IntoIterator<Item = K>) -> MessageBuilder {
+        self.header(name, Value::Array(keys.into_iter().map(|key| Value::from(key.into())).collect()))
+    }
+
     /// Sets the body's media type.
     pub fn content_type(self, text: impl Into<String>) -> MessageBuilder {
         self.field(Property::ContentType, text.into())

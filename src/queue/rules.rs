@@ -84,7 +84,8 @@ pub enum RetryOn {
     /// Every return.
     #[default]
     All,
-    /// A reject, or a consumer that was lost or timed out; not a nack.
+    /// A delivery that was dropped unsettled, AMQP's `basic.reject` with requeue, or a consumer that was
+    /// lost or timed out; not a nack.
     Failed,
     /// A nack alone.
     Returned,

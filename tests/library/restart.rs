@@ -1,0 +1,225 @@
+//! What a folder keeps from one engine to the next.
+
+use leveret::{ExchangeKind, Retry};
+use tempfile::TempDir;
+
+use crate::*;
+
+/// A folder, and a clock that goes on across restarts.
+struct Site(TempDir, ManualClock);
+
+impl Site {
+    fn new() -> Site {
+        Site(tempfile::tempdir().unwrap(), ManualClock::new())
+    }
+
+    fn open(&self) -> Result<Engine, Error> {
+        Engine::builder().clock(&self.1).open(self.0.path())
+    }
+
+    fn restart(&self, engine: &Engine) -> Engine {
+        engine.close().unwrap();
+        self.open().unwrap()
+    }
+}
+
+#[test]
+fn the_first_example_works_across_a_restart() -> Test {
+    let folder = tempfile::tempdir().unwrap();
+    let start = || Engine::open(folder.path().join("data"))?.queue("jobs").declare();
+    start()?.publish("resize 42.png")?;
+
+    let mut worker = start()?.consumer().prefetch(16).start()?;
+    let delivery = worker.recv()?;
+    assert_eq!((delivery.body(), delivery.is_redelivered()), (&b"resize 42.png"[..], false));
+    delivery.ack();
+    drop(worker);
+
+    assert_eq!(start()?.counts()?.ready, 0);
+    Ok(())
+}
+
+#[test]
+fn even_a_delivery_keeps_the_engine_open_and_its_ack_counts() -> Test {
+    let site = Site::new();
+    let jobs = site.open()?.queue("jobs").declare()?;
+    jobs.publish("job")?;
+    let delivery = fetch(&jobs);
+    drop(jobs);
+
+    assert_eq!(kind(site.open()), ErrorKind::Locked);
+    delivery.ack();
+
+    assert_eq!(site.open()?.find_queue("jobs")?.counts()?.ready, 0);
+    Ok(())
+}
+
+#[test]
+fn what_was_out_at_a_close_is_marked_and_in_its_place() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    let jobs = engine.queue("jobs").declare()?;
+    jobs.publish_batch(["out", "acked", "auto-acked", "fresh"])?;
+    let out = fetch(&jobs);
+    fetch(&jobs).ack();
+    drop(jobs.consumer().auto_ack(true).start()?.recv()?);
+    jobs.publish("last")?;
+
+    let engine = site.restart(&engine);
+    out.ack();
+
+    let jobs = engine.find_queue("jobs")?;
+    let marks: Vec<_> = jobs.peek(0, 9)?.iter().map(|job| job.is_redelivered()).collect();
+    assert_eq!((marks[0], marks[2]), (true, false));
+    assert_eq!(drain(&jobs), ["out", "fresh", "last"]);
+    Ok(())
+}
+
+#[test]
+fn everything_is_durable_unless_it_says_otherwise() -> Test {
+    let site = Site::new();
+    let engine = site.open()?.virtual_host("shop")?;
+    let (events, jobs) =
+        (engine.exchange("events", ExchangeKind::Topic).declare()?, engine.queue("jobs").declare()?);
+    events.bind(&jobs, "job.#")?;
+    engine.queue("scratch").durable(false).declare()?.publish("lost")?;
+    engine.exchange("scratch", ExchangeKind::Direct).durable(false).declare()?;
+    engine.queue("deleted").declare()?.delete()?;
+    events.publish("job.old", Message::builder("kept").message_id("42").build()?)?;
+    jobs.publish(Message::builder("transient").persistent(false).build()?)?;
+
+    let engine = site.restart(&engine).virtual_host("shop")?;
+
+    assert_eq!(engine.queues().iter().map(Queue::name).collect::<Vec<_>>(), ["jobs"]);
+    assert_eq!(kind(engine.find_exchange("scratch")), ErrorKind::NotFound);
+    engine.find_exchange("events")?.publish("job.new", "new")?;
+    let jobs = engine.find_queue("jobs")?;
+    let kept = &jobs.peek(0, 1)?[0];
+    assert_eq!((&*kept.routing_key(), kept.message().message_id()), ("job.old", Some("42")));
+    assert_eq!(drain(&jobs), ["kept", "new"]);
+    Ok(())
+}
+
+#[test]
+fn a_copy_of_a_running_folder_has_all_that_was_confirmed_or_committed() -> Test {
+    let (site, copy) = (Site::new(), Site::new());
+    let engine = site.open()?;
+    let (jobs, results) = (engine.queue("jobs").declare()?, engine.queue("results").declare()?);
+    jobs.publish("done")?;
+    let mut transaction = engine.transaction();
+    transaction.ack(fetch(&jobs))?;
+    transaction.publish(&results, "result")?;
+    transaction.commit()?;
+    jobs.publish_confirmed("confirmed").wait()?;
+
+    for file in std::fs::read_dir(site.0.path()).unwrap().map(Result::unwrap) {
+        std::fs::copy(file.path(), copy.0.path().join(file.file_name())).unwrap();
+    }
+
+    let engine = copy.open()?;
+    assert!(engine.find_queue("jobs")?.peek(0, 1)?[0].is_redelivered());
+    assert_eq!(engine.queues().iter().map(drain).collect::<Vec<_>>(), [["confirmed"], ["result"]]);
+    Ok(())
+}
+
+#[test]
+fn delays_and_retries_keep_their_deadlines() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    let jobs = engine.queue("jobs").retry(Retry::after(3 * SECOND)).declare()?;
+    let later = engine.exchange("later", ExchangeKind::Fanout).delayed(true).declare()?;
+    later.bind(&jobs, "")?;
+    jobs.publish(delayed("in the queue", SECOND))?;
+    later.publish("", delayed("in the exchange", 2 * SECOND))?;
+    jobs.publish("retried")?;
+    fetch(&jobs).nack();
+
+    let engine = site.restart(&engine);
+
+    let jobs = engine.find_queue("jobs")?;
+    for expected in ["in the queue", "in the exchange", "retried"] {
+        site.1.advance(SECOND - MS);
+        assert!(jobs.get()?.is_none());
+        site.1.advance(MS);
+        assert_eq!(drain(&jobs), [expected]);
+    }
+    assert_eq!(site.restart(&engine).find_queue("jobs")?.counts()?, Default::default());
+    Ok(())
+}
+
+#[test]
+fn keys_are_still_held_and_remembered() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    let once = engine.queue("once").deduplicate_for(SECOND).declare()?;
+    once.publish_batch(["a1", "b1"].map(named))?;
+    fetch(&once).ack();
+    engine.queue("ordered").order_by_header("key").declare()?.publish_batch(["a1", "a2", "b1"].map(keyed))?;
+
+    let engine = site.restart(&engine);
+
+    let (once, ordered) = (engine.find_queue("once")?, engine.find_queue("ordered")?);
+    once.publish_batch(["a2", "b2", "c1"].map(named))?;
+    assert_eq!(drain(&once), ["b1", "c1"]);
+    assert_eq!(bodies(&arrived(&mut ordered.consumer().start()?)), ["a1", "b1"]);
+    Ok(())
+}
+
+#[test]
+fn what_expires_while_the_engine_is_down_is_dead_lettered_at_the_start() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    engine.queue("jobs").message_ttl(SECOND).dead_letter_queue("dead").declare()?.publish("job")?;
+    engine.queue("dead").declare()?;
+    engine.close()?;
+
+    site.1.advance(SECOND);
+    let engine = site.restart(&site.open()?);
+
+    assert_eq!(engine.queues().iter().map(|queue| drain(queue).len()).collect::<Vec<_>>(), [1, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_backlog_far_above_the_memory_limit_comes_back_whole_and_in_order() -> Test {
+    const COUNT: u32 = 3000;
+    for durable in [true, false] {
+        let folder = tempfile::tempdir().unwrap();
+        let open = || {
+            Engine::builder()
+                .memory_limit(2 << 20)
+                .open(folder.path())?
+                .queue("jobs")
+                .durable(durable)
+                .declare()
+        };
+        let mut jobs = open()?;
+        for number in 0..COUNT {
+            jobs.publish(number.to_le_bytes().repeat(2000))?;
+        }
+        if durable {
+            drop(jobs);
+            jobs = open()?;
+        }
+
+        assert_eq!(number(jobs.peek(2500, 1)?[0].body()), 2500);
+        let mut worker = jobs.consumer().start()?;
+        for expected in 0..COUNT {
+            let job = next(&mut worker);
+            assert_eq!(job.body(), expected.to_le_bytes().repeat(2000));
+            job.ack();
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_folder_that_holds_something_else_is_refused_and_left_alone() {
+    let site = Site::new();
+    std::fs::write(site.0.path().join("notes.txt"), "mine").unwrap();
+
+    let error = site.open().unwrap_err();
+
+    assert!(error.to_string().contains(site.0.path().to_str().unwrap()), "{error}");
+    assert_eq!(std::fs::read_dir(site.0.path()).unwrap().count(), 1);
+}

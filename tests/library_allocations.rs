@@ -1,0 +1,66 @@
+//! Counts allocations on the library's hot path. The counter is global, so this binary has one test.
+
+use std::alloc::System;
+use std::sync::Barrier;
+use std::thread;
+
+use leveret::{Consumer, Engine, Error, Queue};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const BODY: [u8; 32] = [7; 32];
+const ROUNDS: usize = 100;
+
+/// The fewest allocations in any of a few runs, the first of which are the warm-up. A cost for each
+/// message would show in all of them.
+fn allocations(mut run: impl FnMut()) -> usize {
+    let count = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
+    let measure = |_| {
+        let before = count();
+        run();
+        count() - before
+    };
+    (0..10).map(measure).min().unwrap()
+}
+
+fn pass(count: usize, jobs: &Queue, worker: &mut Consumer) {
+    for _ in 0..ROUNDS {
+        (0..count).for_each(|_| jobs.publish(BODY).unwrap());
+        (0..count).for_each(|_| worker.recv().unwrap().ack());
+    }
+}
+
+#[test]
+fn a_small_body_costs_no_allocation_after_warm_up() -> Result<(), Error> {
+    let engine = Engine::in_memory();
+    let (jobs, replies) = (engine.queue("jobs").declare()?, engine.queue("replies").declare()?);
+    let mut worker = jobs.consumer().prefetch(16).start()?;
+    let mut listener = replies.consumer().auto_ack(true).start()?;
+
+    assert_eq!(allocations(|| pass(1, &jobs, &mut worker)), 0, "straight to a consumer");
+    assert_eq!(allocations(|| pass(200, &jobs, &mut worker)), 0, "through the backlog");
+    assert_eq!(allocations(|| pass(200, &replies, &mut listener)), 0, "without acks");
+    let large = allocations(|| {
+        jobs.publish([7; 1000]).unwrap();
+        worker.recv().unwrap().ack();
+    });
+    assert_eq!(large, 1, "a larger body is one allocation");
+
+    let started = Barrier::new(2);
+    let across = thread::scope(|scope| {
+        scope.spawn(|| {
+            started.wait();
+            while let Ok(job) = worker.recv() {
+                replies.publish(job.body()).unwrap();
+                job.ack();
+            }
+        });
+        started.wait();
+        let across = allocations(|| pass(8, &jobs, &mut listener));
+        jobs.delete().map(|_| across)
+    })?;
+    assert_eq!(across, 0, "between two threads");
+    Ok(())
+}
