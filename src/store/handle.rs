@@ -35,7 +35,10 @@ impl Store {
     /// Like [`open`](Store::open), on any disk. Segments are sized to suit its volume.
     pub fn open_on(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened), Error> {
         let sizes: Sizes = Sizes::suiting(disk.volume().ok(), options.free_disk_limit);
-        let (log, opened): (Log, Opened) = Log::open(Arc::clone(&disk), sizes)?;
+        let (mut log, opened): (Log, Opened) = Log::open(Arc::clone(&disk), sizes)?;
+        // The first publisher may come before the thread's first look.
+        log.space.measure(&log.folder);
+        log.space.low = log.space.free_bytes < sizes.free_limit;
         let shared: Arc<Shared> = Arc::new(Shared::new(log));
         let worker: Worker = Worker::new(Arc::clone(&shared), options.on_health);
         let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();

@@ -209,7 +209,7 @@ impl Worker {
     }
 
     fn tell(&mut self, health: Health) {
-        if health != self.told {
+        if health != self.told || health != self.shared.health.load() {
             self.told = health;
             self.shared.health.store(health);
             (self.on_health)(health);

@@ -131,3 +131,26 @@ fn the_thread_reports_low_space_and_recovers_by_itself() {
     assert_eq!(told.recv().unwrap(), Health::Good);
     assert!(store.usage().free_bytes > store.usage().free_limit);
 }
+
+#[test]
+fn a_store_that_opens_low_on_space_says_so_before_its_thread_has_run() {
+    let gate = Arc::new(std::sync::Barrier::new(2));
+    let held = Arc::clone(&gate);
+    let options = Options {
+        free_disk_limit: Some(u64::MAX),
+        spawn: Arc::new(move |_, run| {
+            let held = Arc::clone(&held);
+            std::thread::Builder::new().spawn(move || {
+                held.wait();
+                run();
+            })
+        }),
+        ..Options::default()
+    };
+    let (store, _) = Store::open_on(Arc::new(FakeDisk::new(0, 1 << 30)), options).unwrap();
+
+    let health = store.health();
+
+    gate.wait();
+    assert_eq!(health, Health::LowOnSpace);
+}
