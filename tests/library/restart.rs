@@ -223,3 +223,55 @@ fn a_folder_that_holds_something_else_is_refused_and_left_alone() {
     assert!(error.to_string().contains(site.0.path().to_str().unwrap()), "{error}");
     assert_eq!(std::fs::read_dir(site.0.path()).unwrap().count(), 1);
 }
+
+#[test]
+fn a_close_in_the_midst_of_work_loses_nothing_confirmed_and_keeps_each_key_in_order() -> Test {
+    const KEYS: u32 = 7;
+    let folder = tempfile::tempdir().unwrap();
+    let (report, done) = crossbeam_channel::unbounded();
+    let (mut sent, mut confirmed, mut seen) = (0_u32, Vec::new(), Vec::new());
+    for _ in 0..5 {
+        let engine = Engine::open(folder.path())?;
+        let jobs = engine.queue("jobs").order_by_header("key").retry(Retry::after(MS)).declare()?;
+        let start_worker = || {
+            let report = report.clone();
+            jobs.consumer().prefetch(2).spawn(move |job| {
+                let number = number(job.body());
+                if number % 50 != 0 || job.is_redelivered() {
+                    report.send(number).unwrap();
+                    job.ack();
+                }
+            })
+        };
+        let workers = [start_worker()?, start_worker()?];
+        let mut receipts = Vec::new();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                seen.extend((0..100).map(|_| done.recv_timeout(PATIENCE).unwrap()));
+                engine.close().unwrap();
+            });
+            for number in sent..sent + 1000 {
+                let message = Message::builder(number.to_le_bytes()).header("key", number % KEYS).build();
+                receipts.push((number, jobs.publish_confirmed(message.unwrap())));
+            }
+        });
+        sent += 1000;
+        for (number, mut receipt) in receipts {
+            match receipt.wait_timeout(PATIENCE) {
+                Ok(()) => confirmed.push(number),
+                Err(error) => assert_eq!(error.kind(), ErrorKind::Closed),
+            }
+        }
+        assert_eq!(workers.map(|worker| worker.join().kind()), [ErrorKind::Closed; 2]);
+        seen.extend(done.try_iter());
+    }
+    seen.extend(
+        Engine::open(folder.path())?.find_queue("jobs")?.peek(0, 5000)?.iter().map(|job| number(job.body())),
+    );
+
+    // A job whose ack came after a close is seen twice, but before any other of its key.
+    assert!((0..KEYS).all(|key| seen.iter().filter(|number| *number % KEYS == key).is_sorted()));
+    seen.sort_unstable();
+    assert!(confirmed.iter().all(|number| seen.binary_search(number).is_ok()));
+    Ok(())
+}

@@ -6,6 +6,23 @@ use leveret::*;
 
 use crate::*;
 
+#[cfg(feature = "server")]
+#[test]
+fn the_first_example_works_beside_a_server() -> Test {
+    let engine = Engine::in_memory();
+    let jobs = engine.queue("jobs").declare()?;
+    let mut worker = jobs.consumer().prefetch(16).start()?;
+
+    jobs.publish("resize 42.png")?;
+    let delivery = worker.recv()?;
+    assert_eq!(delivery.body(), b"resize 42.png");
+    delivery.ack();
+
+    let server = Server::bind(&engine, "127.0.0.1:0")?;
+    assert_ne!(server.local_addr().port(), 0);
+    Ok(())
+}
+
 #[test]
 fn the_public_types_can_cross_threads() {
     fn shared<T: Clone + Debug + Send + Sync + Unpin + 'static>() {}
