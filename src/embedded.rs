@@ -9,6 +9,8 @@ use std::time::Duration;
 use crate::amqp::{LivePrefetch, Registry};
 use crate::api::Engine;
 use crate::error::Error;
+#[cfg(feature = "management")]
+use crate::management::{self, Broker, Management};
 use crate::server::{self, Listener, Loops};
 
 /// An AMQP 0-9-1 server for an [`Engine`]. Dropping it closes its connections with code 320, and
@@ -25,9 +27,13 @@ use crate::server::{self, Listener, Loops};
 /// # Ok::<(), leveret::Error>(())
 /// ```
 pub struct Server {
-    // The loops stop before the engine is let go of.
+    // The threads stop before the engine is let go of.
+    #[cfg(feature = "management")]
+    management: Option<Management>,
     _loops: Loops,
     local_addr: SocketAddr,
+    #[cfg(feature = "management")]
+    registry: Arc<Registry>,
     _engine: Engine,
 }
 
@@ -39,6 +45,8 @@ pub struct ServerBuilder {
     threads: Option<usize>,
     heartbeat: Option<Duration>,
     options: server::Options,
+    #[cfg(feature = "management")]
+    http: Option<Result<Vec<SocketAddr>, Error>>,
 }
 
 impl Server {
@@ -58,6 +66,8 @@ impl Server {
             threads: None,
             heartbeat: None,
             options: server::Options::default(),
+            #[cfg(feature = "management")]
+            http: None,
         }
     }
 
@@ -67,7 +77,44 @@ impl Server {
     }
 }
 
+#[cfg(feature = "management")]
+impl Server {
+    /// Where it serves the console, the management API and metrics, if [`ServerBuilder::http`] was set.
+    pub fn http_addr(&self) -> Option<SocketAddr> {
+        self.management.as_ref().map(Management::local_addr)
+    }
+
+    /// Hands this server to an HTTP server that is listening already.
+    pub(crate) fn managed_by(mut self, http: Management) -> Server {
+        let listeners = [("amqp", self.local_addr), ("http", http.local_addr())];
+        http.attach(Broker {
+            core: Arc::clone(self._engine.owner().core()),
+            registry: Arc::clone(&self.registry),
+            listeners: listeners.map(|(protocol, addr)| management::Listener { protocol, addr }).into(),
+        });
+        self.management = Some(http);
+        self
+    }
+}
+
 impl ServerBuilder {
+    /// Also serves the console, the management API and metrics at `address`, on a thread of their own.
+    /// Port 0 has the system choose one.
+    ///
+    /// ```
+    /// use leveret::{Engine, Server};
+    ///
+    /// let engine = Engine::in_memory();
+    /// let server = Server::builder(&engine).http("127.0.0.1:0").bind("127.0.0.1:0")?;
+    /// println!("http://{}", server.http_addr().unwrap());
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    #[cfg(feature = "management")]
+    pub fn http(mut self, address: impl ToSocketAddrs) -> ServerBuilder {
+        self.http = Some(server::resolve(address));
+        self
+    }
+
     /// Sets the number of event loops, from 1 to 1,024. By default there is one for each core that the
     /// process may run on.
     pub fn threads(mut self, count: usize) -> ServerBuilder {
@@ -107,12 +154,19 @@ impl ServerBuilder {
     /// [`Io`](crate::ErrorKind::Io) if the address is in use or not this machine's, and
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an option that is out of range.
     pub fn bind(self, address: impl ToSocketAddrs) -> Result<Server, Error> {
-        self.serve(server::bind(address)?)
+        let socket: TcpListener = server::bind(address)?;
+        #[cfg(feature = "management")]
+        if let Some(addresses) = self.http.clone().transpose()? {
+            let http: Management =
+                Management::start(server::bind(&addresses[..])?, &self.engine.owner().threads)?;
+            return Ok(self.serve(socket)?.managed_by(http));
+        }
+        self.serve(socket)
     }
 
     /// Starts the server on a socket from [`server::bind`].
     pub(crate) fn serve(self, socket: TcpListener) -> Result<Server, Error> {
-        let ServerBuilder { engine, threads, heartbeat, mut options } = self;
+        let ServerBuilder { engine, threads, heartbeat, mut options, .. } = self;
         let none = || Error::invalid("a server needs at least one thread");
         options.loops = threads.map(|count| NonZeroUsize::new(count).ok_or_else(none)).transpose()?;
         if let Some(interval) = heartbeat {
@@ -126,7 +180,15 @@ impl ServerBuilder {
         let registry: Arc<Registry> = Arc::default();
         let loops: Loops =
             Loops::start(engine.owner().core(), &registry, vec![Listener { socket }], options)?;
-        Ok(Server { _loops: loops, local_addr, _engine: engine })
+        Ok(Server {
+            #[cfg(feature = "management")]
+            management: None,
+            _loops: loops,
+            local_addr,
+            #[cfg(feature = "management")]
+            registry,
+            _engine: engine,
+        })
     }
 }
 

@@ -4,6 +4,12 @@
 pub use crate::amqp::codec::{
     ContentHeader, Frame, FrameError, FrameKind, Method, put_content, put_heartbeat,
 };
+#[cfg(feature = "management")]
+pub use crate::management::{
+    Management,
+    definitions::{Report, import_file},
+    guarded_routes,
+};
 pub use crate::message::TableBytes;
 pub use crate::routing::{Bindings, Matching};
 pub use crate::sync::ring;

@@ -59,6 +59,8 @@ mod error;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
+#[cfg(feature = "management")]
+mod management;
 mod message;
 mod queue;
 mod routing;

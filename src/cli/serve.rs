@@ -1,6 +1,6 @@
 //! `leveret serve`: runs the broker until it is told to stop.
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -8,7 +8,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use crate::engine::Threads;
 use crate::error::Error;
+use crate::management::Management;
 use crate::{Engine, Server, ServerBuilder, server};
 
 /// Run the broker
@@ -38,14 +40,18 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     raise_descriptor_limit();
     // First, so that a port in use is reported before a long recovery, and early clients wait.
     let socket: TcpListener = server::bind(options.listen.as_str())?;
+    // Its health route fails until recovery is over.
+    let http: Management = Management::start(server::bind(options.http.as_str())?, &Threads::default())?;
+    let console: SocketAddr = http.local_addr();
     let engine: Engine =
         if options.in_memory { Engine::in_memory() } else { Engine::open(&options.data_dir)? };
     let mut builder: ServerBuilder = Server::builder(&engine);
     if let Some(count) = options.threads {
         builder = builder.threads(count);
     }
-    let server: Server = builder.serve(socket)?;
+    let server: Server = builder.serve(socket)?.managed_by(http);
     tracing::info!("Leveret {} is listening on amqp://{}", env!("CARGO_PKG_VERSION"), server.local_addr());
+    tracing::info!("the console is at http://{console}");
     signals.forever().next();
     tracing::info!("stopping");
     drop(server);

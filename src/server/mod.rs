@@ -57,12 +57,7 @@ struct Shared {
 
 /// Starts to listen. Clients can connect from now on, and are served once the loops run.
 pub fn bind(address: impl ToSocketAddrs) -> Result<TcpListener, Error> {
-    let addresses: Vec<SocketAddr> = address
-        .to_socket_addrs()
-        .map_err(|cause| {
-            Error::invalid(format!("not an address to listen on, such as 127.0.0.1:5672: {cause}"))
-        })?
-        .collect();
+    let addresses: Vec<SocketAddr> = resolve(address)?;
     let listen = || {
         let listener: TcpListener = TcpListener::bind(&addresses[..])?;
         rustix::net::listen(&listener, LISTEN_BACKLOG)?;
@@ -77,6 +72,13 @@ pub fn bind(address: impl ToSocketAddrs) -> Result<TcpListener, Error> {
             ),
             _ => Error::io(format_args!("cannot listen on {shown}"), &cause),
         }
+    })
+}
+
+/// The addresses that `address` stands for.
+pub fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>, Error> {
+    address.to_socket_addrs().map(Iterator::collect).map_err(|cause| {
+        Error::invalid(format!("not an address to listen on, such as 127.0.0.1:5672: {cause}"))
     })
 }
 

@@ -13,7 +13,7 @@ use crate::engine::access::Right;
 use crate::engine::topology::{Caller, ExchangeSpec, QueueSpec, REPLY_TO, Target, Vhost};
 use crate::engine::unique_name;
 use crate::error::{Error, ErrorKind};
-use crate::message::{Table, TableBytes, Value};
+use crate::message::{Table, TableBytes};
 
 /// How long a declaration waits for a connection on another loop to be found dead, and so to let go of
 /// its exclusive queue.
@@ -68,7 +68,7 @@ impl Channel {
                     internal,
                     arguments: decoded(arguments)?,
                 };
-                check_declare("exchange", &name, spec.arguments.get("alternate-exchange"), cx)?;
+                cx.session.user.check_exchange_declaration(&vhost, &name, &spec.arguments)?;
                 let declared = async move { vhost.declare_exchange(&name, spec).await.map(drop) };
                 self.change(declared, no_wait, Method::ExchangeDeclareOk, cx)
             }
@@ -191,7 +191,7 @@ impl Channel {
     ) -> Result<(), Fault> {
         let (vhost, caller): (Arc<Vhost>, Caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
         let checked: String = if name.is_empty() { unique_name("amq.gen-") } else { name.clone() };
-        check_declare("queue", &checked, spec.arguments.get("x-dead-letter-exchange"), cx)?;
+        cx.session.user.check_queue_declaration(&vhost, &checked, &spec.arguments)?;
         let is_taken: bool = vhost.queue(&name, caller).is_err_and(|error| error.kind() == ErrorKind::Locked);
         let grace: Option<oneshot::Receiver<()>> =
             (is_taken && cx.session.client.has_other_loops).then(|| {
@@ -253,14 +253,6 @@ impl Channel {
     }
 }
 
-/// A declaration that sends messages on to another exchange needs the rights to do that as well.
-fn check_declare(noun: &str, name: &str, onward: Option<&Value>, cx: &Cx<'_>) -> Result<(), Fault> {
-    cx.session.check(Right::Configure, noun, name)?;
-    let Some(onward) = onward.and_then(Value::as_str) else { return Ok(()) };
-    cx.session.check(Right::Read, noun, name)?;
-    cx.session.check(Right::Write, "exchange", onward)
-}
-
 impl Bond {
     fn new(
         source: &[u8],
@@ -271,8 +263,9 @@ impl Bond {
         cx: &Cx<'_>,
     ) -> Result<Bond, Fault> {
         let source: String = name_of("exchange name", source)?;
-        cx.session.check(Right::Write, if to_queue { "queue" } else { "exchange" }, &destination)?;
-        cx.session.check(Right::Read, "exchange", &source)?;
+        let target: Target<'_> =
+            if to_queue { Target::Queue(&destination, None) } else { Target::Exchange(&destination) };
+        cx.session.user.check_binding(&cx.session.vhost, &source, target)?;
         Ok(Bond {
             source,
             destination,

@@ -9,10 +9,10 @@ use rpds::RedBlackTreeMapSync;
 
 use password::Checker;
 pub use password::{Algorithm, Password};
-pub use permission::{Permission, Right};
+pub use permission::{Permission, Right, Role};
 
 use super::record::{self, Record};
-use super::topology::{Vhost, Vhosts, check_name};
+use super::topology::{Target, Vhost, Vhosts, check_name};
 use super::{Notices, Settings, Threads, lock};
 use crate::dispatch::Services;
 use crate::error::{Error, ErrorKind};
@@ -62,6 +62,11 @@ impl User {
         self.tags.iter().any(|own| own == tag)
     }
 
+    /// Whether the user's tags give `role`.
+    pub fn has_role(&self, role: Role) -> bool {
+        role.tags().iter().any(|tag| self.has_tag(tag))
+    }
+
     /// What the user may do in `vhost`. Without one, the user may not enter it.
     pub fn permission(&self, vhost: &Vhost) -> Option<&Arc<Permission>> {
         self.permissions.get(&vhost.id)
@@ -76,6 +81,43 @@ impl User {
         let text: String =
             format!("{right} access to {} refused for user '{}'", vhost.title(noun, name), self.name);
         Err(Error::new(ErrorKind::AccessRefused, text))
+    }
+
+    /// Checks the rights to declare a queue, and to have its dead letters sent on.
+    pub fn check_queue_declaration(&self, vhost: &Vhost, name: &str, arguments: &Table) -> Result<(), Error> {
+        self.check_declaration(vhost, "queue", name, arguments.get("x-dead-letter-exchange"))
+    }
+
+    /// Checks the rights to declare an exchange, and to have what it cannot route sent on.
+    pub fn check_exchange_declaration(
+        &self,
+        vhost: &Vhost,
+        name: &str,
+        arguments: &Table,
+    ) -> Result<(), Error> {
+        self.check_declaration(vhost, "exchange", name, arguments.get("alternate-exchange"))
+    }
+
+    fn check_declaration(
+        &self,
+        vhost: &Vhost,
+        noun: &str,
+        name: &str,
+        onward: Option<&Value>,
+    ) -> Result<(), Error> {
+        self.check(vhost, Right::Configure, noun, name)?;
+        let Some(onward) = onward.and_then(Value::as_str) else { return Ok(()) };
+        self.check(vhost, Right::Read, noun, name)?;
+        self.check(vhost, Right::Write, "exchange", onward)
+    }
+
+    /// Checks the rights to add or remove a binding.
+    pub fn check_binding(&self, vhost: &Vhost, source: &str, target: Target<'_>) -> Result<(), Error> {
+        match target {
+            Target::Queue(name, _) => self.check(vhost, Right::Write, "queue", name)?,
+            Target::Exchange(name) => self.check(vhost, Right::Write, "exchange", name)?,
+        }
+        self.check(vhost, Right::Read, "exchange", source)
     }
 
     fn record(&self) -> Op {
@@ -283,7 +325,7 @@ impl Access {
         };
         self.set_user(name, vec!["administrator".into()], Some(password), true)?;
         for vhost in vhosts.all() {
-            self.set_permission(&vhost, name, Some(Permission::new(".*", ".*", ".*")?), true)?;
+            self.set_permission(&vhost, name, Some(Permission::all()), true)?;
         }
         self.services.record(vec![record::put(0, SEEDED, &[], &Table::new())]);
         Ok(())

@@ -74,6 +74,12 @@ impl Algorithm {
         found.ok_or_else(|| Error::invalid(format!("unknown hashing algorithm '{name}'")))
     }
 
+    /// Which of RabbitMQ's made a hash of `length` bytes. Its older exports do not say.
+    pub fn of_length(length: usize) -> Algorithm {
+        let fits = |algorithm: &Algorithm| algorithm.sizes().0 + algorithm.sizes().1 == length;
+        [Algorithm::Sha512, Algorithm::Md5].into_iter().find(fits).unwrap_or(Algorithm::Sha256)
+    }
+
     /// The lengths of the salt and of the digest.
     fn sizes(self) -> (usize, usize) {
         [(16, 32), (4, 32), (4, 64), (4, 16)][self as usize]

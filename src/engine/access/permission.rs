@@ -1,4 +1,4 @@
-//! What one user may do in one virtual host.
+//! What one user may do: in one virtual host, and through the management API.
 
 use std::fmt;
 
@@ -20,6 +20,31 @@ pub enum Right {
 #[derive(Clone, Debug)]
 pub struct Permission([Pattern; 3]);
 
+/// What a user's tags allow in the management API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// To see the user's own virtual hosts and connections, and to do what the permissions allow.
+    Management,
+    /// Also to set policies in those virtual hosts.
+    Policymaker,
+    /// Also to see every virtual host and connection, the node and the metrics.
+    Monitoring,
+    /// All of that, and to manage users, virtual hosts and others' connections.
+    Administrator,
+}
+
+impl Role {
+    /// The tags that give it.
+    pub(super) fn tags(self) -> &'static [&'static str] {
+        match self {
+            Role::Management => &["management", "policymaker", "monitoring", "administrator"],
+            Role::Policymaker => &["policymaker", "administrator"],
+            Role::Monitoring => &["monitoring", "administrator"],
+            Role::Administrator => &["administrator"],
+        }
+    }
+}
+
 impl Right {
     /// All three.
     pub const ALL: [Right; 3] = [Right::Configure, Right::Write, Right::Read];
@@ -35,6 +60,11 @@ impl Permission {
     /// From three regular expressions. An empty one covers nothing.
     pub fn new(configure: &str, write: &str, read: &str) -> Result<Permission, Error> {
         Ok(Permission([Pattern::new(configure)?, Pattern::new(write)?, Pattern::new(read)?]))
+    }
+
+    /// Every right to every name.
+    pub fn all() -> Permission {
+        Permission::new(".*", ".*", ".*").expect("the pattern is valid")
     }
 
     /// The expression for `right`, as it was given.

@@ -1,0 +1,73 @@
+// The list of connections, and one connection with its channels.
+
+import { call, get, path } from "./api.js";
+import { confirm } from "./dialog.js";
+import { badges, button, card, facts, fill, h, heading, state } from "./dom.js";
+import { address, bytes, duration, figure, shown } from "./format.js";
+import { countColumn, rateColumn, scope, vhostColumn } from "./queues.js";
+import { listing } from "./table.js";
+
+const STATES = { running: ["good", "Running"], flow: ["warn", "Paced"], blocked: ["bad", "Blocked"] };
+
+const age = (connection) => duration((Date.now() - connection.connected_at) / 1000);
+
+export function connectionsPage(page) {
+  const speed = (title, field) =>
+    ({ title, number: true, sort: `${field}.rate`, cell: (it) => figure(it[field].rate, (rate) => `${bytes(rate)}/s`) });
+  const name = (it) => [
+    h("a", { href: address("connections", it.name) }, `${it.peer_host}:${it.peer_port}`),
+    h("small", shown(it.client_properties.connection_name ?? it.client_properties.product ?? "")),
+  ];
+  const columns = [
+    { title: "Client", sort: "name", cell: name },
+    vhostColumn(page),
+    { title: "User", sort: "user", cell: (it) => [it.user, " ", badges(it.ssl && "TLS")] },
+    { title: "State", sort: "state", cell: (it) => state(...STATES[it.state]) },
+    countColumn("Channels", "channels"),
+    speed("From client", "recv_oct_details"),
+    speed("To client", "send_oct_details"),
+    { title: "Age", number: true, sort: "connected_at", cell: age },
+  ];
+  const where = page.vhost === null ? "connections" : path("vhosts", page.vhost, "connections");
+  return [heading(scope(page), h("h1", "Connections")), listing(page, where, { noun: "connections", columns, key: (it) => it.name })];
+}
+
+export function connectionPage(page, name) {
+  const where = path("connections", name);
+  const [mark, session, client] = [h("span"), h("div"), h("div")];
+  page.poll(async () => {
+    const it = await get(where);
+    const { capabilities, ...properties } = it.client_properties;
+    fill(mark, state(...STATES[it.state]));
+    fill(session, facts([
+      ["User", `${it.user}, by ${it.auth_mechanism}`],
+      ["Virtual host", it.vhost],
+      ["TLS", it.ssl ? `${it.ssl_protocol}, ${it.ssl_cipher}` : "No"],
+      ["Heartbeat", it.timeout ? `${it.timeout} s` : "None"],
+      ["Traffic", `${bytes(it.recv_oct)} from the client, ${bytes(it.send_oct)} to it`],
+      ["Open for", age(it)],
+    ]));
+    const able = Object.keys(capabilities ?? {}).filter((key) => capabilities[key]);
+    fill(client, facts([...Object.entries(properties).map(([key, value]) => [key, shown(value)]), ["capabilities", badges(able)]]));
+  });
+  const columns = [
+    { title: "Channel", sort: "number", cell: (it) => [`${it.number} `, badges(it.confirm && "confirms", it.transactional && "transactional")] },
+    countColumn("Consumers", "consumer_count"),
+    countColumn("Prefetch", "prefetch_count"),
+    countColumn("Unacked", "messages_unacknowledged"),
+    countColumn("Unconfirmed", "messages_unconfirmed"),
+    rateColumn("Published/s", "publish"),
+    rateColumn("Delivered/s", "deliver_get"),
+    rateColumn("Acked/s", "ack"),
+  ];
+  const close = () =>
+    confirm("Close this connection?", "What it holds goes back to its queues. The client may well reconnect.", "Close", async () => {
+      await call("DELETE", where);
+      location.hash = "#/connections";
+    });
+  return [
+    heading(h("a", { href: "#/connections" }, "Connections"), [h("h1", name.replace("->", "→")), mark], button("Close", close, "danger")),
+    listing(page, `${where}/channels`, { noun: "channels", title: "Channels", columns, key: (it) => it.number }),
+    h("div.pair", card("Session", null, session), card("What the client says of itself", null, client)),
+  ];
+}

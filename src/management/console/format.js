@@ -1,0 +1,38 @@
+// Numbers, sizes and times as people read them, and links between pages.
+
+import { h } from "./dom.js";
+
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const count = (number) => whole.format(number);
+export const compact = (number) => brief.format(number);
+export const rate = (number) => (number > 0 && number < 9.95 ? number.toFixed(1) : count(number));
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+/** For a table, where zeros should not catch the eye. */
+export const figure = (number, format = count) => (number ? format(number) : h("span.zero", "0"));
+
+export function bytes(number) {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(1, number)) / 10));
+  const scaled = number / 1024 ** power;
+  return `${scaled.toFixed(power && scaled < 10 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+export function duration(seconds) {
+  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const [size, unit] = units.find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  return `${count(Math.max(0, seconds) / size)} ${unit}`;
+}
+
+/** The value of an argument or header. */
+export const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+export const pairs = (object) => Object.entries(object).map(([name, value]) => `${name}: ${shown(value)}`);
+
+export const address = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
+
+export const queueLink = (vhost, name) => h("a", { href: address("queues", vhost, name) }, name);
+
+export const exchangeLink = (vhost, name) =>
+  h("a", { href: address("exchanges", vhost, name || "amq.default") }, name || "(default)");

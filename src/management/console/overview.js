@@ -1,0 +1,68 @@
+// The broker, or one virtual host, at a glance.
+
+import { importDefinitions, exportDefinitions } from "./admin.js";
+import { get, path } from "./api.js";
+import { traffic } from "./chart.js";
+import { button, card, facts, fill, h, heading, meter, notice, tiles } from "./dom.js";
+import { bytes, count, duration, plural, rate } from "./format.js";
+import { QUEUE_FIELDS, queueColumns } from "./queues.js";
+import { table } from "./table.js";
+
+const DEEPEST = 8;
+
+export function overviewPage(page) {
+  const [above, alarm, figures] = [h("span", "\u00a0"), h("div", { hidden: true }), h("dl.tiles.card")];
+  const [resources, listeners] = [h("div"), h("div")];
+  const charts = traffic("enqueue");
+  const deepest = table(queueColumns(page), (queue) => [queue.vhost, queue.name], "There are no queues yet.");
+
+  page.poll(async () => {
+    const all = await get(page.vhost === null ? "overview" : path("vhosts", page.vhost, "overview"));
+    const [depths, objects] = [all.queue_totals, all.object_totals];
+    const [into, out] = charts.add(depths, all.message_stats);
+    const trouble = all.fault ? `The broker has failed: ${all.fault}.` : all.alarm && `Publishers are held, as the broker is ${all.alarm}.`;
+    alarm.hidden = !trouble;
+    fill(alarm, trouble && notice("bad", trouble));
+    fill(above, `${all.node} · version ${all.product_version}`);
+    fill(figures, tiles([
+      ["Ready", count(depths.messages_ready), `in ${plural(objects.queues, "queue")}`],
+      ["Unacked", count(depths.messages_unacknowledged), `with ${plural(objects.consumers, "consumer")}`],
+      ["In", `${rate(into)}/s`, `${count(all.message_stats.enqueue)} so far`],
+      ["Delivered", `${rate(out)}/s`, `${count(all.message_stats.deliver_get)} so far`],
+      ["Connections", count(objects.connections), plural(objects.channels, "channel")],
+    ]));
+    const where = ({ ip_address: ip, port }) => h("code", ip.includes(":") ? `[${ip}]:${port}` : `${ip}:${port}`);
+    fill(listeners, facts(all.listeners.map((listener) => [listener.protocol.toUpperCase(), where(listener)])));
+  });
+  page.poll(async () => {
+    const query = { page: 1, page_size: DEEPEST, sort: "messages", sort_reverse: true, columns: QUEUE_FIELDS };
+    deepest.show((await get(path("queues", page.vhost), query)).items);
+  });
+  const isMonitor = page.can("monitoring");
+  if (isMonitor) page.poll(async () => fill(resources, describeNode((await get("nodes"))[0])));
+
+  const tools = page.can("administrator") && [
+    button("Import definitions", () => importDefinitions(page)),
+    button("Export definitions", () => exportDefinitions(page)),
+  ];
+  return [
+    heading(above, h("h1", "Overview"), tools),
+    alarm,
+    figures,
+    charts.node,
+    card("Deepest queues", h("a.quiet", { href: "#/queues" }, "All queues →"), deepest.node),
+    h("div.pair", { hidden: !isMonitor }, card("Resources", null, resources), card("Listeners", null, listeners)),
+  ];
+}
+
+function describeNode(node) {
+  const part = (used, limit, format) => meter("out", used / limit, `${format(used)} of ${format(limit)}`);
+  const disk = `${bytes(node.disk_used)} used, ${bytes(node.disk_free)} free`;
+  return facts([
+    ["Message memory", part(node.mem_used, node.mem_limit, bytes)],
+    ["Disk", node.type === "ram" ? "Nothing is stored" : meter("out", node.disk_used / (node.disk_used + node.disk_free), disk)],
+    ["Open files", node.fd_total ? part(node.fd_used, node.fd_total, count) : count(node.fd_used)],
+    ["Process memory", node.mem_resident && bytes(node.mem_resident)],
+    ["Up for", duration(node.uptime / 1000)],
+  ]);
+}

@@ -1,0 +1,161 @@
+//! Reads JSON as people and tools write it, and turns it into field tables and back.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Map, Value as Json};
+
+use crate::error::Error;
+use crate::message::{Table, Value};
+
+/// Parses UTF-8, or whatever a byte-order mark announces.
+pub(super) fn parse(bytes: &[u8]) -> Result<Json, Error> {
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    if is_damaged {
+        return Err(Error::invalid(format!("the text is not valid {}; save it as UTF-8", encoding.name())));
+    }
+    serde_json::from_str(&text).map_err(|cause| Error::invalid(format!("the text is not JSON: {cause}")))
+}
+
+/// The fields of one object. `null` counts as absent. An error names a field but never quotes its value,
+/// which may be a secret.
+#[derive(Clone, Copy)]
+pub(super) struct Fields<'a>(&'a Map<String, Json>);
+
+impl<'a> Fields<'a> {
+    pub(super) fn of(json: &'a Json) -> Result<Fields<'a>, Error> {
+        json.as_object().map(Fields).ok_or_else(|| Error::invalid("expected a JSON object"))
+    }
+
+    pub(super) fn get(self, key: &str) -> Option<&'a Json> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(super) fn keys(self) -> impl Iterator<Item = &'a str> {
+        self.0.keys().map(String::as_str)
+    }
+
+    /// Whether the field is there, and is more than an empty list or object.
+    pub(super) fn has_content(self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| !is_empty(value))
+    }
+
+    fn read<T>(
+        self,
+        key: &str,
+        expected: &str,
+        read: impl FnOnce(&'a Json) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let wrong = || Error::invalid(format!("'{key}' must be {expected}"));
+        self.get(key).map(|value| read(value).ok_or_else(wrong)).transpose()
+    }
+
+    pub(super) fn text(self, key: &str) -> Result<Option<&'a str>, Error> {
+        self.read(key, "a string", Json::as_str)
+    }
+
+    pub(super) fn needed(self, key: &str) -> Result<&'a str, Error> {
+        self.text(key)?.ok_or_else(|| absent(key))
+    }
+
+    /// Command-line tools send `"true"`.
+    pub(super) fn flag(self, key: &str) -> Result<Option<bool>, Error> {
+        self.read(key, "true or false", |value| {
+            value.as_bool().or_else(|| value.as_str()?.to_ascii_lowercase().parse().ok())
+        })
+    }
+
+    /// Command-line tools send `"5"`.
+    pub(super) fn number<T: TryFrom<i64>>(self, key: &str, expected: &str) -> Result<Option<T>, Error> {
+        self.read(key, expected, |value| {
+            value.as_i64().or_else(|| value.as_str()?.parse().ok())?.try_into().ok()
+        })
+    }
+
+    /// Erlang writes an empty object as `[]`.
+    pub(super) fn object(self, key: &str) -> Result<Option<Fields<'a>>, Error> {
+        let read =
+            |value: &'a Json| if is_empty(value) { Some(None) } else { Fields::of(value).ok().map(Some) };
+        Ok(self.read(key, "an object", read)?.flatten())
+    }
+
+    pub(super) fn list(self, key: &str) -> Result<&'a [Json], Error> {
+        Ok(self.read(key, "a list", Json::as_array)?.map_or(&[], Vec::as_slice))
+    }
+
+    pub(super) fn table(self, key: &str) -> Result<Table, Error> {
+        self.object(key)?.map_or(Ok(Table::new()), |fields| to_table(fields.0))
+    }
+
+    /// A list of strings, or one string with commas.
+    pub(super) fn words(self, key: &str) -> Result<Option<Vec<String>>, Error> {
+        self.read(key, "a list of strings, or one string with commas", |value| {
+            let words: Vec<&str> = match value {
+                Json::String(text) => text.split(',').collect(),
+                other => other.as_array()?.iter().map(Json::as_str).collect::<Option<_>>()?,
+            };
+            Some(words.into_iter().map(str::trim).filter(|word| !word.is_empty()).map(String::from).collect())
+        })
+    }
+
+    /// Bytes in base64, which may be broken into lines.
+    pub(super) fn base64(self, key: &str) -> Result<Option<Vec<u8>>, Error> {
+        self.read(key, "a string in base64", |value| {
+            BASE64_STANDARD.decode(value.as_str()?.split_ascii_whitespace().collect::<String>()).ok()
+        })
+    }
+}
+
+pub(super) fn absent(key: &str) -> Error {
+    Error::invalid(format!("'{key}' is missing"))
+}
+
+fn is_empty(value: &Json) -> bool {
+    value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty)
+}
+
+fn to_table(object: &Map<String, Json>) -> Result<Table, Error> {
+    object.iter().map(|(key, value)| Ok((key.as_str(), to_value(value)?))).collect()
+}
+
+fn to_value(json: &Json) -> Result<Value, Error> {
+    Ok(match json {
+        Json::Null => Value::Void,
+        Json::Bool(truth) => Value::Bool(*truth),
+        Json::Number(number) => (number.as_i64().map(Value::I64))
+            .or_else(|| number.as_f64().filter(|_| number.is_f64()).map(Value::F64))
+            .ok_or_else(|| Error::invalid(format!("{number} does not fit a signed 64-bit integer")))?,
+        Json::String(text) => Value::from(text.as_str()),
+        Json::Array(items) => Value::Array(items.iter().map(to_value).collect::<Result<_, _>>()?),
+        Json::Object(object) => Value::Table(to_table(object)?),
+    })
+}
+
+pub(super) fn from_table(table: &Table) -> Json {
+    table.iter().map(|(key, value)| (key, from_value(value))).collect()
+}
+
+/// Bytes that are not text are marked and encoded, in RabbitMQ's words.
+pub(super) fn from_bytes(bytes: &[u8]) -> Json {
+    str::from_utf8(bytes).map_or_else(
+        |_| format!("Not UTF-8, base64 is: {}", BASE64_STANDARD.encode(bytes)).into(),
+        Json::from,
+    )
+}
+
+fn from_value(value: &Value) -> Json {
+    match value {
+        Value::Bool(truth) => (*truth).into(),
+        Value::String(bytes) | Value::Bytes(bytes) => from_bytes(bytes),
+        Value::Timestamp(seconds) => (*seconds).into(),
+        Value::Array(items) => items.iter().map(from_value).collect(),
+        Value::Table(table) => from_table(table),
+        other => other.as_i64().map_or_else(|| other.as_f64().into(), Json::from),
+    }
+}
+
+/// The fields of `base`, with those of `more` added or put in their place.
+pub(super) fn merged(mut base: Json, more: Json) -> Json {
+    if let (Json::Object(base), Json::Object(more)) = (&mut base, more) {
+        base.extend(more);
+    }
+    base
+}

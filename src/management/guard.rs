@@ -1,0 +1,103 @@
+//! Who is asking, and whether the request may go on to its handler.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use axum::http::uri::Authority;
+use axum::http::{HeaderMap, StatusCode, header};
+use base64::prelude::{BASE64_STANDARD, Engine};
+
+use super::App;
+use super::failure::Failure;
+use crate::engine::Core;
+use crate::engine::access::{Role, User};
+use crate::error::{Error, ErrorKind};
+
+fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or("?"))
+}
+
+/// Refuses what a browser sends for another site's page, as it adds a remembered login by itself.
+/// Browsers say so in `Sec-Fetch-Site`, or over plain HTTP in `Origin`. Other clients send neither.
+pub(super) fn check_site(headers: &HeaderMap) -> Result<(), Failure> {
+    let is_own: bool = match (text(headers, "sec-fetch-site"), text(headers, header::ORIGIN)) {
+        (Some(site), _) => matches!(site, "same-origin" | "none"),
+        (None, Some(origin)) => origin
+            .split_once("://")
+            .zip(text(headers, header::HOST))
+            .is_some_and(|((_, origin), host)| origin.eq_ignore_ascii_case(host)),
+        (None, None) => true,
+    };
+    if is_own {
+        return Ok(());
+    }
+    Err(Failure::new(StatusCode::FORBIDDEN, "forbidden", "another site's page may not use this API"))
+}
+
+/// Whether the request comes from this machine. One that a proxy passed on does not. Nor does a
+/// browser's under a public name: any site can point its own name at loopback, and knows `guest`.
+fn is_local(headers: &HeaderMap, peer: IpAddr) -> bool {
+    let is_proxied: bool =
+        ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it));
+    let is_browser: bool = headers.contains_key(header::ORIGIN)
+        || text(headers, header::USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
+    let is_own_name = |authority: Authority| {
+        let host: String = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
+        host == "localhost" || host.ends_with(".localhost") || host.parse::<IpAddr>().is_ok()
+    };
+    let host: Option<Authority> = text(headers, header::HOST).and_then(|host| host.parse().ok());
+    peer.to_canonical().is_loopback() && !is_proxied && (!is_browser || host.is_some_and(is_own_name))
+}
+
+fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
+    let (named, rest) = text(headers, header::AUTHORIZATION)?.split_once(' ')?;
+    named.eq_ignore_ascii_case(scheme).then(|| rest.trim())
+}
+
+/// The token of a console session, if the request has one.
+pub(super) fn token(headers: &HeaderMap) -> Option<&str> {
+    credentials(headers, "Bearer")
+}
+
+/// The user whose password or token the request has.
+pub(super) async fn identify(
+    app: &App,
+    core: &Core,
+    headers: &HeaderMap,
+    peer: IpAddr,
+) -> Result<Arc<User>, Failure> {
+    // The console has a form of its own, which the browser's dialogue must not cover.
+    let refuse = |reason: &str| Failure::no_login(reason, !headers.contains_key("x-requested-with"));
+    let is_local: bool = is_local(headers, peer);
+    let login: Result<Arc<User>, Error> = if let Some(token) = token(headers) {
+        let user: Arc<User> =
+            app.sessions.user(token, &core.access).ok_or_else(|| refuse("the session has ended"))?;
+        core.access.admit(&user.name, is_local)
+    } else {
+        let pair: Option<Vec<u8>> =
+            credentials(headers, "Basic").and_then(|it| BASE64_STANDARD.decode(it).ok());
+        let pair: Vec<u8> = pair.ok_or_else(|| refuse("a user name and password are needed"))?;
+        let mut parts = pair.splitn(2, |byte| *byte == b':');
+        let name: &str = parts.next().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
+        core.access.login(name, parts.next().unwrap_or_default(), is_local).await
+    };
+    login.map_err(|error| match error.kind() {
+        ErrorKind::AccessRefused => {
+            // Not the name: people type passwords into that field.
+            tracing::warn!(%peer, "an HTTP login was refused: {error}");
+            refuse(&error.to_string())
+        }
+        _ => error.into(),
+    })
+}
+
+pub(super) fn check_role(user: &User, role: Role) -> Result<(), Failure> {
+    let lacking: Option<Role> = [Role::Management, role].into_iter().find(|role| !user.has_role(*role));
+    match lacking {
+        None => Ok(()),
+        Some(Role::Management) => Err(Failure::no_right("Not management user")),
+        Some(Role::Policymaker) => Err(Failure::no_right("Not policymaker user")),
+        Some(Role::Monitoring) => Err(Failure::no_right("Not monitor user")),
+        Some(Role::Administrator) => Err(Failure::no_right("Not administrator user")),
+    }
+}

@@ -1,0 +1,138 @@
+//! The HTTP door: the management API in RabbitMQ's shape, the metrics and the web console.
+//!
+//! It has one thread, which sleeps unless somebody asks. It listens before there is an engine, so that
+//! the health route can fail during recovery, and gets its [`Broker`] afterwards.
+//!
+//! A request goes from `listen` to its line in `routes`, through `guard`, and on to its handler as a
+//! `Call`.
+
+mod api;
+mod call;
+mod census;
+mod console;
+pub mod definitions;
+mod failure;
+mod fields;
+mod guard;
+mod listen;
+mod listing;
+mod metrics;
+mod process;
+mod rates;
+mod routes;
+mod sessions;
+mod waiting;
+
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use futures_channel::oneshot;
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::SetOnce;
+
+#[cfg(feature = "internals")]
+pub use routes::guarded_routes;
+
+use crate::amqp::Registry;
+use crate::engine::{Core, Threads};
+use crate::error::Error;
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// The release of RabbitMQ whose API this one follows. Tools refuse a broker that names none.
+const RABBITMQ_VERSION: &str = "4.2.0";
+
+/// The HTTP server. Dropping it closes its connections and ends its thread.
+pub struct Management {
+    app: Arc<App>,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+/// What is managed.
+pub struct Broker {
+    /// The engine.
+    pub core: Arc<Core>,
+    /// The open AMQP connections.
+    pub registry: Arc<Registry>,
+    /// Every listening socket, this server's included.
+    pub listeners: Vec<Listener>,
+}
+
+/// A listening socket, for listings and health checks.
+#[derive(Clone, Copy, Debug)]
+pub struct Listener {
+    /// `amqp`, `amqp/ssl`, `http` or `https`.
+    pub protocol: &'static str,
+    /// Where it listens.
+    pub addr: SocketAddr,
+}
+
+/// What all requests share.
+struct App {
+    addr: SocketAddr,
+    broker: SetOnce<Arc<Broker>>,
+    /// `leveret@` and the machine's name.
+    node: String,
+    started: Instant,
+    sessions: sessions::Sessions,
+    rates: rates::Rates,
+    ledger: census::Ledger,
+}
+
+impl Management {
+    /// Serves HTTP on `listener`. Until [`attach`](Management::attach), the health route fails, and a
+    /// request to the API waits a few seconds and then gets 503.
+    pub fn start(listener: TcpListener, threads: &Threads) -> Result<Management, Error> {
+        let failed = |cause: std::io::Error| Error::io("cannot start the HTTP server", &cause);
+        let app: Arc<App> = Arc::new(App {
+            addr: listener.local_addr().map_err(failed)?,
+            broker: SetOnce::new(),
+            node: format!("leveret@{}", process::host_name()),
+            started: Instant::now(),
+            sessions: sessions::Sessions::default(),
+            rates: rates::Rates::default(),
+            ledger: census::Ledger::default(),
+        });
+        listener.set_nonblocking(true).map_err(failed)?;
+        let (stop, stopped) = oneshot::channel::<()>();
+        let (report, started) = std::sync::mpsc::channel::<std::io::Result<()>>();
+        let served: Arc<App> = Arc::clone(&app);
+        // The runtime is made and dropped on its own thread, as the caller's may be in another one.
+        let run = move || {
+            let started = Builder::new_current_thread().enable_all().build().and_then(|runtime: Runtime| {
+                let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
+                runtime.spawn(listen::accept(listener, served));
+                Ok(runtime)
+            });
+            match started {
+                Ok(runtime) => drop((report.send(Ok(())), runtime.block_on(stopped))),
+                Err(cause) => drop(report.send(Err(cause))),
+            }
+        };
+        let thread: JoinHandle<()> = threads.spawn("leveret-http", run).map_err(failed)?;
+        started.recv().unwrap_or_else(|lost| Err(std::io::Error::other(lost))).map_err(failed)?;
+        Ok(Management { app, running: Some((stop, thread)) })
+    }
+
+    /// Where it listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.app.addr
+    }
+
+    /// Gives it what it is to manage. Only the first call counts.
+    pub fn attach(&self, broker: Broker) {
+        drop(self.app.broker.set(Arc::new(broker)));
+    }
+}
+
+impl Drop for Management {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            if thread.join().is_err() {
+                tracing::error!("the HTTP server's thread panicked");
+            }
+        }
+    }
+}

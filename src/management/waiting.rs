@@ -1,0 +1,94 @@
+//! Says in one sentence why a queue's messages are waiting.
+
+use serde_json::{Value as Json, json};
+
+use crate::dispatch::{ConsumerState, Stats};
+use crate::engine::Alarm;
+use crate::error::Error;
+
+/// `{"reason": a word for programs, "text": a sentence for people}`.
+pub(super) fn why(stats: &Stats, ended: Option<&Error>, alarm: Option<Alarm>) -> Json {
+    let (reason, text): (&str, String) = match ended {
+        Some(error) => ("stopped", format!("The queue has stopped: {error}.")),
+        None => explain(stats, alarm),
+    };
+    json!({ "reason": reason, "text": text })
+}
+
+fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
+    if stats.ready.count == 0 {
+        return match alarm {
+            Some(alarm) => {
+                ("alarm", format!("New messages wait with their publishers because the broker is {alarm}."))
+            }
+            None if stats.delayed > 0 => {
+                ("delay", format!("{} for a delay to end.", are_waiting(stats.delayed)))
+            }
+            None => ("none", "Nothing is waiting.".into()),
+        };
+    }
+    let count = |state: ConsumerState| stats.consumers.iter().filter(|it| it.state == state).count();
+    let (full, slow, paused) =
+        (count(ConsumerState::AtPrefetch), count(ConsumerState::Slow), count(ConsumerState::Paused));
+    let active: usize = stats.consumers.len() - count(ConsumerState::Standby);
+    let who = |some: usize, one: &str, many: &str| match some {
+        1 if stats.consumers.len() == 1 => format!("the only consumer {one}"),
+        1 if active == 1 => format!("the active consumer {one}"),
+        1 => format!("one consumer {one}"),
+        2 if active == 2 => format!("both consumers {many}"),
+        _ if some == active => format!("all {some} consumers {many}"),
+        _ => format!("{some} consumers {many}"),
+    };
+    let (reason, cause): (&str, String) = if stats.consumers.is_empty() {
+        ("no_consumer", "the queue has no consumer".into())
+    } else if stats.behind_key >= stats.ready.count {
+        ("key", "an earlier message with the same key is still in flight".into())
+    } else if full + slow + paused < active {
+        return ("flowing", "Messages are on their way to a consumer that has room.".into());
+    } else {
+        let causes: [(&str, usize, &str, &str); 3] = [
+            ("slow", slow, "is reading too slowly", "are reading too slowly"),
+            ("paused", paused, "has paused its channel", "have paused their channels"),
+            ("prefetch", full, "is at its prefetch limit", "are at their prefetch limit"),
+        ];
+        let present = || causes.iter().filter(|(_, some, ..)| *some > 0);
+        let clauses: Vec<String> = present().map(|(_, some, one, many)| who(*some, one, many)).collect();
+        (present().max_by_key(|(_, some, ..)| *some).map_or("prefetch", |it| it.0), clauses.join(" and "))
+    };
+    let waiting: String = are_waiting(stats.ready.count);
+    match alarm {
+        // A connection that publishes is not read during an alarm, so its acks are held too.
+        Some(alarm) if reason == "prefetch" => (
+            "alarm",
+            format!(
+                "{waiting} because {cause}; the broker is {alarm}, and reads no acks from clients that also publish."
+            ),
+        ),
+        _ => (reason, format!("{waiting} because {cause}.")),
+    }
+}
+
+fn are_waiting(count: u64) -> String {
+    let mut digits: String = count.to_string();
+    (1..digits.len()).rev().skip(2).step_by(3).for_each(|at| digits.insert(at, ','));
+    if count == 1 { "1 message is waiting".into() } else { format!("{digits} messages are waiting") }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_are_grouped_in_thousands() {
+        let counts = [1, 999, 1000, 1_234_567].map(|count| are_waiting(count).replace(" are waiting", ""));
+        assert_eq!(counts, ["1 message is waiting", "999 messages", "1,000 messages", "1,234,567 messages"]);
+    }
+
+    #[test]
+    fn an_alarm_explains_an_empty_queue_but_not_one_without_a_consumer() {
+        let mut stats = Stats::default();
+        assert_eq!(explain(&stats, Some(Alarm::Disk)).0, "alarm");
+        stats.ready.count = 2;
+        assert_eq!(explain(&stats, Some(Alarm::Disk)).0, "no_consumer");
+    }
+}
