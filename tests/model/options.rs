@@ -75,7 +75,7 @@ impl Options {
         let (paged, quorum, deduplicates) = (random.u8(..3) == 0, random.u8(..8) == 0, random.u8(..3) == 0);
         let time = |random: &mut Rng| span(paged, random);
         let overflows = [Overflow::DropHead, Overflow::Reject, Overflow::RejectAndDeadLetter];
-        Options {
+        let mut options = Options {
             paged,
             ttl: one_in(4, random, |random| if !paged && random.u8(..6) == 0 { 0 } else { 3 * time(random) }),
             own_ttls: random.u8(..3) == 0,
@@ -102,7 +102,10 @@ impl Options {
             cache: one_in(2, random, |random| (4 * time(random), random.usize(1..8)))
                 .filter(|_| deduplicates),
             timeout: one_in(4, random, |random| 2 * time(random)),
-        }
+        };
+        // A delayed message that is given room may then join before others are passed over, or after.
+        options.delays &= !(paged && options.is_limited() && options.keys.is_some());
+        options
     }
 
     pub fn is_limited(&self) -> bool {
