@@ -41,6 +41,32 @@ impl Property {
     pub(crate) fn is_in(self, encoded: &[u8]) -> bool {
         encoded.first_chunk().is_some_and(|flags| u16::from_be_bytes(*flags) & flag(self as usize) != 0)
     }
+
+    /// This one of the encoded properties. Reads no further than it lies.
+    #[inline]
+    pub(crate) fn find_in(self, encoded: &[u8]) -> Option<&[u8]> {
+        let mut from: Cursor<'_> = Cursor::new(encoded);
+        let mut flags: u16 = from.u16().ok().filter(|_| self.is_in(encoded))?;
+        loop {
+            let index: usize = flags.leading_zeros() as usize;
+            flags &= !flag(index);
+            let field: &[u8] = take_field(index, &mut from).ok()?;
+            if index == self as usize {
+                return Some(field);
+            }
+        }
+    }
+}
+
+#[inline]
+fn take_field<'a>(index: usize, from: &mut Cursor<'a>) -> Result<&'a [u8], Malformed> {
+    match index {
+        HEADERS => from.long(),
+        DELIVERY_MODE | PRIORITY => from.take(1),
+        TIMESTAMP => from.take(8),
+        FIELD_COUNT.. => Err(Malformed("the property flags name a property that does not exist")),
+        _ => from.short(),
+    }
 }
 
 const fn flag(index: usize) -> u16 {
@@ -57,13 +83,7 @@ impl<'a> Properties<'a> {
         while flags != 0 {
             let index: usize = flags.leading_zeros() as usize;
             flags &= !flag(index);
-            let field: &[u8] = match index {
-                HEADERS => from.long(),
-                DELIVERY_MODE | PRIORITY => from.take(1),
-                TIMESTAMP => from.take(8),
-                FIELD_COUNT.. => Err(Malformed("the property flags name a property that does not exist")),
-                _ => from.short(),
-            }?;
+            let field: &[u8] = take_field(index, &mut from)?;
             properties.0[index] = Some(field);
         }
         if from.is_empty() { Ok(properties) } else { Err(Malformed("bytes follow the last property")) }

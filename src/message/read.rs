@@ -81,11 +81,12 @@ impl Message {
     }
 
     #[inline]
+    #[inline]
     pub(crate) fn property(&self, property: Property) -> Option<&[u8]> {
         if self.is_bare() && property != Property::DeliveryMode {
             return None;
         }
-        if property.is_in(self.head().properties) { self.properties().get(property) } else { None }
+        property.find_in(self.head().properties)
     }
 
     pub(crate) fn properties(&self) -> Properties<'_> {
