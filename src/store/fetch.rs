@@ -15,6 +15,8 @@ use crate::message::Message;
 const MAX_WINDOW_BYTES: u64 = 4 * EXTENT_BYTES as u64;
 /// One system call costs about as much as reading this many more bytes.
 const BYTES_PER_CALL: u64 = 4096;
+/// About how many entries lie between the last that is wanted and the end of its stripe.
+const STEPS_TO_LAST: u64 = 8;
 
 /// What is kept from one read to the next.
 #[derive(Default)]
@@ -35,12 +37,13 @@ impl Fetcher {
         mut visit: impl FnMut(Stored, bool) -> ControlFlow<()>,
     ) -> Result<(), Error> {
         let mut segment: Segment<'_> = self.segment(folder, active, extent.segment)?;
-        let span: u64 = extent.last_offset - extent.first_offset;
-        if span <= MAX_WINDOW_BYTES.min(u64::from(wanted.count()) * BYTES_PER_CALL + u64::from(extent.bytes))
-        {
-            segment.preload(extent.first_offset, extent.last_offset)?;
+        let (first, last): (u64, u64) = extent.offsets_around(wanted);
+        let count: u64 = wanted.count().into();
+        let wanted_bytes: u64 = u64::from(extent.bytes) * count / u64::from(extent.live.count());
+        if last - first <= MAX_WINDOW_BYTES.min((count + STEPS_TO_LAST) * BYTES_PER_CALL + wanted_bytes) {
+            segment.preload(first, last)?;
         }
-        for (seq, offset) in segment.walk(start, extent, wanted)?.into_iter().rev() {
+        for (seq, offset) in segment.walk(start, (first, last), wanted)?.into_iter().rev() {
             let (stored, durable): (Stored, bool) = segment.stored(scope, seq, offset)?;
             if visit(stored, durable).is_break() {
                 break;
@@ -108,10 +111,15 @@ impl Segment<'_> {
     }
 
     /// The seq and offset of each wanted entry, from the last to the first.
-    fn walk(&mut self, start: u64, extent: &Extent, wanted: Bits) -> Result<Vec<(u64, u64)>, Error> {
+    fn walk(
+        &mut self,
+        start: u64,
+        (first, last): (u64, u64),
+        wanted: Bits,
+    ) -> Result<Vec<(u64, u64)>, Error> {
         let count: usize = wanted.count() as usize;
         let mut found: Vec<(u64, u64)> = Vec::with_capacity(count);
-        let (mut offset, mut above): (u64, Option<u64>) = (extent.last_offset, None);
+        let (mut offset, mut above): (u64, Option<u64>) = (last, None);
         while found.len() < count {
             let link: Link = record::peek_link(self.bytes(offset, LINK_BYTES)?)
                 .filter(|link| {
@@ -121,7 +129,7 @@ impl Segment<'_> {
             if wanted.has(link.seq - start) {
                 found.push((link.seq, offset));
             }
-            if found.len() < count && link.back < extent.first_offset {
+            if found.len() < count && link.back < first {
                 return Err(self.file.damaged(offset, "a chain of messages ends too soon"));
             }
             (offset, above) = (link.back, Some(link.seq));

@@ -1,7 +1,7 @@
 //! Which messages are live, and roughly where they are.
 //!
 //! An *extent* is a range of up to 256 seqs of one lane in one segment, with a bit for each that is
-//! live. It knows where its first and last entries lie; the entries between are chained on disk.
+//! live. It knows where every *stripe* of 16 seqs ends; the entries between are chained on disk.
 //! So memory grows by the extent, and is the same whatever the order of removal.
 
 use std::collections::btree_map::{BTreeMap, RangeMut};
@@ -12,6 +12,8 @@ use super::manifest::FileId;
 pub(super) const LANE_SHIFT: u32 = 56;
 pub(super) const IN_LANE: u64 = (1 << LANE_SHIFT) - 1;
 const EXTENT_SEQS: u64 = 256;
+/// Reading one message takes in its stripe, and not its whole extent.
+const STRIPE_SEQS: u64 = 16;
 /// An extent of several messages holds no more than this, which bounds the work of reading one.
 pub(super) const EXTENT_BYTES: u32 = 1 << 18;
 
@@ -47,6 +49,11 @@ impl Bits {
         let word: usize = self.0.iter().position(|&word| word != 0)?;
         Some(word as u64 * 64 + u64::from(self.0[word].trailing_zeros()))
     }
+
+    fn highest(&self) -> Option<u64> {
+        let word: usize = self.0.iter().rposition(|&word| word != 0)?;
+        Some(word as u64 * 64 + u64::from(self.0[word].ilog2()))
+    }
 }
 
 /// A scope, and the first seq of one of its extents.
@@ -55,8 +62,10 @@ pub(super) type Key = (u64, u64);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Extent {
     pub(super) segment: FileId,
-    pub(super) first_offset: u64,
+    first_offset: u64,
     pub(super) last_offset: u64,
+    /// How far the last entry of each stripe lies from the first of the extent, or 0 if it has none.
+    stripe_ends: [u32; (EXTENT_SEQS / STRIPE_SEQS) as usize],
     /// Never empty.
     pub(super) live: Bits,
     /// What a copy of the live messages would take, supposing those removed were of average size.
@@ -69,6 +78,16 @@ impl Extent {
     /// The live bits for the seqs `first..=last`, given that the extent starts at `start <= last`.
     pub(super) fn live_within(&self, start: u64, first: u64, last: u64) -> Bits {
         self.live.within(first.saturating_sub(start), last - start)
+    }
+
+    /// The offsets of two entries, with all the `wanted` ones between them.
+    pub(super) fn offsets_around(&self, wanted: Bits) -> (u64, u64) {
+        let stripe = |place: Option<u64>| (place.unwrap_or(0) / STRIPE_SEQS) as usize;
+        let end_of = |ends: &[u32]| self.first_offset + u64::from(ends.iter().copied().max().unwrap_or(0));
+        (
+            end_of(&self.stripe_ends[..stripe(wanted.lowest())]),
+            end_of(&self.stripe_ends[..=stripe(wanted.highest())]),
+        )
     }
 }
 
@@ -104,20 +123,31 @@ impl Index {
             }
             if extent.segment == place.segment {
                 back = extent.last_offset;
-                joined = seq - start < EXTENT_SEQS && extent.bytes.saturating_add(bytes) <= EXTENT_BYTES;
+                joined = seq - start < EXTENT_SEQS
+                    && extent.bytes.saturating_add(bytes) <= EXTENT_BYTES
+                    && place.offset - extent.first_offset <= u32::MAX.into();
             }
             if joined {
                 extent.live.set(seq - start);
                 extent.last = (seq - start) as u8;
                 extent.last_offset = place.offset;
+                extent.stripe_ends[((seq - start) / STRIPE_SEQS) as usize] =
+                    (place.offset - extent.first_offset) as u32;
                 extent.bytes += bytes;
             }
         }
         if !joined {
             let Place { segment, offset, .. } = place;
             let live: Bits = Bits([1, 0, 0, 0]);
-            let extent: Extent =
-                Extent { segment, first_offset: offset, last_offset: offset, live, bytes, last: 0 };
+            let extent: Extent = Extent {
+                segment,
+                first_offset: offset,
+                last_offset: offset,
+                stripe_ends: [0; _],
+                live,
+                bytes,
+                last: 0,
+            };
             self.extents.insert((scope, seq), extent);
         }
         *self.live_bytes.entry(place.segment).or_default() += u64::from(bytes);
@@ -225,6 +255,15 @@ mod tests {
         index.remove(7, 0, u64::MAX);
         assert_eq!(index.extents().len(), 0);
         assert!(index.live_bytes.values().all(|&bytes| bytes == 0));
+    }
+
+    #[test]
+    fn one_message_is_found_within_its_stripe() {
+        let mut index = Index::default();
+        (0..200).filter(|seq| !(32..64).contains(seq)).for_each(|seq| _ = index.add(1, seq, place(seq + 1)));
+        let extent = index.get((1, 0)).unwrap();
+        let around = |first, last| extent.offsets_around(extent.live_within(0, first, last));
+        assert_eq!([around(3, 3), around(70, 70), around(20, 199)], [(1, 16), (32, 80), (16, 200)]);
     }
 
     #[test]
