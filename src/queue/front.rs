@@ -35,10 +35,10 @@ impl Backlog {
             if !step.burn() {
                 return None;
             }
-            let evict: bool = self.is_too_heavy(self.ready(), step);
+            let is_heavy: bool = self.keys.as_ref().is_some_and(|keys| self.is_too_heavy(keys.tally, step));
             let entry: Entry = self.line.pop()?;
             match &mut self.keys {
-                Some(keys) if !is_expired => keys.park(entry, evict, step),
+                Some(keys) if !is_expired => keys.park(entry, is_heavy, step),
                 _ => self.bury(entry, Reason::Expired, step),
             }
         }

@@ -10,16 +10,22 @@ use ahash::{AHashMap, AHashSet};
 
 use super::entry::{Entry, Item, Tally};
 use super::key::{Key, key_of};
-use super::line::{lane_of, load_items};
+use super::line::{LOAD_ITEMS, lane_of, load_items};
 use super::step::Step;
 use crate::message::Message;
 
 /// Roughly what a held key costs.
 const KEY_BYTES: u64 = 128;
+/// About how many parked messages are kept at hand for all keys together, however many more there are.
+const NEAR_ITEMS: usize = 4096;
+/// The most that each of those weighs.
+const NEAR_ITEM_BYTES: usize = 16 << 10;
 
 pub(super) struct Keys {
     pub(super) header: String,
     held: AHashMap<Key, Held>,
+    /// The last message that was found free to go. The front of the line is looked at again and again.
+    last_free: Option<u64>,
     /// The keys that have something parked, by the first of it.
     blocked: BTreeMap<u64, Key>,
     /// On a queue with priorities, each key's newest message. A later one may not take a better lane.
@@ -33,6 +39,11 @@ struct Held {
     parked: VecDeque<Item>,
 }
 
+/// How many of one key's parked messages are kept at hand.
+fn near_items(blocked_keys: usize) -> usize {
+    (NEAR_ITEMS / (blocked_keys + 1)).min(LOAD_ITEMS)
+}
+
 impl Held {
     fn last_seq(&self) -> u64 {
         self.parked.back().map_or(self.holder, Item::seq)
@@ -44,6 +55,7 @@ impl Keys {
         Keys {
             header,
             held: AHashMap::new(),
+            last_free: None,
             blocked: BTreeMap::new(),
             newest: has_priorities.then(AHashMap::new),
             tally: Tally::default(),
@@ -74,16 +86,24 @@ impl Keys {
     /// Makes `entry` the holder of its key, unless another message is. Returns whether it may go out.
     #[inline]
     pub(super) fn try_hold(&mut self, entry: &Entry) -> bool {
-        let Some(key) = key_of(&entry.message, &self.header) else { return true };
         let new = || Held { holder: entry.seq, parked: VecDeque::new() };
-        self.held.entry(Key::from_slice(&key)).or_insert_with(new).holder == entry.seq
+        let is_free: bool = self.last_free == Some(entry.seq)
+            || key_of(&entry.message, &self.header).is_none_or(|key| {
+                self.held.entry(Key::from_slice(&key)).or_insert_with(new).holder == entry.seq
+            });
+        self.last_free = is_free.then_some(entry.seq);
+        is_free
     }
 
     /// Parks a message that [`try_hold`](Keys::try_hold) has just turned away.
-    pub(super) fn park(&mut self, entry: Entry, evict: bool, step: &mut Step) {
+    pub(super) fn park(&mut self, entry: Entry, is_heavy: bool, step: &mut Step) {
         let key: Key = Key::from_slice(&key_of(&entry.message, &self.header).unwrap_or_default());
         let held: &mut Held = self.held.get_mut(&key).expect("only a held key turns a message away");
-        let item: Item = Item::new(entry, evict, step);
+        // A long wait behind one key must not send the short waits of the others through the store.
+        let is_near: bool = !step.pressed
+            && entry.message.weight() <= NEAR_ITEM_BYTES
+            && held.parked.len() < near_items(self.blocked.len());
+        let item: Item = Item::new(entry, is_heavy && !is_near, step);
         self.tally += item.tally();
         if held.parked.back().is_some_and(|last| last.seq() < item.seq()) {
             return held.parked.push_back(item);
@@ -123,7 +143,7 @@ impl Keys {
         let key: Key = self.blocked.remove(&seq)?;
         let parked: &mut VecDeque<Item> = &mut self.held.get_mut(&key)?.parked;
         if parked.iter().take(2).any(Item::is_unasked) {
-            load_items(parked.iter_mut(), step);
+            load_items(parked.iter_mut().take(near_items(self.blocked.len()).max(2)), step);
         }
         let item: Item = parked.pop_front()?;
         self.tally -= item.tally();
@@ -141,10 +161,11 @@ impl Keys {
 
     /// Takes [`oldest`](Keys::oldest), or asks for it if only the store has it.
     pub(super) fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
+        let near_items: usize = near_items(self.blocked.len()).max(2);
         let (seq, key): (&u64, &Key) = self.blocked.first_key_value()?;
         let parked: &mut VecDeque<Item> = &mut self.held.get_mut(key)?.parked;
         if let Some(Item::Cold { .. }) = parked.front() {
-            load_items(parked.iter_mut(), step);
+            load_items(parked.iter_mut().take(near_items), step);
             return None;
         }
         match self.unpark(*seq, step) {

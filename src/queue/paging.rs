@@ -32,7 +32,8 @@ impl Backlog {
     #[inline]
     pub(super) fn is_too_heavy(&self, part: Tally, step: &Step) -> bool {
         let limit: u64 = if step.pressed { PRESSED_RESIDENT_BYTES } else { RESIDENT_BYTES };
-        self.storage != Storage::Memory && part.body_bytes + part.count * OVERHEAD_BYTES > limit
+        self.storage != Storage::Memory
+            && part.resident.max(part.body_bytes + part.count * OVERHEAD_BYTES) > limit
     }
 
     #[inline]
