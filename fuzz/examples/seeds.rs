@@ -7,7 +7,9 @@ use leveret::internals::{Method, TableBytes, put_content, put_heartbeat, table};
 use leveret::{Table, Value};
 
 fn main() -> std::io::Result<()> {
-    for (target, seeds) in [("frame", frames()), ("table", tables()), ("topic", topics())] {
+    for (target, seeds) in
+        [("frame", frames()), ("recovery", recoveries()), ("table", tables()), ("topic", topics())]
+    {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
         fs::create_dir_all(&folder)?;
         for (number, seed) in seeds.iter().enumerate() {
@@ -41,6 +43,17 @@ fn frames() -> Vec<Vec<u8>> {
         out
     });
     [message, bind].into_iter().chain(classes).collect()
+}
+
+/// Every kind of change, and enough bytes for a checkpoint. Each ends in a clean stop and in a crash.
+fn recoveries() -> Vec<Vec<u8>> {
+    let (create, end) = ([0; 4], [9, 0, 0, 0]);
+    let kinds: Vec<[u8; 4]> = (0..9).flat_map(|kind| [create, [kind, 1, 3, kind], end]).collect();
+    let (large, remove) = ([4, 1, 250, 0], [6, 1, 2, 0x80]);
+    let long: Vec<[u8; 4]> = [&[create][..], &[large, end].repeat(10), &[remove, end, large]].concat();
+    let harmed: Vec<[u8; 4]> = [&kinds[..], &[[11, 0, 8, 50]]].concat();
+    let stops = |steps: Vec<[u8; 4]>| [0, 1].map(|stop| [&[stop], steps.as_flattened()].concat());
+    [kinds, long, harmed].into_iter().flat_map(stops).collect()
 }
 
 fn tables() -> Vec<Vec<u8>> {
