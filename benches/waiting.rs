@@ -1,8 +1,9 @@
 //! What delays, keys and deduplication cost as more messages wait, judged against their targets.
 //!
 //! Each case fills a queue and then empties it. The figures are processor time of the whole process,
-//! less the time that it takes to build the messages. They are ratios of single long runs, so this
-//! benchmark does without criterion. An argument picks the cases whose names contain it.
+//! less the time that it takes to build the messages. A rate is judged with that time, as a program pays
+//! it too. The targets are ratios of long runs, so this benchmark does without criterion. An argument
+//! picks the cases whose names contain it.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -75,7 +76,7 @@ fn main() -> ExitCode {
         ];
         for (name, case) in cases.map(|(name, case)| (format!("waiting/{place}/{name}"), case)) {
             if is_wanted(&name) {
-                let [few, many] = [FEW, MANY].map(|count| cost_ns(case, on_disk, count, 1));
+                let [few, many] = [FEW, MANY].map(|count| cost_ns(case, on_disk, count, 1).0);
                 let figures = format!("{few:5.0} ns, then {many:5.0} ns: {:.2} times (under 2)", many / few);
                 judge(&name, figures, many < 2.0 * few);
             }
@@ -83,19 +84,19 @@ fn main() -> ExitCode {
         for (name, count, rounds) in [("flowing", 1000, FEW / 1000), ("from a backlog", FEW, 1)] {
             let name = format!("waiting/{place}/keys {name}");
             if is_wanted(&name) {
-                let [plain, keys] =
+                let [(plain, building), (keys, _)] =
                     [Case::Plain, Case::Keys].map(|case| cost_ns(case, on_disk, count, rounds));
-                let figures =
-                    format!("{keys:5.0} ns, plain {plain:4.0} ns: {:.2} of its rate (0.5)", plain / keys);
-                judge(&name, figures, keys <= 2.0 * plain);
+                let rate = (plain + building) / (keys + building);
+                let costs = format!("{keys:5.0} ns, plain {plain:4.0} ns, building {building:.0} ns");
+                judge(&name, format!("{costs}: {rate:.2} of the plain rate (at least 0.5)"), rate >= 0.5);
             }
         }
     }
     if missed { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }
 
-/// The cost of one message, the best of three runs unless they are long.
-fn cost_ns(case: Case, on_disk: bool, count: u64, rounds: u64) -> f64 {
+/// The cost of one message and of building it, the best of three runs unless they are long.
+fn cost_ns(case: Case, on_disk: bool, count: u64, rounds: u64) -> (f64, f64) {
     let run = |_| {
         let mut bench = Bench::new(case, on_disk);
         let start = processor_time();
@@ -103,9 +104,10 @@ fn cost_ns(case: Case, on_disk: bool, count: u64, rounds: u64) -> f64 {
             bench.fill(count);
             bench.drain(count);
         }
-        (processor_time() - start - bench.building).as_nanos() as f64 / (count * rounds) as f64
+        let each = |time: Duration| time.as_nanos() as f64 / (count * rounds) as f64;
+        (each(processor_time() - start - bench.building), each(bench.building))
     };
-    (0..if on_disk && count == MANY { 1 } else { 3 }).map(run).fold(f64::MAX, f64::min)
+    (0..if on_disk && count == MANY { 1 } else { 3 }).map(run).min_by(|a, b| a.0.total_cmp(&b.0)).unwrap()
 }
 
 /// The anonymous memory of the whole process, where Linux tells it.

@@ -3,33 +3,40 @@
 //! Keys are looked at only when a message reaches the front of the line. If its key is held it is
 //! *parked* behind the holder, and the line moves on. When the holder is done, the first parked
 //! message becomes the holder and returns to the line at its original place.
+//!
+//! A key is known by a 64-bit hash with a random seed. Two keys that shared one would only go out one
+//! at a time between them.
 
+use std::collections::hash_map::Entry::Occupied;
 use std::collections::{BTreeMap, VecDeque};
 
-use ahash::{AHashMap, AHashSet};
+use ahash::{AHashMap, AHashSet, RandomState};
 
 use super::entry::{Entry, Item, Tally};
-use super::key::{Key, key_of};
+use super::key::key_of;
 use super::line::{LOAD_ITEMS, lane_of, load_items};
 use super::step::Step;
 use crate::message::Message;
 
 /// Roughly what a held key costs.
-const KEY_BYTES: u64 = 128;
+const KEY_BYTES: u64 = 80;
 /// About how many parked messages are kept at hand for all keys together, however many more there are.
 const NEAR_ITEMS: usize = 4096;
 /// The most that each of those weighs.
 const NEAR_ITEM_BYTES: usize = 16 << 10;
 
+type KeyHash = u64;
+
 pub(super) struct Keys {
     pub(super) header: String,
-    held: AHashMap<Key, Held>,
+    hasher: RandomState,
+    held: AHashMap<KeyHash, Held>,
     /// The last message that was found free to go. The front of the line is looked at again and again.
     last_free: Option<u64>,
     /// The keys that have something parked, by the first of it.
-    blocked: BTreeMap<u64, Key>,
+    blocked: BTreeMap<u64, KeyHash>,
     /// On a queue with priorities, each key's newest message. A later one may not take a better lane.
-    newest: Option<AHashMap<Key, u64>>,
+    newest: Option<AHashMap<KeyHash, u64>>,
     pub(super) tally: Tally,
 }
 
@@ -54,6 +61,7 @@ impl Keys {
     pub(super) fn new(header: String, has_priorities: bool) -> Keys {
         Keys {
             header,
+            hasher: RandomState::new(),
             held: AHashMap::new(),
             last_free: None,
             blocked: BTreeMap::new(),
@@ -67,18 +75,23 @@ impl Keys {
         self.tally.resident + keys as u64 * KEY_BYTES
     }
 
+    #[inline]
+    fn key(&self, message: &Message) -> Option<KeyHash> {
+        key_of(message, &self.header).map(|value| self.hasher.hash_one(&*value))
+    }
+
     /// The best lane that `message` may take without overtaking another of its key.
     pub(super) fn best_lane(&self, message: &Message) -> u8 {
-        let newest = self.newest.as_ref().and_then(|newest| newest.get(&*key_of(message, &self.header)?));
+        let newest = self.newest.as_ref().and_then(|newest| newest.get(&self.key(message)?));
         newest.map_or(0, |seq| lane_of(*seq) as u8)
     }
 
     /// Notes a message that has joined the queue.
     pub(super) fn joined(&mut self, seq: u64, message: &Message) {
-        if let Some(newest) = &mut self.newest
-            && let Some(key) = key_of(message, &self.header)
+        if self.newest.is_some()
+            && let Some((key, newest)) = self.key(message).zip(self.newest.as_mut())
         {
-            let known: &mut u64 = newest.entry(Key::from_slice(&key)).or_default();
+            let known: &mut u64 = newest.entry(key).or_default();
             *known = seq.max(*known);
         }
     }
@@ -88,16 +101,16 @@ impl Keys {
     pub(super) fn try_hold(&mut self, entry: &Entry) -> bool {
         let new = || Held { holder: entry.seq, parked: VecDeque::new() };
         let is_free: bool = self.last_free == Some(entry.seq)
-            || key_of(&entry.message, &self.header).is_none_or(|key| {
-                self.held.entry(Key::from_slice(&key)).or_insert_with(new).holder == entry.seq
-            });
+            || self
+                .key(&entry.message)
+                .is_none_or(|key| self.held.entry(key).or_insert_with(new).holder == entry.seq);
         self.last_free = is_free.then_some(entry.seq);
         is_free
     }
 
     /// Parks a message that [`try_hold`](Keys::try_hold) has just turned away.
     pub(super) fn park(&mut self, entry: Entry, is_heavy: bool, step: &mut Step) {
-        let key: Key = Key::from_slice(&key_of(&entry.message, &self.header).unwrap_or_default());
+        let key: KeyHash = self.key(&entry.message).unwrap_or_default();
         let held: &mut Held = self.held.get_mut(&key).expect("only a held key turns a message away");
         // A long wait behind one key must not send the short waits of the others through the store.
         let is_near: bool = !step.pressed
@@ -118,29 +131,31 @@ impl Keys {
 
     /// Notes that `entry` has left for good. Returns the message whose turn it now is.
     pub(super) fn release(&mut self, entry: &Entry, step: &mut Step) -> Option<Item> {
-        let key = key_of(&entry.message, &self.header)?;
-        let held: Option<&mut Held> = self.held.get_mut(&*key);
+        let key: KeyHash = self.key(&entry.message)?;
         if let Some(newest) = &mut self.newest
-            && let Some(seq) = newest.get_mut(&*key).filter(|seq| **seq == entry.seq)
+            && let Some(seq) = newest.get_mut(&key).filter(|seq| **seq == entry.seq)
         {
             // It may have expired before the others of its key, which have all left their lanes.
-            match held.as_deref().map(Held::last_seq).filter(|last| *last != entry.seq) {
+            match self.held.get(&key).map(Held::last_seq).filter(|last| *last != entry.seq) {
                 Some(last) => *seq = last,
-                None => drop(newest.remove(&*key)),
+                None => drop(newest.remove(&key)),
             }
         }
-        let held: &mut Held = held.filter(|held| held.holder == entry.seq)?;
-        let Some(next) = held.parked.front().map(Item::seq) else {
-            self.held.remove(&*key);
+        let Occupied(mut held) = self.held.entry(key) else { return None };
+        if held.get().holder != entry.seq {
+            return None;
+        }
+        let Some(next) = held.get().parked.front().map(Item::seq) else {
+            held.remove();
             return None;
         };
-        held.holder = next;
+        held.get_mut().holder = next;
         self.unpark(next, step)
     }
 
     /// Takes the first parked item of a key, by its number.
     fn unpark(&mut self, seq: u64, step: &mut Step) -> Option<Item> {
-        let key: Key = self.blocked.remove(&seq)?;
+        let key: KeyHash = self.blocked.remove(&seq)?;
         let parked: &mut VecDeque<Item> = &mut self.held.get_mut(&key)?.parked;
         if parked.iter().take(2).any(Item::is_unasked) {
             load_items(parked.iter_mut().take(near_items(self.blocked.len()).max(2)), step);
@@ -162,7 +177,7 @@ impl Keys {
     /// Takes [`oldest`](Keys::oldest), or asks for it if only the store has it.
     pub(super) fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
         let near_items: usize = near_items(self.blocked.len()).max(2);
-        let (seq, key): (&u64, &Key) = self.blocked.first_key_value()?;
+        let (seq, key): (&u64, &KeyHash) = self.blocked.first_key_value()?;
         let parked: &mut VecDeque<Item> = &mut self.held.get_mut(key)?.parked;
         if let Some(Item::Cold { .. }) = parked.front() {
             load_items(parked.iter_mut().take(near_items), step);
@@ -176,7 +191,7 @@ impl Keys {
 
     /// Gives a parked item its message.
     pub(super) fn fill(&mut self, seq: u64, message: Message) {
-        if let Some(held) = key_of(&message, &self.header).and_then(|key| self.held.get_mut(&*key))
+        if let Some(held) = self.key(&message).and_then(|key| self.held.get_mut(&key))
             && let Ok(place) = held.parked.binary_search_by_key(&seq, Item::seq)
         {
             held.parked[place].fill(message, &mut self.tally);
@@ -186,7 +201,7 @@ impl Keys {
     /// Takes everything that is parked. The keys stay held.
     pub(super) fn take_parked(&mut self) -> Vec<Item> {
         self.tally = Tally::default();
-        let keys: BTreeMap<u64, Key> = std::mem::take(&mut self.blocked);
+        let keys: BTreeMap<u64, KeyHash> = std::mem::take(&mut self.blocked);
         keys.values()
             .filter_map(|key| self.held.get_mut(key).map(|held| std::mem::take(&mut held.parked)))
             .flatten()
@@ -197,7 +212,7 @@ impl Keys {
     pub(super) fn forget(&mut self, is_gone: impl Fn(u64) -> bool) {
         self.held.retain(|_, held| !is_gone(held.holder));
         if let Some(newest) = &mut self.newest {
-            *newest = self.held.iter().map(|(key, held)| (key.clone(), held.holder)).collect();
+            *newest = self.held.iter().map(|(key, held)| (*key, held.holder)).collect();
         }
     }
 
@@ -209,11 +224,11 @@ impl Keys {
 
     /// How many of `entries`, which are next in the line, will find their key held.
     pub(super) fn count_blocked<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> u64 {
-        let mut seen: AHashSet<Key> = AHashSet::new();
+        let mut seen: AHashSet<KeyHash> = AHashSet::new();
         let is_blocked = |entry: &&Entry| {
-            key_of(&entry.message, &self.header).is_some_and(|key| match self.held.get(&*key) {
+            self.key(&entry.message).is_some_and(|key| match self.held.get(&key) {
                 Some(held) => held.holder != entry.seq,
-                None => !seen.insert(Key::from_slice(&key)),
+                None => !seen.insert(key),
             })
         };
         entries.filter(is_blocked).count() as u64
