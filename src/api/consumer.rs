@@ -105,13 +105,15 @@ impl Consumer {
     ///
     /// Why there will never be another: [`Cancelled`](ErrorKind::Cancelled), by a call or by its timeout,
     /// [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
-    #[inline]
+    #[inline(always)]
     pub fn recv(&mut self) -> Result<Delivery, Error> {
-        let next: Result<Entry, End> = match self.subscription.try_next().transpose() {
-            Some(next) => next,
-            None => self.wait_until(None).expect("a wait with no deadline ends only with a result"),
-        };
-        self.open(next)
+        if !self.subscription.is_ready() {
+            self.spin(None);
+        }
+        match self.subscription.pop() {
+            Some(entry) => Ok(Delivery::new(entry, Arc::clone(&self.source))),
+            None => self.park(None).expect("a wait with no deadline ends only with a result"),
+        }
     }
 
     /// The next delivery, if it is there already.
@@ -131,13 +133,10 @@ impl Consumer {
     /// As for [`recv`](Consumer::recv), and [`TimedOut`](ErrorKind::TimedOut), after which the consumer
     /// still runs.
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Delivery, Error> {
-        let next: Option<Result<Entry, End>> = self
-            .subscription
-            .try_next()
-            .transpose()
-            .or_else(|| self.wait_until(Instant::now().checked_add(timeout)));
+        let deadline: Option<Instant> = Instant::now().checked_add(timeout);
         let late = || Error::new(ErrorKind::TimedOut, format!("no delivery came within {timeout:?}"));
-        self.open(next.ok_or_else(late)?)
+        self.spin(deadline);
+        self.park(deadline).ok_or_else(late)?
     }
 
     /// Awaits the next delivery. Dropping the future loses nothing, so it is safe in a `select!`.
@@ -174,29 +173,29 @@ impl Consumer {
         }
     }
 
-    /// `None` once `deadline` has passed.
+    /// Spins for as long as the consumer's way of waiting says, or until there is news.
     #[inline(never)]
-    fn wait_until(&mut self, deadline: Option<Instant>) -> Option<Result<Entry, End>> {
+    fn spin(&self, deadline: Option<Instant>) {
         let mut started: Option<Instant> = None;
         while self.wait != Wait::Park {
             for _ in 0..LOOKS {
                 if self.subscription.is_ready() {
-                    break;
+                    return;
                 }
                 spin_loop();
             }
-            if let Some(next) = self.subscription.try_next().transpose() {
-                return Some(next);
-            }
             let now: Instant = Instant::now();
-            if deadline.is_some_and(|deadline| now >= deadline) {
-                return None;
-            }
-            if self.wait == Wait::SpinThenPark && now - *started.get_or_insert(now) >= SPIN {
-                break;
+            let is_tired: bool = self.wait == Wait::SpinThenPark && now - *started.get_or_insert(now) >= SPIN;
+            if is_tired || self.subscription.end().is_some() || deadline.is_some_and(|deadline| now >= deadline) {
+                return;
             }
         }
-        park_until(deadline, |waker| self.subscription.poll_next(waker))
+    }
+
+    /// `None` once `deadline` has passed.
+    #[inline(never)]
+    fn park(&mut self, deadline: Option<Instant>) -> Option<Result<Delivery, Error>> {
+        park_until(deadline, |waker| self.poll_recv(waker))
     }
 }
 

@@ -37,6 +37,7 @@ pub(super) struct Source {
 }
 
 impl Source {
+    #[inline(always)]
     pub(super) fn new(handle: Handle, auto_ack: bool, owner: &Arc<Owner>) -> Arc<Source> {
         Arc::new(Source { handle, auto_ack, owner: Arc::clone(owner) })
     }
@@ -51,7 +52,7 @@ pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a
 }
 
 impl Delivery {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(entry: Entry, source: Arc<Source>) -> Delivery {
         if source.auto_ack {
             source.handle.ack(entry.clone());
@@ -65,7 +66,7 @@ impl Delivery {
     }
 
     /// The entry, unless it has been settled.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_unsettled(&mut self) -> Option<Entry> {
         if self.source.auto_ack { None } else { self.entry.take() }
     }
@@ -104,7 +105,7 @@ impl Delivery {
     }
 
     /// Says that the message is done.
-    #[inline]
+    #[inline(always)]
     pub fn ack(mut self) {
         if let Some(entry) = self.take_unsettled() {
             self.source.handle.ack(entry);

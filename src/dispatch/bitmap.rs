@@ -42,7 +42,7 @@ impl Bitmap {
     }
 
     /// The first member at or after `from`, going round to the start if need be.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_around(&self, from: usize) -> Option<usize> {
         if let [only] = self.words[..] {
             let from: usize = if from < BITS { from } else { 0 };

@@ -57,34 +57,49 @@ impl Drop for Got {
 #[inline(always)]
 fn push(
     slot: &mut Slot,
-    mut entry: Entry,
+    entry: Entry,
     backlog: &Backlog,
     step: &mut Step,
     totals: &mut Totals,
     touched: &mut SmallVec<[u32; 4]>,
 ) {
-    backlog.hand_out(&mut entry);
-    let auto_ack: bool = slot.link.spec.auto_ack;
-    let timeout_ms: Option<u64> = slot.link.spec.timeout_ms.or(backlog.rules().consumer_timeout_ms);
-    let deadline_us: Option<u64> =
-        timeout_ms.filter(|_| !auto_ack).map(|timeout_ms| step.after_ms(timeout_ms));
-    if let Some(deadline_us) = deadline_us {
-        step.wake_us = step.wake_us.min(deadline_us);
-    }
-    *(if auto_ack { &mut totals.delivered_auto_ack } else { &mut totals.delivered }) += 1;
+    *(if slot.link.spec.auto_ack { &mut totals.delivered_auto_ack } else { &mut totals.delivered }) += 1;
     totals.redelivered += u64::from(entry.is(Flag::Redelivered));
-    slot.push(entry, deadline_us);
     if !std::mem::replace(&mut slot.touched, true) {
         touched.push(slot.link.place.slot);
     }
+    let timeout_ms: Option<u64> = slot.link.spec.timeout_ms.or(backlog.rules().consumer_timeout_ms);
+    if timeout_ms.is_none() && backlog.is_untracked(&entry) && !slot.windowed {
+        slot.push(entry);
+    } else {
+        push_marked(slot, entry, timeout_ms, backlog, step);
+    }
+}
+
+#[inline(never)]
+fn push_marked(slot: &mut Slot, mut entry: Entry, timeout_ms: Option<u64>, backlog: &Backlog, step: &mut Step) {
+    backlog.hand_out(&mut entry);
+    entry.mark(Flag::Windowed, slot.windowed);
+    if let Some(timeout_ms) = timeout_ms.filter(|_| !slot.link.spec.auto_ack) {
+        let deadline_us: u64 = step.after_ms(timeout_ms);
+        step.wake_us = step.wake_us.min(deadline_us);
+        slot.ledger.add(&mut entry, deadline_us);
+    }
+    slot.push(entry);
 }
 
 impl Run<'_> {
     /// Hands an entry just admitted to a consumer, or else to the backlog.
-    #[inline(always)]
     pub(super) fn accept(&mut self, entry: Entry) {
+        let is_next: bool = self.core.backlog.offer(&entry);
+        self.place(entry, is_next);
+    }
+
+    /// `is_next` says whether the entry may pass by the line.
+    #[inline(always)]
+    pub(super) fn place(&mut self, entry: Entry, is_next: bool) {
         let Core { backlog, step, consumers, totals, touched, stirred, .. } = &mut *self.core;
-        if backlog.offer(&entry)
+        if is_next
             && let Some(slot) = consumers.choose(entry.body_bytes(), self.queue)
         {
             return push(slot, entry, backlog, step, totals, touched);

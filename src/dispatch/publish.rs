@@ -11,7 +11,7 @@ use super::group::Member;
 use super::run::{Command, Core, Run};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Admission, Arrival, Storage, Tally};
+use crate::queue::{Admission, Arrival, Entry, Storage, Tally};
 use crate::sync::{Held, Receipt, Share};
 
 /// Publishers wait for a queue whose inbox holds more than this.
@@ -179,15 +179,11 @@ impl Run<'_> {
         let mut refused: Vec<u32> = Vec::new();
         let mut has_duplicates: bool = false;
         for (place, message) in messages {
-            match self.core.backlog.admit(message, arrival, &mut self.core.step) {
-                Admission::Ready(entry) => self.accept(entry),
-                Admission::Held => self.core.stirred = true,
-                Admission::Duplicate => has_duplicates = true,
-                Admission::Refused => refused.push(place),
-            }
-            if !self.core.backlog.is_plain() {
-                self.core.step.fuel = self.core.step.fuel.saturating_add(u32::from(self.core.stirred));
-                self.pump();
+            if self.core.backlog.is_simple(&message, arrival) {
+                let entry: Entry = self.core.backlog.number(message);
+                self.place(entry, self.core.backlog.is_clear());
+            } else {
+                has_duplicates |= self.admit(place, message, arrival, &mut refused);
             }
         }
         if (self.core.step.needs_sync || !refused.is_empty())
@@ -196,6 +192,22 @@ impl Run<'_> {
             self.report(share, &refused, has_duplicates);
         }
         !refused.is_empty()
+    }
+
+    /// Returns whether the message is a duplicate.
+    #[inline(never)]
+    fn admit(&mut self, place: u32, message: Message, arrival: Arrival, refused: &mut Vec<u32>) -> bool {
+        match self.core.backlog.admit(message, arrival, &mut self.core.step) {
+            Admission::Ready(entry) => self.accept(entry),
+            Admission::Held => self.core.stirred = true,
+            Admission::Duplicate => return true,
+            Admission::Refused => refused.push(place),
+        }
+        if !self.core.backlog.is_plain() {
+            self.core.step.fuel = self.core.step.fuel.saturating_add(u32::from(self.core.stirred));
+            self.pump();
+        }
+        false
     }
 
     fn report(&mut self, share: Share, refused: &[u32], has_duplicates: bool) {

@@ -26,7 +26,7 @@ pub(super) struct Slot {
     pub(super) delivered: u64,
     ticket: u64,
     /// Whether the room just claimed spent shared prefetch.
-    windowed: bool,
+    pub(super) windowed: bool,
     pub(super) paused: bool,
     /// Whether its bell is to be checked at the end of the turn.
     pub(super) touched: bool,
@@ -91,7 +91,7 @@ impl Slot {
     }
 
     /// What keeps a body of that size from this consumer, as of the last look.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lacks(&mut self, body_bytes: u64) -> Option<Want> {
         let in_flight: u64 = self.in_flight();
         // A body larger than the whole limit goes out alone, or it would never go.
@@ -108,7 +108,7 @@ impl Slot {
 
     /// Claims room for one delivery, which must then be pushed. If there is none, a resume will come
     /// once there is.
-    #[inline]
+    #[inline(always)]
     pub(super) fn claim(&mut self, body_bytes: u64, queue: &Arc<Queue>) -> bool {
         if self.lacks(body_bytes).is_some() && !self.look_again(body_bytes) {
             return false;
@@ -141,15 +141,9 @@ impl Slot {
         ticket.is_some()
     }
 
-    /// Delivers into room that was claimed. With a deadline, a copy is kept until it is settled.
-    #[inline]
-    pub(super) fn push(&mut self, mut entry: Entry, deadline_us: Option<u64>) {
-        if self.windowed {
-            entry.mark(Flag::Windowed, true);
-        }
-        if let Some(deadline_us) = deadline_us {
-            self.ledger.add(&mut entry, deadline_us);
-        }
+    /// Delivers into room that was claimed.
+    #[inline(always)]
+    pub(super) fn push(&mut self, entry: Entry) {
         self.sent += u64::from(!self.link.spec.auto_ack);
         if self.byte_limit != 0 {
             self.sent_bytes += entry.body_bytes();
@@ -175,7 +169,8 @@ impl Slot {
 }
 
 impl Ledger {
-    fn add(&mut self, entry: &mut Entry, deadline_us: u64) {
+    /// Keeps a copy until the delivery is settled.
+    pub(super) fn add(&mut self, entry: &mut Entry, deadline_us: u64) {
         entry.mark(Flag::Timed, true);
         entry.mark(Flag::Tracked, true);
         self.held.insert(entry.seq, (deadline_us, entry.clone()));

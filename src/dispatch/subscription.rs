@@ -69,21 +69,15 @@ impl Subscription {
         self.reader.as_ref().is_some_and(Reader::is_ready)
     }
 
-    /// The next delivery, if there is one.
-    ///
-    /// # Errors
-    ///
-    /// Why there will never be another.
-    #[inline]
-    pub fn try_next(&mut self) -> Result<Option<Entry>, End> {
-        // Read before the ring, so that a delivery which came before the end is not missed.
-        let end: Option<&End> = self.link.ended.get();
-        let reader: Option<&mut Reader<Entry>> =
-            self.reader.as_mut().filter(|_| end.is_none_or(End::lets_ring_drain));
-        let Some((entry, has_more)) = reader.and_then(|reader| Some((reader.pop()?, reader.is_ready())))
-        else {
-            return end.cloned().map_or(Ok(None), Err);
-        };
+    /// The next delivery, if there is one. Does not say why there is none.
+    #[inline(always)]
+    pub fn pop(&mut self) -> Option<Entry> {
+        if self.link.ended.get().is_some_and(|end| !end.lets_ring_drain()) {
+            return None;
+        }
+        let reader: &mut Reader<Entry> = self.reader.as_mut()?;
+        let entry: Entry = reader.pop()?;
+        let has_more: bool = reader.is_ready();
         self.taken_bytes += entry.message.weight() as u64;
         self.link.credit.took(self.taken_bytes);
         let was_busy: bool = std::mem::replace(&mut self.is_busy, has_more);
@@ -92,17 +86,42 @@ impl Subscription {
         } else if !was_busy {
             self.link.credit.work();
         }
-        Ok(Some(entry))
+        Some(entry)
+    }
+
+    /// Why there will never be another delivery, once the last has been taken.
+    #[inline]
+    pub fn end(&self) -> Option<&End> {
+        // The ring is looked at afterwards, so that a delivery which came before the end is not missed.
+        self.link.ended.get().filter(|end| !(end.lets_ring_drain() && self.is_ready()))
+    }
+
+    /// Has `waker` woken at the next delivery or at the end. Returns false if either has come already.
+    #[inline]
+    pub fn listen(&self, waker: &Waker) -> bool {
+        self.link.bell.listen(waker);
+        self.link.ended.get().is_none() && !self.is_ready()
+    }
+
+    /// The next delivery, if there is one.
+    ///
+    /// # Errors
+    ///
+    /// Why there will never be another.
+    #[inline]
+    pub fn try_next(&mut self) -> Result<Option<Entry>, End> {
+        self.end().cloned().map_or_else(|| Ok(self.pop()), Err)
     }
 
     /// Like [`try_next`](Subscription::try_next), and otherwise has `waker` woken when that changes.
-    #[inline]
     pub fn poll_next(&mut self, waker: &Waker) -> Poll<Result<Entry, End>> {
-        if let Some(next) = self.try_next().transpose() {
-            return Poll::Ready(next);
+        loop {
+            match self.try_next().transpose() {
+                Some(next) => return Poll::Ready(next),
+                None if self.listen(waker) => return Poll::Pending,
+                None => {}
+            }
         }
-        self.link.bell.listen(waker);
-        self.try_next().transpose().map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Ends the subscription. The result must go to [`Queue::release`].
@@ -128,7 +147,7 @@ impl Drop for Subscription {
 
 impl Acks {
     /// Adds a delivery.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, entry: Entry) {
         if entry.is(Flag::Tracked) {
             return self.tracked.push(entry);
@@ -156,7 +175,7 @@ impl Handle {
     }
 
     /// Acks one delivery. On a plain queue that is one atomic operation.
-    #[inline]
+    #[inline(always)]
     pub fn ack(&self, entry: Entry) {
         if entry.is(Flag::Tracked) {
             self.settle([entry], Outcome::Ack, None);
@@ -177,7 +196,7 @@ impl Handle {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn give_back(&self, count: u64, body_bytes: u64, windowed: u64) {
         let Some(link) = self.link.as_ref().filter(|link| !link.spec.auto_ack) else { return };
         self.follow(link, link.credit.ack(count, if link.spec.prefetch_bytes == 0 { 0 } else { body_bytes }));
@@ -197,7 +216,10 @@ impl Handle {
 
     #[inline(never)]
     fn resume(&self, slot: u32) {
-        self.queue.send(Command::Resume(slot));
+        match self.queue.turn.try_hold() {
+            Some(held) => self.queue.hold(held, |run| run.resume_slot(slot)),
+            None => self.queue.submit(Command::Resume(slot)),
+        }
     }
 
     /// Settles deliveries through the turn, alone or as part of a group. The iterator may run in the turn.

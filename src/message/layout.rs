@@ -1,24 +1,23 @@
 //! How a message lies in memory: 40 bytes, and at most one allocation unless its body is large.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 
 use super::properties::{PERSISTENT_MODE, Properties, Property};
-use crate::sync::concat;
+use crate::sync::{Compact, INLINE_BYTES, View};
 
-/// The longest body that lies in the message itself. A ring slot is then one cache line.
-const INLINE_BYTES: usize = 37;
 /// An owned body up to this size is copied beside its properties; a longer one is kept as it is.
 const PACKED_BYTES: usize = 2048;
 
 const PERSISTENT: u8 = 1;
 /// The routing key is not kept, as it is the name of the queue that holds the message.
 const TO_QUEUE: u8 = 2;
-/// The properties are one of the two constants below, chosen by `PERSISTENT`, and are not kept.
+/// The properties are one of the three constants below, chosen by the other flags, and are not kept.
 const BARE: u8 = 4;
+/// A bare message says itself that it is transient.
+const TRANSIENT: u8 = 8;
 
 pub(crate) const NO_PROPERTIES: &[u8] = &[0, 0];
+const ONLY_TRANSIENT: &[u8] = &[0x10, 0, 1];
 const ONLY_PERSISTENT: &[u8] = &[0x10, 0, 2];
 
 /// A body with its properties and headers. Cloning never copies more than 40 bytes.
@@ -36,34 +35,32 @@ const ONLY_PERSISTENT: &[u8] = &[0x10, 0, 2];
 /// # Ok::<(), leveret::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Message(Layout);
+pub struct Message(Compact<Split>);
 
-#[derive(Clone)]
-enum Layout {
-    Inline {
-        flags: u8,
-        length: u8,
-        body: [u8; INLINE_BYTES],
-    },
-    /// Exchange, routing key, properties and body, end to end.
-    Packed {
-        flags: u8,
-        ends: Ends,
-        bytes: Arc<[u8]>,
-    },
-    Split {
-        flags: u8,
-        ends: Ends,
-        parts: Arc<(Box<[u8]>, Bytes)>,
-    },
-}
+/// The head, and a long body that is still its publisher's own buffer. Otherwise exchange, routing key,
+/// properties and body lie end to end.
+type Split = (Box<[u8]>, Bytes);
 
-/// Where each part of the head stops.
+/// The flags, and where each part of the head stops, as the note of a [`Compact`].
 #[derive(Clone, Copy)]
-struct Ends {
-    exchange: u16,
-    key: u16,
-    properties: u32,
+struct Note(u64);
+
+impl Note {
+    #[inline(always)]
+    fn new(flags: u8, [exchange, key, properties]: [usize; 3]) -> Note {
+        let (key_end, end): (usize, usize) = (exchange + key, exchange + key + properties);
+        Note(u64::from(flags) | (exchange as u64) << 8 | (key_end as u64) << 16 | (end as u64) << 32)
+    }
+
+    #[inline(always)]
+    fn has(self, flag: u8) -> bool {
+        self.0 as u8 & flag != 0
+    }
+
+    #[inline(always)]
+    fn ends(self) -> [usize; 3] {
+        [usize::from((self.0 >> 8) as u8), usize::from((self.0 >> 16) as u16), (self.0 >> 32) as usize]
+    }
 }
 
 /// All of a message but its body.
@@ -82,25 +79,17 @@ impl<'a> Head<'a> {
     pub(crate) const PLAIN: Head<'static> = Head { exchange: &[], key: None, properties: NO_PROPERTIES };
 
     /// The flags, and the parts that have to be kept.
-    #[inline]
-    fn pack(self) -> (u8, Ends, [&'a [u8]; 3]) {
-        let (mut flags, properties): (u8, &[u8]) = match self.properties {
+    #[inline(always)]
+    fn pack(self) -> (Note, [&'a [u8]; 3]) {
+        let (flags, properties): (u8, &[u8]) = match self.properties {
             NO_PROPERTIES => (BARE, &[]),
+            ONLY_TRANSIENT => (BARE | TRANSIENT, &[]),
             ONLY_PERSISTENT => (BARE | PERSISTENT, &[]),
             other if is_persistent(other) => (PERSISTENT, other),
             other => (0, other),
         };
-        if self.key.is_none() {
-            flags |= TO_QUEUE;
-        }
-        let key: &[u8] = self.key.unwrap_or_default();
-        let key_end: usize = self.exchange.len() + key.len();
-        let ends: Ends = Ends {
-            exchange: self.exchange.len() as u16,
-            key: key_end as u16,
-            properties: (key_end + properties.len()) as u32,
-        };
-        (flags, ends, [self.exchange, key, properties])
+        let parts: [&[u8]; 3] = [self.exchange, self.key.unwrap_or_default(), properties];
+        (Note::new(flags | if self.key.is_none() { TO_QUEUE } else { 0 }, parts.map(<[u8]>::len)), parts)
     }
 }
 
@@ -112,15 +101,13 @@ fn is_persistent(properties: &[u8]) -> bool {
 
 impl Message {
     /// Copies `head` and `body`. The caller has checked the properties.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copied(head: Head<'_>, body: &[u8]) -> Message {
-        let (flags, ends, [exchange, key, properties]) = head.pack();
-        if ends.properties == 0 && body.len() <= INLINE_BYTES {
-            let mut inline: [u8; INLINE_BYTES] = [0; INLINE_BYTES];
-            inline[..body.len()].copy_from_slice(body);
-            return Message(Layout::Inline { flags, length: body.len() as u8, body: inline });
+        let (note, [exchange, key, properties]) = head.pack();
+        match u8::try_from(note.0) {
+            Ok(flags) if body.len() <= INLINE_BYTES => Message(Compact::inline(flags, body)),
+            _ => Message(Compact::joined(note.0, [exchange, key, properties, body])),
         }
-        Message(Layout::Packed { flags, ends, bytes: concat([exchange, key, properties, body]) })
     }
 
     /// Like [`copied`](Message::copied), but a long body is kept and not copied.
@@ -128,65 +115,63 @@ impl Message {
         if body.as_ref().len() <= PACKED_BYTES {
             return Message::copied(head, body.as_ref());
         }
-        let (flags, ends, parts) = head.pack();
-        Message(Layout::Split { flags, ends, parts: Arc::new((parts.concat().into(), body.into())) })
+        let (note, parts) = head.pack();
+        Message(Compact::boxed(note.0, (parts.concat().into(), body.into())))
     }
 
     /// The same body under another head.
     pub(crate) fn with_head(&self, head: Head<'_>) -> Message {
-        match &self.0 {
-            Layout::Split { parts, .. } => Message::owned(head, parts.1.clone()),
+        match self.0.view() {
+            View::Boxed((_, body)) => Message::owned(head, body.clone()),
             _ => Message::copied(head, self.body()),
         }
     }
 
     /// The payload.
-    #[inline]
+    #[inline(always)]
     pub fn body(&self) -> &[u8] {
-        match &self.0 {
-            Layout::Inline { length, body, .. } => &body[..usize::from(*length)],
-            Layout::Packed { ends, bytes, .. } => &bytes[ends.properties as usize..],
-            Layout::Split { parts, .. } => &parts.1,
+        match self.0.view() {
+            View::Inline(body) => body,
+            View::Joined(bytes) => bytes.get(self.note().ends()[2]..).unwrap_or_default(),
+            View::Boxed((_, body)) => body,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn head(&self) -> Head<'_> {
-        let (flags, ends, bytes): (u8, Ends, &[u8]) = match &self.0 {
-            Layout::Inline { flags, .. } => (*flags, Ends { exchange: 0, key: 0, properties: 0 }, &[]),
-            Layout::Packed { flags, ends, bytes } => (*flags, *ends, bytes),
-            Layout::Split { flags, ends, parts } => (*flags, *ends, &parts.0),
+        let note: Note = self.note();
+        let [exchange_end, key_end, end] = note.ends();
+        let [exchange, key, properties]: [&[u8]; 3] = match self.0.view() {
+            View::Inline(_) => [&[]; 3],
+            View::Joined(bytes) => [&bytes[..exchange_end], &bytes[exchange_end..key_end], &bytes[key_end..end]],
+            View::Boxed((head, _)) => [&head[..exchange_end], &head[exchange_end..key_end], &head[key_end..]],
         };
-        Head {
-            exchange: &bytes[..ends.exchange.into()],
-            key: (flags & TO_QUEUE == 0).then(|| &bytes[ends.exchange.into()..ends.key.into()]),
-            properties: match (flags & BARE != 0, flags & PERSISTENT != 0) {
-                (true, false) => NO_PROPERTIES,
-                (true, true) => ONLY_PERSISTENT,
-                (false, _) => &bytes[ends.key.into()..ends.properties as usize],
-            },
-        }
+        let properties: &[u8] = match () {
+            () if !note.has(BARE) => properties,
+            () if note.has(PERSISTENT) => ONLY_PERSISTENT,
+            () if note.has(TRANSIENT) => ONLY_TRANSIENT,
+            () => NO_PROPERTIES,
+        };
+        Head { exchange, key: (!note.has(TO_QUEUE)).then_some(key), properties }
     }
 
     /// Whether the message is to outlive a restart, when its queue is durable.
     #[inline]
     pub fn is_persistent(&self) -> bool {
-        self.flags() & PERSISTENT != 0
+        self.note().has(PERSISTENT)
     }
 
-    /// Whether there are no properties, apart from the persistent delivery mode.
+    /// Whether there are no properties, apart from a delivery mode.
     #[inline]
     pub(crate) fn is_bare(&self) -> bool {
-        self.flags() & BARE != 0
+        self.note().has(BARE)
     }
 
     /// Makes the message persistent, unless it states a delivery mode of its own.
     #[inline]
     pub(crate) fn default_to_persistent(&mut self) {
-        let (Layout::Inline { flags, .. } | Layout::Packed { flags, .. } | Layout::Split { flags, .. }) =
-            &mut self.0;
-        if *flags & BARE != 0 {
-            *flags |= PERSISTENT;
+        if self.is_bare() && !self.note().has(TRANSIENT) {
+            self.0.add_to_note(PERSISTENT);
         } else if !Property::DeliveryMode.is_in(self.head().properties) {
             *self =
                 self.with_properties(self.properties().with(Property::DeliveryMode, Some(PERSISTENT_MODE)));
@@ -194,36 +179,35 @@ impl Message {
     }
 
     /// Roughly the memory that holding the message takes, its place in a queue included.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn weight(&self) -> usize {
-        match &self.0 {
-            Layout::Inline { .. } => 64,
-            Layout::Packed { bytes, .. } => 96 + bytes.len(),
-            Layout::Split { parts, .. } => 192 + parts.0.len() + parts.1.len(),
+        match self.0.view() {
+            View::Inline(_) => 64,
+            View::Joined(bytes) => 96 + bytes.len(),
+            View::Boxed((head, body)) => 192 + head.len() + body.len(),
         }
     }
 
     /// Whether the body is still its publisher's own buffer, so that dropping it may run their code.
     #[inline]
     pub(crate) fn has_foreign_body(&self) -> bool {
-        matches!(self.0, Layout::Split { .. })
+        matches!(self.0.view(), View::Boxed(_))
     }
 
     /// The same for clones of one message while any of them lives, and for no other. `None` for a
     /// message too small to share.
     pub(crate) fn identity(&self) -> Option<(usize, u8)> {
-        match &self.0 {
-            Layout::Inline { .. } => None,
-            Layout::Packed { flags, bytes, .. } => Some((bytes.as_ptr().addr(), *flags)),
-            Layout::Split { flags, parts, .. } => Some((Arc::as_ptr(parts).addr(), *flags)),
-        }
+        let address: usize = match self.0.view() {
+            View::Inline(_) => return None,
+            View::Joined(bytes) => bytes.as_ptr().addr(),
+            View::Boxed(split) => std::ptr::from_ref(split).addr(),
+        };
+        Some((address, self.note().0 as u8))
     }
 
-    #[inline]
-    fn flags(&self) -> u8 {
-        let (Layout::Inline { flags, .. } | Layout::Packed { flags, .. } | Layout::Split { flags, .. }) =
-            &self.0;
-        *flags
+    #[inline(always)]
+    fn note(&self) -> Note {
+        Note(self.0.note())
     }
 }
 
@@ -236,6 +220,7 @@ mod tests {
         assert_eq!(size_of::<Message>(), 40);
         let heads = [
             Head::PLAIN,
+            Head { properties: ONLY_TRANSIENT, ..Head::PLAIN },
             Head { exchange: b"", key: Some(b""), properties: ONLY_PERSISTENT },
             Head { exchange: b"logs", key: Some(b"a.b"), properties: b"\x90\x00\x01t\x02" },
         ];
@@ -244,7 +229,7 @@ mod tests {
                 let body = vec![7; length];
                 for message in [Message::copied(head, &body), Message::owned(head, body.clone())] {
                     assert_eq!((message.head(), message.body()), (head, &body[..]));
-                    assert_eq!(message.is_persistent(), head != Head::PLAIN);
+                    assert_eq!(message.is_persistent(), head.key.is_some());
                 }
             }
         }

@@ -6,7 +6,7 @@ use super::entry::{Entry, Flag, LANE_SHIFT, Tally, WAITING, stored_state, time_s
 use super::paging::Storage;
 use super::rules::Overflow;
 use super::step::{Letter, Reason, Step};
-use crate::message::{DELAY_HEADER, Message, Table, Value};
+use crate::message::{DELAY_HEADER, Message, Property, Table, Value};
 use crate::store::Op;
 
 /// How a message comes to a queue.
@@ -46,18 +46,26 @@ pub fn delay_ms(message: &Message) -> Option<u64> {
 }
 
 impl Backlog {
-    /// Takes in a message.
+    /// Whether a message needs only a number. It can then be kept in registers all the way to a ring,
+    /// which [`admit`](Backlog::admit) and its many outcomes do not allow.
     #[inline(always)]
-    pub fn admit(&mut self, message: Message, arrival: Arrival, step: &mut Step) -> Admission {
-        if self.is_plain && message.is_bare() {
-            let mut entry: Entry = Entry { seq: self.next_seq(0), state: 0, message };
-            self.record_if_durable(&mut entry, 0, step);
-            return Admission::Ready(entry);
-        }
-        self.admit_by_rules(message, arrival, step)
+    pub fn is_simple(&self, message: &Message, arrival: Arrival) -> bool {
+        let has = |property: Property| property.is_in(message.head().properties);
+        self.is_plain
+            && !(self.storage == Storage::Durable && message.is_persistent())
+            && (message.is_bare()
+                || !(arrival.is_letter || has(Property::Expiration) || (arrival.may_wait && has(Property::Headers))))
     }
 
-    fn admit_by_rules(&mut self, message: Message, arrival: Arrival, step: &mut Step) -> Admission {
+    /// Takes in a message that [`is_simple`](Backlog::is_simple). The result is as for [`Admission::Ready`].
+    #[inline(always)]
+    pub fn number(&mut self, message: Message) -> Entry {
+        Entry { seq: self.next_seq(0), state: 0, message }
+    }
+
+    /// Takes in any message.
+    #[inline]
+    pub fn admit(&mut self, message: Message, arrival: Arrival, step: &mut Step) -> Admission {
         if self.twins.as_mut().is_some_and(|twins| twins.is_duplicate(&message, step)) {
             if self.storage == Storage::Durable && !step.needs_sync {
                 // The twin may not be on disk yet.
@@ -142,7 +150,7 @@ impl Backlog {
         self.delays.push(entry, due_us, evict, step);
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_seq(&mut self, lane: u8) -> u64 {
         // With 256 priorities, the last lane's numbers serve waiting messages too.
         let next: &mut u64 = self.next_seqs.get_mut(usize::from(lane)).unwrap_or(&mut self.next_waiting_seq);
@@ -151,21 +159,30 @@ impl Backlog {
     }
 
     /// Whether an entry just admitted may pass by the line. If so it counts as the holder of its key.
-    #[inline]
+    #[inline(always)]
     pub fn offer(&mut self, entry: &Entry) -> bool {
         self.line.is_empty() && self.keys.as_mut().is_none_or(|keys| keys.try_hold(entry))
     }
 
     /// Puts an entry just admitted at the end of the line.
-    #[inline]
-    pub fn enqueue(&mut self, mut entry: Entry, step: &mut Step) {
-        let is_heavy: bool = self.is_too_heavy(self.ready(), step);
-        if is_heavy {
-            let meta: u64 = stored_state(entry.state);
-            self.record_for_paging(&mut entry, meta, step);
+    #[inline(always)]
+    pub fn enqueue(&mut self, entry: Entry, step: &mut Step) {
+        if self.is_too_heavy(self.ready(), step) {
+            return self.page_out(entry, step);
         }
+        self.line.push(entry);
+    }
+
+    #[inline(never)]
+    fn page_out(&mut self, mut entry: Entry, step: &mut Step) {
+        let meta: u64 = stored_state(entry.state);
+        self.record_for_paging(&mut entry, meta, step);
         // The front of the line stays at hand, or it would be read back at once.
-        self.line.push(entry, is_heavy && !self.line.is_empty(), step);
+        if self.line.is_empty() {
+            return self.line.push(entry);
+        }
+        self.line.push_cold(entry.seq, entry.body_bytes());
+        step.drop_later(entry.message);
     }
 
     /// Whether that much more would be taken without a refusal.

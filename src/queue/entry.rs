@@ -10,6 +10,7 @@ const TIME_MASK: u64 = (1 << 56) - 1;
 
 /// A message with its place and standing in one queue. With a ring's stamp it fills a cache line.
 #[derive(Clone, Debug)]
+#[repr(C)]
 pub struct Entry {
     /// Orders the queue: lower goes first. Never used twice.
     pub seq: u64,
@@ -53,7 +54,7 @@ impl Entry {
     }
 
     /// The size that limits and prefetch count.
-    #[inline]
+    #[inline(always)]
     pub fn body_bytes(&self) -> u64 {
         self.message.body().len() as u64
     }
@@ -161,7 +162,7 @@ pub struct Tally {
 }
 
 impl Tally {
-    #[inline]
+    #[inline(always)]
     pub(super) fn of(entry: &Entry) -> Tally {
         Tally { count: 1, body_bytes: entry.body_bytes(), resident: entry.message.weight() as u64 }
     }

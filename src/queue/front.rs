@@ -13,7 +13,7 @@ impl Backlog {
     /// Does what time and the length limit call for, and returns the body size of the message that
     /// is next to go out. `None` if there is none, it is on its way from the store, or the step's
     /// fuel has run out.
-    #[inline]
+    #[inline(always)]
     pub fn front(&mut self, step: &mut Step) -> Option<u64> {
         if self.is_plain {
             let first: &Entry = self.line.front(step)?;
@@ -55,9 +55,15 @@ impl Backlog {
     }
 
     /// Takes the message that [`front`](Backlog::front) has just announced.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self) -> Option<Entry> {
         self.line.pop()
+    }
+
+    /// Whether [`hand_out`](Backlog::hand_out) would leave an entry as it is.
+    #[inline(always)]
+    pub fn is_untracked(&self, entry: &Entry) -> bool {
+        self.is_plain && self.returns.is_empty() && !entry.is(Flag::Stored)
     }
 
     /// Prepares an entry to go to a consumer.

@@ -42,7 +42,7 @@ struct Run {
 }
 
 impl Lane {
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry, tally: &mut Tally) {
         let added: Tally = Tally::of(&entry);
         *tally += added;
@@ -94,7 +94,7 @@ impl Lane {
         self.head.front()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self, tally: &mut Tally) -> Option<Entry> {
         let entry: Entry = self.head.pop_front()?;
         let taken: Tally = Tally::of(&entry);
@@ -114,7 +114,7 @@ impl Lane {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_ahead(&mut self, step: &mut Step) {
         if let Some(run) = self.first_run()
             && self.loading.is_none()

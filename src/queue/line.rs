@@ -56,17 +56,18 @@ impl Line {
         self.tally.count == 0
     }
 
-    /// Adds a new message. With `evict`, only the store is to hold it.
-    #[inline]
-    pub(super) fn push(&mut self, entry: Entry, evict: bool, step: &mut Step) {
+    /// Adds a new message.
+    #[inline(always)]
+    pub(super) fn push(&mut self, entry: Entry) {
         let index: usize = lane_of(entry.seq);
         self.first_lane = self.first_lane.min(index);
-        if evict {
-            self.lanes[index].push_cold(entry.seq, entry.body_bytes(), &mut self.tally);
-            step.drop_later(entry.message);
-        } else {
-            self.lanes[index].push(entry, &mut self.tally);
-        }
+        self.lanes[index].push(entry, &mut self.tally);
+    }
+
+    /// Adds a new message that only the store is to hold.
+    pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u64) {
+        self.first_lane = self.first_lane.min(lane_of(seq));
+        self.lanes[lane_of(seq)].push_cold(seq, body_bytes, &mut self.tally);
     }
 
     pub(super) fn put_back(&mut self, item: Item) {
@@ -75,7 +76,7 @@ impl Line {
     }
 
     /// Moves on to the first lane that holds anything, and says whether a returned message is before it.
-    #[inline]
+    #[inline(always)]
     fn is_led_by_returned(&mut self) -> bool {
         while self.first_lane + 1 < self.lanes.len() && self.lanes[self.first_lane].front_seq().is_none() {
             self.first_lane += 1;
@@ -86,13 +87,17 @@ impl Line {
     }
 
     /// The first message. `None` if there is none, or it is on its way from the store.
-    #[inline]
+    #[inline(always)]
     pub(super) fn front(&mut self, step: &mut Step) -> Option<&Entry> {
         if !self.is_led_by_returned() {
             let lane: &mut Lane = &mut self.lanes[self.first_lane];
             lane.read_ahead(step);
             return lane.front();
         }
+        self.first_returned(step)
+    }
+
+    fn first_returned(&mut self, step: &mut Step) -> Option<&Entry> {
         if self.returned.values().next().is_some_and(Item::is_unasked) {
             load_items(self.returned.values_mut(), step);
         }
@@ -111,11 +116,15 @@ impl Line {
     }
 
     /// Takes the first message, if it is in memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Entry> {
         if !self.is_led_by_returned() {
             return self.lanes[self.first_lane].pop(&mut self.tally);
         }
+        self.pop_returned()
+    }
+
+    fn pop_returned(&mut self) -> Option<Entry> {
         let first = self.returned.first_entry().filter(|first| matches!(first.get(), Item::Warm(_)))?;
         self.tally -= first.get().tally();
         match first.remove() {

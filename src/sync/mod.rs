@@ -6,7 +6,7 @@
 
 mod bell;
 mod cells;
-mod concat;
+mod compact;
 mod credit;
 mod meter;
 mod park;
@@ -22,7 +22,7 @@ mod window;
 
 pub use bell::{Bell, Published};
 pub use cells::{Counter, Generation, Latch, Snapshot};
-pub(crate) use concat::concat;
+pub(crate) use compact::{Compact, INLINE_BYTES, View};
 pub use credit::{Credit, Returned, Then, Want};
 pub use meter::{Gauge, Meter};
 pub use park::{block_on, park_until};

@@ -123,7 +123,7 @@ impl<T> Cursor<T> {
         unsafe { self.slot.as_ref() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, shared: &Shared<T>) {
         self.count += 1;
         self.left -= 1;
@@ -138,7 +138,7 @@ impl<T> Cursor<T> {
 
 impl<T> Writer<T> {
     /// Whether a push would succeed.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self) -> bool {
         if self.at.count == self.room_until {
             // Acquire pairs with the Release in `Reader::pop`: its read ends before the slot is reused.
@@ -152,7 +152,7 @@ impl<T> Writer<T> {
     /// # Panics
     ///
     /// If the ring is full: ask [`has_room`](Writer::has_room) first.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, value: T) {
         assert!(self.has_room(), "a push to a full ring");
         if self.at.left == 1 {
@@ -178,7 +178,7 @@ impl<T> Reader<T> {
     }
 
     /// Takes the oldest value.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {
         if !self.is_ready() {
             return None;

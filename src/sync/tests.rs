@@ -98,9 +98,3 @@ fn a_sleeping_owner_hears_of_every_value_on_its_stacks() {
         assert!(taken.into_iter().eq((0..COUNT).flat_map(|value| [value; 2])));
     });
 }
-
-#[test]
-fn slices_are_joined_whichever_of_them_are_empty() {
-    assert_eq!(*concat([b"", b"ab", b"", b"c"]), *b"abc");
-    assert_eq!(*concat([b""]), *b"");
-}

@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::task::Poll;
 
 use super::declare::decoded;
 use super::unacked::Out;
@@ -151,7 +150,7 @@ impl Channel {
         self.wait(cx, infallible(cancelled), move |channel, cx, _| {
             let auto_ack: bool = subscription.link().spec.auto_ack;
             while !channel.is_paused
-                && let Ok(Some(entry)) = subscription.try_next()
+                && let Some(entry) = subscription.pop()
             {
                 channel.send_delivery(&entry, &origin, cx.wire);
                 channel.keep(entry, &origin, auto_ack, cx);
@@ -216,13 +215,13 @@ impl Channel {
         let enough: usize = cx.wire.out.len() + SERVING_BYTES;
         loop {
             let feed: &mut Feed = &mut cx.session.feeds.all[key];
-            match feed.subscription.poll_next(&feed.waker) {
-                Poll::Ready(Ok(entry)) => {
-                    self.send_delivery(&entry, &origin, cx.wire);
-                    self.keep(entry, &origin, auto_ack, cx);
-                }
-                Poll::Ready(Err(_)) => break self.announce_end(key, cx),
-                Poll::Pending => break,
+            if let Some(entry) = feed.subscription.pop() {
+                self.send_delivery(&entry, &origin, cx.wire);
+                self.keep(entry, &origin, auto_ack, cx);
+            } else if feed.subscription.listen(&feed.waker) {
+                break;
+            } else if feed.subscription.end().is_some() {
+                break self.announce_end(key, cx);
             }
             if cx.wire.out.len() >= enough {
                 break cx.session.feeds.mark_due(key);

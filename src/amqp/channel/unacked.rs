@@ -37,13 +37,13 @@ impl Unacked {
     }
 
     /// Adds a delivery whose tag is above all others.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, out: Out) {
         self.live += 1;
         self.places.push_back(Ok(out));
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, tag: u64) -> Option<usize> {
         let guess: usize = usize::try_from(tag.checked_sub(tag_of(self.places.front()?))?).ok()?;
         let is_right: bool = self.places.get(guess).is_some_and(|place| tag_of(place) == tag);
@@ -56,7 +56,7 @@ impl Unacked {
         self.find(tag).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, tag: u64) -> Option<Out> {
         let at: usize = self.find(tag)?;
         if at == 0 {
@@ -70,7 +70,7 @@ impl Unacked {
         out
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self) -> Option<Out> {
         let out: Out = self.places.pop_front()?.ok()?;
         self.live -= 1;

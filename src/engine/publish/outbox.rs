@@ -47,6 +47,12 @@ struct Part {
     last_route: u64,
 }
 
+/// Keeps empty slices from `memcmp`, whose masked load of their dangling pointers is very slow.
+#[inline(always)]
+fn is_same(one: &[u8], other: &[u8]) -> bool {
+    one.len() == other.len() && (one.is_empty() || one == other)
+}
+
 impl Outbox {
     /// An empty one.
     pub fn new(vhost: Arc<Vhost>) -> Outbox {
@@ -71,10 +77,8 @@ impl Outbox {
     /// Whether [`aim`](Outbox::aim) at `exchange` would change nothing.
     #[inline]
     pub fn is_aimed_at(&self, exchange: &[u8]) -> bool {
-        let is_same = |known: &Arc<Exchange>| {
-            known.name.len() == exchange.len() && (exchange.is_empty() || known.name.as_bytes() == exchange)
-        };
-        self.generation == self.vhost.generation() && self.exchange.as_ref().is_some_and(is_same)
+        self.generation == self.vhost.generation()
+            && self.exchange.as_ref().is_some_and(|known| is_same(known.name.as_bytes(), exchange))
     }
 
     /// Chooses the exchange for the next routes.
@@ -100,10 +104,10 @@ impl Outbox {
     }
 
     /// Finds the queues of a message, and returns whether there are any.
-    #[inline]
+    #[inline(always)]
     pub fn route(&mut self, key: &[u8], message: &Message) -> Result<bool, Error> {
         self.uncounted += 1;
-        if !(self.is_route_kept && self.key == key && !Route::has_copies(message.header_bytes())) {
+        if !(self.is_route_kept && is_same(&self.key, key) && !Route::has_copies(message.header_bytes())) {
             self.find_route(key, message)?;
         }
         if self.route.is_empty() {
@@ -133,7 +137,7 @@ impl Outbox {
     }
 
     /// Adds the message that was just routed. `place` names it in a verdict.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, place: u32, message: Message) {
         if let ([only], false) = (&self.route[..], self.has_bcc) {
             return self.push(*only, place, message);
@@ -158,7 +162,7 @@ impl Outbox {
             .unwrap_or_else(|| message.clone())
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, index: usize, place: u32, message: Message) {
         let messages: &mut Vec<(u32, Message)> = &mut self.parts[index].messages;
         if messages.is_empty() {
