@@ -106,11 +106,18 @@ pub fn publish_all(queue: &Queue, mut numbers: std::ops::Range<usize>, random: &
             1 => receipts.push(queue.publish_confirmed(next)),
             2 => block_on(queue.publish_async(next)).unwrap(),
             3 => queue.try_publish(next).or_else(|refused| queue.publish(refused.into_inner())).unwrap(),
-            4 => queue.publish(next).map(|()| thread::yield_now()).unwrap(),
+            4 => queue.publish(next).map(|()| hesitate(random)).unwrap(),
             _ => queue.publish(next).unwrap(),
         }
     }
     receipts.into_iter().for_each(|receipt| receipt.wait().unwrap());
+}
+
+/// Now and then lets another thread in, even where there are few cores.
+pub fn hesitate(random: &mut Rng) {
+    if random.u8(..16) == 0 {
+        thread::yield_now();
+    }
 }
 
 pub fn any_wait(random: &mut Rng) -> Wait {

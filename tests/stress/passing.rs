@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use leveret::{ErrorKind, ExchangeKind};
 
-use crate::harness::{Account, message, next, number, publish_all, rounds, scaled};
+use crate::harness::{Account, hesitate, message, next, number, publish_all, rounds, scaled};
 
 const COUNT: usize = scaled(1000);
 
@@ -72,10 +72,10 @@ fn a_bound_queue_misses_nothing_while_its_neighbours_come_and_go() {
         news.bind(&steady, "").unwrap();
         let mut consumer = steady.consumer().start().unwrap();
         thread::scope(|scope| {
-            round.spawn(scope, |_| {
+            round.spawn(scope, |random| {
                 for number in 0..COUNT {
                     assert!(news.publish("", message(number)).unwrap() >= 1);
-                    thread::yield_now();
+                    hesitate(random);
                 }
             });
             round.spawn(scope, |random| {

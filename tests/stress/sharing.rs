@@ -8,7 +8,7 @@ use std::thread;
 use fastrand::Rng;
 use leveret::{Delivery, ErrorKind, Queue, SharedPrefetch};
 
-use crate::harness::{Account, any_wait, next, number, publish_all, receive, rounds, scaled};
+use crate::harness::{Account, any_wait, hesitate, next, number, publish_all, receive, rounds, scaled};
 
 const PUBLISHERS: usize = 3;
 const EACH: usize = scaled(1000);
@@ -143,7 +143,7 @@ fn own_and_shared_prefetch_are_never_exceeded() {
                         assert!(
                             count <= own_limit && in_window.fetch_add(count, Relaxed) + count <= shared_limit
                         );
-                        thread::yield_now();
+                        hesitate(random);
                         in_window.fetch_sub(count, Relaxed);
                         if random.u8(..8) != 0 {
                             acked += held.len();
