@@ -186,7 +186,10 @@ impl Consumer {
             }
             let now: Instant = Instant::now();
             let is_tired: bool = self.wait == Wait::SpinThenPark && now - *started.get_or_insert(now) >= SPIN;
-            if is_tired || self.subscription.end().is_some() || deadline.is_some_and(|deadline| now >= deadline) {
+            if is_tired
+                || self.subscription.end().is_some()
+                || deadline.is_some_and(|deadline| now >= deadline)
+            {
                 return;
             }
         }

@@ -77,7 +77,13 @@ fn push(
 }
 
 #[inline(never)]
-fn push_marked(slot: &mut Slot, mut entry: Entry, timeout_ms: Option<u64>, backlog: &Backlog, step: &mut Step) {
+fn push_marked(
+    slot: &mut Slot,
+    mut entry: Entry,
+    timeout_ms: Option<u64>,
+    backlog: &Backlog,
+    step: &mut Step,
+) {
     backlog.hand_out(&mut entry);
     entry.mark(Flag::Windowed, slot.windowed);
     if let Some(timeout_ms) = timeout_ms.filter(|_| !slot.link.spec.auto_ack) {
@@ -99,9 +105,7 @@ impl Run<'_> {
     #[inline(always)]
     pub(super) fn place(&mut self, entry: Entry, is_next: bool) {
         let Core { backlog, step, consumers, totals, touched, stirred, .. } = &mut *self.core;
-        if is_next
-            && let Some(slot) = consumers.choose(entry.body_bytes(), self.queue)
-        {
+        if is_next && let Some(slot) = consumers.choose(entry.body_bytes(), self.queue) {
             return push(slot, entry, backlog, step, totals, touched);
         }
         backlog.enqueue(entry, step);

@@ -143,7 +143,9 @@ impl Message {
         let [exchange_end, key_end, end] = note.ends();
         let [exchange, key, properties]: [&[u8]; 3] = match self.0.view() {
             View::Inline(_) => [&[]; 3],
-            View::Joined(bytes) => [&bytes[..exchange_end], &bytes[exchange_end..key_end], &bytes[key_end..end]],
+            View::Joined(bytes) => {
+                [&bytes[..exchange_end], &bytes[exchange_end..key_end], &bytes[key_end..end]]
+            }
             View::Boxed((head, _)) => [&head[..exchange_end], &head[exchange_end..key_end], &head[key_end..]],
         };
         let properties: &[u8] = match () {

@@ -54,7 +54,9 @@ impl Backlog {
         self.is_plain
             && !(self.storage == Storage::Durable && message.is_persistent())
             && (message.is_bare()
-                || !(arrival.is_letter || has(Property::Expiration) || (arrival.may_wait && has(Property::Headers))))
+                || !(arrival.is_letter
+                    || has(Property::Expiration)
+                    || (arrival.may_wait && has(Property::Headers))))
     }
 
     /// Takes in a message that [`is_simple`](Backlog::is_simple). The result is as for [`Admission::Ready`].

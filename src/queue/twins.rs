@@ -50,7 +50,11 @@ impl Twins {
         if let Some(key) = key_of(message, DEDUPLICATION_HEADER)
             && let Some((key, twin)) = self.live.remove_entry(&*key)
         {
-            if twin == seq { self.remember(key, step); } else { self.live.insert(key, twin); }
+            if twin == seq {
+                self.remember(key, step);
+            } else {
+                self.live.insert(key, twin);
+            }
         }
     }
 

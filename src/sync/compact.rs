@@ -96,7 +96,8 @@ impl<B> Compact<B> {
     #[inline(always)]
     fn shared(area: Area, pointer: *mut u8, kind: usize) -> Compact<B> {
         // An `Arc` keeps its value after two counts, so the value is aligned like them.
-        let pointer: NonNull<u8> = NonNull::new(pointer).filter(|at| at.addr().get() & KIND == 0).expect("an `Arc` is aligned");
+        let pointer: NonNull<u8> =
+            NonNull::new(pointer).filter(|at| at.addr().get() & KIND == 0).expect("an `Arc` is aligned");
         Compact { area, word: pointer.map_addr(|address| address | kind), boxed: PhantomData }
     }
 
@@ -176,13 +177,21 @@ mod tests {
     #[test]
     fn a_clone_outlives_its_original_and_the_last_one_drops_the_value() {
         let value = Arc::new(());
-        let originals = [Compact::inline(1, &[7; 32]), Compact::joined(1 << 40, [&[7; 30], &[], &[7; 2]]), Compact::boxed(2, value.clone())];
+        let originals = [
+            Compact::inline(1, &[7; 32]),
+            Compact::joined(1 << 40, [&[7; 30], &[], &[7; 2]]),
+            Compact::boxed(2, value.clone()),
+        ];
         let mut clones = originals.clone();
         drop(originals);
         clones.iter_mut().for_each(|clone| clone.add_to_note(4));
 
         assert_eq!(clones.each_ref().map(Compact::note), [5, 1 << 40 | 4, 6]);
-        let [View::Inline(few), View::Joined(many), View::Boxed(boxed)] = clones.each_ref().map(Compact::view) else { panic!() };
+        let [View::Inline(few), View::Joined(many), View::Boxed(boxed)] =
+            clones.each_ref().map(Compact::view)
+        else {
+            panic!()
+        };
         assert_eq!((few, many, Arc::strong_count(boxed)), (&[7; 32][..], &[7; 32][..], 2));
         drop(clones);
         assert_eq!(Arc::strong_count(&value), 1);
