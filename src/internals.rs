@@ -44,10 +44,16 @@ pub mod table {
 /// The store, and a simulated disk to open it on with `Store::open_on`.
 pub mod store {
     pub use crate::store::{
-        Batch, Disk, DiskFile, FakeDisk, Health, Op, Opened, Options, Page, Read, Store, Stored, SyncSite,
-        Usage, Visitor, Volume,
+        Batch, Disk, DiskFile, FakeDisk, Health, Op, Opened, Options, Page, Read, Stepper, Store, Stored,
+        SyncSite, Usage, Visitor, Volume,
     };
     pub use crate::sync::{Receipt, Share};
+}
+
+/// One connection's state machine, with no socket and no clock.
+#[cfg(feature = "server")]
+pub mod amqp {
+    pub use crate::amqp::{Config, Connection, Peer, Registry};
 }
 
 /// The engine below its doors, which can start on a simulated disk.

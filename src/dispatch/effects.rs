@@ -2,11 +2,11 @@
 //! the release, what may run anybody's code.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 
-use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use super::Queue;
@@ -160,7 +160,7 @@ impl Run<'_> {
             Some(member) => Some(member.another()),
             None => letters.iter().any(is_durable).then(|| Group::new(&self.queue.services, None).member()),
         };
-        let mut parcels: AHashMap<Arc<Queue>, SmallVec<[(u32, Message); 1]>> = AHashMap::new();
+        let mut parcels: BTreeMap<Arc<Queue>, SmallVec<[(u32, Message); 1]>> = BTreeMap::new();
         let mut targets: Targets = Targets::new();
         for letter @ Letter { entry, reason } in &letters {
             self.core.totals.dead_lettered += u64::from(*reason != Reason::Due);

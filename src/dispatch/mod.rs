@@ -21,6 +21,7 @@ mod subscription;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
@@ -133,6 +134,19 @@ impl PartialEq for Queue {
 }
 
 impl Eq for Queue {}
+
+/// By age. What is done to several queues is done in this order, so that a simulation can be replayed.
+impl Ord for Queue {
+    fn cmp(&self, other: &Queue) -> Ordering {
+        self.id.cmp(&other.id)
+    }
+}
+
+impl PartialOrd for Queue {
+    fn partial_cmp(&self, other: &Queue) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl Hash for Queue {
     fn hash<H: Hasher>(&self, state: &mut H) {

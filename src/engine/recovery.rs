@@ -3,9 +3,10 @@
 //! Virtual hosts come first, then exchanges and queues, then bindings, then messages. No queue runs
 //! until all of that is there, so nothing expires into a queue that is not loaded yet.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashSet;
 
 use super::record::{self, BINDING, EXCHANGE, Entries, QUEUE, SEEDED, VHOST};
 use super::topology::{Destination, Vhost, VhostSpec};
@@ -23,7 +24,7 @@ struct Recovery<'a> {
     was_clean: bool,
     /// The scopes, until the first message has them built.
     scopes: Option<Vec<Scope>>,
-    queues: AHashMap<u64, Recovering>,
+    queues: BTreeMap<u64, Recovering>,
     /// Scopes that hold nothing of use, unless a message turns up in one.
     unused: Vec<u64>,
     /// Scopes of deleted queues and exchanges whose removal did not reach the disk.
@@ -38,7 +39,7 @@ pub(super) fn recover(core: &Core, settings: &Settings, was_clean: bool) -> Resu
         settings,
         was_clean,
         scopes: Some(Vec::new()),
-        queues: AHashMap::new(),
+        queues: BTreeMap::new(),
         unused: Vec::new(),
         superseded: AHashSet::new(),
         messages: 0,
@@ -55,9 +56,7 @@ pub(super) fn recover(core: &Core, settings: &Settings, was_clean: bool) -> Resu
     core.services.record(
         unused.into_iter().filter(|id| !queues.contains_key(id)).map(|scope| Op::Drop { scope }).collect(),
     );
-    let mut queues: Vec<(u64, Recovering)> = queues.into_iter().collect();
-    queues.sort_unstable_by_key(|(id, _)| *id);
-    queues.into_iter().for_each(|(_, queue)| queue.start());
+    queues.into_values().for_each(Recovering::start);
     Ok(())
 }
 

@@ -81,7 +81,6 @@ impl Message {
     }
 
     #[inline]
-    #[inline]
     pub(crate) fn property(&self, property: Property) -> Option<&[u8]> {
         if self.is_bare() && property != Property::DeliveryMode {
             return None;

@@ -113,10 +113,6 @@ impl Item {
         *state
     }
 
-    pub(super) fn is_stored(&self) -> bool {
-        self.state() & Flag::Stored as u64 != 0
-    }
-
     pub(super) fn expires_us(&self) -> Option<u64> {
         expires_us(self.state())
     }

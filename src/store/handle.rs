@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, ThreadId};
+use std::time::Instant;
 
 use super::disk::{Disk, RealDisk};
 use super::interface::{Batch, Health, Op, Opened, Options, Read, Usage, Visitor};
@@ -34,19 +35,16 @@ impl Store {
 
     /// Like [`open`](Store::open), on any disk. Segments are sized to suit its volume.
     pub fn open_on(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened), Error> {
-        let sizes: Sizes = Sizes::suiting(disk.volume().ok(), options.free_disk_limit);
-        let (mut log, opened): (Log, Opened) = Log::open(Arc::clone(&disk), sizes)?;
-        // The first publisher may come before the thread's first look.
-        log.space.measure(&log.folder);
-        log.space.low = log.space.free_bytes < sizes.free_limit;
+        let (log, opened): (Log, Opened) = open_log(&disk, &options)?;
+        let free_limit: u64 = log.sizes.free_limit;
         let shared: Arc<Shared> = Arc::new(Shared::new(log));
-        let worker: Worker = Worker::new(Arc::clone(&shared), options.on_health);
+        let worker: Worker = Worker::new(Arc::clone(&shared), options.on_health, Instant::now());
         let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
         let thread: JoinHandle<()> = (options.spawn)("leveret-store", Box::new(move || worker.run(requests)))
             .map_err(|cause| Error::io("cannot start the store's thread", &cause))?;
         let thread_id: ThreadId = thread.thread().id();
         let thread: Mutex<Option<JoinHandle<()>>> = Mutex::new(Some(thread));
-        Ok((Store { inbox, shared, disk, free_limit: sizes.free_limit, thread, thread_id }, opened))
+        Ok((Store { inbox, shared, disk, free_limit, thread, thread_id }, opened))
     }
 
     /// Shows `visitor` all that is durable, on the calling thread. The visitor may submit and read, but
@@ -105,6 +103,29 @@ impl Store {
             let _ = thread.join();
         }
         self.shared.outcome.wait().clone()
+    }
+}
+
+fn open_log(disk: &Arc<dyn Disk>, options: &Options) -> Result<(Log, Opened), Error> {
+        let sizes: Sizes = Sizes::suiting(disk.volume().ok(), options.free_disk_limit);
+        let (mut log, opened): (Log, Opened) = Log::open(Arc::clone(disk), sizes)?;
+        // The first publisher may come before the thread's first look.
+        log.space.measure(&log.folder);
+        log.space.low = log.space.free_bytes < sizes.free_limit;
+    Ok((log, opened))
+}
+
+#[cfg(feature = "internals")]
+impl Store {
+    /// A store with no thread: the calling one does the work, through the [`Stepper`](super::Stepper).
+    pub fn stepped(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened, super::Stepper), Error> {
+        let (log, opened): (Log, Opened) = open_log(&disk, &options)?;
+        let free_limit: u64 = log.sizes.free_limit;
+        let shared: Arc<Shared> = Arc::new(Shared::new(log));
+        let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
+        let stepper: super::Stepper = super::Stepper::new(&shared, options.on_health, requests);
+        let (thread, thread_id) = (Mutex::new(None), thread::current().id());
+        Ok((Store { inbox, shared, disk, free_limit, thread, thread_id }, opened, stepper))
     }
 }
 

@@ -22,6 +22,8 @@ mod record;
 mod scan;
 mod space;
 mod state;
+#[cfg(feature = "internals")]
+mod stepper;
 #[cfg(test)]
 mod tests;
 mod tidy;
@@ -30,6 +32,8 @@ mod worker;
 pub use handle::Store;
 pub use inspect::{Report, check, salvage};
 pub use interface::{Batch, Health, Op, Opened, Options, Page, Read, Stored, Usage, Visitor};
+#[cfg(feature = "internals")]
+pub use stepper::Stepper;
 #[cfg(any(test, feature = "internals"))]
 pub use {
     disk::{Disk, DiskFile, Volume},

@@ -87,12 +87,15 @@ pub(super) struct Worker {
     rest_at: Option<Instant>,
     poll_at: Option<Instant>,
     /// There may be housekeeping to do.
-    untidy: bool,
+    pub(super) untidy: bool,
 }
 
 impl Worker {
-    pub(super) fn new(shared: Arc<Shared>, on_health: Box<dyn Fn(Health) + Send + Sync>) -> Worker {
-        let now: Instant = Instant::now();
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        on_health: Box<dyn Fn(Health) + Send + Sync>,
+        now: Instant,
+    ) -> Worker {
         Worker {
             shared,
             on_health,
@@ -131,10 +134,14 @@ impl Worker {
                 Some(deadline) => inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok(),
                 None => Some(inbox.recv().unwrap_or(Request::Close)),
             };
+        self.serve(first, inbox, Instant::now())
+    }
+
+    /// Takes `first` and what follows it, and does what is due. Returns false when it is time to close.
+    pub(super) fn serve(&mut self, first: Option<Request>, inbox: &Receiver<Request>, now: Instant) -> bool {
         let shared: Arc<Shared> = Arc::clone(&self.shared);
         let mut guard: MutexGuard<'_, Option<Log>> = shared.log();
         let Some(log) = guard.as_mut() else { return false };
-        let now: Instant = Instant::now();
         if let Some(first) = first {
             self.rest_at = Some(now + QUIET);
             if !self.take(log, [first].into_iter().chain(inbox.try_iter())) {

@@ -7,6 +7,7 @@ mod publish;
 mod settle;
 mod unacked;
 
+use std::collections::BTreeMap;
 use std::future::Future;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -27,7 +28,7 @@ use crate::engine::lock;
 use crate::error::Error;
 
 /// What goes back to each queue when channels close.
-pub(super) type Departures = AHashMap<Arc<Queue>, Vec<Departure>>;
+pub(super) type Departures = BTreeMap<Arc<Queue>, Vec<Departure>>;
 
 /// The rest of a method, once what it waited for has come.
 type Finish = Box<dyn FnOnce(&mut Channel, &mut Cx<'_>) -> Result<(), Fault>>;

@@ -3,6 +3,7 @@
 //! A commit first has every queue that can refuse promise room. Nothing can fail after that, so it
 //! then sends each queue its part as one group, and waits for the group's commit record.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ahash::AHashMap;
@@ -20,7 +21,7 @@ const MAX_TRANSACTION_BYTES: u64 = 1 << 30;
 pub struct Transaction {
     services: Arc<Services>,
     arrival: Arrival,
-    publishes: AHashMap<Arc<Queue>, Vec<Message>>,
+    publishes: BTreeMap<Arc<Queue>, Vec<Message>>,
     settlements: Vec<(Handle, Outcome, Vec<Entry>)>,
     weight: u64,
     gauge: Gauge,
@@ -32,7 +33,7 @@ impl Transaction {
         Transaction {
             services: Arc::clone(services),
             arrival,
-            publishes: AHashMap::new(),
+            publishes: BTreeMap::new(),
             settlements: Vec::new(),
             weight: 0,
             gauge: Gauge::new(&services.meter),
@@ -90,7 +91,7 @@ impl Transaction {
         for (handle, outcome, entries) in self.settlements.drain(..) {
             handle.settle(entries, outcome, Some(group.member()));
         }
-        for (queue, messages) in self.publishes.drain() {
+        for (queue, messages) in std::mem::take(&mut self.publishes) {
             queue.publish_in(group.member(), messages, self.arrival, promises.remove(&queue.id));
         }
         drop(group);
