@@ -107,11 +107,11 @@ impl Store {
 }
 
 fn open_log(disk: &Arc<dyn Disk>, options: &Options) -> Result<(Log, Opened), Error> {
-        let sizes: Sizes = Sizes::suiting(disk.volume().ok(), options.free_disk_limit);
-        let (mut log, opened): (Log, Opened) = Log::open(Arc::clone(disk), sizes)?;
-        // The first publisher may come before the thread's first look.
-        log.space.measure(&log.folder);
-        log.space.low = log.space.free_bytes < sizes.free_limit;
+    let sizes: Sizes = Sizes::suiting(disk.volume().ok(), options.free_disk_limit);
+    let (mut log, opened): (Log, Opened) = Log::open(Arc::clone(disk), sizes)?;
+    // The first publisher may come before the thread's first look.
+    log.space.measure(&log.folder);
+    log.space.low = log.space.free_bytes < sizes.free_limit;
     Ok((log, opened))
 }
 

@@ -29,7 +29,8 @@ fn setting(name: &str) -> Option<u64> {
 #[test]
 fn no_promise_is_broken() {
     let only = setting("LEVERET_SIMULATION_SEED");
-    let seeds = only.map_or(0..setting("LEVERET_SIMULATION_SEEDS").unwrap_or(QUICK_SEEDS), |seed| seed..seed + 1);
+    let seeds =
+        only.map_or(0..setting("LEVERET_SIMULATION_SEEDS").unwrap_or(QUICK_SEEDS), |seed| seed..seed + 1);
     let mut seen = ledger::Seen::new();
     let fails = |seed: &u64| {
         let Ok(story) = catch_unwind(|| World::run(*seed, only.is_some())) else {
