@@ -68,6 +68,16 @@ pub mod engine {
     pub use crate::engine::{Manual, Owner, Pattern, Settings};
     pub use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};
     pub use crate::sync::{Gauge, block_on};
+
+    /// The public handle for an engine that was started here.
+    pub fn handle_of(owner: Owner) -> crate::Engine {
+        crate::Engine::with_owner(owner, crate::engine::DEFAULT_VHOST)
+    }
+
+    /// What lies behind a public handle.
+    pub fn owner_of(engine: &crate::Engine) -> &Owner {
+        engine.owner()
+    }
 }
 
 /// What the loom models drive.

@@ -33,6 +33,8 @@ pub struct Config {
     pub live_prefetch: LivePrefetch,
     /// Whether other connections run on other threads, and so may lag behind this one.
     pub has_other_loops: bool,
+    /// How many connections may be open at once.
+    pub max_connections: u64,
 }
 
 /// Whether `basic.qos` also changes the prefetch of a channel's running consumers. On RabbitMQ it
@@ -56,6 +58,7 @@ impl Default for Config {
             handshake_timeout: Duration::from_secs(10),
             live_prefetch: LivePrefetch::Auto,
             has_other_loops: false,
+            max_connections: u64::MAX,
         }
     }
 }

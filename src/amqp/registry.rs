@@ -132,9 +132,15 @@ impl Registry {
         lock(&self.open).get(&id).cloned()
     }
 
-    pub(super) fn add(&self, info: &Arc<ConnectionInfo>) {
-        self.connections_opened.add(1);
-        lock(&self.open).insert(info.id, Arc::clone(info));
+    /// Returns false if `limit` are open already.
+    pub(super) fn add(&self, info: &Arc<ConnectionInfo>, limit: u64) -> bool {
+        let mut open = lock(&self.open);
+        let has_room: bool = (open.len() as u64) < limit;
+        if has_room {
+            self.connections_opened.add(1);
+            open.insert(info.id, Arc::clone(info));
+        }
+        has_room
     }
 
     pub(super) fn remove(&self, info: &ConnectionInfo) {

@@ -66,6 +66,8 @@ pub(super) struct Session {
     pub(super) pace: Option<Pending<()>>,
     /// The weight of unsettled deliveries and of half-received messages.
     pub(super) held_bytes: u64,
+    /// The announced sizes of the bodies that are half received.
+    pub(super) expected_bytes: u64,
     pub(super) gauge: Gauge,
     /// Short waits, each with its end.
     pub(super) naps: Vec<(u64, oneshot::Sender<()>)>,
@@ -105,6 +107,19 @@ impl Session {
         if let Some(origin) = self.acks_for.take() {
             origin.handle.ack_all(&mut self.acks);
         }
+    }
+
+    /// Makes room for a body that is about to come. An alarm cannot stop one that has begun, so without
+    /// a limit each channel could add a whole body past it.
+    pub(super) fn expect_body(&mut self, bytes: u64) -> Result<(), Fault> {
+        let limit: u64 = self.core.max_body_bytes as u64 + self.core.services.meter.limit() / 2;
+        if self.expected_bytes + bytes > limit {
+            return Err(Fault::precondition(format_args!(
+                "the connection's unfinished messages would take more than {limit} bytes; send fewer at once"
+            )));
+        }
+        self.expected_bytes += bytes;
+        Ok(())
     }
 
     /// Whether the client holds so much unsettled that it gets no more until it settles some. Without

@@ -109,9 +109,17 @@ fn rules(arguments: &Table) -> Result<Vec<Rule>, Error> {
         let mut fact: Vec<u8> = Vec::new();
         put_short(&mut fact, name.as_bytes());
         value.encode_canonical(&mut fact);
+        as_text(&mut fact[1 + name.len()]);
         Text::new(&fact)
     });
     Ok(if any { facts.map(|fact| Rule::from([fact])).collect() } else { vec![facts.collect()] })
+}
+
+/// As on RabbitMQ, a byte array matches the string of the same bytes. Only their type letters differ.
+fn as_text(letter: &mut u8) {
+    if *letter == b'x' {
+        *letter = b'S';
+    }
 }
 
 /// What a message's headers state.
@@ -145,6 +153,7 @@ impl Facts {
         self.bytes.push(name.len() as u8);
         self.bytes.extend_from_slice(name);
         self.bytes.extend_from_slice(canonical);
+        as_text(&mut self.bytes[start + 1 + name.len()]);
         self.places.push(start..self.bytes.len());
     }
 

@@ -14,6 +14,8 @@ use super::{Listener, Shared};
 /// Descriptors that connections leave for the store, the loops and HTTP, or half if there are few.
 const RESERVED_DESCRIPTORS: u64 = 256;
 const MAX_CONNECTIONS: u64 = 1_000_000;
+/// Sockets past the limit that are accepted to be told of it. Any more are closed without a word.
+const SURPLUS_SOCKETS: u64 = 16;
 /// How many connections are accepted before the loop serves its others.
 const ACCEPTS_AT_ONCE: usize = 64;
 /// The pause after a failure, such as having no descriptor left.
@@ -30,6 +32,13 @@ pub(super) struct Acceptor {
     quiet_until_ms: u64,
 }
 
+/// How many connections may be open, if `wanted` are asked for.
+pub(super) fn connection_limit(wanted: Option<usize>) -> u64 {
+    let descriptors: u64 = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let room: u64 = (descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2)).min(MAX_CONNECTIONS);
+    wanted.map_or(room, |max| room.min(max as u64))
+}
+
 impl Acceptor {
     pub(super) fn new(
         listeners: Vec<Listener>,
@@ -42,9 +51,7 @@ impl Acceptor {
         listeners
             .iter_mut()
             .try_for_each(|listener| poll.registry().register(listener, LISTENERS, Interest::READABLE))?;
-        let descriptors: u64 = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let room: u64 = (descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2)).min(MAX_CONNECTIONS);
-        let max_connections: u64 = max_connections.map_or(room, |max| room.min(max as u64));
+        let max_connections: u64 = connection_limit(max_connections) + SURPLUS_SOCKETS;
         Ok(Acceptor { listeners, mailboxes, dealt: 0, max_connections, due_ms: u64::MAX, quiet_until_ms: 0 })
     }
 
@@ -61,7 +68,7 @@ impl Acceptor {
         for _ in 0..ACCEPTS_AT_ONCE {
             match self.listeners[index].accept() {
                 Ok(_) if shared.connections.get() >= self.max_connections => {
-                    let limit: u64 = self.max_connections;
+                    let limit: u64 = self.max_connections - SURPLUS_SOCKETS;
                     self.complain(
                         now_ms,
                         format_args!(

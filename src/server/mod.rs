@@ -95,7 +95,9 @@ impl Loops {
         if count > MAX_LOOPS {
             return Err(Error::invalid(format!("a server has at most {MAX_LOOPS} threads")));
         }
-        let config: Arc<Config> = Arc::new(Config { has_other_loops: count > 1, ..options.amqp });
+        let max_connections: u64 = acceptor::connection_limit(options.max_connections);
+        let config: Arc<Config> =
+            Arc::new(Config { has_other_loops: count > 1, max_connections, ..options.amqp });
         let shared: Arc<Shared> = Arc::new(Shared {
             core: Arc::clone(core),
             config,

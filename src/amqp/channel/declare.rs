@@ -10,7 +10,7 @@ use crate::amqp::codec::{Method, ReplyCode};
 use crate::amqp::fault::{Fault, text};
 use crate::dispatch::Depth;
 use crate::engine::access::Right;
-use crate::engine::topology::{Caller, ExchangeSpec, QueueSpec, REPLY_TO, Target, Vhost};
+use crate::engine::topology::{Caller, ExchangeSpec, QueueSpec, REPLY_TO, Target, Vhost, check_not_default};
 use crate::engine::unique_name;
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, TableBytes};
@@ -47,7 +47,9 @@ impl Channel {
         let (vhost, caller): (Arc<Vhost>, Caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
         match method {
             Method::ExchangeDeclare { exchange, passive: true, no_wait, .. } => {
-                vhost.exchange(&name_of("exchange name", exchange)?)?;
+                let name: String = name_of("exchange name", exchange)?;
+                check_not_default(&name)?;
+                vhost.exchange(&name)?;
                 self.reply_unless(no_wait, cx, Method::ExchangeDeclareOk)
             }
             Method::ExchangeDeclare {
@@ -120,7 +122,7 @@ impl Channel {
                 self.declared(name.into(), Depth { ready: 0, consumers: 1 }, no_wait, cx)
             }
             Method::QueueDeclare { queue, passive: true, no_wait, .. } => {
-                let queue = Arc::clone(&vhost.queue(&self.queue_name(queue)?, caller)?.queue);
+                let queue = Arc::clone(&vhost.queue(&name_of("queue name", queue)?, caller)?.queue);
                 self.wait(cx, queue.touch(), move |channel, cx, depth| {
                     channel.declared(Arc::clone(&queue.name), depth, no_wait, cx)
                 })
@@ -202,7 +204,7 @@ impl Channel {
         let is_detached: bool = no_wait && grace.is_none() && !name.is_empty();
         let declared = async move {
             if let Some(grace) = grace {
-                drop(grace.await);
+                let _ = grace.await;
             }
             vhost.declare_queue(&name, spec, caller).await
         };

@@ -199,7 +199,11 @@ impl Channel {
 
     fn while_closing(&mut self, frame: Frame<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
         match (frame.kind == FrameKind::Method).then(|| Method::parse(frame.payload)).transpose()? {
-            Some(Method::ChannelClose { .. }) => return self.reply(cx, Method::ChannelCloseOk),
+            // The two closes crossed. Not every client answers the server's after that.
+            Some(Method::ChannelClose { .. }) => {
+                self.state = State::Closed;
+                return self.reply(cx, Method::ChannelCloseOk);
+            }
             Some(Method::ChannelCloseOk) => self.state = State::Closed,
             _ => {}
         }

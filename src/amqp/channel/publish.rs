@@ -9,8 +9,8 @@ use crate::amqp::session::{Session, Wire};
 use crate::engine::Alarm;
 use crate::engine::access::Right;
 use crate::engine::publish::{catch_up, check_properties, check_user_id};
-use crate::engine::topology::REPLY_TO;
-use crate::message::{Head, Message, Property};
+use crate::engine::topology::{BCC, REPLY_TO};
+use crate::message::{Head, Message, Property, Table};
 
 const BASIC_CLASS: u16 = 60;
 
@@ -160,6 +160,7 @@ impl Channel {
                 return Err(Fault::new(ReplyCode::UnexpectedFrame, text));
             }
             cx.session.core.check_size(header.body_bytes)?;
+            cx.session.expect_body(header.body_bytes)?;
             (incoming.awaits, incoming.body_bytes) = (Some(FrameKind::Body), header.body_bytes as usize);
             header.properties.clone_into(&mut incoming.properties);
         } else {
@@ -182,6 +183,7 @@ impl Channel {
             return Ok(());
         }
         *awaits = None;
+        cx.session.expected_bytes -= std::mem::take(body_bytes) as u64;
         cx.session.held_bytes -= body.len() as u64;
         let address: Address<'_> = Address { exchange, key, mandatory: *mandatory };
         let head: Head<'_> = address.head(properties);
@@ -194,7 +196,10 @@ impl Channel {
     }
 
     pub(super) fn drop_incoming(&mut self, session: &mut Session) {
-        session.held_bytes -= self.incoming.take().map_or(0, |incoming| incoming.body.len() as u64);
+        if let Some(incoming) = self.incoming.take() {
+            session.held_bytes -= incoming.body.len() as u64;
+            session.expected_bytes -= incoming.body_bytes as u64;
+        }
     }
 
     #[inline(never)]
@@ -235,7 +240,10 @@ impl Channel {
         self.batched += 1;
         if address.mandatory && !is_routed {
             self.info.returned.bump(1);
-            let returned: Message = message.with_head(Head { key: Some(address.key), ..message.head() });
+            let mut returned: Message = message.with_head(Head { key: Some(address.key), ..message.head() });
+            if returned.header_bytes().find(BCC).is_some() {
+                returned = returned.with_headers(&[BCC], &Table::new());
+            }
             match &mut self.tx {
                 Some(tx) => tx.add_return(returned)?,
                 None => send_return(cx.wire, self.number, &returned),

@@ -33,6 +33,7 @@ static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {
     Table::new()
         .with("capabilities", Table::from_iter(CAPABILITIES.map(|name| (name, true))))
         .with("cluster_name", "leveret")
+        .with("copyright", "The Leveret contributors")
         .with("information", "Licensed under MIT or Apache-2.0")
         .with("platform", "Rust")
         .with("product", "Leveret")
@@ -270,8 +271,13 @@ impl Connection {
             close_request: Latch::default(),
             waker: self.waker.clone(),
         });
+        let limit: u64 = handshake.config.max_connections;
+        if !self.registry.add(&info, limit) {
+            return Err(not_allowed(format_args!(
+                "connection refused: node connection limit ({limit}) is reached"
+            )));
+        }
         tracing::debug!(connection = %info.name, user = ?info.user, vhost = ?info.vhost, "a connection has opened");
-        self.registry.add(&info);
         self.phase =
             Phase::Running(Running::new(&self.core, &self.registry, vhost, user, info, handshake.client));
         self.wire.send(0, Method::ConnectionOpenOk);

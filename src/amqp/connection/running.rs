@@ -52,6 +52,7 @@ impl Running {
             acks_for: None,
             pace: None,
             held_bytes: 0,
+            expected_bytes: 0,
             gauge: Gauge::new(&core.services.meter),
             naps: Vec::new(),
             is_blocked: false,
@@ -176,13 +177,9 @@ impl Running {
             // A client may say that it is blocked itself, which asks nothing of the server.
             (Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked, 0) => {}
             (_, 0) => {
-                let code: ReplyCode =
-                    if method.ids().0 == 10 { ReplyCode::CommandInvalid } else { ReplyCode::ChannelError };
-                return Err(Fault::new(
-                    code,
-                    format_args!("unexpected method '{}' on channel 0", method.name()),
-                )
-                .of(method.ids()));
+                let text: String =
+                    format!("unexpected method in connection state running: '{}'", method.name());
+                return Err(Fault::new(ReplyCode::ChannelError, text).of(method.ids()));
             }
             (Method::ChannelOpen, _) => {
                 self.channels.resize_with(self.channels.len().max(usize::from(number) + 1), || None);

@@ -56,6 +56,16 @@ const UNCOMPARED: &[&str] = &[
     "x-max-in-memory-bytes",
     "x-ha-policy",
 ];
+/// What only a stream takes, of a queue and of a consumer.
+const OF_STREAMS: &[&str] = &[
+    "x-max-age",
+    "x-stream-max-segment-size-bytes",
+    "x-stream-filter-size-bytes",
+    "x-initial-cluster-size",
+    "x-stream-offset",
+    "x-stream-filter",
+    "x-stream-match-unfiltered",
+];
 const OF_CONSUMERS: &[&str] = &["x-priority", "x-consumer-timeout", "x-cancel-on-ha-failover"];
 
 /// A table of arguments, and what to call their owner in an error.
@@ -133,7 +143,16 @@ impl<'a> Arguments<'a> {
         if self.table.get("x-queue-type").and_then(Value::as_str) == Some("stream") {
             return Err(self.invalid("x-queue-type", "Leveret has no queues of type 'stream'"));
         }
+        // RabbitMQ's exports and some clients write this word for no type.
+        if self.table.get("x-queue-type").and_then(Value::as_str) == Some("undefined") {
+            return Ok(None);
+        }
         self.choice("x-queue-type", &[("classic", false), ("quorum", true)])
+    }
+
+    fn check_not_of_streams(&self) -> Result<(), Error> {
+        let found: Option<&&str> = OF_STREAMS.iter().find(|name| self.table.get(name).is_some());
+        found.map_or(Ok(()), |name| Err(self.invalid(name, "only a stream takes it, and Leveret has none")))
     }
 
     /// Refuses combinations that make no sense in a declaration. A policy may complete them later.
@@ -142,9 +161,15 @@ impl<'a> Arguments<'a> {
         if has("x-dead-letter-routing-key") && !has("x-dead-letter-exchange") {
             return Err(self.invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"));
         }
-        if quorum && has("x-max-priority") {
-            return Err(self.invalid("x-max-priority", "a quorum queue does not take it"));
+        if let Some(name) = ["x-max-priority", "x-queue-mode"].into_iter().find(|name| quorum && has(name)) {
+            return Err(self.invalid(name, "a quorum queue does not take it"));
         }
+        self.check_not_of_streams()?;
+        self.choice(
+            "x-queue-leader-locator",
+            &[("client-local", ()), ("balanced", ()), ("random", ()), ("least-leaders", ())],
+        )?;
+        self.count("x-quorum-initial-group-size", 1)?;
         let retry = self.retry()?;
         if retry.is_some_and(|retry| retry.max_ms.is_some_and(|max_ms| max_ms < retry.min_ms)) {
             return Err(self.invalid("x-delayed-retry-max", "it is less than x-delayed-retry-min"));
@@ -223,6 +248,10 @@ impl<'a> Arguments<'a> {
         CHANGEABLE
             .iter()
             .chain(FIXED)
+            // RabbitMQ does not compare this one, so publishers leave out what their workers declare.
+            .filter(|name| {
+                **name != "x-consumer-timeout" || self.table.get(name).and(current.get(name)).is_some()
+            })
             .try_for_each(|name| self.check_same(name, self.table.get(name), current.get(name)))
     }
 
@@ -235,7 +264,8 @@ impl<'a> Arguments<'a> {
         if received == current {
             return Ok(());
         }
-        let (owner, received, current) = (self.owner, shown(received), shown(current));
+        let show = if received.and(current).is_some() { shown } else { shown_with_type };
+        let (owner, received, current) = (self.owner, show(received), show(current));
         let text: String =
             format!("inequivalent arg '{name}' for {owner}: received {received} but current is {current}");
         Err(Error::new(ErrorKind::Conflict, text))
@@ -267,6 +297,7 @@ impl<'a> Arguments<'a> {
 pub fn consumer_options(mut spec: ConsumerSpec, owner: &str) -> Result<ConsumerSpec, Error> {
     let arguments: Arguments<'_> = Arguments { table: &spec.arguments, owner };
     arguments.check()?;
+    arguments.check_not_of_streams()?;
     arguments.log_unknown(OF_CONSUMERS);
     spec.priority = arguments.integer("x-priority", i64::MIN, i64::MAX)?.unwrap_or(0);
     spec.timeout_ms = arguments.time_ms("x-consumer-timeout", 1)?;
@@ -276,6 +307,23 @@ pub fn consumer_options(mut spec: ConsumerSpec, owner: &str) -> Result<ConsumerS
 /// The one of `known` that `name` is most likely a slip for.
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> &'a str {
     known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).unwrap_or_default()
+}
+
+/// In RabbitMQ's words for an argument that only one of two declarations has.
+fn shown_with_type(value: Option<&Value>) -> String {
+    let kind: &str = match value {
+        Some(Value::Bool(_)) => "bool",
+        Some(Value::I8(_)) => "byte",
+        Some(Value::U8(_)) => "unsignedbyte",
+        Some(Value::I16(_)) => "short",
+        Some(Value::U16(_)) => "unsignedshort",
+        Some(Value::I32(_)) => "signedint",
+        Some(Value::U32(_)) => "unsignedint",
+        Some(Value::I64(_)) => "long",
+        Some(Value::String(_)) => "longstr",
+        _ => return shown(value),
+    };
+    format!("the value {} of type '{kind}'", shown(value))
 }
 
 fn shown(value: Option<&Value>) -> String {

@@ -94,7 +94,8 @@ pub(super) fn discard(orphans: Vec<Arc<Queue>>) {
     orphans.iter().for_each(Queue::discard);
 }
 
-pub(super) fn check_not_default(name: &str) -> Result<(), Error> {
+/// Refuses the exchange with no name, which can only be published to.
+pub fn check_not_default(name: &str) -> Result<(), Error> {
     if name.is_empty() {
         return Err(Error::new(ErrorKind::AccessRefused, "operation not permitted on the default exchange"));
     }

@@ -19,10 +19,10 @@ use rpds::{HashTrieMap, HashTrieMapSync};
 
 pub use arguments::{consumer_options, nearest};
 pub use bindings::{Binding, Destination, Target};
-pub use exchanges::{Exchange, ExchangeSpec};
+pub use exchanges::{Exchange, ExchangeSpec, check_not_default};
 pub use policies::{ApplyTo, Policy};
 pub use queues::{Declared, QueueSpec, REPLY_TO};
-pub use route::{Route, without_bcc};
+pub use route::{BCC, Route, without_bcc};
 pub use vhosts::{VhostSpec, Vhosts};
 
 use super::lock;

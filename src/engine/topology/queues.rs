@@ -168,7 +168,8 @@ impl Vhost {
             if spec.exclusive != existing.spec.exclusive {
                 return Err(existing.locked());
             }
-            if let (Some(received), Some(current)) = (durable, existing.spec.durable) {
+            // An exclusive queue outlives nothing, whatever it was declared as.
+            if let (Some(received), Some(current), false) = (durable, existing.spec.durable, spec.exclusive) {
                 arguments.check_same_flag("durable", received, current)?;
             }
             arguments.check_same_flag("auto_delete", spec.auto_delete, existing.spec.auto_delete)?;

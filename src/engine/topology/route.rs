@@ -15,7 +15,8 @@ use crate::queue::delay_ms;
 use crate::routing::Matching;
 
 pub(super) const CC: &str = "CC";
-const BCC: &str = "BCC";
+/// The header whose keys route a message, and which nobody gets to see.
+pub const BCC: &str = "BCC";
 
 /// What a route depended on beside the exchange and the key.
 #[derive(Clone, Copy, Debug, Default)]

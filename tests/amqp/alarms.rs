@@ -1,0 +1,78 @@
+//! Publishers are held while memory or the disk is short, and consumers are not.
+
+use leveret::Table;
+
+use crate::client::{Client, Properties, eventually};
+use crate::{Broker, disk};
+use leveret::internals::Method;
+use leveret::internals::engine::owner_of;
+
+#[track_caller]
+fn expect_blocked(client: &mut Client, reason: &str) {
+    assert!(
+        client.expect("connection.blocked").method()
+            == Method::ConnectionBlocked { reason: reason.as_bytes() }
+    );
+}
+
+#[test]
+fn a_memory_alarm_blocks_a_publisher_until_a_consumer_makes_room() {
+    let broker = Broker::with_memory(1 << 20);
+    let (mut publisher, mut worker) = (broker.client(), broker.client());
+    publisher.fill("jobs", "");
+    publisher.publish("", "jobs", vec![0; 2 << 20]).sync();
+    publisher.confirm_select();
+
+    expect_blocked(publisher.publish("", "jobs", "held"), "low on memory");
+    assert_eq!(broker.counts("jobs").ready, 1);
+    worker.get("jobs");
+    worker.ack(1, false).flush();
+
+    publisher.expect("connection.unblocked");
+    assert_eq!(publisher.verdicts(0, 1), [true]);
+    assert_eq!(worker.drain("jobs"), "held");
+}
+
+#[test]
+fn a_blocked_connection_can_free_itself_on_another_channel() {
+    let broker = Broker::with_memory(1 << 20);
+    let mut client = broker.client();
+    client.fill("jobs", "");
+    client.publish("", "jobs", vec![0; 2 << 20]).sync();
+    client.open_channel(2);
+    expect_blocked(client.on(1).publish("", "jobs", "held"), "low on memory");
+
+    client.on(2).send(Method::QueuePurge { queue: b"jobs", no_wait: true }).expect("connection.unblocked");
+
+    assert_eq!(client.on(1).drain("jobs"), "held");
+}
+
+#[test]
+fn a_blocked_connection_that_dies_gives_back_what_it_held() {
+    let broker = Broker::with_memory(1 << 20);
+    let mut client = broker.client();
+    client.fill("jobs", "a");
+    client.get("jobs");
+    client.publish("", "jobs", vec![0; 2 << 20]).sync();
+    expect_blocked(client.publish("", "jobs", "lost"), "low on memory");
+    drop(client);
+    eventually(|| broker.counts("jobs").unacked == 0);
+}
+
+#[test]
+fn a_disk_alarm_blocks_a_publisher_until_there_is_room() {
+    let disk = disk();
+    let broker = Broker::on(&disk);
+    let mut client = broker.client();
+    client.declare("jobs", "durable", &Table::new());
+    disk.leave_free(Some(1 << 20));
+    client.declare("noticed", "durable", &Table::new());
+    eventually(|| owner_of(&broker.engine).alarm().is_some());
+    client.confirm_select();
+
+    expect_blocked(client.publish_with("", "jobs", &Properties::persistent(), "held"), "low on disk");
+    disk.leave_free(None);
+
+    client.expect("connection.unblocked");
+    assert_eq!(client.verdicts(0, 1), [true]);
+}

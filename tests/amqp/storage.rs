@@ -1,0 +1,120 @@
+//! What clients find after a restart, on a simulated disk.
+
+use std::time::Duration;
+
+use leveret::internals::store::{Disk, FakeDisk};
+use leveret::{Engine, ManualClock, Table};
+
+use crate::client::{CHANNEL_CLOSE, Client, Properties, eventually};
+use crate::{Broker, disk, dying_into};
+
+fn cut_power(broker: Broker, disk: &FakeDisk) -> Broker {
+    disk.go_down_after(0);
+    drop(broker);
+    disk.cut_power();
+    Broker::on(disk)
+}
+
+/// Publishes each word as a persistent message, on a new channel, and waits for the confirms.
+fn store(client: &mut Client, queue: &str, bodies: &str) {
+    client.open_channel(9);
+    client.confirm_select();
+    let count = bodies
+        .split(' ')
+        .map(|body| _ = client.publish_with("", queue, &Properties::persistent(), body))
+        .count();
+    assert_eq!(client.verdicts(0, count), vec![true; count]);
+    client.call(CHANNEL_CLOSE);
+    client.on(1);
+}
+
+#[test]
+fn a_restart_keeps_durable_topology_and_unsettled_persistent_messages() {
+    let disk = disk();
+    let broker = Broker::on(&disk);
+    let mut client = broker.client();
+    client.fill("transient", "");
+    client.declare("jobs", "durable", &Table::new());
+    client.exchange("events", "fanout");
+    client.bind("jobs", "events", "");
+    store(&mut client, "jobs", "acked held waiting");
+    client.get("jobs");
+    client.get("jobs");
+    client.ack(1, false).publish("", "jobs", "transient").sync();
+    drop((client, broker));
+
+    let broker = Broker::on(&disk);
+    let mut client = broker.client();
+    assert_eq!(client.publish("events", "", "new").drain("jobs"), "held* waiting new");
+    client.send_get("transient").fails(404, "no queue");
+}
+
+#[test]
+fn acks_that_outlive_their_messages_in_a_crash_do_not_touch_later_ones() {
+    let disk = disk();
+    let mut broker = Broker::on(&disk);
+    broker.client().declare("jobs", "durable", &Table::new());
+    broker.client().declare("marks", "durable", &Table::new());
+    for _ in 0..3 {
+        // Transient messages are never on disk, and a later confirm shows that all before it is.
+        let mut client = broker.client();
+        store(&mut client, "jobs", "a b");
+        assert_eq!(client.publish_all("jobs", "c d").drain("jobs"), "a b c d");
+        store(&mut client, "marks", "mark");
+        drop(client);
+        broker = cut_power(broker, &disk);
+    }
+
+    store(&mut broker.client(), "jobs", "0 1 2 3 4");
+    let broker = cut_power(broker, &disk);
+
+    assert_eq!(broker.client().drain("jobs"), "0* 1* 2* 3* 4*");
+}
+
+#[test]
+fn a_fetched_message_outlasts_the_collection_of_its_segment() {
+    let disk = disk();
+    let broker = Broker::on(&disk);
+    let (mut holder, mut client) = (broker.client(), broker.client());
+    holder.declare("held", "durable", &Table::new());
+    client.declare("churn", "durable", &Table::new());
+    store(&mut holder, "held", "precious");
+    holder.get("held");
+    let first = disk.list().unwrap().into_iter().find(|name| name.ends_with(".log")).unwrap();
+
+    let filler = "x".repeat(100_000);
+    for _ in 0..30 {
+        store(&mut client, "churn", &filler);
+        let tag = client.get("churn").tag();
+        client.ack(tag, false).sync();
+    }
+    eventually(|| !disk.list().unwrap().contains(&first));
+
+    assert_eq!(holder.reject(1, true).get("held").word(), "precious*");
+    drop((holder, client));
+    assert_eq!(cut_power(broker, &disk).client().drain("held"), "precious*");
+}
+
+#[test]
+fn messages_that_expired_during_a_stop_reach_queues_that_load_before_and_after_theirs() {
+    let (folder, clock) = (tempfile::tempdir().unwrap(), ManualClock::new());
+    let start = || Broker::around(Engine::builder().clock(&clock).open(folder.path()).unwrap());
+    let broker = start();
+    let mut client = broker.client();
+    client.declare("a", "durable", &Table::new());
+    for (queue, dead) in [("b", "a"), ("c", "d")] {
+        client.declare(queue, "durable", &dying_into(dead).with("x-message-ttl", 1000));
+        store(&mut client, queue, "0 1");
+    }
+    client.declare("d", "durable", &Table::new());
+    drop((client, broker));
+
+    clock.advance(Duration::from_secs(2));
+    let broker = start();
+
+    for dead in ["a", "d"] {
+        let mut client = broker.client();
+        client.consume(dead, "");
+        assert_eq!(client.take(2), "0 1");
+    }
+}

@@ -1,0 +1,56 @@
+//! `tx.select`, `tx.commit` and `tx.rollback`.
+
+use leveret::internals::Method;
+
+use crate::client::CHANNEL_CLOSE;
+use crate::{Broker, one};
+
+#[test]
+fn publishes_and_acks_take_effect_at_the_commit() {
+    let broker = Broker::new();
+    let (mut client, mut other) = (broker.client(), broker.client());
+    client.fill("in", "a");
+    client.fill("out", "");
+    client.call(Method::TxSelect);
+    client.get("in");
+    client.ack(1, false).publish("", "out", "b").sync();
+    assert_eq!((other.drain("out"), broker.counts("in").unacked), ("".into(), 1));
+    client.call(Method::TxCommit);
+    assert_eq!((other.drain("out"), broker.counts("in").unacked), ("b".into(), 0));
+}
+
+#[test]
+fn a_rollback_drops_publishes_and_leaves_tags_outstanding_and_a_close_rolls_back() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("jobs", "a");
+    client.call(Method::TxSelect);
+    client.get("jobs");
+    client.ack(1, false).publish("", "jobs", "b").call(Method::TxRollback);
+    client.call(Method::TxCommit);
+    client.ack(1, false).publish("", "jobs", "c").call(CHANNEL_CLOSE);
+    assert_eq!(broker.client().drain("jobs"), "a*");
+}
+
+#[test]
+fn a_commit_that_one_queue_refuses_reaches_none() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("roomy", "");
+    client.declare("tight", "", &one("x-max-length", 1).with("x-overflow", "reject-publish"));
+    client.call(Method::TxSelect);
+    client.publish("", "roomy", "a").publish_all("tight", "b c").send(Method::TxCommit);
+    assert_eq!(client.fails(406, "partial tx completion"), (90, 20));
+    assert_eq!([client.drain("roomy"), client.drain("tight")], ["", ""]);
+}
+
+#[test]
+fn transactions_need_a_select_and_exclude_confirms() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.send(Method::TxCommit).fails(406, "channel is not transactional");
+    client.confirm_select();
+    client.send(Method::TxSelect).fails(406, "cannot switch from confirm to tx mode");
+    client.call(Method::TxSelect);
+    client.send(Method::ConfirmSelect { no_wait: false }).fails(406, "cannot switch from tx to confirm mode");
+}
