@@ -6,7 +6,7 @@ pub use crate::amqp::codec::{
 };
 #[cfg(feature = "management")]
 pub use crate::management::{
-    Management,
+    Broker, Management,
     definitions::{Report, import_file},
     guarded_routes,
 };
@@ -65,7 +65,7 @@ pub mod engine {
     pub use crate::engine::topology::{
         ApplyTo, Destination, ExchangeSpec, Policy, QueueSpec, Target, Vhost, VhostSpec,
     };
-    pub use crate::engine::{Manual, Owner, Pattern, Settings};
+    pub use crate::engine::{Manual, Owner, Pattern, Settings, Threads};
     pub use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};
     pub use crate::sync::{Gauge, block_on};
 

@@ -23,6 +23,8 @@ pub(super) struct Listing<'a> {
     is_reversed: bool,
     /// The number of the page, from 1, and its size.
     page: Option<(usize, usize)>,
+    /// How many items passed the filter, if they were cut down to the page already.
+    narrowed_from: Option<usize>,
 }
 
 enum Filter {
@@ -105,6 +107,7 @@ impl<'a> Listing<'a> {
             sort: call.query("sort"),
             is_reversed: call.query_flag("sort_reverse")?,
             page: number("page", i32::MAX as usize)?.map(|page| (page, size)),
+            narrowed_from: None,
         })
     }
 
@@ -114,6 +117,16 @@ impl<'a> Listing<'a> {
             Filter::All => true,
             Filter::Part(part) => name.to_lowercase().contains(part),
             Filter::Pattern(pattern) => pattern.matches(name),
+        }
+    }
+
+    /// Cuts what passed the filter down to the page, unless a sort needs all of it. So a page of a long
+    /// list asks only its own queues for their counts.
+    pub(super) fn narrow<T>(&mut self, items: &mut Vec<T>) {
+        if let (Some((page, size)), None, false) = (self.page, self.sort, self.is_reversed) {
+            self.narrowed_from = Some(items.len());
+            items.drain(..items.len().min((page - 1).saturating_mul(size)));
+            items.truncate(size);
         }
     }
 
@@ -146,13 +159,14 @@ impl<'a> Listing<'a> {
         let Some((page, size)) = self.page else {
             return Ok(encoded(StatusCode::OK, format!("[{}]", rows(&order))));
         };
-        let (filtered, pages) = (order.len(), order.len().div_ceil(size));
+        let filtered: usize = self.narrowed_from.unwrap_or(order.len());
+        let pages: usize = filtered.div_ceil(size);
         if page > pages && filtered > 0 {
             let reason: String =
                 format!("Page out of range, page: {page} page size: {size}, len: {filtered}");
             return Err(Failure::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
         }
-        let part: &[(Json, &T)] = order.chunks(size).nth(page - 1).unwrap_or_default();
+        let part: &[(Json, &T)] = order.chunks(size).nth(if self.narrowed_from.is_some() { 0 } else { page - 1 }).unwrap_or_default();
         let (count, items) = (part.len(), rows(part));
         let body: String = format!(
             "{{\"filtered_count\":{filtered},\"item_count\":{count},\"items\":[{items}],\"page\":{page},\

@@ -10,7 +10,7 @@ use super::api::{connections, health};
 use super::call::Call;
 use super::census::{self, Count, Counts, Reading, Survey};
 use super::failure::{Failure, Reply};
-use super::{RABBITMQ_VERSION, VERSION, process};
+use super::{RABBITMQ_VERSION, VERSION, churn, process};
 use crate::engine::Core;
 use crate::engine::topology::Vhost;
 use crate::store::{Health, Store, Usage};
@@ -160,7 +160,7 @@ impl Page {
         for (name, help, value) in gauges {
             value.into_iter().for_each(|value| page.single(name, help, value));
         }
-        for (name, count) in connections::CHURN_METRICS.into_iter().zip(connections::churn_counts(call)) {
+        for ((_, name), count) in churn::NAMES.into_iter().zip(churn::counts(call)) {
             page.single(name, "Since the start", count);
         }
         let sums: Counts = call.app.ledger.sums();

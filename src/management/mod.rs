@@ -9,6 +9,7 @@
 mod api;
 mod call;
 mod census;
+mod churn;
 mod console;
 pub mod definitions;
 mod failure;

@@ -10,7 +10,7 @@ use ahash::AHashMap;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
 
-use crate::engine::access::{Access, Password, User};
+use crate::engine::access::{Access, User};
 use crate::engine::lock;
 use crate::error::{Error, ErrorKind};
 
@@ -54,10 +54,9 @@ impl Sessions {
         let mut sessions = lock(&self.0);
         let session: &mut Session =
             sessions.get_mut(&key(token)).filter(|it| it.used.elapsed() < IDLE_LIMIT)?;
-        let user: Arc<User> = access.refresh(&session.user)?;
+        let user: Arc<User> = access.refresh(&session.user).filter(|now| now.has_login_of(&session.user))?;
         session.used = Instant::now();
-        let hashes = [&user, &session.user].map(|user| user.password.as_ref().map(Password::hash));
-        (hashes[0] == hashes[1]).then(|| Arc::clone(&user))
+        Some(user)
     }
 
     pub(super) fn close(&self, token: &str) {

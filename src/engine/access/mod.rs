@@ -67,6 +67,12 @@ impl User {
         role.tags().iter().any(|tag| self.has_tag(tag))
     }
 
+    /// Whether this is the same user as `earlier`, and still has the same password.
+    pub fn has_login_of(&self, earlier: &User) -> bool {
+        let hashes = [self, earlier].map(|user| user.password.as_ref().map(Password::hash));
+        self.id == earlier.id && hashes[0] == hashes[1]
+    }
+
     /// What the user may do in `vhost`. Without one, the user may not enter it.
     pub fn permission(&self, vhost: &Vhost) -> Option<&Arc<Permission>> {
         self.permissions.get(&vhost.id)
@@ -171,7 +177,10 @@ impl Access {
         let user: Option<Arc<User>> = self.user(name).ok();
         let is_right: bool =
             self.checker.verify(user.as_ref().and_then(|user| user.password.as_ref()), password).await?;
-        if is_right { self.admit(name, is_loopback) } else { Err(refused()) }
+        let checked: Arc<User> = user.filter(|_| is_right).ok_or_else(refused)?;
+        // The password may have been replaced while the check waited its turn.
+        let now: Arc<User> = self.admit(name, is_loopback)?;
+        if now.has_login_of(&checked) { Ok(now) } else { Err(refused()) }
     }
 
     /// Lets in a user who has proved the name some other way.

@@ -54,6 +54,7 @@ pub struct Vhost {
     pub services: Arc<Services>,
     spec: Snapshot<VhostSpec>,
     timers: Arc<Timers>,
+    churn: Arc<Churn>,
     me: Weak<Vhost>,
     queues: [Snapshot<Names<Declared>>; SHARDS],
     exchanges: Snapshot<Names<Exchange>>,
@@ -66,6 +67,17 @@ pub struct Vhost {
     synced: Counter,
     index: Mutex<Index>,
     ended: Latch<Error>,
+}
+
+/// What has happened to the queues of all virtual hosts since the start.
+#[derive(Default)]
+pub struct Churn {
+    /// Declarations, of new queues or not.
+    pub declared: Counter,
+    /// Queues that were made or recovered.
+    pub created: Counter,
+    /// Queues that were deleted or expired.
+    pub deleted: Counter,
 }
 
 /// What only changes need to know.
@@ -86,6 +98,7 @@ impl Vhost {
         spec: VhostSpec,
         services: &Arc<Services>,
         timers: &Arc<Timers>,
+        churn: &Arc<Churn>,
     ) -> Arc<Vhost> {
         Arc::new_cyclic(|me| Vhost {
             id,
@@ -93,6 +106,7 @@ impl Vhost {
             services: Arc::clone(services),
             spec: Snapshot::new(spec),
             timers: Arc::clone(timers),
+            churn: Arc::clone(churn),
             me: Weak::clone(me),
             queues: std::array::from_fn(|_| Snapshot::new(HashTrieMap::new_sync())),
             exchanges: Snapshot::new(HashTrieMap::new_sync()),

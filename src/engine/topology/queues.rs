@@ -132,6 +132,7 @@ impl Vhost {
                 Err(error) if error.kind() == ErrorKind::Deleted => continue,
                 other => other?,
             };
+            self.churn.declared.add(1);
             self.sync_if(declared.queue.storage == Storage::Durable).await?;
             return Ok((declared, depth, is_new));
         }
@@ -229,6 +230,7 @@ impl Vhost {
         let name: &Arc<str> = &declared.queue.name;
         self.shard(name).edit(|names| names.insert_mut(Arc::clone(name), Arc::clone(declared)));
         index.queue_count += 1;
+        self.churn.created.add(u64::from(!declared.is_hidden()));
         if let Some(owner) = declared.owner {
             index.owned.entry(owner).or_default().insert(Arc::clone(&declared.queue));
         }
@@ -294,6 +296,7 @@ impl Vhost {
         let Some(declared) = found.filter(|declared| declared.queue == *queue) else { return Vec::new() };
         self.shard(&queue.name).edit(|names| names.remove_mut(&queue.name));
         index.queue_count -= 1;
+        self.churn.deleted.add(u64::from(!declared.is_hidden()));
         declared.owner.and_then(|owner| index.owned.get_mut(&owner)).map(|owned| owned.remove(queue));
         self.remove_destination(index, Destination::Queue(Arc::clone(queue)))
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use rpds::RedBlackTreeMapSync;
 
-use super::{Vhost, check_name};
+use super::{Churn, Vhost, check_name};
 use crate::dispatch::{Services, all_applied};
 use crate::engine::record::{self, Entries, Record, VHOST};
 use crate::engine::timers::Timers;
@@ -31,6 +31,8 @@ pub struct VhostSpec {
 
 /// See the module's description.
 pub struct Vhosts {
+    /// How queues come and go.
+    pub churn: Arc<Churn>,
     by_name: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<Vhost>>>,
     /// The lock for changes, and whether the engine is closed.
     is_closed: Mutex<bool>,
@@ -46,6 +48,7 @@ impl Vhosts {
         notices: &Arc<Notices>,
     ) -> Vhosts {
         Vhosts {
+            churn: Arc::default(),
             by_name: Snapshot::default(),
             is_closed: Mutex::new(false),
             services: Arc::clone(services),
@@ -107,7 +110,7 @@ impl Vhosts {
             ));
         }
         let vhost: Arc<Vhost> =
-            Vhost::new(self.services.ids.add(1), name, spec, &self.services, &self.timers);
+            Vhost::new(self.services.ids.add(1), name, spec, &self.services, &self.timers, &self.churn);
         self.services.record(vec![
             Op::Create { scope: vhost.id, durable: true },
             record::put(vhost.id, VHOST, &[], &fields),
@@ -128,7 +131,7 @@ impl Vhosts {
             tags: definition.list("tags")?,
             quorum_by_default: definition.flag("quorum")?,
         };
-        let vhost: Arc<Vhost> = Vhost::new(id, definition.text("name")?, spec, &self.services, &self.timers);
+        let vhost: Arc<Vhost> = Vhost::new(id, definition.text("name")?, spec, &self.services, &self.timers, &self.churn);
         vhost.restore_policies(entries)?;
         self.by_name.edit(|all| all.insert_mut(Arc::clone(&vhost.name), vhost));
         Ok(())
@@ -140,6 +143,7 @@ impl Vhosts {
             let _changing = lock(&self.is_closed);
             let vhost: Arc<Vhost> = self.get(name)?;
             drop(vhost.change()?);
+            self.churn.deleted.add(vhost.all_queues().iter().filter(|it| !it.is_hidden()).count() as u64);
             let queues = vhost.end(Error::new(ErrorKind::Deleted, format!("vhost '{name}' was deleted")));
             // One batch, so that a crash keeps all of it or none.
             let exchanges = vhost.exchanges().into_iter().map(|exchange| exchange.id);

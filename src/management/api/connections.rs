@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde_json::{Value as Json, json};
 
 use super::queues::describe_consumer;
-use crate::amqp::{ChannelInfo, ConnectionInfo, Flow, Registry, TlsFacts};
+use crate::amqp::{ChannelInfo, ConnectionInfo, Flow, TlsFacts};
 use crate::dispatch::ConsumerSpec;
 use crate::engine::access::Role;
 use crate::engine::topology::{Declared, Vhost};
@@ -18,15 +18,6 @@ use crate::management::failure::{Failure, OrMissing, Reply, done};
 use crate::management::fields::{from_table, merged};
 use crate::management::listing::{self, Listing};
 use crate::management::rates::{Rated, Subject, with_details};
-
-/// The names of what [`churn_counts`] returns, in the API and as metrics.
-const CHURN: [&str; 4] = ["connection_created", "connection_closed", "channel_created", "channel_closed"];
-pub const CHURN_METRICS: [&str; 4] = [
-    "rabbitmq_connections_opened_total",
-    "rabbitmq_connections_closed_total",
-    "rabbitmq_channels_opened_total",
-    "rabbitmq_channels_closed_total",
-];
 
 pub async fn list(call: Call) -> Reply {
     let (listing, mut all): (Listing<'_>, Vec<Arc<ConnectionInfo>>) = (Listing::of(&call)?, named(&call)?);
@@ -89,26 +80,6 @@ pub async fn channel(call: Call) -> Reply {
 pub fn totals(call: &Call) -> Result<(usize, usize), Failure> {
     let all: Vec<Arc<ConnectionInfo>> = named(call)?;
     Ok((all.len(), all.iter().map(|connection| connection.channels().len()).sum()))
-}
-
-pub fn churn_counts(call: &Call) -> [u64; 4] {
-    let registry: &Registry = &call.broker.registry;
-    // Read before what is open, so that one which opens meanwhile is not taken for closed.
-    let (connections, channels) = (registry.connections_opened.get(), registry.channels_opened.get());
-    let open: Vec<Arc<ConnectionInfo>> = registry.connections();
-    let open_channels: u64 = open.iter().map(|connection| connection.channels().len() as u64).sum();
-    let seen: [u64; 2] =
-        [connections.saturating_sub(open.len() as u64), channels.saturating_sub(open_channels)];
-    let [connections_closed, channels_closed] = call.app.ledger.highest_closed(seen);
-    [connections, connections_closed, channels, channels_closed]
-}
-
-pub fn churn(call: &Call) -> Json {
-    with_details(CHURN.into_iter().zip(call.app.rates.observe(
-        Subject::Registry,
-        Instant::now(),
-        churn_counts(call),
-    )))
 }
 
 /// The channel of a consumer. One in the library has none, and gets the same fields with nothing in them.

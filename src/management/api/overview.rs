@@ -10,7 +10,7 @@ use crate::management::census::{self, Counts, Survey};
 use crate::management::failure::{Failure, Reply, ok};
 use crate::management::fields::merged;
 use crate::management::rates::with_details;
-use crate::management::{Listener, RABBITMQ_VERSION, VERSION, listing, process};
+use crate::management::{Listener, RABBITMQ_VERSION, VERSION, churn, listing, process};
 use crate::store::{Health, Store, Usage};
 
 const EXCHANGE_TYPES: [(&str, &str); 5] = [
@@ -64,7 +64,7 @@ pub async fn overview(call: Call) -> Reply {
         "exchange_types": EXCHANGE_TYPES.map(exchange_type),
         "message_stats": counts.of_many(),
         "queue_totals": with_details(counts.depths()),
-        "churn_rates": connections::churn(&call),
+        "churn_rates": churn::rated(&call),
         "object_totals": {
             "connections": connections,
             "channels": channels,

@@ -17,10 +17,11 @@ use crate::management::listing::{self, Columns, Listing};
 use crate::management::waiting;
 
 pub async fn list(call: Call) -> Reply {
-    let listing: Listing<'_> = Listing::of(&call)?;
+    let mut listing: Listing<'_> = Listing::of(&call)?;
     let mut queues: Vec<(Arc<Vhost>, Arc<Declared>)> = census::queues_of(&call.vhosts()?);
     let total: usize = queues.len();
     queues.retain(|(_, declared)| listing.admits(&declared.queue.name));
+    listing.narrow(&mut queues);
     let readings: Vec<Reading> = census::read_rated(&call.app, &queues).await;
     listing.reply(total, &readings, |reading, columns| describe(&call, reading, columns))
 }
