@@ -166,7 +166,10 @@ impl<'a> Listing<'a> {
                 format!("Page out of range, page: {page} page size: {size}, len: {filtered}");
             return Err(Failure::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
         }
-        let part: &[(Json, &T)] = order.chunks(size).nth(if self.narrowed_from.is_some() { 0 } else { page - 1 }).unwrap_or_default();
+        let part: &[(Json, &T)] = order
+            .chunks(size)
+            .nth(if self.narrowed_from.is_some() { 0 } else { page - 1 })
+            .unwrap_or_default();
         let (count, items) = (part.len(), rows(part));
         let body: String = format!(
             "{{\"filtered_count\":{filtered},\"item_count\":{count},\"items\":[{items}],\"page\":{page},\

@@ -70,11 +70,13 @@ fn a_password_that_is_replaced_during_its_check_does_not_log_in() {
     // The thread that checks passwords does not start until `hold` is dropped.
     let (hold, held) = mpsc::channel::<()>();
     let held = Mutex::new(held);
-    let threads = Threads { on_start: Some(Arc::new(move |name: &str| {
-        if name == "leveret-login" {
-            held.lock().unwrap().recv().unwrap_err();
-        }
-    })) };
+    let threads = Threads {
+        on_start: Some(Arc::new(move |name: &str| {
+            if name == "leveret-login" {
+                held.lock().unwrap().recv().unwrap_err();
+            }
+        })),
+    };
     let first_user = Some(("ana".into(), "old".into()));
     let engine = Owner::in_memory(Settings { threads, first_user, ..Settings::default() }).unwrap();
     let mut login = pin!(engine.access.login("ana", b"old", true));
@@ -140,6 +142,9 @@ fn users_vhosts_permissions_and_policies_outlive_a_restart() {
 fn a_first_user_takes_the_place_of_guest() {
     let broker = Broker::of(Engine::builder().first_user("root", "secret").in_memory().unwrap());
     assert_eq!(broker.admin.get("/api/whoami").status, 401);
-    assert_eq!(broker.anonymous().login("root", "secret").get("/api/whoami").ok()["tags"], json!(["administrator"]));
+    assert_eq!(
+        broker.anonymous().login("root", "secret").get("/api/whoami").ok()["tags"],
+        json!(["administrator"])
+    );
     broker.connect("root", "secret", "/").unwrap();
 }

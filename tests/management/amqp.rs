@@ -20,7 +20,10 @@ impl Amqp {
         amqp.expect("connection.start")?;
         let (response, properties) = (format!("\0{user}\0{password}"), client_properties());
         let (client_properties, response) = (TableBytes(&properties), response.as_bytes());
-        amqp.send(0, Method::ConnectionStartOk { client_properties, mechanism: b"PLAIN", response, locale: b"" });
+        amqp.send(
+            0,
+            Method::ConnectionStartOk { client_properties, mechanism: b"PLAIN", response, locale: b"" },
+        );
         amqp.expect("connection.tune")?;
         amqp.send(0, Method::ConnectionTuneOk { channel_max: 1, frame_max: FRAME_MAX, heartbeat: 0 });
         amqp.send(0, Method::ConnectionOpen { virtual_host: vhost.as_bytes() });
@@ -84,5 +87,7 @@ impl Amqp {
 fn client_properties() -> Vec<u8> {
     let able =
         leveret::Table::new().with("authentication_failure_close", true).with("consumer_cancel_notify", true);
-    leveret::internals::table::encode(&leveret::Table::new().with("capabilities", leveret::Value::Table(able)))
+    leveret::internals::table::encode(
+        &leveret::Table::new().with("capabilities", leveret::Value::Table(able)),
+    )
 }

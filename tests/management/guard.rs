@@ -46,7 +46,10 @@ fn every_route_refuses(client: &Http, status: u16, words: &str) {
 fn every_route_refuses_a_missing_login() {
     let broker = Broker::new();
     every_route_refuses(&broker.anonymous(), 401, "a user name and password are needed");
-    assert_eq!(broker.anonymous().get("/metrics").header("www-authenticate"), Some("Basic realm=\"Leveret\""));
+    assert_eq!(
+        broker.anonymous().get("/metrics").header("www-authenticate"),
+        Some("Basic realm=\"Leveret\"")
+    );
 }
 
 #[test]
@@ -70,7 +73,8 @@ fn every_route_takes_the_tag_that_it_needs_and_no_lesser_one() {
         for (method, route) in guarded_routes() {
             let needed = tag_needed(method, route);
             let own = [("vhost", "%2F"), ("user", tag)];
-            let answer = client.send(method, &fill(route, if needed == "administrator" { &[] } else { &own }), b"");
+            let answer =
+                client.send(method, &fill(route, if needed == "administrator" { &[] } else { &own }), b"");
             let is_enough =
                 [needed, "administrator"].contains(&tag) || (needed == "management" && tag != "impersonator");
             assert_eq!(answer.status != 401, is_enough, "{method} {route} as {tag}: {answer:?}");
@@ -105,7 +109,10 @@ fn no_list_shows_what_is_in_another_vhost() {
     let broker = Broker::new();
     broker.admin.put("/api/vhosts/hidden", json!({})).ok();
     broker.admin.put("/api/queues/hidden/jobs", json!({})).ok();
-    broker.admin.put("/api/policies/hidden/cap", json!({ "pattern": "", "definition": { "max-length": 1 } })).ok();
+    broker
+        .admin
+        .put("/api/policies/hidden/cap", json!({ "pattern": "", "definition": { "max-length": 1 } }))
+        .ok();
     let mut connection = broker.connect("guest", "guest", "hidden").unwrap();
     connection.consume("jobs").unwrap();
     let stranger = broker.user("stranger", "policymaker");
@@ -179,7 +186,11 @@ fn another_sites_page_cannot_use_a_browsers_login() {
         every_route_refuses(&broker.admin.with(header, value), 403, "another site");
     }
     broker.admin.with("sec-fetch-site", "same-origin").put("/api/queues/%2F/a", json!({})).ok();
-    broker.admin.with("origin", &format!("http://{}", broker.admin.addr)).put("/api/queues/%2F/b", json!({})).ok();
+    broker
+        .admin
+        .with("origin", &format!("http://{}", broker.admin.addr))
+        .put("/api/queues/%2F/b", json!({}))
+        .ok();
 }
 
 #[test]
@@ -209,7 +220,7 @@ fn guest_is_refused_through_a_proxy_and_under_another_sites_name() {
 fn no_route_fails_on_a_body_or_query_of_the_wrong_shape() {
     let broker = Broker::new();
     let deep = "[".repeat(500);
-    let odd = br#"{"arguments":7,"tags":{},"count":-1,"pattern":"(","users":1,"routing_key":[],"configure":0}"#;
+    let odd = br#"{"arguments":7,"tags":{},"count":-1,"pattern":"(","queues":1,"routing_key":[]}"#;
     for (method, route) in guarded_routes().filter(|(method, _)| *method != "DELETE") {
         broker.filled("x", 0);
         let path = fill(route, &[("vhost", "%2F"), ("user", "guest")]);

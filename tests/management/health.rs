@@ -4,10 +4,10 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::sync::Arc;
 
+use leveret::Engine;
 use leveret::internals::engine::{Owner, Settings, Threads};
 use leveret::internals::store::{FakeDisk, Store};
 use leveret::internals::{self, Management};
-use leveret::Engine;
 use serde_json::json;
 
 use crate::{Broker, Http, eventually};

@@ -58,7 +58,8 @@ impl Http {
     }
 
     pub fn send(&self, method: &str, path: &str, body: &[u8]) -> Answer {
-        let headers: String = self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+        let headers: String =
+            self.headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
         let head = format!("{method} {path} HTTP/1.1\r\n{headers}content-length: {}\r\n\r\n", body.len());
         let mut socket = TcpStream::connect(self.addr).unwrap();
         socket.set_read_timeout(Some(crate::PATIENCE)).unwrap();

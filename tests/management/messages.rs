@@ -11,11 +11,16 @@ fn a_peek_pages_through_a_queue_and_leaves_it_as_it_was() {
     let broker = Broker::new();
     let jobs = broker.filled("jobs", 5);
     let page = broker.admin.post("/api/queues/%2F/jobs/peek", json!({ "offset": 1, "count": 2 })).ok();
-    assert_eq!((column(&page, "payload"), column(&page, "message_count")), (json!(["1", "2"]), json!([3, 2])));
-    assert_eq!(broker.admin.post("/api/queues/%2F/jobs/peek", json!({ "offset": i64::MAX })).ok(), json!([]));
+    assert_eq!(
+        (column(&page, "payload"), column(&page, "message_count")),
+        (json!(["1", "2"]), json!([3, 2]))
+    );
+    assert_eq!(broker.admin.post("/api/queues/%2F/jobs/peek", json!({ "offset": 5 })).ok(), json!([]));
+    broker.admin.post("/api/queues/%2F/jobs/peek", json!({ "offset": i64::MAX })).fails(400, "first 100000");
 
     assert_eq!(broker.queue("jobs")["message_stats"]["deliver_get"], 0);
-    let got = broker.admin.post("/api/queues/%2F/jobs/get", json!({ "count": 2, "ackmode": "ack_requeue_false" }));
+    let got =
+        broker.admin.post("/api/queues/%2F/jobs/get", json!({ "count": 2, "ackmode": "ack_requeue_false" }));
     assert_eq!(column(&got.ok(), "redelivered"), json!([false, false]));
     assert_eq!(jobs.get().unwrap().unwrap().body(), b"2");
 }
@@ -36,8 +41,7 @@ fn properties_and_binary_bodies_come_back_as_they_went_in() {
     broker.filled("jobs", 0);
     let headers = json!({ "n": i64::MIN, "f": 0.5, "list": [true, null], "table": { "é": "<b>" } });
     let properties = json!({ "delivery_mode": 2, "message_id": "m", "timestamp": 7, "headers": headers });
-    let message =
-        json!({ "routing_key": "jobs", "payload": "/wA=", "payload_encoding": "base64", "properties": properties });
+    let message = json!({ "routing_key": "jobs", "payload": "/wA=", "payload_encoding": "base64", "properties": properties });
     assert_eq!(broker.admin.post(PUBLISH, message.clone()).ok(), json!({ "routed": true }));
 
     let seen = &broker.admin.post("/api/queues/%2F/jobs/peek", json!({})).ok()[0];
@@ -58,7 +62,9 @@ fn a_publish_that_cannot_be_honoured_says_why() {
     broker.engine.queue("full").max_length(0).overflow(leveret::Overflow::RejectPublish).declare().unwrap();
     broker.filled("jobs", 0);
     let publish = |key: &str, payload: &str, properties: Json| {
-        broker.admin.post(PUBLISH, json!({ "routing_key": key, "payload": payload, "properties": properties }))
+        broker
+            .admin
+            .post(PUBLISH, json!({ "routing_key": key, "payload": payload, "properties": properties }))
     };
     publish("full", "", json!({})).fails(400, "length limit");
     publish("jobs", "large", json!({})).fails(400, "larger");

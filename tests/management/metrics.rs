@@ -44,7 +44,11 @@ fn a_name_stays_inside_its_label() {
     broker.engine.virtual_host(name).unwrap().queue(name).declare().unwrap();
 
     let escaped = r#"a\"} 9\nforged 1\\"#;
-    shows(&broker, "/metrics", &[&format!("rabbitmq_queue_messages{{vhost=\"{escaped}\",queue=\"{escaped}\"}} 0")]);
+    shows(
+        &broker,
+        "/metrics",
+        &[&format!("rabbitmq_queue_messages{{vhost=\"{escaped}\",queue=\"{escaped}\"}} 0")],
+    );
     assert!(!broker.admin.get("/metrics").text.contains("\nforged"));
 }
 

@@ -22,7 +22,12 @@ fn a_length_limit_trims_a_live_queue_and_ends_with_its_policy() {
     let broker = Broker::new();
     let (jobs, _, _) = (broker.filled("jobs", 4), broker.filled("dead", 0), broker.filled("other", 4));
 
-    set(&broker, "cap", 0, json!({ "max-length": 2, "dead-letter-exchange": "", "dead-letter-routing-key": "dead" }));
+    set(
+        &broker,
+        "cap",
+        0,
+        json!({ "max-length": 2, "dead-letter-exchange": "", "dead-letter-routing-key": "dead" }),
+    );
     assert_eq!(broker.waiting_bodies("jobs"), json!(["2", "3"]));
     eventually(|| broker.waiting_bodies("dead") == json!(["0", "1"]));
     assert_eq!(broker.queue("other")["messages"], 4);
@@ -116,7 +121,8 @@ fn a_policy_gives_a_live_exchange_an_alternate() {
     broker.engine.exchange("jobs", ExchangeKind::Direct).declare().unwrap();
     broker.filled("lost", 0);
     broker.admin.post("/api/bindings/%2F/e/amq.fanout/q/lost", json!({})).ok();
-    let publish = || broker.admin.post("/api/exchanges/%2F/jobs/publish", json!({ "routing_key": "", "payload": "" }));
+    let publish =
+        || broker.admin.post("/api/exchanges/%2F/jobs/publish", json!({ "routing_key": "", "payload": "" }));
     assert_eq!(publish().ok()["routed"], false);
 
     set(&broker, "net", 0, json!({ "alternate-exchange": "amq.fanout" }));

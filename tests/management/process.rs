@@ -22,7 +22,8 @@ fn no_secret_reaches_the_log_the_disk_or_an_error() {
     let dir = tempfile::tempdir().unwrap();
     let mut command = Command::new(env!("CARGO_BIN_EXE_leveret"));
     command.args(["serve", "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--data-dir"]).arg(dir.path());
-    let mut broker = Killed(command.env_clear().env("LEVERET_LOG", "trace").stderr(Stdio::piped()).spawn().unwrap());
+    let mut broker =
+        Killed(command.env_clear().env("LEVERET_LOG_LEVEL", "debug").stderr(Stdio::piped()).spawn().unwrap());
     let (mut stderr, mut log) = (BufReader::new(broker.0.stderr.take().unwrap()), String::new());
     let mut address = |scheme: &str| {
         while !log.contains(scheme) {
@@ -37,7 +38,8 @@ fn no_secret_reaches_the_log_the_disk_or_an_error() {
     admin.put("/api/users/ana", json!({ "tags": "administrator", "password": "secret-right" })).ok();
     let token = http.login("ana", "secret-right").post("/api/session", json!({})).ok()["token"].clone();
     let token = token.as_str().unwrap();
-    let shovel = json!({ "vhost": "/", "component": "shovel", "name": "s", "value": "amqp://a:secret-uri@b" });
+    let shovel =
+        json!({ "vhost": "/", "component": "shovel", "name": "s", "value": "amqp://a:secret-uri@b" });
     let users = json!([{ "name": "bo", "password": "secret-bo" }, { "name": "cy", "password_hash": hash }]);
     let answers = [
         http.login("ana", "secret-wrong").get("/api/whoami"),

@@ -75,12 +75,19 @@ fn a_key_in_flight_is_the_reason() {
     jobs.publish_batch(vec![Message::builder("").header("key", "a").build().unwrap(); 2]).unwrap();
     let mut worker = jobs.consumer().start().unwrap();
     let _held = worker.recv_timeout(PATIENCE).unwrap();
-    waits(&broker, "key", "1 message is waiting because an earlier message with the same key is still in flight.");
+    waits(
+        &broker,
+        "key",
+        "1 message is waiting because an earlier message with the same key is still in flight.",
+    );
 }
 
 #[test]
 fn a_delay_is_the_reason() {
     let broker = Broker::new();
-    broker.filled("jobs", 0).publish(Message::builder("").delay(Duration::from_secs(3600)).build().unwrap()).unwrap();
+    broker
+        .filled("jobs", 0)
+        .publish(Message::builder("").delay(Duration::from_secs(3600)).build().unwrap())
+        .unwrap();
     waits(&broker, "delay", "1 message is waiting for a delay to end.");
 }

@@ -131,7 +131,8 @@ impl Vhosts {
             tags: definition.list("tags")?,
             quorum_by_default: definition.flag("quorum")?,
         };
-        let vhost: Arc<Vhost> = Vhost::new(id, definition.text("name")?, spec, &self.services, &self.timers, &self.churn);
+        let vhost: Arc<Vhost> =
+            Vhost::new(id, definition.text("name")?, spec, &self.services, &self.timers, &self.churn);
         vhost.restore_policies(entries)?;
         self.by_name.edit(|all| all.insert_mut(Arc::clone(&vhost.name), vhost));
         Ok(())

@@ -12,7 +12,7 @@ import { queuePage } from "./queue.js";
 import { queuesPage } from "./queues.js";
 
 const POLL_MS = 1000;
-/** A slow answer is followed by a pause this many times as long, so that the console stays a small load. */
+/** Two slow answers in a row are followed by a pause this many times as long, so that the console stays a small load. */
 const BACK_OFF = 10;
 const MAX_POLL_MS = 10_000;
 
@@ -35,7 +35,7 @@ let page = null;
 /** What a page is given: the chosen vhost, the user's roles, and polling that ends when it is left. */
 function newPage(problem) {
   const polls = [];
-  let [timer, isOpen, isBusy, isDue] = [0, true, false, false];
+  let [timer, lastTook, isOpen, isBusy, isDue] = [0, 0, true, false, false];
 
   async function refresh() {
     clearTimeout(timer);
@@ -48,7 +48,9 @@ function newPage(problem) {
     problem.hidden = !error;
     fill(problem, error && notice("bad", error.status === 404 ? "This does not exist, or no longer does." : error.message));
     isBusy = false;
-    const pause = Math.min(MAX_POLL_MS, Math.max(POLL_MS, (performance.now() - started) * BACK_OFF));
+    const took = performance.now() - started;
+    const pause = Math.min(MAX_POLL_MS, Math.max(POLL_MS, Math.min(took, lastTook) * BACK_OFF));
+    lastTook = took;
     timer = setTimeout(refresh, isDue ? 0 : pause);
   }
 

@@ -14,10 +14,10 @@ const SMOOTHING = 2;
 function ceiling(value) {
   const step = Math.max(1, value / RULES);
   const unit = 10 ** Math.floor(Math.log10(step));
-  return [1, 2, 2.5, 5, 10].map((it) => it * unit).find((it) => it >= step && Number.isInteger(it)) * RULES;
+  return [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10].map((it) => it * unit).find((it) => it >= step && Number.isInteger(it)) * RULES;
 }
 
-/** Each series is `{ name, colour, optional }`. An optional one is hidden while it is zero. */
+/** Each series is `{ name, colour, filled, optional }`. An optional one is hidden while it is zero. */
 function chart(title, series, format) {
   const [plot, legend, points] = [svg("svg", { role: "img" }), h("div.legend"), []];
   let pointer = null;
@@ -42,10 +42,10 @@ function chart(title, series, format) {
     const ago = (seconds) => (seconds % 60 ? `${seconds} s ago` : `${seconds / 60} min ago`);
     const times = [[span, "start"], [span / 2, "middle"], [0, "end"]].map(([seconds, anchor]) =>
       svg("text", { x: x(now - seconds), y: height - 4, "text-anchor": anchor }, seconds ? ago(seconds) : "now"));
-    const curves = drawn.toReversed().map(({ colour, at }) => {
+    const curves = drawn.toReversed().map(({ colour, filled, at }) => {
       const line = `M${points.map((point) => `${x(point.time).toFixed(1)} ${y(point.values[at]).toFixed(1)}`).join("L")}`;
       return svg(`g.series-${colour}`,
-        svg("path.area", { d: `${line}V${floor}H${x(points[0].time)}Z` }),
+        filled && svg("path.area", { d: `${line}V${floor}H${x(points[0].time)}Z` }),
         svg("path.line", { d: line }),
         svg("circle", { cx: x(chosen.time), cy: y(chosen.values[at]), r: 4 }));
     });
@@ -77,13 +77,13 @@ function chart(title, series, format) {
 /** The two charts of a queue or a broker. `inflow` names the count in `message_stats` of what comes in. */
 export function traffic(inflow) {
   const depth = chart("Messages", [
-    { name: "Ready", colour: "ready" },
+    { name: "Ready", colour: "ready", filled: true },
     { name: "Unacked", colour: "unacked" },
     { name: "Delayed", colour: "delayed", optional: true },
   ], count);
   const flow = chart("Per second", [
     { name: "In", colour: "in" },
-    { name: "Delivered", colour: "out" },
+    { name: "Delivered", colour: "out", filled: true },
     { name: "Acked", colour: "acked" },
   ], rate);
   const names = [inflow, "deliver_get", "ack"];

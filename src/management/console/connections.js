@@ -16,7 +16,7 @@ export function connectionsPage(page) {
     ({ title, number: true, sort: `${field}.rate`, cell: (it) => figure(it[field].rate, (rate) => `${bytes(rate)}/s`) });
   const name = (it) => [
     h("a", { href: address("connections", it.name) }, `${it.peer_host}:${it.peer_port}`),
-    h("small", shown(it.client_properties.connection_name ?? it.client_properties.product ?? "")),
+    h("small", shown(it.client_properties.connection_name || it.client_properties.product || "No name")),
   ];
   const columns = [
     { title: "Client", sort: "name", cell: name },

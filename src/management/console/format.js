@@ -26,7 +26,7 @@ export function duration(seconds) {
 }
 
 /** The value of an argument or header. */
-export const shown = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+export const shown = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));
 
 export const pairs = (object) => Object.entries(object).map(([name, value]) => `${name}: ${shown(value)}`);
 

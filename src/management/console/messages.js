@@ -11,15 +11,17 @@ const PREVIEW_LENGTH = 200;
 
 /** It is read once and then on request, so that a message does not move while somebody reads it. */
 export function browser(where) {
-  const list = h("div");
-  let offset = 0;
+  const [list, when] = [h("div"), h("small.quiet")];
+  let [offset, isEmpty] = [0, false];
 
   async function load(from = 0) {
-    offset = Math.max(0, from);
+    [offset, isEmpty] = [Math.max(0, from), false];
     try {
       const messages = await call("POST", `${where}/peek`, { offset, count: PAGE_SIZE, truncate: MAX_BODY_BYTES });
       if (!messages.length && offset) return load();
-      fill(list, messages.length ? messages.map((it, at) => describe(it, offset + at + 1)) : h("p.empty", "No message was ready."));
+      fill(list, messages.length ? messages.map((it, at) => describe(it, offset + at + 1)) : h("p.empty", "No message is ready."));
+      isEmpty = !messages.length;
+      fill(when, !isEmpty && `As at ${new Date().toLocaleTimeString()}`);
       next.disabled = !messages.at(-1)?.message_count;
     } catch (error) {
       fill(list, h("p.empty", `Messages cannot be shown: ${error.message}`));
@@ -31,7 +33,8 @@ export function browser(where) {
   const previous = button("Previous", () => load(offset - PAGE_SIZE));
   const next = button("Next", () => load(offset + list.childElementCount));
   load();
-  return { node: card("Next in line", h("div.row", previous, next, button("Refresh", () => load(offset))), list), load };
+  const tools = h("div.row", when, previous, next, button("Refresh", () => load(offset)));
+  return { node: card("Next in line", tools, list), load, loadIfEmpty: () => isEmpty && load() };
 }
 
 function describe(message, place) {
@@ -42,7 +45,7 @@ function describe(message, place) {
   return h("details.message",
     h("summary",
       h("span.quiet", count(place)),
-      h("span.name", shown(properties.message_id ?? message.routing_key)),
+      h("span.name", properties.message_id ?? message.routing_key),
       h("code", preview),
       h("span.quiet", bytes(message.payload_bytes))),
     h("div",

@@ -41,6 +41,7 @@ export function queuePage(page, vhost, name) {
       ["Empty in", ...outlook(queue.messages_ready, out - into)],
     ]));
     consumers.show(queue.consumer_details);
+    if (queue.messages_ready) messages.loadIfEmpty();
     fill(settings, describe(queue));
   });
 
@@ -80,7 +81,7 @@ function describe(queue) {
   return facts([
     ["Policy", queue.policy ? h("a", { href: "#/policies" }, queue.policy) : h("span.quiet", "None")],
     ...Object.entries(queue.effective_policy_definition).map(([key, value]) => [key, code(value, " by policy")]),
-    ...Object.entries(queue.arguments).map(([key, value]) => [key, code(value)]),
+    ...Object.entries(queue.arguments).filter(([key]) => key !== "x-queue-type").map(([key, value]) => [key, code(value)]),
     ["Memory", bytes(queue.memory)],
     ["Dead-lettered", count(queue.message_stats.dead_letter)],
   ]);
@@ -89,7 +90,7 @@ function describe(queue) {
 function consumerCard() {
   const key = (consumer) => JSON.stringify([consumer.channel_details.name, consumer.consumer_tag]);
   const origin = ({ connection_name: name, user, peer_host: host, peer_port: port }) =>
-    name ? h("a.quiet", { href: address("connections", name) }, `${user} at ${host}:${port}`) : h("span.quiet", "In the broker's process");
+    name ? h("a.quiet.whole", { href: address("connections", name) }, `${user} at ${host}:${port}`) : h("span.quiet", "In the broker's process");
   const held = ({ messages_unacknowledged: held, prefetch_count: limit, ack_required: acks }) => {
     if (!acks) return h("span.quiet", "Does not ack");
     return meter("unacked", limit ? held / limit : 0, limit ? `${count(held)} of ${count(limit)}` : `${count(held)}, no limit`);
