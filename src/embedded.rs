@@ -1,7 +1,7 @@
 //! The public face of the server: an engine's queues, offered over the network.
 
 use std::fmt;
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use crate::api::Engine;
 use crate::error::Error;
 #[cfg(feature = "management")]
 use crate::management::{self, Broker, Management};
+use crate::server::tls::Tls;
 use crate::server::{self, Listener, Loops};
 
 /// An AMQP 0-9-1 server for an [`Engine`]. Dropping it closes its connections with code 320, and
@@ -31,22 +32,34 @@ pub struct Server {
     #[cfg(feature = "management")]
     management: Option<Management>,
     _loops: Loops,
-    local_addr: SocketAddr,
+    /// Each AMQP address, and whether it has TLS. There is at least one.
+    addresses: Vec<(SocketAddr, bool)>,
     #[cfg(feature = "management")]
     registry: Arc<Registry>,
     _engine: Engine,
 }
 
 /// A [`Server`] whose options are being set. [`Server::builder`] makes one.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use = "a builder does nothing until `bind`"]
 pub struct ServerBuilder {
     engine: Engine,
     threads: Option<usize>,
     heartbeat: Option<Duration>,
     options: server::Options,
+    amqps: Option<Address>,
+    /// Without TLS, and with it.
     #[cfg(feature = "management")]
-    http: Option<Result<Vec<SocketAddr>, Error>>,
+    http: [Option<Address>; 2],
+    #[cfg(feature = "management")]
+    definitions: Vec<String>,
+}
+
+/// Where to listen.
+#[derive(Clone)]
+struct Address {
+    resolved: Result<Vec<SocketAddr>, Error>,
+    tls: Option<Tls>,
 }
 
 impl Server {
@@ -66,14 +79,23 @@ impl Server {
             threads: None,
             heartbeat: None,
             options: server::Options::default(),
+            amqps: None,
             #[cfg(feature = "management")]
-            http: None,
+            http: [None, None],
+            #[cfg(feature = "management")]
+            definitions: Vec::new(),
         }
     }
 
     /// Where it listens for AMQP.
     pub fn local_addr(&self) -> SocketAddr {
-        self.local_addr
+        self.addresses[0].0
+    }
+
+    /// Where it listens for AMQP over TLS, if [`ServerBuilder::amqps`] was set.
+    #[cfg(feature = "tls")]
+    pub fn amqps_addr(&self) -> Option<SocketAddr> {
+        self.addresses.iter().find(|(_, has_tls)| *has_tls).map(|(addr, _)| *addr)
     }
 }
 
@@ -81,16 +103,29 @@ impl Server {
 impl Server {
     /// Where it serves the console, the management API and metrics, if [`ServerBuilder::http`] was set.
     pub fn http_addr(&self) -> Option<SocketAddr> {
-        self.management.as_ref().map(Management::local_addr)
+        self.management_addr("http")
+    }
+
+    /// Where it serves those over TLS, if [`ServerBuilder::https`] was set.
+    #[cfg(feature = "tls")]
+    pub fn https_addr(&self) -> Option<SocketAddr> {
+        self.management_addr("https")
+    }
+
+    fn management_addr(&self, protocol: &str) -> Option<SocketAddr> {
+        self.management.as_ref()?.listeners().iter().find(|it| it.protocol == protocol).map(|it| it.addr)
     }
 
     /// Hands this server to an HTTP server that is listening already.
     pub(crate) fn managed_by(mut self, http: Management) -> Server {
-        let listeners = [("amqp", self.local_addr), ("http", http.local_addr())];
+        let amqp = self.addresses.iter().map(|&(addr, has_tls)| management::Listener {
+            protocol: if has_tls { "amqp/ssl" } else { "amqp" },
+            addr,
+        });
         http.attach(Broker {
             core: Arc::clone(self._engine.owner().core()),
             registry: Arc::clone(&self.registry),
-            listeners: listeners.map(|(protocol, addr)| management::Listener { protocol, addr }).into(),
+            listeners: amqp.chain(http.listeners().iter().copied()).collect(),
         });
         self.management = Some(http);
         self
@@ -111,7 +146,41 @@ impl ServerBuilder {
     /// ```
     #[cfg(feature = "management")]
     pub fn http(mut self, address: impl ToSocketAddrs) -> ServerBuilder {
-        self.http = Some(server::resolve(address));
+        self.http[0] = Some(Address { resolved: server::resolve(address), tls: None });
+        self
+    }
+
+    /// Like [`http`](ServerBuilder::http), over TLS. Either or both may be set. A client certificate
+    /// does not take the place of a password here.
+    #[cfg(all(feature = "management", feature = "tls"))]
+    pub fn https(mut self, address: impl ToSocketAddrs, tls: &Tls) -> ServerBuilder {
+        self.http[1] = Some(Address { resolved: server::resolve(address), tls: Some(tls.clone()) });
+        self
+    }
+
+    /// Also listens for AMQP over TLS at `address`. To offer other machines nothing else,
+    /// [`bind`](ServerBuilder::bind) to loopback.
+    #[cfg(feature = "tls")]
+    pub fn amqps(mut self, address: impl ToSocketAddrs, tls: &Tls) -> ServerBuilder {
+        self.amqps = Some(Address { resolved: server::resolve(address), tls: Some(tls.clone()) });
+        self
+    }
+
+    /// Imports users, virtual hosts, permissions, policies and topology before the first client is
+    /// served. `json` is in the form that RabbitMQ and `leveret definitions export` write.
+    ///
+    /// They add to what the engine has. What Leveret lacks, such as a stream, is logged and left out.
+    ///
+    /// ```
+    /// let engine = leveret::Engine::in_memory();
+    /// let definitions = r#"{"queues": [{"vhost": "/", "name": "jobs"}]}"#;
+    /// let server = leveret::Server::builder(&engine).definitions(definitions).bind("127.0.0.1:0")?;
+    /// engine.find_queue("jobs")?.publish("resize 42.png")?;
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    #[cfg(feature = "management")]
+    pub fn definitions(mut self, json: impl Into<String>) -> ServerBuilder {
+        self.definitions.push(json.into());
         self
     }
 
@@ -152,20 +221,28 @@ impl ServerBuilder {
     /// # Errors
     ///
     /// [`Io`](crate::ErrorKind::Io) if the address is in use or not this machine's, and
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an option that is out of range.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an option that is out of range, or
+    /// definitions that are malformed.
     pub fn bind(self, address: impl ToSocketAddrs) -> Result<Server, Error> {
-        let socket: TcpListener = server::bind(address)?;
+        let mut listeners: Vec<Listener> = vec![server::bind(address, None)?];
+        listeners.extend(self.amqps.as_ref().map(Address::bind).transpose()?);
         #[cfg(feature = "management")]
-        if let Some(addresses) = self.http.clone().transpose()? {
-            let http: Management =
-                Management::start(server::bind(&addresses[..])?, &self.engine.owner().threads)?;
-            return Ok(self.serve(socket)?.managed_by(http));
+        {
+            let sockets: Vec<Listener> =
+                self.http.iter().flatten().map(Address::bind).collect::<Result<_, _>>()?;
+            for text in &self.definitions {
+                management::definitions::import_text(self.engine.owner(), text)?;
+            }
+            if !sockets.is_empty() {
+                let http: Management = Management::start(sockets, &self.engine.owner().threads)?;
+                return Ok(self.serve(listeners)?.managed_by(http));
+            }
         }
-        self.serve(socket)
+        self.serve(listeners)
     }
 
-    /// Starts the server on a socket from [`server::bind`].
-    pub(crate) fn serve(self, socket: TcpListener) -> Result<Server, Error> {
+    /// Starts the server on one or more sockets.
+    pub(crate) fn serve(self, listeners: Vec<Listener>) -> Result<Server, Error> {
         let ServerBuilder { engine, threads, heartbeat, mut options, .. } = self;
         let none = || Error::invalid("a server needs at least one thread");
         options.loops = threads.map(|count| NonZeroUsize::new(count).ok_or_else(none)).transpose()?;
@@ -175,16 +252,15 @@ impl ServerBuilder {
             options.amqp.heartbeat_s = seconds
                 .ok_or_else(|| Error::invalid("a heartbeat interval is whole seconds, up to 65535"))?;
         }
-        let local_addr: SocketAddr =
-            socket.local_addr().map_err(|cause| Error::io("cannot listen", &cause))?;
+        let addresses: Vec<(SocketAddr, bool)> =
+            listeners.iter().map(|it| (it.addr, it.tls.is_some())).collect();
         let registry: Arc<Registry> = Arc::default();
-        let loops: Loops =
-            Loops::start(engine.owner().core(), &registry, vec![Listener { socket }], options)?;
+        let loops: Loops = Loops::start(engine.owner().core(), &registry, listeners, options)?;
         Ok(Server {
             #[cfg(feature = "management")]
             management: None,
             _loops: loops,
-            local_addr,
+            addresses,
             #[cfg(feature = "management")]
             registry,
             _engine: engine,
@@ -192,8 +268,25 @@ impl ServerBuilder {
     }
 }
 
+impl Address {
+    fn bind(&self) -> Result<Listener, Error> {
+        server::bind(&self.resolved.clone()?[..], self.tls.as_ref())
+    }
+}
+
+/// It leaves out the definitions, which may hold passwords.
+impl fmt::Debug for ServerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBuilder")
+            .field("engine", &self.engine)
+            .field("threads", &self.threads)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}
+
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server").field("local_addr", &self.local_addr).finish_non_exhaustive()
+        f.debug_struct("Server").field("local_addr", &self.local_addr()).finish_non_exhaustive()
     }
 }

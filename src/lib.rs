@@ -42,9 +42,16 @@
 //!
 //! # Features
 //!
-//! With `default-features = false` the crate is the engine and its store alone. `server` adds the AMQP
-//! server, and `cli`, the default, adds the `leveret` command too. `internals` is for the crate's own
-//! benchmarks, models and fuzz targets, and is not part of the stable API.
+//! With `default-features = false` the crate is the engine and its store alone.
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `server` | The AMQP server, and users |
+//! | `tls` | TLS for the servers, with rustls |
+//! | `management` | The HTTP API, the metrics and the web console |
+//! | `cli`, the default | All of those, and the `leveret` command |
+//!
+//! `internals` is for the crate's own benchmarks, models and fuzz targets, and is not part of the stable API.
 
 #[cfg(feature = "server")]
 mod amqp;
@@ -68,6 +75,8 @@ mod routing;
 mod server;
 mod store;
 mod sync;
+#[cfg(feature = "tls")]
+mod text_file;
 
 pub use api::{
     Binding, CallbackConsumer, Consumer, ConsumerBuilder, ConsumerInfo, Counts, Delivery, Destination,
@@ -80,6 +89,8 @@ pub use cli::run_command;
 pub use error::{Error, ErrorKind};
 pub use message::{Message, MessageBuilder, Table, Value};
 pub use queue::{Overflow, RetryOn};
+#[cfg(feature = "tls")]
+pub use server::tls::{Tls, TlsBuilder};
 #[cfg(feature = "server")]
 pub use {
     amqp::LivePrefetch,

@@ -1,18 +1,28 @@
 //! The `leveret` command: its flags, and a module for each subcommand.
 //!
 //! Results go to standard output and progress to standard error. A failure is one line that says what
-//! to do, with exit status 1, or 2 for a bad flag.
+//! to do, with exit status 1, or 2 for a bad flag or setting.
 
 mod client;
+mod columns;
+mod consume;
+mod definitions;
 mod perf;
+mod publish;
+mod queues;
+mod repair;
 mod serve;
+mod status;
+mod target;
 mod terminal;
 mod transfer;
 
+use std::fmt::Display;
 use std::process::ExitCode;
 
 use clap::error::ErrorKind as UsageKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 
 use crate::error::Error;
 
@@ -27,8 +37,23 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Serve(serve::Options),
+    Status(status::Options),
+    Health(status::HealthOptions),
+    Queues(queues::ListOptions),
+    Publish(publish::Options),
+    Consume(consume::Options),
+    Peek(queues::PeekOptions),
+    Purge(queues::PurgeOptions),
     Move(transfer::Options),
+    #[command(subcommand)]
+    Definitions(definitions::Command),
+    #[command(subcommand)]
+    Store(repair::Command),
     Perf(perf::Options),
+    /// Print a script that completes these commands in a shell
+    Completions {
+        shell: Shell,
+    },
 }
 
 /// Runs the command that the process's arguments name. It is here for the binary, and is not stable.
@@ -37,17 +62,38 @@ pub fn run_command() -> ExitCode {
         Ok(arguments) => arguments,
         Err(usage) if !usage.use_stderr() => usage.exit(),
         Err(usage) if usage.kind() == UsageKind::DisplayHelpOnMissingArgumentOrSubcommand => usage.exit(),
-        Err(usage) => {
-            terminal::complain(&one_line(&usage));
-            return ExitCode::from(2);
-        }
+        Err(usage) => return misused(&one_line(&usage)),
     };
     let outcome: Result<(), Error> = match arguments.command {
-        Command::Serve(options) => serve::run(&options),
+        Command::Serve(options) => match options.check() {
+            Ok(broker) => broker.run(),
+            Err(mistake) => return misused(&mistake),
+        },
+        Command::Status(options) => status::run(&options),
+        Command::Health(options) => status::health(&options),
+        Command::Queues(options) => queues::list(&options),
+        Command::Publish(options) => publish::run(&options),
+        Command::Consume(options) => consume::run(&options),
+        Command::Peek(options) => queues::peek(&options),
+        Command::Purge(options) => queues::purge(&options),
         Command::Move(options) => transfer::run(&options),
+        Command::Definitions(command) => definitions::run(&command),
+        Command::Store(command) => repair::run(&command),
         Command::Perf(options) => perf::run(&options),
+        Command::Completions { shell } => print_completions(shell),
     };
     outcome.inspect_err(terminal::complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn misused(mistake: &impl Display) -> ExitCode {
+    terminal::complain(mistake);
+    ExitCode::from(2)
+}
+
+fn print_completions(shell: Shell) -> Result<(), Error> {
+    let mut script: Vec<u8> = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "leveret", &mut script);
+    terminal::print(String::from_utf8_lossy(&script).trim_end())
 }
 
 /// The cause and any tip, without the usage that follows them. clap quotes the argument that it could
@@ -63,8 +109,6 @@ fn one_line(usage: &clap::Error) -> String {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     fn complaint(line: &str) -> String {

@@ -21,7 +21,19 @@ pub(super) fn print(line: impl Display) -> Result<(), Error> {
 
 pub(super) fn complain(failure: &impl Display) {
     // If this fails there is nowhere left to say so.
-    _ = writeln!(io::stderr(), "error: {failure}");
+    _ = writeln!(io::stderr(), "error: {}", one_line(&failure.to_string()));
+}
+
+/// Somebody else's words, made safe for one line of a terminal.
+pub(super) fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// A name or a body, with its control characters spelt out so that a terminal does not obey them.
+pub(super) fn escaped(text: &str) -> String {
+    let spell =
+        |letter: char| if letter.is_control() { letter.escape_debug().to_string() } else { letter.into() };
+    text.chars().map(spell).collect()
 }
 
 /// A bar on standard error, if that is a terminal. It is wiped when dropped.
@@ -30,6 +42,17 @@ pub(super) fn progress_bar(label: String, length: u64) -> ProgressBar {
         .unwrap_or_else(|_| ProgressStyle::default_bar())
         .progress_chars("=> ");
     ProgressBar::new(length).with_style(style).with_prefix(label).with_finish(ProgressFinish::AndClear)
+}
+
+/// Like [`progress_bar`], for work whose length is not known.
+pub(super) fn spinner(label: String) -> ProgressBar {
+    let style: ProgressStyle = ProgressStyle::with_template("{spinner} {prefix} [{elapsed}] {wide_msg}")
+        .unwrap_or_else(|_| ProgressStyle::default_spinner())
+        .tick_chars("|/-\\ ");
+    let spinner: ProgressBar =
+        ProgressBar::new_spinner().with_style(style).with_prefix(label).with_finish(ProgressFinish::AndClear);
+    spinner.enable_steady_tick(TICK);
+    spinner
 }
 
 /// Whether the user has asked to stop. The default is never raised.

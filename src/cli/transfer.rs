@@ -14,11 +14,11 @@ use indicatif::{HumanCount, ProgressBar};
 use serde_json::json;
 
 use super::client::{self, Confirms, Connection, Content, Event, LOCAL_URL, Url};
+use super::target::name;
 use super::terminal::{self, Interrupt, TICK};
 use crate::amqp::codec::{Method, put_content};
 use crate::error::{Error, ErrorKind};
-use crate::message::wire::MAX_SHORT_BYTES;
-use crate::message::{Properties, Property, Table, TableBytes};
+use crate::message::{Properties, Property, Table};
 
 const CHANNEL: u16 = 1;
 const CONSUMER_TAG: &[u8] = b"leveret-move";
@@ -41,7 +41,7 @@ const CC_HEADER: &str = "CC";
 #[derive(Args)]
 pub(super) struct Options {
     /// The queue to drain
-    #[arg(value_parser = queue_name)]
+    #[arg(value_parser = name)]
     queue: String,
     /// The broker to drain it on: amqp://user:password@host:port/vhost
     #[arg(long, value_name = "URL", env = "LEVERET_FROM", hide_env_values = true, default_value = LOCAL_URL)]
@@ -50,7 +50,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "URL", env = "LEVERET_TO", hide_env_values = true, default_value = LOCAL_URL)]
     to: String,
     /// The queue to publish to [default: the same name]
-    #[arg(long, value_name = "QUEUE", value_parser = queue_name)]
+    #[arg(long, value_name = "QUEUE", value_parser = name)]
     into: Option<String>,
     /// Declare the target queue, durable and with no arguments, if it is not there
     #[arg(long)]
@@ -67,14 +67,6 @@ pub(super) struct Options {
     /// Print the result as one line of JSON
     #[arg(long)]
     json: bool,
-}
-
-fn queue_name(text: &str) -> Result<String, &'static str> {
-    if (1..=MAX_SHORT_BYTES).contains(&text.len()) {
-        Ok(text.into())
-    } else {
-        Err("a name has 1 to 255 bytes")
-    }
 }
 
 pub(super) fn run(options: &Options) -> Result<(), Error> {
@@ -217,7 +209,8 @@ impl<'a> Transfer<'a> {
 
     fn stream(&mut self, connections: &mut Connections, interrupt: &Interrupt) -> Result<(), Error> {
         if self.wanted > 0 {
-            self.subscribe(&mut connections[0])?;
+            connections[0].subscribe(CHANNEL, &self.options.queue, CONSUMER_TAG, self.window as u16)?;
+            self.consumer = Consumer::Running;
         }
         let bar: ProgressBar = terminal::progress_bar(format!("moving {}", self.options.queue), self.wanted);
         let (mut shown_at, mut active_at): (Instant, Instant) = (Instant::now(), Instant::now());
@@ -265,23 +258,6 @@ impl<'a> Transfer<'a> {
             }
             client::wait(connections, TICK)?;
         }
-    }
-
-    fn subscribe(&mut self, source: &mut Connection) -> Result<(), Error> {
-        let prefetch_count: u16 = self.window as u16;
-        source.call(CHANNEL, Method::BasicQos { prefetch_size: 0, prefetch_count, global: false })?;
-        let consume: Method<'_> = Method::BasicConsume {
-            queue: self.options.queue.as_bytes(),
-            consumer_tag: CONSUMER_TAG,
-            no_local: false,
-            no_ack: false,
-            exclusive: false,
-            no_wait: false,
-            arguments: TableBytes::default(),
-        };
-        source.call(CHANNEL, consume)?;
-        self.consumer = Consumer::Running;
-        Ok(())
     }
 
     fn on_source(&mut self, event: Event<'_>, target: &mut Connection) {
@@ -412,24 +388,11 @@ impl<'a> Transfer<'a> {
 
 fn open_target(url: &Url, queue: &str, declare: bool) -> Result<Connection, Error> {
     let mut target: Connection = Connection::open(url, "leveret move: target", CHANNEL)?;
-    match target.count_ready(CHANNEL, queue) {
-        Ok(_) => {}
-        Err(cause) if declare && cause.kind() == ErrorKind::NotFound => {
-            let declaration: Method<'_> = Method::QueueDeclare {
-                queue: queue.as_bytes(),
-                passive: false,
-                durable: true,
-                exclusive: false,
-                auto_delete: false,
-                no_wait: false,
-                arguments: TableBytes::default(),
-            };
-            target.call(CHANNEL, Method::ChannelOpen)?;
-            target.call(CHANNEL, declaration)?;
-        }
-        Err(cause) => {
-            return Err(advised(cause, ErrorKind::NotFound, "declare the target, or add --declare"));
-        }
+    if declare {
+        target.declare_if_missing(CHANNEL, queue)?;
+    } else {
+        let advice: &str = "declare the target, or add --declare";
+        target.count_ready(CHANNEL, queue).map_err(|cause| advised(cause, ErrorKind::NotFound, advice))?;
     }
     target.call(CHANNEL, Method::ConfirmSelect { no_wait: false })?;
     Ok(target)

@@ -14,10 +14,11 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use super::{App, routes};
+use crate::server::tls::Tls;
 
 /// Further connections wait in the kernel's queue.
 const MAX_CONNECTIONS: usize = 1024;
@@ -43,7 +44,7 @@ const HEADERS: [(HeaderName, &str); 5] = [
 #[derive(Clone, Copy)]
 pub(super) struct Peer(pub(super) SocketAddr);
 
-pub(super) async fn accept(listener: TcpListener, app: Arc<App>) {
+pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, app: Arc<App>) {
     let router: Router = routes::router(&app);
     let places: Arc<Semaphore> = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = Arc::clone(&places).acquire_owned().await {
@@ -51,15 +52,32 @@ pub(super) async fn accept(listener: TcpListener, app: Arc<App>) {
             Ok((socket, peer)) => {
                 // It fails only if the peer has gone, which the first read will find too.
                 drop(socket.set_nodelay(true));
-                let router: Router = router.clone();
+                let (router, tls): (Router, Option<Tls>) = (router.clone(), tls.clone());
                 tokio::spawn(async move {
-                    converse(socket, peer, router).await;
+                    serve(socket, tls, peer, router).await;
                     drop(place);
                 });
             }
             Err(cause) => {
                 tracing::debug!("cannot accept an HTTP connection: {cause}");
                 tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+async fn serve(socket: TcpStream, tls: Option<Tls>, peer: SocketAddr, router: Router) {
+    match tls {
+        None => converse(socket, peer, router).await,
+        #[cfg(feature = "tls")]
+        Some(tls) => {
+            let handshake = tokio_rustls::TlsAcceptor::from(tls.config()).accept(socket);
+            match tokio::time::timeout(HEAD_TIMEOUT, handshake).await {
+                Ok(Ok(stream)) => converse(stream, peer, router).await,
+                Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => {
+                    tracing::warn!(%peer, "TLS failed: {cause}");
+                }
+                _ => tracing::debug!(%peer, "an HTTP connection ended in its TLS handshake"),
             }
         }
     }

@@ -24,7 +24,7 @@ mod routes;
 mod sessions;
 mod waiting;
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Instant;
@@ -33,12 +33,15 @@ use futures_channel::oneshot;
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::SetOnce;
 
+#[cfg(feature = "cli")]
+pub use api::messages::describe_properties;
 #[cfg(feature = "internals")]
 pub use routes::guarded_routes;
 
 use crate::amqp::Registry;
 use crate::engine::{Core, Threads};
 use crate::error::Error;
+use crate::server;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The release of RabbitMQ whose API this one follows. Tools refuse a broker that names none.
@@ -47,6 +50,7 @@ const RABBITMQ_VERSION: &str = "4.2.0";
 /// The HTTP server. Dropping it closes its connections and ends its thread.
 pub struct Management {
     app: Arc<App>,
+    listeners: Vec<Listener>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -71,7 +75,6 @@ pub struct Listener {
 
 /// What all requests share.
 struct App {
-    addr: SocketAddr,
     broker: SetOnce<Arc<Broker>>,
     /// `leveret@` and the machine's name.
     node: String,
@@ -82,12 +85,11 @@ struct App {
 }
 
 impl Management {
-    /// Serves HTTP on `listener`. Until [`attach`](Management::attach), the health route fails, and a
+    /// Serves HTTP on `sockets`. Until [`attach`](Management::attach), the health route fails, and a
     /// request to the API waits a few seconds and then gets 503.
-    pub fn start(listener: TcpListener, threads: &Threads) -> Result<Management, Error> {
+    pub fn start(sockets: Vec<server::Listener>, threads: &Threads) -> Result<Management, Error> {
         let failed = |cause: std::io::Error| Error::io("cannot start the HTTP server", &cause);
         let app: Arc<App> = Arc::new(App {
-            addr: listener.local_addr().map_err(failed)?,
             broker: SetOnce::new(),
             node: format!("leveret@{}", process::host_name()),
             started: Instant::now(),
@@ -95,15 +97,21 @@ impl Management {
             rates: rates::Rates::default(),
             ledger: census::Ledger::default(),
         });
-        listener.set_nonblocking(true).map_err(failed)?;
+        let describe = |socket: &server::Listener| Listener {
+            protocol: if socket.tls.is_some() { "https" } else { "http" },
+            addr: socket.addr,
+        };
+        let listeners: Vec<Listener> = sockets.iter().map(describe).collect();
         let (stop, stopped) = oneshot::channel::<()>();
         let (report, started) = std::sync::mpsc::channel::<std::io::Result<()>>();
         let served: Arc<App> = Arc::clone(&app);
         // The runtime is made and dropped on its own thread, as the caller's may be in another one.
         let run = move || {
             let started = Builder::new_current_thread().enable_all().build().and_then(|runtime: Runtime| {
-                let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
-                runtime.spawn(listen::accept(listener, served));
+                for server::Listener { socket, tls, .. } in sockets {
+                    let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(socket) })?;
+                    runtime.spawn(listen::accept(listener, tls, Arc::clone(&served)));
+                }
                 Ok(runtime)
             });
             match started {
@@ -113,12 +121,12 @@ impl Management {
         };
         let thread: JoinHandle<()> = threads.spawn("leveret-http", run).map_err(failed)?;
         started.recv().unwrap_or_else(|lost| Err(std::io::Error::other(lost))).map_err(failed)?;
-        Ok(Management { app, running: Some((stop, thread)) })
+        Ok(Management { app, listeners, running: Some((stop, thread)) })
     }
 
     /// Where it listens.
-    pub fn local_addr(&self) -> SocketAddr {
-        self.app.addr
+    pub fn listeners(&self) -> &[Listener] {
+        &self.listeners
     }
 
     /// Gives it what it is to manage. Only the first call counts.

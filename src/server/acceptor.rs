@@ -8,6 +8,7 @@ use mio::{Interest, Poll};
 use rustix::process::{Resource, getrlimit};
 
 use super::event_loop::{LISTENERS, Mailbox};
+use super::tls::Tls;
 use super::transport::Transport;
 use super::{Listener, Shared};
 
@@ -23,7 +24,7 @@ const RETRY_MS: u64 = 100;
 const COMPLAINT_INTERVAL_MS: u64 = 10_000;
 
 pub(super) struct Acceptor {
-    listeners: Vec<TcpListener>,
+    listeners: Vec<(TcpListener, Option<Tls>)>,
     mailboxes: Vec<Arc<Mailbox>>,
     dealt: usize,
     max_connections: u64,
@@ -46,11 +47,13 @@ impl Acceptor {
         mailboxes: Vec<Arc<Mailbox>>,
         max_connections: Option<usize>,
     ) -> io::Result<Acceptor> {
-        let mut listeners: Vec<TcpListener> =
-            listeners.into_iter().map(|listener| TcpListener::from_std(listener.socket)).collect();
-        listeners
-            .iter_mut()
-            .try_for_each(|listener| poll.registry().register(listener, LISTENERS, Interest::READABLE))?;
+        let mut listeners: Vec<(TcpListener, Option<Tls>)> = listeners
+            .into_iter()
+            .map(|Listener { socket, tls, .. }| (TcpListener::from_std(socket), tls))
+            .collect();
+        listeners.iter_mut().try_for_each(|(listener, _)| {
+            poll.registry().register(listener, LISTENERS, Interest::READABLE)
+        })?;
         let max_connections: u64 = connection_limit(max_connections) + SURPLUS_SOCKETS;
         Ok(Acceptor { listeners, mailboxes, dealt: 0, max_connections, due_ms: u64::MAX, quiet_until_ms: 0 })
     }
@@ -66,7 +69,8 @@ impl Acceptor {
     /// Returns when to try again.
     fn accept_from(&mut self, index: usize, shared: &Shared, now_ms: u64) -> u64 {
         for _ in 0..ACCEPTS_AT_ONCE {
-            match self.listeners[index].accept() {
+            let (listener, tls) = &self.listeners[index];
+            match listener.accept().and_then(|(stream, _)| Transport::new(stream, tls.as_ref())) {
                 Ok(_) if shared.connections.get() >= self.max_connections => {
                     let limit: u64 = self.max_connections - SURPLUS_SOCKETS;
                     self.complain(
@@ -76,9 +80,9 @@ impl Acceptor {
                         ),
                     );
                 }
-                Ok((stream, _)) => {
+                Ok(transport) => {
                     shared.connections.add(1);
-                    self.mailboxes[self.dealt % self.mailboxes.len()].hand(Transport::plain(stream));
+                    self.mailboxes[self.dealt % self.mailboxes.len()].hand(transport);
                     self.dealt += 1;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return u64::MAX,

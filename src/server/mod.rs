@@ -3,6 +3,8 @@
 mod acceptor;
 mod event_loop;
 mod socket;
+#[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
+pub mod tls;
 mod transport;
 
 use std::io;
@@ -35,10 +37,14 @@ pub struct Options {
     pub amqp: Config,
 }
 
-/// A listening socket.
+/// A listening socket, from [`bind`].
 pub struct Listener {
-    /// From [`bind`].
+    /// It does not block.
     pub socket: TcpListener,
+    /// Where it listens.
+    pub addr: SocketAddr,
+    /// What its connections are secured with.
+    pub tls: Option<tls::Tls>,
 }
 
 /// Running loops. Dropping them closes their connections with 320 and waits for that.
@@ -56,12 +62,13 @@ struct Shared {
 }
 
 /// Starts to listen. Clients can connect from now on, and are served once the loops run.
-pub fn bind(address: impl ToSocketAddrs) -> Result<TcpListener, Error> {
+pub fn bind(address: impl ToSocketAddrs, tls: Option<&tls::Tls>) -> Result<Listener, Error> {
     let addresses: Vec<SocketAddr> = resolve(address)?;
     let listen = || {
-        let listener: TcpListener = TcpListener::bind(&addresses[..])?;
-        rustix::net::listen(&listener, LISTEN_BACKLOG)?;
-        listener.set_nonblocking(true).map(|()| listener)
+        let socket: TcpListener = TcpListener::bind(&addresses[..])?;
+        rustix::net::listen(&socket, LISTEN_BACKLOG)?;
+        socket.set_nonblocking(true)?;
+        Ok(Listener { addr: socket.local_addr()?, socket, tls: tls.cloned() })
     };
     listen().map_err(|cause: io::Error| {
         let shown: String = addresses.first().map(SocketAddr::to_string).unwrap_or_default();

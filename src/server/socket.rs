@@ -13,6 +13,7 @@ use crate::amqp::{Connection, FRAME_MAX_BYTES};
 
 /// The most that one read takes. Small enough that its messages are still in cache when they go out.
 const READ_BYTES: usize = 128 << 10;
+const _: () = assert!(READ_BYTES >= super::tls::MIN_READ_BYTES);
 /// Deliveries are gathered up to this size for one write.
 const WRITE_BYTES: usize = 256 << 10;
 /// How many such writes a connection gets before the others have their turn.
@@ -76,7 +77,7 @@ impl Socket {
     #[inline]
     pub(super) fn note(&mut self, event: &Event) {
         self.has_peer_closed |= event.is_read_closed() || event.is_error();
-        self.is_readable |= event.is_readable() || self.has_peer_closed;
+        self.is_readable |= event.is_readable() || self.has_peer_closed || self.transport.has_unsent();
         self.is_writable |= event.is_writable() || event.is_error();
     }
 
@@ -123,7 +124,8 @@ impl Socket {
             return;
         }
         let kept: usize = self.unread.len();
-        match self.transport.read(&mut buffer[kept..kept + READ_BYTES]) {
+        match self.transport.read(&mut buffer[kept..kept + READ_BYTES], |facts| self.connection.secure(facts))
+        {
             Ok((0, _)) => self.end_input(),
             Ok((length, is_drained)) => {
                 self.is_readable = !is_drained || self.has_peer_closed;

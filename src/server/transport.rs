@@ -1,33 +1,78 @@
-//! The bytes of one socket.
+//! The bytes of one socket, through TLS or not.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
 
 use mio::net::TcpStream;
 
+use super::tls::{Session, Tls};
+use crate::amqp::TlsFacts;
+
 pub(super) struct Transport {
     pub(super) stream: TcpStream,
+    session: Option<Box<Session>>,
 }
 
 impl Transport {
-    pub(super) fn plain(stream: TcpStream) -> Transport {
-        Transport { stream }
+    pub(super) fn new(stream: TcpStream, tls: Option<&Tls>) -> io::Result<Transport> {
+        Ok(Transport { stream, session: tls.map(|tls| tls.accept().map(Box::new)).transpose()? })
     }
 
     /// Returns how much was read, zero at the end, and whether that was all that had arrived. A short
     /// read of a stream socket says so, which saves the call that would only report `WouldBlock`.
+    /// `secure` hears of a TLS handshake before any of what followed it is returned.
     #[inline]
-    pub(super) fn read(&mut self, buffer: &mut [u8]) -> io::Result<(usize, bool)> {
-        self.stream.read(buffer).map(|length| (length, length < buffer.len()))
+    pub(super) fn read(
+        &mut self,
+        buffer: &mut [u8],
+        secure: impl FnOnce(TlsFacts),
+    ) -> io::Result<(usize, bool)> {
+        match &mut self.session {
+            None => self.stream.read(buffer).map(|length| (length, length < buffer.len())),
+            Some(session) => read_secured(session, &mut self.stream, buffer, secure),
+        }
     }
 
+    /// After `WouldBlock`, the next call has to start with the same bytes.
     #[inline]
     pub(super) fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream.write(bytes)
+        match &mut self.session {
+            None => self.stream.write(bytes),
+            Some(session) => session.write(&mut self.stream, bytes),
+        }
+    }
+
+    /// Whether TLS has something of its own to send, which the next read will do.
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.has_unsent())
     }
 
     /// Says that nothing more will be written.
     pub(super) fn finish(&mut self) -> io::Result<()> {
+        if let Some(session) = &mut self.session {
+            session.finish(&mut self.stream);
+        }
         self.stream.shutdown(Shutdown::Write)
     }
+}
+
+#[inline(never)]
+fn read_secured(
+    session: &mut Session,
+    stream: &mut TcpStream,
+    buffer: &mut [u8],
+    secure: impl FnOnce(TlsFacts),
+) -> io::Result<(usize, bool)> {
+    let outcome: io::Result<(usize, bool)> = session.read(stream, buffer);
+    if let Some(facts) = session.take_facts() {
+        secure(facts);
+    }
+    if let Err(cause) = &outcome
+        && cause.kind() == io::ErrorKind::InvalidData
+    {
+        let peer: String = stream.peer_addr().map(|peer| peer.to_string()).unwrap_or_default();
+        tracing::warn!(%peer, "TLS failed: {cause}");
+    }
+    outcome
 }

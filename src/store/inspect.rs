@@ -23,13 +23,13 @@ pub struct Report {
     path: PathBuf,
     segments: usize,
     scopes: usize,
-    messages: u64,
-    closed: bool,
+    pub(crate) messages: u64,
+    pub(crate) closed: bool,
     torn: Option<(PathBuf, Gap)>,
-    faults: Vec<Error>,
-    fault_count: u64,
+    pub(crate) faults: Vec<Error>,
+    pub(crate) fault_count: u64,
     /// Where a salvage copied to, and how many messages.
-    copy: Option<(PathBuf, u64)>,
+    pub(crate) copy: Option<(PathBuf, u64)>,
 }
 
 impl Report {

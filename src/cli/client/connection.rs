@@ -12,7 +12,7 @@ use super::events::{Assembler, Event, Violation};
 use super::link::{Link, transfer};
 use super::url::Url;
 use crate::amqp::codec::{MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, put_heartbeat};
-use crate::cli::terminal::TICK;
+use crate::cli::terminal::{TICK, one_line};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, TableBytes, Value};
 
@@ -50,7 +50,10 @@ pub(crate) fn wait(connections: &mut [Connection], timeout: Duration) -> Result<
 impl Connection {
     /// Logs in, and opens the channels from 1 to `channels`. `purpose` is shown to the broker's operator.
     pub(crate) fn open(url: &Url, purpose: &str, channels: u16) -> Result<Connection, Error> {
-        let mut connection: Connection = Connection::over(dial(url)?, url.to_string())?;
+        let (mut socket, peer): (TcpStream, String) = (dial(url)?, url.to_string());
+        let tls = url.tls.as_ref().map(|tls| tls.connect(&mut socket, &url.host, &peer)).transpose()?;
+        let mut connection: Connection = Connection::over(socket, peer)?;
+        connection.link.tls = tls.map(Box::new);
         connection.log_in(url, purpose)?;
         connection.tune(url, channels)?;
         connection.call(0, Method::ConnectionOpen { virtual_host: url.vhost.as_bytes() })?;
@@ -118,29 +121,6 @@ impl Connection {
         })
     }
 
-    /// How many messages are ready in a queue. Fails with `NotFound` if there is no such queue.
-    pub(crate) fn count_ready(&mut self, channel: u16, queue: &str) -> Result<u64, Error> {
-        self.ask_count(channel, queue);
-        self.expect("queue.declare", |reply| match reply {
-            Method::QueueDeclareOk { message_count, .. } => Some(message_count.into()),
-            _ => None,
-        })
-    }
-
-    /// Asks for a `queue.declare-ok` with the queue's counts, without waiting for it.
-    pub(crate) fn ask_count(&mut self, channel: u16, queue: &str) {
-        let request: Method<'_> = Method::QueueDeclare {
-            queue: queue.as_bytes(),
-            passive: true,
-            durable: false,
-            exclusive: false,
-            auto_delete: false,
-            no_wait: false,
-            arguments: TableBytes::default(),
-        };
-        self.send(channel, request);
-    }
-
     /// Returns once the broker has dealt with all that was sent. Deliveries still on their way are
     /// dropped, and the broker requeues those that needed an ack.
     pub(crate) fn close(&mut self) -> Result<(), Error> {
@@ -160,20 +140,30 @@ impl Connection {
 
     fn log_in(&mut self, url: &Url, purpose: &str) -> Result<(), Error> {
         self.output().extend_from_slice(&PROTOCOL_HEADER);
+        let is_external: bool = url.tls.as_ref().is_some_and(|tls| tls.is_login_external);
+        let mechanism: &[u8] = if is_external { b"EXTERNAL" } else { b"PLAIN" };
         let greeting = self.expect("the greeting", |start| {
             let Method::ConnectionStart { server_properties, mechanisms, .. } = start else { return None };
             let property =
                 |name: &str| server_properties.get(name).as_ref().and_then(Value::as_bytes).map(shown);
             let product: Vec<String> = ["product", "version"].into_iter().filter_map(property).collect();
-            Some((product.join(" "), mechanisms.split(|byte| *byte == b' ').any(|name| name == b"PLAIN")))
+            Some((product.join(" "), mechanisms.split(|byte| *byte == b' ').any(|name| name == mechanism)))
         });
-        let offers_plain: bool;
-        (self.product, offers_plain) = greeting.map_err(|cause| {
-            let advice: &str = "check that this is a port for AMQP 0-9-1 without TLS";
+        let is_offered: bool;
+        (self.product, is_offered) = greeting.map_err(|cause| {
+            let advice: &str = match url.tls {
+                None => "check that this is a port for AMQP 0-9-1 without TLS",
+                Some(_) => "check that this is a port for AMQP 0-9-1, and that it accepts the URL's certfile",
+            };
             Error::new(cause.kind(), format!("no greeting came from {url}; {advice} ({cause})"))
         })?;
-        if !offers_plain {
-            let text: String = format!("{url} takes no login by password; enable the PLAIN mechanism on it");
+        if !is_offered {
+            let text: String = match is_external {
+                true => {
+                    format!("{url} takes no login by certificate; have it verify clients, and offer EXTERNAL")
+                }
+                false => format!("{url} takes no login by password; enable the PLAIN mechanism on it"),
+            };
             return Err(Error::new(ErrorKind::AccessRefused, text));
         }
         let capabilities =
@@ -185,10 +175,11 @@ impl Connection {
             .with("connection_name", purpose)
             .with("capabilities", Table::from_iter(capabilities.map(|name| (name, true))))
             .encode(&mut properties);
-        let response: String = format!("\0{}\0{}", url.user, url.password);
+        let response: String =
+            if is_external { String::new() } else { format!("\0{}\0{}", url.user, url.password) };
         let start_ok: Method<'_> = Method::ConnectionStartOk {
             client_properties: TableBytes(&properties),
-            mechanism: b"PLAIN",
+            mechanism,
             response: response.as_bytes(),
             locale: b"en_US",
         };
@@ -223,7 +214,11 @@ impl Connection {
     }
 
     /// Waits for the next method, which `pick` has to accept as the answer to `request`.
-    fn expect<T>(&mut self, request: &str, pick: impl Fn(Method<'_>) -> Option<T>) -> Result<T, Error> {
+    pub(super) fn expect<T>(
+        &mut self,
+        request: &str,
+        pick: impl Fn(Method<'_>) -> Option<T>,
+    ) -> Result<T, Error> {
         self.reply(request, |Event { method, .. }| match pick(method) {
             None => {
                 Err(Error::new(ErrorKind::Damaged, format!("the broker answered {request} with {method:?}")))
@@ -359,7 +354,7 @@ fn refusal(peer: &str, reply_code: u16, reply_text: &[u8]) -> Error {
 
 /// A broker's words, made safe for one line of a terminal.
 fn shown(text: &[u8]) -> String {
-    String::from_utf8_lossy(text).replace(char::is_control, " ")
+    one_line(&String::from_utf8_lossy(text))
 }
 
 #[cfg(test)]

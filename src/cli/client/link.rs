@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use smallvec::SmallVec;
 
 use crate::error::Error;
+use crate::server::tls::{MIN_READ_BYTES, Session};
 
 /// The input buffer starts small, as there may be thousands, and doubles whenever a read fills it.
 const FIRST_INPUT_BYTES: usize = 4096;
@@ -21,6 +22,7 @@ const INLINE_LINKS: usize = 16;
 
 pub(crate) struct Link {
     socket: TcpStream,
+    pub(super) tls: Option<Box<Session>>,
     /// What has been read and not consumed is `input[start..end]`.
     input: Vec<u8>,
     start: usize,
@@ -69,6 +71,7 @@ impl Link {
         socket.set_nonblocking(true)?;
         Ok(Link {
             socket,
+            tls: None,
             input: vec![0; FIRST_INPUT_BYTES],
             start: 0,
             end: 0,
@@ -105,7 +108,12 @@ impl Link {
         if self.unwritten_bytes() == 0 {
             return;
         }
-        match self.socket.write(&self.output[self.written..]) {
+        let unwritten: &[u8] = &self.output[self.written..];
+        let outcome: io::Result<usize> = match &mut self.tls {
+            None => self.socket.write(unwritten),
+            Some(tls) => tls.write(&mut self.socket, unwritten),
+        };
+        match outcome {
             Ok(count) => self.written += count,
             Err(cause) if is_passing(&cause) => {}
             // The socket is dead, and reading will find that out once it has had the peer's last words.
@@ -127,7 +135,14 @@ impl Link {
         if was_filled && (self.input.len() < AMPLE_INPUT_BYTES || self.end > self.input.len() / 2) {
             self.input.resize(self.input.len() * 2, 0);
         }
-        match self.socket.read(&mut self.input[self.end..]) {
+        let outcome: io::Result<usize> = match &mut self.tls {
+            None => self.socket.read(&mut self.input[self.end..]),
+            Some(tls) => {
+                self.input.resize(self.input.len().max(self.end + 2 * MIN_READ_BYTES), 0);
+                tls.read(&mut self.socket, &mut self.input[self.end..]).map(|(count, _)| count)
+            }
+        };
+        match outcome {
             Ok(0) => self.failure = Some(io::Error::other("it hung up")),
             Ok(count) => {
                 (self.end, self.heard) = (self.end + count, true);

@@ -1,4 +1,5 @@
-//! `amqp://user:password@host:port/vhost?heartbeat=seconds`, where every part may be left out.
+//! `amqp://user:password@host:port/vhost?heartbeat=seconds`, where every part may be left out, and
+//! `amqps://` with the options of TLS.
 //!
 //! No error quotes any of the text: in a malformed URL, the password could be anywhere.
 
@@ -6,12 +7,19 @@ use std::fmt;
 
 use percent_encoding::percent_decode_str;
 
+use super::secure::Security;
 use crate::error::Error;
 use crate::message::wire::MAX_SHORT_BYTES;
 
 /// Where `leveret serve` listens unless told otherwise.
 pub(crate) const LOCAL_URL: &str = "amqp://127.0.0.1:5672";
 const DEFAULT_PORT: u16 = 5672;
+const TLS_PORT: u16 = 5671;
+/// How far a broker's HTTP port is above its AMQP port, by custom.
+const HTTP_PORT_OFFSET: u16 = 10_000;
+/// Each scheme, whether it has TLS, and its port.
+const AMQP_SCHEMES: [(&str, bool, u16); 2] = [("amqp", false, DEFAULT_PORT), ("amqps", true, TLS_PORT)];
+const HTTP_SCHEMES: [(&str, bool, u16); 2] = [("http", false, 80), ("https", true, 443)];
 
 /// A broker, and how to log in to it. Printing it shows the host and port alone.
 #[derive(Clone)]
@@ -20,15 +28,17 @@ pub(crate) struct Url {
     pub(super) port: u16,
     pub(super) user: String,
     pub(super) password: String,
-    pub(super) vhost: String,
+    pub(crate) vhost: String,
     /// `None` takes what the broker offers, and zero turns heartbeats off.
-    pub(super) heartbeat_s: Option<u16>,
+    pub(crate) heartbeat_s: Option<u16>,
+    pub(super) tls: Option<Security>,
 }
 
 impl Url {
     /// `flag` is where the text came from, for the error.
     pub(crate) fn parse(text: &str, flag: &str) -> Result<Url, Error> {
-        Url::read(text.trim()).map_err(|advice| Error::invalid(format!("the URL of {flag} {advice}")))
+        Url::read(text.trim(), &AMQP_SCHEMES)
+            .map_err(|advice| Error::invalid(format!("the URL of {flag} {advice}")))
     }
 
     /// Whether both name one virtual host of one broker, as far as their spelling tells.
@@ -36,14 +46,30 @@ impl Url {
         (&self.host, self.port, &self.vhost) == (&other.host, other.port, &other.vhost)
     }
 
-    fn read(text: &str) -> Result<Url, &'static str> {
-        let rest: &str = match text.split_once("://") {
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("amqp") => rest,
-            Some((scheme, _)) if scheme.eq_ignore_ascii_case("amqps") => {
-                return Err("asks for TLS, which this command does not speak; use amqp:// through a tunnel");
-            }
-            _ => return Err("must have the form amqp://user:password@host:port/vhost"),
+    /// Where the management API is: at an HTTP URL, or beside the port of an AMQP one.
+    pub(crate) fn parse_http(text: &str, flag: &str) -> Result<Url, Error> {
+        let url: Result<Url, &str> = match text.trim().to_ascii_lowercase().split_once("://") {
+            Some(("http" | "https", _)) => Url::read(text.trim(), &HTTP_SCHEMES),
+            Some(("amqp" | "amqps", _)) => Url::read(text.trim(), &AMQP_SCHEMES).and_then(|url| {
+                let port: u16 = url
+                    .port
+                    .checked_add(HTTP_PORT_OFFSET)
+                    .ok_or("must name the HTTP port, as http://host:port")?;
+                Ok(Url { port, ..url })
+            }),
+            _ => Err("must have the form http://user:password@host:port, or https:// for TLS"),
         };
+        url.map_err(|fault| Error::invalid(format!("the URL of {flag} {fault}")))
+    }
+
+    fn read(text: &str, schemes: &[(&str, bool, u16)]) -> Result<Url, &'static str> {
+        let (scheme, rest): (&str, &str) = text.split_once("://").unwrap_or_default();
+        let Some((_, has_tls, default_port)) =
+            schemes.iter().find(|(name, ..)| name.eq_ignore_ascii_case(scheme))
+        else {
+            return Err("must have the form amqp://user:password@host:port/vhost, or amqps:// for TLS");
+        };
+        let mut tls: Option<Security> = has_tls.then(Security::default);
         let (login, rest): (&str, &str) = rest.rsplit_once('@').unwrap_or(("guest", rest));
         if login.contains(['/', '?']) {
             return Err("is ambiguous; in a login write / as %2F and ? as %3F, and in a vhost @ as %40");
@@ -51,12 +77,8 @@ impl Url {
         let (user, password): (&str, &str) = login.split_once(':').unwrap_or((login, "guest"));
         let (rest, query): (&str, &str) = rest.split_once('?').unwrap_or((rest, ""));
         let (address, vhost): (&str, &str) = rest.split_once('/').unwrap_or((rest, ""));
-        let (host, port): (&str, u16) = host_and_port(address)?;
-        let heartbeat_s: Option<u16> = match query.strip_prefix("heartbeat=").map(str::parse) {
-            None if query.is_empty() => None,
-            Some(Ok(seconds)) => Some(seconds),
-            _ => return Err("may have one option, ?heartbeat=SECONDS, from 0 to 65535"),
-        };
+        let (host, port): (&str, u16) = host_and_port(address, *default_port)?;
+        let heartbeat_s: Option<u16> = read_options(query, &mut tls)?;
         Ok(Url {
             host: if host.is_empty() { "127.0.0.1".into() } else { host.to_ascii_lowercase() },
             port,
@@ -68,17 +90,49 @@ impl Url {
                 vhost => vhost,
             },
             heartbeat_s,
+            tls,
         })
     }
 }
 
-fn host_and_port(address: &str) -> Result<(&str, u16), &'static str> {
+/// Returns the heartbeat. The names are those of RabbitMQ's URLs.
+fn read_options(query: &str, tls: &mut Option<Security>) -> Result<Option<u16>, &'static str> {
+    let mut heartbeat_s: Option<u16> = None;
+    for option in query.split('&').filter(|option| !option.is_empty()) {
+        let (name, value): (&str, &str) = option.split_once('=').unwrap_or((option, ""));
+        match (name, decoded(value)?, tls.as_mut()) {
+            ("heartbeat", seconds, _) => {
+                heartbeat_s = Some(seconds.parse().map_err(|_| "needs a heartbeat from 0 to 65535 seconds")?);
+            }
+            ("cacertfile", path, Some(tls)) => tls.authorities = Some(path.into()),
+            ("certfile", path, Some(tls)) => tls.certificate = Some(path.into()),
+            ("keyfile", path, Some(tls)) => tls.key = Some(path.into()),
+            ("server_name_indication", name, Some(tls)) => tls.server_name = Some(name),
+            ("auth_mechanism", name, Some(tls)) if name.eq_ignore_ascii_case("external") => {
+                tls.is_login_external = true;
+            }
+            _ => {
+                return Err("may have the option heartbeat, and with TLS also cacertfile, certfile, \
+                            keyfile, server_name_indication and auth_mechanism=external");
+            }
+        }
+    }
+    if tls
+        .as_ref()
+        .is_some_and(|tls| tls.certificate.is_none() && (tls.key.is_some() || tls.is_login_external))
+    {
+        return Err("needs a certfile to go with its keyfile or auth_mechanism");
+    }
+    Ok(heartbeat_s)
+}
+
+fn host_and_port(address: &str, default_port: u16) -> Result<(&str, u16), &'static str> {
     let (host, port): (&str, &str) = match address.strip_prefix('[') {
         Some(bracketed) => bracketed.split_once(']').ok_or("has an IPv6 address with no closing ]")?,
         None => address.split_at(address.find(':').unwrap_or(address.len())),
     };
     match port.strip_prefix(':').map(str::parse) {
-        None if port.is_empty() => Ok((host, DEFAULT_PORT)),
+        None if port.is_empty() => Ok((host, default_port)),
         Some(Ok(port @ 1..)) => Ok((host, port)),
         _ => Err("needs a port from 1 to 65535 after the host's colon"),
     }
@@ -117,8 +171,19 @@ mod tests {
 
     #[test]
     fn parts_that_are_left_out_have_defaults() {
+        assert_eq!(parts("amqps://"), "guest guest 127.0.0.1:5671 / None");
         assert_eq!(parts("amqp://"), "guest guest 127.0.0.1:5672 / None");
         assert_eq!(parts(" AMQP://ann@Broker/\r\n"), "ann guest broker:5672 / None");
+    }
+
+    #[test]
+    fn the_api_is_where_an_http_url_says_or_beside_an_amqp_port() {
+        let texts = ["amqp://", "amqps://h", "http://h:81", "HTTPS://h/"];
+        let found = texts.map(|text| {
+            Url::parse_http(text, "--url").map(|url| format!("{url} {}", url.tls.is_some())).unwrap()
+        });
+        assert_eq!(found, ["127.0.0.1:15672 false", "h:15671 true", "h:81 false", "h:443 true"]);
+        assert!(Url::parse_http("amqp://h:60000", "--url").is_err());
     }
 
     #[test]
@@ -128,7 +193,8 @@ mod tests {
 
     #[test]
     fn a_bad_url_is_refused_without_being_quoted() {
-        let bad = "u:hunter2@h http://u:hunter2@h amqps://u:hunter2@h amqp://u:hunter2 amqp://u:hunter2/x@h \
+        let bad = "u:hunter2@h http://u:hunter2@h amqp://u:hunter2@h?certfile=x amqps://u:hunter2@h?keyfile=x \
+                   amqp://u:hunter2 amqp://u:hunter2/x@h \
                    amqp://u:hunter2@h:0 amqp://u:hunter2%ff@h amqp://u:hunter2@[::1 amqp://h?password=hunter2";
         for text in bad.split(' ') {
             let refusal = Url::parse(text, "--from").err().expect(text).to_string();

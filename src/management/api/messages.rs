@@ -220,7 +220,8 @@ impl Style {
     }
 }
 
-fn describe_properties(message: &Message) -> Map<String, Json> {
+/// A message's properties, under RabbitMQ's names.
+pub fn describe_properties(message: &Message) -> Map<String, Json> {
     let texts = TEXTS.map(|(name, property)| (name, message.property(property).map(from_bytes)));
     let octet = |property| message.property(property).and_then(<[u8]>::first).map(|octet| Json::from(*octet));
     let octets = OCTETS.map(|(name, property)| (name, octet(property)));

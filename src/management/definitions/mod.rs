@@ -23,7 +23,8 @@ use crate::engine::topology::{Destination, Vhost};
 use crate::error::Error;
 use crate::sync::block_on;
 
-pub(super) const MAX_DEFINITIONS_BYTES: usize = 128 << 20;
+/// The largest file of definitions.
+pub const MAX_DEFINITIONS_BYTES: usize = 128 << 20;
 
 /// What an import did.
 #[derive(Debug, Default)]
@@ -45,6 +46,11 @@ pub fn import_file(core: &Core, path: &Path) -> Result<Report, Error> {
         _ => Err(Error::invalid(format!("definitions are limited to {} MiB", MAX_DEFINITIONS_BYTES >> 20))),
     };
     imported.map_err(|error| Error::new(error.kind(), format!("{}: {error}", path.display())))
+}
+
+/// Imports `text`, and waits until that is on disk.
+pub fn import_text(core: &Core, text: &str) -> Result<Report, Error> {
+    block_on(import(core, text.as_bytes(), None, None))
 }
 
 /// The definitions of everything, or of `only` one virtual host, whose name is then left out.

@@ -1,0 +1,180 @@
+//! `leveret queues`, `peek` and `purge`: what waits in a broker's queues.
+
+use clap::Args;
+use serde_json::{Value as Json, json};
+
+use super::client::{Api, Connection, Url, segment};
+use super::columns::Align::{Left, Right};
+use super::columns::{counted, lined_up, number, text};
+use super::target::{OverAmqp, OverHttp, explain_missing, name};
+use super::terminal;
+use crate::error::Error;
+
+const CHANNEL: u16 = 1;
+/// All that the table shows, since a broker with many queues answers much sooner for a few fields.
+const COLUMNS: &str = "vhost,name,messages_ready,messages_unacknowledged,messages_delayed,consumers,\
+    message_stats.publish_details,message_stats.deliver_get_details,waiting";
+/// How much of a body a table shows.
+const SHOWN_BODY_BYTES: u64 = 96;
+
+/// List the queues, with their counts and rates, and why messages are waiting
+#[derive(Args)]
+pub(super) struct ListOptions {
+    /// Show only the queues whose names contain this
+    filter: Option<String>,
+    #[command(flatten)]
+    broker: OverHttp,
+    /// Show only this virtual host
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    vhost: Option<String>,
+    /// Print all that the API says about each queue, as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Show the messages at the front of a queue, and leave them as they are
+#[derive(Args)]
+pub(super) struct PeekOptions {
+    /// The queue to look into
+    #[arg(value_parser = name)]
+    queue: String,
+    #[command(flatten)]
+    broker: OverHttp,
+    /// The virtual host [default: the URL's]
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    vhost: Option<String>,
+    /// Show at most this many
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 10)]
+    count: u32,
+    /// Skip this many first
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    offset: u32,
+    /// Print each message whole, with its properties, as a line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Drop the messages that wait in a queue. Those that consumers hold stay
+#[derive(Args)]
+pub(super) struct PurgeOptions {
+    /// The queue to empty
+    #[arg(value_parser = name)]
+    queue: String,
+    #[command(flatten)]
+    broker: OverAmqp,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
+    let vhost: &str = options.vhost.as_deref().unwrap_or_default();
+    let mut path: String = format!("/api/queues/{}", segment(vhost)).trim_end_matches('/').into();
+    if !options.json {
+        path += &format!("?columns={COLUMNS}");
+    }
+    let answer: Json = options
+        .broker
+        .api()?
+        .get(&path)
+        .map_err(|cause| explain_missing(cause, format_args!("vhost '{vhost}'")))?;
+    let part: String = options.filter.as_deref().unwrap_or_default().to_lowercase();
+    let is_wanted = |queue: &Json| text(&queue["name"]).to_lowercase().contains(&part);
+    let queues: Vec<Json> = items(answer).into_iter().filter(is_wanted).collect();
+    if options.json {
+        return terminal::print(Json::from(queues));
+    }
+    if queues.is_empty() {
+        return terminal::print("No queues.");
+    }
+    let row = |queue: &Json| {
+        let rate = |name: &str| number(&queue["message_stats"][name]["rate"]);
+        [
+            text(&queue["vhost"]),
+            text(&queue["name"]),
+            number(&queue["messages_ready"]),
+            number(&queue["messages_unacknowledged"]),
+            number(&queue["messages_delayed"]),
+            number(&queue["consumers"]),
+            rate("publish_details"),
+            rate("deliver_get_details"),
+            waiting_for(&text(&queue["waiting"]["reason"])).into(),
+        ]
+    };
+    let head: [&str; 9] =
+        ["VHOST", "QUEUE", "READY", "UNACKED", "DELAYED", "CONSUMERS", "IN/S", "OUT/S", "WAITING FOR"];
+    let rows = std::iter::once(head.map(String::from)).chain(queues.iter().map(row));
+    terminal::print(lined_up([Left, Left, Right, Right, Right, Right, Right, Right, Left], rows))
+}
+
+fn waiting_for(reason: &str) -> &str {
+    match reason {
+        "none" | "flowing" => "",
+        "no_consumer" => "a consumer",
+        "prefetch" => "acks: consumers are at their prefetch",
+        "slow" => "a slow socket",
+        "paused" => "a paused channel",
+        "key" => "a key in flight",
+        "delay" => "a delay",
+        "alarm" => "an alarm to end",
+        "stopped" => "a restart: the queue has stopped",
+        other => other,
+    }
+}
+
+pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
+    let url: Url = options.broker.url()?;
+    let (vhost, queue): (&str, &str) = (options.vhost.as_ref().unwrap_or(&url.vhost), &options.queue);
+    let (api, path): (Api, String) =
+        (Api::new(&url)?, format!("/api/queues/{}/{}/peek", segment(vhost), segment(queue)));
+    let truncate: Option<u64> = (!options.json).then_some(SHOWN_BODY_BYTES);
+    let mut rows: Vec<[String; 4]> = vec![["#", "ROUTING KEY", "BYTES", "BODY"].map(String::from)];
+    let (mut offset, end): (u64, u64) =
+        (options.offset.into(), u64::from(options.offset) + u64::from(options.count));
+    // One answer holds only so many messages and bytes.
+    let mut is_more: bool = true;
+    while is_more {
+        let question: Json = json!({ "offset": offset, "count": end - offset, "truncate": truncate });
+        let messages: Vec<Json> =
+            items(api.post(&path, &question.to_string()).map_err(|cause| {
+                explain_missing(cause, format_args!("queue '{queue}' in vhost '{vhost}'"))
+            })?);
+        for message in &messages {
+            offset += 1;
+            match options.json {
+                true => terminal::print(message)?,
+                false => rows.push(summary(offset, message)),
+            }
+        }
+        is_more = offset < end && messages.last().is_some_and(|last| last["message_count"] != 0);
+    }
+    match rows.len() {
+        _ if options.json => Ok(()),
+        1 => terminal::print("No messages."),
+        _ => terminal::print(lined_up([Right, Left, Right, Left], rows)),
+    }
+}
+
+fn summary(place: u64, message: &Json) -> [String; 4] {
+    let is_cut: bool = message["payload_bytes"].as_u64() > Some(SHOWN_BODY_BYTES);
+    let encoding: &str = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
+    let body: String = format!("{encoding}{}{}", text(&message["payload"]), if is_cut { "..." } else { "" });
+    [place.to_string(), text(&message["routing_key"]), number(&message["payload_bytes"]), body]
+}
+
+pub(super) fn purge(options: &PurgeOptions) -> Result<(), Error> {
+    let mut connection: Connection = Connection::open(&options.broker.url()?, "leveret purge", CHANNEL)?;
+    let purged: u64 = connection.purge(CHANNEL, &options.queue)?;
+    // The work is done, so a failure here changes nothing.
+    _ = connection.close();
+    match options.json {
+        true => terminal::print(json!({ "purged": purged })),
+        false => {
+            terminal::print(format_args!("Purged {} from '{}'.", counted(purged, "message"), options.queue))
+        }
+    }
+}
+
+fn items(list: Json) -> Vec<Json> {
+    if let Json::Array(items) = list { items } else { Vec::new() }
+}

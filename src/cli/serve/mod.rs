@@ -1,0 +1,168 @@
+//! `leveret serve`: runs the broker until it is told to stop.
+
+mod known;
+mod settings;
+mod sources;
+
+use std::path::Path;
+
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use known::Known;
+use settings::{Address, Settings};
+use sources::Sources;
+
+use crate::engine::Threads;
+use crate::engine::access::{Access, GUEST};
+use crate::error::{Error, ErrorKind};
+use crate::management::{Management, definitions};
+use crate::server::Listener;
+use crate::{Engine, EngineBuilder, Server, Tls};
+
+const AFTER_HELP: &str = "Each setting is also a variable and a key in the --config file: --data-dir is \
+    LEVERET_DATA_DIR and data_dir.\nA flag overrides a variable, and a variable the file.";
+
+/// The flags. They are only one of the sources of settings.
+pub(super) struct Options(ArgMatches);
+
+/// A broker whose settings have been checked.
+pub(super) struct Broker(Settings);
+
+impl Options {
+    pub(super) fn check(&self) -> Result<Broker, Error> {
+        Settings::read(Sources::gather(&self.0, std::env::vars_os())?).map(Broker)
+    }
+}
+
+impl Broker {
+    pub(super) fn run(self) -> Result<(), Error> {
+        let settings: &Settings = &self.0;
+        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+        // Otherwise a log that nobody reads any more would be a panic.
+        log.log_internal_errors(false).with_max_level(settings.log_level).init();
+        let mut signals: Signals = Signals::new([SIGINT, SIGTERM, SIGHUP])
+            .map_err(|cause| Error::io("cannot catch signals", &cause))?;
+        raise_descriptor_limit();
+        // First, so that a port in use is reported before a long recovery, and early clients wait.
+        let bind = |all: &[Address]| all.iter().map(Address::bind).collect::<Result<Vec<Listener>, Error>>();
+        let (amqp, http): (Vec<Listener>, Vec<Listener>) = (bind(&settings.amqp)?, bind(&settings.http)?);
+        urls("http", &http).for_each(|url| tracing::info!("the console is at {url}"));
+        let urls: Vec<String> = urls("amqp", &amqp).collect();
+        let is_public: bool = amqp.iter().any(|listener| !listener.addr.ip().is_loopback());
+        // Its health route fails until recovery is over and the definitions are in.
+        let http: Option<Management> =
+            (!http.is_empty()).then(|| Management::start(http, &Threads::default())).transpose()?;
+
+        let builder: EngineBuilder = settings.engine.clone();
+        let engine: Engine = match &settings.data_dir {
+            Some(dir) => builder.open(dir).map_err(|cause| advise_salvage(cause, dir))?,
+            None => builder.in_memory()?,
+        };
+        if let Some(path) = &settings.definitions {
+            definitions::import_file(engine.owner(), path)?;
+        }
+        let server: Server = http.into_iter().fold(settings.server(&engine).serve(amqp)?, Server::managed_by);
+        warn_of_surprises(settings, &engine.owner().access, is_public);
+        tracing::info!("Leveret {} is listening on {}", env!("CARGO_PKG_VERSION"), urls.join(" and "));
+
+        signals.forever().take_while(|signal| *signal == SIGHUP).for_each(|_| reload_certificates(settings));
+        tracing::info!("stopping");
+        drop(server);
+        engine.close()
+    }
+}
+
+fn advise_salvage(cause: Error, dir: &Path) -> Error {
+    let advice: String = format!("restore a backup, or run `leveret store salvage {} NEWDIR`", dir.display());
+    if cause.kind() == ErrorKind::Damaged {
+        Error::new(cause.kind(), format!("{cause}; {advice}"))
+    } else {
+        cause
+    }
+}
+
+fn urls<'a>(scheme: &'a str, listeners: &'a [Listener]) -> impl Iterator<Item = String> + 'a {
+    listeners
+        .iter()
+        .map(move |it| format!("{scheme}{}://{}", if it.tls.is_some() { "s" } else { "" }, it.addr))
+}
+
+fn warn_of_surprises(settings: &Settings, access: &Access, is_public: bool) {
+    for name in &settings.doubtful_variables {
+        tracing::warn!(
+            "{} is ignored; ports are part of LEVERET_LISTEN and LEVERET_HTTP",
+            name.escape_debug()
+        );
+    }
+    if settings.default_user.as_ref().is_some_and(|name| access.user(name).is_err()) {
+        tracing::warn!("the default user was not made, as this data folder already has its users");
+    }
+    if is_public && access.users().iter().all(|user| &*user.name == GUEST) {
+        tracing::warn!("no other machine can log in, as guest works only from this one; add a user");
+    }
+}
+
+fn reload_certificates(settings: &Settings) {
+    let all: Vec<&Tls> =
+        settings.amqp.iter().chain(&settings.http).filter_map(|it| it.tls.as_ref()).collect();
+    match all.iter().try_for_each(|tls| tls.reload()) {
+        Ok(()) if all.is_empty() => tracing::info!("SIGHUP reloads only certificates, and there are none"),
+        Ok(()) => tracing::info!("read the TLS files again"),
+        Err(error) => tracing::error!("the old certificate stays in use: {error}"),
+    }
+}
+
+/// The usual soft limit of 1,024 is there for programs that use `select`.
+fn raise_descriptor_limit() {
+    let maximum: Option<u64> = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
+        tracing::debug!("cannot raise the limit on open files: {error}");
+    }
+}
+
+impl Args for Options {
+    fn augment_args(command: Command) -> Command {
+        command
+            .about("Run the broker")
+            .after_help(AFTER_HELP)
+            .args(known::ALL.iter().filter_map(Known::argument))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Options::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Options {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Options, clap::Error> {
+        Ok(Options(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Options::from_arg_matches(matches).map(|options| *self = options)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::sources::CLIENT_VARIABLES;
+
+    fn variables(command: &clap::Command) -> Vec<String> {
+        let own = command.get_arguments().filter_map(|flag| Some(flag.get_env()?.to_str()?.to_owned()));
+        own.chain(command.get_subcommands().flat_map(variables)).collect()
+    }
+
+    #[test]
+    fn the_broker_knows_the_variables_of_every_other_command() {
+        let found = variables(&crate::cli::Arguments::command());
+        assert!(
+            !found.is_empty() && found.iter().all(|name| CLIENT_VARIABLES.contains(&&**name)),
+            "{found:?}"
+        );
+    }
+}

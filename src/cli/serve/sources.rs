@@ -1,0 +1,198 @@
+//! Finds the text of each setting: in the flags, else the environment, else the file, else its default.
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use ahash::AHashMap;
+use clap::ArgMatches;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::known::{ALL, Form, Known};
+use crate::cli::client::without_login;
+use crate::engine::topology::nearest;
+use crate::error::Error;
+use crate::text_file;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+/// They share the broker's prefix, and may well be set in its shell or container.
+pub(super) const CLIENT_VARIABLES: [&str; 4] =
+    ["LEVERET_URL", "LEVERET_HTTP_URL", "LEVERET_FROM", "LEVERET_TO"];
+
+/// The weakest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Rank {
+    Default,
+    File,
+    RabbitVariable,
+    Variable,
+    Flag,
+}
+
+/// The text of one setting. Printing it says where it came from.
+pub(super) struct Given {
+    pub(super) text: String,
+    pub(super) rank: Rank,
+    origin: String,
+}
+
+#[derive(Default)]
+pub(super) struct Sources {
+    given: AHashMap<&'static str, Given>,
+    /// Variables that may have been meant as settings, and cannot be refused.
+    pub(super) doubtful: Vec<String>,
+}
+
+impl Sources {
+    pub(super) fn gather(
+        flags: &ArgMatches,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Sources, Error> {
+        let mut sources: Sources = Sources::default();
+        for known in ALL {
+            if let Some(text) = known.default {
+                sources.offer(known, text, Rank::Default, format!("--{}", known.flag()))?;
+            }
+            if let Ok(Some(text)) = flags.try_get_one::<String>(known.name) {
+                sources.offer(known, text, Rank::Flag, format!("--{}", known.flag()))?;
+            }
+        }
+        for (name, value) in variables {
+            sources.read_variable(&name.to_string_lossy(), value)?;
+        }
+        if let Some(path) = sources.path("config") {
+            sources.read_file(&path)?;
+        }
+        Ok(sources)
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Given> {
+        debug_assert!(ALL.iter().any(|known| known.name == name), "{name} is not a setting");
+        self.given.get(name)
+    }
+
+    pub(super) fn path(&self, name: &str) -> Option<PathBuf> {
+        self.get(name).map(|given| PathBuf::from(&given.text))
+    }
+
+    /// The setting as `parse` reads it. `expected` finishes the sentence "it must be".
+    pub(super) fn parse<T>(
+        &self,
+        name: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let read = |given: &Given| {
+            let shown: String = without_login(&given.text);
+            parse(&given.text)
+                .ok_or_else(|| Error::invalid(format!("{given} must be {expected}, not {shown:?}")))
+        };
+        self.get(name).map(read).transpose()
+    }
+
+    fn offer(&mut self, known: &Known, text: &str, rank: Rank, origin: String) -> Result<(), Error> {
+        // A file of variables may have been saved with CRLF. A password keeps its spaces.
+        let text: &str =
+            if known.form == Form::Secret { text.trim_end_matches(['\r', '\n']) } else { text.trim() };
+        let given: Given = Given { text: text.into(), rank, origin };
+        match self.given.get(known.name) {
+            // Compose and its like pass on a variable that is not set as an empty one.
+            _ if text.is_empty() && matches!(rank, Rank::Variable | Rank::RabbitVariable) => {}
+            _ if text.is_empty() => return Err(Error::invalid(format!("{given} is empty; leave it out"))),
+            Some(other) if other.rank == rank => {
+                return Err(Error::invalid(format!("{other} and {given} are the same setting; keep one")));
+            }
+            Some(other) if other.rank > rank => {}
+            _ => drop(self.given.insert(known.name, given)),
+        }
+        Ok(())
+    }
+
+    fn read_variable(&mut self, name: &str, value: OsString) -> Result<(), Error> {
+        let (rank, own_name): (Rank, String) = match name.strip_prefix("RABBITMQ_DEFAULT_") {
+            Some(rest) => (Rank::RabbitVariable, format!("LEVERET_DEFAULT_{rest}")),
+            None if name.starts_with("LEVERET_") => (Rank::Variable, name.into()),
+            None => return Ok(()),
+        };
+        if let Some(known) = ALL.iter().find(|known| known.variable() == own_name) {
+            let text: &str = value.to_str().ok_or_else(|| Error::invalid(format!("{name} is not UTF-8")))?;
+            return self.offer(known, text, rank, name.into());
+        }
+        if rank == Rank::RabbitVariable || CLIENT_VARIABLES.contains(&name) {
+            return Ok(());
+        }
+        if describes_a_service(name) {
+            // Those of a platform that end so hold a URL.
+            if name.ends_with("_PORT")
+                && !["_SERVICE_", "_PORT_"].iter().any(|part| name.contains(part))
+                && !value.to_string_lossy().contains("://")
+            {
+                self.doubtful.push(name.into());
+            }
+            return Ok(());
+        }
+        let names: Vec<String> = ALL.iter().map(Known::variable).collect();
+        let nearest: &str = nearest(name, names.iter().map(String::as_str).chain(CLIENT_VARIABLES));
+        let name = name.escape_debug();
+        Err(Error::invalid(format!("the variable {name} is not a setting; the nearest is {nearest}")))
+    }
+
+    /// No error quotes the file, which may hold a password.
+    fn read_file(&mut self, path: &Path) -> Result<(), Error> {
+        let text: String = text_file::read(path, MAX_FILE_BYTES)?;
+        let place = |offset: usize| {
+            let line: usize = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+            format!("on line {line} of {}", path.display())
+        };
+        let table: Spanned<DeTable<'_>> = DeTable::parse(&text).map_err(|cause| {
+            let (place, cause): (String, &str) =
+                (place(cause.span().unwrap_or_default().start), cause.message());
+            Error::invalid(format!(
+                "not TOML {place}: {cause}; a line looks like listen = \"127.0.0.1:5672\""
+            ))
+        })?;
+        let keys = || ALL.iter().filter(|known| known.name != "config");
+        for (key, value) in table.get_ref() {
+            let origin: String = format!("'{}' {}", key.get_ref().escape_debug(), place(key.span().start));
+            let name: String = key.get_ref().replace('-', "_");
+            if value.get_ref().is_table() {
+                return Err(Error::invalid(format!(
+                    "{origin} starts a table; write each setting at the top level"
+                )));
+            }
+            let Some(known) = keys().find(|known| known.name == name) else {
+                let nearest: &str = nearest(&name.to_ascii_lowercase(), keys().map(|known| known.name));
+                return Err(Error::invalid(format!("{origin} is not a setting; the nearest is '{nearest}'")));
+            };
+            let written: String = match (value.get_ref(), known.form) {
+                (DeValue::String(relative), Form::Path(_)) if !relative.trim().is_empty() => {
+                    path.with_file_name(relative.trim()).display().to_string()
+                }
+                (DeValue::String(written), _) => written.to_string(),
+                (_, Form::Path(_) | Form::Secret) => {
+                    return Err(Error::invalid(format!("{origin} must be text in quotes")));
+                }
+                (DeValue::Integer(number), _) => number.to_string(),
+                (DeValue::Float(number), _) => number.to_string(),
+                (DeValue::Boolean(truth), _) => truth.to_string(),
+                _ => return Err(Error::invalid(format!("{origin} takes one text, number or truth value"))),
+            };
+            self.offer(known, &written, Rank::File, origin)?;
+        }
+        Ok(())
+    }
+}
+
+/// Kubernetes and Docker's links set these for any service whose name starts with `leveret`.
+fn describes_a_service(name: &str) -> bool {
+    name.split('_').any(|word| matches!(word, "PORT" | "ENV"))
+        || name.ends_with("_SERVICE_HOST")
+        || name == "LEVERET_NAME"
+}
+
+impl fmt::Display for Given {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.origin)
+    }
+}

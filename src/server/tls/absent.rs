@@ -1,0 +1,42 @@
+//! Stands in for TLS when the feature is off. Nothing here has a value, so no branch to it is compiled.
+
+use std::io;
+
+use mio::net::TcpStream;
+
+use crate::amqp::TlsFacts;
+
+pub const MIN_READ_BYTES: usize = 1;
+
+#[derive(Clone, Debug)]
+pub enum Tls {}
+
+pub enum Session {}
+
+impl Tls {
+    pub(super) fn accept(&self) -> io::Result<Session> {
+        match *self {}
+    }
+}
+
+impl Session {
+    pub fn read(&mut self, _: &mut TcpStream, _: &mut [u8]) -> io::Result<(usize, bool)> {
+        match *self {}
+    }
+
+    pub fn write(&mut self, _: &mut TcpStream, _: &[u8]) -> io::Result<usize> {
+        match *self {}
+    }
+
+    pub fn finish(&mut self, _: &mut TcpStream) {
+        match *self {}
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn take_facts(&mut self) -> Option<TlsFacts> {
+        match *self {}
+    }
+}

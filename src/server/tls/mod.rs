@@ -1,0 +1,143 @@
+//! A server's certificate and whom it trusts, from PEM files.
+
+pub mod pem;
+mod session;
+
+use std::fmt;
+use std::io;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use rustls::crypto::{CryptoProvider, ring};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{ClientCertVerifierBuilder, WebPkiClientVerifier};
+use rustls::{ServerConfig, ServerConnection};
+
+pub use session::{MIN_READ_BYTES, Session};
+
+use crate::engine::lock;
+use crate::error::Error;
+
+/// What a [`Server`](crate::Server) needs to speak TLS 1.2 and 1.3. Clones share it.
+///
+/// ```no_run
+/// use leveret::{Engine, Server, Tls};
+///
+/// let tls = Tls::builder("server.pem", "server.key").client_ca("ca.pem").load()?;
+/// let engine = Engine::in_memory();
+/// let server = Server::builder(&engine).amqps("0.0.0.0:5671", &tls).bind("127.0.0.1:5672")?;
+/// # Ok::<(), leveret::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tls {
+    files: TlsBuilder,
+    current: Arc<Mutex<Arc<ServerConfig>>>,
+}
+
+/// The files of a [`Tls`] that are yet to be read. [`Tls::builder`] makes one.
+#[derive(Clone, Debug)]
+#[must_use = "a builder does nothing until `load`"]
+pub struct TlsBuilder {
+    certificate: PathBuf,
+    key: PathBuf,
+    client_ca: Option<PathBuf>,
+    is_client_certificate_required: bool,
+}
+
+impl Tls {
+    /// Starts from two PEM files, which may be the same one: the server's certificate followed by any
+    /// intermediate ones, and its private key, not encrypted.
+    pub fn builder(certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> TlsBuilder {
+        TlsBuilder {
+            certificate: certificate.into(),
+            key: key.into(),
+            client_ca: None,
+            is_client_certificate_required: false,
+        }
+    }
+
+    /// Reads the files again, after a renewal. New connections use them, and open ones go on.
+    ///
+    /// # Errors
+    ///
+    /// As for [`TlsBuilder::load`]. What was read before then stays in use.
+    pub fn reload(&self) -> Result<(), Error> {
+        let config: Arc<ServerConfig> = self.files.read()?;
+        *lock(&self.current) = config;
+        Ok(())
+    }
+
+    pub(crate) fn config(&self) -> Arc<ServerConfig> {
+        Arc::clone(&lock(&self.current))
+    }
+
+    pub(super) fn accept(&self) -> io::Result<Session> {
+        Ok(Session::new(ServerConnection::new(self.config()).map_err(io::Error::other)?.into()))
+    }
+}
+
+impl TlsBuilder {
+    /// Asks clients for a certificate, and refuses any that the authorities in this PEM file have not
+    /// signed. With one, an AMQP client can log in by the `EXTERNAL` mechanism, as the user whom the
+    /// common name of its subject names.
+    pub fn client_ca(mut self, authorities: impl Into<PathBuf>) -> TlsBuilder {
+        self.client_ca = Some(authorities.into());
+        self
+    }
+
+    /// Says whether to refuse a client that shows no certificate. By default it may use a password.
+    pub fn require_client_certificate(mut self, required: bool) -> TlsBuilder {
+        self.is_client_certificate_required = required;
+        self
+    }
+
+    /// Reads the files.
+    ///
+    /// # Errors
+    ///
+    /// [`Io`](crate::ErrorKind::Io) if one cannot be read, and
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it lacks what it should hold, if the key is
+    /// not the certificate's, or if client certificates are required and no authority is named.
+    pub fn load(self) -> Result<Tls, Error> {
+        Ok(Tls { current: Arc::new(Mutex::new(self.read()?)), files: self })
+    }
+
+    fn read(&self) -> Result<Arc<ServerConfig>, Error> {
+        let verifier: Arc<dyn ClientCertVerifier> = self.verifier()?;
+        let (chain, key) = (pem::certificates(&self.certificate)?, pem::private_key(&self.key)?);
+        ServerConfig::builder_with_provider(provider())
+            .with_safe_default_protocol_versions()
+            .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key))
+            .map(Arc::new)
+            .map_err(|cause| pem::unusable_pair(&self.certificate, &self.key, &cause))
+    }
+
+    fn verifier(&self) -> Result<Arc<dyn ClientCertVerifier>, Error> {
+        let Some(path) = &self.client_ca else {
+            return match self.is_client_certificate_required {
+                true => Err(Error::invalid("to require client certificates, name the CA that signs them")),
+                false => Ok(WebPkiClientVerifier::no_client_auth()),
+            };
+        };
+        let strict: ClientCertVerifierBuilder =
+            WebPkiClientVerifier::builder_with_provider(Arc::new(pem::authorities(path)?), provider());
+        (if self.is_client_certificate_required { strict } else { strict.allow_unauthenticated() })
+            .build()
+            .map_err(|cause| Error::invalid(format!("cannot use {}: {cause}", path.display())))
+    }
+}
+
+/// Named each time, since the process's default belongs to the application.
+#[expect(
+    deprecated,
+    reason = "ring lacks post-quantum key exchange, but builds in a fraction of AWS-LC's time"
+)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tls").field("files", &self.files).finish_non_exhaustive()
+    }
+}

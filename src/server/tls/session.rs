@@ -1,0 +1,221 @@
+//! One end of a TLS connection, made to look like a plain socket that never blocks.
+//!
+//! rustls buffers both ways, and a poll cannot see into those buffers. So:
+//!
+//! 1. A read leaves no plaintext behind. rustls keeps only the start of a record, and the rest of that
+//!    will make the socket readable.
+//! 2. Bytes count as written only once the kernel has their records. Until then a write fails with
+//!    `WouldBlock`, and the caller must offer the same bytes again. A stalled peer thus stalls its
+//!    writer as on a plain socket, with at most `SEAL_BYTES` held here.
+//! 3. What TLS says for itself, such as the handshake, goes out during reads. While
+//!    [`has_unsent`](Session::has_unsent), a socket that becomes writable is due a read.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::mem;
+
+use rustls::{Connection, ProtocolVersion};
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+
+use crate::amqp::TlsFacts;
+
+/// No record is longer: 16 KiB, the most that encryption may add, and a header.
+const RECORD_BYTES: usize = (16 << 10) + 2048 + 5;
+/// The smallest buffer to read into.
+pub const MIN_READ_BYTES: usize = 2 * RECORD_BYTES;
+/// The most that is encrypted ahead of the socket.
+const SEAL_BYTES: usize = 128 << 10;
+
+/// See the module's description.
+pub struct Session {
+    tls: Connection,
+    /// How many of the caller's bytes are encrypted, and not yet reported as written.
+    sealed: usize,
+    has_told_facts: bool,
+    is_input_over: bool,
+    /// What ended the input, to be reported after the plaintext that came before it.
+    failure: Option<rustls::Error>,
+}
+
+impl Session {
+    /// Takes a connection at any point of its handshake.
+    pub fn new(mut tls: Connection) -> Session {
+        tls.set_buffer_limit(Some(SEAL_BYTES));
+        Session { tls, sealed: 0, has_told_facts: false, is_input_over: false, failure: None }
+    }
+
+    /// Reads the socket once. Returns how much plaintext there is, zero at the end, and whether the
+    /// socket is drained. Fails with `Interrupted` if what came held none, and with `InvalidData` if the
+    /// peer breaks the protocol, refuses this end or is refused.
+    pub fn read(&mut self, socket: &mut (impl Read + Write), buffer: &mut [u8]) -> io::Result<(usize, bool)> {
+        // A dead socket is found by reading it, after the peer's last words.
+        drop(self.flush(socket));
+        if self.is_input_over {
+            let failure = self.failure.take().map(|cause| io::Error::new(ErrorKind::InvalidData, cause));
+            return failure.map_or(Ok((0, true)), Err);
+        }
+        // rustls would read 4 KiB a call. So records are read into the buffer's far part, and opened into
+        // its front. Plaintext is shorter than its records, and gains at most the one that was incomplete.
+        let end: usize = RECORD_BYTES + socket.read(&mut buffer[RECORD_BYTES..])?;
+        if end == RECORD_BYTES {
+            // Many clients hang up with no `close_notify`. AMQP's own close shows whether all was said.
+            return Ok((0, true));
+        }
+        let (mut opened, mut at): (usize, usize) = (0, RECORD_BYTES);
+        while at < end && !self.is_input_over {
+            at += self.tls.read_tls(&mut &buffer[at..end])?;
+            match self.tls.process_new_packets() {
+                Ok(state) => self.is_input_over = state.peer_has_closed(),
+                Err(cause) => (self.is_input_over, self.failure) = (true, Some(cause)),
+            }
+            opened += self.tls.reader().read(&mut buffer[opened..at]).unwrap_or(0);
+        }
+        drop(self.flush(socket));
+        match opened {
+            0 => Err(ErrorKind::Interrupted.into()),
+            _ => Ok((opened, end < buffer.len() && !self.is_input_over)),
+        }
+    }
+
+    /// Writes some of `bytes`, once the handshake is done. See rule 2.
+    pub fn write(&mut self, socket: &mut impl Write, bytes: &[u8]) -> io::Result<usize> {
+        if self.sealed == 0 {
+            self.flush(socket)?;
+            self.sealed = self.tls.writer().write(bytes)?;
+        }
+        self.flush(socket)?;
+        match mem::take(&mut self.sealed) {
+            0 => Err(ErrorKind::WriteZero.into()),
+            length => Ok(length),
+        }
+    }
+
+    /// Says that nothing more will be written, if the socket has room for that.
+    pub fn finish(&mut self, socket: &mut impl Write) {
+        self.tls.send_close_notify();
+        drop(self.flush(socket));
+    }
+
+    /// Whether records wait for room in the socket.
+    pub fn has_unsent(&self) -> bool {
+        self.tls.wants_write()
+    }
+
+    /// What was agreed, the first time that this is called after the handshake.
+    pub fn take_facts(&mut self) -> Option<TlsFacts> {
+        if self.tls.is_handshaking() || mem::replace(&mut self.has_told_facts, true) {
+            return None;
+        }
+        let is_old: bool = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
+        let cipher: Option<&str> = self.tls.negotiated_cipher_suite().and_then(|it| it.suite().as_str());
+        Some(TlsFacts {
+            protocol: if is_old { "tlsv1.2" } else { "tlsv1.3" }.into(),
+            cipher: cipher.unwrap_or_default().into(),
+            certificate_name: self.tls.peer_certificates().and_then(|chain| common_name(chain.first()?)),
+        })
+    }
+
+    fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
+        while self.tls.wants_write() {
+            match self.tls.write_tls(socket) {
+                Ok(0) => return Err(ErrorKind::WriteZero.into()),
+                Err(cause) if cause.kind() != ErrorKind::Interrupted => return Err(cause),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn common_name(der: &[u8]) -> Option<String> {
+    Certificate::from_der(der).ok()?.tbs_certificate().subject().common_name().ok()?.map(String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+    use std::sync::Arc;
+
+    use rustls::{ClientConfig, ClientConnection};
+
+    use super::super::{Tls, pem, provider};
+    use super::*;
+
+    /// One end's view of a network that holds `room` bytes each way.
+    struct Wire<'a> {
+        incoming: &'a mut VecDeque<u8>,
+        outgoing: &'a mut VecDeque<u8>,
+        room: usize,
+    }
+
+    impl Read for Wire<'_> {
+        fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+            self.incoming.make_contiguous();
+            if self.incoming.is_empty() {
+                Err(ErrorKind::WouldBlock.into())
+            } else {
+                self.incoming.read(buffer)
+            }
+        }
+    }
+
+    impl Write for Wire<'_> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            match self.room - self.outgoing.len() {
+                0 => Err(ErrorKind::WouldBlock.into()),
+                room => self.outgoing.write(&bytes[..room.min(bytes.len())]),
+            }
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    fn pair() -> (Session, Session) {
+        let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+        let config = config.unwrap().with_root_certificates(pem::authorities(file.path()).unwrap());
+        let client =
+            ClientConnection::new(Arc::new(config.with_no_client_auth()), "localhost".try_into().unwrap());
+        (
+            Tls::builder(file.path(), file.path()).load().unwrap().accept().unwrap(),
+            Session::new(client.unwrap().into()),
+        )
+    }
+
+    #[test]
+    fn every_byte_that_counts_as_written_is_read_however_narrow_the_socket() {
+        let sent: Vec<u8> = (0..600_000_u32).map(|at| (at % 251) as u8).collect();
+        for room in [100, 4096, RECORD_BYTES - 1, 50_000, 1 << 20] {
+            let ((mut server, mut client), mut buffer) = (pair(), vec![0; MIN_READ_BYTES]);
+            let (mut up, mut down, mut written, mut received) =
+                (VecDeque::new(), VecDeque::new(), 0, Vec::new());
+            for _ in 0..100_000 {
+                let wire = &mut Wire { incoming: &mut up, outgoing: &mut down, room };
+                assert!(server.read(wire, &mut buffer).is_err());
+                while !server.tls.is_handshaking()
+                    && written < sent.len()
+                    && let Ok(length) = server.write(wire, &sent[written..])
+                {
+                    written += length;
+                }
+                let wire = &mut Wire { incoming: &mut down, outgoing: &mut up, room };
+                loop {
+                    match client.read(wire, &mut buffer) {
+                        Ok((length, _)) => received.extend_from_slice(&buffer[..length]),
+                        Err(cause) if cause.kind() == ErrorKind::Interrupted => {}
+                        Err(cause) => break assert_eq!(cause.kind(), ErrorKind::WouldBlock),
+                    }
+                }
+                assert!((written..=written + SEAL_BYTES).contains(&received.len()), "room {room}");
+                if written == sent.len() {
+                    break;
+                }
+            }
+            assert!(received == sent, "room {room}");
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! The `leveret` binary, run as its users run it.
+
+#[path = "../tls/authority.rs"]
+mod authority;
+mod definitions;
+mod deploy;
+mod messages;
+mod process;
+mod serving;
+mod settings;
+mod store;
+mod tls;

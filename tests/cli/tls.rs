@@ -1,0 +1,67 @@
+//! TLS in `leveret serve`, and in the commands that talk to it.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::authority::Authority;
+use crate::process::{Broker, leveret, serve};
+
+const TLS: &str = "--in-memory --amqps 127.0.0.1:0 --https 127.0.0.1:0 --tls-cert";
+
+fn trusting(authority: &Authority, url: String) -> String {
+    format!("--url {url}?cacertfile={}", authority.pem.display())
+}
+
+#[test]
+fn commands_work_over_tls_alone_and_only_with_a_broker_that_they_trust() {
+    let (authority, other) = (Authority::new(), Authority::new());
+    let broker = Broker::start(
+        leveret(&format!("serve --listen off --http off {TLS}")).arg(authority.issue("broker")),
+    );
+    let [amqps, https] = ["amqps", "https"].map(|scheme| trusting(&authority, broker.url(scheme)));
+    let lines: String = (0..300).map(|length| "x".repeat(length * 40) + ".\n").collect();
+
+    broker.feed(&format!("publish jobs --declare {amqps}"), &lines).ok();
+    assert_eq!(broker.run(&format!("queues --json {https}")).json()[0]["messages"], 300);
+    assert!(broker.run(&format!("consume jobs -n 300 {amqps}")).ok() == lines);
+
+    broker
+        .run(&format!("purge jobs {}", trusting(&other, broker.url("amqps"))))
+        .fails(1, "add ?cacertfile=FILE");
+    broker.run(&format!("status {}", trusting(&other, broker.url("https")))).fails(1, "add ?cacertfile=FILE");
+    broker
+        .run(&format!("purge jobs {amqps}&server_name_indication=elsewhere"))
+        .fails(1, "not valid for name");
+}
+
+#[test]
+fn a_client_certificate_is_a_login_for_amqp_and_is_not_asked_of_http() {
+    let (authority, other) = (Authority::new(), Authority::new());
+    let mut command = serve(&format!("--default-user ann --tls-require-client-cert {TLS}"));
+    command.arg(authority.issue("broker")).env("LEVERET_DEFAULT_PASS", "hunter2");
+    let broker = Broker::start(command.env("LEVERET_TLS_CLIENT_CA", &authority.pem));
+    let publish = format!("publish jobs one --declare {}", trusting(&authority, broker.url("amqps")));
+    let with = |issuer: &Authority| {
+        format!("{publish}&auth_mechanism=external&certfile={}", issuer.issue("ann").display())
+    };
+
+    broker.run(&with(&authority)).ok();
+    broker.run(&with(&other)).fails(1, "accepts the URL's certfile");
+    broker.run(&publish).fails(1, "accepts the URL's certfile");
+    broker.run(&format!("health {}", trusting(&authority, broker.url("https")))).ok();
+}
+
+#[test]
+fn sighup_brings_a_renewed_certificate() {
+    let (old, new) = (Authority::new(), Authority::new());
+    let pem = old.issue("broker");
+    let mut broker = Broker::start(serve(TLS).arg(&pem));
+
+    fs::copy(new.issue("broker"), &pem).unwrap();
+    broker.process.signal(Signal::HUP);
+    broker.await_log("read the TLS files again");
+
+    broker.run(&format!("publish jobs one --declare {}", trusting(&new, broker.url("amqps")))).ok();
+    broker.run(&format!("health {}", trusting(&new, broker.url("https")))).ok();
+}
