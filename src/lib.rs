@@ -53,6 +53,9 @@
 //!
 //! `internals` is for the crate's own benchmarks, models and fuzz targets, and is not part of the stable API.
 
+// The lower rooms have parts that only the upper ones call. The full build is the one that finds dead code.
+#![cfg_attr(not(feature = "cli"), expect(unused, reason = "some of the doors onto the engine are left out"))]
+
 #[cfg(feature = "server")]
 mod amqp;
 mod api;

@@ -57,6 +57,26 @@ fn a_resume_that_is_left_to_a_busy_reader_is_sent() {
 }
 
 #[test]
+fn resumes_that_share_a_turn_reach_each_consumer() {
+    explore(3, || {
+        let jobs = Jobs::plain();
+        let mut workers = [jobs.worker(1), jobs.worker(1)];
+        jobs.publish("a b");
+        let ack_both = move || {
+            let mut acks = Acks::default();
+            for worker in &mut workers {
+                acks.add(worker.take().unwrap());
+                worker.subscription.handle().stage(&mut acks);
+            }
+            acks.resume();
+            workers
+        };
+        let (_, mut workers) = race(jobs.publisher("c d e"), ack_both);
+        assert_eq!(workers.each_mut().map(|worker| worker.take_all().len()), [1, 1]);
+    });
+}
+
+#[test]
 fn prefetch_by_bytes_is_never_exceeded_and_never_stalls() {
     explore(4, || {
         let jobs = Jobs::plain();

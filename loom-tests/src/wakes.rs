@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use leveret::internals::concurrent::{End, ReadyList, park_until};
+use leveret::internals::concurrent::{ConsumerSpec, End, ReadyList, park_until};
 
 use crate::explore::{Part, Wakes, assert_reached, explore, race, race3, reach, with};
 use crate::stage::{Jobs, Worker, body, sorted};
@@ -99,30 +99,32 @@ fn a_task_gets_every_message_under_its_newest_waker() {
     });
 }
 
+/// Serves the consumers that are listed, until the list lets its owner sleep.
+fn serve_listed(list: &mut ReadyList, workers: &mut [Worker; 2]) {
+    while !list.doze() {
+        let mut keys = Vec::new();
+        list.take(&mut keys);
+        keys.into_iter().for_each(|key| while workers[key].take().is_some() {});
+    }
+}
+
 #[test]
 fn an_event_loop_gets_every_message_of_its_consumers() {
     explore(2, || {
-        let jobs = Jobs::plain();
-        let mut workers = [jobs.worker(0), jobs.worker(0)];
-        let event_loop = with(&jobs, move |jobs| {
-            let mut list = ReadyList::new(park_until(None, |waker| Poll::Ready(waker.clone())).unwrap());
-            let (wakers, mut keys) = ([list.waker(0), list.waker(1)], vec![0, 1]);
-            loop {
-                for key in keys.drain(..) {
-                    let _ = poll_for(1, &jobs, &mut workers[key], &wakers[key]);
-                }
-                if workers.iter().all(|worker| worker.seen.len() == 1) {
-                    return workers;
-                }
-                if list.doze() {
-                    reach("asleep");
-                    loom::thread::park();
-                }
-                list.take(&mut keys);
-            }
-        });
-        let (_, _, workers) = race3(publisher(&jobs, "a"), publisher(&jobs, "b"), event_loop);
-        assert_eq!(sorted(&workers.map(|worker| worker.seen.concat()).join(" ")), "a b");
+        let (jobs, wakes) = (Jobs::plain(), Arc::new(Wakes::default()));
+        let mut list = ReadyList::new(wakes.waker());
+        let spec = |key| ConsumerSpec { signal: Some(list.signal(key)), ..ConsumerSpec::default() };
+        let mut workers = [0, 1].map(|key| jobs.worker_with(spec(key)));
+        let event_loop = move || {
+            serve_listed(&mut list, &mut workers);
+            (list, workers)
+        };
+        let (_, _, (mut list, mut workers)) = race3(publisher(&jobs, "a b"), publisher(&jobs, "c"), event_loop);
+        reach(if wakes.count() > 0 { "woken" } else { "awake" });
+        if wakes.count() > 0 {
+            serve_listed(&mut list, &mut workers);
+        }
+        assert_eq!(sorted(&workers.map(|worker| worker.seen.join(" ")).join(" ")), "a b c");
     });
-    assert_reached(&["asleep"]);
+    assert_reached(&["woken", "awake"]);
 }

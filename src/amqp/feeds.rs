@@ -2,20 +2,17 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::task::Waker;
 
 use slab::Slab;
 
 use super::session::Key;
 use crate::dispatch::{Handle, Subscription};
-use crate::sync::ReadyList;
 
 /// One consumer.
 pub(super) struct Feed {
     pub(super) channel: u16,
     pub(super) subscription: Subscription,
     pub(super) origin: Rc<Origin>,
-    pub(super) waker: Waker,
     is_due: bool,
 }
 
@@ -34,11 +31,13 @@ pub(super) struct Feeds {
 }
 
 impl Feeds {
-    pub(super) fn add(&mut self, channel: u16, subscription: Subscription, ready: &ReadyList) -> usize {
+    pub(super) fn add(&mut self, channel: u16, subscription: Subscription) -> usize {
         let tag: Box<str> = Box::from(&*subscription.link().spec.tag);
         let origin: Rc<Origin> = Rc::new(Origin { handle: subscription.handle().clone(), tag: Some(tag) });
-        let waker: Waker = ready.waker(Key::Feed(self.all.vacant_key()).into());
-        let key: usize = self.all.insert(Feed { channel, subscription, origin, waker, is_due: false });
+        if let Some(signal) = &subscription.link().spec.signal {
+            signal.set_key(Key::Feed(self.all.vacant_key()).into());
+        }
+        let key: usize = self.all.insert(Feed { channel, subscription, origin, is_due: false });
         self.mark_due(key);
         key
     }

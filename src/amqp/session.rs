@@ -102,11 +102,18 @@ impl Session {
         Ok(self.user.check(&self.vhost, right, noun, name)?)
     }
 
+    /// Returns the credit of the gathered acks. A flush must follow before the read is over.
+    #[inline]
+    pub(super) fn stage_acks(&mut self) {
+        if let Some(origin) = self.acks_for.take() {
+            origin.handle.stage(&mut self.acks);
+        }
+    }
+
     #[inline]
     pub(super) fn flush_acks(&mut self) {
-        if let Some(origin) = self.acks_for.take() {
-            origin.handle.ack_all(&mut self.acks);
-        }
+        self.stage_acks();
+        self.acks.resume();
     }
 
     /// Makes room for a body that is about to come. An alarm cannot stop one that has begun, so without

@@ -103,11 +103,11 @@ impl Run<'_> {
             self.flush_step();
         }
         if !self.core.touched.is_empty() {
-            let published: Published = Published::now();
+            let mut published: Option<Published> = None;
             for index in &self.core.touched {
                 if let Some(slot) = self.core.consumers.slots.get_mut(*index as usize) {
                     slot.touched = false;
-                    if let Some(waker) = published.waker(&slot.link.bell) {
+                    if let Some(waker) = slot.link.announce(&mut published) {
                         self.after.wakers.push(waker);
                     }
                 }

@@ -11,7 +11,7 @@ use super::Queue;
 use super::run::Command;
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
-use crate::sync::{Bell, Chain, Credit, Latch, Published, Window};
+use crate::sync::{Bell, Chain, Credit, Latch, Published, Signal, Window};
 
 /// What a consumer asks for.
 #[derive(Clone, Default)]
@@ -36,6 +36,8 @@ pub struct ConsumerSpec {
     pub paused: bool,
     /// How long it may hold a delivery. Without one, the queue's own applies.
     pub timeout_ms: Option<u64>,
+    /// What to raise at each delivery and at the end, for a consumer that never waits on its own.
+    pub signal: Option<Signal>,
     /// The arguments as they were given, for listings.
     pub arguments: Table,
     /// What the door that made it wants listings to know, such as its channel.
@@ -74,7 +76,17 @@ impl Link {
     /// Ends the consumer and wakes it. Not to be called in a turn.
     pub(super) fn end(&self, end: End) {
         self.ended.set(end);
-        Published::now().waker(&self.bell).into_iter().for_each(Waker::wake);
+        self.announce(&mut None).into_iter().for_each(Waker::wake);
+    }
+
+    /// Tells the consumer that it has news, and returns what must be woken for that. One fence, in
+    /// `published`, serves all who got their news before it.
+    #[inline(always)]
+    pub(super) fn announce(&self, published: &mut Option<Published>) -> Option<Waker> {
+        match &self.spec.signal {
+            Some(signal) => signal.raise().cloned(),
+            None => published.get_or_insert_with(Published::now).waker(&self.bell),
+        }
     }
 }
 

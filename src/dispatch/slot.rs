@@ -28,7 +28,7 @@ pub(super) struct Slot {
     /// Whether the room just claimed spent shared prefetch.
     pub(super) windowed: bool,
     pub(super) paused: bool,
-    /// Whether its bell is to be checked at the end of the turn.
+    /// Whether it is to be told of news at the end of the turn.
     pub(super) touched: bool,
     /// Whether its reader has come back, so that only acks are still awaited.
     pub(super) detached: bool,

@@ -30,13 +30,15 @@ pub struct Handle {
     link: Option<Arc<Link>>,
 }
 
-/// Acks of one consumer that are gathered to be sent together.
+/// Acks of one consumer that are gathered to be sent together, and the resumes that earlier ones owe.
 #[derive(Default)]
 pub struct Acks {
     count: u64,
     body_bytes: u64,
     windowed: u64,
     tracked: Vec<Entry>,
+    owed_to: Option<Arc<Queue>>,
+    owed_slots: Vec<u32>,
 }
 
 /// What a consumer that has gone gives back to its queue.
@@ -72,17 +74,28 @@ impl Subscription {
     /// The next delivery, if there is one. Does not say why there is none.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Entry> {
+        self.pop_after(|_| ())
+    }
+
+    /// Like [`pop`](Subscription::pop), but first shows the delivery where it lies, which is cheaper
+    /// than reading a copy that was only just made.
+    #[inline(always)]
+    pub fn pop_after(&mut self, look: impl FnOnce(&Entry)) -> Option<Entry> {
         if self.link.ended.get().is_some_and(|end| !end.lets_ring_drain()) {
             return None;
         }
         let reader: &mut Reader<Entry> = self.reader.as_mut()?;
+        let front: &Entry = reader.front()?;
+        look(front);
+        self.taken_bytes += front.message.weight() as u64;
         let entry: Entry = reader.pop()?;
         let has_more: bool = reader.is_ready();
-        self.taken_bytes += entry.message.weight() as u64;
         self.link.credit.took(self.taken_bytes);
         let was_busy: bool = std::mem::replace(&mut self.is_busy, has_more);
         if !has_more {
-            self.handle.follow(&self.link, self.link.credit.rest(was_busy));
+            if self.link.credit.rest(was_busy) == Then::Resume {
+                self.handle.queue.resume_slots(&[self.link.place.slot]);
+            }
         } else if !was_busy {
             self.link.credit.work();
         }
@@ -98,7 +111,7 @@ impl Subscription {
 
     /// Has `waker` woken at the next delivery or at the end. Returns false if either has come already.
     #[inline]
-    pub fn listen(&self, waker: &Waker) -> bool {
+    fn listen(&self, waker: &Waker) -> bool {
         self.link.bell.listen(waker);
         self.link.ended.get().is_none() && !self.is_ready()
     }
@@ -156,6 +169,45 @@ impl Acks {
         self.body_bytes += entry.body_bytes();
         self.windowed += u64::from(entry.is(Flag::Windowed));
     }
+
+    #[inline]
+    fn owe(&mut self, queue: &Arc<Queue>, slot: u32) {
+        if !self.owed_to.as_ref().is_some_and(|owed_to| Arc::ptr_eq(owed_to, queue)) {
+            self.resume();
+            self.owed_to = Some(Arc::clone(queue));
+        }
+        self.owed_slots.push(slot);
+    }
+
+    /// Sends the resumes that [`Handle::stage`] has put off, in one turn.
+    #[inline]
+    pub fn resume(&mut self) {
+        if let Some(queue) = self.owed_to.take() {
+            queue.resume_slots(&self.owed_slots);
+            self.owed_slots.clear();
+        }
+    }
+}
+
+impl Drop for Acks {
+    fn drop(&mut self) {
+        self.resume();
+    }
+}
+
+impl Queue {
+    /// Tells the queue that the consumers in `slots` have room.
+    #[inline(never)]
+    fn resume_slots(self: &Arc<Queue>, slots: &[u32]) {
+        match (self.turn.try_hold(), slots.split_last()) {
+            (Some(held), _) => self.hold(held, |run| slots.iter().for_each(|slot| run.resume_slot(*slot))),
+            (None, Some((last, others))) => {
+                others.iter().for_each(|slot| self.leave(Command::Resume(*slot)));
+                self.submit(Command::Resume(*last));
+            }
+            (None, None) => {}
+        }
+    }
 }
 
 impl Handle {
@@ -179,47 +231,44 @@ impl Handle {
     pub fn ack(&self, entry: Entry) {
         if entry.is(Flag::Tracked) {
             self.settle([entry], Outcome::Ack, None);
-        } else {
-            self.give_back(1, entry.body_bytes(), entry.is(Flag::Windowed).into());
+        } else if let Some(slot) = self.give_back(1, entry.body_bytes(), entry.is(Flag::Windowed).into()) {
+            self.queue.resume_slots(&[slot]);
         }
     }
 
     /// Acks what was gathered, and leaves `acks` empty.
     #[inline]
     pub fn ack_all(&self, acks: &mut Acks) {
+        self.stage(acks);
+        acks.resume();
+    }
+
+    /// Like [`ack_all`](Handle::ack_all), but leaves the queue's resume to [`Acks::resume`], so that
+    /// many consumers can share it.
+    #[inline]
+    pub fn stage(&self, acks: &mut Acks) {
         if !acks.tracked.is_empty() {
             self.settle(acks.tracked.drain(..), Outcome::Ack, None);
         }
         if acks.count > 0 {
-            self.give_back(acks.count, acks.body_bytes, acks.windowed);
+            if let Some(slot) = self.give_back(acks.count, acks.body_bytes, acks.windowed) {
+                acks.owe(&self.queue, slot);
+            }
             (acks.count, acks.body_bytes, acks.windowed) = (0, 0, 0);
         }
     }
 
+    /// Returns the consumer's slot if the queue must be resumed for it.
     #[inline(always)]
-    fn give_back(&self, count: u64, body_bytes: u64, windowed: u64) {
-        let Some(link) = self.link.as_ref().filter(|link| !link.spec.auto_ack) else { return };
-        self.follow(link, link.credit.ack(count, if link.spec.prefetch_bytes == 0 { 0 } else { body_bytes }));
+    fn give_back(&self, count: u64, body_bytes: u64, windowed: u64) -> Option<u32> {
+        let link: &Link = self.link.as_ref().filter(|link| !link.spec.auto_ack)?;
+        let then: Then = link.credit.ack(count, if link.spec.prefetch_bytes == 0 { 0 } else { body_bytes });
         if windowed > 0
             && let Some(window) = &link.spec.window
         {
             resume_all(window.0.refund(windowed));
         }
-    }
-
-    #[inline]
-    fn follow(&self, link: &Link, then: Then) {
-        if then == Then::Resume {
-            self.resume(link.place.slot);
-        }
-    }
-
-    #[inline(never)]
-    fn resume(&self, slot: u32) {
-        match self.queue.turn.try_hold() {
-            Some(held) => self.queue.hold(held, |run| run.resume_slot(slot)),
-            None => self.queue.submit(Command::Resume(slot)),
-        }
+        (then == Then::Resume).then_some(link.place.slot)
     }
 
     /// Settles deliveries through the turn, alone or as part of a group. The iterator may run in the turn.

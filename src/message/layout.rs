@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::properties::{PERSISTENT_MODE, Properties, Property};
-use crate::sync::{Compact, INLINE_BYTES, View};
+use crate::sync::{Compact, View};
 
 /// An owned body up to this size is copied beside its properties; a longer one is kept as it is.
 const PACKED_BYTES: usize = 2048;
@@ -104,10 +104,7 @@ impl Message {
     #[inline(always)]
     pub(crate) fn copied(head: Head<'_>, body: &[u8]) -> Message {
         let (note, [exchange, key, properties]) = head.pack();
-        match u8::try_from(note.0) {
-            Ok(flags) if body.len() <= INLINE_BYTES => Message(Compact::inline(flags, body)),
-            _ => Message(Compact::joined(note.0, [exchange, key, properties, body])),
-        }
+        Message(Compact::joined(note.0, [exchange, key, properties, body]))
     }
 
     /// Like [`copied`](Message::copied), but a long body is kept and not copied.
@@ -131,8 +128,7 @@ impl Message {
     #[inline(always)]
     pub fn body(&self) -> &[u8] {
         match self.0.view() {
-            View::Inline(body) => body,
-            View::Joined(bytes) => bytes.get(self.note().ends()[2]..).unwrap_or_default(),
+            View::Inline(bytes) | View::Joined(bytes) => bytes.get(self.note().ends()[2]..).unwrap_or_default(),
             View::Boxed((_, body)) => body,
         }
     }
@@ -142,8 +138,7 @@ impl Message {
         let note: Note = self.note();
         let [exchange_end, key_end, end] = note.ends();
         let [exchange, key, properties]: [&[u8]; 3] = match self.0.view() {
-            View::Inline(_) => [&[]; 3],
-            View::Joined(bytes) => {
+            View::Inline(bytes) | View::Joined(bytes) => {
                 [&bytes[..exchange_end], &bytes[exchange_end..key_end], &bytes[key_end..end]]
             }
             View::Boxed((head, _)) => [&head[..exchange_end], &head[exchange_end..key_end], &head[key_end..]],
@@ -227,7 +222,7 @@ mod tests {
             Head { exchange: b"logs", key: Some(b"a.b"), properties: b"\x90\x00\x01t\x02" },
         ];
         for head in heads {
-            for length in [0, INLINE_BYTES, INLINE_BYTES + 1, PACKED_BYTES + 1] {
+            for length in (0..40).chain([PACKED_BYTES + 1]) {
                 let body = vec![7; length];
                 for message in [Message::copied(head, &body), Message::owned(head, body.clone())] {
                     assert_eq!((message.head(), message.body()), (head, &body[..]));

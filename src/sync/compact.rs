@@ -4,8 +4,8 @@
 //! straddle words, and reading those back just after they were written stalls the processor. That was
 //! more than half of the cost of a small message.
 //!
-//! 1. The low two bits of `word` say what the value holds. Inline, its other bits are the note and the
-//!    length. Otherwise they are a pointer from `Arc::into_raw`, of which the value owns one count.
+//! 1. The low two bits of `word` say what the value holds. Inline, its other bits are the length and
+//!    the note. Otherwise they are a pointer from `Arc::into_raw`, of which the value owns one count.
 //! 2. Behind a pointer, `area` holds the note and the length of the joined bytes.
 
 use std::marker::PhantomData;
@@ -13,13 +13,17 @@ use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
+use super::join::{total_bytes, write_parts};
+
 /// The most bytes that lie in place.
-pub(crate) const INLINE_BYTES: usize = 32;
+const INLINE_BYTES: usize = 32;
 
 const KIND: usize = 3;
 const JOINED: usize = 0;
 const INLINE: usize = 1;
 const BOXED: usize = 2;
+const LENGTH_SHIFT: u32 = 2;
+const NOTE_SHIFT: u32 = 8;
 
 /// A note, and with it some bytes or a `B`.
 #[repr(C)]
@@ -59,33 +63,21 @@ impl Area {
     }
 }
 
-#[inline(always)]
-fn inline_word(note: u8, length: usize) -> NonNull<u8> {
-    NonNull::without_provenance(NonZeroUsize::MIN | usize::from(note) << 8 | length << 16)
-}
-
 impl<B> Compact<B> {
-    /// Panics if there are more than [`INLINE_BYTES`].
-    #[inline(always)]
-    pub(crate) fn inline(note: u8, bytes: &[u8]) -> Compact<B> {
-        let mut area: Area = Area([0; INLINE_BYTES]);
-        area.0[..bytes.len()].copy_from_slice(bytes);
-        Compact { area, word: inline_word(note, bytes.len()), boxed: PhantomData }
-    }
-
-    /// Joins slices in one allocation. Going through a `Vec` would allocate and copy twice.
+    /// Joins slices: in place if they and the note are small enough, and otherwise in one allocation.
     #[inline(always)]
     pub(crate) fn joined<const N: usize>(note: u64, parts: [&[u8]; N]) -> Compact<B> {
-        let length: usize = parts.iter().map(|part| part.len()).sum();
-        let start: *mut u8 = Arc::into_raw(Arc::<[u8]>::new_uninit_slice(length)).cast_mut().cast();
-        let mut to: *mut u8 = start;
-        for part in parts.into_iter().filter(|part| !part.is_empty()) {
-            // SAFETY: the allocation is new and unshared, and is as long as all the parts together.
-            unsafe {
-                to.copy_from_nonoverlapping(part.as_ptr(), part.len());
-                to = to.add(part.len());
-            }
+        let length: usize = total_bytes(&parts);
+        if length <= INLINE_BYTES && note <= (usize::MAX >> NOTE_SHIFT) as u64 {
+            let mut area: Area = Area([0; INLINE_BYTES]);
+            // SAFETY: the area is new, and long enough.
+            unsafe { write_parts(area.0.as_mut_ptr(), parts) };
+            let word: NonZeroUsize = NonZeroUsize::MIN | length << LENGTH_SHIFT | (note as usize) << NOTE_SHIFT;
+            return Compact { area, word: NonNull::without_provenance(word), boxed: PhantomData };
         }
+        let start: *mut u8 = Arc::into_raw(Arc::<[u8]>::new_uninit_slice(length)).cast_mut().cast();
+        // SAFETY: the allocation is new and unshared, and is as long as all the parts together.
+        unsafe { write_parts(start, parts) };
         Compact::shared(Area::of(note, length), start, JOINED)
     }
 
@@ -108,14 +100,14 @@ impl<B> Compact<B> {
 
     #[inline(always)]
     pub(crate) fn note(&self) -> u64 {
-        if self.kind() == INLINE { (self.word.addr().get() >> 8) as u8 as u64 } else { self.area.word(0) }
+        if self.kind() == INLINE { (self.word.addr().get() >> NOTE_SHIFT) as u64 } else { self.area.word(0) }
     }
 
     /// Sets bits in the low byte of the note.
     #[inline(always)]
     pub(crate) fn add_to_note(&mut self, bits: u8) {
         if self.kind() == INLINE {
-            self.word = self.word.map_addr(|address| address | usize::from(bits) << 8);
+            self.word = self.word.map_addr(|address| address | usize::from(bits) << NOTE_SHIFT);
         } else {
             self.area = Area::of(self.area.word(0) | u64::from(bits), self.area.word(1) as usize);
         }
@@ -134,7 +126,7 @@ impl<B> Compact<B> {
     #[inline(always)]
     pub(crate) fn view(&self) -> View<'_, B> {
         match self.kind() {
-            INLINE => View::Inline(&self.area.0[..(self.word.addr().get() >> 16).min(INLINE_BYTES)]),
+            INLINE => View::Inline(&self.area.0[..usize::from(self.word.addr().get() as u8 >> LENGTH_SHIFT).min(INLINE_BYTES)]),
             // SAFETY: rules 1 and 2; `joined` wrote every byte.
             JOINED => View::Joined(unsafe { &*self.as_joined() }),
             // SAFETY: rule 1.
@@ -178,15 +170,15 @@ mod tests {
     fn a_clone_outlives_its_original_and_the_last_one_drops_the_value() {
         let value = Arc::new(());
         let originals = [
-            Compact::inline(1, &[7; 32]),
-            Compact::joined(1 << 40, [&[7; 30], &[], &[7; 2]]),
+            Compact::joined(1, [&[7; 32]]),
+            Compact::joined(1 << 60, [&[7; 30], &[], &[7; 2]]),
             Compact::boxed(2, value.clone()),
         ];
         let mut clones = originals.clone();
         drop(originals);
         clones.iter_mut().for_each(|clone| clone.add_to_note(4));
 
-        assert_eq!(clones.each_ref().map(Compact::note), [5, 1 << 40 | 4, 6]);
+        assert_eq!(clones.each_ref().map(Compact::note), [5, 1 << 60 | 4, 6]);
         let [View::Inline(few), View::Joined(many), View::Boxed(boxed)] =
             clones.each_ref().map(Compact::view)
         else {

@@ -1,20 +1,21 @@
 //! Tells one owner which of its many parts have work: a loop its connections, a connection its consumers.
 //!
-//! Each part has a [`Waker`] that puts its key on the list. The list is linked through the wakers
-//! themselves, so waking allocates nothing.
+//! Each part has a [`Signal`], or a [`Waker`] made of one, that puts its key on the list. The list is
+//! linked through the signals themselves, so waking allocates nothing.
 //!
 //! 1. Whoever sets a flag's `listed` owns its `next` until the list's owner clears `listed` again.
 //! 2. The owner clears `listed` before it looks at the part, so a wake during that look lists it anew.
 //! 3. The owner sleeps only after [`ReadyList::doze`] has put `ASLEEP` in an empty list. Whoever
 //!    replaces that mark wakes the owner, so an owner that is awake costs nobody a system call.
 //!
-//! Model: `a_wake_always_reaches_a_dozing_loop`.
+//! Models: `a_wake_always_reaches_a_dozing_loop`, `an_event_loop_gets_every_message_of_its_consumers`.
 
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::task::{Wake, Waker};
 
+use super::cells::Counter;
 use super::primitives::{AtomicBool, AtomicPtr, UnsafeCell};
 
 const ASLEEP: *mut Flag = ptr::without_provenance_mut(1);
@@ -30,8 +31,13 @@ struct Shared {
     owner: Waker,
 }
 
+/// Lists one key. Unlike a waker it runs nobody else's code, so a turn may raise it.
+#[derive(Clone)]
+pub struct Signal(Arc<Flag>);
+
 struct Flag {
-    key: usize,
+    /// Only the list's owner reads and writes it.
+    key: Counter,
     listed: AtomicBool,
     next: UnsafeCell<*mut Flag>,
     list: Arc<Shared>,
@@ -52,10 +58,15 @@ impl ReadyList {
         ReadyList(Arc::new(Shared { top: AtomicPtr::new(ptr::null_mut()), owner }))
     }
 
+    /// A signal that lists `key`.
+    pub fn signal(&self, key: usize) -> Signal {
+        let (key, next): (Counter, UnsafeCell<*mut Flag>) = (Counter::new(key as u64), UnsafeCell::new(ptr::null_mut()));
+        Signal(Arc::new(Flag { key, listed: AtomicBool::new(false), next, list: Arc::clone(&self.0) }))
+    }
+
     /// A waker that lists `key`.
     pub fn waker(&self, key: usize) -> Waker {
-        let next: UnsafeCell<*mut Flag> = UnsafeCell::new(ptr::null_mut());
-        Waker::from(Arc::new(Flag { key, listed: AtomicBool::new(false), next, list: Arc::clone(&self.0) }))
+        Waker::from(self.signal(key).0)
     }
 
     /// Appends the keys that were woken, oldest first. The owner then counts as awake.
@@ -91,7 +102,7 @@ impl ReadyList {
             // Release hands `next` to the next waker. Acquire pairs with the Release of wakers that
             // found the flag listed already: their work is seen too.
             flag.listed.swap(false, AcqRel);
-            found(flag.key);
+            found(flag.key.get() as usize);
         }
     }
 }
@@ -102,22 +113,42 @@ impl Drop for ReadyList {
     }
 }
 
+impl Signal {
+    /// For the list's owner: changes the key.
+    pub fn set_key(&self, key: usize) {
+        self.0.key.set(key as u64);
+    }
+
+    /// Lists the key. Returns the owner's waker if the owner is asleep.
+    #[inline]
+    #[must_use = "the owner sleeps on unless it is woken"]
+    pub fn raise(&self) -> Option<&Waker> {
+        self.0.raise()
+    }
+}
+
 impl Flag {
+    #[inline]
+    fn raise<'a>(self: &'a Arc<Flag>) -> Option<&'a Waker> {
+        // AcqRel pairs with the swap in `ReadyList::replace`.
+        if self.listed.swap(true, AcqRel) { None } else { self.list() }
+    }
+
     /// For the caller that has just set `listed`.
-    fn list(self: &Arc<Flag>) {
+    fn list<'a>(self: &'a Arc<Flag>) -> Option<&'a Waker> {
         let flag: *mut Flag = Arc::into_raw(Arc::clone(self)).cast_mut();
         let mut top: *mut Flag = self.list.top.load(Relaxed);
         while top != CLOSED {
             // SAFETY: rule 1.
             self.next.with_mut(|next| unsafe { *next = flags_of(top) });
             match self.list.top.compare_exchange_weak(top, flag, Release, Relaxed) {
-                Ok(was) if was == ASLEEP => return self.list.owner.wake_by_ref(),
-                Ok(_) => return,
+                Ok(was) => return (was == ASLEEP).then_some(&self.list.owner),
                 Err(seen) => top = seen,
             }
         }
         // SAFETY: the count made above never reached the list.
         drop(unsafe { Arc::from_raw(flag) });
+        None
     }
 }
 
@@ -127,9 +158,6 @@ impl Wake for Flag {
     }
 
     fn wake_by_ref(self: &Arc<Flag>) {
-        // AcqRel pairs with the swap in `ReadyList::replace`.
-        if !self.listed.swap(true, AcqRel) {
-            self.list();
-        }
+        self.raise().into_iter().for_each(Waker::wake_by_ref);
     }
 }

@@ -177,6 +177,13 @@ impl<T> Reader<T> {
         self.at.slot().stamp.load(Acquire) == self.at.count + 1
     }
 
+    /// The oldest value, where it lies.
+    #[inline(always)]
+    pub fn front(&mut self) -> Option<&T> {
+        // SAFETY: as in `pop`, which cannot run while this borrow lasts.
+        self.is_ready().then(|| self.at.slot().value.with(|slot| unsafe { (*slot).assume_init_ref() }))
+    }
+
     /// Takes the oldest value.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<T> {

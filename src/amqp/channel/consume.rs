@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::declare::decoded;
 use super::unacked::Out;
 use super::{Channel, Cx, infallible};
-use crate::amqp::codec::{Method, ReplyCode, put_content};
+use crate::amqp::codec::{Deliver, Method, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::feeds::{Feed, Origin};
-use crate::amqp::session::Wire;
+use crate::amqp::session::{Key, Wire};
 use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue, all_applied};
 use crate::engine::access::Right;
 use crate::engine::topology::{REPLY_TO, consumer_options};
@@ -93,6 +93,7 @@ impl Channel {
             paused: self.is_paused,
             arguments: decoded(arguments)?,
             origin: Some(self.info.clone()),
+            signal: Some(cx.wire.ready.signal(Key::Channel(0).into())),
             ..ConsumerSpec::default()
         };
         let (queue, spec): (Arc<Queue>, ConsumerSpec) = if queue == REPLY_TO.as_bytes() {
@@ -109,7 +110,7 @@ impl Channel {
         }
         self.wait(cx, queue.subscribe(spec), move |channel, cx, subscription| {
             let tag: Arc<str> = Arc::clone(&subscription.link().spec.tag);
-            let key: usize = cx.session.feeds.add(channel.number, subscription, &cx.wire.ready);
+            let key: usize = cx.session.feeds.add(channel.number, subscription);
             channel.consumers.insert(Box::from(&*tag), key);
             channel.info.consumers.set(channel.consumers.len() as u64);
             channel.reply_unless(no_wait, cx, Method::BasicConsumeOk { consumer_tag: tag.as_bytes() })
@@ -185,18 +186,10 @@ impl Channel {
             let message_count: u32 = u32::try_from(got.remaining).unwrap_or(u32::MAX);
             let (entry, handle) = got.open();
             let origin: Rc<Origin> = Rc::new(Origin { handle, tag: None });
-            channel.send_message(
-                &entry,
-                &origin,
-                cx.wire,
-                |delivery_tag, redelivered, exchange, routing_key| Method::BasicGetOk {
-                    delivery_tag,
-                    redelivered,
-                    exchange,
-                    routing_key,
-                    message_count,
-                },
-            );
+            let Deliver { delivery_tag, redelivered, exchange, routing_key, properties, body, .. } =
+                channel.next_delivery(&entry, &origin);
+            cx.wire.send(channel.number, Method::BasicGetOk { delivery_tag, redelivered, exchange, routing_key, message_count });
+            put_content(&mut cx.wire.out, channel.number, properties, body, cx.wire.frame_max);
             channel.keep(entry, &origin, no_ack, cx);
             origin.handle.ack_all(&mut cx.session.acks);
             Ok(())
@@ -215,13 +208,12 @@ impl Channel {
         let enough: usize = cx.wire.out.len() + SERVING_BYTES;
         loop {
             let feed: &mut Feed = &mut cx.session.feeds.all[key];
-            if let Some(entry) = feed.subscription.pop() {
-                self.send_delivery(&entry, &origin, cx.wire);
+            if let Some(entry) = feed.subscription.pop_after(#[inline(always)] |entry| self.send_delivery(entry, &origin, cx.wire)) {
                 self.keep(entry, &origin, auto_ack, cx);
-            } else if feed.subscription.listen(&feed.waker) {
-                break;
             } else if feed.subscription.end().is_some() {
                 break self.announce_end(key, cx);
+            } else {
+                break;
             }
             if cx.wire.out.len() >= enough {
                 break cx.session.feeds.mark_due(key);
@@ -243,27 +235,24 @@ impl Channel {
 
     #[inline(always)]
     pub(super) fn send_delivery(&mut self, entry: &Entry, origin: &Origin, wire: &mut Wire) {
-        let consumer_tag: &[u8] = origin.tag.as_deref().unwrap_or_default().as_bytes();
-        self.send_message(entry, origin, wire, |delivery_tag, redelivered, exchange, routing_key| {
-            Method::BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key }
-        });
+        self.next_delivery(entry, origin).encode(self.number, wire.frame_max, &mut wire.out);
     }
 
-    /// Sends a message under the next tag, after the method that `announce` makes of tag, flag and route.
+    /// Gives a message the next tag.
     #[inline(always)]
-    fn send_message<'a>(
-        &mut self,
-        entry: &'a Entry,
-        origin: &'a Origin,
-        wire: &mut Wire,
-        announce: impl FnOnce(u64, bool, &'a [u8], &'a [u8]) -> Method<'a>,
-    ) {
+    fn next_delivery<'a>(&mut self, entry: &'a Entry, origin: &'a Origin) -> Deliver<'a> {
         let Head { exchange, key, properties } = entry.message.head();
-        let key: &[u8] = key.unwrap_or_else(|| origin.handle.queue().name.as_bytes());
         self.last_tag += 1;
         self.info.delivered.set(self.last_tag);
-        wire.send(self.number, announce(self.last_tag, entry.is(Flag::Redelivered), exchange, key));
-        put_content(&mut wire.out, self.number, properties, entry.message.body(), wire.frame_max);
+        Deliver {
+            consumer_tag: origin.tag.as_deref().unwrap_or_default().as_bytes(),
+            delivery_tag: self.last_tag,
+            redelivered: entry.is(Flag::Redelivered),
+            exchange,
+            routing_key: key.unwrap_or_else(|| origin.handle.queue().name.as_bytes()),
+            properties,
+            body: entry.message.body(),
+        }
     }
 
     /// Keeps what was just sent until it is settled, or else gathers its ack.

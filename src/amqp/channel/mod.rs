@@ -253,7 +253,14 @@ impl Channel {
     /// Sends on the publishes or acks that have been gathered.
     #[inline]
     pub(super) fn flush(&mut self, cx: &mut Cx<'_>) {
+        self.yield_input(cx);
         cx.session.flush_acks();
+    }
+
+    /// Makes way for another channel's frames. The session's acks must be flushed after the last.
+    #[inline]
+    pub(super) fn yield_input(&mut self, cx: &mut Cx<'_>) {
+        cx.session.stage_acks();
         if self.batched > 0 {
             self.flush_publishes(cx);
         }

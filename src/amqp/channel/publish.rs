@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Channel, Cx};
-use crate::amqp::codec::{ContentHeader, Frame, FrameKind, Method, ReplyCode, put_content};
+use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::session::{Session, Wire};
 use crate::engine::Alarm;
@@ -12,7 +12,8 @@ use crate::engine::publish::{catch_up, check_properties, check_user_id};
 use crate::engine::topology::{BCC, REPLY_TO};
 use crate::message::{Head, Message, Property, Table};
 
-const BASIC_CLASS: u16 = 60;
+/// Messages go on to their queues once this many are gathered, so that they are still in cache.
+const MAX_BATCH: u32 = 256;
 
 /// A publish whose frames did not all come in one read. It is kept for the next such publish.
 #[derive(Default)]
@@ -89,6 +90,9 @@ impl Channel {
     ) -> Result<(), Fault> {
         if immediate {
             return Err(Fault::new(ReplyCode::NotImplemented, "immediate=true"));
+        }
+        if self.batched >= MAX_BATCH {
+            self.flush_publishes(cx);
         }
         if self.batched == 0 {
             cx.session.flush_acks();

@@ -62,7 +62,7 @@ fn unknown(tag: u64) -> Fault {
 fn gather_ack(out: Out, session: &mut Session) {
     session.held_bytes -= out.entry.message.weight() as u64;
     if !session.acks_for.as_ref().is_some_and(|origin| Rc::ptr_eq(origin, &out.origin)) {
-        session.flush_acks();
+        session.stage_acks();
         session.acks_for = Some(out.origin);
     }
     session.acks.add(out.entry);

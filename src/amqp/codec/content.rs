@@ -3,9 +3,10 @@
 use super::frame::{FRAME_END, FRAME_OVERHEAD_BYTES, Frame, FrameError, FrameKind, HEAD_BYTES, head};
 use crate::message::wire::{Cursor, Malformed};
 use crate::message::{NO_PROPERTIES, Properties};
+use crate::sync::append;
 
 /// The only class whose methods carry content.
-const BASIC_CLASS: u16 = 60;
+pub const BASIC_CLASS: u16 = 60;
 /// The class, an unused weight and the body's length.
 const FIXED_BYTES: usize = 12;
 
@@ -31,7 +32,8 @@ impl<'a> ContentHeader<'a> {
     fn read(mut from: Cursor<'a>) -> Result<ContentHeader<'a>, Malformed> {
         let [c0, c1, _, _, length @ ..]: [u8; FIXED_BYTES] = from.array()?;
         let properties: &[u8] = from.rest();
-        if properties != NO_PROPERTIES {
+        // No properties, or a delivery mode alone, need no further look.
+        if !matches!(properties, NO_PROPERTIES | [0x10, 0, _]) {
             check(properties)?;
         }
         let class_id: u16 = u16::from_be_bytes([c0, c1]);
@@ -41,19 +43,18 @@ impl<'a> ContentHeader<'a> {
     /// Appends the header frame. The protocol has no way to split it, whatever `frame_max` is.
     #[inline]
     pub fn encode(&self, channel: u16, out: &mut Vec<u8>) {
-        let mut fixed: [u8; HEAD_BYTES + FIXED_BYTES] = [0; _];
+        append(out, [&self.front(channel), self.properties, &[FRAME_END]]);
+    }
+
+    /// All of the frame that stands before the properties.
+    #[inline(always)]
+    pub(super) fn front(&self, channel: u16) -> [u8; HEAD_BYTES + FIXED_BYTES] {
+        let mut front: [u8; HEAD_BYTES + FIXED_BYTES] = [0; _];
         let payload_bytes: usize = FIXED_BYTES + self.properties.len();
-        fixed[..HEAD_BYTES].copy_from_slice(&head(FrameKind::Header, channel, payload_bytes));
-        fixed[HEAD_BYTES..HEAD_BYTES + 2].copy_from_slice(&self.class_id.to_be_bytes());
-        fixed[HEAD_BYTES + 4..].copy_from_slice(&self.body_bytes.to_be_bytes());
-        out.extend_from_slice(&fixed);
-        // Copying a length that is known here is a store; any other length is a call.
-        if let &[high, low] = self.properties {
-            out.extend_from_slice(&[high, low, FRAME_END]);
-        } else {
-            out.extend_from_slice(self.properties);
-            out.push(FRAME_END);
-        }
+        front[..HEAD_BYTES].copy_from_slice(&head(FrameKind::Header, channel, payload_bytes));
+        front[HEAD_BYTES..HEAD_BYTES + 2].copy_from_slice(&self.class_id.to_be_bytes());
+        front[HEAD_BYTES + 4..].copy_from_slice(&self.body_bytes.to_be_bytes());
+        front
     }
 }
 

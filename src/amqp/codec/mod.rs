@@ -6,6 +6,7 @@
 //! Fuzz target: `frame`.
 
 mod content;
+mod deliver;
 mod field;
 mod frame;
 mod method;
@@ -13,7 +14,8 @@ mod reply;
 #[cfg(test)]
 mod tests;
 
-pub use content::{ContentHeader, put_content};
+pub use content::{BASIC_CLASS, ContentHeader, put_content};
+pub use deliver::Deliver;
 pub use frame::{
     FRAME_OVERHEAD_BYTES, Frame, FrameError, FrameKind, MIN_FRAME_BYTES, PROTOCOL_HEADER, put_heartbeat,
 };

@@ -127,6 +127,8 @@ impl Connection {
     /// offered again, with more after it.
     pub fn receive(&mut self, input: &[u8], now_ms: u64) -> usize {
         (self.wire.now_ms, self.received_ms) = (now_ms, now_ms);
+        // This marks the connection as awake, so that what its input causes does not wake it again.
+        self.wire.ready.take(&mut self.keys);
         let mut rest: &[u8] = input;
         while !rest.is_empty() && self.wants_input() {
             let (before, out_before): (usize, usize) = (rest.len(), self.wire.out.len());

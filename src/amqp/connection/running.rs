@@ -108,6 +108,7 @@ impl Running {
                 }
             }
         }
+        self.session.flush_acks();
         self.session.info.received_bytes.bump((before - rest.len()) as u64);
         self.poll_pace(waker);
         Ok(is_closed)
@@ -138,7 +139,7 @@ impl Running {
                 break;
             }
         }
-        channel.flush(cx);
+        channel.yield_input(cx);
         place.take_if(|channel| channel.is_closed());
         taken.map(drop)
     }
@@ -260,6 +261,7 @@ impl Running {
                 rest = &rest[length..];
             }
         }
+        self.session.flush_acks();
         let (left, mut done): (usize, usize) = (rest.len(), held.len() - rest.len());
         self.held_bytes -= done - held_at;
         if let Some(channel) = self.channels[index].as_mut().filter(|_| left > 0) {

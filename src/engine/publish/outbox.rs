@@ -171,7 +171,8 @@ impl Outbox {
         if messages.len() == messages.capacity() {
             self.capacity += messages.len().max(4);
         }
-        messages.push((place, message));
+        // Unlike `push`, this is inlined, so the message is written straight to its place.
+        messages.extend(std::iter::once((place, message)));
     }
 
     /// Hands the messages to their queues. Returns one that the publisher should let catch up.

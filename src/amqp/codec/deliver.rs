@@ -1,0 +1,87 @@
+//! `basic.deliver` with its content, written in one go, as it is most of what a broker sends.
+
+use super::content::{BASIC_CLASS, ContentHeader, put_content};
+use super::frame::{FRAME_END, FRAME_OVERHEAD_BYTES, FrameKind, head};
+use super::method::Method;
+use crate::sync::append;
+
+const METHOD_IDS: [u8; 4] = [0, 60, 0, 60];
+/// The ids, the delivery tag, the flag and the lengths of three strings.
+const FIXED_BYTES: usize = 16;
+
+/// A message on its way to a consumer. No string but the last two is longer than 255 bytes.
+#[derive(Clone, Copy)]
+pub struct Deliver<'a> {
+    pub consumer_tag: &'a [u8],
+    pub delivery_tag: u64,
+    pub redelivered: bool,
+    pub exchange: &'a [u8],
+    pub routing_key: &'a [u8],
+    pub properties: &'a [u8],
+    pub body: &'a [u8],
+}
+
+impl Deliver<'_> {
+    /// Appends the same bytes as [`Method::BasicDeliver`] followed by [`put_content`].
+    #[inline(always)]
+    pub fn encode(self, channel: u16, frame_max: usize, out: &mut Vec<u8>) {
+        let Deliver { consumer_tag, exchange, routing_key, properties, body, .. } = self;
+        if body.is_empty() || body.len() + FRAME_OVERHEAD_BYTES > frame_max {
+            return self.encode_by_frame(channel, frame_max, out);
+        }
+        let method_bytes: usize = FIXED_BYTES + consumer_tag.len() + exchange.len() + routing_key.len();
+        let header: ContentHeader<'_> =
+            ContentHeader { class_id: BASIC_CLASS, body_bytes: body.len() as u64, properties };
+        append(
+            out,
+            [
+                &head(FrameKind::Method, channel, method_bytes),
+                &METHOD_IDS,
+                &[consumer_tag.len() as u8],
+                consumer_tag,
+                &self.delivery_tag.to_be_bytes(),
+                &[self.redelivered.into(), exchange.len() as u8],
+                exchange,
+                &[routing_key.len() as u8],
+                routing_key,
+                &[FRAME_END],
+                &header.front(channel),
+                properties,
+                &[FRAME_END],
+                &head(FrameKind::Body, channel, body.len()),
+                body,
+                &[FRAME_END],
+            ],
+        );
+    }
+
+    #[inline(never)]
+    pub(super) fn encode_by_frame(self, channel: u16, frame_max: usize, out: &mut Vec<u8>) {
+        let Deliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key, .. } = self;
+        Method::BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key }
+            .encode(channel, out);
+        put_content(out, channel, self.properties, self.body, frame_max);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_delivery_has_the_bytes_of_its_frames() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let bytes: Vec<u8> = (0..400).map(|_| random.u8(..)).collect();
+        for _ in 0..2000 {
+            let (delivery_tag, redelivered, channel) = (random.u64(..), random.bool(), random.u16(..));
+            let [consumer_tag, exchange, routing_key, properties, body] =
+                [255, 20, 255, 40, 110].map(|most| &bytes[random.usize(..100)..][..random.usize(..=most)]);
+            let deliver =
+                Deliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key, properties, body };
+            let (mut at_once, mut by_frame) = (vec![1], vec![1]);
+            deliver.encode(channel, 100, &mut at_once);
+            deliver.encode_by_frame(channel, 100, &mut by_frame);
+            assert_eq!(at_once, by_frame);
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Lays slices end to end, with one check of the room and no call to copy a short one.
+//!
+//! A delivery is a dozen short pieces. Pushing each onto a `Vec` was a quarter of its cost.
+
+use std::mem::MaybeUninit;
+
+#[inline(always)]
+pub(super) fn total_bytes<const N: usize>(parts: &[&[u8]; N]) -> usize {
+    parts.iter().map(|part| part.len()).sum()
+}
+
+/// Writes `parts` at `to`.
+///
+/// # Safety
+///
+/// `to` has room for [`total_bytes`] of them, and overlaps none.
+#[inline(always)]
+pub(super) unsafe fn write_parts<const N: usize>(mut to: *mut u8, parts: [&[u8]; N]) {
+    // Spelt out, so that the lengths which the caller knows stay constants.
+    macro_rules! write_each {
+        ($($index:literal)*) => {$(
+            if let Some(part) = parts.get($index) {
+                // SAFETY: the caller's promise covers each part in turn.
+                unsafe {
+                    write(to, part);
+                    to = to.add(part.len());
+                }
+            }
+        )*};
+    }
+    const { assert!(N <= 16) };
+    write_each!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+    let _end: *mut u8 = to;
+}
+
+/// # Safety
+///
+/// `to` has room for `part`, and does not overlap it.
+#[inline(always)]
+unsafe fn write(to: *mut u8, part: &[u8]) {
+    // SAFETY: each arm writes within the first `part.len()` bytes.
+    unsafe {
+        match part.len() {
+            0 => {}
+            1 => write_ends::<1>(to, part),
+            2..4 => write_ends::<2>(to, part),
+            4..8 => write_ends::<4>(to, part),
+            8..16 => write_ends::<8>(to, part),
+            16..=32 => write_ends::<16>(to, part),
+            length => to.copy_from_nonoverlapping(part.as_ptr(), length),
+        }
+    }
+}
+
+/// Copies the first and the last `N` bytes, which is all of a part of up to twice that.
+///
+/// # Safety
+///
+/// As for [`write()`].
+#[inline(always)]
+unsafe fn write_ends<const N: usize>(to: *mut u8, part: &[u8]) {
+    if let (Some(first), Some(last)) = (part.first_chunk::<N>(), part.last_chunk::<N>()) {
+        // SAFETY: the part has at least `N` bytes, so both writes are within its length.
+        unsafe {
+            to.cast::<[u8; N]>().write(*first);
+            to.add(part.len() - N).cast::<[u8; N]>().write(*last);
+        }
+    }
+}
+
+/// Appends all of `parts`.
+#[inline(always)]
+pub(crate) fn append<const N: usize>(out: &mut Vec<u8>, parts: [&[u8]; N]) {
+    let length: usize = total_bytes(&parts);
+    out.reserve(length);
+    let spare: &mut [MaybeUninit<u8>] = out.spare_capacity_mut();
+    // SAFETY: `reserve` has made the room, which `&mut` keeps from the parts, and every byte of it is written.
+    unsafe {
+        write_parts(spare.as_mut_ptr().cast(), parts);
+        out.set_len(out.len() + length);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn parts_of_every_length_come_out_end_to_end() {
+        let bytes: Vec<u8> = (1..=70).collect();
+        for length in 0..=bytes.len() {
+            let (first, second) = bytes.split_at(length);
+            let mut out = vec![0];
+            append(&mut out, [first, &[], second, &[71]]);
+            assert!(out.into_iter().eq(0..=71));
+        }
+    }
+}
