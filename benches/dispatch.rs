@@ -65,7 +65,34 @@ fn main() {
     compare("dispatch, one worker", [stream::<Leveret, 1>, stream::<Channel, 1>]);
     compare("dispatch, four workers", [stream::<Leveret, 4>, stream::<Channel, 4>]);
     compare("dispatch, round trip", [round_trip::<Leveret>, round_trip::<Channel>]);
+    let mut group = criterion.benchmark_group("dispatch, a queue for each thread");
+    for threads in [1, 2] {
+        group.throughput(Throughput::Elements(threads));
+        group.bench_function(threads.to_string(), |bencher| {
+            bencher.iter_custom(|count| apart(threads, count))
+        });
+    }
+    group.finish();
     criterion.final_summary();
+}
+
+/// Each thread publishes, receives and acks on a queue of its own, all in one engine.
+fn apart(threads: u64, count: u64) -> Duration {
+    let engine = Engine::in_memory();
+    let start = Instant::now();
+    thread::scope(|scope| {
+        for number in 0..threads {
+            let jobs = engine.queue(format!("jobs-{number}")).declare().unwrap();
+            let mut consumer = jobs.consumer().start().unwrap();
+            scope.spawn(move || {
+                for _ in 0..count {
+                    jobs.publish(black_box(BODY)).unwrap();
+                    consumer.recv().unwrap().ack();
+                }
+            });
+        }
+    });
+    start.elapsed()
 }
 
 fn solo<C: Contender>(count: u64) -> Duration {

@@ -119,7 +119,8 @@ fn an_event_loop_gets_every_message_of_its_consumers() {
             serve_listed(&mut list, &mut workers);
             (list, workers)
         };
-        let (_, _, (mut list, mut workers)) = race3(publisher(&jobs, "a b"), publisher(&jobs, "c"), event_loop);
+        let (_, _, (mut list, mut workers)) =
+            race3(publisher(&jobs, "a b"), publisher(&jobs, "c"), event_loop);
         reach(if wakes.count() > 0 { "woken" } else { "awake" });
         if wakes.count() > 0 {
             serve_listed(&mut list, &mut workers);

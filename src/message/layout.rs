@@ -128,7 +128,9 @@ impl Message {
     #[inline(always)]
     pub fn body(&self) -> &[u8] {
         match self.0.view() {
-            View::Inline(bytes) | View::Joined(bytes) => bytes.get(self.note().ends()[2]..).unwrap_or_default(),
+            View::Inline(bytes) | View::Joined(bytes) => {
+                bytes.get(self.note().ends()[2]..).unwrap_or_default()
+            }
             View::Boxed((_, body)) => body,
         }
     }

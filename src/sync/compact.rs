@@ -72,7 +72,8 @@ impl<B> Compact<B> {
             let mut area: Area = Area([0; INLINE_BYTES]);
             // SAFETY: the area is new, and long enough.
             unsafe { write_parts(area.0.as_mut_ptr(), parts) };
-            let word: NonZeroUsize = NonZeroUsize::MIN | length << LENGTH_SHIFT | (note as usize) << NOTE_SHIFT;
+            let word: NonZeroUsize =
+                NonZeroUsize::MIN | length << LENGTH_SHIFT | (note as usize) << NOTE_SHIFT;
             return Compact { area, word: NonNull::without_provenance(word), boxed: PhantomData };
         }
         let start: *mut u8 = Arc::into_raw(Arc::<[u8]>::new_uninit_slice(length)).cast_mut().cast();
@@ -126,7 +127,9 @@ impl<B> Compact<B> {
     #[inline(always)]
     pub(crate) fn view(&self) -> View<'_, B> {
         match self.kind() {
-            INLINE => View::Inline(&self.area.0[..usize::from(self.word.addr().get() as u8 >> LENGTH_SHIFT).min(INLINE_BYTES)]),
+            INLINE => View::Inline(
+                &self.area.0[..usize::from(self.word.addr().get() as u8 >> LENGTH_SHIFT).min(INLINE_BYTES)],
+            ),
             // SAFETY: rules 1 and 2; `joined` wrote every byte.
             JOINED => View::Joined(unsafe { &*self.as_joined() }),
             // SAFETY: rule 1.

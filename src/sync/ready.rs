@@ -60,7 +60,8 @@ impl ReadyList {
 
     /// A signal that lists `key`.
     pub fn signal(&self, key: usize) -> Signal {
-        let (key, next): (Counter, UnsafeCell<*mut Flag>) = (Counter::new(key as u64), UnsafeCell::new(ptr::null_mut()));
+        let (key, next): (Counter, UnsafeCell<*mut Flag>) =
+            (Counter::new(key as u64), UnsafeCell::new(ptr::null_mut()));
         Signal(Arc::new(Flag { key, listed: AtomicBool::new(false), next, list: Arc::clone(&self.0) }))
     }
 

@@ -188,7 +188,10 @@ impl Channel {
             let origin: Rc<Origin> = Rc::new(Origin { handle, tag: None });
             let Deliver { delivery_tag, redelivered, exchange, routing_key, properties, body, .. } =
                 channel.next_delivery(&entry, &origin);
-            cx.wire.send(channel.number, Method::BasicGetOk { delivery_tag, redelivered, exchange, routing_key, message_count });
+            cx.wire.send(
+                channel.number,
+                Method::BasicGetOk { delivery_tag, redelivered, exchange, routing_key, message_count },
+            );
             put_content(&mut cx.wire.out, channel.number, properties, body, cx.wire.frame_max);
             channel.keep(entry, &origin, no_ack, cx);
             origin.handle.ack_all(&mut cx.session.acks);
@@ -208,7 +211,10 @@ impl Channel {
         let enough: usize = cx.wire.out.len() + SERVING_BYTES;
         loop {
             let feed: &mut Feed = &mut cx.session.feeds.all[key];
-            if let Some(entry) = feed.subscription.pop_after(#[inline(always)] |entry| self.send_delivery(entry, &origin, cx.wire)) {
+            if let Some(entry) = feed.subscription.pop_after(
+                #[inline(always)]
+                |entry| self.send_delivery(entry, &origin, cx.wire),
+            ) {
                 self.keep(entry, &origin, auto_ack, cx);
             } else if feed.subscription.end().is_some() {
                 break self.announce_end(key, cx);
