@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind};
 
 /// How many queues are asked before other requests get a turn.
 const BATCH: usize = 1024;
-const COUNTS: usize = Count::Unroutable as usize + 1;
+const COUNTS: usize = Count::Returned as usize + 1;
 
 /// One number about a queue, a virtual host or the broker. From `Enqueued` on they only grow.
 #[derive(Clone, Copy)]
@@ -37,7 +37,9 @@ pub(super) enum Count {
     DeadLettered,
     /// Once for each message sent to an exchange.
     Published,
-    Unroutable,
+    /// For want of a queue, as is the next.
+    Dropped,
+    Returned,
 }
 
 /// Every [`Count`], with its rate if that was asked for.
@@ -118,9 +120,10 @@ impl Counts {
 
     /// The `message_stats` of a virtual host or the broker.
     pub(super) fn of_many(&self) -> Json {
-        let inflow: [(&str, Rated); 3] = [
+        let inflow: [(&str, Rated); 4] = [
             ("publish", self[Count::Published]),
-            ("drop_unroutable", self[Count::Unroutable]),
+            ("drop_unroutable", self[Count::Dropped]),
+            ("return_unroutable", self[Count::Returned]),
             ("enqueue", self[Count::Enqueued]),
         ];
         with_details(inflow.into_iter().chain(self.outflow()))
@@ -269,7 +272,8 @@ impl Ledger {
         for exchange in exchanges {
             let mut now: [u64; COUNTS] = [0; COUNTS];
             now[Count::Published as usize] = exchange.published.get();
-            now[Count::Unroutable as usize] = exchange.unroutable.get();
+            now[Count::Dropped as usize] = exchange.dropped.get();
+            now[Count::Returned as usize] = exchange.returned.get();
             gain(accounts.of(Subject::Exchange(exchange.id), exchange), now);
         }
         let add = |sums: &mut [u64; COUNTS]| {

@@ -41,7 +41,8 @@ const OF_QUEUES: [OfQueue; 11] = [
 const OF_THE_BROKER: [(&str, &str, Count); 11] = [
     ("received", "Messages published to an exchange", Count::Published),
     ("routed", "Messages sent to a queue, once for each queue", Count::Enqueued),
-    ("unroutable_dropped", "Messages that reached no queue", Count::Unroutable),
+    ("unroutable_dropped", "Messages that reached no queue and were dropped", Count::Dropped),
+    ("unroutable_returned", "Messages that reached no queue and were returned", Count::Returned),
     ("delivered_consume_manual_ack", "Deliveries to be acked", Count::Delivered),
     ("delivered_consume_auto_ack", "Deliveries that need no ack", Count::DeliveredAutoAck),
     ("delivered_get_manual_ack", "Fetches to be acked", Count::Got),
@@ -49,7 +50,6 @@ const OF_THE_BROKER: [(&str, &str, Count); 11] = [
     ("get_empty", "Fetches that found no message", Count::GotNothing),
     ("redelivered", "Repeated deliveries", Count::Redelivered),
     ("acknowledged", "Acks", Count::Acked),
-    ("dead_lettered", "Messages sent to a dead-letter exchange", Count::DeadLettered),
 ];
 
 /// Everything, with a series for each queue.
@@ -172,6 +172,8 @@ impl Page {
         for (name, help, count) in OF_THE_BROKER {
             page.single(&format!("rabbitmq_global_messages_{name}_total"), help, sums[count].count);
         }
+        let dead: u64 = sums[Count::DeadLettered].count;
+        page.single("leveret_messages_dead_lettered_total", "Messages sent to a dead-letter exchange", dead);
         Ok(page)
     }
 

@@ -57,11 +57,11 @@ fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
     };
     let waiting: String = are_waiting(stats.ready.count);
     match alarm {
-        // A connection that publishes is not read during an alarm, so its acks are held too.
+        // A channel that publishes is held during an alarm, and so are its acks.
         Some(alarm) if reason == "prefetch" => (
             "alarm",
             format!(
-                "{waiting} because {cause}; the broker is {alarm}, and reads no acks from clients that also publish."
+                "{waiting} because {cause}; the broker is {alarm}, and takes no acks on channels that also publish."
             ),
         ),
         _ => (reason, format!("{waiting} because {cause}.")),

@@ -1,13 +1,15 @@
 // What an operator does in the console. The tests share one broker and one tab, and run in order.
 
 const assert = require("node:assert/strict");
+const { once } = require("node:events");
 const { readFile } = require("node:fs/promises");
+const { createServer } = require("node:http");
 const { after, afterEach, before, describe, it } = require("node:test");
 const { start } = require("./rig.cjs");
 
 describe("the console", () => {
-  let page, amqp, api, faults, open, sees, photograph, stop;
-  before(async () => ({ page, amqp, api, faults, open, sees, photograph, stop } = await start()));
+  let page, amqp, api, broker, faults, open, sees, photograph, stop;
+  before(async () => ({ page, amqp, api, broker, faults, open, sees, photograph, stop } = await start()));
   afterEach(() => assert.deepEqual(faults.splice(0), []));
   after(() => stop?.());
 
@@ -156,6 +158,21 @@ describe("the console", () => {
     await answer();
     await sees("dialog li", "queue 'events' in vhost '/': Leveret has no streams");
     await page.keyboard.press("Escape");
+  });
+
+  it("cannot be driven by another site's page, though the browser remembers a login", async () => {
+    const other = createServer((_, response) => response.setHeader("content-type", "text/html").end("<body>"));
+    await once(other.listen(0, "127.0.0.1").unref(), "listening");
+    const tab = await page.context().browser().newPage();
+    await tab.goto(`${broker.http.replace("//", "//guest:guest@")}/api/whoami`);
+    assert.equal((await tab.goto(`${broker.http}/api/whoami`)).status(), 200);
+
+    await tab.goto(`http://127.0.0.1:${other.address().port}`);
+    const submit = (action) => document.body.appendChild(Object.assign(document.createElement("form"), { method: "post", action })).submit();
+    const [response] = await Promise.all([tab.waitForResponse(/session$/), tab.evaluate(submit, `${broker.http}/api/session`)]);
+    assert.equal(response.status(), 403);
+    await tab.close();
+    other.close();
   });
 
   it("fits every page on a phone, in the dark", async () => {

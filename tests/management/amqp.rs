@@ -36,12 +36,16 @@ impl Amqp {
 
     /// Through the default exchange, and waits for the confirm.
     pub fn publish(&mut self, queue: &str) -> Result<(), u16> {
+        self.start_publish(queue, false);
+        self.expect("basic.ack")
+    }
+
+    pub fn start_publish(&mut self, queue: &str, mandatory: bool) {
         let routing_key = queue.as_bytes();
-        self.send(1, Method::BasicPublish { exchange: b"", routing_key, mandatory: false, immediate: false });
+        self.send(1, Method::BasicPublish { exchange: b"", routing_key, mandatory, immediate: false });
         let mut content = Vec::new();
         put_content(&mut content, 1, &[0, 0], b"hello", FRAME_MAX as usize);
         self.0.write_all(&content).unwrap();
-        self.expect("basic.ack")
     }
 
     pub fn consume(&mut self, queue: &str) -> Result<(), u16> {

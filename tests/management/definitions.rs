@@ -70,6 +70,14 @@ fn a_misspelt_section_and_a_queue_that_differs_are_reported() {
 }
 
 #[test]
+fn a_queue_with_an_unknown_argument_is_imported_and_reported() {
+    let queue = json!({ "vhost": "/", "name": "jobs", "arguments": { "x-owner": "ana", "team": "a" } });
+    let (_, report) = imported(json!({ "queues": [queue] }).to_string().as_bytes());
+    let skipped = ["queue 'jobs' in vhost '/': its argument 'x-owner' is kept, but has no effect"];
+    assert_eq!(report, json!({ "imported": 1, "skipped": skipped }));
+}
+
+#[test]
 fn an_upload_reads_the_same_however_it_was_saved() {
     let (clean, report) = imported(RABBITMQ.as_bytes());
     for (at, text) in as_people_save(RABBITMQ).iter().enumerate() {

@@ -82,6 +82,20 @@ fn a_counter_does_not_fall_when_a_queue_goes() {
 }
 
 #[test]
+fn a_returned_message_is_not_counted_as_dropped() {
+    let broker = Broker::new();
+    let mut connection = broker.connect("guest", "guest", "/").unwrap();
+    connection.start_publish("nowhere", true);
+    connection.expect("basic.return").and_then(|()| connection.expect("basic.ack")).unwrap();
+    (0..2).for_each(|_| connection.publish("nowhere").unwrap());
+
+    let counts = ["received_total 3", "unroutable_dropped_total 2", "unroutable_returned_total 1"];
+    counts
+        .iter()
+        .for_each(|count| shows(&broker, "/metrics", &[&format!("rabbitmq_global_messages_{count}")]));
+}
+
+#[test]
 fn queues_are_counted_as_they_come_and_go() {
     let broker = Broker::new();
     broker.admin.put("/api/vhosts/shop", json!({})).ok();

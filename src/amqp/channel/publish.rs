@@ -244,6 +244,7 @@ impl Channel {
         self.batched += 1;
         if address.mandatory && !is_routed {
             self.info.returned.bump(1);
+            cx.session.outbox.count_return();
             let mut returned: Message = message.with_head(Head { key: Some(address.key), ..message.head() });
             if returned.header_bytes().find(BCC).is_some() {
                 returned = returned.with_headers(&[BCC], &Table::new());

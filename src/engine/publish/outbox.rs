@@ -27,6 +27,8 @@ pub struct Outbox {
     exchange: Option<Arc<Exchange>>,
     /// Messages sent to it that it has not been told of.
     uncounted: u64,
+    /// Those of them that reached no queue and were not returned.
+    dropped: u64,
     /// The key that `route` holds for, if `is_route_kept`.
     key: Vec<u8>,
     is_route_kept: bool,
@@ -62,6 +64,7 @@ impl Outbox {
             flushed_generation: 0,
             exchange: None,
             uncounted: 0,
+            dropped: 0,
             key: Vec::new(),
             is_route_kept: false,
             route: SmallVec::new(),
@@ -100,7 +103,16 @@ impl Outbox {
     fn count(&mut self) {
         if let Some(exchange) = self.exchange.as_ref().filter(|_| self.uncounted > 0) {
             exchange.published.add(std::mem::take(&mut self.uncounted));
+            if self.dropped > 0 {
+                exchange.dropped.add(std::mem::take(&mut self.dropped));
+            }
         }
+    }
+
+    /// Notes that the message that has just found no queue goes back to its publisher.
+    pub fn count_return(&mut self) {
+        self.dropped = self.dropped.saturating_sub(1);
+        self.exchange.as_ref().map(|exchange| exchange.returned.add(1));
     }
 
     /// Finds the queues of a message, and returns whether there are any.
@@ -111,7 +123,7 @@ impl Outbox {
             self.find_route(key, message)?;
         }
         if self.route.is_empty() {
-            self.exchange.as_ref().map(|exchange| exchange.unroutable.add(1));
+            self.dropped += 1;
         }
         Ok(!self.route.is_empty())
     }

@@ -293,6 +293,12 @@ impl<'a> Arguments<'a> {
     }
 }
 
+/// The `x-` names among a queue's arguments that have no effect, as Leveret does not know them.
+pub fn unknown_queue_arguments(table: &Table) -> impl Iterator<Item = &str> {
+    let is_known = |name: &str| [CHANGEABLE, FIXED, UNCOMPARED].iter().any(|known| known.contains(&name));
+    table.iter().map(|(name, _)| name).filter(move |name| name.starts_with("x-") && !is_known(name))
+}
+
 /// Fills in what a consumer's arguments say.
 pub fn consumer_options(mut spec: ConsumerSpec, owner: &str) -> Result<ConsumerSpec, Error> {
     let arguments: Arguments<'_> = Arguments { table: &spec.arguments, owner };

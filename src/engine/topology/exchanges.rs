@@ -62,8 +62,10 @@ pub struct Exchange {
     pub holding: Option<Arc<Queue>>,
     /// Messages published to it over AMQP or HTTP.
     pub published: Counter,
-    /// Those of them that reached no queue.
-    pub unroutable: Counter,
+    /// Those that reached no queue, and were dropped.
+    pub dropped: Counter,
+    /// Those that reached no queue, and went back to their publishers.
+    pub returned: Counter,
     pub(super) matching: Matching,
     pub(super) routes: Snapshot<Routes>,
     deleted: Latch<()>,
@@ -205,7 +207,8 @@ impl Vhost {
             name: name.into(),
             holding: (spec.kind == DELAYED).then(hold),
             published: Counter::default(),
-            unroutable: Counter::default(),
+            dropped: Counter::default(),
+            returned: Counter::default(),
             matching,
             routes: Snapshot::new(Routes {
                 bindings: Bindings::new(matching),

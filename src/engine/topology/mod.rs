@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use ahash::{AHashMap, AHashSet};
 use rpds::{HashTrieMap, HashTrieMapSync};
 
-pub use arguments::{consumer_options, nearest};
+pub use arguments::{consumer_options, nearest, unknown_queue_arguments};
 pub use bindings::{Binding, Destination, Target};
 pub use exchanges::{Exchange, ExchangeSpec, check_not_default};
 pub use policies::{ApplyTo, Policy};

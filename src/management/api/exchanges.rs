@@ -50,13 +50,13 @@ pub async fn delete(call: Call) -> Reply {
 }
 
 fn describe(call: &Call, vhost: &Vhost, exchange: &Exchange) -> Json {
-    let (unroutable, published) = (exchange.unroutable.get(), exchange.published.get());
-    let counts: [u64; 3] = [published, published.saturating_sub(unroutable), unroutable];
+    let [dropped, returned, published] =
+        [&exchange.dropped, &exchange.returned, &exchange.published].map(|it| it.get());
+    let names: [&str; 4] = ["publish_in", "publish_out", "drop_unroutable", "return_unroutable"];
+    let counts: [u64; 4] = [published, published.saturating_sub(dropped + returned), dropped, returned];
     let rated = call.app.rates.observe(Subject::Exchange(exchange.id), Instant::now(), counts);
-    let mut described: Json = merged(
-        write::exchange(vhost, exchange),
-        json!({ "message_stats": with_details(["publish_in", "publish_out", "drop_unroutable"].into_iter().zip(rated)) }),
-    );
+    let stats: Json = json!({ "message_stats": with_details(names.into_iter().zip(rated)) });
+    let mut described: Json = merged(write::exchange(vhost, exchange), stats);
     if let Some(policy) = vhost.exchange_policy(&exchange.name) {
         described["policy"] = policy.name.as_str().into();
     }

@@ -63,8 +63,10 @@ function chart(title, series, format) {
   plot.addEventListener("pointerleave", () => point(null));
   new ResizeObserver(draw).observe(plot);
 
-  function add(time, values) {
-    points.push({ time, values });
+  /** A stand-in is shown only until the next point comes. */
+  function add(time, values, isStandIn = false) {
+    if (points.at(-1)?.isStandIn) points.pop();
+    points.push({ time, values, isStandIn });
     while (time - points[0].time > SPANS_S.at(-1)) points.shift();
     draw();
   }
@@ -100,7 +102,8 @@ export function traffic(inflow) {
     rates = names.map((name) => (old ? since(name) : stats[`${name}_details`].rate));
     samples.push({ time, stats });
     if (samples.length > SMOOTHING) samples.shift();
-    flow.add(time, rates);
+    // The broker's own rate may be the average of minutes.
+    flow.add(time, rates, !old);
     return rates;
   }
 

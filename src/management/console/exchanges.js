@@ -18,7 +18,8 @@ export function exchangesPage(page) {
     { title: "Type", sort: "type", cell: (it) => it.type },
     { title: "Features", cell: (it) => badges(features(it)) },
     rateColumn("In/s", "publish_in"),
-    rateColumn("Unroutable/s", "drop_unroutable"),
+    rateColumn("Dropped/s", "drop_unroutable"),
+    rateColumn("Returned/s", "return_unroutable"),
   ];
   return [
     heading(scope(page), h("h1", "Exchanges"), button("New exchange", () => declare(page), "primary")),
@@ -35,7 +36,8 @@ export function exchangePage(page, vhost, name) {
     const tile = (label, key) => [label, `${rate(stats[`${key}_details`].rate)}/s`, `${count(stats[key])} so far`];
     const held = "messages_delayed" in exchange ? [["Delayed", count(exchange.messages_delayed), "not yet routed"]] : [];
     fill(marks, badges(exchange.type, features(exchange), exchange.policy && `policy: ${exchange.policy}`));
-    fill(figures, tiles([tile("In", "publish_in"), tile("Routed", "publish_out"), tile("Unroutable", "drop_unroutable"), ...held]));
+    const unroutable = [tile("Unroutable, dropped", "drop_unroutable"), tile("Unroutable, returned", "return_unroutable")];
+    fill(figures, tiles([tile("In", "publish_in"), tile("Routed", "publish_out"), ...unroutable, ...held]));
   });
   const remove = () =>
     confirm(`Delete ${name}?`, "Its bindings are lost, and publishing to it will fail.", "Delete", async () => {

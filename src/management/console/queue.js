@@ -97,10 +97,10 @@ function consumerCard() {
   };
   const rows = table([
     { title: "Consumer", cell: (it) => h("span.name", it.consumer_tag) },
-    { title: "Connection", cell: (it) => origin(it.channel_details) },
     { title: "State", cell: (it) => state(...CONSUMER_STATES[it.state]) },
     { title: "Holds, of its prefetch", cell: held },
     { title: "Share of deliveries", cell: (it) => meter("out", it.share, `${Math.round(it.share * 100)}%`) },
+    { title: "Connection", cell: (it) => origin(it.channel_details) },
     { title: "Delivered", number: true, cell: (it) => figure(it.messages_delivered) },
   ], key, "Nothing consumes from this queue.");
   const note = h("span.quiet");

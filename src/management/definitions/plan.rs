@@ -7,7 +7,9 @@ use super::read::Secret;
 use super::{lacks, read};
 use crate::engine::Core;
 use crate::engine::access::Permission;
-use crate::engine::topology::{ExchangeSpec, Policy, QueueSpec, Vhost, VhostSpec, nearest};
+use crate::engine::topology::{
+    ExchangeSpec, Policy, QueueSpec, Vhost, VhostSpec, nearest, unknown_queue_arguments,
+};
 use crate::error::Error;
 use crate::management::fields::Fields;
 use crate::message::{Table, Value};
@@ -256,5 +258,10 @@ fn queue<'a>(name: &str, fields: Fields<'_>, lacking: &mut Vec<String>) -> Resul
     } else if name.starts_with("amq.") {
         lacking.push("only a broker can choose a name that starts with 'amq.'".into());
     }
-    Ok(lacking.is_empty().then_some(Change::Queue(spec)))
+    if !lacking.is_empty() {
+        return Ok(None);
+    }
+    let unknown = unknown_queue_arguments(&spec.arguments);
+    lacking.extend(unknown.map(|name| format!("its argument '{name}' is kept, but has no effect")));
+    Ok(Some(Change::Queue(spec)))
 }
