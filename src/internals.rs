@@ -12,6 +12,8 @@ pub use crate::management::{
 };
 pub use crate::message::TableBytes;
 pub use crate::routing::{Bindings, Matching};
+#[cfg(feature = "server")]
+pub use crate::server::bind;
 pub use crate::sync::ring;
 
 /// The ways of reading and writing a field table, which have to agree with one another.

@@ -1,7 +1,6 @@
 //! The health route, which needs no login, and the checks that do.
 
 use std::io::ErrorKind;
-use std::net::TcpListener;
 use std::sync::Arc;
 
 use leveret::Engine;
@@ -14,8 +13,9 @@ use crate::{Broker, Http, eventually};
 
 #[test]
 fn health_fails_during_recovery_and_once_the_store_has_stopped() {
-    let http = Management::start(TcpListener::bind("127.0.0.1:0").unwrap(), &Threads::default()).unwrap();
-    let anybody = Http::at(http.local_addr());
+    let http =
+        Management::start(vec![internals::bind("127.0.0.1:0", None).unwrap()], &Threads::default()).unwrap();
+    let anybody = Http::at(http.listeners()[0].addr);
     anybody.get("/health").fails(503, "the broker is starting");
 
     let disk = FakeDisk::new(1, 16 << 30);
