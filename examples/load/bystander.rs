@@ -15,51 +15,51 @@ const TURNS: usize = 100;
 const TRIPS_A_TURN: usize = 100;
 const MAX_RATIO: f64 = 3.0;
 
-/// Gathers a crowd, which lasts as long as the clients do.
-type Crowd = fn(u16) -> Result<Vec<Client>>;
+/// Gathers a crowd of some size at a port, which lasts as long as the clients do.
+type Crowd = fn(u16, u32) -> Result<Vec<Client>>;
 
-pub fn run(port: u16) -> Result<bool> {
-    let crowds: [(&str, Crowd); 3] =
-        [("10,000 connections", connections), ("100,000 queues", queues), ("10,000 consumers", consumers)];
+pub fn run(port: u16, percent: u32) -> Result<bool> {
+    let crowds: [(u32, &str, Crowd); 3] =
+        [(100 * percent, "connections", connections), (1000 * percent, "queues", queues), (100 * percent, "consumers", consumers)];
     let mut is_good: bool = true;
-    for (name, gather) in crowds {
+    for (size, name, gather) in crowds {
         let (_empty, mut crowded): (Broker, Broker) = (Broker::start(port)?, Broker::start(port + 1)?);
         let started: Instant = Instant::now();
-        let _crowd: Vec<Client> = gather(port + 1)?;
+        let _crowd: Vec<Client> = gather(port + 1, size)?;
         let (took, memory_mib): (Duration, u64) = (started.elapsed(), crowded.sample()?.memory_kib / 1024);
         let [alone, beside]: [Duration; 2] = medians([port, port + 1])?;
         let ratio: f64 = beside.div_duration_f64(alone);
         is_good &= verdict(
             ratio <= MAX_RATIO,
             format_args!(
-                "{name}: {beside:.1?} against {alone:.1?}, {ratio:.2} times (set up in {took:.1?}, {memory_mib} MiB)"
+                "{size} {name}: {beside:.1?} against {alone:.1?}, {ratio:.2} times (set up in {took:.1?}, {memory_mib} MiB)"
             ),
         );
     }
     Ok(is_good)
 }
 
-fn connections(port: u16) -> Result<Vec<Client>> {
-    (0..10_000).map(|_| Client::connect(port, usize::MAX)).collect()
+fn connections(port: u16, size: u32) -> Result<Vec<Client>> {
+    (0..size).map(|_| Client::connect(port, usize::MAX)).collect()
 }
 
-fn queues(port: u16) -> Result<Vec<Client>> {
+fn queues(port: u16, size: u32) -> Result<Vec<Client>> {
     let mut client: Client = Client::connect(port, usize::MAX)?;
-    (0..100_000).for_each(|number| client.declare(&format!("crowd.{number}"), false, &Table::default()));
-    client.counts("crowd.99999")?;
+    (0..size).for_each(|number| client.declare(&format!("crowd.{number}"), false, &Table::default()));
+    client.counts("crowd.0")?;
     Ok(vec![client])
 }
 
-fn consumers(port: u16) -> Result<Vec<Client>> {
+fn consumers(port: u16, size: u32) -> Result<Vec<Client>> {
     let mut clients: Vec<Client> =
-        (0..100).map(|_| Client::connect(port, usize::MAX)).collect::<Result<_>>()?;
+        (0..size / 100).map(|_| Client::connect(port, usize::MAX)).collect::<Result<_>>()?;
     clients[0].declare("crowd", true, &Table::default());
     let mut count: u32 = 0;
     for client in &mut clients {
         (0..100).for_each(|number| client.consume("crowd", &number.to_string(), false));
         count = client.counts("crowd")?.1;
     }
-    if count == 10_000 { Ok(clients) } else { Err(format!("only {count} consumers started").into()) }
+    if count == size { Ok(clients) } else { Err(format!("only {count} consumers started").into()) }
 }
 
 /// From a publish to its delivery, on one connection to each port.

@@ -34,7 +34,11 @@ enum Check {
     /// Run a mixed load and cut its clients off; check that nothing is lost and nothing grows
     Soak(soak::Options),
     /// Time a round trip beside a crowd of connections, queues or consumers
-    Bystander,
+    Bystander {
+        /// The crowd, as a share of 10,000 connections, 100,000 queues and 10,000 consumers
+        #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=200))]
+        percent: u32,
+    },
 }
 
 fn main() -> ExitCode {
@@ -57,7 +61,7 @@ fn run(options: &Options) -> Result<bool> {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     match &options.check {
         Check::Soak(soak) => soak::run(options.port, soak),
-        Check::Bystander => bystander::run(options.port),
+        Check::Bystander { percent } => bystander::run(options.port, *percent),
     }
 }
 

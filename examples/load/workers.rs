@@ -111,10 +111,12 @@ impl Load {
 
     /// Acks most deliveries, and requeues or rejects the others.
     pub fn consume(&self, client: &mut Client, is_on: &dyn Fn() -> bool) -> Result<()> {
-        let qos =
-            Method::BasicQos { prefetch_size: 0, prefetch_count: PREFETCH, global: fastrand::u8(..4) == 0 };
+        let global: bool = fastrand::u8(..4) == 0;
+        let qos = Method::BasicQos { prefetch_size: 0, prefetch_count: PREFETCH, global };
         client.call(qos)?;
-        QUEUES.into_iter().chain([DEAD]).for_each(|queue| client.consume(queue, queue, false));
+        // A quorum queue refuses a shared prefetch.
+        let queues = QUEUES.into_iter().chain([DEAD]).filter(|queue| !(global && *queue == "quorum"));
+        queues.for_each(|queue| client.consume(queue, queue, false));
         // Acks since the last question, and those before it while it has no answer.
         let (mut sent, mut asked): (Vec<usize>, Vec<usize>) = (Vec::new(), Vec::new());
         while is_on() {
