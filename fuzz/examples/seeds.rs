@@ -7,9 +7,13 @@ use leveret::internals::{Method, TableBytes, put_content, put_heartbeat, table};
 use leveret::{Table, Value};
 
 fn main() -> std::io::Result<()> {
-    for (target, seeds) in
-        [("frame", frames()), ("recovery", recoveries()), ("table", tables()), ("topic", topics())]
-    {
+    for (target, seeds) in [
+        ("connection", connections()),
+        ("frame", frames()),
+        ("recovery", recoveries()),
+        ("table", tables()),
+        ("topic", topics()),
+    ] {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(target);
         fs::create_dir_all(&folder)?;
         for (number, seed) in seeds.iter().enumerate() {
@@ -17,6 +21,121 @@ fn main() -> std::io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Short sessions on the channel 1, which between them use most of a client's methods.
+fn connections() -> Vec<Vec<u8>> {
+    use Method::*;
+    let on = |channel: u8, method: Method<'_>| {
+        let mut frame = Vec::new();
+        method.encode(0, &mut frame);
+        let content: &[u8] = if method.has_content() { &[channel << 3 | 5, 3, 0x10, 0, 2] } else { &[] };
+        [&[channel << 3, frame.len() as u8 - 8], &frame[7..frame.len() - 1], content].concat()
+    };
+    let (q, no_wait, none) = (b"q", false, TableBytes(&[]));
+    let (reply_code, reply_text, class_id, method_id) = (200, b"", 0, 0);
+    let close = ChannelClose { reply_code, reply_text, class_id, method_id };
+    let publish =
+        |exchange, routing_key| BasicPublish { exchange, routing_key, mandatory: true, immediate: false };
+    let get = |queue| BasicGet { queue, no_ack: false };
+    let consume = |queue, arguments| BasicConsume {
+        queue,
+        consumer_tag: b"c",
+        no_local: false,
+        no_ack: false,
+        exclusive: false,
+        no_wait,
+        arguments,
+    };
+    let declare = |exclusive, arguments| QueueDeclare {
+        queue: b"r",
+        passive: false,
+        durable: false,
+        exclusive,
+        auto_delete: false,
+        no_wait,
+        arguments,
+    };
+    let (exchange, routing_key, arguments) = (b"e", b"#", none);
+    let rules = Table::new()
+        .with("x-message-ttl", 50_u8)
+        .with("x-max-length", 1_u8)
+        .with("x-overflow", "reject-publish")
+        .with("x-delayed-retry-min", 9_u8)
+        .with("x-dead-letter-exchange", "")
+        .with("x-dead-letter-routing-key", "q");
+    let (rules, timeout) =
+        (table::encode(&rules), table::encode(&Table::new().with("x-consumer-timeout", 50_u8)));
+    let sessions: [&[Method<'_>]; 6] = [
+        &[
+            BasicQos { prefetch_size: 0, prefetch_count: 2, global: true },
+            consume(q, none),
+            BasicAck { delivery_tag: 1, multiple: false },
+            ChannelFlow { active: false },
+            BasicNack { delivery_tag: 3, multiple: true, requeue: true },
+            ChannelFlow { active: true },
+            BasicRecover { requeue: false },
+            BasicCancel { consumer_tag: b"c", no_wait },
+        ],
+        &[
+            TxSelect,
+            get(q),
+            BasicReject { delivery_tag: 1, requeue: true },
+            publish(b"", q),
+            TxRollback,
+            publish(b"", b"r"),
+            TxCommit,
+        ],
+        &[
+            declare(false, TableBytes(&rules)),
+            ConfirmSelect { no_wait },
+            publish(b"", b"r"),
+            publish(b"", b"r"),
+            get(b"r"),
+            consume(q, TableBytes(&timeout)),
+        ],
+        &[
+            ExchangeDeclare {
+                exchange,
+                kind: b"topic",
+                passive: false,
+                durable: false,
+                auto_delete: true,
+                internal: false,
+                no_wait,
+                arguments,
+            },
+            declare(true, none),
+            QueueBind { queue: b"r", exchange, routing_key, no_wait, arguments },
+            ExchangeBind { destination: exchange, source: b"amq.topic", routing_key, no_wait, arguments },
+            publish(exchange, q),
+            ExchangeUnbind { destination: exchange, source: b"amq.topic", routing_key, no_wait, arguments },
+            QueueUnbind { queue: b"r", exchange, routing_key, arguments },
+            ExchangeDelete { exchange, if_unused: false, no_wait },
+        ],
+        &[
+            get(q),
+            QueuePurge { queue: q, no_wait },
+            consume(q, none),
+            QueueDelete { queue: q, if_unused: false, if_empty: false, no_wait },
+        ],
+        &[get(q), get(b"missing"), ChannelCloseOk, ChannelOpen],
+    ];
+    let start = [
+        on(0, ConnectionTuneOk { channel_max: 2, frame_max: 4096, heartbeat: 2 }),
+        on(0, ConnectionOpen { virtual_host: b"/" }),
+        on(1, ChannelOpen),
+        on(2, ChannelOpen),
+    ];
+    let end = [
+        vec![6, 1, 10],
+        on(1, close),
+        on(0, ConnectionClose { reply_code, reply_text, class_id, method_id }),
+    ];
+    let session = |methods: &[Method<'_>]| {
+        [start.concat(), methods.iter().flat_map(|method| on(1, *method)).collect(), end.concat()].concat()
+    };
+    sessions.map(session).into()
 }
 
 /// A message, a declaration, and for each class all of its methods with their fields zero.
