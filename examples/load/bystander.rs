@@ -19,8 +19,11 @@ const MAX_RATIO: f64 = 3.0;
 type Crowd = fn(u16, u32) -> Result<Vec<Client>>;
 
 pub fn run(port: u16, percent: u32) -> Result<bool> {
-    let crowds: [(u32, &str, Crowd); 3] =
-        [(100 * percent, "connections", connections), (1000 * percent, "queues", queues), (100 * percent, "consumers", consumers)];
+    let crowds: [(u32, &str, Crowd); 3] = [
+        (100 * percent, "connections", connections),
+        (1000 * percent, "queues", queues),
+        (100 * percent, "consumers", consumers),
+    ];
     let mut is_good: bool = true;
     for (size, name, gather) in crowds {
         let (_empty, mut crowded): (Broker, Broker) = (Broker::start(port)?, Broker::start(port + 1)?);
