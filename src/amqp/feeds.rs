@@ -7,6 +7,10 @@ use slab::Slab;
 
 use super::session::Key;
 use crate::dispatch::{Handle, Subscription};
+use crate::engine::allowance::{CLIENTS, Claim};
+
+/// The memory of an idle consumer.
+const CONSUMER_BYTES: usize = 2560;
 
 /// One consumer.
 pub(super) struct Feed {
@@ -14,6 +18,7 @@ pub(super) struct Feed {
     pub(super) subscription: Subscription,
     pub(super) origin: Rc<Origin>,
     is_due: bool,
+    _claim: Claim,
 }
 
 /// Where a delivery came from. Counted without atomics, as each unsettled delivery holds it.
@@ -33,11 +38,13 @@ pub(super) struct Feeds {
 impl Feeds {
     pub(super) fn add(&mut self, channel: u16, subscription: Subscription) -> usize {
         let tag: Box<str> = Box::from(&*subscription.link().spec.tag);
+        let _claim: Claim =
+            CLIENTS.claim(CONSUMER_BYTES + 3 * tag.len() + subscription.link().spec.arguments.weight());
         let origin: Rc<Origin> = Rc::new(Origin { handle: subscription.handle().clone(), tag: Some(tag) });
         if let Some(signal) = &subscription.link().spec.signal {
             signal.set_key(Key::Feed(self.all.vacant_key()).into());
         }
-        let key: usize = self.all.insert(Feed { channel, subscription, origin, is_due: false });
+        let key: usize = self.all.insert(Feed { channel, subscription, origin, is_due: false, _claim });
         self.mark_due(key);
         key
     }

@@ -11,6 +11,7 @@ use super::Queue;
 use super::run::Command;
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
+use crate::queue::{Entry, Flag};
 use crate::sync::{Bell, Chain, Credit, Latch, Published, Signal, Window};
 
 /// What a consumer asks for.
@@ -130,6 +131,13 @@ impl SharedWindow {
     /// The most unsettled deliveries, or zero for any number.
     pub fn limit(&self) -> u64 {
         self.0.limit()
+    }
+
+    /// Counts deliveries of its consumers that went out while there was no limit.
+    pub fn adopt<'a>(&self, deliveries: impl Iterator<Item = &'a mut Entry>) {
+        // A timeout would settle the queue's own copy, which has no mark and so would refund nothing.
+        let uncounted = deliveries.filter(|entry| !entry.is(Flag::Windowed) && !entry.is(Flag::Timed));
+        self.0.charge(uncounted.map(|entry| entry.mark(Flag::Windowed, true)).count() as u64);
     }
 
     /// Moves the limit, for consumers that are running too.

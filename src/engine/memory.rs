@@ -1,4 +1,4 @@
-//! How much memory messages may take when nobody has said.
+//! How much memory there is, and how much of it messages may take when nobody has said.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,11 +7,15 @@ use std::sync::LazyLock;
 /// Assumed where the system does not tell.
 const UNKNOWN_TOTAL_BYTES: u64 = 4 << 30;
 
-/// Two fifths of the machine's memory, or of the container's if that is less. The rest is for
-/// connections, the allocator's slack and whatever else the process does.
-pub(super) fn default_limit() -> u64 {
+/// The machine's memory, or the container's or the process's cap if that is less.
+pub(super) fn available_bytes() -> u64 {
     static TOTAL_BYTES: LazyLock<u64> = LazyLock::new(|| total_bytes(Path::new("/")));
-    *TOTAL_BYTES / 5 * 2
+    *TOTAL_BYTES
+}
+
+/// Two fifths of what there is. The rest is for declarations, connections and the allocator's slack.
+pub(super) fn default_limit() -> u64 {
+    available_bytes() / 5 * 2
 }
 
 fn total_bytes(root: &Path) -> u64 {
@@ -22,7 +26,12 @@ fn total_bytes(root: &Path) -> u64 {
         .map(|kib| kib * 1024);
     let groups: String = read("proc/self/cgroup".as_ref());
     let caps = groups.lines().flat_map(cap_files).filter_map(|path| read(&path).trim().parse::<u64>().ok());
-    caps.chain(machine).min().unwrap_or(UNKNOWN_TOTAL_BYTES)
+    let limits: String = read("proc/self/limits".as_ref());
+    let own_caps = limits.lines().filter_map(|line| {
+        let values: &str = line.strip_prefix("Max data size").or(line.strip_prefix("Max address space"))?;
+        values.split_whitespace().next()?.parse::<u64>().ok()
+    });
+    caps.chain(own_caps).chain(machine).min().unwrap_or(UNKNOWN_TOTAL_BYTES)
 }
 
 /// The files that may cap one control group: its own and those of the groups above it.
@@ -60,6 +69,11 @@ mod tests {
         write("proc/self/cgroup", "4:memory:/docker/abc\n")?;
         write("sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000\n")?;
         assert_eq!(total_bytes(root.path()), 3_000_000);
+
+        let limits =
+            "Max data size  unlimited  unlimited  bytes\nMax address space  2000000  4000000  bytes\n";
+        write("proc/self/limits", limits)?;
+        assert_eq!(total_bytes(root.path()), 2_000_000);
         Ok(())
     }
 }

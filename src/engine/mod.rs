@@ -6,6 +6,7 @@
 #[cfg(feature = "server")]
 pub mod access;
 mod alarms;
+pub mod allowance;
 mod clock;
 mod memory;
 mod pattern;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
+use axum::body::{Body, HttpBody, to_bytes};
 use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
 use axum::http::{HeaderMap, StatusCode};
 use bytes::Bytes;
@@ -92,6 +92,12 @@ impl Call {
 
     pub(super) async fn bytes(&self, max_bytes: usize) -> Result<Bytes, Failure> {
         let body: Body = std::mem::take(&mut *crate::engine::lock(&self.body));
+        let announced: u64 = body.size_hint().lower();
+        if announced > max_bytes as u64 {
+            return Err(Failure::bad_request(format!(
+                "the body has {announced} bytes; the limit is {max_bytes}"
+            )));
+        }
         let late =
             |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long to arrive");
         let read = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, max_bytes)).await.map_err(late)?;

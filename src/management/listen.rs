@@ -15,13 +15,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
 
 use super::{App, routes};
 use crate::server::tls::Tls;
 
-/// Further connections wait in the kernel's queue.
-const MAX_CONNECTIONS: usize = 1024;
 const MAX_HEAD_BYTES: usize = 64 << 10;
 /// For the head of a request, and so also for a connection that sits idle.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,8 +43,7 @@ pub(super) struct Peer(pub(super) SocketAddr);
 
 pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, app: Arc<App>) {
     let router: Router = routes::router(&app);
-    let places: Arc<Semaphore> = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+    while let Ok(place) = Arc::clone(&app.places).acquire_owned().await {
         match listener.accept().await {
             Ok((socket, peer)) => {
                 // It fails only if the peer has gone, which the first read will find too.

@@ -31,7 +31,7 @@ use std::time::Instant;
 
 use futures_channel::oneshot;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::SetOnce;
+use tokio::sync::{Semaphore, SetOnce};
 
 #[cfg(feature = "cli")]
 pub use api::messages::describe_properties;
@@ -82,6 +82,8 @@ struct App {
     sessions: sessions::Sessions,
     rates: rates::Rates,
     ledger: census::Ledger,
+    /// One for each connection, on any listener. Further ones wait in the kernel's queue.
+    places: Arc<Semaphore>,
 }
 
 impl Management {
@@ -96,6 +98,7 @@ impl Management {
             sessions: sessions::Sessions::default(),
             rates: rates::Rates::default(),
             ledger: census::Ledger::default(),
+            places: Arc::new(Semaphore::new(crate::server::http_connection_limit() as usize)),
         });
         let describe = |socket: &server::Listener| Listener {
             protocol: if socket.tls.is_some() { "https" } else { "http" },

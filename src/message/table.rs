@@ -91,6 +91,24 @@ impl Table {
         self.encode_with(out, Value::encode_canonical);
     }
 
+    /// About how much memory its entries take.
+    pub(crate) fn weight(&self) -> usize {
+        /// A tree's first node has room for several entries, and later ones may be half empty.
+        const NODE_BYTES: usize = 640;
+        const ENTRY_BYTES: usize = 128;
+        fn heap_bytes(value: &Value) -> usize {
+            match value {
+                Value::String(bytes) | Value::Bytes(bytes) => bytes.len(),
+                Value::Array(items) => items.iter().map(|item| ENTRY_BYTES + heap_bytes(item)).sum(),
+                Value::Table(table) => table.weight(),
+                _ => 0,
+            }
+        }
+        let entries: usize =
+            self.iter().map(|(name, value)| ENTRY_BYTES + name.len() + heap_bytes(value)).sum();
+        if self.is_empty() { 0 } else { NODE_BYTES + entries }
+    }
+
     fn encode_with(&self, out: &mut Vec<u8>, encode: fn(&Value, &mut Vec<u8>)) {
         for (name, value) in self.iter() {
             put_short(out, name.as_bytes());

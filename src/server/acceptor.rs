@@ -5,16 +5,12 @@ use std::sync::Arc;
 
 use mio::net::TcpListener;
 use mio::{Interest, Poll};
-use rustix::process::{Resource, getrlimit};
 
 use super::event_loop::{LISTENERS, Mailbox};
 use super::tls::Tls;
 use super::transport::Transport;
 use super::{Listener, Shared};
 
-/// Descriptors that connections leave for the store, the loops and HTTP, or half if there are few.
-const RESERVED_DESCRIPTORS: u64 = 256;
-const MAX_CONNECTIONS: u64 = 1_000_000;
 /// Sockets past the limit that are accepted to be told of it. Any more are closed without a word.
 const SURPLUS_SOCKETS: u64 = 16;
 /// How many connections are accepted before the loop serves its others.
@@ -33,19 +29,12 @@ pub(super) struct Acceptor {
     quiet_until_ms: u64,
 }
 
-/// How many connections may be open, if `wanted` are asked for.
-pub(super) fn connection_limit(wanted: Option<usize>) -> u64 {
-    let descriptors: u64 = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let room: u64 = (descriptors - RESERVED_DESCRIPTORS.min(descriptors / 2)).min(MAX_CONNECTIONS);
-    wanted.map_or(room, |max| room.min(max as u64))
-}
-
 impl Acceptor {
     pub(super) fn new(
         listeners: Vec<Listener>,
         poll: &Poll,
         mailboxes: Vec<Arc<Mailbox>>,
-        max_connections: Option<usize>,
+        max_connections: u64,
     ) -> io::Result<Acceptor> {
         let mut listeners: Vec<(TcpListener, Option<Tls>)> = listeners
             .into_iter()
@@ -54,7 +43,7 @@ impl Acceptor {
         listeners.iter_mut().try_for_each(|(listener, _)| {
             poll.registry().register(listener, LISTENERS, Interest::READABLE)
         })?;
-        let max_connections: u64 = connection_limit(max_connections) + SURPLUS_SOCKETS;
+        let max_connections: u64 = max_connections + SURPLUS_SOCKETS;
         Ok(Acceptor { listeners, mailboxes, dealt: 0, max_connections, due_ms: u64::MAX, quiet_until_ms: 0 })
     }
 

@@ -1,6 +1,7 @@
 //! Sockets and the loops that serve them. What the bytes mean is for `amqp` to say.
 
 mod acceptor;
+mod descriptors;
 mod event_loop;
 mod socket;
 #[cfg_attr(not(feature = "tls"), path = "tls/absent.rs")]
@@ -14,6 +15,8 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use acceptor::Acceptor;
+#[cfg(feature = "management")]
+pub use descriptors::http_connection_limit;
 use event_loop::{EventLoop, Mailbox};
 
 use crate::amqp::{Config, Registry};
@@ -102,7 +105,7 @@ impl Loops {
         if count > MAX_LOOPS {
             return Err(Error::invalid(format!("a server has at most {MAX_LOOPS} threads")));
         }
-        let max_connections: u64 = acceptor::connection_limit(options.max_connections);
+        let max_connections: u64 = descriptors::connection_limit(options.max_connections, count);
         let config: Arc<Config> =
             Arc::new(Config { has_other_loops: count > 1, max_connections, ..options.amqp });
         let shared: Arc<Shared> = Arc::new(Shared {
@@ -117,8 +120,7 @@ impl Loops {
         let mailboxes: Vec<Arc<Mailbox>> =
             polls.iter().map(Mailbox::new).collect::<io::Result<_>>().map_err(failed)?;
         let acceptor: Acceptor =
-            Acceptor::new(listeners, &polls[0], mailboxes.clone(), options.max_connections)
-                .map_err(failed)?;
+            Acceptor::new(listeners, &polls[0], mailboxes.clone(), max_connections).map_err(failed)?;
         let mut acceptor: Option<Acceptor> = Some(acceptor);
         let mut loops: Loops = Loops { mailboxes, threads: Vec::new() };
         for (index, poll) in polls.into_iter().enumerate() {

@@ -62,6 +62,11 @@ impl<W> Window<W> {
         Some(self.tickets.fetch_add(1, Relaxed) + 1)
     }
 
+    /// Spends `count` whatever the limit is. That frees nothing, so it wakes nobody.
+    pub fn charge(&self, count: u64) {
+        self.used.fetch_add(count, Relaxed);
+    }
+
     /// Returns credit, and the waiters to resume.
     #[must_use = "the waiters stall unless they are resumed"]
     pub fn refund(&self, count: u64) -> Chain<W> {

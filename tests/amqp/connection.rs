@@ -1,7 +1,7 @@
 //! Opening and closing connections and channels, heartbeats, and frames that are wrong.
 
 use std::io::{Read, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use leveret::internals::{FrameKind, Method, table};
 use leveret::{Engine, Table, Value};
@@ -160,6 +160,15 @@ fn what_was_published_just_before_a_close_is_kept() {
     broker.client().fill("jobs", "");
     broker.client().publish_all("jobs", "a b").on(0).call(CONNECTION_CLOSE);
     assert_eq!(broker.client().drain("jobs"), "a b");
+}
+
+#[test]
+fn after_its_close_a_client_has_time_to_hang_up_first() {
+    let broker = Broker::new();
+    let (mut client, start) = (broker.client(), Instant::now());
+    client.on(0).call(CONNECTION_CLOSE);
+    assert_eq!(client.frame(), None);
+    assert!(start.elapsed() > Duration::from_secs(2));
 }
 
 #[test]

@@ -56,6 +56,20 @@ fn a_global_prefetch_is_shared_by_the_consumers_of_transient_queues() {
 }
 
 #[test]
+fn a_global_prefetch_counts_what_was_out_before_it() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("jobs", "a");
+    client.consume("jobs", "");
+    assert_eq!(client.take(1), "a");
+    client.qos(2, true);
+    assert_eq!(client.publish_all("jobs", "b c d").take(1), "b");
+    assert_eq!(broker.counts("jobs").ready, 2);
+    assert_eq!(client.ack(1, false).take(1), "c");
+    assert_eq!(broker.counts("jobs").ready, 1);
+}
+
+#[test]
 fn a_new_prefetch_reaches_a_running_consumer_only_for_py_amqp_or_by_setting() {
     let cases = [
         (LivePrefetch::Auto, "pika", 2),

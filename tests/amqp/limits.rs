@@ -57,7 +57,9 @@ fn frames_and_channels_past_what_was_agreed_close_the_connection() {
     let mut client = broker.client_as(&small);
     client.out.extend([3, 0, 1, 0xFF, 0xFF, 0xFF, 0xFF]);
     client.ends(501, "frame too large: 4294967295 bytes, and the limit is 4096");
-    broker.client_as(&small).on(3).send(Method::ChannelOpen).ends(530, "channel_max (2)");
+    let mut client = broker.client_as(&small);
+    client.open_channel(u16::MAX);
+    client.on(2).send(Method::ChannelOpen).ends(530, "opened (2) has reached the negotiated channel_max (2)");
 
     let greedy = [
         (Login { frame_max: 4095, ..Login::default() }, "frame_max = 4095"),
@@ -70,6 +72,15 @@ fn frames_and_channels_past_what_was_agreed_close_the_connection() {
         client.tune(&login);
         client.ends(530, words);
     }
+}
+
+#[test]
+fn a_client_may_say_8_kib_about_itself() {
+    let broker = Broker::new();
+    broker.client_as(&Login { product: "x".repeat(8000).leak(), ..Login::default() }).sync();
+    let mut client = broker.socket();
+    client.log_in(&Login { product: "x".repeat(8192).leak(), ..Login::default() });
+    client.ends(530, "the client's properties take more than 8192 bytes");
 }
 
 #[test]

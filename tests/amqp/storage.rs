@@ -50,6 +50,18 @@ fn a_restart_keeps_durable_topology_and_unsettled_persistent_messages() {
 }
 
 #[test]
+fn a_consumer_that_deletes_its_own_queue_gets_the_answer_before_the_cancel() {
+    let broker = Broker::on(&disk());
+    let mut client = broker.client();
+    for _ in 0..20 {
+        client.declare("jobs", "durable", &Table::new());
+        client.consume("jobs", "worker");
+        client.send_delete("jobs", "").ok("queue.delete");
+        assert_eq!(client.expect("basic.cancel").consumer(), "worker");
+    }
+}
+
+#[test]
 fn acks_that_outlive_their_messages_in_a_crash_do_not_touch_later_ones() {
     let disk = disk();
     let mut broker = Broker::on(&disk);

@@ -3,6 +3,7 @@
 use leveret::internals::Method;
 
 use crate::client::CHANNEL_CLOSE;
+use crate::client::Properties;
 use crate::{Broker, one};
 
 #[test]
@@ -42,6 +43,24 @@ fn a_commit_that_one_queue_refuses_reaches_none() {
     client.publish("", "roomy", "a").publish_all("tight", "b c").send(Method::TxCommit);
     assert_eq!(client.fails(406, "partial tx completion"), (90, 20));
     assert_eq!([client.drain("roomy"), client.drain("tight")], ["", ""]);
+}
+
+#[test]
+fn a_mandatory_message_comes_back_at_the_commit_if_it_has_no_queue_by_then() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("kept", "");
+    client.fill("doomed", "");
+    client.call(Method::TxSelect);
+    for queue in ["nowhere", "kept", "doomed"] {
+        client.send_publish("", queue, true).content(&Properties::default(), queue);
+    }
+    client.send_delete("doomed", "").ok("queue.delete");
+
+    assert_eq!(client.send(Method::TxCommit).expect("basic.return").body, b"nowhere");
+    assert_eq!(client.expect("basic.return").body, b"doomed");
+    client.ok("tx.commit");
+    assert_eq!(client.drain("kept"), "kept");
 }
 
 #[test]

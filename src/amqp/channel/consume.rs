@@ -10,8 +10,9 @@ use crate::amqp::codec::{Deliver, Method, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::feeds::{Feed, Origin};
 use crate::amqp::session::{Key, Wire};
-use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue, all_applied};
+use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue, SharedWindow, all_applied};
 use crate::engine::access::Right;
+use crate::engine::allowance::CLIENTS;
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
 use crate::message::Head;
@@ -37,7 +38,11 @@ impl Channel {
         }
         // As on RabbitMQ, a prefetch for each consumer ends a shared one.
         let shared: u16 = if global { count } else { 0 };
-        self.window.get_or_insert_default().set_limit(shared.into());
+        let window: &SharedWindow = self.window.get_or_insert_default();
+        if shared != 0 && window.limit() == 0 {
+            window.adopt(self.unacked.consumed());
+        }
+        window.set_limit(shared.into());
         self.info.global_prefetch.set(shared.into());
         if !global {
             self.prefetch = (count, bytes);
@@ -83,6 +88,7 @@ impl Channel {
                 "the connection has {MAX_CONSUMERS} consumers, which is the limit"
             )));
         }
+        CLIENTS.check()?;
         let spec: ConsumerSpec = ConsumerSpec {
             tag,
             auto_ack: no_ack,
@@ -232,6 +238,10 @@ impl Channel {
 
     #[cold]
     fn announce_end(&mut self, key: usize, cx: &mut Cx<'_>) {
+        // The method under way may be the delete that ended it, and py-amqp must get its answer first.
+        if self.job.is_some() {
+            return self.unannounced.push(key);
+        }
         let feed: Feed = self.remove_feed(key, cx);
         if cx.session.client.hears_cancels {
             let consumer_tag: &[u8] = feed.subscription.link().spec.tag.as_bytes();

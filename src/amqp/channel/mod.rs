@@ -24,8 +24,12 @@ use super::fault::Fault;
 use super::registry::ChannelInfo;
 use super::session::{Key, Pending, Session, Wire};
 use crate::dispatch::{Departure, Queue, SharedWindow, all_applied};
+use crate::engine::allowance::{CLIENTS, Claim};
 use crate::engine::lock;
 use crate::error::Error;
+
+/// The memory of an idle channel.
+const CHANNEL_BYTES: usize = 768;
 
 /// What goes back to each queue when channels close.
 pub(super) type Departures = BTreeMap<Arc<Queue>, Vec<Departure>>;
@@ -58,6 +62,8 @@ pub(super) struct Channel {
     tx: Option<Box<Tx>>,
     /// Each consumer's key in the session's feeds.
     consumers: AHashMap<Box<str>, usize>,
+    /// Those that ended while the channel waited. The client hears of it afterwards.
+    unannounced: Vec<usize>,
     unacked: Unacked,
     last_tag: u64,
     prefetch: (u16, u32),
@@ -67,6 +73,7 @@ pub(super) struct Channel {
     last_queue: Option<Arc<str>>,
     /// The hidden queue of its reply consumer.
     reply_queue: Option<Arc<Queue>>,
+    _claim: Claim,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,6 +110,7 @@ impl Channel {
             confirms: None,
             tx: None,
             consumers: AHashMap::new(),
+            unannounced: Vec::new(),
             unacked: Unacked::default(),
             last_tag: 0,
             prefetch: (0, 0),
@@ -110,6 +118,7 @@ impl Channel {
             is_paused: false,
             last_queue: None,
             reply_queue: None,
+            _claim: CLIENTS.claim(CHANNEL_BYTES),
         })
     }
 
@@ -241,6 +250,7 @@ impl Channel {
             return Ok(());
         };
         self.job = None;
+        self.unannounced.drain(..).for_each(|key| cx.session.feeds.mark_due(key));
         finish?(self, cx)
     }
 

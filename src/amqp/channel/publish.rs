@@ -6,6 +6,7 @@ use super::{Channel, Cx};
 use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::session::{Session, Wire};
+use crate::dispatch::Targets;
 use crate::engine::Alarm;
 use crate::engine::access::Right;
 use crate::engine::publish::{catch_up, check_properties, check_user_id};
@@ -61,18 +62,19 @@ fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Opt
     })
 }
 
-/// Sends a message back, as it reached no queue.
-pub(super) fn send_return(wire: &mut Wire, channel: u16, message: &Message) {
-    let Head { exchange, key, properties } = message.head();
-    let (reply_code, reply_text) = (ReplyCode::NoRoute.code(), ReplyCode::NoRoute.name().as_bytes());
-    wire.send(
-        channel,
-        Method::BasicReturn { reply_code, reply_text, exchange, routing_key: key.unwrap_or_default() },
-    );
-    put_content(&mut wire.out, channel, properties, message.body(), wire.frame_max);
-}
-
 impl Channel {
+    /// Sends a message back, as it reached no queue.
+    pub(super) fn send_return(&self, wire: &mut Wire, message: &Message) {
+        self.info.returned.bump(1);
+        let Head { exchange, key, properties } = message.head();
+        let (reply_code, reply_text) = (ReplyCode::NoRoute.code(), ReplyCode::NoRoute.name().as_bytes());
+        wire.send(
+            self.number,
+            Method::BasicReturn { reply_code, reply_text, exchange, routing_key: key.unwrap_or_default() },
+        );
+        put_content(&mut wire.out, self.number, properties, message.body(), wire.frame_max);
+    }
+
     #[inline]
     pub(super) fn awaits_content(&self) -> bool {
         self.incoming.as_ref().is_some_and(|incoming| incoming.awaits.is_some())
@@ -226,7 +228,7 @@ impl Channel {
         }
         let is_routed: bool = cx.session.outbox.route(address.key, &message)?;
         if self.tx.is_some() || !is_routed {
-            return self.accept_rare(address, &message, is_routed, cx);
+            return self.accept_rare(address, &message, cx);
         }
         cx.session.outbox.add(self.batched, message);
         self.batched += 1;
@@ -234,24 +236,21 @@ impl Channel {
     }
 
     #[inline(never)]
-    fn accept_rare(
-        &mut self,
-        address: Address<'_>,
-        message: &Message,
-        is_routed: bool,
-        cx: &mut Cx<'_>,
-    ) -> Result<(), Fault> {
+    fn accept_rare(&mut self, address: Address<'_>, message: &Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.batched += 1;
-        if address.mandatory && !is_routed {
-            self.info.returned.bump(1);
-            cx.session.outbox.count_return();
+        // A message that has a route comes here only in a transaction, and may lose it before the commit.
+        if address.mandatory {
+            let queues: Targets = cx.session.outbox.targets();
+            if queues.is_empty() {
+                cx.session.outbox.count_return();
+            }
             let mut returned: Message = message.with_head(Head { key: Some(address.key), ..message.head() });
             if returned.header_bytes().find(BCC).is_some() {
                 returned = returned.with_headers(&[BCC], &Table::new());
             }
             match &mut self.tx {
-                Some(tx) => tx.add_return(returned)?,
-                None => send_return(cx.wire, self.number, &returned),
+                Some(tx) => tx.add_mandatory(returned, queues)?,
+                None => self.send_return(cx.wire, &returned),
             }
         }
         Ok(self.tx.as_mut().map_or(Ok(()), |tx| cx.session.outbox.add_to(&mut tx.changes, message))?)

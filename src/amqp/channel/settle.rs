@@ -2,13 +2,13 @@
 
 use std::rc::Rc;
 
-use super::publish::send_return;
 use super::unacked::Out;
 use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::Method;
 use crate::amqp::fault::Fault;
 use crate::amqp::feeds::Origin;
 use crate::amqp::session::Session;
+use crate::dispatch::Targets;
 use crate::engine::publish::Transaction;
 use crate::message::Message;
 use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};
@@ -18,7 +18,8 @@ pub(super) struct Tx {
     pub(super) changes: Transaction,
     /// These stay with the channel until the commit, as a rollback leaves them unsettled.
     settled: Vec<(Out, Outcome)>,
-    returns: Vec<Message>,
+    /// Each with its queues.
+    mandatory: Vec<(Message, Targets)>,
 }
 
 impl Tx {
@@ -26,14 +27,14 @@ impl Tx {
         Tx {
             changes: Transaction::new(&session.core.services, Arrival::default()),
             settled: Vec::new(),
-            returns: Vec::new(),
+            mandatory: Vec::new(),
         }
     }
 
-    /// Keeps a message that is to be returned at the commit.
-    pub(super) fn add_return(&mut self, message: Message) -> Result<(), Fault> {
+    /// Keeps a message that is to be returned at the commit, if none of its queues is there by then.
+    pub(super) fn add_mandatory(&mut self, message: Message, queues: Targets) -> Result<(), Fault> {
         self.changes.weigh(&message)?;
-        self.returns.push(message);
+        self.mandatory.push((message, queues));
         Ok(())
     }
 }
@@ -177,14 +178,15 @@ impl Channel {
     }
 
     fn commit(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        let Tx { mut changes, settled, returns } = self.next_tx(cx.session)?;
+        let Tx { mut changes, settled, mut mandatory } = self.next_tx(cx.session)?;
+        mandatory.retain(|(_, queues)| queues.iter().all(|queue| queue.ended().is_some()));
         for (Out { entry, origin, .. }, outcome) in settled {
             cx.session.held_bytes -= entry.message.weight() as u64;
             self.info.acked.bump(u64::from(outcome == Outcome::Ack));
             changes.settle(&origin.handle, entry, outcome);
         }
         self.wait(cx, changes.commit(), move |channel, cx, ()| {
-            returns.iter().for_each(|message| send_return(cx.wire, channel.number, message));
+            mandatory.iter().for_each(|(message, _)| channel.send_return(cx.wire, message));
             channel.reply(cx, Method::TxCommitOk)
         })
     }

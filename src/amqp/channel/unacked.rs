@@ -36,6 +36,11 @@ impl Unacked {
         self.live
     }
 
+    /// What went to consumers, and so not what was fetched.
+    pub(super) fn consumed(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.places.iter_mut().flatten().filter(|out| out.origin.tag.is_some()).map(|out| &mut out.entry)
+    }
+
     /// Adds a delivery whose tag is above all others.
     #[inline(always)]
     pub(super) fn push(&mut self, out: Out) {

@@ -16,6 +16,8 @@ use crate::error::Error;
 use crate::message::{Table, TableBytes, Value};
 use crate::sync::{Counter, Latch};
 
+/// A connection keeps what its client says of itself, from before the login on.
+const MAX_CLIENT_PROPERTY_BYTES: usize = 8 << 10;
 const CAPABILITIES: [&str; 9] = [
     "publisher_confirms",
     "exchange_exchange_bindings",
@@ -167,6 +169,11 @@ impl Connection {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
         match (method, &handshake.awaits) {
             (Method::ConnectionStartOk { client_properties, mechanism, response, .. }, Awaits::StartOk) => {
+                if client_properties.0.len() > MAX_CLIENT_PROPERTY_BYTES {
+                    return Err(not_allowed(format_args!(
+                        "the client's properties take more than {MAX_CLIENT_PROPERTY_BYTES} bytes"
+                    )));
+                }
                 handshake.meet(client_properties);
                 let unknown = || {
                     Fault::new(

@@ -57,6 +57,9 @@ enum Phase {
     Closing,
     /// The client has sent a close, which is answered after the teardown.
     Leaving,
+    /// That close is answered, and it is for the client to hang up. Go's client takes an end of input
+    /// right behind the answer for a failure.
+    Left,
     /// All is said. Input is dropped until the peer hangs up, so that it can read the last words.
     HangingUp,
     Over,
@@ -159,7 +162,7 @@ impl Connection {
                 Ok(None) => {}
                 Err(_) => self.tear_down(Phase::HangingUp),
             },
-            Phase::Leaving | Phase::HangingUp | Phase::Over => *rest = &[],
+            Phase::Leaving | Phase::Left | Phase::HangingUp | Phase::Over => *rest = &[],
         }
         Ok(())
     }
@@ -203,7 +206,7 @@ impl Connection {
             .take_if(|teardown| teardown.as_mut().poll(&mut Context::from_waker(&self.waker)).is_ready());
         if matches!(self.phase, Phase::Leaving) && self.teardown.is_none() {
             self.wire.send(0, Method::ConnectionCloseOk);
-            self.phase = if self.is_input_over { Phase::Over } else { Phase::HangingUp };
+            self.phase = if self.is_input_over { Phase::Over } else { Phase::Left };
         }
     }
 

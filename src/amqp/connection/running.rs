@@ -10,10 +10,11 @@ use crate::amqp::feeds::Feeds;
 use crate::amqp::registry::{ConnectionInfo, Flow, Registry};
 use crate::amqp::session::{Client, Key, Pending, Session, Wire};
 use crate::dispatch::Acks;
-use crate::engine::Core;
 use crate::engine::access::User;
+use crate::engine::allowance::CLIENTS;
 use crate::engine::publish::Outbox;
 use crate::engine::topology::Vhost;
+use crate::engine::{Core, lock};
 use crate::sync::Gauge;
 
 /// Input waits once busy channels hold back this much of it.
@@ -146,13 +147,7 @@ impl Running {
 
     /// Takes a frame of the connection itself, or of a channel that is not open. Returns true for a close.
     fn without_channel(&mut self, frame: Frame<'_>, wire: &mut Wire) -> Result<bool, Fault> {
-        let (number, limit): (u16, u16) = (frame.channel, self.session.info.channel_max);
-        if number > limit {
-            let text: String = format!(
-                "number of channels opened ({number}) has reached the negotiated channel_max ({limit})"
-            );
-            return Err(Fault::new(ReplyCode::NotAllowed, text));
-        }
+        let number: u16 = frame.channel;
         let method: Method<'_> = match (frame.kind, number) {
             (FrameKind::Method, _) => Method::parse(frame.payload)?,
             (FrameKind::Heartbeat, 0) => return Ok(false),
@@ -183,6 +178,7 @@ impl Running {
                 return Err(Fault::new(ReplyCode::ChannelError, text).of(method.ids()));
             }
             (Method::ChannelOpen, _) => {
+                self.check_room_for_channel()?;
                 self.channels.resize_with(self.channels.len().max(usize::from(number) + 1), || None);
                 self.channels[usize::from(number)] =
                     Some(Channel::open(number, &mut Cx { session: &mut self.session, wire }));
@@ -193,6 +189,23 @@ impl Running {
             _ => return Err(Fault::new(ReplyCode::ChannelError, "expected 'channel.open'").of(method.ids())),
         }
         Ok(false)
+    }
+
+    /// As on RabbitMQ, `channel_max` limits how many are open, and not their numbers.
+    fn check_room_for_channel(&self) -> Result<(), Fault> {
+        let (open, limit): (usize, u16) =
+            (lock(&self.session.info.channels).len(), self.session.info.channel_max);
+        if open >= usize::from(limit) {
+            let text: String = format!(
+                "number of channels opened ({open}) has reached the negotiated channel_max ({limit})"
+            );
+            return Err(Fault::new(ReplyCode::NotAllowed, text));
+        }
+        // A new connection always gets a channel, so publishers outlast a leak elsewhere.
+        if self.channels.is_empty() {
+            return Ok(());
+        }
+        CLIENTS.check().map_err(|cause| Fault::new(ReplyCode::NotAllowed, cause))
     }
 
     fn is_any_busy(&self) -> bool {

@@ -8,7 +8,7 @@ use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use super::{Transaction, is_ahead};
-use crate::dispatch::Queue;
+use crate::dispatch::{Queue, Targets};
 use crate::engine::topology::{Exchange, Route, Vhost, without_bcc};
 use crate::error::Error;
 use crate::message::Message;
@@ -157,6 +157,11 @@ impl Outbox {
         for at in 0..self.route.len() {
             self.push(self.route[at], place, self.copy_for(self.route[at], &message));
         }
+    }
+
+    /// The queues of the message that was just routed.
+    pub fn targets(&self) -> Targets {
+        self.route.iter().map(|index| Arc::clone(&self.parts[*index].queue)).collect()
     }
 
     /// Adds the message that was just routed to a transaction instead.

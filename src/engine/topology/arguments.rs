@@ -23,14 +23,14 @@ const MAX_LOGGED_NAMES: usize = 1000;
 
 /// The arguments that a policy can set too, under the same name less its `x-`.
 pub(super) const CHANGEABLE: &[&str] = &[
-    "x-message-ttl",
     "x-expires",
-    "x-max-length",
-    "x-max-length-bytes",
-    "x-overflow",
+    "x-message-ttl",
     "x-dead-letter-exchange",
     "x-dead-letter-routing-key",
     "x-dead-letter-strategy",
+    "x-max-length",
+    "x-max-length-bytes",
+    "x-overflow",
     "x-delivery-limit",
     "x-consumer-timeout",
     "x-delayed-retry-min",

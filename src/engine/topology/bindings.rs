@@ -9,6 +9,7 @@ use super::arguments::Arguments;
 use super::exchanges::{self, Exchange, check_not_default};
 use super::{Caller, Index, Vhost};
 use crate::dispatch::Queue;
+use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::lock;
 use crate::engine::record::{self, BINDING, Record};
 use crate::error::{Error, ErrorKind};
@@ -18,6 +19,9 @@ use crate::queue::Storage;
 use crate::store::Op;
 
 const MAX_BINDINGS: usize = 10_000_000;
+/// The memory of a binding, and of each word of its key, which may be a node of a topic tree.
+const BINDING_BYTES: usize = 384;
+const WORD_BYTES: usize = 192;
 
 /// What a binding leads to.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -56,6 +60,7 @@ pub(super) struct Inbound {
     arguments: Table,
     /// The three in a form that is equal for equal bindings.
     identity: Box<[u8]>,
+    _claim: Claim,
 }
 
 impl Inbound {
@@ -64,7 +69,11 @@ impl Inbound {
         put_short(&mut identity, source.as_bytes());
         put_short(&mut identity, key.as_bytes());
         arguments.encode_canonical(&mut identity);
+        // The exchange has its own copy of the key and the arguments.
+        let copied_bytes: usize = identity.len() + arguments.weight();
         Inbound {
+            _claim: DECLARATIONS
+                .claim(BINDING_BYTES + key.split('.').count() * WORD_BYTES + 2 * copied_bytes),
             source: Arc::clone(source),
             key: key.into(),
             arguments: arguments.clone(),
@@ -110,15 +119,14 @@ impl Vhost {
         let is_durable: bool = {
             let mut index = self.change()?;
             let (source, destination) = self.ends(source, target, key, arguments)?;
-            self.check_count(index.binding_count, MAX_BINDINGS, "bindings")?;
+            let inbound: Inbound = Inbound::new(&source.name, key, arguments);
+            // Clients bind again at each start, which must work at the limit too.
+            if !index.inbound.get(&destination).is_some_and(|all| all.contains(&inbound)) {
+                self.check_count(index.binding_count, MAX_BINDINGS, "bindings")?;
+                DECLARATIONS.check()?;
+            }
             let scope: Option<u64> = self.scope_of(&source, &destination);
-            self.insert_binding(
-                &mut index,
-                &source,
-                destination,
-                Inbound::new(&source.name, key, arguments),
-                scope,
-            )?;
+            self.insert_binding(&mut index, &source, destination, inbound, scope)?;
             scope.is_some()
         };
         self.sync_if(is_durable).await

@@ -6,6 +6,7 @@ use super::arguments::Arguments;
 use super::bindings::Destination;
 use super::{Index, Vhost, check_name, check_not_reserved};
 use crate::dispatch::Queue;
+use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::lock;
 use crate::engine::record::{self, EXCHANGE, Record};
 use crate::error::{Error, ErrorKind};
@@ -16,6 +17,8 @@ use crate::store::Op;
 use crate::sync::{Counter, Latch, Snapshot};
 
 const MAX_EXCHANGES: usize = 1_000_000;
+/// The memory of an exchange with no bindings.
+const EXCHANGE_BYTES: usize = 1024;
 const DELAYED: &str = "x-delayed-message";
 const DELAYED_TYPE: &str = "x-delayed-type";
 pub(super) const ALTERNATE: &str = "alternate-exchange";
@@ -69,6 +72,7 @@ pub struct Exchange {
     pub(super) matching: Matching,
     pub(super) routes: Snapshot<Routes>,
     deleted: Latch<()>,
+    _claim: Claim,
 }
 
 #[derive(Clone)]
@@ -169,6 +173,7 @@ impl Vhost {
         }
         check_not_reserved("exchange", name)?;
         self.check_count(self.exchanges.load().size(), MAX_EXCHANGES, "exchanges")?;
+        DECLARATIONS.check()?;
         arguments.log_unknown(&[DELAYED_TYPE, ALTERNATE]);
         spec.durable = spec.durable.or(self.services.store.as_ref().map(|_| true));
         Ok((self.make_exchange(name, spec)?, true))
@@ -202,6 +207,7 @@ impl Vhost {
             let rules: Rules = Rules { forwards: true, ..Rules::default() };
             Queue::new(id, name.into(), spec.durable == Some(true), rules, &self.services, self.me.clone())
         };
+        let holding_bytes: usize = if spec.kind == DELAYED { super::queues::QUEUE_BYTES } else { 0 };
         Ok(Arc::new(Exchange {
             id,
             name: name.into(),
@@ -215,6 +221,7 @@ impl Vhost {
                 alternate: self.alternate_of(name, &spec),
             }),
             deleted: Latch::default(),
+            _claim: DECLARATIONS.claim(EXCHANGE_BYTES + name.len() + holding_bytes + spec.arguments.weight()),
             spec,
         }))
     }

@@ -8,17 +8,21 @@ use super::arguments::Arguments;
 use super::bindings::Destination;
 use super::{Caller, Index, Names, SHARDS, Vhost, check_name, check_not_reserved, exchanges};
 use crate::dispatch::{Depth, Queue, all_applied};
+use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::record::{self, QUEUE, Record};
 use crate::engine::{lock, unique_name};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
-use crate::queue::{Rules, Storage};
+use crate::queue::{Priorities, Rules, Storage};
 use crate::store::Op;
 use crate::sync::Snapshot;
 
 /// The name that stands for a channel's own reply queue.
 pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 const MAX_QUEUES: usize = 1_000_000;
+/// The memory of an empty queue, and of each priority that it has.
+pub(super) const QUEUE_BYTES: usize = 2560;
+const PRIORITY_BYTES: usize = 128;
 
 /// What a declaration asks for.
 #[derive(Clone, Debug, Default)]
@@ -43,6 +47,7 @@ pub struct Declared {
     pub owner: Caller,
     /// Whether it is of the quorum type.
     pub quorum: bool,
+    _claim: Claim,
 }
 
 impl Declared {
@@ -193,6 +198,7 @@ impl Vhost {
             return Err(Error::invalid(format!("invalid property '{property}' for {title}")));
         }
         self.check_count(index.queue_count, MAX_QUEUES, "queues")?;
+        DECLARATIONS.check()?;
         arguments.log_unknown_of_queue();
         let spec: QueueSpec = QueueSpec { durable, ..spec.clone() };
         let declared: Arc<Declared> = self.new_queue(self.services.ids.add(1), name, spec, caller, quorum)?;
@@ -221,9 +227,12 @@ impl Vhost {
         quorum: bool,
     ) -> Result<Arc<Declared>, Error> {
         let rules: Rules = self.rules_of(name, &spec, quorum)?;
+        let priorities: usize = if let Priorities::UpTo(max) = rules.priorities { max.into() } else { 0 };
+        let _claim: Claim = DECLARATIONS
+            .claim(QUEUE_BYTES + name.len() + priorities * PRIORITY_BYTES + spec.arguments.weight());
         let durable: bool = spec.durable == Some(true) && !spec.exclusive;
         let queue: Arc<Queue> = Queue::new(id, name.into(), durable, rules, &self.services, self.me.clone());
-        Ok(Arc::new(Declared { queue, owner: caller.filter(|_| spec.exclusive), spec, quorum }))
+        Ok(Arc::new(Declared { queue, owner: caller.filter(|_| spec.exclusive), spec, quorum, _claim }))
     }
 
     fn insert_queue(&self, index: &mut Index, declared: &Arc<Declared>) {
@@ -251,6 +260,7 @@ impl Vhost {
     pub fn declare_reply_queue(&self, owner: u64) -> Result<Arc<Queue>, Error> {
         let mut index = self.change()?;
         self.check_count(index.queue_count, MAX_QUEUES, "queues")?;
+        DECLARATIONS.check()?;
         let spec: QueueSpec =
             QueueSpec { durable: Some(false), exclusive: true, auto_delete: true, arguments: Table::new() };
         let name: String = unique_name(&format!("{REPLY_TO}."));

@@ -1,0 +1,73 @@
+//! Bounds the memory of what is not a message, so that a client which leaks queues or channels is refused
+//! before the process runs out. Like the memory itself, an allowance is shared by all engines of a process.
+//!
+//! Sizes are estimates, rounded up from what was measured. A check comes before each claim that can be
+//! refused, so what a restart recovers always has room.
+
+use super::memory;
+use crate::error::{Error, ErrorKind};
+use crate::sync::Counter;
+
+/// For queues, exchanges and bindings.
+pub static DECLARATIONS: Allowance = Allowance::new("queues, exchanges and bindings", 3);
+/// For AMQP's channels and consumers. It is apart, so that one can always connect to delete something.
+#[cfg(feature = "server")]
+pub static CLIENTS: Allowance = Allowance::new("channels and consumers", 1);
+
+/// A part of the memory that there is.
+pub struct Allowance {
+    holders: &'static str,
+    tenths: u64,
+    used_bytes: Counter,
+}
+
+/// What one thing takes of an allowance, until it is dropped.
+pub struct Claim {
+    allowance: &'static Allowance,
+    bytes: u64,
+}
+
+impl Allowance {
+    const fn new(holders: &'static str, tenths: u64) -> Allowance {
+        Allowance { holders, tenths, used_bytes: Counter::new(0) }
+    }
+
+    /// Refuses once it is used up.
+    pub fn check(&self) -> Result<(), Error> {
+        let (holders, limit): (&str, u64) = (self.holders, memory::available_bytes() / 10 * self.tenths);
+        if self.used_bytes.get() < limit {
+            return Ok(());
+        }
+        let text: String =
+            format!("{holders} take {limit} bytes of memory, which is the limit; remove some, or add memory");
+        Err(Error::new(ErrorKind::ResourceLimit, text))
+    }
+
+    /// Takes `bytes`, whether or not there is room.
+    pub fn claim(&'static self, bytes: usize) -> Claim {
+        self.used_bytes.add(bytes as u64);
+        Claim { allowance: self, bytes: bytes as u64 }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.allowance.used_bytes.sub(self.bytes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_allowance_refuses_only_while_it_is_used_up() {
+        static BURROWS: Allowance = Allowance::new("burrows", 1);
+        let _most = BURROWS.claim((memory::available_bytes() / 10 - 1) as usize);
+        assert!(BURROWS.check().is_ok());
+        let rest = BURROWS.claim(1);
+        assert_eq!(BURROWS.check().unwrap_err().kind(), ErrorKind::ResourceLimit);
+        drop(rest);
+        assert!(BURROWS.check().is_ok());
+    }
+}

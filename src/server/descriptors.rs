@@ -1,0 +1,26 @@
+//! Shares out the process's file descriptors, so that connections can never take those of the store.
+
+use rustix::process::{Resource, getrlimit};
+
+/// For the store, the listeners, the standard streams and sockets that are being refused.
+const RESERVED: u64 = 64;
+/// A poll and its waker.
+const FOR_EACH_LOOP: u64 = 2;
+const MAX_AMQP_CONNECTIONS: u64 = 1_000_000;
+const MAX_HTTP_CONNECTIONS: u64 = 1024;
+
+fn total() -> u64 {
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
+}
+
+/// How many HTTP connections may be open. Each of two listeners needs one to wait with.
+pub fn http_connection_limit() -> u64 {
+    (total() / 8).clamp(2, MAX_HTTP_CONNECTIONS)
+}
+
+/// How many AMQP connections may be open on `loops` loops, if `wanted` are asked for.
+pub(super) fn connection_limit(wanted: Option<usize>, loops: usize) -> u64 {
+    let others: u64 = RESERVED + FOR_EACH_LOOP * loops as u64 + http_connection_limit();
+    let room: u64 = total().saturating_sub(others).clamp(1, MAX_AMQP_CONNECTIONS);
+    wanted.map_or(room, |max| room.min(max as u64))
+}
