@@ -1,0 +1,75 @@
+"""A broker of its own for each program, on loopback."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+
+# How long anything may take before it counts as failed. Nothing waits this long when it passes.
+PATIENCE = 60
+
+
+def eventually(holds, what):
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.02)
+
+
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        return one.getsockname()[1], other.getsockname()[1]
+
+
+class Broker:
+    """Runs inside a `with` block, and must stop cleanly at its end. `caps` maps RLIMIT_* to a value."""
+
+    def __init__(self, binary, in_memory=False, caps=None):
+        self.folder = tempfile.TemporaryDirectory(prefix="leveret-clients-")
+        self.log = os.path.join(self.folder.name, "log")
+        self.port, self.http_port = free_ports()
+        self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/%2F"
+        self.caps = caps or {}
+        self.command = [
+            binary, "serve", "--threads", "2",
+            "--listen", f"127.0.0.1:{self.port}", "--http", f"127.0.0.1:{self.http_port}",
+            *(["--in-memory"] if in_memory else ["--data-dir", os.path.join(self.folder.name, "data")]),
+        ]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, failure, *_):
+        with self.folder:
+            status = self.stop(signal.SIGTERM)
+            with open(self.log) as log:
+                text = log.read()
+        is_clean = status == 0 and "panicked" not in text
+        if failure or not is_clean:
+            print("The end of the broker's log:", text[-3000:], sep="\n")
+        assert is_clean, f"the broker panicked or ended with status {status}"
+
+    def start(self):
+        def cap():
+            for kind, value in self.caps.items():
+                resource.setrlimit(kind, (value, value))
+
+        with open(self.log, "a") as log:
+            self.process = subprocess.Popen(self.command, stdout=log, stderr=log, preexec_fn=cap)
+        eventually(self.is_listening, "the broker to listen")
+
+    def is_listening(self):
+        assert self.process.poll() is None, f"the broker ended with status {self.process.returncode}"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def stop(self, how):
+        self.process.send_signal(how)
+        try:
+            return self.process.wait(PATIENCE)
+        finally:
+            self.process.kill()
