@@ -32,6 +32,9 @@ pub const GUEST: &str = "guest";
 const MAX_USERS: usize = 100_000;
 const MAX_TAGS: usize = 64;
 
+/// The id of a scope in the store, with its keys and values.
+type Scope = (u64, Vec<(Vec<u8>, Vec<u8>)>);
+
 /// One user. A change makes a new one.
 #[derive(Clone, Debug)]
 pub struct User {
@@ -294,7 +297,7 @@ impl Access {
     /// Takes back what is stored, and makes the first user if there never was one.
     pub(super) fn restore(
         &self,
-        scopes: &[(u64, Vec<(Vec<u8>, Vec<u8>)>)],
+        scopes: &[Scope],
         vhosts: &Vhosts,
         settings: &Settings,
     ) -> Result<(), Error> {

@@ -26,6 +26,9 @@ use crate::sync::block_on;
 /// The largest file of definitions.
 pub const MAX_DEFINITIONS_BYTES: usize = 128 << 20;
 
+/// A list in an export, and what one virtual host puts in it.
+type Section = (&'static str, fn(&Vhost) -> Vec<Json>);
+
 /// What an import did.
 #[derive(Debug, Default)]
 pub struct Report {
@@ -80,7 +83,7 @@ pub(super) fn export(core: &Core, only: Option<Arc<Vhost>>) -> Json {
             }),
         },
     );
-    let sections: [(&str, fn(&Vhost) -> Vec<Json>); 4] =
+    let sections: [Section; 4] =
         [("policies", write::policies), ("queues", queues), ("exchanges", exchanges), ("bindings", bindings)];
     for (section, of) in sections {
         let mut items: Vec<Json> = vhosts.iter().flat_map(|vhost| of(vhost)).collect();
