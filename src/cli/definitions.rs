@@ -109,7 +109,8 @@ fn contents(definitions: &Json) -> String {
     let mut parts: Vec<String> = ["user", "vhost", "permission", "exchange", "queue", "binding"]
         .into_iter()
         .map(|noun| (count(&format!("{noun}s")), noun))
-        .filter_map(|(count, noun)| (count > 0).then(|| counted(count, noun)))
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, noun)| counted(count, noun))
         .collect();
     match count("policies") {
         0 => {}

@@ -71,7 +71,7 @@ async fn serve(socket: TcpStream, tls: Option<Tls>, peer: SocketAddr, router: Ro
             match tokio::time::timeout(HEAD_TIMEOUT, handshake).await {
                 Ok(Ok(stream)) => converse(stream, peer, router).await,
                 Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => {
-                    tracing::warn!(%peer, "TLS failed: {cause}");
+                    tracing::warn!(%peer, "TLS failed: {}", crate::server::tls::explained(&cause));
                 }
                 _ => tracing::debug!(%peer, "an HTTP connection ended in its TLS handshake"),
             }

@@ -5,7 +5,7 @@ use std::net::Shutdown;
 
 use mio::net::TcpStream;
 
-use super::tls::{Session, Tls};
+use super::tls::{Session, Tls, explained};
 use crate::amqp::TlsFacts;
 
 pub(super) struct Transport {
@@ -72,7 +72,7 @@ fn read_secured(
         && cause.kind() == io::ErrorKind::InvalidData
     {
         let peer: String = stream.peer_addr().map(|peer| peer.to_string()).unwrap_or_default();
-        tracing::warn!(%peer, "TLS failed: {cause}");
+        tracing::warn!(%peer, "TLS failed: {}", explained(cause));
     }
     outcome
 }

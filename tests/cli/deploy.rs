@@ -22,6 +22,7 @@ fn the_image_starts_a_broker_that_passes_its_health_check() {
         instructions("ENV ").map(|pair| pair.split_once('=').unwrap()).collect();
     let mounted = instructions("VOLUME ").next().unwrap();
     let local = |value| if value == mounted { volume.path().to_str().unwrap() } else { "127.0.0.1:0" };
+    assert!(variables.iter().all(|(_, value)| *value == mounted || value.starts_with("0.0.0.0:")));
     let mut command = leveret(entry.strip_prefix("leveret").unwrap());
     command.envs(variables.iter().map(|&(name, value)| (name, local(value))));
     let compose =

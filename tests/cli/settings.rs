@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::process::{Broker, leveret, run, serve};
+use crate::process::{Broker, Running, leveret, run, serve};
 
 /// The folder holds the file, and has to outlive the command.
 fn with_file(flags: &str, text: impl AsRef<[u8]>) -> (Command, TempDir) {
@@ -143,6 +143,28 @@ fn a_password_file_beats_rabbitmqs_variable_and_counts_only_for_a_new_folder() {
     assert!(broker.log.contains("the default user was not made"));
     broker.login = "ann:hunter2";
     broker.run("status").ok();
+}
+
+#[test]
+fn a_connection_past_the_limit_is_refused() {
+    let broker = Broker::start(&mut serve("--in-memory --max-connections 1"));
+    broker.feed("definitions import - --vhost /", r#"{"queues": [{"name": "jobs"}]}"#).ok();
+    let mut consumer = Running(broker.command("consume jobs").spawn().unwrap());
+    while broker.run("queues --json").json()[0]["consumers"] == 0 {
+        assert!(consumer.0.try_wait().unwrap().is_none());
+    }
+    broker.run("purge jobs").fails(1, "limit");
+}
+
+#[test]
+fn the_log_level_hides_what_is_below_it() {
+    let lines = |level: &str| {
+        run(&mut serve(&format!("--in-memory --definitions /dev/stdin --log-level {level}")), b"?")
+            .err
+            .lines()
+            .count()
+    };
+    assert_eq!([lines("info"), lines("WARN")], [2, 1]);
 }
 
 #[test]

@@ -53,6 +53,19 @@ fn a_client_certificate_is_a_login_for_amqp_and_is_not_asked_of_http() {
 }
 
 #[test]
+fn an_authority_that_poses_as_the_broker_is_explained() {
+    let (mut params, key) = (rcgen::CertificateParams::default(), rcgen::KeyPair::generate().unwrap());
+    params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    let pem = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&pem, params.self_signed(&key).unwrap().pem() + &key.serialize_pem()).unwrap();
+    let broker = Broker::start(serve(TLS).arg(pem.path()));
+    for (command, scheme) in [("purge jobs", "amqps"), ("status", "https")] {
+        let url = format!("{}?cacertfile={}", broker.url(scheme), pem.path().display());
+        broker.run(&format!("{command} --url {url}")).fails(1, "CA:FALSE");
+    }
+}
+
+#[test]
 fn sighup_brings_a_renewed_certificate() {
     let (old, new) = (Authority::new(), Authority::new());
     let pem = old.issue("broker");

@@ -29,7 +29,9 @@ impl Peer {
     ) -> Peer {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(trusted).unwrap()).unwrap();
-        let config = ClientConfig::builder_with_protocol_versions(&[version]).with_root_certificates(roots);
+        #[expect(deprecated, reason = "ring is the one provider that is built")]
+        let config = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+        let config = config.with_protocol_versions(&[version]).unwrap().with_root_certificates(roots);
         Peer(Arc::new(match identity {
             None => config.with_no_client_auth(),
             Some(pem) => {

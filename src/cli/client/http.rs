@@ -13,7 +13,7 @@ use super::Url;
 use super::secure::Security;
 use crate::cli::terminal::one_line;
 use crate::error::{Error, ErrorKind};
-use crate::server::tls::provider;
+use crate::server::tls::{explained, provider};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// An import answers only once all of it is on disk.
@@ -90,10 +90,11 @@ impl Api {
     }
 
     fn unreachable(&self, cause: &ureq::Error) -> Error {
-        let cause: String = one_line(cause.to_string().trim_start_matches("io: "));
-        let advice: &str = match cause.contains("UnknownIssuer") {
-            true => "add ?cacertfile=FILE to the URL, with the CA that signed its certificate",
-            false => "check that the broker runs, and name its HTTP port with --url http://host:port",
+        let cause: String = one_line(explained(cause).trim_start_matches("io: "));
+        let advice: &str = match (cause.contains("UnknownIssuer"), cause.contains("certificate")) {
+            (true, _) => "add ?cacertfile=FILE to the URL, with the CA that signed its certificate",
+            (_, true) => "check its certificate, and the URL's host",
+            _ => "check that the broker runs, and name its HTTP port with --url http://host:port",
         };
         Error::new(ErrorKind::Io, format!("cannot reach {}: {cause}; {advice}", self.base))
     }

@@ -10,7 +10,7 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{CertificateError, ClientConfig, ClientConnection, RootCertStore};
 
 use crate::error::{Error, ErrorKind};
-use crate::server::tls::{Session, pem, provider};
+use crate::server::tls::{Session, explained, pem, provider};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -59,7 +59,7 @@ impl Security {
                 Some(rustls::Error::InvalidCertificate(_)) => "check its certificate, and the URL's host",
                 _ => "check that this is a port for TLS",
             };
-            Error::new(ErrorKind::Io, format!("TLS with {peer} failed: {cause}; {advice}"))
+            Error::new(ErrorKind::Io, format!("TLS with {peer} failed: {}; {advice}", explained(&cause)))
         })
     }
 

@@ -13,6 +13,10 @@ pub enum Tls {}
 
 pub enum Session {}
 
+pub fn explained(cause: &io::Error) -> String {
+    cause.to_string()
+}
+
 impl Tls {
     pub(super) fn accept(&self) -> io::Result<Session> {
         match *self {}

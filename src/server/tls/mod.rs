@@ -127,6 +127,19 @@ impl TlsBuilder {
     }
 }
 
+/// Why TLS failed, in plain words for the two mistakes that `openssl` invites and rustls does not explain.
+pub fn explained(cause: &impl fmt::Display) -> String {
+    match cause.to_string() {
+        text if text.contains("UnsupportedCertVersion") => {
+            "the certificate is of X.509 version 1; issue it again with an extension, such as a subjectAltName".into()
+        }
+        text if text.contains("CaUsedAsEndEntity") => {
+            "the certificate is an authority's; issue one with basicConstraints=CA:FALSE".into()
+        }
+        text => text,
+    }
+}
+
 /// Named each time, since the process's default belongs to the application.
 #[expect(
     deprecated,

@@ -45,6 +45,6 @@ pub fn unusable_pair(certificate: &Path, key: &Path, cause: &rustls::Error) -> E
         rustls::Error::InconsistentKeys(_) => {
             format!("{key} is not the key of the first certificate in {certificate}")
         }
-        _ => format!("cannot use {certificate} with the key in {key}: {cause}"),
+        _ => format!("cannot use {certificate} with the key in {key}: {}", super::explained(cause)),
     })
 }
