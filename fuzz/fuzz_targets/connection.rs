@@ -324,7 +324,7 @@ impl Listener {
             }
             Method::ConnectionCloseOk => self.is_closed = true,
             Method::ChannelOpenOk => *channel = Channel { state: State::Open, ..Channel::default() },
-            Method::ChannelCloseOk if channel.state == State::Open => channel.state = State::Closed,
+            Method::ChannelCloseOk => channel.state = State::Closed,
             _ => {}
         }
         let request = match method.ids() {

@@ -124,6 +124,10 @@ impl Run<'_> {
             let ops: &mut Vec<Op> = &mut self.core.step.ops;
             has_records = ops.iter().any(|op| matches!(op, Op::Enqueue { group: Some(_), .. }));
             ops.extract_if(.., |op| waits_for_commit(op)).for_each(|op| member.stash(op));
+            if self.is_deleted() {
+                // Until the delete is on disk, a crash would bring back what the group has settled.
+                member.stash(Op::Barrier);
+            }
         }
         self.join(member, has_records);
     }

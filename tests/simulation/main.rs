@@ -10,6 +10,7 @@
 mod broker;
 mod channel;
 mod client;
+mod findings;
 mod ledger;
 mod plan;
 mod wire;
