@@ -8,7 +8,7 @@ use super::memory;
 use crate::error::{Error, ErrorKind};
 use crate::sync::Counter;
 
-/// For queues, exchanges and bindings.
+/// For queues, exchanges and bindings, and the virtual hosts that they are in.
 pub static DECLARATIONS: Allowance = Allowance::new("queues, exchanges and bindings", 3);
 /// For AMQP's channels and consumers. It is apart, so that one can always connect to delete something.
 #[cfg(feature = "server")]

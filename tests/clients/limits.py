@@ -60,14 +60,15 @@ def declare(queue, arguments=None):
     return encode(Queue.Declare(queue=queue, arguments=arguments, nowait=True))
 
 
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth > 1 else {}
+
+
 def announce(size, channel=1):
     return encode(Basic.Publish(), channel) + encode(ContentHeader(0, size), channel)
 
 
 def sizes_over_amqp(broker, bystander):
-    nested = {}
-    for _ in range(65):
-        nested = {"a": nested}
     unfinished = b"".join(encode(Channel.Open(), at) + announce(16 * MIB, at) for at in range(2, 12))
     for words, frames in [
         ("406 larger than configured max size 16777216", announce(16 * MIB + 1)),
@@ -75,7 +76,7 @@ def sizes_over_amqp(broker, bystander):
         ("501 frame too large", struct.pack(">BHI", 3, 1, 2**32 - 1)),
         ("501 frame too large", framed(2, bytes(131_073))),
         ("530 channel_max (2047)", b"".join(encode(Channel.Open(), at) for at in range(2, 2049))),
-        ("501 nested", declare("deep", nested)),
+        ("501 nested", declare("deep", nested(66))),
         ("406 from 0 to 315360000000", declare("old", {"x-message-ttl": 315_360_000_001})),
         ("406 invalid expiration", message("", b"", expiration="315360000001")),
         ("406 from 0 to 255", declare("ranked", {"x-max-priority": 256})),
@@ -137,6 +138,9 @@ def leaked_declarations(broker, bystander):
         eventually(has_room, "room for another queue")
     notes = {"notes": "x" * 10_000}
     refused(broker, words, many(lambda at: encode(Exchange.Declare(exchange=f"e{at}", arguments=notes, nowait=True))))
+    for path in ["vhosts/more", "queues/%2F/more"]:
+        status, text = request(broker, "PUT", path)
+        assert status == 503 and "queues, exchanges and bindings take" in text, text
     bystander.call(Queue.Declare(queue="bystander", durable=True))
     bystander.works()
     for number in range(10):
@@ -162,6 +166,7 @@ def sizes_over_http(broker, bystander):
         (431, "", "GET", "overview", None, {"Padding": "x" * 140_000}),
         (400, "1 to 255 bytes", "PUT", "queues/%2F/" + "q" * 256),
         (400, "more than 128 KiB", "PUT", "queues/%2F/q", {"arguments": {"a": "x" * 131_072}}),
+        (400, "more than 64 deep", "PUT", "queues/%2F/q", {"arguments": nested(66)}),
         (400, "the limit is 255", "POST", publish, {"routing_key": "k" * 256, "payload": ""}),
         (400, "the limit is 131052", "POST", publish, padded),
         (400, "larger than configured max size", "POST", publish, {"routing_key": "", "payload": "x" * (16 * MIB + 1)}),
@@ -175,6 +180,15 @@ def sizes_over_http(broker, bystander):
     ]:
         answer = request(broker, *call)
         assert answer[0] == status and words in answer[1], f"expected {status} {words}, got {answer}"
+    bystander.works()
+
+
+def too_many_policies(broker, bystander):
+    policy = {"pattern": "", "apply-to": "quorum_queues", "definition": {"max-length": 1}}
+    policies = [{"vhost": "/", "name": f"p{number}", **policy} for number in range(1000)]
+    assert request(broker, "POST", "definitions", {"policies": policies})[0] < 300
+    status, text = request(broker, "PUT", "policies/%2F/more", policy)
+    assert status == 503 and "has 1000 policies" in text, text
     bystander.works()
 
 
@@ -227,6 +241,7 @@ def main(binary):
     for check, options in [
         (sizes_over_amqp, {"caps": memory}),
         (sizes_over_http, {"caps": memory}),
+        (too_many_policies, {"caps": memory, "in_memory": True}),
         (unacked_messages, {"caps": memory}),
         (leaked_consumers_and_channels, {"caps": memory}),
         (leaked_declarations, {"caps": memory}),

@@ -16,8 +16,6 @@ mod tests;
 
 pub use content::{BASIC_CLASS, ContentHeader, put_content};
 pub use deliver::Deliver;
-pub use frame::{
-    FRAME_OVERHEAD_BYTES, Frame, FrameError, FrameKind, MIN_FRAME_BYTES, PROTOCOL_HEADER, put_heartbeat,
-};
+pub use frame::{Frame, FrameError, FrameKind, MIN_FRAME_BYTES, PROTOCOL_HEADER, put_heartbeat};
 pub use method::Method;
 pub use reply::ReplyCode;

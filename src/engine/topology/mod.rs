@@ -28,6 +28,7 @@ pub use vhosts::{VhostSpec, Vhosts};
 use super::lock;
 use super::timers::Timers;
 use crate::dispatch::{Host, Queue, Services, Targets};
+use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::message::wire::MAX_SHORT_BYTES;
@@ -37,6 +38,8 @@ use crate::sync::{Counter, Generation, Latch, Snapshot};
 
 /// How many pieces the queue table has, so that a change disturbs the readers of only one.
 const SHARDS: usize = 16;
+/// The memory of a virtual host without its exchanges.
+const VHOST_BYTES: usize = 4096;
 
 /// Things by name. A copy shares all but the path to a change.
 type Names<T> = HashTrieMapSync<Arc<str>, Arc<T>>;
@@ -67,6 +70,7 @@ pub struct Vhost {
     synced: Counter,
     index: Mutex<Index>,
     ended: Latch<Error>,
+    _claim: Claim,
 }
 
 /// What has happened to the queues of all virtual hosts since the start.
@@ -116,6 +120,7 @@ impl Vhost {
             synced: Counter::default(),
             index: Mutex::default(),
             ended: Latch::default(),
+            _claim: DECLARATIONS.claim(VHOST_BYTES),
         })
     }
 

@@ -6,6 +6,7 @@ use rpds::RedBlackTreeMapSync;
 
 use super::{Churn, Vhost, check_name};
 use crate::dispatch::{Services, all_applied};
+use crate::engine::allowance::DECLARATIONS;
 use crate::engine::record::{self, Entries, Record, VHOST};
 use crate::engine::timers::Timers;
 use crate::engine::{Notices, closed, lock};
@@ -108,6 +109,10 @@ impl Vhosts {
                 ErrorKind::ResourceLimit,
                 format!("there are {MAX_VHOSTS} vhosts, which is the limit"),
             ));
+        }
+        // Another engine of the process must not keep this one from starting.
+        if !self.by_name.load().is_empty() {
+            DECLARATIONS.check()?;
         }
         let vhost: Arc<Vhost> =
             Vhost::new(self.services.ids.add(1), name, spec, &self.services, &self.timers, &self.churn);
