@@ -3,7 +3,7 @@
 //! Each case fills a queue and then empties it. The figures are processor time of the whole process,
 //! less the time that it takes to build the messages. A rate is judged with that time, as a program pays
 //! it too. The targets are ratios of long runs, so this benchmark does without criterion. An argument
-//! picks the cases whose names contain it.
+//! picks the cases whose names contain it, and `--test` runs each with a few messages and judges nothing.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -24,6 +24,13 @@ const BATCH: usize = 100;
 const PREFETCH: u32 = 100;
 const KEYS: u32 = 1000;
 const MAX_DELAY_MS: u64 = 1_000_000;
+const CASES: [(&str, Case); 5] = [
+    ("delays", Case::Delays),
+    ("keys", Case::Keys),
+    ("ten keys", Case::FewKeys),
+    ("stuck key", Case::StuckKey),
+    ("deduplication", Case::Deduplication),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Case {
@@ -53,6 +60,13 @@ struct Bench {
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
+    if arguments.contains(&"--test".into()) {
+        for (name, case) in CASES {
+            cost_ns(case, true, 1000, 1);
+            println!("Testing waiting/{name}\nSuccess");
+        }
+        return ExitCode::SUCCESS;
+    }
     let filter = arguments.iter().find(|argument| !argument.starts_with('-')).map_or("", String::as_str);
     let is_wanted = |name: &str| arguments.contains(&"--bench".into()) && name.contains(filter);
     let mut missed = false;
@@ -67,14 +81,7 @@ fn main() -> ExitCode {
         judge("waiting/disk/delayed memory", format!("{mib:.1} MiB (at most 64)"), mib <= 64.0);
     }
     for (place, on_disk) in [("memory", false), ("disk", true)] {
-        let cases = [
-            ("delays", Case::Delays),
-            ("keys", Case::Keys),
-            ("ten keys", Case::FewKeys),
-            ("stuck key", Case::StuckKey),
-            ("deduplication", Case::Deduplication),
-        ];
-        for (name, case) in cases.map(|(name, case)| (format!("waiting/{place}/{name}"), case)) {
+        for (name, case) in CASES.map(|(name, case)| (format!("waiting/{place}/{name}"), case)) {
             if is_wanted(&name) {
                 let [few, many] = [FEW, MANY].map(|count| cost_ns(case, on_disk, count, 1).0);
                 let figures = format!("{few:5.0} ns, then {many:5.0} ns: {:.2} times (under 2)", many / few);

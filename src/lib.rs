@@ -56,6 +56,11 @@
 // The lower rooms have parts that only the upper ones call. The full build is the one that finds dead code.
 #![cfg_attr(not(feature = "cli"), expect(unused, reason = "some of the doors onto the engine are left out"))]
 
+/// Makes `cargo test` run the README's example.
+#[cfg(all(doctest, feature = "server"))]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 #[cfg(feature = "server")]
 mod amqp;
 mod api;
