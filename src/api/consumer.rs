@@ -6,6 +6,7 @@ use std::hint::spin_loop;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use futures_core::{FusedStream, Stream};
@@ -19,7 +20,10 @@ use crate::queue::Entry;
 use crate::sync::{block_on, park_until};
 
 /// How long a thread spins before it parks: about what parking and being woken would cost.
-const SPIN: Duration = Duration::from_micros(5);
+const SPIN: Duration = Duration::from_micros(10);
+/// How long a thread that has caught up with a stream keeps away from its ring. Each look takes a cache
+/// line from the publisher, who then pays a trip between cores for every message.
+const GATHER: Duration = Duration::from_micros(2);
 /// How often a spinning thread looks at its ring between two looks at the clock.
 const LOOKS: u32 = 32;
 
@@ -107,12 +111,11 @@ impl Consumer {
     /// [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
     #[inline(always)]
     pub fn recv(&mut self) -> Result<Delivery, Error> {
-        if !self.subscription.is_ready() {
-            self.spin(None);
-        }
-        match self.subscription.pop() {
-            Some(entry) => Ok(Delivery::new(entry, Arc::clone(&self.source))),
-            None => self.park(None).expect("a wait with no deadline ends only with a result"),
+        loop {
+            if let Some(entry) = self.subscription.pop() {
+                return Ok(Delivery::new(entry, Arc::clone(&self.source)));
+            }
+            self.wait_for_delivery(None)?;
         }
     }
 
@@ -135,8 +138,8 @@ impl Consumer {
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Delivery, Error> {
         let deadline: Option<Instant> = Instant::now().checked_add(timeout);
         let late = || Error::new(ErrorKind::TimedOut, format!("no delivery came within {timeout:?}"));
-        self.spin(deadline);
-        self.park(deadline).ok_or_else(late)?
+        self.wait_for_delivery(deadline)?;
+        self.try_recv()?.ok_or_else(late)
     }
 
     /// Awaits the next delivery. Dropping the future loses nothing, so it is safe in a `select!`.
@@ -173,32 +176,38 @@ impl Consumer {
         }
     }
 
-    /// Spins for as long as the consumer's way of waiting says, or until there is news.
+    /// Returns once there is a delivery to take, or `deadline` has passed.
     #[inline(never)]
-    fn spin(&self, deadline: Option<Instant>) {
-        let mut started: Option<Instant> = None;
-        while self.wait != Wait::Park {
+    fn wait_for_delivery(&self, deadline: Option<Instant>) -> Result<(), Error> {
+        if !self.spin(deadline) {
+            park_until(deadline, |waker| self.subscription.poll_news(waker));
+        }
+        self.subscription.end().map_or(Ok(()), |end| Err(end.to_error(self.tag())))
+    }
+
+    /// Spins for as long as the consumer's way of waiting says. Returns whether there is news.
+    fn spin(&self, deadline: Option<Instant>) -> bool {
+        if self.wait == Wait::Park || self.subscription.has_news() {
+            return self.subscription.has_news();
+        }
+        let (started, will_park): (Instant, bool) = (Instant::now(), self.wait == Wait::SpinThenPark);
+        while will_park && self.subscription.is_streaming() && started.elapsed() < GATHER {
+            spin_loop();
+        }
+        loop {
             for _ in 0..LOOKS {
-                if self.subscription.is_ready() {
-                    return;
+                if self.subscription.has_news() {
+                    return true;
                 }
                 spin_loop();
             }
             let now: Instant = Instant::now();
-            let is_tired: bool = self.wait == Wait::SpinThenPark && now - *started.get_or_insert(now) >= SPIN;
-            if is_tired
-                || self.subscription.end().is_some()
-                || deadline.is_some_and(|deadline| now >= deadline)
-            {
-                return;
+            if (will_park && now - started >= SPIN) || deadline.is_some_and(|deadline| now >= deadline) {
+                return false;
+            } else if will_park {
+                thread::yield_now();
             }
         }
-    }
-
-    /// `None` once `deadline` has passed.
-    #[inline(never)]
-    fn park(&mut self, deadline: Option<Instant>) -> Option<Result<Delivery, Error>> {
-        park_until(deadline, |waker| self.poll_recv(waker))
     }
 }
 

@@ -21,11 +21,10 @@ use crate::queue::{Cause, Entry, Flag, Outcome};
 /// It can be sent to another thread and can outlive its consumer. Settling never waits and cannot
 /// fail. It does nothing if the consumer acks by itself or has timed out, or if the queue has stopped.
 #[must_use = "a delivery that is dropped unsettled goes back to its queue"]
-pub struct Delivery {
-    /// Gone only on the way to being dropped.
-    entry: Option<Entry>,
-    pub(super) source: Arc<Source>,
-}
+pub struct Delivery(Option<Parts>);
+
+/// A delivery loses them only on the way to being dropped.
+type Parts = (Entry, Arc<Source>);
 
 /// What one consumer's deliveries share. Each changes its count of references, so that count has a cache
 /// line to itself.
@@ -54,21 +53,33 @@ pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a
 impl Delivery {
     #[inline(always)]
     pub(super) fn new(entry: Entry, source: Arc<Source>) -> Delivery {
-        if source.auto_ack {
-            source.handle.ack(entry.clone());
+        if source.auto_ack && entry.is(Flag::Tracked) {
+            source.handle.settle([entry.clone()], Outcome::Ack, None);
         }
-        Delivery { entry: Some(entry), source }
+        Delivery(Some((entry, source)))
     }
 
-    #[inline]
-    fn entry(&self) -> &Entry {
-        self.entry.as_ref().expect("settling consumes the delivery")
-    }
-
-    /// The entry, unless it has been settled.
     #[inline(always)]
-    pub(super) fn take_unsettled(&mut self) -> Option<Entry> {
-        if self.source.auto_ack { None } else { self.entry.take() }
+    fn parts(&self) -> &Parts {
+        self.0.as_ref().expect("settling consumes the delivery")
+    }
+
+    #[inline(always)]
+    fn entry(&self) -> &Entry {
+        &self.parts().0
+    }
+
+    pub(super) fn source(&self) -> &Source {
+        &self.parts().1
+    }
+
+    /// The entry and what to settle it through, unless it was settled on delivery.
+    #[inline(always)]
+    pub(super) fn into_unsettled(mut self) -> Option<Parts> {
+        let parts: Option<Parts> = self.0.take();
+        // With no destructor to run, the delivery need not be copied to memory.
+        std::mem::forget(self);
+        parts.filter(|(_, source)| !source.auto_ack)
     }
 
     /// The payload.
@@ -101,14 +112,14 @@ impl Delivery {
     /// there. Bytes from an AMQP client that are not UTF-8 are replaced.
     #[must_use]
     pub fn routing_key(&self) -> Cow<'_, str> {
-        routing_key_of(self.message(), &self.source.handle.queue().name)
+        routing_key_of(self.message(), &self.source().handle.queue().name)
     }
 
     /// Says that the message is done.
     #[inline(always)]
-    pub fn ack(mut self) {
-        if let Some(entry) = self.take_unsettled() {
-            self.source.handle.ack(entry);
+    pub fn ack(self) {
+        if let Some((entry, source)) = self.into_unsettled() {
+            source.handle.ack(entry);
         }
     }
 
@@ -124,8 +135,8 @@ impl Delivery {
 
     #[inline]
     fn settle(&mut self, outcome: Outcome) {
-        if let Some(entry) = self.take_unsettled() {
-            self.source.handle.settle([entry], outcome, None);
+        if let Some((entry, source)) = self.0.take().filter(|(_, source)| !source.auto_ack) {
+            source.handle.settle([entry], outcome, None);
         }
     }
 }

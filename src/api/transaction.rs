@@ -106,11 +106,11 @@ impl Transaction {
         self.settle(delivery, Outcome::Reject)
     }
 
-    fn settle(&mut self, mut delivery: Delivery, outcome: Outcome) -> Result<(), Error> {
-        let owner: Arc<Owner> = Arc::clone(&delivery.source.owner);
+    fn settle(&mut self, delivery: Delivery, outcome: Outcome) -> Result<(), Error> {
+        let owner: Arc<Owner> = Arc::clone(&delivery.source().owner);
         self.step(&owner, |inner| {
-            if let Some(entry) = delivery.take_unsettled() {
-                inner.settle(&delivery.source.handle, entry, outcome);
+            if let Some((entry, source)) = delivery.into_unsettled() {
+                inner.settle(&source.handle, entry, outcome);
             }
             Ok(())
         })

@@ -52,6 +52,13 @@ impl Bitmap {
         self.next(from).or_else(|| self.next(0))
     }
 
+    /// The member, if there is just one and the set has always been small.
+    #[inline(always)]
+    pub(super) fn only(&self) -> Option<usize> {
+        let [word] = self.words[..] else { return None };
+        word.is_power_of_two().then_some(word.trailing_zeros() as usize)
+    }
+
     fn next(&self, from: usize) -> Option<usize> {
         first_in_word(&self.words, from).or_else(|| {
             let after: usize = from / BITS + 1;

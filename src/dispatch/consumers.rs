@@ -77,6 +77,13 @@ impl Consumers {
         None
     }
 
+    /// The one consumer that may have room, if it is plain to see that there is no other.
+    #[inline(always)]
+    pub(super) fn only_ready(&mut self) -> Option<&mut Slot> {
+        let [tier] = &self.tiers[..] else { return None };
+        self.slots.get_mut(tier.ready.only()?)
+    }
+
     pub(super) fn next_place(&self) -> Place {
         Place { slot: self.slots.vacant_key() as u32, order: self.subscriptions }
     }

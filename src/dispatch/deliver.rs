@@ -38,6 +38,13 @@ pub(super) struct Settlement {
     pub(super) member: Option<Member>,
 }
 
+impl Totals {
+    #[inline(always)]
+    fn count_deliveries(&mut self, auto_ack: bool, count: u64) {
+        *(if auto_ack { &mut self.delivered_auto_ack } else { &mut self.delivered }) += count;
+    }
+}
+
 impl Got {
     /// The message, and what it must be settled through.
     pub fn open(mut self) -> (Entry, Handle) {
@@ -63,7 +70,7 @@ fn push(
     totals: &mut Totals,
     touched: &mut SmallVec<[u32; 4]>,
 ) {
-    *(if slot.link.spec.auto_ack { &mut totals.delivered_auto_ack } else { &mut totals.delivered }) += 1;
+    totals.count_deliveries(slot.link.spec.auto_ack, 1);
     totals.redelivered += u64::from(entry.is(Flag::Redelivered));
     if !std::mem::replace(&mut slot.touched, true) {
         touched.push(slot.link.place.slot);
@@ -134,6 +141,11 @@ impl Run<'_> {
             {
                 step.fuel -= 1;
                 push(slot, backlog.take().expect("`front` has shown it"), backlog, step, totals, touched);
+                if let Some(slot) = consumers.only_ready() {
+                    let count: u64 = slot.pour(backlog, step.fuel.into());
+                    step.fuel -= count as u32;
+                    totals.count_deliveries(slot.link.spec.auto_ack, count);
+                }
             }
             if let Some(entry) = backlog.next_due(step) {
                 self.accept(entry);

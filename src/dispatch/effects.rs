@@ -50,13 +50,15 @@ impl After {
         self.push(Deed::Call(Box::new(call)));
     }
 
+    /// Leaves nothing to drop.
     #[inline(always)]
     pub(super) fn finish(&mut self) {
         if !(self.wakers.is_empty() && self.deeds.is_empty()) {
-            self.finish_all();
+            std::mem::take(self).finish_all();
         }
     }
 
+    #[inline(never)]
     fn finish_all(&mut self) {
         let mut followed: usize = 0;
         loop {

@@ -29,10 +29,10 @@ use std::sync::{Arc, Weak};
 use rpds::RedBlackTreeMapSync;
 
 pub use deliver::Got;
-pub use group::{Group, Member};
+pub use group::{Group};
 pub use link::{ConsumerSpec, End, Link, SharedWindow};
 pub use publish::Reservation;
-pub use questions::{Answer, Depth, MAX_PEEK_DEPTH, all_applied};
+pub use questions::{Answer, Depth, all_applied};
 pub use recover::Recovering;
 use run::{Command, Core};
 pub use services::{Host, Services, Targets};

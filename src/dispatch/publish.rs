@@ -17,8 +17,12 @@ use crate::sync::{Held, Receipt, Share};
 /// Publishers wait for a queue whose inbox holds more than this.
 const INBOX_BYTES: u64 = 1 << 20;
 /// How often a publisher looks again at a held turn before it leaves a command. A hold is usually
-/// shorter than the trip of a command between two cores.
-const SPINS: u32 = if cfg!(leveret_loom) { 0 } else { 64 };
+/// shorter than the trip of a command between two cores, and a holder that is fed one command after
+/// another never gets away to do its own work.
+const LOOKS: u32 = if cfg!(leveret_loom) { 0 } else { 32 };
+const PAUSES_PER_LOOK: u32 = 4;
+/// An inbox longer than this means that the holder is not running, so looking again would be in vain.
+const SHORT_INBOX_BYTES: u64 = 1024;
 
 /// Messages that wait in an inbox, each with its place in the publisher's batch.
 pub(super) struct Parcel {
@@ -59,10 +63,14 @@ impl Queue {
         }
     }
 
+    #[inline(never)]
     fn spin_for_turn(&self) -> Option<Held<'_, Core, Command>> {
-        (0..SPINS).find(|_| {
-            spin_loop();
-            !self.turn.is_only_held()
+        if self.inbox_bytes.get() > SHORT_INBOX_BYTES {
+            return None;
+        }
+        (0..LOOKS).find(|_| {
+            (0..PAUSES_PER_LOOK).for_each(|_| spin_loop());
+            !self.turn.is_held()
         })?;
         self.turn.try_hold()
     }

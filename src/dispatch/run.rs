@@ -141,6 +141,8 @@ impl Queue {
         let mut after: After = After::default();
         self.work(held, own, &mut after);
         after.finish();
+        // It owns nothing now, and looking at it again is a call in every turn.
+        std::mem::forget(after);
     }
 
     /// The part of [`hold`](Queue::hold) that is inside the turn.

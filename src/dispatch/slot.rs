@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Queue;
 use super::link::{Link, Waiter};
-use crate::queue::{Entry, Flag};
+use crate::queue::{Backlog, Entry, Flag};
 use crate::sync::{Returned, Want, Writer};
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
@@ -40,6 +40,14 @@ pub(super) struct Slot {
 pub(super) struct Ledger {
     held: BTreeMap<u64, (u64, Entry)>,
     deadlines: BTreeSet<(u64, u64)>,
+}
+
+/// Marks the entry if the ring could be found full after it. Only then need its reader look for a starved queue.
+#[inline(always)]
+fn push_weighed(ring: &mut Writer<Entry>, mut entry: Entry, pushed_bytes: &mut u64, full_bytes: u64) {
+    *pushed_bytes += entry.message.weight() as u64;
+    entry.mark(Flag::Filling, ring.known_room() == 1 || *pushed_bytes > full_bytes);
+    ring.push(entry);
 }
 
 impl Slot {
@@ -148,9 +156,31 @@ impl Slot {
         if self.byte_limit != 0 {
             self.sent_bytes += entry.body_bytes();
         }
-        self.pushed_bytes += entry.message.weight() as u64;
         self.delivered += 1;
-        self.ring.as_mut().expect("room is claimed only in a ring").push(entry);
+        let ring: &mut Writer<Entry> = self.ring.as_mut().expect("room is claimed only in a ring");
+        push_weighed(ring, entry, &mut self.pushed_bytes, self.seen.taken_bytes + RING_BYTES);
+    }
+
+    /// Delivers up to `most` messages that need no rule looked at, into the room that it is known to
+    /// have. Returns how many. For a consumer that has just been pushed to, and has no rival.
+    #[inline]
+    pub(super) fn pour(&mut self, backlog: &mut Backlog, most: u64) -> u64 {
+        let credit: u64 = self.limit.saturating_sub(self.in_flight());
+        let is_timed: bool = self.link.spec.timeout_ms.or(backlog.rules().consumer_timeout_ms).is_some();
+        let Some(ring) = self.ring.as_mut().filter(|_| !(is_timed || self.windowed || self.byte_limit != 0))
+        else {
+            return 0;
+        };
+        let (most, full_bytes): (u64, u64) =
+            (most.min(credit).min(ring.known_room()), self.seen.taken_bytes + RING_BYTES);
+        let mut pushed_bytes: u64 = self.pushed_bytes;
+        let count: u64 = backlog.pour(most, full_bytes.saturating_sub(pushed_bytes), |entry| {
+            push_weighed(ring, entry, &mut pushed_bytes, full_bytes);
+        });
+        self.pushed_bytes = pushed_bytes;
+        self.sent += if self.link.spec.auto_ack { 0 } else { count };
+        self.delivered += count;
+        count
     }
 
     /// Takes back the credit of a delivery that was settled through the turn.

@@ -1,7 +1,7 @@
 //! A consumer's side of a queue: taking deliveries from its ring, and settling them.
 
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::{Poll, Waker, ready};
 
 use super::Queue;
 use super::deliver::Settlement;
@@ -19,7 +19,9 @@ pub struct Subscription {
     /// Gone once it has departed.
     reader: Option<Reader<Entry>>,
     taken_bytes: u64,
+    /// Whether the ring held more after the last delivery was taken, and after the one before.
     is_busy: bool,
+    was_busy: bool,
 }
 
 /// What deliveries are settled through. Every entry that is taken must be settled exactly once.
@@ -52,7 +54,7 @@ pub struct Departure {
 impl Subscription {
     pub(super) fn new(queue: &Arc<Queue>, link: Arc<Link>, reader: Reader<Entry>) -> Subscription {
         let handle: Handle = Handle { queue: Arc::clone(queue), link: Some(Arc::clone(&link)) };
-        Subscription { handle, link, reader: Some(reader), taken_bytes: 0, is_busy: false }
+        Subscription { handle, link, reader: Some(reader), taken_bytes: 0, is_busy: false, was_busy: false }
     }
 
     /// What its deliveries are settled through.
@@ -88,18 +90,30 @@ impl Subscription {
         let front: &Entry = reader.front()?;
         look(front);
         self.taken_bytes += front.message.weight() as u64;
+        let is_filling: bool = front.is(Flag::Filling);
         let entry: Entry = reader.pop()?;
         let has_more: bool = reader.is_ready();
         self.link.credit.took(self.taken_bytes);
-        let was_busy: bool = std::mem::replace(&mut self.is_busy, has_more);
-        if !has_more {
-            if self.link.credit.rest(was_busy) == Then::Resume {
-                self.handle.queue.resume_slots(&[self.link.place.slot]);
-            }
-        } else if !was_busy {
+        self.was_busy = std::mem::replace(&mut self.is_busy, has_more);
+        if has_more && !self.was_busy {
             self.link.credit.work();
+        } else if !has_more && (self.was_busy || is_filling) {
+            self.rest();
         }
         Some(entry)
+    }
+
+    #[inline(never)]
+    fn rest(&self) {
+        if self.link.credit.rest(self.was_busy) == Then::Resume {
+            self.handle.queue.resume_slots(&[self.link.place.slot]);
+        }
+    }
+
+    /// Whether the last delivery was waiting already when the one before it was taken.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.was_busy
     }
 
     /// Why there will never be another delivery, once the last has been taken.
@@ -109,11 +123,22 @@ impl Subscription {
         self.link.ended.get().filter(|end| !(end.lets_ring_drain() && self.is_ready()))
     }
 
-    /// Has `waker` woken at the next delivery or at the end. Returns false if either has come already.
+    /// Whether a delivery or the end has come.
     #[inline]
-    fn listen(&self, waker: &Waker) -> bool {
-        self.link.bell.listen(waker);
-        self.link.ended.get().is_none() && !self.is_ready()
+    pub fn has_news(&self) -> bool {
+        self.is_ready() || self.link.ended.get().is_some()
+    }
+
+    /// Like [`has_news`](Subscription::has_news), and otherwise has `waker` woken when that changes.
+    #[inline]
+    pub fn poll_news(&self, waker: &Waker) -> Poll<()> {
+        if !self.has_news() {
+            self.link.bell.listen(waker);
+            if !self.has_news() {
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(())
     }
 
     /// The next delivery, if there is one.
@@ -131,8 +156,7 @@ impl Subscription {
         loop {
             match self.try_next().transpose() {
                 Some(next) => return Poll::Ready(next),
-                None if self.listen(waker) => return Poll::Pending,
-                None => {}
+                None => ready!(self.poll_news(waker)),
             }
         }
     }

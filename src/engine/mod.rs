@@ -24,7 +24,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 pub use alarms::{Alarm, Notices};
 pub use clock::Manual;
 pub use pattern::Pattern;
-pub use threads::{StartHook, Threads};
+pub use threads::Threads;
 use timers::Timers;
 use topology::Vhosts;
 

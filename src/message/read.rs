@@ -80,11 +80,12 @@ impl Message {
         str::from_utf8(self.property(property)?).ok()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn property(&self, property: Property) -> Option<&[u8]> {
-        if self.is_bare() && property != Property::DeliveryMode {
-            return None;
-        }
+        if self.is_bare() && property != Property::DeliveryMode { None } else { self.find(property) }
+    }
+
+    fn find(&self, property: Property) -> Option<&[u8]> {
         property.find_in(self.head().properties)
     }
 

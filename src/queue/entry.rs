@@ -35,6 +35,8 @@ pub enum Flag {
     Timed = 1 << 60,
     /// It came from another queue, so its `x-death` header is the engine's own and not a client's.
     Letter = 1 << 61,
+    /// It may have filled its consumer's ring, so the queue may be waiting for space.
+    Filling = 1 << 62,
 }
 
 /// In the store's word for a message: it waits out a delay, and the time is when that ends.

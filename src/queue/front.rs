@@ -60,6 +60,16 @@ impl Backlog {
         self.line.pop()
     }
 
+    /// Gives away messages from the front for as long as no rule has a say in them: at most `count`, and
+    /// no more once they weigh `weight`. Returns how many.
+    #[inline(always)]
+    pub fn pour(&mut self, count: u64, weight: u64, give: impl FnMut(Entry)) -> u64 {
+        if !(self.is_plain && self.returns.is_empty() && self.line.returned.is_empty()) {
+            return 0;
+        }
+        self.line.lanes[0].pour(count, weight, &mut self.line.tally, give)
+    }
+
     /// Whether [`hand_out`](Backlog::hand_out) would leave an entry as it is.
     #[inline(always)]
     pub fn is_untracked(&self, entry: &Entry) -> bool {

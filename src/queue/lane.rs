@@ -97,13 +97,38 @@ impl Lane {
     #[inline(always)]
     pub(super) fn pop(&mut self, tally: &mut Tally) -> Option<Entry> {
         let entry: Entry = self.head.pop_front()?;
-        let taken: Tally = Tally::of(&entry);
+        self.note_taken(Tally::of(&entry), tally);
+        Some(entry)
+    }
+
+    /// See [`Backlog::pour`](super::Backlog::pour). It stops at an entry that has a flag or an expiry.
+    #[inline(always)]
+    pub(super) fn pour(
+        &mut self,
+        count: u64,
+        weight: u64,
+        tally: &mut Tally,
+        mut give: impl FnMut(Entry),
+    ) -> u64 {
+        let mut taken: Tally = Tally::default();
+        while taken.count < count
+            && taken.resident < weight
+            && let Some(entry) = self.head.pop_front_if(|entry| entry.state == 0)
+        {
+            taken += Tally::of(&entry);
+            give(entry);
+        }
+        self.note_taken(taken, tally);
+        taken.count
+    }
+
+    #[inline(always)]
+    fn note_taken(&mut self, taken: Tally, tally: &mut Tally) {
         *tally -= taken;
         self.head_resident -= taken.resident;
         if self.head.is_empty() && self.head.capacity() > KEPT_CAPACITY {
             self.head = VecDeque::new();
         }
-        Some(entry)
     }
 
     #[inline]

@@ -110,7 +110,7 @@ impl Credit {
         self.word.fetch_or(BUSY, Relaxed);
     }
 
-    /// For the reader: it has taken all that it could see. `was_busy` says whether it has called
+    /// For the reader: it has taken all that it could see, and was busy or the ring may have been full. `was_busy` says whether it has called
     /// [`work`](Credit::work) since it last rested.
     #[inline]
     pub fn rest(&self, was_busy: bool) -> Then {

@@ -38,16 +38,26 @@ pub(super) unsafe fn write_parts<const N: usize>(mut to: *mut u8, parts: [&[u8];
 /// `to` has room for `part`, and does not overlap it.
 #[inline(always)]
 unsafe fn write(to: *mut u8, part: &[u8]) {
-    // SAFETY: each arm writes within the first `part.len()` bytes.
+    let length: usize = part.len();
+    if length == 0 {
+        return;
+    }
+    // SAFETY: each branch writes within the first `length` bytes.
     unsafe {
-        match part.len() {
-            0 => {}
-            1 => write_ends::<1>(to, part),
-            2..4 => write_ends::<2>(to, part),
-            4..8 => write_ends::<4>(to, part),
-            8..16 => write_ends::<8>(to, part),
-            16..=32 => write_ends::<16>(to, part),
-            length => to.copy_from_nonoverlapping(part.as_ptr(), length),
+        if length >= 8 {
+            if length <= 16 {
+                write_ends::<8>(to, part);
+            } else if length <= 32 {
+                write_ends::<16>(to, part);
+            } else {
+                to.copy_from_nonoverlapping(part.as_ptr(), length);
+            }
+        } else if length >= 4 {
+            write_ends::<4>(to, part);
+        } else if length >= 2 {
+            write_ends::<2>(to, part);
+        } else {
+            write_ends::<1>(to, part);
         }
     }
 }

@@ -130,13 +130,13 @@ impl Signal {
 
 impl Flag {
     #[inline]
-    fn raise<'a>(self: &'a Arc<Flag>) -> Option<&'a Waker> {
+    fn raise(self: &Arc<Flag>) -> Option<&Waker> {
         // AcqRel pairs with the swap in `ReadyList::replace`.
         if self.listed.swap(true, AcqRel) { None } else { self.list() }
     }
 
     /// For the caller that has just set `listed`.
-    fn list<'a>(self: &'a Arc<Flag>) -> Option<&'a Waker> {
+    fn list(self: &Arc<Flag>) -> Option<&Waker> {
         let flag: *mut Flag = Arc::into_raw(Arc::clone(self)).cast_mut();
         let mut top: *mut Flag = self.list.top.load(Relaxed);
         while top != CLOSED {

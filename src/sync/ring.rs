@@ -29,16 +29,23 @@ const CHUNK_ENDS: [u32; 3] = [1, 2, 2];
 /// The most values that a ring holds.
 pub const MAX_RING_SLOTS: u32 = CHUNK_ENDS[2];
 
+/// The writer asks for the cache line of the slot this far ahead, which the reader had on the last lap.
+const CLAIM_AHEAD: u32 = 8;
+/// A reader that is behind asks for the line this far ahead.
+const READ_AHEAD: u32 = 4;
+
 #[repr(align(64))]
 struct Slot<T> {
     stamp: AtomicU64,
     value: UnsafeCell<MaybeUninit<T>>,
 }
 
+/// A leaked `Box`, which the ring takes back when it is dropped.
+type Chunk<T> = NonNull<[Slot<T>]>;
+
 struct Shared<T> {
     capacity: u32,
-    /// Each is a leaked `Box`, which `drop` takes back.
-    chunks: [UnsafeCell<Option<NonNull<[Slot<T>]>>>; 3],
+    chunks: [UnsafeCell<Option<Chunk<T>>>; 3],
     taken: CachePadded<AtomicU64>,
 }
 
@@ -86,8 +93,23 @@ pub fn ring<T>(capacity: u32) -> (Writer<T>, Reader<T>) {
     (Writer { at: shared.start_of(0, 0), shared, room_until: capacity.into() }, reader)
 }
 
+/// Hints that this core will soon read, or write, at `place`.
+#[inline(always)]
+fn prefetch<const TO_WRITE: bool, T>(place: *const T) {
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        if TO_WRITE {
+            std::arch::asm!("prefetchw [{}]", in(reg) place, options(nostack, readonly, preserves_flags));
+        } else {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) place, options(nostack, readonly, preserves_flags));
+        }
+    }
+    let _unused_elsewhere: *const T = place;
+}
+
 impl<T> Shared<T> {
-    fn chunk(&self, index: u32) -> Option<NonNull<[Slot<T>]>> {
+    fn chunk(&self, index: u32) -> Option<Chunk<T>> {
         // SAFETY: only the writer sets a chunk, once, and the reader asks after the stamp of rule 4.
         self.chunks[index as usize].with(|chunk| unsafe { *chunk })
     }
@@ -99,7 +121,7 @@ impl<T> Shared<T> {
         let slots: Box<[Slot<T>]> = (start..CHUNK_ENDS[index as usize].min(self.capacity))
             .map(|_| Slot { stamp: AtomicU64::new(0), value: UnsafeCell::new(MaybeUninit::uninit()) })
             .collect();
-        let slots: NonNull<[Slot<T>]> = NonNull::from(Box::leak(slots));
+        let slots: Chunk<T> = NonNull::from(Box::leak(slots));
         // SAFETY: the reader does not look at this cell until the stamp of rule 4.
         self.chunks[index as usize].with_mut(|chunk| unsafe { *chunk = Some(slots) });
     }
@@ -111,7 +133,7 @@ impl<T> Shared<T> {
 
     #[inline]
     fn start_of(&self, chunk: u32, count: u64) -> Cursor<T> {
-        let slots: NonNull<[Slot<T>]> = self.chunk(chunk).expect("the writer allocates a chunk ahead");
+        let slots: Chunk<T> = self.chunk(chunk).expect("the writer allocates a chunk ahead");
         Cursor { slot: slots.cast(), left: slots.len() as u32, chunk, count }
     }
 }
@@ -147,6 +169,12 @@ impl<T> Writer<T> {
         self.at.count != self.room_until
     }
 
+    /// How many pushes are sure to succeed. There may be more room, which [`has_room`](Writer::has_room) finds.
+    #[inline(always)]
+    pub fn known_room(&self) -> u64 {
+        self.room_until - self.at.count
+    }
+
     /// Adds a value.
     ///
     /// # Panics
@@ -160,6 +188,9 @@ impl<T> Writer<T> {
             if self.shared.chunk(next).is_none() {
                 self.shared.allocate(next);
             }
+        }
+        if self.at.left > CLAIM_AHEAD && self.known_room() > CLAIM_AHEAD.into() {
+            prefetch::<true, _>(self.at.slot.as_ptr().wrapping_add(CLAIM_AHEAD as usize));
         }
         // SAFETY: there is room, so the reader has taken what this slot held, and it does not come
         // back until the stamp below.
@@ -194,6 +225,9 @@ impl<T> Reader<T> {
         // until the store below. The cursor moves on, so it is read once.
         let value: T = self.at.slot().value.with(|slot| unsafe { (*slot).assume_init_read() });
         self.at.advance(&self.shared);
+        if self.at.left > READ_AHEAD && self.is_ready() {
+            prefetch::<false, _>(self.at.slot.as_ptr().wrapping_add(READ_AHEAD as usize));
+        }
         self.shared.taken.store(self.at.count, Release);
         Some(value)
     }

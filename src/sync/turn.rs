@@ -88,15 +88,15 @@ impl<S, C> Turn<S, C> {
         won.ok().map(|_| Held(self))
     }
 
-    /// Whether the turn was held a moment ago, with nobody else waiting. Such a turn is soon idle.
+    /// Whether the turn was held a moment ago.
     #[inline]
-    pub fn is_only_held(&self) -> bool {
-        self.word.load(Relaxed).addr() == HELD
+    pub fn is_held(&self) -> bool {
+        self.word.load(Relaxed).addr() & HELD != 0
     }
 
     /// Leaves a command, and wins the turn as well if nobody holds it.
     pub fn submit(&self, command: C, spares: &mut Spares<C>) -> Option<Held<'_, S, C>> {
-        (self.push(command, spares, HELD) & HELD == 0).then(|| Held(self))
+        if self.push(command, spares, HELD) & HELD == 0 { Some(Held(self)) } else { None }
     }
 
     /// Leaves a command without trying for the turn. The caller must [`resume`](Turn::resume) later.

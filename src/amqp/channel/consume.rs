@@ -275,7 +275,11 @@ impl Channel {
     #[inline(always)]
     fn keep(&mut self, entry: Entry, origin: &Rc<Origin>, auto_ack: bool, cx: &mut Cx<'_>) {
         if auto_ack {
-            return cx.session.acks.add(entry);
+            // It spent no credit, so only a queue that tracks it has to hear of it.
+            if entry.is(Flag::Tracked) {
+                cx.session.acks.add(entry);
+            }
+            return;
         }
         cx.session.held_bytes += entry.message.weight() as u64;
         self.unacked.push(Out { tag: self.last_tag, entry, origin: Rc::clone(origin) });

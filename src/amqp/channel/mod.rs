@@ -15,7 +15,7 @@ use std::task::{Context, Poll, Waker};
 use ahash::AHashMap;
 
 use confirms::Confirms;
-use publish::Incoming;
+use publish::{Address, Incoming};
 use settle::Tx;
 use unacked::Unacked;
 
@@ -155,7 +155,7 @@ impl Channel {
         let taken: Result<(), Fault> = match frame.kind {
             _ if self.state != State::Open => self.while_closing(frame, cx),
             FrameKind::Method if !self.awaits_content() => {
-                self.on_method(Method::parse(frame.payload)?, rest, cx)
+                self.on_method(frame, Method::parse(frame.payload)?, rest, cx)
             }
             _ => self.on_content(frame, cx),
         };
@@ -163,11 +163,20 @@ impl Channel {
     }
 
     #[inline(always)]
-    fn on_method(&mut self, method: Method<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) -> Result<(), Fault> {
+    fn on_method(
+        &mut self,
+        frame: Frame<'_>,
+        method: Method<'_>,
+        rest: &mut &[u8],
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
         match method {
             Method::BasicPublish { exchange, routing_key, mandatory, immediate } => {
                 self.ids = method.ids();
-                self.on_publish(exchange, routing_key, mandatory, immediate, rest, cx)
+                if immediate {
+                    return Err(Fault::new(ReplyCode::NotImplemented, "immediate=true"));
+                }
+                self.on_publish(frame, Address { exchange, key: routing_key, mandatory }, rest, cx)
             }
             Method::BasicAck { delivery_tag, multiple } => {
                 self.ids = method.ids();

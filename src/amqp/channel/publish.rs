@@ -15,6 +15,8 @@ use crate::message::{Head, Message, Property, Table};
 
 /// Messages go on to their queues once this many are gathered, so that they are still in cache.
 const MAX_BATCH: u32 = 256;
+/// The properties that have a say in whether a message is taken, or where it goes.
+const VETTED: [Property; 4] = [Property::Headers, Property::ReplyTo, Property::Expiration, Property::UserId];
 
 /// A publish whose frames did not all come in one read. It is kept for the next such publish.
 #[derive(Default)]
@@ -30,10 +32,10 @@ pub(super) struct Incoming {
 
 /// Where a message is sent.
 #[derive(Clone, Copy)]
-struct Address<'a> {
-    exchange: &'a [u8],
-    key: &'a [u8],
-    mandatory: bool,
+pub(super) struct Address<'a> {
+    pub(super) exchange: &'a [u8],
+    pub(super) key: &'a [u8],
+    pub(super) mandatory: bool,
 }
 
 impl<'a> Address<'a> {
@@ -48,14 +50,14 @@ impl<'a> Address<'a> {
 /// The header and the whole body at the front of `rest`, if they are there and in order.
 #[inline(always)]
 fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
-    let next = |from: &'a [u8], kind: FrameKind| {
-        let (frame, length) = Frame::parse(from, frame_max).ok()??;
-        (frame.kind == kind && frame.channel == channel).then(|| (frame.payload, &from[length..]))
-    };
-    let (header, after) = next(rest, FrameKind::Header)?;
+    let (header, after) = Frame::expect(rest, FrameKind::Header, channel, frame_max)?;
     let header: ContentHeader<'a> =
         ContentHeader::parse(header).ok().filter(|header| header.class_id == BASIC_CLASS)?;
-    let (body, after) = if header.body_bytes == 0 { (&[][..], after) } else { next(after, FrameKind::Body)? };
+    let (body, after) = if header.body_bytes == 0 {
+        (&[][..], after)
+    } else {
+        Frame::expect(after, FrameKind::Body, channel, frame_max)?
+    };
     (body.len() as u64 == header.body_bytes).then(|| {
         *rest = after;
         (header.properties, body)
@@ -83,16 +85,11 @@ impl Channel {
     #[inline(always)]
     pub(super) fn on_publish(
         &mut self,
-        exchange: &[u8],
-        key: &[u8],
-        mandatory: bool,
-        immediate: bool,
+        method: Frame<'_>,
+        address: Address<'_>,
         rest: &mut &[u8],
         cx: &mut Cx<'_>,
     ) -> Result<(), Fault> {
-        if immediate {
-            return Err(Fault::new(ReplyCode::NotImplemented, "immediate=true"));
-        }
         if self.batched >= MAX_BATCH {
             self.flush_publishes(cx);
         }
@@ -106,13 +103,36 @@ impl Channel {
                 return Ok(());
             }
         }
-        let address: Address<'_> = Address { exchange, key, mandatory };
         let Some((properties, body)) = whole_content(rest, self.number, cx.wire.frame_max) else {
             self.await_header(address);
             return Ok(());
         };
         cx.session.core.check_size(body.len() as u64)?;
-        self.accept(address, Message::copied(address.head(properties), body), cx)
+        self.accept(address, Message::copied(address.head(properties), body), cx)?;
+        if self.tx.is_none() && cx.session.outbox.can_repeat() {
+            self.accept_burst(method, address, rest, cx);
+        }
+        Ok(())
+    }
+
+    /// Takes the publishes that follow for as long as they repeat `method` and have nothing to vet. They
+    /// were read together with it, so the rights and the route that it found hold for them too.
+    #[inline(never)]
+    fn accept_burst(&mut self, method: Frame<'_>, address: Address<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) {
+        let (frame_max, mut input): (usize, &[u8]) = (cx.wire.frame_max, *rest);
+        while self.batched < MAX_BATCH
+            && let Some((payload, mut after)) =
+                Frame::expect(input, FrameKind::Method, self.number, frame_max)
+            && payload == method.payload
+            && let Some((properties, body)) = whole_content(&mut after, self.number, frame_max)
+            && !VETTED.iter().any(|property| property.is_in(properties))
+            && cx.session.core.check_size(body.len() as u64).is_ok()
+        {
+            cx.session.outbox.repeat(self.batched, Message::copied(address.head(properties), body));
+            self.batched += 1;
+            input = after;
+        }
+        *rest = input;
     }
 
     #[cold]

@@ -67,6 +67,20 @@ fn check(properties: &[u8]) -> Result<(), Malformed> {
 #[inline]
 pub fn put_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &[u8], frame_max: usize) {
     ContentHeader { class_id: BASIC_CLASS, body_bytes: body.len() as u64, properties }.encode(channel, out);
+    put_body(out, channel, body, frame_max);
+}
+
+#[inline(always)]
+pub(super) fn put_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
+    if !body.is_empty() && body.len() + FRAME_OVERHEAD_BYTES <= frame_max {
+        Frame { kind: FrameKind::Body, channel, payload: body }.encode(out);
+    } else {
+        put_pieces(out, channel, body, frame_max);
+    }
+}
+
+#[inline(never)]
+fn put_pieces(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
     let piece_bytes: usize = match frame_max.saturating_sub(FRAME_OVERHEAD_BYTES) {
         0 => u32::MAX as usize,
         room => room,

@@ -1,8 +1,7 @@
 //! `basic.deliver` with its content, written in one go, as it is most of what a broker sends.
 
-use super::content::{BASIC_CLASS, ContentHeader, put_content};
-use super::frame::{FRAME_END, FRAME_OVERHEAD_BYTES, FrameKind, head};
-use super::method::Method;
+use super::content::{BASIC_CLASS, ContentHeader, put_body};
+use super::frame::{FRAME_END, FrameKind, head};
 use crate::sync::append;
 
 const METHOD_IDS: [u8; 4] = [0, 60, 0, 60];
@@ -22,13 +21,10 @@ pub struct Deliver<'a> {
 }
 
 impl Deliver<'_> {
-    /// Appends the same bytes as [`Method::BasicDeliver`] followed by [`put_content`].
+    /// Appends the same bytes as the method followed by [`put_content`](super::put_content).
     #[inline(always)]
     pub fn encode(self, channel: u16, frame_max: usize, out: &mut Vec<u8>) {
         let Deliver { consumer_tag, exchange, routing_key, properties, body, .. } = self;
-        if body.is_empty() || body.len() + FRAME_OVERHEAD_BYTES > frame_max {
-            return self.encode_by_frame(channel, frame_max, out);
-        }
         let method_bytes: usize = FIXED_BYTES + consumer_tag.len() + exchange.len() + routing_key.len();
         let header: ContentHeader<'_> =
             ContentHeader { class_id: BASIC_CLASS, body_bytes: body.len() as u64, properties };
@@ -48,25 +44,16 @@ impl Deliver<'_> {
                 &header.front(channel),
                 properties,
                 &[FRAME_END],
-                &head(FrameKind::Body, channel, body.len()),
-                body,
-                &[FRAME_END],
             ],
         );
-    }
-
-    #[inline(never)]
-    pub(super) fn encode_by_frame(self, channel: u16, frame_max: usize, out: &mut Vec<u8>) {
-        let Deliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key, .. } = self;
-        Method::BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key }
-            .encode(channel, out);
-        put_content(out, channel, self.properties, self.body, frame_max);
+        put_body(out, channel, body, frame_max);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::amqp::codec::{Method, put_content};
 
     #[test]
     fn a_delivery_has_the_bytes_of_its_frames() {
@@ -80,7 +67,9 @@ mod tests {
                 Deliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key, properties, body };
             let (mut at_once, mut by_frame) = (vec![1], vec![1]);
             deliver.encode(channel, 100, &mut at_once);
-            deliver.encode_by_frame(channel, 100, &mut by_frame);
+            Method::BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key }
+                .encode(channel, &mut by_frame);
+            put_content(&mut by_frame, channel, properties, body, 100);
             assert_eq!(at_once, by_frame);
         }
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use super::reply::ReplyCode;
 use crate::message::wire::Malformed;
+use crate::sync::append;
 
 /// What a client sends first, and what a server answers to any other greeting.
 pub const PROTOCOL_HEADER: [u8; 8] = *b"AMQP\x00\x00\x09\x01";
@@ -72,12 +73,28 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// The payload at the front of `input` and what follows it, if [`parse`](Frame::parse) would find a
+    /// frame of just that kind and channel there.
+    #[inline(always)]
+    pub fn expect(
+        input: &'a [u8],
+        kind: FrameKind,
+        channel: u16,
+        frame_max: usize,
+    ) -> Option<(&'a [u8], &'a [u8])> {
+        let (&[found, c0, c1, length @ ..], rest) = input.split_first_chunk::<HEAD_BYTES>()?;
+        let payload_bytes: usize = u32::from_be_bytes(length) as usize;
+        if found != kind as u8 || [c0, c1] != channel.to_be_bytes() || payload_bytes > frame_max {
+            return None;
+        }
+        let (payload, [FRAME_END, rest @ ..]) = rest.split_at_checked(payload_bytes)? else { return None };
+        Some((payload, rest))
+    }
+
     /// Appends the frame.
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&head(self.kind, self.channel, self.payload.len()));
-        out.extend_from_slice(self.payload);
-        out.push(FRAME_END);
+        append(out, [&head(self.kind, self.channel, self.payload.len()), self.payload, &[FRAME_END]]);
     }
 }
 

@@ -154,9 +154,31 @@ impl Outbox {
         if let ([only], false) = (&self.route[..], self.has_bcc) {
             return self.push(*only, place, message);
         }
-        for at in 0..self.route.len() {
-            self.push(self.route[at], place, self.copy_for(self.route[at], &message));
+        self.add_copies(place, message);
+    }
+
+    #[inline(never)]
+    fn add_copies(&mut self, place: u32, message: Message) {
+        let route: SmallVec<[usize; 4]> = std::mem::take(&mut self.route);
+        if self.has_bcc {
+            route.iter().for_each(|index| self.push(*index, place, self.copy_for(*index, &message)));
+        } else {
+            route.iter().for_each(|index| self.push(*index, place, message.clone()));
         }
+        self.route = route;
+    }
+
+    /// Whether a message with no headers, sent just as the last one was, goes to the same queues, and to some.
+    #[inline]
+    pub fn can_repeat(&self) -> bool {
+        self.is_route_kept && !self.route.is_empty()
+    }
+
+    /// Routes and adds such a message.
+    #[inline(always)]
+    pub fn repeat(&mut self, place: u32, message: Message) {
+        self.uncounted += 1;
+        self.add(place, message);
     }
 
     /// The queues of the message that was just routed.
@@ -188,8 +210,7 @@ impl Outbox {
         if messages.len() == messages.capacity() {
             self.capacity += messages.len().max(4);
         }
-        // Unlike `push`, this is inlined, so the message is written straight to its place.
-        messages.extend(std::iter::once((place, message)));
+        messages.push((place, message));
     }
 
     /// Hands the messages to their queues. Returns one that the publisher should let catch up.
