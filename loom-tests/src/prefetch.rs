@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use leveret::internals::concurrent::{Acks, ConsumerSpec, Rules, SharedWindow};
 
-use crate::explore::{explore, race, race3, with};
+use crate::explore::{assert_reached, explore, race, race3, reach, with};
 use crate::stage::{Jobs, REQUEUE, Stage, Worker};
 
 fn taken_unacked(worker: &mut Worker) -> String {
@@ -97,6 +97,20 @@ fn a_drained_ring_always_resumes_its_queue() {
         let (_, mut worker) = race(jobs.publisher("b c d"), || worker.work(3));
         assert_eq!(taken_unacked(&mut worker), "a b c d");
     });
+}
+
+#[test]
+fn a_ring_that_was_heavy_resumes_its_queue_and_leaves_the_meter() {
+    explore(2, || {
+        let (jobs, heavy) = (Jobs::plain(), "a".repeat(5000));
+        let worker = jobs.worker_with(ConsumerSpec { auto_ack: true, ..ConsumerSpec::default() });
+        let publisher = with(&jobs, move |jobs| jobs.publish(&format!("{heavy} b")));
+        let (_, mut worker) = race(publisher, || worker.work(2));
+        reach(if jobs.stage.services.meter.used() > 5000 { "metered" } else { "taken" });
+        assert!(taken_unacked(&mut worker).ends_with("a b"));
+        assert_eq!(jobs.stage.services.meter.used(), 0);
+    });
+    assert_reached(&["metered", "taken"]);
 }
 
 /// Two queues, with a consumer each under one window of 1.

@@ -1,6 +1,6 @@
 //! What a real queue needs around it in a model: a host, a clock, and a consumer that keeps notes.
 //!
-//! Under loom a ring has two slots and a holder's budget is three, so a few messages fill the one and
+//! Under loom a ring has two slots and 2 KiB, and a holder's budget is three, so a few messages fill the one and
 //! exhaust the other.
 
 use std::pin::pin;
@@ -20,7 +20,7 @@ pub const REQUEUE: Outcome = Outcome::Requeue(Cause::Failure);
 
 /// The host of a model's queues. It orders nothing between threads.
 pub struct Stage {
-    services: Arc<Services>,
+    pub services: Arc<Services>,
     pub clock: Arc<Hands>,
     /// Queues that have left their turn pending.
     pending: Mutex<Vec<Arc<Queue>>>,

@@ -18,6 +18,10 @@ use crate::engine::publish::Outbox;
 use crate::engine::topology::{Caller, Vhost};
 use crate::sync::{Gauge, ReadyList};
 
+/// Input waits while this much of the answers to it does, so a peer that asks and never reads takes
+/// bounded memory.
+const MAX_UNSENT_ANSWER_BYTES: usize = 4 << 20;
+
 pub(super) type Pending<T> = Pin<Box<dyn Future<Output = T>>>;
 
 /// What has woken a connection.
@@ -50,6 +54,8 @@ pub(super) struct Wire {
     pub(super) frame_max: usize,
     pub(super) ready: ReadyList,
     pub(super) now_ms: u64,
+    /// At most how much of the output answers input.
+    pub(super) answer_bytes: usize,
 }
 
 pub(super) struct Session {
@@ -87,6 +93,12 @@ pub(super) struct Client {
 }
 
 impl Wire {
+    /// How many more bytes of answers may be added before some are written.
+    #[inline]
+    pub(super) fn answer_room(&self) -> usize {
+        MAX_UNSENT_ANSWER_BYTES.saturating_sub(self.answer_bytes)
+    }
+
     #[inline(always)]
     pub(super) fn send(&mut self, channel: u16, method: Method<'_>) {
         method.encode(channel, &mut self.out);

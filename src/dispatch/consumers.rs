@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use super::Queue;
 use super::bitmap::Bitmap;
 use super::link::{Link, Place};
+use super::services::Services;
 use super::slot::Slot;
 use crate::sync::Counter;
 
@@ -26,6 +27,8 @@ pub(super) struct Consumers {
     pub(super) count: u32,
     pub(super) subscriptions: u64,
     pub(super) has_exclusive: bool,
+    /// What the heavy rings held when they were last weighed.
+    pub(super) ring_bytes: u64,
     tags: AHashMap<Arc<str>, u32>,
     single: Option<Single>,
 }
@@ -57,6 +60,7 @@ impl Consumers {
             count: 0,
             subscriptions: 0,
             has_exclusive: false,
+            ring_bytes: 0,
             tags: AHashMap::new(),
             single: single_active.then(Single::default),
         }
@@ -82,6 +86,16 @@ impl Consumers {
     pub(super) fn only_ready(&mut self) -> Option<&mut Slot> {
         let [tier] = &self.tiers[..] else { return None };
         self.slots.get_mut(tier.ready.only()?)
+    }
+
+    /// Brings `ring_bytes` up to date for one slot, if it `is_due`.
+    #[inline(always)]
+    pub(super) fn weigh_if(&mut self, index: u32, is_due: impl FnOnce(&Slot) -> bool, services: &Services) {
+        if let Some(slot) = self.slots.get_mut(index as usize).filter(|slot| is_due(slot)) {
+            self.ring_bytes -= slot.heavy_bytes;
+            slot.weigh(services.meter.is_over());
+            self.ring_bytes += slot.heavy_bytes;
+        }
     }
 
     pub(super) fn next_place(&self) -> Place {

@@ -3,7 +3,6 @@
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -13,11 +12,12 @@ use super::Queue;
 use super::group::{Group, Member};
 use super::run::Run;
 use super::services::Targets;
+use super::slot::Slot;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Arrival, Flag, Letter, Load, NEVER, Reason, Storage};
 use crate::store::{Op, Page, Read};
-use crate::sync::{Published, Share};
+use crate::sync::{Published, Share, contain};
 
 /// How much of a run is read back at once, and how much while memory is short.
 const PAGE_BYTES: usize = 512 << 10;
@@ -68,7 +68,7 @@ impl After {
             }
             for deed in std::mem::take(&mut self.deeds) {
                 match deed {
-                    Deed::Confirm(share) => contain(|| share.done()),
+                    Deed::Confirm(share) => share.done(),
                     Deed::Join(member) => contain(|| member.done()),
                     Deed::Call(call) => contain(call),
                     Deed::Drop(trash) => contain(|| drop(trash)),
@@ -82,15 +82,6 @@ impl After {
                 }
             }
         }
-    }
-}
-
-/// Runs what may be anybody's waker or destructor. Its panic must not cost others their wake-ups, nor
-/// end the thread that happened to hold the turn.
-#[inline]
-pub(super) fn contain(call: impl FnOnce()) {
-    if catch_unwind(AssertUnwindSafe(call)).is_err() {
-        tracing::error!("a waker or the destructor of a message's body panicked");
     }
 }
 
@@ -113,10 +104,11 @@ impl Run<'_> {
                         self.after.wakers.push(waker);
                     }
                 }
+                self.core.consumers.weigh_if(*index, Slot::has_gained, &self.queue.services);
             }
             self.core.touched.clear();
         }
-        self.core.gauge.set(self.core.backlog.resident_bytes());
+        self.core.gauge.set(self.core.backlog.resident_bytes() + self.core.consumers.ring_bytes);
     }
 
     fn flush_step(&mut self) {

@@ -11,7 +11,8 @@ use super::Queue;
 use super::effects::Deed;
 use super::run::{Core, Run};
 use super::services::Services;
-use crate::queue::Storage;
+use crate::message::Message;
+use crate::queue::{Arrival, Storage};
 use crate::store::{Batch, Op};
 use crate::sync::{Latch, Share, Stack};
 
@@ -32,6 +33,15 @@ pub struct Group {
 pub struct Member {
     group: Arc<Group>,
     done: bool,
+}
+
+/// A group that may hold the twins of later duplicates, and may yet be undone by a crash.
+pub(super) struct OpenGroup {
+    id: u64,
+    /// The publishers of those duplicates.
+    pub(super) waiting: Vec<Share>,
+    /// Records of duplicates, which go once this group and all older ones have committed.
+    stand_ins: Vec<u64>,
 }
 
 impl Group {
@@ -147,21 +157,43 @@ impl Run<'_> {
         if has_records {
             member.group.has_records.set(());
             if self.core.backlog.rules().deduplication.is_some() {
-                self.core.open_groups.push((member.id().get(), Vec::new()));
+                self.core.open_groups.push(OpenGroup {
+                    id: member.id().get(),
+                    waiting: Vec::new(),
+                    stand_ins: Vec::new(),
+                });
                 member.group.watchers.push(Arc::clone(self.queue));
             }
         }
         self.after.push(Deed::Join(member));
     }
 
+    /// A group may commit before the one that holds its duplicate's twin, and cannot wait for it, as
+    /// that one may be waiting too. So it records the duplicate, in case a crash comes between the two.
+    pub(super) fn drop_duplicate(&mut self, message: Message, arrival: Arrival) {
+        let Core { backlog, step, open_groups, .. } = &mut *self.core;
+        let is_at_risk: bool =
+            step.group.is_some_and(|own| open_groups.iter().any(|open| open.id != own.get()));
+        if let Some(newest) = open_groups.last_mut().filter(|_| is_at_risk) {
+            newest.stand_ins.extend(backlog.record_stand_in(&message, arrival, step));
+        }
+        step.drop_later(message);
+    }
+
     fn close_group(&mut self, id: u64, is_whole: bool) {
-        let closed = self.core.open_groups.extract_if(.., |(open, _)| *open == id);
-        let waiting: Vec<Share> = closed.flat_map(|(_, waiting)| waiting).collect();
+        let Core { step, batch, open_groups, .. } = &mut *self.core;
+        let Some(at) = open_groups.iter().position(|open| open.id == id) else { return };
+        let OpenGroup { waiting, stand_ins, .. } = open_groups.remove(at);
         if !is_whole {
-            self.after.push(Deed::Drop(Box::new(waiting)));
-        } else if !waiting.is_empty() {
-            self.core.step.ops.push(Op::Barrier);
-            self.core.batch.shares.extend(waiting);
+            return self.after.push(Deed::Drop(Box::new(waiting)));
+        }
+        match at.checked_sub(1) {
+            Some(older) => open_groups[older].stand_ins.extend(stand_ins),
+            None => stand_ins.into_iter().for_each(|seq| step.remove(seq, seq)),
+        }
+        if !waiting.is_empty() {
+            step.ops.push(Op::Barrier);
+            batch.shares.extend(waiting);
         }
     }
 }

@@ -6,7 +6,7 @@ use crossbeam_utils::CachePadded;
 
 use super::Queue;
 use super::consumers::Consumers;
-use super::effects::{Deed, contain};
+use super::effects::Deed;
 use super::link::{ConsumerSpec, End, Link, Place};
 use super::run::Run;
 use super::slot::Slot;
@@ -14,7 +14,7 @@ use super::subscription::{Departure, Subscription};
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Backlog, Cause, Entry, NEVER, Outcome, Storage};
 use crate::store::Op;
-use crate::sync::{Latch, MAX_RING_SLOTS, Writer, ring};
+use crate::sync::{Latch, MAX_RING_SLOTS, Writer, contain, ring};
 
 /// The most consumers of one queue.
 const MAX_CONSUMERS: u32 = 1_000_000;
@@ -66,6 +66,10 @@ impl Run<'_> {
 
     /// Stops deliveries to a consumer. Returns false if they had stopped already.
     pub(super) fn cancel(&mut self, place: Place, end: End) -> bool {
+        self.dismiss(place, end, self.core.backlog.rules().auto_delete)
+    }
+
+    fn dismiss(&mut self, place: Place, end: End, deletes_if_last: bool) -> bool {
         let Some(slot) = self.core.consumers.at(place).filter(|slot| slot.ring.is_some()) else {
             return false;
         };
@@ -75,7 +79,7 @@ impl Run<'_> {
         self.core.consumers.cancel(&link);
         self.queue.roster.edit(|roster| roster.remove_mut(&place.order));
         if self.core.consumers.count == 0 {
-            if self.core.backlog.rules().auto_delete {
+            if deletes_if_last {
                 self.delete();
             }
             self.note_use();
@@ -86,11 +90,12 @@ impl Run<'_> {
     /// Takes back the rings and the deliveries of consumers that have gone. All are cancelled before
     /// anything is handed out again, so nothing goes to one that is leaving.
     pub(super) fn release(&mut self, departures: Vec<Departure>) {
-        for Departure { holder, reader, held } in departures {
-            self.settle(holder, Outcome::Requeue(Cause::Failure), held);
+        for Departure { holder, reader, held, cause } in departures {
+            self.settle(holder, Outcome::Requeue(cause), held);
             let (Some(place), Some(mut reader)) = (holder, reader) else { continue };
             self.settle(holder, Outcome::Requeue(Cause::Unseen), std::iter::from_fn(|| reader.pop()));
-            self.cancel(place, End::Cancelled);
+            let is_spared: bool = cause == Cause::Stop && self.queue.storage == Storage::Durable;
+            self.dismiss(place, End::Cancelled, self.core.backlog.rules().auto_delete && !is_spared);
             if let Some(slot) = self.core.consumers.at(place) {
                 slot.detached = true;
                 self.resume_slot(place.slot);
@@ -103,6 +108,7 @@ impl Run<'_> {
     pub(super) fn resume_slot(&mut self, index: u32) {
         let consumers: &mut Consumers = &mut self.core.consumers;
         consumers.review(index);
+        consumers.weigh_if(index, Slot::is_heavy, &self.queue.services);
         self.core.stirred = true;
         if consumers.slots.get_mut(index as usize).is_some_and(|slot| slot.detached && slot.is_settled()) {
             let slot: Slot = consumers.slots.remove(index as usize);

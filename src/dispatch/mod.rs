@@ -29,7 +29,7 @@ use std::sync::{Arc, Weak};
 use rpds::RedBlackTreeMapSync;
 
 pub use deliver::Got;
-pub use group::{Group};
+pub use group::Group;
 pub use link::{ConsumerSpec, End, Link, SharedWindow};
 pub use publish::Reservation;
 pub use questions::{Answer, Depth, all_applied};

@@ -140,6 +140,12 @@ impl Queue {
     }
 }
 
+impl Parcel {
+    pub(super) fn len(&self) -> usize {
+        self.messages.len()
+    }
+}
+
 impl Drop for Reservation {
     fn drop(&mut self) {
         let room: Tally = self.room;
@@ -155,7 +161,6 @@ impl Run<'_> {
     pub(super) fn open(&mut self, parcel: Parcel) {
         let Parcel { messages, arrival, share, member, weight } = parcel;
         self.queue.inbox_bytes.sub(weight);
-        let fuel: u32 = self.core.step.fuel.saturating_sub((messages.len() as u32).saturating_sub(1));
         let publish = |run: &mut Self, share: Option<&Share>| {
             run.publish(messages.into_iter(), arrival, || share.map(Share::split));
         };
@@ -163,7 +168,6 @@ impl Run<'_> {
             None => publish(self, share.as_ref()),
             Some(member) => self.take_part(member, |run, member| publish(run, member.share())),
         }
-        self.core.step.fuel = self.core.step.fuel.min(fuel);
         if let Some(share) = share {
             self.after.push(Deed::Confirm(share));
         }
@@ -208,7 +212,10 @@ impl Run<'_> {
         match self.core.backlog.admit(message, arrival, &mut self.core.step) {
             Admission::Ready(entry) => self.accept(entry),
             Admission::Held => self.core.stirred = true,
-            Admission::Duplicate => return true,
+            Admission::Duplicate(message) => {
+                self.drop_duplicate(message, arrival);
+                return true;
+            }
             Admission::Refused => refused.push(place),
         }
         if !self.core.backlog.is_plain() {
@@ -222,7 +229,7 @@ impl Run<'_> {
         refused.iter().for_each(|place| share.refuse(*place));
         // A duplicate is safe only once its twin is, and the twin may be in a group that is not whole yet.
         if has_duplicates {
-            self.core.open_groups.iter_mut().for_each(|(_, waiting)| waiting.push(share.split()));
+            self.core.open_groups.iter_mut().for_each(|open| open.waiting.push(share.split()));
         }
         if self.core.step.needs_sync && self.queue.storage == Storage::Durable {
             self.core.batch.shares.push(share);

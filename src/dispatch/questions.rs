@@ -18,7 +18,7 @@ use super::run::Run;
 use super::subscription::{Departure, Subscription};
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Entry, Piece, Rules, Storage};
-use crate::store::{Page, Read};
+use crate::store::{Op, Page, Read};
 
 /// How far into a queue a peek reaches.
 pub const MAX_PEEK_DEPTH: usize = 100_000;
@@ -174,6 +174,10 @@ impl Queue {
     pub fn close(self: &Arc<Queue>, error: Error) -> Answer<()> {
         self.ask(|run| {
             run.core.backlog.note_fresh(&mut run.core.step);
+            // It may have begun to page after its virtual host's scopes were dropped.
+            if error.kind() == ErrorKind::Deleted && run.core.backlog.has_scope() {
+                run.core.step.ops.push(Op::Drop { scope: run.queue.id });
+            }
             run.end(error);
             Ok(())
         })

@@ -11,15 +11,17 @@ use super::Queue;
 use super::consumers::Consumers;
 use super::deliver::{Get, Settlement};
 use super::effects::After;
+use super::group::OpenGroup;
 use super::publish::Parcel;
 use super::services::Services;
 use super::stats::Totals;
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Backlog, NEVER, Rules, Step, Storage};
 use crate::store::Batch;
-use crate::sync::{Gauge, Held, Share, Spares, thread_local};
+use crate::sync::{Gauge, Held, Spares, thread_local};
 
-/// How many commands and messages a holder handles beyond its own before it leaves the turn pending.
+/// How much of others' commands a holder takes, and how many messages of the backlog it moves, before it
+/// leaves the turn pending. The two are counted apart, so that a long backlog keeps no command waiting.
 #[cfg(not(leveret_loom))]
 const BUDGET: u32 = 4096;
 #[cfg(leveret_loom)]
@@ -48,9 +50,8 @@ pub(super) struct Core {
     pub(super) got: u64,
     /// What goes to the store at the end of this hold, ahead of the step's records.
     pub(super) batch: Batch,
-    /// On a deduplicating queue, groups that have messages here and no commit record yet, each with
-    /// the duplicates that wait for it.
-    pub(super) open_groups: Vec<(u64, Vec<Share>)>,
+    /// On a deduplicating queue, groups that have messages here and no commit record yet, oldest first.
+    pub(super) open_groups: Vec<OpenGroup>,
     pub(super) totals: Totals,
     pub(super) gauge: Gauge,
     /// When the host will call next.
@@ -168,15 +169,18 @@ impl Queue {
     }
 
     fn work_for_others(self: &Arc<Queue>, mut held: Held<'_, Core, Command>, after: &mut After) {
+        let mut allowance: usize = BUDGET as usize;
         loop {
-            while held.state().step.fuel > 0
+            while allowance > 0
                 && let Some(command) = held.next_command()
             {
-                held.state().step.burn();
+                let size: usize =
+                    if let Command::Publish(parcel) = &command { parcel.len().max(1) } else { 1 };
+                allowance = allowance.saturating_sub(size);
                 self.guard(held.state(), after, |run| run.apply(command));
             }
             self.guard(held.state(), after, |run| run.wind_up());
-            if held.state().step.fuel > 0 {
+            if allowance > 0 && held.state().step.fuel > 0 {
                 match held.release() {
                     Ok(()) => return,
                     Err(kept) => held = kept,
@@ -189,7 +193,7 @@ impl Queue {
                 held.pause();
                 return host.wake_at(self, 0);
             }
-            held.state().step.fuel = BUDGET;
+            (held.state().step.fuel, allowance) = (BUDGET, BUDGET as usize);
         }
     }
 

@@ -9,7 +9,10 @@ use crate::queue::{Backlog, Entry, Flag};
 use crate::sync::{Returned, Want, Writer};
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
-const RING_BYTES: u64 = 1 << 20;
+const RING_BYTES: u64 = if cfg!(leveret_loom) { 2 << 10 } else { 1 << 20 };
+/// A ring that holds more than this is *heavy*: it counts against the memory limit, and once that is passed
+/// it takes nothing more. A ring is weighed each time that it has been sent this much.
+const LIGHT_BYTES: u64 = if cfg!(leveret_loom) { 1 << 10 } else { 32 << 10 };
 
 pub(super) struct Slot {
     pub(super) link: Arc<Link>,
@@ -22,6 +25,11 @@ pub(super) struct Slot {
     sent_bytes: u64,
     /// The weight of all that was ever pushed.
     pushed_bytes: u64,
+    /// What that was when the ring was last weighed.
+    weighed_at: u64,
+    /// What the ring held then, if it was heavy.
+    pub(super) heavy_bytes: u64,
+    space_bytes: u64,
     seen: Returned,
     pub(super) delivered: u64,
     ticket: u64,
@@ -42,11 +50,12 @@ pub(super) struct Ledger {
     deadlines: BTreeSet<(u64, u64)>,
 }
 
-/// Marks the entry if the ring could be found full after it. Only then need its reader look for a starved queue.
+/// Marks the entry if the ring could be found full or heavy after it. Only then need its reader look
+/// for a queue that waits.
 #[inline(always)]
-fn push_weighed(ring: &mut Writer<Entry>, mut entry: Entry, pushed_bytes: &mut u64, full_bytes: u64) {
+fn push_weighed(ring: &mut Writer<Entry>, mut entry: Entry, pushed_bytes: &mut u64, taken_bytes: u64) {
     *pushed_bytes += entry.message.weight() as u64;
-    entry.mark(Flag::Filling, ring.known_room() == 1 || *pushed_bytes > full_bytes);
+    entry.mark(Flag::Filling, ring.known_room() == 1 || *pushed_bytes > taken_bytes + LIGHT_BYTES);
     ring.push(entry);
 }
 
@@ -59,6 +68,9 @@ impl Slot {
             sent: 0,
             sent_bytes: 0,
             pushed_bytes: 0,
+            weighed_at: 0,
+            heavy_bytes: 0,
+            space_bytes: RING_BYTES,
             seen: Returned::default(),
             delivered: 0,
             ticket: 0,
@@ -109,7 +121,7 @@ impl Slot {
         if in_flight >= self.limit || over_bytes {
             return Some(Want::Credit);
         }
-        let has_space: bool = self.pushed_bytes - self.seen.taken_bytes <= RING_BYTES
+        let has_space: bool = self.pushed_bytes - self.seen.taken_bytes <= self.space_bytes
             && self.ring.as_mut().is_some_and(Writer::has_room);
         (!has_space).then_some(Want::Space)
     }
@@ -158,7 +170,7 @@ impl Slot {
         }
         self.delivered += 1;
         let ring: &mut Writer<Entry> = self.ring.as_mut().expect("room is claimed only in a ring");
-        push_weighed(ring, entry, &mut self.pushed_bytes, self.seen.taken_bytes + RING_BYTES);
+        push_weighed(ring, entry, &mut self.pushed_bytes, self.seen.taken_bytes);
     }
 
     /// Delivers up to `most` messages that need no rule looked at, into the room that it is known to
@@ -171,16 +183,40 @@ impl Slot {
         else {
             return 0;
         };
-        let (most, full_bytes): (u64, u64) =
-            (most.min(credit).min(ring.known_room()), self.seen.taken_bytes + RING_BYTES);
-        let mut pushed_bytes: u64 = self.pushed_bytes;
-        let count: u64 = backlog.pour(most, full_bytes.saturating_sub(pushed_bytes), |entry| {
-            push_weighed(ring, entry, &mut pushed_bytes, full_bytes);
+        let (mut pushed_bytes, taken_bytes): (u64, u64) = (self.pushed_bytes, self.seen.taken_bytes);
+        let weight: u64 = (taken_bytes + self.space_bytes).saturating_sub(pushed_bytes);
+        let count: u64 = backlog.pour(most.min(credit).min(ring.known_room()), weight, |entry| {
+            push_weighed(ring, entry, &mut pushed_bytes, taken_bytes);
         });
         self.pushed_bytes = pushed_bytes;
         self.sent += if self.link.spec.auto_ack { 0 } else { count };
         self.delivered += count;
         count
+    }
+
+    #[inline(always)]
+    pub(super) fn has_gained(&self) -> bool {
+        self.pushed_bytes - self.weighed_at > LIGHT_BYTES
+    }
+
+    #[inline(always)]
+    pub(super) fn is_heavy(&self) -> bool {
+        self.heavy_bytes != 0
+    }
+
+    /// Sets `heavy_bytes`. If the ring is heavy, a resume will come once its reader has emptied it.
+    #[inline(never)]
+    pub(super) fn weigh(&mut self, is_memory_short: bool) {
+        let heavy = |slot: &Slot| {
+            Some(slot.pushed_bytes - slot.seen.taken_bytes)
+                .filter(|bytes| *bytes > LIGHT_BYTES && !slot.detached)
+        };
+        self.refresh();
+        if heavy(self).is_some() {
+            self.seen = self.link.credit.starve(Want::Space);
+        }
+        (self.weighed_at, self.heavy_bytes) = (self.pushed_bytes, heavy(self).unwrap_or(0));
+        self.space_bytes = if is_memory_short { LIGHT_BYTES } else { RING_BYTES };
     }
 
     /// Takes back the credit of a delivery that was settled through the turn.

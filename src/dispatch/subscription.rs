@@ -9,7 +9,7 @@ use super::group::Member;
 use super::link::{End, Link, Place, resume_all};
 use super::questions::Answer;
 use super::run::Command;
-use crate::queue::{Entry, Flag, Outcome};
+use crate::queue::{Cause, Entry, Flag, Outcome};
 use crate::sync::{Reader, Then};
 
 /// The receiving end of a consumer. Dropping it cancels the consumer, and puts back what it never took.
@@ -49,6 +49,15 @@ pub struct Departure {
     pub(super) holder: Option<Place>,
     pub(super) reader: Option<Reader<Entry>>,
     pub(super) held: Vec<Entry>,
+    pub(super) cause: Cause,
+}
+
+impl Departure {
+    /// Says that the consumer goes because its server stops. What it held then does not count as returned,
+    /// and a durable queue outlives it even if it is auto-delete, just as after a crash.
+    pub fn excuse(&mut self) {
+        self.cause = Cause::Stop;
+    }
 }
 
 impl Subscription {
@@ -169,7 +178,12 @@ impl Subscription {
     fn take_departure(&mut self) -> Departure {
         // The departure itself makes the queue look at this consumer.
         let _: Then = self.link.credit.rest(std::mem::take(&mut self.is_busy));
-        Departure { holder: Some(self.link.place), reader: self.reader.take(), held: Vec::new() }
+        Departure {
+            holder: Some(self.link.place),
+            reader: self.reader.take(),
+            held: Vec::new(),
+            cause: Cause::Failure,
+        }
     }
 }
 
@@ -310,7 +324,7 @@ impl Handle {
 
     /// Gives up deliveries whose consumer was lost. The result must go to [`Queue::release`].
     pub fn give_up(&self, held: Vec<Entry>) -> Departure {
-        Departure { holder: self.holder(), reader: None, held }
+        Departure { holder: self.holder(), reader: None, held, cause: Cause::Failure }
     }
 
     /// Stops deliveries. What is in the ring can still be taken.

@@ -16,6 +16,8 @@ pub enum Alarm {
     Memory,
     /// Too little of the disk is free.
     Disk,
+    /// The store has stopped, and has as much in memory as it may of what it will never write.
+    Store,
 }
 
 /// Says that an alarm, a right or a virtual host may have changed. Listeners look for themselves.
@@ -33,33 +35,38 @@ impl Core {
         if self.services.meter.is_over() {
             return Some(Alarm::Memory);
         }
-        self.services
-            .store
-            .as_ref()
-            .is_some_and(|store| store.health() == Health::LowOnSpace)
-            .then_some(Alarm::Disk)
+        match self.services.store.as_ref()?.health() {
+            Health::Good => None,
+            Health::LowOnSpace => Some(Alarm::Disk),
+            Health::Stopped => self.services.is_store_behind().then_some(Alarm::Store),
+        }
     }
 }
 
 impl fmt::Display for Alarm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Alarm::Memory { "low on memory" } else { "low on disk" })
+        f.write_str(match self {
+            Alarm::Memory => "low on memory",
+            Alarm::Disk => "low on disk",
+            Alarm::Store => "unable to write to its disk",
+        })
     }
 }
 
 impl Alarm {
     /// For a publisher that cannot be held.
     pub fn to_error(self) -> Error {
-        Error::new(
-            ErrorKind::ResourceLimit,
-            format!("the engine is {self}: consume or purge messages, or raise the limit"),
-        )
+        let advice: &str = match self {
+            Alarm::Memory | Alarm::Disk => "consume or purge messages, or raise the limit",
+            Alarm::Store => "mend the fault that the log names, and restart it",
+        };
+        Error::new(ErrorKind::ResourceLimit, format!("the engine is {self}: {advice}"))
     }
 }
 
 impl Notices {
     /// How many there have been.
-    #[inline]
+    #[cfg(feature = "internals")]
     pub fn count(&self) -> u64 {
         self.posted.get()
     }

@@ -4,6 +4,7 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
+use crate::queue::FRESH;
 use crate::store::Op;
 
 /// In scope 0: the first virtual host has been made.
@@ -22,6 +23,13 @@ pub(super) type Entries = [(Vec<u8>, Vec<u8>)];
 
 /// A stored value.
 pub(super) struct Record(Table);
+
+/// Whether a later version has defined the scope, as something that this one does not know.
+pub(super) fn is_of_unknown_kind(entries: &Entries) -> bool {
+    let mut letters = entries.iter().filter_map(|(key, _)| (key.len() == 1).then(|| key[0]));
+    letters.clone().any(|letter| letter != FRESH)
+        && !letters.any(|letter| [QUEUE, EXCHANGE].contains(&letter))
+}
 
 pub(super) fn put(scope: u64, letter: u8, name: &[u8], fields: &Table) -> Op {
     Op::Put { scope, key: [&[letter], name].concat(), value: encoded(fields) }

@@ -27,8 +27,9 @@ struct Recovery<'a> {
     queues: BTreeMap<u64, Recovering>,
     /// Scopes that hold nothing of use, unless a message turns up in one.
     unused: Vec<u64>,
-    /// Scopes of deleted queues and exchanges whose removal did not reach the disk.
-    superseded: AHashSet<u64>,
+    /// Scopes whose messages are passed over: those of a kind that a later version has added, and those of
+    /// deleted queues and exchanges whose removal did not reach the disk.
+    ignored: AHashSet<u64>,
     messages: u64,
     failure: Option<Error>,
 }
@@ -41,7 +42,7 @@ pub(super) fn recover(core: &Core, settings: &Settings, was_clean: bool) -> Resu
         scopes: Some(Vec::new()),
         queues: BTreeMap::new(),
         unused: Vec::new(),
-        superseded: AHashSet::new(),
+        ignored: AHashSet::new(),
         messages: 0,
         failure: None,
     };
@@ -88,6 +89,7 @@ impl Recovery<'_> {
         for (id, entries) in scopes.iter().rev().filter(|(id, entries)| *id != 0 && !has(entries, VHOST)) {
             match self.define_scope(*id, entries)? {
                 Some((vhost, destination)) => bound.push((vhost, destination, entries)),
+                None if record::is_of_unknown_kind(entries) => drop(self.ignored.insert(*id)),
                 None => self.unused.push(*id),
             }
         }
@@ -130,7 +132,7 @@ impl Recovery<'_> {
         if let Some(queue) = queue {
             self.queues.insert(id, Recovering::new(&queue, entries, self.was_clean)?);
         } else if destination.is_none() {
-            self.superseded.insert(id);
+            self.ignored.insert(id);
         }
         Ok(destination.map(|destination| (vhost, destination)))
     }
@@ -140,7 +142,7 @@ impl Recovery<'_> {
             self.messages += 1;
             return queue.restore(stored);
         }
-        if self.superseded.contains(&scope) {
+        if self.ignored.contains(&scope) {
             return Ok(());
         }
         // Only a salvaged store has messages whose queue is not defined.

@@ -248,6 +248,19 @@ mod tests {
     }
 
     #[test]
+    fn floats_of_either_width_are_one_value() {
+        let canonical = |value: Value| {
+            let (mut wire, mut whole) = (Vec::new(), Vec::new());
+            value.encode(&mut wire);
+            value.encode_canonical(&mut whole);
+            Value::with_canonical(&wire, |seen| assert_eq!(seen, whole));
+            (value, whole)
+        };
+        assert_eq!(canonical(1.5_f32.into()), canonical(1.5_f64.into()));
+        assert_ne!(Value::from(0.1_f32), Value::from(0.1_f64));
+    }
+
+    #[test]
     fn an_edit_keeps_the_bytes_of_other_entries() {
         let bytes = b"\x01\xffb\x01\x01at\x01\x01bt\x01";
         let edited = TableBytes(bytes).edited(&["a"], &Table::new().with("b", false));

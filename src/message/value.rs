@@ -6,7 +6,7 @@ use super::wire::{Cursor, Malformed, put_long, put_sized};
 /// A header or argument value.
 ///
 /// Integers of any width are equal when they hold the same number, as clients differ in the width
-/// that they choose.
+/// that they choose. So are floats, but a float never equals an integer.
 ///
 /// ```
 /// use leveret::Value;
@@ -211,7 +211,7 @@ impl Value {
     /// Shows `see` the canonical form of an encoded value, unless it is malformed. Only an array or a
     /// table is allocated for.
     pub(crate) fn with_canonical(encoded: &[u8], see: impl FnOnce(&[u8])) {
-        if let [b'S' | b'x' | b'V' | b'f' | b'd' | b'D' | b'T', ..] = encoded {
+        if let [b'S' | b'x' | b'V' | b'd' | b'D' | b'T', ..] = encoded {
             return see(encoded);
         }
         let Ok(value) = Value::decode(&mut Cursor::new(encoded), 0) else { return };
@@ -239,6 +239,7 @@ impl Value {
                 out.push(b'F');
                 put_sized(out, |out| table.encode_canonical(out));
             }
+            Value::F32(number) => Value::F64((*number).into()).encode(out),
             other => match other.as_i64() {
                 Some(number) => Value::I64(number).encode(out),
                 None => other.encode(out),
@@ -262,8 +263,9 @@ impl PartialEq for Value {
         match (self, other) {
             (Value::Void, Value::Void) => true,
             (Value::Bool(a), Value::Bool(b)) => a == b,
-            (Value::F32(a), Value::F32(b)) => a.to_bits() == b.to_bits(),
-            (Value::F64(a), Value::F64(b)) => a.to_bits() == b.to_bits(),
+            (Value::F32(_) | Value::F64(_), Value::F32(_) | Value::F64(_)) => {
+                self.as_f64().map(f64::to_bits) == other.as_f64().map(f64::to_bits)
+            }
             (Value::Decimal { scale, digits }, Value::Decimal { scale: s, digits: d }) => {
                 (scale, digits) == (s, d)
             }

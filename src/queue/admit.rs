@@ -29,8 +29,8 @@ pub enum Admission {
     Ready(Entry),
     /// The backlog has it.
     Held,
-    /// Its twin stands for it.
-    Duplicate,
+    /// Its twin stands for it. The caller drops it.
+    Duplicate(Message),
     /// The queue is full.
     Refused,
 }
@@ -74,8 +74,7 @@ impl Backlog {
                 step.ops.push(Op::Barrier);
                 step.needs_sync = true;
             }
-            step.drop_later(message);
-            return Admission::Duplicate;
+            return Admission::Duplicate(message);
         }
         if let Some(delay_ms) =
             (arrival.may_wait || self.rules.forwards).then(|| delay_ms(&message)).flatten()
@@ -150,6 +149,17 @@ impl Backlog {
             self.record_for_paging(&mut entry, meta, step);
         }
         self.delays.push(entry, due_us, evict, step);
+    }
+
+    /// Records a duplicate as a message that waits out its delay, if any. Only a recovery would find it.
+    /// Returns the number under which the caller is to remove it.
+    pub fn record_stand_in(&mut self, message: &Message, arrival: Arrival, step: &mut Step) -> Option<u64> {
+        let mut entry: Entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message: message.clone() };
+        entry.mark(Flag::Letter, arrival.is_letter);
+        let due_us: u64 = step.after_ms(delay_ms(message).filter(|_| arrival.may_wait).unwrap_or(0));
+        let meta: u64 = WAITING | entry.state | time_state(due_us);
+        self.record_if_durable(&mut entry, meta, step);
+        entry.is(Flag::Stored).then_some(entry.seq)
     }
 
     #[inline(always)]

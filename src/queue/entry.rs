@@ -35,7 +35,7 @@ pub enum Flag {
     Timed = 1 << 60,
     /// It came from another queue, so its `x-death` header is the engine's own and not a client's.
     Letter = 1 << 61,
-    /// It may have filled its consumer's ring, so the queue may be waiting for space.
+    /// It may have made its consumer's ring full or heavy, so the queue may be waiting for that to end.
     Filling = 1 << 62,
 }
 

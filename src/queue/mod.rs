@@ -30,6 +30,7 @@ use delays::Delays;
 pub use entry::{Entry, Flag, Tally};
 use keys::Keys;
 use line::Line;
+pub use notes::FRESH;
 pub use paging::Storage;
 pub use peek::Piece;
 pub use returns::Cause;

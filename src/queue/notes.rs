@@ -10,7 +10,7 @@ pub(super) const RETURNS: u8 = b'r';
 /// Then a deduplication key. The value is when it is forgotten.
 pub(super) const REMEMBERED: u8 = b'k';
 /// Alone, and left by a clean stop. The value gives each lane's first message that was never out.
-pub(super) const FRESH: u8 = b'f';
+pub const FRESH: u8 = b'f';
 
 impl Step {
     pub(super) fn note(&mut self, letter: u8, name: &[u8], value: Vec<u8>) {

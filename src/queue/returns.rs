@@ -15,6 +15,8 @@ use crate::message::wire::{Cursor, Malformed};
 pub enum Cause {
     /// It never left the consumer's ring, so it does not count as a delivery.
     Unseen,
+    /// Its server stopped, which is no fault of the message.
+    Stop,
     /// The consumer handed it back.
     Nack,
     /// The consumer failed at it: a reject, a lost consumer or a timeout.

@@ -37,6 +37,8 @@ impl Backlog {
         }
         if cause != Cause::Unseen {
             entry.mark(Flag::Redelivered, true);
+        }
+        if matches!(cause, Cause::Nack | Cause::Failure) {
             let durable: bool = self.storage == Storage::Durable;
             if self.rules.counts_returns() && !self.returns.count(&entry, cause, &self.rules, durable, step) {
                 return self.bury(entry, Reason::DeliveryLimit, step);

@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock};
 use smallvec::SmallVec;
 
 /// A leaf with more entries is split. A branch with half as many is folded back.
-const LEAF_ENTRIES: usize = 16;
+const LEAF_ENTRIES: usize = 8;
 /// How much of the hash each level of the trie uses up.
 const LEVEL_BITS: u32 = 4;
 const BRANCH_WIDTH: usize = 1 << LEVEL_BITS;

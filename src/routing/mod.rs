@@ -107,7 +107,8 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
     }
 
     /// How many bindings there are.
-    pub fn len(&self) -> usize {
+    #[cfg(test)]
+    fn len(&self) -> usize {
         self.bound.len()
     }
 

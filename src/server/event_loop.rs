@@ -149,9 +149,8 @@ impl EventLoop {
         if let Some(acceptor) = self.acceptor.as_mut().filter(|acceptor| acceptor.due_ms <= self.now_ms) {
             acceptor.accept(&self.shared, self.now_ms);
         }
-        self.serve_due();
-        // After the reads, so that a loop which was held up does not take its own delay for silence.
         self.run_timers();
+        self.serve_due();
         if has_mail {
             self.open_mail();
         }
@@ -222,8 +221,7 @@ impl EventLoop {
     fn run_timers(&mut self) {
         while let Some(&(at_ms, key)) = self.timers.first().filter(|(at_ms, _)| *at_ms <= self.now_ms) {
             self.timers.remove(&(at_ms, key));
-            self.sockets[key].armed_ms = u64::MAX;
-            self.sockets[key].connection.tick(self.now_ms);
+            self.sockets[key].note_deadline();
             self.mark_due(key);
         }
     }
@@ -231,9 +229,7 @@ impl EventLoop {
     fn open_mail(&mut self) {
         if self.mailbox.stopped.get().is_some() && self.stop_ms == u64::MAX {
             (self.stop_ms, self.acceptor) = (self.now_ms + STOP_TIMEOUT_MS, None);
-            self.for_all(|connection| {
-                connection.force_close("broker forced connection closure with reason 'shutdown'")
-            });
+            self.for_all(Connection::stop);
         }
         while let Some(transport) = self.mailbox.arrivals.pop() {
             if self.stop_ms != u64::MAX || self.adopt(transport).is_err() {

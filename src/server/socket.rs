@@ -44,6 +44,7 @@ pub(super) struct Socket {
     has_peer_closed: bool,
     is_input_over: bool,
     is_output_over: bool,
+    has_deadline_come: bool,
     /// Whether it is on the loop's run list.
     pub(super) is_due: bool,
     /// The deadline under which the loop's timers hold it.
@@ -69,6 +70,7 @@ impl Socket {
             has_peer_closed: false,
             is_input_over: false,
             is_output_over: false,
+            has_deadline_come: false,
             is_due: false,
             armed_ms: u64::MAX,
         }
@@ -81,6 +83,13 @@ impl Socket {
         self.is_writable |= event.is_writable() || event.is_error();
     }
 
+    /// The connection hears of it after one more read, so that a loop which was held up does not take its
+    /// own delay for the peer's silence.
+    pub(super) fn note_deadline(&mut self) {
+        (self.armed_ms, self.has_deadline_come) = (u64::MAX, true);
+        self.is_readable |= !self.is_input_over;
+    }
+
     /// Reads once, and writes what there is. Returns true if there is more to do without a further event.
     #[inline]
     pub(super) fn serve(&mut self, buffers: &mut Buffers, now_ms: u64) -> bool {
@@ -88,6 +97,9 @@ impl Socket {
             mem::swap(self.connection.output(), &mut buffers.output);
         }
         self.read(&mut buffers.input, now_ms);
+        if mem::take(&mut self.has_deadline_come) {
+            self.connection.tick(now_ms);
+        }
         let mut has_output: bool = true;
         for _ in 0..WRITES_AT_ONCE {
             has_output = self.connection.poll(if self.is_writable { WRITE_BYTES } else { 0 }, now_ms);

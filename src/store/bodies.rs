@@ -4,6 +4,7 @@
 use ahash::AHashMap;
 
 use crate::message::Message;
+use crate::sync::contain;
 
 /// A message is remembered until at least this weight of others has followed it.
 const GENERATION_BYTES: usize = 1 << 19;
@@ -27,11 +28,18 @@ impl Bodies {
         }
         if self.young_bytes >= GENERATION_BYTES {
             std::mem::swap(&mut self.young, &mut self.old);
-            self.young.clear();
+            contain(|| self.young.clear());
             self.young_bytes = 0;
         }
         self.young.insert(identity, (offset, message.clone()));
         self.young_bytes += message.weight();
         None
+    }
+}
+
+impl Drop for Bodies {
+    fn drop(&mut self) {
+        contain(|| self.young.clear());
+        contain(|| self.old.clear());
     }
 }

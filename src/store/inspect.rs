@@ -9,7 +9,7 @@ use super::folder::{Folder, NamedFile};
 use super::interface::{Batch, Op};
 use super::load::{Loaded, OnDamage, load};
 use super::log::Log;
-use super::manifest::{FORMAT, FileId, FileKind, Listed, Manifest};
+use super::manifest::{FORMAT, FileId, FileKind, Listed, Manifest, UNFINISHED};
 use super::record::{self, Content, HEADER_BYTES, Record, Seal};
 use super::scan::{Gap, Piece, Records, Scanner};
 use super::space::Sizes;
@@ -143,7 +143,9 @@ impl Survey {
         }
         let sizes: Sizes = Sizes::suiting(disk.volume().ok(), Some(0));
         let mut copy: Rescue =
-            Rescue { log: Log::open(disk, sizes)?.0, batch: Batch::default(), messages: 0 };
+            Rescue { log: Log::open(Arc::clone(&disk), sizes)?.0, batch: Batch::default(), messages: 0 };
+        copy.log.folder.create(UNFINISHED)?;
+        copy.log.folder.sync_names()?;
         copy.log.state.marks = self.state.marks;
         copy.log.active.begin();
         // The copy may lack what a clean stop recorded, so it counts as unclean unless all is well.
@@ -160,6 +162,9 @@ impl Survey {
         }
         self.report.copy = Some((path, copy.messages));
         copy.log.close()?;
+        let folder: Folder = Folder::lock(disk)?;
+        folder.discard(UNFINISHED);
+        folder.sync_names()?;
         Ok(self.report)
     }
 

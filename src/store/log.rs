@@ -23,7 +23,7 @@ use super::space::{Sizes, Space};
 use super::state::State;
 use crate::error::Error;
 use crate::message::Message;
-use crate::sync::Share;
+use crate::sync::{Share, contain};
 
 /// Why the draft cannot be written.
 #[derive(Clone, Debug)]
@@ -165,7 +165,10 @@ impl Log {
                 }
             }
             Op::Enqueue { scope, seq, meta, message, durable, group } => {
-                return self.enqueue((scope, seq), meta, &message, durable, group.map(u64::from));
+                let is_taken: bool =
+                    self.enqueue((scope, seq), meta, &message, durable, group.map(u64::from));
+                contain(|| drop(message));
+                return is_taken;
             }
             Op::Remove { scope, first, last } => {
                 // An end in the upper half of a lane means "all the rest", and names no message.
@@ -288,7 +291,7 @@ impl Log {
         }
     }
 
-    fn write_draft(&mut self, closed: bool) {
+    pub(super) fn write_draft(&mut self, closed: bool) {
         let mut outcome: Result<(), Failure> = self.write_frame(closed);
         if matches!(outcome, Err(Failure::Full(_)))
             && self.space.release(&self.folder, self.sizes.last_reserve_bytes())
@@ -339,7 +342,7 @@ impl Log {
             if self.space.free_bytes >= (self.draft_bytes() as u64).next_multiple_of(SECTOR_BYTES) {
                 self.write_draft(false);
             }
-            self.skip_spent_draft();
+            self.break_stall();
         }
         if self.trouble.is_none() {
             self.space.review(&self.folder, &self.sizes);
@@ -361,10 +364,12 @@ impl Log {
     /// Returns whether all that was applied is on disk.
     pub(super) fn close(mut self) -> Result<(), Error> {
         self.abandon_compaction();
+        self.space.release(&self.folder, 0);
         if self.trouble.is_some() {
             self.poll();
         }
         self.flush();
+        // Writing may have taken it again.
         self.space.release(&self.folder, 0);
         if let Some(Trouble::Stalled(error) | Trouble::Stopped(error)) = self.trouble.take() {
             return Err(error);

@@ -11,6 +11,8 @@ use crate::message::wire::{Cursor, Malformed};
 pub(super) const FORMAT: u32 = 1;
 pub(super) const MANIFEST: &str = "manifest";
 pub(super) const RESERVE: &str = "reserve";
+/// Lies in a folder for as long as a salvage is filling it.
+pub(super) const UNFINISHED: &str = "unfinished-salvage";
 const NEXT_MANIFEST: &str = "manifest.new";
 const TITLE: &str = "leveret store, format ";
 /// Room for four million segments.
@@ -79,6 +81,12 @@ impl Manifest {
     pub(super) fn find(folder: &Folder) -> Result<Option<Manifest>, Error> {
         let names: Vec<String> = folder.list()?;
         let has_files: bool = names.iter().any(|name| FileId::parse(name).is_some());
+        if names.iter().any(|name| name == UNFINISHED) {
+            let path: std::path::Display<'_> = folder.disk.path().display();
+            return Err(Error::invalid(format!(
+                "the salvage into {path} did not finish: delete it, and salvage again"
+            )));
+        }
         if names.iter().any(|name| name == MANIFEST) {
             return Manifest::read(folder, has_files).map(Some);
         }

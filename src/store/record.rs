@@ -144,7 +144,7 @@ impl<'a> Content<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Unreadable {
     Broken(&'static str),
-    /// The checksum is right, but this version does not know the kind.
+    /// The checksum is right, but this version does not know the kind, or one of its flags.
     Unknown(u8),
 }
 
@@ -263,9 +263,12 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn decode(mut from: Cursor<'a>) -> Result<Entry<'a>, Malformed> {
+    fn decode(mut from: Cursor<'a>) -> Result<Entry<'a>, Unreadable> {
         let link: Link = Link { seq: from.u64()?, back: from.u64()? };
         let (scope, meta, flags): (u64, u64, u8) = (from.u64()?, from.u64()?, from.u8()?);
+        if flags & !(DURABLE | GROUPED | SHARED | KEYED) != 0 {
+            return Err(Unreadable::Unknown(ENQUEUE));
+        }
         let group: Option<u64> = (flags & GROUPED != 0).then(|| from.u64()).transpose()?;
         let content: Content<'a> = if flags & SHARED != 0 {
             Content::Shared { offset: from.u64()?, bytes: from.u32()? }
@@ -304,4 +307,22 @@ pub(super) fn peek_salt(bytes: &[u8]) -> Option<u64> {
 fn put_fields<const N: usize>(out: &mut Vec<u8>, kind: u8, fields: [u64; N]) {
     out.push(kind);
     out.extend_from_slice(fields.map(u64::to_be_bytes).as_flattened());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_with_an_unknown_flag_is_the_work_of_a_newer_version() {
+        let (message, link) = (Message::from("packed"), Link { seq: 1, back: 0 });
+        let mut content = Vec::new();
+        Entry { scope: 1, link, meta: 0, durable: true, group: None, content: Content::of(&message) }
+            .encode(&mut content);
+        assert!(Record::decode_content(Cursor::new(&content)).is_ok());
+
+        content[33] |= 16;
+
+        assert_eq!(Record::decode_content(Cursor::new(&content)).err(), Some(Unreadable::Unknown(ENQUEUE)));
+    }
 }

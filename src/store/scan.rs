@@ -156,6 +156,8 @@ fn too_new(file: &NamedFile, offset: u64, kind: u8) -> Error {
     let path: std::path::Display<'_> = file.path.display();
     Error::new(
         ErrorKind::Unsupported,
-        format!("{path} was written by a newer Leveret: the record at offset {offset} is of kind {kind}"),
+        format!(
+            "{path} was written by a newer Leveret: this one cannot read the record of kind {kind} at offset {offset}"
+        ),
     )
 }

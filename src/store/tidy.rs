@@ -25,23 +25,50 @@ impl Log {
         })
     }
 
-    /// A way out of a full disk: once no message in the draft is live, a checkpoint says all that the
-    /// draft does, in less room, and lets go of the segments that were drained meanwhile.
-    pub(super) fn skip_spent_draft(&mut self) {
-        let (segment, written): (FileId, u64) = (self.active.seal.file, self.active.written);
-        if !matches!(self.trouble, Some(Trouble::Stalled(_)))
-            || self.state.index.extents().any(|(_, at)| at.segment == segment && at.last_offset >= written)
-        {
+    /// The way out of a full disk: a checkpoint lets go of the segments that were drained meanwhile.
+    ///
+    /// It says all that the draft does in less room, so the draft is written first only if it holds a
+    /// live message. The last of the reserve is spent only if enough comes back to take it again.
+    pub(super) fn break_stall(&mut self) {
+        if !matches!(self.trouble, Some(Trouble::Stalled(_))) {
             return;
         }
+        let (segment, written): (FileId, u64) = (self.active.seal.file, self.active.written);
+        let is_draft_needed: bool =
+            self.state.index.extents().any(|(_, at)| at.segment == segment && at.last_offset >= written);
+        let draft_bytes: u64 = if is_draft_needed { self.draft_bytes() as u64 } else { 0 };
+        let cost: u64 = [draft_bytes, self.state.checkpoint_bytes(), SECTOR_BYTES]
+            .map(|bytes| bytes.next_multiple_of(SECTOR_BYTES))
+            .iter()
+            .sum();
+        let Some(spare) = self.space.reachable_bytes().checked_sub(cost) else { return };
+        if self.space.free_bytes < cost {
+            if self.reclaimable_bytes(spare) < self.sizes.reserve_bytes {
+                return;
+            }
+            self.space.release(&self.folder, 0);
+        }
         self.abandon_compaction();
-        self.space.release(&self.folder, 0);
-        if self.space.free_bytes > self.state.checkpoint_bytes() {
-            match self.roll(true) {
-                Ok(()) => self.trouble = None,
-                Err(failure) => self.give_up(failure),
+        if is_draft_needed {
+            self.write_draft(false);
+            if self.trouble.is_some() {
+                return;
             }
         }
+        match self.roll(true) {
+            Ok(()) => self.trouble = None,
+            Err(failure) => self.give_up(failure),
+        }
+    }
+
+    /// The garbage that a checkpoint would let go of, with `spare_bytes` for copying what is live.
+    fn reclaimable_bytes(&self, spare_bytes: u64) -> u64 {
+        let active: Listed = Listed { id: self.active.seal.file, bytes: self.active.written };
+        let garbage = |segment: &Listed| {
+            let live: u64 = self.state.index.live_bytes(segment.id);
+            (live <= segment.bytes.min(spare_bytes) / 2).then(|| segment.bytes - live)
+        };
+        self.manifest.sealed.iter().chain([&active]).filter_map(garbage).sum()
     }
 
     /// Clears away a piece of housekeeping that failed.

@@ -110,8 +110,8 @@ impl Credit {
         self.word.fetch_or(BUSY, Relaxed);
     }
 
-    /// For the reader: it has taken all that it could see, and was busy or the ring may have been full. `was_busy` says whether it has called
-    /// [`work`](Credit::work) since it last rested.
+    /// For the reader: it has taken all that it could see, and was busy or the ring may have been full.
+    /// `was_busy` says whether it has called [`work`](Credit::work) since it last rested.
     #[inline]
     pub fn rest(&self, was_busy: bool) -> Then {
         let word: u64 = self.word.fetch_sub(if was_busy { BUSY } else { 0 }, Release);

@@ -7,6 +7,7 @@
 mod bell;
 mod cells;
 mod compact;
+mod contain;
 mod credit;
 mod join;
 mod meter;
@@ -24,6 +25,7 @@ mod window;
 pub use bell::{Bell, Published};
 pub use cells::{Counter, Generation, Latch, Snapshot};
 pub(crate) use compact::{Compact, View};
+pub use contain::contain;
 pub use credit::{Credit, Returned, Then, Want};
 pub(crate) use join::append;
 pub use meter::{Gauge, Meter};

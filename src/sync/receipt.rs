@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::{Poll, Waker};
 
+use super::contain;
 use super::primitives::{AtomicBool, AtomicUsize, AtomicWaker};
 use super::stack::Stack;
 
@@ -121,7 +122,7 @@ impl Drop for Share {
             self.countdown.failed.store(true, Relaxed);
         }
         if self.countdown.shares.fetch_sub(1, Release) == 1 {
-            self.countdown.waker.wake();
+            contain(|| self.countdown.waker.wake());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use leveret::Table;
 
-use crate::client::{Client, Properties, eventually};
+use crate::client::{Client, Login, Properties, eventually};
 use crate::{Broker, disk};
 use leveret::internals::Method;
 use leveret::internals::engine::owner_of;
@@ -75,4 +75,32 @@ fn a_disk_alarm_blocks_a_publisher_until_there_is_room() {
 
     client.expect("connection.unblocked");
     assert_eq!(client.verdicts(0, 1), [true]);
+}
+
+#[test]
+fn a_blocked_publisher_is_not_dropped_for_its_silence() {
+    let broker = Broker::with_memory(1 << 20);
+    let mut client = broker.client_as(&Login { heartbeat: 1, ..Login::default() });
+    client.fill("jobs", "");
+    client.publish("", "jobs", vec![0; 2 << 20]).sync();
+    expect_blocked(client.publish("", "jobs", "held"), "low on memory");
+
+    // Twice as many beats as a silent client gets.
+    assert_eq!(std::iter::from_fn(|| client.frame()).take(7).count(), 7);
+}
+
+#[test]
+fn a_store_that_has_stopped_holds_publishers_before_it_fills_the_memory() {
+    let disk = disk();
+    let broker = Broker::on(&disk);
+    let mut client = broker.client();
+    client.declare("jobs", "durable", &Table::new());
+    client.confirm_select();
+    disk.fail_next_sync(std::io::ErrorKind::InvalidData);
+
+    let mut answers =
+        (0..20).map(|_| client.publish_with("", "jobs", &Properties::persistent(), vec![0; 1 << 20]).next());
+
+    let held = answers.find(|answer| answer.method().name() != "basic.nack").expect("it was never held");
+    assert!(held.method() == Method::ConnectionBlocked { reason: b"unable to write to its disk" });
 }

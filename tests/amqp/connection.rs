@@ -202,3 +202,49 @@ fn dropping_the_server_closes_with_320_and_puts_deliveries_back() {
 
     assert!(engine.find_queue("jobs").unwrap().get().unwrap().unwrap().is_redelivered());
 }
+
+#[test]
+fn frames_that_were_sent_before_a_channel_was_known_to_be_closed_are_dropped() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client
+        .send(CHANNEL_CLOSE)
+        .ack(1, false)
+        .publish("", "jobs", "late")
+        .send(CHANNEL_CLOSE)
+        .ok("channel.close");
+    client.ok("channel.close");
+
+    client.open_channel(1);
+    client.publish("missing", "", "a").send(CHANNEL_CLOSE).expect("channel.close");
+    client.ok("channel.close");
+    client.publish("", "jobs", "late").send(Method::ChannelCloseOk).call(Method::ChannelOpen);
+
+    client.call(CHANNEL_CLOSE);
+    client.ack(1, false).ends(504, "expected 'channel.open'");
+}
+
+#[test]
+fn the_greeting_of_amqp_0_9_is_answered() {
+    let broker = Broker::new();
+    let mut client = broker.socket();
+    client.out.extend(b"AMQP\x01\x01\x00\x09");
+    client.expect("connection.start");
+}
+
+#[test]
+fn requests_that_a_busy_channel_held_back_wait_for_their_answers_to_be_read() {
+    let broker = Broker::on(&crate::disk());
+    let mut client = broker.client();
+    client.fill("jobs", "");
+    client.publish("", "jobs", vec![0; 1 << 20]).consume("jobs", "worker");
+    client.take(1);
+    client.send_declare("waits for the disk", "durable", &leveret::Table::new());
+    (0..100).for_each(|_| _ = client.send(Method::BasicRecover { requeue: false }));
+
+    client.send_delete("waits for the disk", "").ok("queue.declare");
+
+    assert!(broker.engine.find_queue("waits for the disk").is_ok());
+    let answers = std::iter::repeat_with(|| client.next().method().name());
+    assert_eq!(answers.take_while(|name| *name != "queue.delete-ok").count(), 200);
+}

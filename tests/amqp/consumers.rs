@@ -233,3 +233,18 @@ fn an_exclusive_consumer_keeps_others_out() {
     client.send_consume("jobs", "", "exclusive", &Table::new()).ok("basic.consume");
     broker.client().send_consume("jobs", "", "", &Table::new()).fails(403, "in exclusive use");
 }
+
+#[test]
+fn a_shared_prefetch_counts_deliveries_that_were_on_their_way_when_it_was_set() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("jobs", "a b c");
+    client.send_consume("jobs", "worker", "", &Table::new());
+    client.send(Method::BasicQos { prefetch_size: 0, prefetch_count: 2, global: true });
+    (0..5).for_each(|_| drop(client.next()));
+
+    client.publish("", "jobs", "d").ack(1, false).sync();
+
+    assert_eq!(broker.counts("jobs").ready, 1);
+    assert_eq!(client.ack(2, false).take(1), "d");
+}

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use leveret::internals::store::{Disk, FakeDisk};
+use leveret::internals::engine::owner_of;
+use leveret::internals::store::{Disk, FakeDisk, Op, Read};
 use leveret::{Engine, ManualClock, Table};
 
 use crate::client::{CHANNEL_CLOSE, Client, Properties, eventually};
-use crate::{Broker, disk, dying_into};
+use crate::{Broker, disk, dying_into, one};
 
 fn cut_power(broker: Broker, disk: &FakeDisk) -> Broker {
     disk.go_down_after(0);
@@ -129,4 +130,51 @@ fn messages_that_expired_during_a_stop_reach_queues_that_load_before_and_after_t
         client.consume(dead, "");
         assert_eq!(client.take(2), "0 1");
     }
+}
+
+#[test]
+fn a_clean_stop_is_no_return_and_spares_a_durable_auto_delete_queue() {
+    let disk = disk();
+    let broker = Broker::on(&disk);
+    let mut client = broker.client();
+    let queues = [
+        ("auto", "durable auto-delete", Table::new()),
+        ("limited", "durable", one("x-delivery-limit", 0)),
+        ("retried", "durable", one("x-delayed-retry-min", 600_000)),
+    ];
+    for (queue, flags, arguments) in &queues {
+        client.declare(queue, flags, arguments);
+        store(&mut client, queue, "held");
+        client.consume(queue, queue);
+        client.take(1);
+    }
+    let stopping = std::thread::spawn(|| drop(broker));
+    client.ends(320, "shutdown");
+    drop(client);
+    stopping.join().unwrap();
+
+    let broker = Broker::on(&disk);
+    assert_eq!(queues.map(|(queue, ..)| broker.client().drain(queue)), ["held*"; 3]);
+}
+
+#[test]
+fn a_scope_of_a_later_version_outlives_a_start_of_this_one() {
+    let disk = disk();
+    let (scope, key) = (900, b"z".to_vec());
+    let broker = Broker::on(&disk);
+    owner_of(&broker.engine).services.record(vec![
+        Op::Create { scope, durable: true },
+        Op::Put { scope, key, value: Vec::new() },
+        Op::Enqueue { scope, seq: 0, meta: 0, message: "later".into(), durable: true, group: None },
+    ]);
+    drop(broker);
+    drop(Broker::on(&disk));
+
+    let broker = Broker::on(&disk);
+    let (sender, page) = std::sync::mpsc::channel();
+    let reply = Box::new(move |page| sender.send(page).unwrap());
+    let store = owner_of(&broker.engine).services.store.as_ref().unwrap();
+    store.read(Read { scope, first: 0, last: 0, max_bytes: 1, reply });
+    assert_eq!(page.recv().unwrap().unwrap().entries.len(), 1);
+    assert!(broker.engine.queues().is_empty());
 }

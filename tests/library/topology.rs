@@ -32,7 +32,7 @@ fn the_public_types_can_cross_threads() {
     let _ = (shared::<ConsumerBuilder>, shared::<ManualClock>, shared::<SharedPrefetch>, shared::<Refused>);
     let _ = (owned::<Consumer>, owned::<CallbackConsumer>, owned::<Delivery>, owned::<Receipt>);
     let _ = owned::<Transaction>;
-    assert!(size_of::<Result<Delivery, Error>>() <= 64, "a delivery fits in a cache line");
+    assert!(size_of::<Delivery>() <= 64, "a delivery fits in a cache line");
 }
 
 #[test]

@@ -273,13 +273,17 @@ impl Channel {
 
     /// Keeps what was just sent until it is settled, or else gathers its ack.
     #[inline(always)]
-    fn keep(&mut self, entry: Entry, origin: &Rc<Origin>, auto_ack: bool, cx: &mut Cx<'_>) {
+    fn keep(&mut self, mut entry: Entry, origin: &Rc<Origin>, auto_ack: bool, cx: &mut Cx<'_>) {
         if auto_ack {
             // It spent no credit, so only a queue that tracks it has to hear of it.
             if entry.is(Flag::Tracked) {
                 cx.session.acks.add(entry);
             }
             return;
+        }
+        if self.info.global_prefetch.get() != 0 && origin.tag.is_some() {
+            // It may have been in the ring since before there was a limit.
+            self.window.iter().for_each(|window| window.adopt([&mut entry].into_iter()));
         }
         cx.session.held_bytes += entry.message.weight() as u64;
         self.unacked.push(Out { tag: self.last_tag, entry, origin: Rc::clone(origin) });

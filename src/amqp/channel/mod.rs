@@ -81,7 +81,18 @@ enum State {
     Open,
     /// The server has sent a close, and drops all else until the client answers.
     Closing,
-    Closed,
+    Closed(Stragglers),
+}
+
+/// For how long frames that a client sent before it knew of a channel's end are still expected.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stragglers {
+    /// It has answered the server's close.
+    None,
+    /// Until the answer to its close is written.
+    UntilAnswered,
+    /// The two closes crossed. Not every client answers the server's after that.
+    UntilCloseOk,
 }
 
 /// Sends each queue its departures at once, and returns a future for their being applied.
@@ -139,8 +150,13 @@ impl Channel {
     }
 
     #[inline]
-    pub(super) fn is_closed(&self) -> bool {
-        self.state == State::Closed
+    pub(super) fn closed(&self) -> Option<Stragglers> {
+        if let State::Closed(stragglers) = self.state { Some(stragglers) } else { None }
+    }
+
+    /// Has it looked at again.
+    pub(super) fn wake(&self) {
+        self.waker.wake_by_ref();
     }
 
     /// Takes a frame, and perhaps the content that follows it in `rest`. Returns false if an alarm
@@ -195,7 +211,7 @@ impl Channel {
             Method::ChannelClose { .. } => {
                 let released = self.release(cx);
                 self.wait(cx, infallible(released), |channel, cx, ()| {
-                    channel.state = State::Closed;
+                    channel.state = State::Closed(Stragglers::UntilAnswered);
                     channel.reply(cx, Method::ChannelCloseOk)
                 })
             }
@@ -217,12 +233,11 @@ impl Channel {
 
     fn while_closing(&mut self, frame: Frame<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
         match (frame.kind == FrameKind::Method).then(|| Method::parse(frame.payload)).transpose()? {
-            // The two closes crossed. Not every client answers the server's after that.
             Some(Method::ChannelClose { .. }) => {
-                self.state = State::Closed;
+                self.state = State::Closed(Stragglers::UntilCloseOk);
                 return self.reply(cx, Method::ChannelCloseOk);
             }
-            Some(Method::ChannelCloseOk) => self.state = State::Closed,
+            Some(Method::ChannelCloseOk) => self.state = State::Closed(Stragglers::None),
             _ => {}
         }
         Ok(())

@@ -18,18 +18,10 @@ macro_rules! reply_codes {
 }
 
 reply_codes! {
-    /// Nothing is wrong.
-    200 "REPLY_SUCCESS" Success,
-    /// The message is larger than the server takes.
-    311 "CONTENT_TOO_LARGE" ContentTooLarge,
     /// A mandatory message reached no queue.
     312 "NO_ROUTE" NoRoute,
-    /// An immediate message found no consumer.
-    313 "NO_CONSUMERS" NoConsumers,
     /// An operator closed the connection, or the server is stopping.
     320 "CONNECTION_FORCED" ConnectionForced,
-    /// The virtual host's name is malformed.
-    402 "INVALID_PATH" InvalidPath,
     /// The login is wrong, a right is missing, or the name is reserved.
     403 "ACCESS_REFUSED" AccessRefused,
     /// There is no queue or exchange of that name.
@@ -40,8 +32,6 @@ reply_codes! {
     406 "PRECONDITION_FAILED" PreconditionFailed,
     /// A frame cannot be decoded.
     501 "FRAME_ERROR" FrameError,
-    /// A field holds a value that it may not.
-    502 "SYNTAX_ERROR" SyntaxError,
     /// The method is not valid at this point.
     503 "COMMAND_INVALID" CommandInvalid,
     /// The channel is not open, or is open already.
@@ -66,6 +56,6 @@ impl ReplyCode {
 
     /// Whether the error ends the whole connection. The others end at most a channel.
     pub fn closes_connection(self) -> bool {
-        matches!(self, ReplyCode::ConnectionForced | ReplyCode::InvalidPath) || self.code() >= 500
+        self == ReplyCode::ConnectionForced || self.code() >= 500
     }
 }

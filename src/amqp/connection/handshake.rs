@@ -16,6 +16,8 @@ use crate::error::Error;
 use crate::message::{Table, TableBytes, Value};
 use crate::sync::{Counter, Latch};
 
+/// Old releases of py-amqp name 0-9 and then speak 0-9-1, which RabbitMQ lets them do.
+const KNOWN_HEADERS: [[u8; 8]; 2] = [PROTOCOL_HEADER, *b"AMQP\x01\x01\x00\x09"];
 /// A connection keeps what its client says of itself, from before the login on.
 const MAX_CLIENT_PROPERTY_BYTES: usize = 8 << 10;
 const CAPABILITIES: [&str; 9] = [
@@ -120,7 +122,7 @@ impl Connection {
     pub(super) fn shake_hands(&mut self, rest: &mut &[u8]) -> Result<(), Fault> {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
         if let Awaits::Header = handshake.awaits {
-            if let Some(after) = rest.strip_prefix(&PROTOCOL_HEADER) {
+            if let Some(after) = KNOWN_HEADERS.iter().find_map(|header| rest.strip_prefix(header)) {
                 (*rest, handshake.awaits) = (after, Awaits::StartOk);
                 let mechanisms: String = self.mechanisms().join(" ");
                 let (server_properties, mechanisms) = (TableBytes(&SERVER_PROPERTIES), mechanisms.as_bytes());
@@ -134,7 +136,7 @@ impl Connection {
                         locales: b"en_US",
                     },
                 );
-            } else if !PROTOCOL_HEADER.starts_with(rest) {
+            } else if !KNOWN_HEADERS.iter().any(|header| header.starts_with(rest)) {
                 *rest = &[];
                 self.wire.out.extend_from_slice(&PROTOCOL_HEADER);
                 return Err(Fault::new(ReplyCode::FrameError, "the peer does not speak AMQP 0-9-1"));

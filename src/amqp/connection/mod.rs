@@ -23,9 +23,6 @@ use crate::sync::ReadyList;
 
 /// How long a peer has to answer a close, and then to hang up.
 const CLOSE_TIMEOUT_MS: u64 = 3000;
-/// Input waits while this much of the answers to it does, so a peer that asks and never reads takes
-/// bounded memory.
-const MAX_UNSENT_ANSWER_BYTES: usize = 4 << 20;
 
 /// See the module's description.
 pub struct Connection {
@@ -44,8 +41,6 @@ pub struct Connection {
     heartbeat_ms: u64,
     received_ms: u64,
     sent_ms: u64,
-    /// At most how much of the output answers input.
-    answer_bytes: usize,
     /// Whether the peer will send no more.
     is_input_over: bool,
 }
@@ -79,7 +74,7 @@ impl Connection {
         Connection {
             phase: Phase::Handshake(Box::new(Handshake::new(config))),
             waker: ready.waker(Key::Channel(0).into()),
-            wire: Wire { out: Vec::new(), frame_max: super::FRAME_MAX_BYTES, ready, now_ms },
+            wire: Wire { out: Vec::new(), frame_max: super::FRAME_MAX_BYTES, ready, now_ms, answer_bytes: 0 },
             core: Arc::clone(core),
             registry: Arc::clone(registry),
             peer,
@@ -90,7 +85,6 @@ impl Connection {
             heartbeat_ms: 0,
             received_ms: now_ms,
             sent_ms: now_ms,
-            answer_bytes: 0,
             is_input_over: false,
         }
     }
@@ -110,9 +104,9 @@ impl Connection {
     #[inline]
     pub fn sent(&mut self, bytes: usize) {
         self.sent_ms = self.wire.now_ms;
-        self.answer_bytes = self.answer_bytes.saturating_sub(bytes);
-        if let Phase::Running(running) = &self.phase {
-            running.session.info.sent_bytes.bump(bytes as u64);
+        self.wire.answer_bytes = self.wire.answer_bytes.saturating_sub(bytes);
+        if let Phase::Running(running) = &mut self.phase {
+            running.sent(bytes, &self.wire);
         }
     }
 
@@ -120,7 +114,7 @@ impl Connection {
     #[inline]
     pub fn wants_input(&self) -> bool {
         match &self.phase {
-            Phase::Running(running) => running.wants_input() && self.answer_bytes < MAX_UNSENT_ANSWER_BYTES,
+            Phase::Running(running) => running.wants_input() && self.wire.answer_room() > 0,
             Phase::Handshake(handshake) => !handshake.is_checking_login(),
             _ => true,
         }
@@ -136,7 +130,7 @@ impl Connection {
         while !rest.is_empty() && self.wants_input() {
             let (before, out_before): (usize, usize) = (rest.len(), self.wire.out.len());
             let taken: Result<(), Fault> = self.take_some(&mut rest);
-            self.answer_bytes += self.wire.out.len() - out_before;
+            self.wire.answer_bytes += self.wire.out.len() - out_before;
             if let Err(fault) = taken {
                 self.fail(&fault);
             } else if rest.len() == before {
@@ -236,8 +230,8 @@ impl Connection {
     /// Lets time pass. A poll must follow.
     pub fn tick(&mut self, now_ms: u64) {
         self.wire.now_ms = now_ms;
-        if !self.wants_input() {
-            // Its heartbeats are not being read.
+        if !self.wants_input() || self.is_blocked() {
+            // Its heartbeats are not being read, or it waits for a confirm and sends none.
             self.received_ms = now_ms;
         }
         let Phase::Running(running) = &mut self.phase else {
@@ -282,15 +276,21 @@ impl Connection {
         self.deadline_ms = u64::MAX;
     }
 
-    /// Closes the connection with 320. A poll must follow.
-    pub fn force_close(&mut self, reason: &str) {
-        self.fail(&Fault::new(ReplyCode::ConnectionForced, reason));
+    /// Closes the connection with 320, as its server stops. A poll must follow.
+    pub fn stop(&mut self) {
+        if let Phase::Running(running) = &mut self.phase {
+            running.is_stopping = true;
+        }
+        self.fail(&Fault::new(
+            ReplyCode::ConnectionForced,
+            "broker forced connection closure with reason 'shutdown'",
+        ));
     }
 
     /// Whether nothing is left to say once the output is written, so the socket can be half closed.
     #[inline]
     pub fn is_hanging_up(&self) -> bool {
-        matches!(self.phase, Phase::HangingUp)
+        matches!(self.phase, Phase::HangingUp) || self.is_over()
     }
 
     /// Whether the socket can be closed and the connection dropped.

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use crate::amqp::channel::{Channel, Cx, Departures, release};
+use ahash::AHashMap;
+
+use crate::amqp::channel::{Channel, Cx, Departures, Stragglers, release};
 use crate::amqp::codec::{Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
 use crate::amqp::feeds::Feeds;
 use crate::amqp::registry::{ConnectionInfo, Flow, Registry};
 use crate::amqp::session::{Client, Key, Pending, Session, Wire};
-use crate::dispatch::Acks;
+use crate::dispatch::{Acks, Departure};
 use crate::engine::access::User;
 use crate::engine::allowance::CLIENTS;
 use crate::engine::publish::Outbox;
@@ -31,6 +33,13 @@ pub(super) struct Running {
     held_bytes: usize,
     /// Whether a close is next in the input, and waits for the channels to finish what came before it.
     has_close_waiting: bool,
+    /// Channels that hold frames back until earlier answers are written.
+    deferred: Vec<u16>,
+    /// Channels that have closed, and whose late frames are dropped.
+    lingering: AHashMap<u16, Stragglers>,
+    has_unsent_close_ok: bool,
+    /// Whether it ends because its server does.
+    pub(super) is_stopping: bool,
 }
 
 impl Running {
@@ -65,12 +74,30 @@ impl Running {
             channels: Vec::new(),
             held_bytes: 0,
             has_close_waiting: false,
+            deferred: Vec::new(),
+            lingering: AHashMap::new(),
+            has_unsent_close_ok: false,
+            is_stopping: false,
         })
     }
 
     #[inline]
     pub(super) fn wants_input(&self) -> bool {
         self.session.pace.is_none() && self.held_bytes < MAX_HELD_BYTES && !self.has_close_waiting
+    }
+
+    /// Notes bytes that were written.
+    #[inline]
+    pub(super) fn sent(&mut self, bytes: usize, wire: &Wire) {
+        self.session.info.sent_bytes.bump(bytes as u64);
+        if std::mem::take(&mut self.has_unsent_close_ok) {
+            self.lingering.retain(|_, stragglers| *stragglers == Stragglers::UntilCloseOk);
+        }
+        if !self.deferred.is_empty() && wire.answer_room() > 0 {
+            let channels =
+                self.deferred.drain(..).filter_map(|number| self.channels[usize::from(number)].as_ref());
+            channels.for_each(|channel| channel.wake());
+        }
     }
 
     /// Whether some channel has yet to finish what it was sent, other than for an alarm.
@@ -123,8 +150,7 @@ impl Running {
         enough: usize,
         wire: &mut Wire,
     ) -> Result<(), Fault> {
-        let place: &mut Option<Box<Channel>> = &mut self.channels[usize::from(number)];
-        let Some(channel) = place else { return Ok(()) };
+        let Some(channel) = &mut self.channels[usize::from(number)] else { return Ok(()) };
         let cx: &mut Cx<'_> = &mut Cx { session: &mut self.session, wire };
         let mut taken: Result<bool, Fault> = Ok(true);
         while let Ok(Some((frame, length))) = Frame::parse(rest, cx.wire.frame_max)
@@ -136,20 +162,36 @@ impl Running {
             if !matches!(taken, Ok(false)) {
                 *rest = after;
             }
-            if taken.is_err() || channel.is_busy() || channel.is_closed() || cx.wire.out.len() >= enough {
+            if taken.is_err()
+                || channel.is_busy()
+                || channel.closed().is_some()
+                || cx.wire.out.len() >= enough
+            {
                 break;
             }
         }
         channel.yield_input(cx);
-        place.take_if(|channel| channel.is_closed());
+        if let Some(stragglers) = channel.closed() {
+            self.retire(number, stragglers);
+        }
         taken.map(drop)
+    }
+
+    fn retire(&mut self, number: u16, stragglers: Stragglers) {
+        self.channels[usize::from(number)] = None;
+        if stragglers != Stragglers::None {
+            self.lingering.insert(number, stragglers);
+            self.has_unsent_close_ok = true;
+        }
     }
 
     /// Takes a frame of the connection itself, or of a channel that is not open. Returns true for a close.
     fn without_channel(&mut self, frame: Frame<'_>, wire: &mut Wire) -> Result<bool, Fault> {
         let number: u16 = frame.channel;
+        let lingers: bool = self.lingering.contains_key(&number);
         let method: Method<'_> = match (frame.kind, number) {
             (FrameKind::Method, _) => Method::parse(frame.payload)?,
+            (FrameKind::Header | FrameKind::Body, _) if lingers => return Ok(false),
             (FrameKind::Heartbeat, 0) => return Ok(false),
             (FrameKind::Heartbeat, _) => {
                 return Err(Fault::new(
@@ -179,13 +221,16 @@ impl Running {
             }
             (Method::ChannelOpen, _) => {
                 self.check_room_for_channel()?;
+                self.lingering.remove(&number);
                 self.channels.resize_with(self.channels.len().max(usize::from(number) + 1), || None);
                 self.channels[usize::from(number)] =
                     Some(Channel::open(number, &mut Cx { session: &mut self.session, wire }));
                 self.registry.channels_opened.add(1);
             }
             // The answer to a close that crossed the client's own.
-            (Method::ChannelCloseOk, _) => {}
+            (Method::ChannelCloseOk, _) => drop(self.lingering.remove(&number)),
+            (Method::ChannelClose { .. }, _) if lingers => wire.send(number, Method::ChannelCloseOk),
+            _ if lingers => {}
             _ => return Err(Fault::new(ReplyCode::ChannelError, "expected 'channel.open'").of(method.ids())),
         }
         Ok(false)
@@ -259,16 +304,21 @@ impl Running {
     fn wake_channel(&mut self, number: u16, wire: &mut Wire) -> Result<(), Fault> {
         let index: usize = usize::from(number);
         let Some(Some(channel)) = self.channels.get_mut(index) else { return Ok(()) };
+        let (before, enough): (usize, usize) = (wire.out.len(), wire.out.len() + wire.answer_room());
         channel.poll(&mut Cx { session: &mut self.session, wire })?;
         let (mut held, held_at): (Vec<u8>, usize) =
             (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
-        self.channels[index].take_if(|channel| channel.is_closed());
+        if let Some(stragglers) = channel.closed() {
+            self.retire(number, stragglers);
+        }
         let mut rest: &[u8] = &held[held_at..];
-        while self.channels[index].as_ref().is_none_or(|channel| !channel.is_busy())
+        while self.channels[index]
+            .as_ref()
+            .is_none_or(|channel| !channel.is_busy() && wire.out.len() < enough)
             && let Some((frame, length)) = Frame::parse(rest, wire.frame_max)?
         {
             if self.channels[index].is_some() {
-                self.run_channel(number, &mut rest, usize::MAX, wire)?;
+                self.run_channel(number, &mut rest, enough, wire)?;
             } else {
                 self.without_channel(frame, wire)?;
                 rest = &rest[length..];
@@ -277,11 +327,15 @@ impl Running {
         self.session.flush_acks();
         let (left, mut done): (usize, usize) = (rest.len(), held.len() - rest.len());
         self.held_bytes -= done - held_at;
+        wire.answer_bytes += wire.out.len() - before;
         if let Some(channel) = self.channels[index].as_mut().filter(|_| left > 0) {
             if done > left {
                 held.drain(..std::mem::take(&mut done));
             }
             (channel.held, channel.held_at) = (held, done);
+            if !channel.is_busy() && !self.deferred.contains(&number) {
+                self.deferred.push(number);
+            }
         }
         Ok(())
     }
@@ -327,6 +381,9 @@ impl Running {
             .iter_mut()
             .flatten()
             .for_each(|channel| channel.depart(&mut self.session, &mut departures));
+        if self.is_stopping {
+            departures.values_mut().flatten().for_each(Departure::excuse);
+        }
         let (released, deleted) =
             (release(departures), self.session.vhost.delete_owned(self.session.info.id));
         Box::pin(async {

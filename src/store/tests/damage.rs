@@ -139,6 +139,26 @@ fn salvage_reads_around_a_sector_that_the_device_refuses() {
 }
 
 #[test]
+fn a_salvage_that_is_cut_short_never_passes_for_a_whole_store() {
+    let original = every_kind_of_file();
+    let mut refusals = 0;
+    for steps in 0.. {
+        let copy = FakeDisk::new(0, 1 << 30);
+        copy.go_down_after(steps);
+        let is_done = Survey::of(Arc::new(original.clone())).unwrap().copy_to(Arc::new(copy.clone())).is_ok();
+        copy.cut_power();
+        match open_log(&copy).map(drop) {
+            Ok(()) => assert!(matches!((contents_of(&copy).seqs(1).len(), is_done), (0, false) | (4, _))),
+            Err(error) => refusals += u32::from(error.to_string().contains("did not finish") && !is_done),
+        }
+        if is_done {
+            break;
+        }
+    }
+    assert!(refusals > 0);
+}
+
+#[test]
 fn salvage_needs_no_manifest() {
     let mut files = every_kind_of_file().files();
     files.remove("manifest");

@@ -94,6 +94,53 @@ fn draining_frees_a_disk_that_stays_full() {
     assert!(write(&mut log, [enqueue(1, 100, vec![0; 200_000])]));
 }
 
+/// A backlog of the seqs 1 to 49 in scope 1, on a disk with nothing left but the last of the reserve.
+fn stalled_backlog() -> (FakeDisk, Log) {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1), create(2)]);
+    (1..50).for_each(|seq| churn(&mut log, [enqueue(1, seq, vec![0; 30_000])]));
+    disk.leave_free(Some(0));
+    assert!((0..99).any(|key| !write(&mut log, [Op::Put { scope: 1, key: vec![key], value: vec![] }])));
+    (disk, log)
+}
+
+#[test]
+fn a_live_message_that_waits_for_room_does_not_keep_a_drained_disk_full() {
+    let (disk, mut log) = stalled_backlog();
+    assert!(!write(&mut log, [enqueue(2, 1, "a dead letter"), remove(1, 1, 49)]));
+
+    log.poll();
+
+    assert!(write(&mut log, [enqueue(1, 100, vec![0; 200_000])]));
+    drop(log);
+    disk.cut_power();
+    let contents = contents_of(&disk);
+    assert_eq!((contents.seqs(1), contents.seqs(2)), (vec![100], vec![1]));
+}
+
+#[test]
+fn the_last_of_the_reserve_waits_until_it_can_free_something() {
+    let (disk, mut log) = stalled_backlog();
+    for seq in 1..50 {
+        // Whatever filled the disk takes what a look has freed, unless that is the way out.
+        log.poll();
+        if log.trouble.is_none() {
+            return assert!(seq > 2 && log.log_bytes() < 48 * 32_768, "{seq}");
+        }
+        disk.leave_free(Some(0));
+        write(&mut log, [remove(1, seq, seq)]);
+    }
+    panic!("the store never came back");
+}
+
+#[test]
+fn a_stop_on_a_full_disk_spends_the_reserve_on_the_acks() {
+    let (disk, mut log) = stalled_backlog();
+    assert!(!write(&mut log, [remove(1, 1, 1)]));
+    log.close().unwrap();
+    assert_eq!(contents_of(&disk).seqs(1)[0], 2);
+}
+
 #[test]
 fn a_store_opens_on_a_full_disk() {
     let (disk, mut log) = fresh_log();
