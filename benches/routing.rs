@@ -26,7 +26,7 @@ fn route(criterion: &mut Criterion) {
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
                 let ((key, headers), mut matches) = (messages.next().unwrap(), 0);
-                bindings.route(key.as_bytes(), TableBytes(headers), &mut |to| {
+                bindings.router().route(key.as_bytes(), TableBytes(headers), &mut |to| {
                     black_box(to);
                     matches += 1;
                 });
@@ -46,12 +46,13 @@ fn route(criterion: &mut Criterion) {
 fn change(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("bind and unbind among 100,000");
     let mut measure = |name: &str, matching: Matching, binding: fn(u32) -> (String, Table)| {
-        let (snapshot, (key, arguments)) = (bound(matching, 100_000, binding), binding(100_000));
+        let (mut bindings, (key, arguments)) = (bound(matching, 100_000, binding), binding(100_000));
         group.bench_function(name, |bencher| {
             bencher.iter(|| {
-                let mut bindings = snapshot.clone();
+                let _before = bindings.router().clone();
                 assert!(bindings.insert(&key, &arguments, u32::MAX).unwrap());
-                assert!(bindings.clone().remove(&key, &arguments, &u32::MAX));
+                let _between = bindings.router().clone();
+                assert!(bindings.remove(&key, &arguments, &u32::MAX));
             });
         });
     };

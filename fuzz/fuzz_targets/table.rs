@@ -25,6 +25,6 @@ libfuzzer_sys::fuzz_target!(|entries: &[u8]| {
 
     let (mut bindings, mut matched) = (Bindings::new(Matching::Headers), false);
     bindings.insert("", &decoded.with("x-match", "all-with-x"), ()).unwrap();
-    bindings.route(b"", TableBytes(entries), &mut |()| matched = true);
+    bindings.router().route(b"", TableBytes(entries), &mut |()| matched = true);
     assert!(matched);
 });

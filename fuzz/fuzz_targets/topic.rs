@@ -1,7 +1,7 @@
 //! Topic matching. Each line of the input is a step: `+pattern` binds, `-pattern` unbinds, and any
 //! other line is a key to route.
 //!
-//! The trie has to agree with a list of patterns that are tested one by one, and a snapshot has to
+//! Routing has to agree with a list of patterns that are tested one by one, and a snapshot has to
 //! stay as it was when it was taken.
 
 #![no_main]
@@ -30,7 +30,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for (key, bindings, mut patterns) in snapshots {
         assert_eq!(bindings.len(), patterns.len());
         let mut found = BTreeSet::new();
-        bindings.route(key.as_bytes(), TableBytes::default(), &mut |pattern| _ = found.insert(*pattern));
+        bindings.router().route(key.as_bytes(), TableBytes::default(), &mut |pattern| _ = found.insert(*pattern));
         patterns.retain(|pattern| fits(pattern, key));
         assert_eq!(found, patterns, "key {key:?}");
     }

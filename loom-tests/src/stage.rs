@@ -100,11 +100,10 @@ impl Jobs {
 
     /// Publishes one message for each word, each in a turn of its own.
     pub fn publish(&self, words: &str) {
-        words.split(' ').for_each(|word| self.publish_batch(word, None));
+        words.split(' ').for_each(|word| self.queue.publish_one(message(word), Arrival::default()));
     }
 
     pub fn publish_batch(&self, words: &str, receipt: Option<&Receipt>) {
-        let message = |word: &str| Message::builder(word).persistent(true).build().unwrap();
         let messages: Vec<(u32, Message)> = (0..).zip(words.split(' ').map(message)).collect();
         self.queue.publish(messages.into_iter(), Arrival::default(), receipt);
     }
@@ -145,6 +144,10 @@ pub struct Worker {
     pub subscription: Subscription,
     pub seen: Vec<String>,
     stage: Arc<Stage>,
+}
+
+fn message(word: &str) -> Message {
+    Message::builder(word).persistent(true).build().unwrap()
 }
 
 pub fn body(entry: &Entry) -> String {

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use slab::Slab;
+use smallvec::SmallVec;
 
 use super::session::Key;
 use crate::dispatch::{Handle, Subscription};
@@ -24,8 +25,8 @@ pub(super) struct Feed {
 /// Where a delivery came from. Counted without atomics, as each unsettled delivery holds it.
 pub(super) struct Origin {
     pub(super) handle: Handle,
-    /// The consumer's tag. `None` for a fetch.
-    pub(super) tag: Option<Box<str>>,
+    /// The consumer's tag. `None` for a fetch. One of the usual length saves each delivery a pointer.
+    pub(super) tag: Option<SmallVec<[u8; 40]>>,
 }
 
 #[derive(Default)]
@@ -37,7 +38,7 @@ pub(super) struct Feeds {
 
 impl Feeds {
     pub(super) fn add(&mut self, channel: u16, subscription: Subscription) -> usize {
-        let tag: Box<str> = Box::from(&*subscription.link().spec.tag);
+        let tag: SmallVec<[u8; 40]> = subscription.link().spec.tag.as_bytes().into();
         let _claim: Claim =
             CLIENTS.claim(CONSUMER_BYTES + 3 * tag.len() + subscription.link().spec.arguments.weight());
         let origin: Rc<Origin> = Rc::new(Origin { handle: subscription.handle().clone(), tag: Some(tag) });

@@ -73,7 +73,7 @@ impl Queue {
         if self.queue.can_refuse() {
             return self.wait_for_verdict(message);
         }
-        self.queue.publish(once((0, message)), arrival(), None);
+        self.queue.publish_one(message, arrival());
         if is_ahead(&self.owner.services, &self.queue) {
             self.wait_a_moment();
         }

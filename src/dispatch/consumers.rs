@@ -25,6 +25,8 @@ pub(super) struct Consumers {
     tiers: SmallVec<[Tier; 1]>,
     /// Those that are not cancelled.
     pub(super) count: u32,
+    /// Those of them that have a timeout of their own.
+    pub(super) timed: u32,
     pub(super) subscriptions: u64,
     pub(super) has_exclusive: bool,
     /// What the heavy rings held when they were last weighed.
@@ -58,6 +60,7 @@ impl Consumers {
             slots: Slab::new(),
             tiers: SmallVec::new(),
             count: 0,
+            timed: 0,
             subscriptions: 0,
             has_exclusive: false,
             ring_bytes: 0,
@@ -123,6 +126,7 @@ impl Consumers {
         self.slots.insert(slot);
         self.subscriptions += 1;
         self.count += 1;
+        self.timed += u32::from(link.spec.timeout_ms.is_some());
         self.has_exclusive |= link.spec.exclusive;
         *self.tags.entry(Arc::clone(&link.spec.tag)).or_default() += 1;
         let priority: i64 = link.spec.priority;
@@ -147,6 +151,7 @@ impl Consumers {
         self.slots[index as usize].ring = None;
         self.review(index);
         self.count -= 1;
+        self.timed -= u32::from(link.spec.timeout_ms.is_some());
         self.has_exclusive &= !link.spec.exclusive;
         match self.tags.get_mut(&link.spec.tag) {
             Some(uses @ 2..) => *uses -= 1,

@@ -40,7 +40,7 @@ pub(super) struct Settlement {
 
 impl Totals {
     #[inline(always)]
-    fn count_deliveries(&mut self, auto_ack: bool, count: u64) {
+    pub(super) fn count_deliveries(&mut self, auto_ack: bool, count: u64) {
         *(if auto_ack { &mut self.delivered_auto_ack } else { &mut self.delivered }) += count;
     }
 }

@@ -2,6 +2,7 @@
 
 use std::hint::spin_loop;
 use std::sync::Arc;
+use std::task::Waker;
 
 use smallvec::SmallVec;
 
@@ -11,8 +12,8 @@ use super::group::Member;
 use super::run::{Command, Core, Run};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Admission, Arrival, Entry, Storage, Tally};
-use crate::sync::{Held, Receipt, Share};
+use crate::queue::{Admission, Arrival, Entry, Flag, Storage, Tally};
+use crate::sync::{Held, Receipt, Share, contain};
 
 /// Publishers wait for a queue whose inbox holds more than this.
 const INBOX_BYTES: u64 = 1 << 20;
@@ -61,6 +62,53 @@ impl Queue {
             }
             None => self.submit(self.parcel(messages.collect(), arrival, receipt.map(Receipt::share), None)),
         }
+    }
+
+    /// Publishes one message whose fate the caller does not ask after.
+    ///
+    /// Most such messages go straight to a consumer of a plain queue. That has no effect but a wake-up,
+    /// so it does without a [`Run`], which would cost as much again.
+    #[inline]
+    pub fn publish_one(self: &Arc<Queue>, message: Message, arrival: Arrival) {
+        let Some(mut held) = self.turn.try_hold().or_else(|| self.spin_for_turn()) else {
+            return self.submit(self.parcel([(0, message)].into(), arrival, None, None));
+        };
+        let Core { backlog, consumers, totals, gets, stirred, .. } = held.state();
+        if !*stirred
+            && backlog.is_idle()
+            && gets.is_empty()
+            && consumers.timed == 0
+            && backlog.rules().consumer_timeout_ms.is_none()
+            && backlog.is_simple(&message, arrival)
+            && self.ended().is_none()
+            && let Some(slot) = consumers.choose(message.body().len() as u64, self)
+        {
+            let mut entry: Entry = backlog.number(message);
+            entry.mark(Flag::Windowed, slot.windowed);
+            slot.push(entry);
+            totals.published += 1;
+            totals.count_deliveries(slot.link.spec.auto_ack, 1);
+            if slot.has_gained() {
+                let index: u32 = slot.link.place.slot;
+                return self.finish_hold(held, Some(index));
+            }
+            let waker: Option<Waker> = slot.link.announce(&mut None);
+            if let Err(held) = held.release() {
+                self.finish_hold(held, None);
+            }
+            return waker.into_iter().for_each(|waker| contain(|| waker.wake()));
+        }
+        self.publish_held(held, message, arrival);
+    }
+
+    #[inline(never)]
+    fn finish_hold(self: &Arc<Queue>, held: Held<'_, Core, Command>, touched: Option<u32>) {
+        self.hold(held, |run| run.core.touched.extend(touched));
+    }
+
+    #[inline(never)]
+    fn publish_held(self: &Arc<Queue>, held: Held<'_, Core, Command>, message: Message, arrival: Arrival) {
+        self.hold(held, |run| _ = run.publish(std::iter::once((0, message)), arrival, || None));
     }
 
     #[inline(never)]

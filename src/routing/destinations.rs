@@ -24,30 +24,53 @@ impl Change {
 /// Each destination with the number of bindings that put it here. A queue that is bound to a fanout
 /// exchange under many keys is visited once.
 #[derive(Clone)]
-pub(super) struct Destinations<D>(Map<D, usize>);
+pub(super) enum Destinations<D> {
+    /// The usual case, which saves a pointer.
+    One(D),
+    Any(Map<D, usize>),
+}
 
 impl<D: Clone + Eq + Hash> Destinations<D> {
     /// Only a destination that was bound may be unbound.
     pub(super) fn apply(&mut self, change: Change, destination: &D) {
-        self.0.alter(destination.clone(), |bindings| change.count(bindings));
+        let mut all: Map<D, usize> = Map::default();
+        match std::mem::take(self) {
+            Destinations::Any(none) if none.is_empty() => {
+                return *self = Destinations::One(destination.clone());
+            }
+            Destinations::Any(some) => all = some,
+            Destinations::One(first) => all.alter(first, |bindings| *bindings = 1),
+        }
+        all.alter(destination.clone(), |bindings| change.count(bindings));
+        *self = Destinations::Any(all);
+    }
+
+    pub(super) fn contains(&self, destination: &D) -> bool {
+        match self {
+            Destinations::One(only) => only == destination,
+            Destinations::Any(all) => all.get(destination).is_some(),
+        }
     }
 }
 
 impl<D> Destinations<D> {
     #[inline]
     pub(super) fn report<'a>(&'a self, found: &mut impl FnMut(&'a D)) {
-        self.0.for_each(&mut |destination, _| found(destination));
+        match self {
+            Destinations::One(only) => found(only),
+            Destinations::Any(all) => all.for_each(&mut |destination, _| found(destination)),
+        }
     }
 }
 
 impl<D> Default for Destinations<D> {
     fn default() -> Destinations<D> {
-        Destinations(Map::default())
+        Destinations::Any(Map::default())
     }
 }
 
 impl<D> Vacant for Destinations<D> {
     fn is_vacant(&self) -> bool {
-        self.0.is_empty()
+        matches!(self, Destinations::Any(all) if all.is_empty())
     }
 }

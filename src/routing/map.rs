@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock};
 use smallvec::SmallVec;
 
 /// A leaf with more entries is split. A branch with half as many is folded back.
-const LEAF_ENTRIES: usize = 8;
+const LEAF_ENTRIES: usize = 16;
 /// How much of the hash each level of the trie uses up.
 const LEVEL_BITS: u32 = 4;
 const BRANCH_WIDTH: usize = 1 << LEVEL_BITS;
@@ -34,7 +34,8 @@ pub(super) trait Vacant: Default {
 #[derive(Clone)]
 enum Node<K, V> {
     Empty,
-    Leaf(Arc<[Entry<K, V>]>),
+    /// With the [`marks`] of all its entries, so that a look for an absent key seldom has to read them.
+    Leaf(u64, Arc<[Entry<K, V>]>),
     Branch(Arc<Branch<K, V>>),
 }
 
@@ -69,13 +70,24 @@ impl<K, V> Map<K, V> {
     where
         K: Borrow<Q>,
     {
+        self.find(hash, |known| known.borrow() == key)
+    }
+
+    /// The value whose key has `hash` and `is_wanted`.
+    #[inline]
+    pub(super) fn find(&self, hash: u64, mut is_wanted: impl FnMut(&K) -> bool) -> Option<&V> {
         let (mut node, mut shift): (&Node<K, V>, u32) = (&self.0, 0);
         while let Node::Branch(branch) = node {
             node = &branch.children[slot(hash, shift)];
             shift += LEVEL_BITS;
         }
-        let mut entries = node.entries().iter();
-        entries.find(|entry| entry.hash == hash && entry.key.borrow() == key).map(|entry| &entry.value)
+        match node {
+            Node::Leaf(all, entries) if marks(hash) & !all == 0 => entries
+                .iter()
+                .find(|entry| entry.hash == hash && is_wanted(&entry.key))
+                .map(|entry| &entry.value),
+            _ => None,
+        }
     }
 
     #[inline]
@@ -96,7 +108,12 @@ impl<K, V> Map<K, V> {
 impl<K: Clone + Hash + Eq, V: Clone + Vacant> Map<K, V> {
     /// Edits the value under `key`, which starts as the default. An entry left vacant is removed.
     pub(super) fn alter(&mut self, key: K, edit: impl FnOnce(&mut V)) {
-        self.0.alter(hash_of(&key), 0, key, edit);
+        self.alter_hashed(hash_of(&key), key, edit);
+    }
+
+    /// For a map whose user hashes the keys in a way of its own, and reads it with [`find`](Map::find).
+    pub(super) fn alter_hashed(&mut self, hash: u64, key: K, edit: impl FnOnce(&mut V)) {
+        self.0.alter(hash, 0, key, edit);
     }
 }
 
@@ -104,7 +121,7 @@ impl<K, V> Node<K, V> {
     /// The entries of a leaf. Other nodes have none of their own.
     #[inline]
     fn entries(&self) -> &[Entry<K, V>] {
-        if let Node::Leaf(entries) = self { entries } else { &[] }
+        if let Node::Leaf(_, entries) = self { entries } else { &[] }
     }
 
     fn len(&self) -> usize {
@@ -127,7 +144,7 @@ impl<K, V> Node<K, V> {
             return Node::Empty;
         }
         if len <= LEAF_ENTRIES || shift == u64::BITS {
-            return Node::Leaf(entries.into());
+            return Node::Leaf(entries.iter().fold(0, |all, entry| all | marks(entry.hash)), entries.into());
         }
         let mut groups: [Vec<Entry<K, V>>; BRANCH_WIDTH] = Default::default();
         for entry in entries {
@@ -152,7 +169,7 @@ impl<K: Clone + Eq, V: Clone + Vacant> Node<K, V> {
             }
             branch.for_each(&mut |entry| entries.push(entry.clone()));
         } else if let Some(at) = self.entries().iter().position(|old| old.hash == hash && old.key == key)
-            && let Node::Leaf(leaf) = self
+            && let Node::Leaf(_, leaf) = self
         {
             let value: &mut V = &mut Arc::make_mut(leaf)[at].value;
             edit(value);
@@ -179,6 +196,12 @@ impl<K, V> Branch<K, V> {
     }
 }
 
+/// Two bits that the top of a hash chooses.
+#[inline]
+fn marks(hash: u64) -> u64 {
+    1 << (hash >> 58) | 1 << (hash >> 52 & 63)
+}
+
 #[inline]
 fn slot(hash: u64, shift: u32) -> usize {
     (hash >> shift) as usize % BRANCH_WIDTH
@@ -187,12 +210,6 @@ fn slot(hash: u64, shift: u32) -> usize {
 impl<K, V> Default for Map<K, V> {
     fn default() -> Map<K, V> {
         Map(Node::Empty)
-    }
-}
-
-impl Vacant for bool {
-    fn is_vacant(&self) -> bool {
-        !*self
     }
 }
 

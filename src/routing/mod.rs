@@ -1,17 +1,19 @@
 //! The bindings of one exchange: a routing key and headers in, destinations out.
 //!
-//! [`Bindings`] is a snapshot. A clone shares all of its structure, and a change copies only the
-//! path that leads to it, so a writer can edit a clone while publishers route against the original.
+//! A writer changes the [`Bindings`], and publishers route against a clone of their [`Router`]. A clone
+//! shares all of its structure, and a change copies only the path that leads to it.
 
 mod destinations;
 mod headers;
 mod map;
+mod shapes;
 #[cfg(test)]
 mod tests;
 mod topic;
 
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+
+use ahash::AHashSet;
 
 use crate::error::Error;
 use crate::message::wire::MAX_SHORT_BYTES;
@@ -36,12 +38,15 @@ pub enum Matching {
 #[derive(Clone)]
 pub struct Bindings<D> {
     /// What was bound, for listing and for telling a new binding from a repeated one.
-    bound: Map<Arc<Binding<D>>, bool>,
-    /// The same bindings, arranged for routing.
-    index: Index<D>,
+    bound: AHashSet<Binding<D>>,
+    router: Router<D>,
 }
 
-#[derive(PartialEq, Eq)]
+/// A set of bindings, arranged for routing.
+#[derive(Clone)]
+pub struct Router<D>(Index<D>);
+
+#[derive(Clone, PartialEq, Eq)]
 struct Binding<D> {
     key: Box<str>,
     arguments: Table,
@@ -52,8 +57,22 @@ struct Binding<D> {
 enum Index<D> {
     Direct(Map<Text, Destinations<D>>),
     Fanout(Destinations<D>),
-    Topic(topic::Trie<D>),
+    Topic(shapes::Patterns<D>),
     Headers(headers::Rules<D>),
+}
+
+impl<D> Router<D> {
+    /// Calls `found` with the destination of each binding that matches. A destination that several
+    /// bindings lead to may come more than once.
+    #[inline]
+    pub fn route<'a>(&'a self, key: &[u8], headers: TableBytes<'_>, found: &mut impl FnMut(&'a D)) {
+        match &self.0 {
+            Index::Direct(keys) => keys.get(key).into_iter().for_each(|bound| bound.report(found)),
+            Index::Fanout(all) => all.report(found),
+            Index::Topic(patterns) => patterns.route(key, found),
+            Index::Headers(rules) => rules.route(headers, found),
+        }
+    }
 }
 
 impl<D: Clone + Eq + Hash> Bindings<D> {
@@ -62,22 +81,15 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
         let index: Index<D> = match matching {
             Matching::Direct => Index::Direct(Map::default()),
             Matching::Fanout => Index::Fanout(Destinations::default()),
-            Matching::Topic => Index::Topic(topic::Trie::default()),
+            Matching::Topic => Index::Topic(shapes::Patterns::default()),
             Matching::Headers => Index::Headers(headers::Rules::default()),
         };
-        Bindings { bound: Map::default(), index }
+        Bindings { bound: AHashSet::new(), router: Router(index) }
     }
 
-    /// Calls `found` with the destination of each binding that matches. A destination that several
-    /// bindings lead to may come more than once.
-    #[inline]
-    pub fn route<'a>(&'a self, key: &[u8], headers: TableBytes<'_>, found: &mut impl FnMut(&'a D)) {
-        match &self.index {
-            Index::Direct(keys) => keys.get(key).into_iter().for_each(|bound| bound.report(found)),
-            Index::Fanout(all) => all.report(found),
-            Index::Topic(trie) => trie.route(key, found),
-            Index::Headers(rules) => rules.route(headers, found),
-        }
+    /// What routes by them.
+    pub fn router(&self) -> &Router<D> {
+        &self.router
     }
 
     /// Adds a binding, and returns whether it is new.
@@ -107,33 +119,32 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
     }
 
     /// How many bindings there are.
-    #[cfg(test)]
-    fn len(&self) -> usize {
+    #[cfg(feature = "internals")]
+    pub fn len(&self) -> usize {
         self.bound.len()
     }
 
     /// Calls `visit` with each binding's key, arguments and destination, in no particular order.
     pub fn for_each(&self, mut visit: impl FnMut(&str, &Table, &D)) {
-        self.bound.for_each(&mut |binding, _| visit(&binding.key, &binding.arguments, &binding.destination));
+        self.bound.iter().for_each(|binding| visit(&binding.key, &binding.arguments, &binding.destination));
     }
 
     /// Returns whether anything changed.
     fn apply(&mut self, change: Change, binding: Binding<D>) -> Result<bool, Error> {
         let wanted: bool = change == Change::Bind;
-        if self.bound.get(&binding).is_some() == wanted {
+        if self.bound.contains(&binding) == wanted {
             return Ok(false);
         }
         let Binding { key, arguments, destination } = &binding;
-        match &mut self.index {
+        match &mut self.router.0 {
             Index::Direct(keys) => {
                 keys.alter(Text::new(key.as_bytes()), |bound| bound.apply(change, destination));
             }
             Index::Fanout(all) => all.apply(change, destination),
-            Index::Topic(trie) => trie.apply(change, key.as_bytes(), destination),
+            Index::Topic(patterns) => patterns.apply(change, key.as_bytes(), destination),
             Index::Headers(rules) => rules.apply(change, arguments, destination)?,
         }
-        self.bound.alter(Arc::new(binding), |present| *present = wanted);
-        Ok(true)
+        Ok(if wanted { self.bound.insert(binding) } else { self.bound.remove(&binding) })
     }
 }
 

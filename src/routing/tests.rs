@@ -11,7 +11,9 @@ const NONE: Table = Table::new();
 fn routed(bindings: &Bindings<u32>, key: &str, headers: &Table) -> BTreeSet<u32> {
     let (mut bytes, mut found) = (Vec::new(), BTreeSet::new());
     headers.encode(&mut bytes);
-    bindings.route(key.as_bytes(), TableBytes(&bytes), &mut |destination| _ = found.insert(*destination));
+    bindings
+        .router()
+        .route(key.as_bytes(), TableBytes(&bytes), &mut |destination| _ = found.insert(*destination));
     found
 }
 
@@ -168,7 +170,7 @@ fn a_destination_bound_under_many_keys_of_a_fanout_is_reported_once() {
     let mut bindings = Bindings::new(Matching::Fanout);
     (0..1000).for_each(|key| _ = bindings.insert(&key.to_string(), &NONE, 7));
     let mut found = Vec::new();
-    bindings.route(b"", TableBytes::default(), &mut |destination| found.push(*destination));
+    bindings.router().route(b"", TableBytes::default(), &mut |destination| found.push(*destination));
     assert_eq!((bindings.len(), found), (1000, vec![7]));
 }
 
@@ -188,6 +190,8 @@ fn of_two_headers_with_one_name_the_first_counts() {
     let mut bindings = Bindings::new(Matching::Headers);
     (1..=2).for_each(|number| _ = bindings.insert("", &Table::new().with("n", number), number));
     let mut found = Vec::new();
-    bindings.route(b"", TableBytes(b"\x01nb\x02\x01nb\x01"), &mut |destination| found.push(*destination));
+    bindings
+        .router()
+        .route(b"", TableBytes(b"\x01nb\x02\x01nb\x01"), &mut |destination| found.push(*destination));
     assert_eq!(found, [2]);
 }

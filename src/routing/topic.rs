@@ -34,14 +34,12 @@ pub(super) struct Trie<D> {
 }
 
 /// A word of the routing key, hashed once for all the nodes that look it up.
-type Word<'k> = (u64, &'k [u8]);
+pub(super) type Word<'k> = (u64, &'k [u8]);
 
 impl<D> Trie<D> {
     #[inline]
-    pub(super) fn route<'a>(&'a self, key: &[u8], found: &mut impl FnMut(&'a D)) {
-        let mut hashed: SmallVec<[Word<'_>; INLINE_WORDS]> = SmallVec::new();
-        words(key).for_each(|word| hashed.push((hash_of(word), word)));
-        self.search(&hashed, None, found);
+    pub(super) fn route<'a>(&'a self, key: &[Word<'_>], found: &mut impl FnMut(&'a D)) {
+        self.search(key, None, found);
     }
 
     /// Reports the patterns below here that fit `words`. `entered` is there once the search has
@@ -116,6 +114,13 @@ impl<D: Clone + Eq + Hash> Trie<D> {
         descend(wildcard.get_or_insert_default());
         wildcard.take_if(|next| next.is_vacant());
     }
+}
+
+#[inline(always)]
+pub(super) fn hashed_words(key: &[u8]) -> SmallVec<[Word<'_>; INLINE_WORDS]> {
+    let mut hashed: SmallVec<[Word<'_>; INLINE_WORDS]> = SmallVec::new();
+    words(key).for_each(|word| hashed.push((hash_of(word), word)));
+    hashed
 }
 
 #[inline]

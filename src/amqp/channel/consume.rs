@@ -261,7 +261,7 @@ impl Channel {
         self.last_tag += 1;
         self.info.delivered.set(self.last_tag);
         Deliver {
-            consumer_tag: origin.tag.as_deref().unwrap_or_default().as_bytes(),
+            consumer_tag: origin.tag.as_deref().unwrap_or_default(),
             delivery_tag: self.last_tag,
             redelivered: entry.is(Flag::Redelivered),
             exchange,

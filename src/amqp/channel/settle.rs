@@ -154,7 +154,8 @@ impl Channel {
     fn recover(&mut self, requeue: bool, cx: &mut Cx<'_>) {
         let all: Vec<Out> = self.unacked.take_up_to(u64::MAX).collect();
         let is_running = |out: &Out| {
-            let key: Option<&usize> = out.origin.tag.as_ref().and_then(|tag| self.consumers.get(tag));
+            let key: Option<&usize> =
+                out.origin.tag.as_ref().and_then(|tag| self.consumers.get(str::from_utf8(tag).ok()?));
             key.is_some_and(|key| Rc::ptr_eq(&cx.session.feeds.all[*key].origin, &out.origin))
         };
         let (again, back): (Vec<Out>, Vec<Out>) =

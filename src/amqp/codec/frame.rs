@@ -106,9 +106,10 @@ pub fn put_heartbeat(out: &mut Vec<u8>) {
 /// What stands before a payload.
 #[inline]
 pub(super) fn head(kind: FrameKind, channel: u16, payload_bytes: usize) -> [u8; HEAD_BYTES] {
-    let [c0, c1]: [u8; 2] = channel.to_be_bytes();
-    let [l0, l1, l2, l3]: [u8; 4] = (payload_bytes as u32).to_be_bytes();
-    [kind as u8, c0, c1, l0, l1, l2, l3]
+    // Built as one word: a wide load of bytes that were stored one by one stalls the processor.
+    let word: u64 = (kind as u64) << 56 | u64::from(channel) << 40 | u64::from(payload_bytes as u32) << 8;
+    let [head @ .., _]: [u8; 8] = word.to_be_bytes();
+    head
 }
 
 /// Why bytes are not a frame, or a payload is not what its frame says. Each ends the connection.

@@ -45,6 +45,10 @@ impl Core {
 /// Checks the properties that the engine acts on.
 #[inline]
 pub fn check_properties(message: &Message) -> Result<(), Error> {
+    if message.is_bare() { Ok(()) } else { check_expiration(message) }
+}
+
+fn check_expiration(message: &Message) -> Result<(), Error> {
     let Some(text) = message.property(Property::Expiration) else { return Ok(()) };
     match message.expiration() {
         Some(ttl) if ttl.as_millis() <= MAX_EXPIRATION_MS.into() => Ok(()),

@@ -206,8 +206,8 @@ impl Vhost {
         inbound: Inbound,
         scope: Option<u64>,
     ) -> Result<(), Error> {
-        let mut routes: exchanges::Routes = (**source.routes.load()).clone();
-        if !routes.bindings.insert(&inbound.key, &inbound.arguments, destination.clone())? {
+        let mut bindings = lock(&source.bindings);
+        if !bindings.insert(&inbound.key, &inbound.arguments, destination.clone())? {
             return Ok(());
         }
         if let Some(scope) = scope {
@@ -219,7 +219,7 @@ impl Vhost {
                 &fields.with("arguments", record::sealed(&inbound.arguments)),
             )]);
         }
-        source.routes.store(routes);
+        source.routes.edit(|routes| routes.router = bindings.router().clone());
         index.inbound.entry(destination).or_default().insert(inbound);
         index.binding_count += 1;
         self.generation.advance();
@@ -261,7 +261,7 @@ impl Vhost {
     }
 
     pub(super) fn cut_outbound(&self, index: &mut Index, source: &Exchange, ops: &mut Vec<Op>) {
-        source.routes.load().bindings.for_each(|key, arguments, destination| {
+        lock(&source.bindings).for_each(|key, arguments, destination| {
             let inbound: Inbound = Inbound::new(&source.name, key, arguments);
             index.remove(destination, &inbound);
             ops.extend(
@@ -274,7 +274,7 @@ impl Vhost {
     /// The bindings that lead from `source`, in no particular order.
     pub fn bindings_from(&self, source: &Exchange) -> Vec<Binding> {
         let mut all: Vec<Binding> = Vec::new();
-        source.routes.load().bindings.for_each(|key, arguments, destination| {
+        lock(&source.bindings).for_each(|key, arguments, destination| {
             let (source, destination) = (Arc::clone(&source.name), destination.clone());
             all.push(Binding { source, destination, key: key.into(), arguments: arguments.clone() });
         });
@@ -300,11 +300,11 @@ fn cut(
     inbound: &Inbound,
     doomed: &mut Vec<Arc<Exchange>>,
 ) -> bool {
-    source.routes.edit(|routes| {
-        let was_there: bool = routes.bindings.remove(&inbound.key, &inbound.arguments, destination);
-        if was_there && source.spec.auto_delete && routes.bindings.is_empty() {
-            doomed.push(Arc::clone(source));
-        }
-        was_there
-    })
+    let mut bindings = lock(&source.bindings);
+    let was_there: bool = bindings.remove(&inbound.key, &inbound.arguments, destination);
+    source.routes.edit(|routes| routes.router = bindings.router().clone());
+    if was_there && source.spec.auto_delete && bindings.is_empty() {
+        doomed.push(Arc::clone(source));
+    }
+    was_there
 }

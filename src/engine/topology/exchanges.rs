@@ -1,6 +1,6 @@
 //! Declaring, finding and deleting exchanges.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::arguments::Arguments;
 use super::bindings::Destination;
@@ -12,7 +12,7 @@ use crate::engine::record::{self, EXCHANGE, Record};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
 use crate::queue::Rules;
-use crate::routing::{Bindings, Matching};
+use crate::routing::{Bindings, Matching, Router};
 use crate::store::Op;
 use crate::sync::{Counter, Latch, Snapshot};
 
@@ -71,13 +71,15 @@ pub struct Exchange {
     pub returned: Counter,
     pub(super) matching: Matching,
     pub(super) routes: Snapshot<Routes>,
+    /// What `routes` is a snapshot of. Publishers never lock it.
+    pub(super) bindings: Mutex<Bindings<Destination>>,
     deleted: Latch<()>,
     _claim: Claim,
 }
 
 #[derive(Clone)]
 pub(super) struct Routes {
-    pub(super) bindings: Bindings<Destination>,
+    pub(super) router: Router<Destination>,
     /// From its arguments or its policy.
     pub(super) alternate: Option<Arc<str>>,
 }
@@ -216,8 +218,9 @@ impl Vhost {
             dropped: Counter::default(),
             returned: Counter::default(),
             matching,
+            bindings: Mutex::new(Bindings::new(matching)),
             routes: Snapshot::new(Routes {
-                bindings: Bindings::new(matching),
+                router: Bindings::new(matching).router().clone(),
                 alternate: self.alternate_of(name, &spec),
             }),
             deleted: Latch::default(),
@@ -257,7 +260,7 @@ impl Vhost {
         let orphans: Vec<Arc<Queue>> = {
             let mut index = self.change()?;
             match self.exchange(name).ok().filter(|found| only.is_none_or(|only| only.id == found.id)) {
-                Some(exchange) if if_unused && !exchange.routes.load().bindings.is_empty() => {
+                Some(exchange) if if_unused && !lock(&exchange.bindings).is_empty() => {
                     return Err(Error::new(
                         ErrorKind::Conflict,
                         format!("{} in use", self.title("exchange", name)),

@@ -111,7 +111,7 @@ impl Vhost {
         let routes = exchange.routes.load();
         let mut has_match: bool = false;
         for key in keys {
-            routes.bindings.route(key, message.header_bytes(), &mut |destination| {
+            routes.router.route(key, message.header_bytes(), &mut |destination| {
                 has_match = true;
                 match destination {
                     Destination::Queue(queue) => found(queue),
