@@ -25,7 +25,7 @@ pub fn main() -> Result<(), Error> {
     // The late ack does nothing.
     held.ack();
     let notice = stuck.recv().expect_err("it was cancelled");
-    assert_eq!(notice.kind(), ErrorKind::Cancelled);
+    assert_eq!(notice.kind(), ErrorKind::ConsumerTimedOut);
     println!("{notice}");
     Ok(())
 }

@@ -17,7 +17,8 @@ use crate::server::{self, Listener, Loops};
 /// An AMQP 0-9-1 server for an [`Engine`]. Dropping it closes its connections with code 320, and
 /// puts back what they held; the engine goes on.
 ///
-/// The user `guest`, with the password `guest`, can log in from the same machine.
+/// The user `guest`, with the password `guest`, can log in from the same machine, unless the engine was given
+/// another [first user](crate::EngineBuilder::first_user).
 ///
 /// ```
 /// use leveret::{Engine, Server};
@@ -27,6 +28,7 @@ use crate::server::{self, Listener, Loops};
 /// println!("amqp://guest:guest@{}", server.local_addr());
 /// # Ok::<(), leveret::Error>(())
 /// ```
+#[must_use = "dropping a server stops it"]
 pub struct Server {
     // The threads stop before the engine is let go of.
     #[cfg(feature = "management")]
@@ -36,7 +38,7 @@ pub struct Server {
     addresses: Vec<(SocketAddr, bool)>,
     #[cfg(feature = "management")]
     registry: Arc<Registry>,
-    _engine: Engine,
+    engine: Engine,
 }
 
 /// A [`Server`] whose options are being set. [`Server::builder`] makes one.
@@ -87,7 +89,7 @@ impl Server {
         }
     }
 
-    /// Where it listens for AMQP.
+    /// Where it listens: the address given to `bind`, with the port that the system chose.
     pub fn local_addr(&self) -> SocketAddr {
         self.addresses[0].0
     }
@@ -123,7 +125,7 @@ impl Server {
             addr,
         });
         http.attach(Broker {
-            core: Arc::clone(self._engine.owner().core()),
+            core: Arc::clone(self.engine.owner().core()),
             registry: Arc::clone(&self.registry),
             listeners: amqp.chain(http.listeners().iter().copied()).collect(),
         });
@@ -204,7 +206,7 @@ impl ServerBuilder {
         self
     }
 
-    /// Lowers the limit on connections. It is at most the process's limit on open files, less 256.
+    /// Lowers the limit on connections. It is at most 1,000,000, and what the limit on open files leaves.
     pub fn max_connections(mut self, count: usize) -> ServerBuilder {
         self.options.max_connections = Some(count);
         self
@@ -263,7 +265,7 @@ impl ServerBuilder {
             addresses,
             #[cfg(feature = "management")]
             registry,
-            _engine: engine,
+            engine,
         })
     }
 }

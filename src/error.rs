@@ -37,13 +37,17 @@ pub enum ErrorKind {
     WouldBlock,
     /// Nothing arrived in the time allowed.
     TimedOut,
-    /// The consumer was cancelled.
+    /// Somebody cancelled the consumer.
     Cancelled,
+    /// The consumer held a delivery past its timeout, and what it held has gone to others.
+    ConsumerTimedOut,
+    /// A consumer's callback panicked.
+    Panicked,
     /// The queue or exchange behind this handle was deleted.
     Deleted,
     /// The engine was closed.
     Closed,
-    /// The request is well formed, but Leveret does not do that.
+    /// The request is well formed, but Leveret does not do that; or the data is of a newer format.
     Unsupported,
     /// A file or socket operation failed.
     Io,

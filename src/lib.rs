@@ -46,10 +46,12 @@
 //!
 //! | Feature | Adds |
 //! | --- | --- |
-//! | `server` | The AMQP server, and users |
+//! | `server` | The AMQP server, with one user |
 //! | `tls` | TLS for the servers, with rustls |
-//! | `management` | The HTTP API, the metrics and the web console |
+//! | `management` | The HTTP API, the metrics and the web console, and further users through those or definitions |
 //! | `cli`, the default | All of those, and the `leveret` command |
+//!
+//! The only types of other crates in the API are `Bytes` of `bytes` 1 and the streams of `futures-core` 0.3.
 //!
 //! `internals` is for the crate's own benchmarks, models and fuzz targets, and is not part of the stable API.
 

@@ -30,7 +30,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for (key, bindings, mut patterns) in snapshots {
         assert_eq!(bindings.len(), patterns.len());
         let mut found = BTreeSet::new();
-        bindings.router().route(key.as_bytes(), TableBytes::default(), &mut |pattern| _ = found.insert(*pattern));
+        bindings
+            .router()
+            .route(key.as_bytes(), TableBytes::default(), &mut |pattern| _ = found.insert(*pattern));
         patterns.retain(|pattern| fits(pattern, key));
         assert_eq!(found, patterns, "key {key:?}");
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use leveret::internals::concurrent::{
-    Generation, Held, Latch, ReadyList, Receipt, Snapshot, Spares, Stack, Turn, Verdict, ring,
+    Generation, Held, Latch, Notices, ReadyList, Receipt, Snapshot, Spares, Stack, Turn, Verdict, ring,
 };
 
 use crate::explore::{Fact, Wakes, assert_reached, explore, race, race3, reach, with};
@@ -225,6 +225,22 @@ fn a_generation_is_never_ahead_of_what_it_counts() {
             }
         });
         race(change, with(&shared, |shared| assert!(shared.0.get() <= **shared.1.load())));
+    });
+}
+
+#[test]
+fn a_listener_sees_a_change_or_is_woken() {
+    explore(4, || {
+        let (shared, wakes) = (Arc::new((Fact::default(), Notices::default())), Arc::new(Wakes::default()));
+        let change = with(&shared, |shared| {
+            shared.0.establish();
+            shared.1.post();
+        });
+        let listen = with(&(Arc::clone(&shared), wakes.waker()), |(shared, waker)| {
+            shared.1.listen(&waker);
+            shared.0.is_seen()
+        });
+        assert!(race(change, listen).1 || wakes.count() == 1);
     });
 }
 

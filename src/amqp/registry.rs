@@ -7,9 +7,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use crate::engine::lock;
 use crate::message::Table;
-use crate::sync::{Counter, Latch};
+use crate::sync::{Counter, Latch, lock};
 
 /// The connections of one server that have opened a virtual host.
 #[derive(Default)]

@@ -53,7 +53,10 @@ impl CallbackConsumer {
         let run = move || {
             let serve = || {
                 while ended.get().is_none() {
-                    callback(consumer.recv()?);
+                    match consumer.recv() {
+                        Err(error) if error.kind() == ErrorKind::Cancelled => break,
+                        next => callback(next?),
+                    }
                 }
                 Ok(())
             };
@@ -61,7 +64,7 @@ impl CallbackConsumer {
                 tracing::error!(tag = ?consumer.tag(), "a consumer's callback panicked, so it is cancelled");
                 let text: String =
                     format!("consumer '{}' was cancelled, as its callback panicked", consumer.tag());
-                Err(Error::new(ErrorKind::Cancelled, text))
+                Err(Error::new(ErrorKind::Panicked, text))
             });
             ended.set(served);
         };
@@ -90,12 +93,15 @@ impl CallbackConsumer {
         self.outcome.get().cloned().unwrap_or(Ok(()))
     }
 
-    /// Waits until the consumer ends, and returns why it did: one of the errors of
-    /// [`Consumer::recv`], or [`Cancelled`](ErrorKind::Cancelled) if the closure panicked.
-    pub fn join(mut self) -> Error {
+    /// Waits until the consumer ends. That is `Ok` if it was [cancelled](crate::Queue::cancel_consumer).
+    ///
+    /// # Errors
+    ///
+    /// [`Panicked`](ErrorKind::Panicked), or any other of [`Consumer::recv`].
+    pub fn join(mut self) -> Result<(), Error> {
         self.join_thread();
         let from_within = || Error::invalid(format!("consumer '{}' cannot wait for itself", self.tag));
-        self.outcome.get().cloned().and_then(Result::err).unwrap_or_else(from_within)
+        self.outcome.get().cloned().unwrap_or_else(|| Err(from_within()))
     }
 
     fn halt(&mut self) {

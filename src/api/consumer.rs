@@ -107,8 +107,8 @@ impl Consumer {
     ///
     /// # Errors
     ///
-    /// Why there will never be another: [`Cancelled`](ErrorKind::Cancelled), by a call or by its timeout,
-    /// [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
+    /// Why there will never be another: [`Cancelled`](ErrorKind::Cancelled),
+    /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut), [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
     #[inline(always)]
     pub fn recv(&mut self) -> Result<Delivery, Error> {
         loop {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::dispatch::Handle;
 use crate::engine::Owner;
-use crate::message::Message;
+use crate::message::{DELIVERY_COUNT_HEADER, Message};
 use crate::queue::{Cause, Entry, Flag, Outcome};
 
 /// A message that a queue has handed out, and that is to be settled exactly once.
@@ -18,8 +18,9 @@ use crate::queue::{Cause, Entry, Flag, Outcome};
 /// | [`reject`](Delivery::reject) | is dead-lettered, or dropped if the queue has nowhere to send it |
 /// | dropped, as by `?` or a panic | goes back to its place in the queue, and counts as a failure |
 ///
-/// It can be sent to another thread and can outlive its consumer. Settling never waits and cannot
-/// fail. It does nothing if the consumer acks by itself or has timed out, or if the queue has stopped.
+/// It can be sent to another thread and can outlive its consumer. Settling cannot fail, and waits only
+/// if it drops the last handle on an engine, which then closes. It does nothing if the consumer acks by
+/// itself or has timed out, or if the queue has stopped.
 #[must_use = "a delivery that is dropped unsettled goes back to its queue"]
 pub struct Delivery(Option<Parts>);
 
@@ -100,6 +101,17 @@ impl Delivery {
     #[must_use]
     pub fn is_redelivered(&self) -> bool {
         self.entry().is(Flag::Redelivered)
+    }
+
+    /// How often the message has come back to this queue, so 0 at first. `None` unless the queue counts
+    /// that, as one with a retry, a delivery limit or the quorum type does.
+    #[must_use]
+    pub fn delivery_count(&self) -> Option<u32> {
+        // A message that is sent on keeps the header that its last queue gave it.
+        let stated =
+            || self.message().header(DELIVERY_COUNT_HEADER).filter(|_| self.is_redelivered())?.as_i64();
+        let counts: bool = self.source().handle.queue().rules().counts_returns();
+        counts.then(|| stated().and_then(|count| count.try_into().ok()).unwrap_or(0))
     }
 
     /// The exchange that it was published to. Empty if it was published straight to its queue.

@@ -62,7 +62,8 @@ impl Engine {
     /// [`Locked`](crate::ErrorKind::Locked) if the folder is open elsewhere,
     /// [`Damaged`](crate::ErrorKind::Damaged) if synced data is missing or altered, and
     /// [`Io`](crate::ErrorKind::Io) if it cannot be read or written. A folder that holds something
-    /// else, or a newer format, is refused and left untouched.
+    /// else ([`InvalidInput`](crate::ErrorKind::InvalidInput)) or a newer format
+    /// ([`Unsupported`](crate::ErrorKind::Unsupported)) is left untouched.
     pub fn open(dir: impl AsRef<Path>) -> Result<Engine, Error> {
         Engine::builder().open(dir)
     }
@@ -154,7 +155,7 @@ impl Engine {
 
     /// Stops the engine for all of its handles, syncs the store and frees its folder.
     ///
-    /// Consumers wake with [`Closed`](crate::ErrorKind::Closed), and later calls fail with it. A
+    /// Consumers wake with [`Closed`](crate::ErrorKind::Closed), and later calls that can fail give it. A
     /// persistent message that is not acked by now is there again after a restart. Closing again gives
     /// the same result.
     ///
@@ -204,7 +205,7 @@ impl EngineBuilder {
     }
 
     /// Names the virtual host that the handle works in, and that a new engine starts with. The default
-    /// is `/`.
+    /// is `/`. In a folder that lacks it, the first declaration makes it.
     pub fn virtual_host(mut self, name: impl Into<String>) -> EngineBuilder {
         self.settings.first_vhost = name.into();
         self

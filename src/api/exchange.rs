@@ -9,7 +9,7 @@ use super::{Queue, Receipt};
 use crate::dispatch::{self, Targets};
 use crate::engine::Owner;
 use crate::engine::topology::{self, Target, Vhost};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::message::{Message, Table, Value};
 use crate::sync::{self, block_on};
 
@@ -144,8 +144,8 @@ impl Exchange {
     ///
     /// # Errors
     ///
-    /// [`Deleted`](ErrorKind::Deleted) if either end has gone, [`AccessRefused`](ErrorKind::AccessRefused)
-    /// if either is the default exchange, and [`InvalidInput`](ErrorKind::InvalidInput) if they are in
+    /// [`Deleted`](crate::ErrorKind::Deleted) if either end has gone, [`AccessRefused`](crate::ErrorKind::AccessRefused)
+    /// if either is the default exchange, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if they are in
     /// different virtual hosts or the key is above 255 bytes.
     pub fn bind(&self, to: &impl Destination, binding: impl Into<Binding>) -> Result<(), Error> {
         let Binding { key, arguments } = binding.into();
@@ -179,11 +179,7 @@ impl Exchange {
     }
 
     fn check_open(&self) -> Result<(), Error> {
-        if self.exchange.is_deleted() {
-            let text: String = format!("{} was deleted", self.vhost.title("exchange", self.name()));
-            return Err(Error::new(ErrorKind::Deleted, text));
-        }
-        self.vhost.ended().cloned().map_or(Ok(()), Err)
+        self.vhost.check_alive(&self.exchange)
     }
 
     /// Like [`Queue::publish`], to every queue that `routing_key` leads to. Returns how many that was: at
@@ -194,7 +190,7 @@ impl Exchange {
     ///
     /// As for [`Queue::publish`]. When one queue is full, the others have the message all the same; a
     /// [`Transaction`](crate::Transaction) makes it all or none. An internal exchange gives
-    /// [`AccessRefused`](ErrorKind::AccessRefused).
+    /// [`AccessRefused`](crate::ErrorKind::AccessRefused).
     pub fn publish(&self, routing_key: &str, message: impl Into<Message>) -> Result<usize, Error> {
         block_on(self.send(routing_key, message.into()))
     }
@@ -251,8 +247,8 @@ impl Exchange {
     ///
     /// # Errors
     ///
-    /// [`Deleted`](ErrorKind::Deleted) if it has gone already, and
-    /// [`AccessRefused`](ErrorKind::AccessRefused) for the default exchange and those named `amq.*`.
+    /// [`Deleted`](crate::ErrorKind::Deleted) if it has gone already, and
+    /// [`AccessRefused`](crate::ErrorKind::AccessRefused) for the default exchange and those named `amq.*`.
     pub fn delete(&self) -> Result<(), Error> {
         self.check_open()?;
         block_on(self.vhost.delete_exchange(self.name(), Some(&self.exchange), false))
@@ -262,7 +258,7 @@ impl Exchange {
     ///
     /// # Errors
     ///
-    /// As for [`delete`](Exchange::delete), and [`Conflict`](ErrorKind::Conflict) if one does.
+    /// As for [`delete`](Exchange::delete), and [`Conflict`](crate::ErrorKind::Conflict) if one does.
     pub fn delete_if_unused(&self) -> Result<(), Error> {
         self.check_open()?;
         block_on(self.vhost.delete_exchange(self.name(), Some(&self.exchange), true))

@@ -1,6 +1,6 @@
 //! The library's handles and builders. They translate, and leave every rule to the engine.
 //!
-//! Whatever a user can hold has a share in the engine's [`Owner`](crate::engine::Owner), as its last
+//! Each handle, consumer and delivery has a share in the engine's [`Owner`](crate::engine::Owner), as its last
 //! field, so the engine closes only after the rest has been given back. No user's code, and no
 //! `Owner`, is ever passed into a queue's turn.
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::dispatch::{self, Services};
 use crate::engine::Core;
-use crate::engine::publish::{catch_up, check_properties, is_ahead};
+use crate::engine::publish::{catch_up, is_ahead};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::Arrival;
@@ -67,11 +67,7 @@ pub(super) fn arrival() -> Arrival {
 /// Checks that the engine takes `message` now, and gives it the library's defaults.
 #[inline]
 pub(super) fn prepare(core: &Core, message: &mut Message) -> Result<(), Error> {
-    core.check_size(message.body().len() as u64)?;
-    check_properties(message)?;
-    if let Some(alarm) = core.alarm() {
-        return Err(alarm.to_error());
-    }
+    core.check_publish(message)?;
     if core.services.store.is_some() {
         message.default_to_persistent();
     }

@@ -141,6 +141,7 @@ impl QueueBuilder {
     }
 
     /// Sends dead letters straight to the queue called `name`: the default exchange, with that key.
+    /// They are dropped while there is no such queue, so declare it first.
     pub fn dead_letter_queue(self, name: impl Into<String>) -> QueueBuilder {
         self.dead_letter_exchange("").dead_letter_routing_key(name)
     }
@@ -166,7 +167,7 @@ impl QueueBuilder {
         let word = |returns: RetryOn| match returns {
             RetryOn::All => "all",
             RetryOn::Failed => "failed",
-            RetryOn::Returned => "returned",
+            RetryOn::Nacked => "returned",
         };
         self.argument("x-delayed-retry-min", whole_ms(retry.min))
             .optional("x-delayed-retry-max", retry.max.map(whole_ms))

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::publish::arrival;
 use super::{Delivery, Exchange, Queue};
-use crate::engine::{Owner, publish};
-use crate::error::{Error, ErrorKind};
+use crate::engine::{Owner, closed, publish};
+use crate::error::Error;
 use crate::message::Message;
 use crate::queue::{Cause, Outcome};
 use crate::sync::block_on;
@@ -50,7 +50,7 @@ impl Transaction {
     /// # Errors
     ///
     /// As for [`Queue::publish`], though a full queue refuses only at the commit.
-    /// [`InvalidInput`](ErrorKind::InvalidInput) also if the queue is of another engine, or the
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) also if the queue is of another engine, or the
     /// transaction's messages would take more than 1 GiB or half of the memory limit. After any error
     /// from any step, the commit fails too.
     pub fn publish(&mut self, queue: &Queue, message: impl Into<Message>) -> Result<(), Error> {
@@ -83,7 +83,7 @@ impl Transaction {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if the delivery is of another engine. It is then dropped.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the delivery is of another engine. It is then dropped.
     pub fn ack(&mut self, delivery: Delivery) -> Result<(), Error> {
         self.settle(delivery, Outcome::Ack)
     }
@@ -132,9 +132,12 @@ impl Transaction {
     ///
     /// # Errors
     ///
-    /// [`QueueFull`](ErrorKind::QueueFull) if a queue lacks room for its part, or the error of a step
-    /// that failed: it has then rolled back. After [`Io`](ErrorKind::Io) or
-    /// [`Closed`](ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
+    /// [`QueueFull`](crate::ErrorKind::QueueFull) if a queue lacks room for its part, or the error of a step
+    /// that failed; [`Deleted`](crate::ErrorKind::Deleted) if a queue that it publishes to has gone, and
+    /// [`ConsumerTimedOut`](crate::ErrorKind::ConsumerTimedOut) if one of its deliveries has gone to another
+    /// consumer. It has then rolled back. A delete or a timeout that comes during the commit counts as
+    /// coming just after it, but the delivery does go out again. After [`Io`](crate::ErrorKind::Io) or
+    /// [`Closed`](crate::ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
     /// none.
     pub fn commit(self) -> Result<(), Error> {
         block_on(self.commit_async())
@@ -147,11 +150,13 @@ impl Transaction {
     ///
     /// As for [`commit`](Transaction::commit).
     pub async fn commit_async(self) -> Result<(), Error> {
-        let closed = || Error::new(ErrorKind::Closed, "the engine is closed");
         match self.failure {
             Some(error) => Err(error),
             None if self.owner.is_closed() => Err(closed()),
-            None => self.inner.commit().await,
+            None => {
+                self.inner.check_whole()?;
+                self.inner.commit().await
+            }
         }
     }
 

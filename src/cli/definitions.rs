@@ -98,8 +98,9 @@ fn import(file: &Path, scope: &Scope, as_json: bool) -> Result<(), Error> {
     if as_json {
         return terminal::print(json!({ "skipped": skipped }));
     }
-    let ending: &str = if skipped.is_empty() { "." } else { ", except:" };
-    terminal::print(format_args!("Imported {}{ending}", contents(&definitions)))?;
+    let (verb, ending): (&str, &str) =
+        if skipped.is_empty() { ("Imported", "") } else { ("Read", " Imported all but:") };
+    terminal::print(format_args!("{verb} {}.{ending}", contents(&definitions)))?;
     skipped.into_iter().try_for_each(|what| terminal::print(format_args!("- {}", terminal::escaped(what))))
 }
 

@@ -14,11 +14,12 @@ use indicatif::{HumanCount, ProgressBar};
 use serde_json::json;
 
 use super::client::{self, Confirms, Connection, Content, Event, LOCAL_URL, Url};
+use super::columns::counted;
 use super::target::name;
 use super::terminal::{self, Interrupt, TICK};
 use crate::amqp::codec::{Method, put_content};
 use crate::error::{Error, ErrorKind};
-use crate::message::{Properties, Property, Table};
+use crate::message::{CC, Properties, Property, Table};
 
 const CHANNEL: u16 = 1;
 const CONSUMER_TAG: &[u8] = b"leveret-move";
@@ -29,7 +30,6 @@ const LULL: Duration = Duration::from_millis(500);
 /// After this long without a delivery or a confirm the move fails, unless the target says it is blocked.
 const STALL: Duration = Duration::from_secs(60);
 /// Names more queues for the default exchange to send a copy to.
-const CC_HEADER: &str = "CC";
 
 /// Move the messages that wait in a queue on any AMQP broker into another queue
 ///
@@ -88,10 +88,9 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
             "error": failure.as_ref().map(Error::to_string),
         }))?;
     } else {
-        let (queue, count, plural) = (&options.queue, HumanCount(moved), if moved == 1 { "" } else { "s" });
-        let mut line: String = format!(
-            "Moved {count} message{plural} from '{queue}' on {from} to '{into}' on {to} in {seconds:.1} s"
-        );
+        let (queue, count) = (&options.queue, counted(moved, "message"));
+        let mut line: String =
+            format!("Moved {count} from '{queue}' on {from} to '{into}' on {to} in {seconds:.1} s");
         for (count, fate) in [
             (left.unwrap_or(0), "left"),
             (in_doubt, "may be in both queues"),
@@ -332,9 +331,9 @@ impl<'a> Transfer<'a> {
         if self.options.drop_user_id {
             properties = properties.with(Property::UserId, None);
         }
-        if properties.headers().find(CC_HEADER).is_some() {
+        if properties.headers().find(CC).is_some() {
             self.cc_dropped += 1;
-            let headers: Vec<u8> = properties.headers().edited(&[CC_HEADER], &Table::new());
+            let headers: Vec<u8> = properties.headers().edited(&[CC], &Table::new());
             return Some(properties.with(Property::Headers, Some(&headers)).encode());
         }
         self.options.drop_user_id.then(|| properties.encode())

@@ -107,7 +107,7 @@ impl End {
         match self {
             End::Cancelled => Error::new(ErrorKind::Cancelled, format!("consumer '{tag}' was cancelled")),
             End::TimedOut => Error::new(
-                ErrorKind::Cancelled,
+                ErrorKind::ConsumerTimedOut,
                 format!("consumer '{tag}' was cancelled, as it held a delivery past its timeout"),
             ),
             End::Queue(error) => error.clone(),

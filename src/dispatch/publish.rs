@@ -67,7 +67,7 @@ impl Queue {
     /// Publishes one message whose fate the caller does not ask after.
     ///
     /// Most such messages go straight to a consumer of a plain queue. That has no effect but a wake-up,
-    /// so it does without a [`Run`], which would cost as much again.
+    /// so it does without a [`Run`], and without its guard: nothing here runs a user's code or a queue's rules.
     #[inline]
     pub fn publish_one(self: &Arc<Queue>, message: Message, arrival: Arrival) {
         let Some(mut held) = self.turn.try_hold().or_else(|| self.spin_for_turn()) else {

@@ -28,7 +28,7 @@ impl Recovering {
     pub fn restore(&self, stored: Stored) -> Result<(), Error> {
         let meter = &self.0.services.meter;
         let fits: bool = self.with_core(|core| {
-            core.step.pressed = meter.used() > meter.limit() / 2;
+            core.step.pressed = meter.is_pressed();
             let fits: bool = core.backlog.restore(stored, &mut core.step);
             core.step.trash.clear();
             core.gauge.set(core.backlog.resident_bytes());

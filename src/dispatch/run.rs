@@ -209,7 +209,7 @@ impl Queue {
         let mut run: Run<'_> = Run { queue: self, core, after };
         run.core.step.begin();
         if self.storage != Storage::Memory {
-            run.core.step.pressed = self.services.meter.used() > self.services.meter.limit() / 2;
+            run.core.step.pressed = self.services.meter.is_pressed();
         }
         if catch_unwind(AssertUnwindSafe(|| step(&mut run))).is_err() {
             run.fail_after_panic();

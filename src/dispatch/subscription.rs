@@ -9,6 +9,7 @@ use super::group::Member;
 use super::link::{End, Link, Place, resume_all};
 use super::questions::Answer;
 use super::run::Command;
+use crate::error::Error;
 use crate::queue::{Cause, Entry, Flag, Outcome};
 use crate::sync::{Reader, Then};
 
@@ -257,6 +258,12 @@ impl Handle {
     #[inline]
     pub fn queue(&self) -> &Arc<Queue> {
         &self.queue
+    }
+
+    /// Says so if the consumer has timed out, so that settling does nothing.
+    pub fn timeout_error(&self) -> Option<Error> {
+        let link: &Link = self.link.as_ref()?;
+        link.ended.get().filter(|end| matches!(end, End::TimedOut)).map(|end| end.to_error(&link.spec.tag))
     }
 
     #[inline]

@@ -3,10 +3,9 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use super::lock;
 use super::timers::Timers;
 use crate::queue::{Clock, NEVER};
-use crate::sync::Counter;
+use crate::sync::{Counter, lock};
 
 /// The wall clock as it was at the start, carried on by the monotonic one. So a deadline means the
 /// same after a restart, and setting the wall clock moves none while the engine runs.

@@ -19,9 +19,9 @@ pub mod topology;
 
 use std::ops::Deref;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
-pub use alarms::{Alarm, Notices};
+pub use alarms::Alarm;
 pub use clock::Manual;
 pub use pattern::Pattern;
 pub use threads::Threads;
@@ -32,7 +32,7 @@ use crate::dispatch::Services;
 use crate::error::{Error, ErrorKind};
 use crate::queue::Clock;
 use crate::store::{self, Opened, Store};
-use crate::sync::{Counter, Meter, block_on};
+use crate::sync::{Counter, Meter, Notices, block_on};
 
 /// The virtual host that a new engine has, unless it is told otherwise.
 pub const DEFAULT_VHOST: &str = "/";
@@ -197,13 +197,9 @@ impl Core {
     }
 }
 
-fn closed() -> Error {
+/// The error of whatever comes after a close.
+pub fn closed() -> Error {
     Error::new(ErrorKind::Closed, "the engine is closed")
-}
-
-/// Takes a lock whose holders leave nothing half done.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A name that nobody else will choose, such as `amq.gen-` and 22 letters and digits.

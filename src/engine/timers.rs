@@ -11,11 +11,10 @@ use ahash::AHashMap;
 use crossbeam_queue::SegQueue;
 
 use super::clock::Manual;
-use super::lock;
 use super::threads::Threads;
 use crate::dispatch::Queue;
 use crate::queue::{Clock, NEVER};
-use crate::sync::Latch;
+use crate::sync::{Latch, lock};
 
 pub struct Timers {
     clock: Arc<dyn Clock>,

@@ -91,7 +91,7 @@ impl Call {
     }
 
     pub(super) async fn bytes(&self, max_bytes: usize) -> Result<Bytes, Failure> {
-        let body: Body = std::mem::take(&mut *crate::engine::lock(&self.body));
+        let body: Body = std::mem::take(&mut *crate::sync::lock(&self.body));
         let announced: u64 = body.size_hint().lower();
         if announced > max_bytes as u64 {
             return Err(Failure::bad_request(format!(

@@ -11,9 +11,9 @@ use serde_json::Value as Json;
 use super::App;
 use super::rates::{MIN_SPAN, Rated, Subject, with_details};
 use crate::dispatch::{Answer, Stats, Totals};
-use crate::engine::lock;
 use crate::engine::topology::{Declared, Exchange, Vhost};
 use crate::error::{Error, ErrorKind};
+use crate::sync::lock;
 
 /// How many queues are asked before other requests get a turn.
 const BATCH: usize = 1024;

@@ -3,10 +3,9 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use crate::sync::lock;
 use ahash::AHashMap;
 use serde_json::{Map, Value as Json, json};
-
-use crate::engine::lock;
 
 /// For a frequent asker, a rate covers one to two of these. For a rare one, the time since the last ask.
 const WINDOW: Duration = Duration::from_millis(2500);

@@ -46,7 +46,6 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/health/checks/ready-to-serve-clients" health::running,
         GET "/api/health/checks/metadata-store/initialized" health::running,
         GET "/api/health/checks/metadata-store/initialized/with-data" health::running,
-        GET "/api/health/checks/below-node-connection-limit" health::running,
         GET "/api/health/checks/node-is-quorum-critical" health::running,
         GET "/api/healthchecks/node" health::running,
         GET "/api/health/checks/port-listener/{port}" health::port,

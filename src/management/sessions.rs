@@ -11,8 +11,8 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
 
 use crate::engine::access::{Access, User};
-use crate::engine::lock;
 use crate::error::{Error, ErrorKind};
+use crate::sync::lock;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(8 * 3600);
 /// Past this a user's longest unused session ends.

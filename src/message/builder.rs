@@ -57,12 +57,12 @@ impl MessageBuilder {
 
     /// Has an exchange route the message under `keys` as well. Sets the `CC` header.
     pub fn cc<K: Into<String>>(self, keys: impl IntoIterator<Item = K>) -> MessageBuilder {
-        self.keys("CC", keys)
+        self.keys(super::CC, keys)
     }
 
     /// Like [`cc`](MessageBuilder::cc), but the exchange removes the header. Sets the `BCC` header.
     pub fn bcc<K: Into<String>>(self, keys: impl IntoIterator<Item = K>) -> MessageBuilder {
-        self.keys("BCC", keys)
+        self.keys(super::BCC, keys)
     }
 
     fn keys<K: Into<String>>(self, name: &str, keys: impl IntoIterator<Item = K>) -> MessageBuilder {

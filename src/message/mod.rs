@@ -22,6 +22,14 @@ const MAX_PROPERTY_BYTES: usize = 131_072 - 20;
 
 /// Milliseconds for which a message is held back.
 pub(crate) const DELAY_HEADER: &str = "x-delay";
+/// How often a message has come back.
+pub(crate) const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
+/// Further keys that route a message.
+pub(crate) const CC: &str = "CC";
+/// The same, and nobody gets to see them.
+pub(crate) const BCC: &str = "BCC";
+/// The longest time in an argument or an `expiration`: ten years, as on RabbitMQ.
+pub(crate) const MAX_TIME_MS: i64 = 315_360_000_000;
 /// What a deduplicating queue compares.
 pub(crate) const DEDUPLICATION_HEADER: &str = "x-deduplication-header";
 

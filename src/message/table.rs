@@ -150,6 +150,12 @@ impl fmt::Debug for Table {
     }
 }
 
+impl<N: Into<String>, V: Into<Value>> Extend<(N, V)> for Table {
+    fn extend<I: IntoIterator<Item = (N, V)>>(&mut self, entries: I) {
+        self.0.extend(entries.into_iter().map(|(name, value)| (name.into(), value.into())));
+    }
+}
+
 /// The encoded entries of a table. Looking one up decodes only that one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct TableBytes<'a>(pub &'a [u8]);

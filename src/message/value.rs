@@ -1,5 +1,7 @@
 //! One value of a field table, and its encoding under RabbitMQ's type letters.
 
+use std::fmt;
+
 use super::table::{MAX_NESTING, Table, TableBytes};
 use super::wire::{Cursor, Malformed, put_long, put_sized};
 
@@ -13,8 +15,9 @@ use super::wire::{Cursor, Malformed, put_long, put_sized};
 ///
 /// assert_eq!(Value::from(7_u8), Value::from(7_i64));
 /// assert_eq!(Value::from("seven").as_str(), Some("seven"));
+/// assert_eq!(format!("{:?}", Value::from(vec!["a".into(), 7.into()])), r#"["a", 7]"#);
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub enum Value {
     /// No value.
@@ -279,6 +282,31 @@ impl PartialEq for Value {
 }
 
 impl Eq for Value {}
+
+/// As a Rust literal would state it.
+impl fmt::Debug for Value {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Value::Void => f.write_str("Void"),
+            Value::Bool(truth) => truth.fmt(f),
+            Value::F32(number) => number.fmt(f),
+            Value::F64(number) => number.fmt(f),
+            Value::Decimal { scale, digits } => write!(f, "Decimal({digits}e-{scale})"),
+            Value::String(text) => String::from_utf8_lossy(text).fmt(f),
+            Value::Bytes(bytes) => write!(f, "b\"{}\"", bytes.escape_ascii()),
+            Value::Timestamp(seconds) => write!(f, "Timestamp({seconds})"),
+            Value::Array(items) => items.fmt(f),
+            Value::Table(table) => table.fmt(f),
+            integer => integer.as_i64().unwrap_or_default().fmt(f),
+        }
+    }
+}
+
+impl From<&String> for Value {
+    fn from(text: &String) -> Value {
+        text.as_str().into()
+    }
+}
 
 macro_rules! value_from {
     ($($source:ty => $variant:ident),*) => {$(

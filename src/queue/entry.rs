@@ -2,9 +2,8 @@
 
 use super::step::Step;
 use crate::message::Message;
+pub(super) use crate::store::LANE_SHIFT;
 
-/// The low bits of a sequence number count; the top eight name a lane.
-pub(super) const LANE_SHIFT: u32 = 56;
 /// The low bits of an entry's state are a time; the top eight are flags.
 const TIME_MASK: u64 = (1 << 56) - 1;
 

@@ -5,9 +5,7 @@ use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::rules::Overflow;
 use super::step::{Letter, Reason, Step};
-use crate::message::Table;
-
-const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
+use crate::message::{DELIVERY_COUNT_HEADER, Table};
 
 impl Backlog {
     /// Does what time and the length limit call for, and returns the body size of the message that

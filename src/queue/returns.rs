@@ -79,7 +79,7 @@ impl Returns {
         if rules.delivery_limit.is_some_and(|limit| u64::from(count.all) > limit) {
             return false;
         }
-        let waits = |on: RetryOn| on == RetryOn::All || (on == RetryOn::Returned) == (cause == Cause::Nack);
+        let waits = |on: RetryOn| on == RetryOn::All || (on == RetryOn::Nacked) == (cause == Cause::Nack);
         if let Some(retry) = rules.retry.filter(|retry| waits(retry.on)) {
             count.waited = count.waited.saturating_add(1);
             count.due_us = step.after_ms(retry.wait_ms(count.waited));

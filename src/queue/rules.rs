@@ -87,8 +87,8 @@ pub enum RetryOn {
     /// A delivery that was dropped unsettled, AMQP's `basic.reject` with requeue, or a consumer that was
     /// lost or timed out; not a nack.
     Failed,
-    /// A nack alone.
-    Returned,
+    /// A nack alone. AMQP clients call this `returned`.
+    Nacked,
 }
 
 /// How long the keys of messages that have gone are remembered.
@@ -116,7 +116,8 @@ impl Rules {
         self.max_length.is_some_and(|max| count > max) || self.max_bytes.is_some_and(|max| body_bytes > max)
     }
 
-    pub(super) fn counts_returns(&self) -> bool {
+    /// Whether the queue keeps count of how often each message came back.
+    pub fn counts_returns(&self) -> bool {
         self.quorum || self.delivery_limit.is_some() || self.retry.is_some()
     }
 }

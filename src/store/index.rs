@@ -9,7 +9,8 @@ use std::ops::RangeInclusive;
 
 use super::manifest::FileId;
 
-pub(super) const LANE_SHIFT: u32 = 56;
+/// The low bits of a seq count; the top eight name a lane.
+pub const LANE_SHIFT: u32 = 56;
 pub(super) const IN_LANE: u64 = (1 << LANE_SHIFT) - 1;
 const EXTENT_SEQS: u64 = 256;
 /// Reading one message takes in its stripe, and not its whole extent.

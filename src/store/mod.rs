@@ -30,6 +30,7 @@ mod tidy;
 mod worker;
 
 pub use handle::Store;
+pub use index::LANE_SHIFT;
 pub use inspect::{Report, check, salvage};
 pub use interface::{Batch, Health, Op, Opened, Options, Page, Read, Stored, Usage, Visitor};
 #[cfg(feature = "internals")]

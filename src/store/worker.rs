@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::mpsc::Receiver;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
@@ -13,6 +13,7 @@ use crossbeam_utils::atomic::AtomicCell;
 use super::interface::{Batch, Health, Page, Read};
 use super::log::Log;
 use crate::error::{Error, ErrorKind};
+use crate::sync::lock;
 
 /// How long removals and paged messages may wait for a frame that somebody needs.
 const LINGER: Duration = Duration::from_millis(50);
@@ -72,7 +73,7 @@ impl Shared {
 
     /// A visitor that panicked has changed nothing, so poison means nothing here.
     pub(super) fn log(&self) -> MutexGuard<'_, Option<Log>> {
-        self.log.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.log)
     }
 }
 

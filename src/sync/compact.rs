@@ -1,8 +1,8 @@
 //! Bytes that lie in place when they are few, and are shared when they are many, in five whole words.
 //!
 //! An `enum` would do, but its tag is a single byte. The compiler then moves the rest in pieces that
-//! straddle words, and reading those back just after they were written stalls the processor. That was
-//! more than half of the cost of a small message.
+//! straddle words, and reading those back just after they were written stalls the processor. That would
+//! more than double the cost of a small message.
 //!
 //! 1. The low two bits of `word` say what the value holds. Inline, its other bits are the length and
 //!    the note. Otherwise they are a pointer from `Arc::into_raw`, of which the value owns one count.

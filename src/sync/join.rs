@@ -1,6 +1,6 @@
 //! Lays slices end to end, with one check of the room and no call to copy a short one.
 //!
-//! A delivery is a dozen short pieces. Pushing each onto a `Vec` was a quarter of its cost.
+//! A delivery is a dozen short pieces. Pushing each onto a `Vec` would add a third to its cost.
 
 use std::mem::MaybeUninit;
 

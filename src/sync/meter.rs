@@ -40,6 +40,12 @@ impl Meter {
         self.limit
     }
 
+    /// Whether over half of what is allowed is in use.
+    #[inline]
+    pub fn is_pressed(&self) -> bool {
+        self.used() > self.limit / 2
+    }
+
     /// Whether more is in use than is allowed.
     #[inline]
     pub fn is_over(&self) -> bool {

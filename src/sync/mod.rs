@@ -1,6 +1,6 @@
 //! Every `unsafe` block and hand-written atomic protocol of the crate.
 //!
-//! Each file states its rules at the top and names the loom models that check them.
+//! Each protocol states its rules at the top of its file, and names the loom models that check them.
 
 #![allow(unsafe_code)]
 
@@ -10,7 +10,9 @@ mod compact;
 mod contain;
 mod credit;
 mod join;
+mod lock;
 mod meter;
+mod notices;
 mod park;
 mod primitives;
 mod ready;
@@ -28,7 +30,9 @@ pub(crate) use compact::{Compact, View};
 pub use contain::contain;
 pub use credit::{Credit, Returned, Then, Want};
 pub(crate) use join::append;
+pub use lock::lock;
 pub use meter::{Gauge, Meter};
+pub use notices::Notices;
 pub use park::{block_on, park_until};
 pub(crate) use primitives::thread_local;
 pub use ready::{ReadyList, Signal};

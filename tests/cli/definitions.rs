@@ -22,7 +22,7 @@ const SHOP: &str = r#"{
 fn an_export_is_private_and_starts_another_broker_with_the_same_users_and_routes() {
     let old = Broker::new();
     let said = old.feed("definitions import -", format!("\u{feff}{}", SHOP.replace('\n', " \r\n\r\n"))).ok();
-    assert!(said.contains("2 queues, 1 binding, except:\n- queue 'log'"), "{said}");
+    assert!(said.contains("2 queues, 1 binding. Imported all but:\n- queue 'log'"), "{said}");
     assert!(old.run("definitions export all.json").ok().starts_with("Wrote 2 users, 2 vhosts"));
     let file = old.folder().join("all.json");
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0);

@@ -28,9 +28,9 @@ fn a_callback_that_panics_ends_and_its_messages_go_back() -> Test {
     let jobs = plain_queue();
     jobs.publish_batch(["poison", "next"])?;
 
-    let why = jobs.consumer().spawn(|_| panic!("the job is too hard"))?.join();
+    let why = jobs.consumer().spawn(|_| panic!("the job is too hard"))?.join().unwrap_err();
 
-    assert!(why.kind() == ErrorKind::Cancelled && why.to_string().contains("panicked"), "{why}");
+    assert!(why.kind() == ErrorKind::Panicked && why.to_string().contains("panicked"), "{why}");
     let marks: Vec<_> = jobs.peek(0, 2)?.iter().map(|job| job.is_redelivered()).collect();
     assert_eq!((marks, jobs.counts()?.consumers), (vec![true, false], 0));
     Ok(())
@@ -50,7 +50,7 @@ fn a_callback_may_publish_to_its_own_queue_and_close_the_engine() -> Test {
         step.ack();
     })?;
 
-    assert_eq!(worker.join().kind(), ErrorKind::Closed);
+    assert_eq!(worker.join().unwrap_err().kind(), ErrorKind::Closed);
     Ok(())
 }
 
@@ -80,7 +80,7 @@ fn dropping_a_callback_consumer_ends_it_and_frees_its_tag() -> Test {
 
     let again = jobs.consumer().tag("worker").spawn(Delivery::ack)?;
     jobs.cancel_consumer(again.tag())?;
-    assert_eq!(again.join().kind(), ErrorKind::Cancelled);
+    again.join()?;
     Ok(())
 }
 

@@ -100,7 +100,7 @@ fn retries_wait_longer_each_time_up_to_the_cap() -> Test {
 
 #[test]
 fn a_retry_can_be_narrowed_to_nacks_or_to_failures() -> Test {
-    for (returns, expected) in [(RetryOn::Returned, "dropped"), (RetryOn::Failed, "nacked")] {
+    for (returns, expected) in [(RetryOn::Nacked, "dropped"), (RetryOn::Failed, "nacked")] {
         let jobs = clocked().0.queue("jobs").retry(Retry::after(SECOND).on(returns)).declare()?;
         jobs.publish_batch(["nacked", "dropped"])?;
         let (nacked, dropped) = (fetch(&jobs), fetch(&jobs));
@@ -279,7 +279,7 @@ fn a_consumer_past_its_timeout_loses_all_that_it_holds_and_its_late_ack_is_harml
     held.ack();
 
     assert!(again.is_redelivered());
-    assert_eq!(kind(stuck.recv()), ErrorKind::Cancelled);
+    assert_eq!(kind(stuck.recv()), ErrorKind::ConsumerTimedOut);
     drop((again, stuck));
     assert_eq!(drain(&jobs), ["received", "prefetched"]);
     assert_eq!(jobs.counts()?, Default::default());
@@ -319,5 +319,21 @@ fn a_peek_shows_ready_messages_in_order_and_changes_nothing() -> Test {
     assert_eq!(kind(jobs.peek(usize::MAX, 1)), ErrorKind::InvalidInput);
     assert_eq!(jobs.counts()?, before);
     assert_eq!(drain(&jobs), ["urgent", "returned", "fresh"]);
+    Ok(())
+}
+
+#[test]
+fn the_delivery_count_is_of_returns_to_this_queue() -> Test {
+    let engine = Engine::in_memory();
+    let (jobs, plain) = (engine.queue("jobs").delivery_limit(9).declare()?, engine.queue("plain").declare()?);
+    jobs.publish("job")?;
+    jobs.get()?.unwrap().nack();
+    let again = jobs.get()?.unwrap();
+    jobs.publish(again.message().clone())?;
+    plain.publish(again.message().clone())?;
+
+    let counts = [&again, &jobs.get()?.unwrap(), &plain.get()?.unwrap()].map(|job| job.delivery_count());
+
+    assert_eq!(counts, [Some(1), Some(0), None]);
     Ok(())
 }

@@ -262,7 +262,7 @@ fn a_close_in_the_midst_of_work_loses_nothing_confirmed_and_keeps_each_key_in_or
                 Err(error) => assert_eq!(error.kind(), ErrorKind::Closed),
             }
         }
-        assert_eq!(workers.map(|worker| worker.join().kind()), [ErrorKind::Closed; 2]);
+        assert_eq!(workers.map(|worker| kind(worker.join())), [ErrorKind::Closed; 2]);
         seen.extend(done.try_iter());
     }
     seen.extend(

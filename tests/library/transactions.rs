@@ -122,3 +122,28 @@ fn an_ack_frees_its_key_for_a_message_of_the_same_transaction() -> Test {
     assert_eq!(drain(&jobs), ["a2"]);
     Ok(())
 }
+
+#[test]
+fn a_commit_rolls_back_if_a_delivery_has_timed_out_or_a_queue_has_gone() -> Test {
+    let (clock, minute) = (leveret::ManualClock::new(), std::time::Duration::from_secs(60));
+    let engine = Engine::builder().clock(&clock).in_memory()?;
+    let [orders, invoices, doomed] =
+        ["orders", "invoices", "doomed"].map(|name| engine.queue(name).declare().unwrap());
+    orders.publish("tea")?;
+    let mut slow = orders.consumer().timeout(minute).start()?;
+    let [mut late, mut orphaned] = [engine.transaction(), engine.transaction()];
+    late.publish(&invoices, "tea")?;
+    late.ack(slow.recv()?)?;
+    orphaned.publish(&invoices, "cake")?;
+    orphaned.publish(&doomed, "cake")?;
+
+    clock.advance(minute);
+    doomed.delete()?;
+
+    assert_eq!(
+        [kind(late.commit()), kind(orphaned.commit())],
+        [ErrorKind::ConsumerTimedOut, ErrorKind::Deleted]
+    );
+    assert_eq!((orders.counts()?.ready, invoices.counts()?.ready), (1, 0));
+    Ok(())
+}

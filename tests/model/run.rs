@@ -368,9 +368,6 @@ impl Run {
     }
 
     pub fn compare(&mut self) {
-        if self.options.paged {
-            self.rig().wait_for_pages();
-        }
         self.compare_deliveries();
         let (mut dead, mut expected) = (self.rig().take_dead(), std::mem::take(&mut self.model.dead));
         if self.options.paged {
@@ -384,14 +381,31 @@ impl Run {
         }
     }
 
+    /// By consumer. Past the memory limit, a ring takes the next message only once a large one has left it.
+    fn take_deliveries(&mut self) -> Vec<Vec<Entry>> {
+        let mut all = vec![Vec::new(); self.consumers.len()];
+        loop {
+            if self.options.paged {
+                self.rig().wait_for_pages();
+            }
+            let before = all.concat().len();
+            for (consumer, entries) in self.consumers.iter_mut().zip(&mut all) {
+                entries.extend(std::iter::from_fn(|| consumer.subscription.try_next().unwrap()));
+            }
+            if all.concat().len() == before || self.rig().takes_transactions() {
+                return all;
+            }
+        }
+    }
+
     /// Which consumer gets which message is the queue's own choice.
     fn compare_deliveries(&mut self) {
         let expected = std::mem::take(&mut self.model.delivered);
         let deadline = self.options.timeout.map(|timeout| self.model.now + timeout);
-        let mut places = Vec::new();
-        for Consumer { id, prefetch, subscription } in &mut self.consumers {
+        let (mut places, all) = (Vec::new(), self.take_deliveries());
+        for (Consumer { id, prefetch, subscription }, entries) in self.consumers.iter().zip(all) {
             let start = places.len();
-            while let Some(entry) = subscription.try_next().unwrap() {
+            for entry in entries {
                 let got = id_of(&entry.message);
                 let place = expected.iter().position(|kept| kept.draft.id == got);
                 let place = place.unwrap_or_else(|| panic!("{got} was delivered; expected {expected:?}"));

@@ -25,8 +25,8 @@ use super::registry::ChannelInfo;
 use super::session::{Key, Pending, Session, Wire};
 use crate::dispatch::{Departure, Queue, SharedWindow, all_applied};
 use crate::engine::allowance::{CLIENTS, Claim};
-use crate::engine::lock;
 use crate::error::Error;
+use crate::sync::lock;
 
 /// The memory of an idle channel.
 const CHANNEL_BYTES: usize = 768;

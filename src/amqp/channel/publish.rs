@@ -10,8 +10,8 @@ use crate::dispatch::Targets;
 use crate::engine::Alarm;
 use crate::engine::access::Right;
 use crate::engine::publish::{catch_up, check_properties, check_user_id};
-use crate::engine::topology::{BCC, REPLY_TO};
-use crate::message::{Head, Message, Property, Table};
+use crate::engine::topology::REPLY_TO;
+use crate::message::{BCC, Head, Message, Property, Table};
 
 /// Messages go on to their queues once this many are gathered, so that they are still in cache.
 const MAX_BATCH: u32 = 256;

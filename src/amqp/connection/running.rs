@@ -12,12 +12,12 @@ use crate::amqp::feeds::Feeds;
 use crate::amqp::registry::{ConnectionInfo, Flow, Registry};
 use crate::amqp::session::{Client, Key, Pending, Session, Wire};
 use crate::dispatch::{Acks, Departure};
+use crate::engine::Core;
 use crate::engine::access::User;
 use crate::engine::allowance::CLIENTS;
 use crate::engine::publish::Outbox;
 use crate::engine::topology::Vhost;
-use crate::engine::{Core, lock};
-use crate::sync::Gauge;
+use crate::sync::{Gauge, lock};
 
 /// Input waits once busy channels hold back this much of it.
 const MAX_HELD_BYTES: usize = 256 << 10;

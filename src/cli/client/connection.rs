@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind};
 use crate::message::{Table, TableBytes, Value};
 
 /// The largest frame that is asked for.
-pub(crate) const MAX_FRAME_BYTES: usize = 131_072;
+pub(crate) const MAX_FRAME_BYTES: usize = crate::amqp::FRAME_MAX_BYTES;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// A broker is given up after two heartbeat intervals of silence.
@@ -340,7 +340,9 @@ fn dial(url: &Url) -> Result<TcpStream, Error> {
 fn refusal(peer: &str, reply_code: u16, reply_text: &[u8]) -> Error {
     let (kind, advice): (ErrorKind, &str) = match reply_code {
         403 => (ErrorKind::AccessRefused, "; check the URL's user and password, and that user's rights"),
-        530 => (ErrorKind::AccessRefused, "; check the URL's vhost, and the user's rights in it"),
+        530 if shown(reply_text).contains("vhost") => {
+            (ErrorKind::AccessRefused, "; check the URL's vhost, and the user's rights in it")
+        }
         404 => (ErrorKind::NotFound, ""),
         405 => (ErrorKind::Locked, ""),
         406 => (ErrorKind::Conflict, ""),

@@ -22,7 +22,7 @@ use crate::message::{NO_PROPERTIES, TableBytes};
 const CONNECTIONS_BETWEEN_WAITS: usize = 100;
 
 pub(super) fn run(site: &Site<'_>, count: usize, watch: &Watch<'_>) -> Result<Figures, Error> {
-    raise_file_limit();
+    crate::cli::serve::raise_descriptor_limit();
     let empty_bytes: Option<u64> = watch.resident_bytes();
     let bar: ProgressBar = terminal::progress_bar(watch.phase("connecting").label, count as u64);
     let began: Instant = Instant::now();
@@ -112,12 +112,4 @@ fn send_one_to_each(site: &Site<'_>, connections: &mut [Connection], watch: &Wat
         }
     }
     Ok(())
-}
-
-/// The usual limit of 1,024 files is only a default. If it stays, the connection that fails says so.
-fn raise_file_limit() {
-    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
-    let maximum: Option<u64> = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }

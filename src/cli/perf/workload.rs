@@ -183,7 +183,9 @@ mod tests {
         }
         for number in 5000..15_000 {
             let mut queues = Vec::new();
-            bindings.route(&topic_key(number), TableBytes::default(), &mut |queue| queues.push(*queue));
+            bindings
+                .router()
+                .route(&topic_key(number), TableBytes::default(), &mut |queue| queues.push(*queue));
             assert_eq!(queues, [number % 10]);
         }
     }

@@ -116,7 +116,7 @@ fn reload_certificates(settings: &Settings) {
 }
 
 /// The usual soft limit of 1,024 is there for programs that use `select`.
-fn raise_descriptor_limit() {
+pub(super) fn raise_descriptor_limit() {
     let maximum: Option<u64> = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!("cannot raise the limit on open files: {error}");

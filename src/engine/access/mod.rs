@@ -13,12 +13,12 @@ pub use permission::{Permission, Right, Role};
 
 use super::record::{self, Record};
 use super::topology::{Target, Vhost, Vhosts, check_name};
-use super::{Notices, Settings, Threads, lock};
+use super::{Settings, Threads};
 use crate::dispatch::Services;
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
 use crate::store::Op;
-use crate::sync::Snapshot;
+use crate::sync::{Notices, Snapshot, lock};
 
 /// In scope 0: the first user has been made.
 const SEEDED: u8 = b'j';

@@ -13,8 +13,9 @@ use futures_channel::oneshot;
 use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
-use crate::engine::{Threads, lock};
+use crate::engine::Threads;
 use crate::error::{Error, ErrorKind};
+use crate::sync::lock;
 
 /// The costs are part of the algorithm's name in the store, so they never change under it.
 const ARGON2_MEMORY_KIB: u32 = 19 * 1024;

@@ -13,10 +13,7 @@ use super::topology::{Exchange, Route, Vhost, without_bcc};
 use crate::dispatch::{Queue, Services, Targets};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
-use crate::message::{Head, Message, Property};
-
-/// The longest `expiration`: ten years, as on RabbitMQ.
-const MAX_EXPIRATION_MS: u64 = 315_360_000_000;
+use crate::message::{Head, MAX_TIME_MS, Message, Property, whole_ms};
 
 impl Core {
     /// Checks the size of a body.
@@ -31,6 +28,14 @@ impl Core {
         Ok(())
     }
 
+    /// Checks a whole message, for a publisher that cannot be held during an alarm.
+    #[inline]
+    pub fn check_publish(&self, message: &Message) -> Result<(), Error> {
+        self.check_size(message.body().len() as u64)?;
+        check_properties(message)?;
+        self.alarm().map_or(Ok(()), |alarm| Err(alarm.to_error()))
+    }
+
     /// For a publisher that cannot be made to [`catch_up`]: fails once what waits to be written is past
     /// the memory limit by itself.
     pub fn check_unwritten(&self) -> Result<(), Error> {
@@ -42,6 +47,14 @@ impl Core {
     }
 }
 
+/// Checks a key that did not come over AMQP, which cannot express a longer one.
+pub fn check_routing_key(key: &[u8]) -> Result<(), Error> {
+    if key.len() > MAX_SHORT_BYTES {
+        return Err(Error::invalid(format!("a routing key has {} bytes; the limit is 255", key.len())));
+    }
+    Ok(())
+}
+
 /// Checks the properties that the engine acts on.
 #[inline]
 pub fn check_properties(message: &Message) -> Result<(), Error> {
@@ -51,9 +64,9 @@ pub fn check_properties(message: &Message) -> Result<(), Error> {
 fn check_expiration(message: &Message) -> Result<(), Error> {
     let Some(text) = message.property(Property::Expiration) else { return Ok(()) };
     match message.expiration() {
-        Some(ttl) if ttl.as_millis() <= MAX_EXPIRATION_MS.into() => Ok(()),
+        Some(ttl) if whole_ms(ttl) <= MAX_TIME_MS => Ok(()),
         _ => Err(Error::invalid(format!(
-            "invalid expiration '{}': expected milliseconds from 0 to {MAX_EXPIRATION_MS}",
+            "invalid expiration '{}': expected milliseconds from 0 to {MAX_TIME_MS}",
             text.escape_ascii()
         ))),
     }
@@ -82,6 +95,11 @@ impl Vhost {
                 format!("cannot publish to internal {}", self.title("exchange", &exchange.name));
             return Err(Error::new(ErrorKind::AccessRefused, text));
         }
+        self.check_alive(exchange)
+    }
+
+    /// Fails if `exchange` or this virtual host has ended.
+    pub fn check_alive(&self, exchange: &Exchange) -> Result<(), Error> {
         if exchange.is_deleted() {
             return Err(Error::new(
                 ErrorKind::Deleted,
@@ -100,9 +118,7 @@ impl Vhost {
         message: &Message,
     ) -> Result<Vec<(Arc<Queue>, Message)>, Error> {
         self.check_open(exchange)?;
-        if key.len() > MAX_SHORT_BYTES {
-            return Err(Error::invalid(format!("a routing key has {} bytes; the limit is 255", key.len())));
-        }
+        check_routing_key(key)?;
         let message: Message =
             message.with_head(Head { exchange: exchange.name.as_bytes(), key: Some(key), ..message.head() });
         let mut targets: Targets = Targets::new();

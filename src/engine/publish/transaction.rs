@@ -74,6 +74,14 @@ impl Transaction {
         }
     }
 
+    /// Fails if a commit would drop a message for a deleted queue, or settle a delivery too late. AMQP
+    /// lets both pass, as it does outside a transaction.
+    pub fn check_whole(&self) -> Result<(), Error> {
+        let ended = self.publishes.keys().find_map(|queue| queue.ended().cloned());
+        let late = || self.settlements.iter().find_map(|(handle, ..)| handle.timeout_error());
+        ended.or_else(late).map_or(Ok(()), Err)
+    }
+
     /// Commits, and returns once all of it is on disk. On a refusal the deliveries are requeued.
     pub async fn commit(mut self) -> Result<(), Error> {
         let mut promises: AHashMap<u64, Reservation> = AHashMap::new();

@@ -6,14 +6,12 @@ use std::sync::{LazyLock, Mutex};
 use ahash::AHashSet;
 
 use crate::dispatch::ConsumerSpec;
-use crate::engine::lock;
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
-use crate::message::{Table, Value};
+use crate::message::{MAX_TIME_MS, Table, Value};
 use crate::queue::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
+use crate::sync::lock;
 
-/// The longest time in an argument: ten years, as on RabbitMQ.
-const MAX_TIME_MS: i64 = 315_360_000_000;
 const QUORUM_DELIVERY_LIMIT: u64 = 20;
 const DEFAULT_CACHE_SIZE: u64 = 1_000_000;
 /// The most that one declaration's arguments take, encoded.
@@ -231,7 +229,7 @@ impl<'a> Arguments<'a> {
             ("disabled", None),
             ("all", Some(RetryOn::All)),
             ("failed", Some(RetryOn::Failed)),
-            ("returned", Some(RetryOn::Returned)),
+            ("returned", Some(RetryOn::Nacked)),
         ];
         let on: Option<RetryOn> = self.choice("x-delayed-retry-type", &kinds)?.unwrap_or(Some(RetryOn::All));
         let max_ms: Option<u64> = self.time_ms("x-delayed-retry-max", 0)?;

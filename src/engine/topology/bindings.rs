@@ -10,13 +10,13 @@ use super::exchanges::{self, Exchange, check_not_default};
 use super::{Caller, Index, Vhost};
 use crate::dispatch::Queue;
 use crate::engine::allowance::{Claim, DECLARATIONS};
-use crate::engine::lock;
 use crate::engine::record::{self, BINDING, Record};
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::message::wire::put_short;
 use crate::queue::Storage;
 use crate::store::Op;
+use crate::sync::lock;
 
 const MAX_BINDINGS: usize = 10_000_000;
 /// The memory of a binding, and of each word of its key, which may be a node of a topic tree.

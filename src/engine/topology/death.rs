@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::Vhost;
-use super::route::{CC, extra_keys, without_bcc};
+use super::route::{extra_keys, without_bcc};
 use crate::dispatch::{Queue, Targets};
-use crate::message::{Head, Message, Properties, Property, Table, Value};
+use crate::message::{CC, Head, Message, Properties, Property, Table, Value};
 use crate::queue::{Entry, Flag, Letter, Reason, Rules};
 
 const HISTORY: &str = "x-death";

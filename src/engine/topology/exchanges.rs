@@ -7,14 +7,13 @@ use super::bindings::Destination;
 use super::{Index, Vhost, check_name, check_not_reserved};
 use crate::dispatch::Queue;
 use crate::engine::allowance::{Claim, DECLARATIONS};
-use crate::engine::lock;
 use crate::engine::record::{self, EXCHANGE, Record};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
 use crate::queue::Rules;
 use crate::routing::{Bindings, Matching, Router};
 use crate::store::Op;
-use crate::sync::{Counter, Latch, Snapshot};
+use crate::sync::{Counter, Latch, Snapshot, lock};
 
 const MAX_EXCHANGES: usize = 1_000_000;
 /// The memory of an exchange with no bindings.

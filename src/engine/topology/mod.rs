@@ -22,10 +22,9 @@ pub use bindings::{Binding, Destination, Target};
 pub use exchanges::{Exchange, ExchangeSpec, check_not_default};
 pub use policies::{ApplyTo, Policy};
 pub use queues::{Declared, QueueSpec, REPLY_TO};
-pub use route::{BCC, Route, without_bcc};
+pub use route::{Route, without_bcc};
 pub use vhosts::{VhostSpec, Vhosts};
 
-use super::lock;
 use super::timers::Timers;
 use crate::dispatch::{Host, Queue, Services, Targets};
 use crate::engine::allowance::{Claim, DECLARATIONS};
@@ -34,7 +33,7 @@ use crate::message::Message;
 use crate::message::wire::MAX_SHORT_BYTES;
 use crate::queue::{Letter, Rules};
 use crate::store::Op;
-use crate::sync::{Counter, Generation, Latch, Snapshot};
+use crate::sync::{Counter, Generation, Latch, Snapshot, lock};
 
 /// How many pieces the queue table has, so that a change disturbs the readers of only one.
 const SHARDS: usize = 16;
@@ -202,7 +201,7 @@ impl Vhost {
 pub(in crate::engine) fn check_name(noun: &str, name: &str) -> Result<(), Error> {
     match name.len() {
         1..=MAX_SHORT_BYTES => Ok(()),
-        length => Err(Error::invalid(format!("the name of a {noun} must have 1 to 255 bytes, not {length}"))),
+        length => Err(Error::invalid(format!("the {noun} name must have 1 to 255 bytes, not {length}"))),
     }
 }
 

@@ -10,12 +10,12 @@ use super::{Caller, Index, Names, SHARDS, Vhost, check_name, check_not_reserved,
 use crate::dispatch::{Depth, Queue, all_applied};
 use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::record::{self, QUEUE, Record};
-use crate::engine::{lock, unique_name};
+use crate::engine::unique_name;
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
 use crate::queue::{Priorities, Rules, Storage};
 use crate::store::Op;
-use crate::sync::Snapshot;
+use crate::sync::{Snapshot, lock};
 
 /// The name that stands for a channel's own reply queue.
 pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";

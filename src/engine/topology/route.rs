@@ -10,13 +10,9 @@ use super::bindings::Destination;
 use super::exchanges::Exchange;
 use crate::dispatch::{Queue, Targets};
 use crate::error::Error;
-use crate::message::{Message, Table, TableBytes, Value};
+use crate::message::{BCC, CC, Message, Table, TableBytes, Value};
 use crate::queue::delay_ms;
 use crate::routing::Matching;
-
-pub(super) const CC: &str = "CC";
-/// The header whose keys route a message, and which nobody gets to see.
-pub const BCC: &str = "BCC";
 
 /// What a route depended on beside the exchange and the key.
 #[derive(Clone, Copy, Debug, Default)]

@@ -7,13 +7,13 @@ use rpds::RedBlackTreeMapSync;
 use super::{Churn, Vhost, check_name};
 use crate::dispatch::{Services, all_applied};
 use crate::engine::allowance::DECLARATIONS;
+use crate::engine::closed;
 use crate::engine::record::{self, Entries, Record, VHOST};
 use crate::engine::timers::Timers;
-use crate::engine::{Notices, closed, lock};
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::store::Op;
-use crate::sync::Snapshot;
+use crate::sync::{Notices, Snapshot, lock};
 
 const MAX_VHOSTS: usize = 10_000;
 /// For a description, and for all tags together.

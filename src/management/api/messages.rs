@@ -7,13 +7,12 @@ use serde_json::{Map, Value as Json, json};
 
 use crate::dispatch::{Handle, Queue};
 use crate::engine::access::Right;
-use crate::engine::publish::{Outbox, check_properties, check_user_id};
+use crate::engine::publish::{Outbox, check_routing_key, check_user_id};
 use crate::engine::topology::{Vhost, nearest};
 use crate::error::Error;
 use crate::management::call::Call;
 use crate::management::failure::{Failure, OrMissing, Reply, ok};
 use crate::management::fields::{self, Fields, absent, from_bytes, from_table};
-use crate::message::wire::MAX_SHORT_BYTES;
 use crate::message::{Head, Message, MessageBuilder, Property};
 use crate::queue::{Cause, Entry, Flag, Outcome};
 use crate::sync::{Receipt, Verdict};
@@ -48,18 +47,12 @@ pub async fn publish(call: Call) -> Reply {
     let body: Json = fields::parse(&call.bytes(2 * call.core().max_body_bytes + ENVELOPE_BYTES).await?)?;
     let fields: Fields<'_> = Fields::of(&body)?;
     let key: &[u8] = fields.needed("routing_key")?.as_bytes();
-    if key.len() > MAX_SHORT_BYTES {
-        return Err(Failure::bad_request(format!("a routing key has {} bytes; the limit is 255", key.len())));
-    }
+    check_routing_key(key)?;
     let message: Message = read_message(fields)?;
     let message: Message =
         message.with_head(Head { exchange: exchange.as_bytes(), key: Some(key), ..message.head() });
-    call.core().check_size(message.body().len() as u64)?;
-    check_properties(&message)?;
     check_user_id(&message, &call.user)?;
-    if let Some(alarm) = call.core().alarm() {
-        return Err(alarm.to_error().into());
-    }
+    call.core().check_publish(&message)?;
     let (mut outbox, receipt): (Outbox, Receipt) = (Outbox::new(vhost), Receipt::default());
     outbox.aim(exchange)?;
     let is_routed: bool = outbox.route(key, &message)?;

@@ -15,8 +15,8 @@ use rustls::{ServerConfig, ServerConnection};
 
 pub use session::{MIN_READ_BYTES, Session};
 
-use crate::engine::lock;
 use crate::error::Error;
+use crate::sync::lock;
 
 /// What a [`Server`](crate::Server) needs to speak TLS 1.2 and 1.3. Clones share it.
 ///
