@@ -77,6 +77,12 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_lone_member_is_told_from_several() {
+        let mut bitmap = Bitmap::default();
+        assert_eq!([5, 9].map(|index| (bitmap.insert(index), bitmap.only()).1), [Some(5), None]);
+    }
+
+    #[test]
     fn the_next_member_is_the_one_that_a_sorted_set_gives() {
         let mut random = fastrand::Rng::with_seed(1);
         for size in [3, 64, 65, 10_000] {

@@ -236,3 +236,45 @@ fn salvage_copies_around_the_damage_into_a_new_folder() {
     assert_eq!(salvage(&dir, &new_dir).unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(Contents::of(&open(&new_dir)).seqs(1), [1, 3]);
 }
+
+#[test]
+fn a_start_deletes_what_the_manifest_does_not_list() {
+    let disk = every_kind_of_file();
+    let strays = ["00000000ff-000000.log", "00000000fe-000000.checkpoint", "manifest.new"];
+    strays.iter().for_each(|name| disk.put_file(name, b"left by a crash"));
+    open_log(&disk).unwrap();
+    assert!(strays.iter().all(|name| !disk.files().contains_key(*name)));
+}
+
+#[test]
+fn a_salvage_keeps_the_messages_of_a_damaged_checkpoint_and_says_what_it_found() {
+    let disk = every_kind_of_file();
+    let checkpoint = disk.files().into_keys().find(|name| name.ends_with(".checkpoint")).unwrap();
+    disk.put_file(&checkpoint, &[0; 4096]);
+    let copy = FakeDisk::new(0, 1 << 30);
+
+    let report = Survey::of(Arc::new(disk)).unwrap().copy_to(Arc::new(copy.clone())).unwrap().to_string();
+
+    assert!(
+        report.contains(&checkpoint) && report.contains("exchanges: 1\n") && !report.contains("further"),
+        "{report}"
+    );
+    assert!(!open_log(&copy).unwrap().1.clean);
+    assert_eq!(contents_of(&copy).seqs(1), [2, 3, 4, 5, 6], "in doubt, even one that was acked");
+}
+
+#[test]
+fn a_salvage_finds_the_checkpoint_without_a_manifest() {
+    let mut files = every_kind_of_file().files();
+    files.remove("manifest");
+    assert_eq!(salvaged(&copy_of(&files)).unwrap().1.scopes[&1], [("name".into(), "jobs".into())]);
+}
+
+#[test]
+fn a_salvage_of_a_clean_stop_is_one_too_and_a_newer_format_is_not_salvaged() {
+    let (disk, copy) = (every_kind_of_file(), FakeDisk::new(0, 1 << 30));
+    Survey::of(Arc::new(disk.clone())).unwrap().copy_to(Arc::new(copy.clone())).unwrap();
+    assert!(open_log(&copy).unwrap().1.clean);
+    disk.put_file("manifest", b"leveret store, format 2\n");
+    assert_eq!(salvaged(&disk).err().unwrap().kind(), ErrorKind::Unsupported);
+}

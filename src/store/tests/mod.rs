@@ -1,5 +1,6 @@
 //! Helpers for driving the store through its handle, and the log by hand on a fake disk.
 
+mod accounts;
 mod basics;
 mod damage;
 mod model;

@@ -201,3 +201,41 @@ fn a_store_that_opens_low_on_space_says_so_before_its_thread_has_run() {
     gate.wait();
     assert_eq!(health, Health::LowOnSpace);
 }
+
+#[test]
+fn nothing_is_given_up_for_a_removal_that_is_not_written() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1), enqueue(1, 1, vec![0; 70_000])]);
+    let before = disk.files();
+    log.apply(&mut Batch { ops: vec![remove(1, 1, 1)], shares: vec![] });
+    assert!(!log.tidy(true) && disk.files() == before);
+}
+
+#[test]
+fn compaction_leaves_segments_that_are_mostly_live_and_takes_those_between_them() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1)]);
+    (0..5).for_each(|segment| churn(&mut log, (0..10).map(|n| enqueue(1, segment * 10 + n, vec![0; 6600]))));
+    let names = || disk.files().into_keys().filter(|name| name.ends_with(".log")).collect::<Vec<_>>();
+    let before = names();
+
+    churn(&mut log, [remove(1, 0, 8), remove(1, 10, 12), remove(1, 20, 28), remove(1, 30, 38)]);
+    while log.tidy(true) {}
+
+    let after = names();
+    assert_eq!(
+        before[..5].iter().map(|name| after.contains(name)).collect::<Vec<_>>(),
+        [false, true, false, false, true]
+    );
+    assert_eq!(after.iter().filter(|name| name.ends_with("-000001.log")).count(), 2);
+}
+
+#[test]
+fn a_store_that_is_low_on_space_tidies_while_it_is_busy() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1), enqueue(1, 1, vec![0; 20_000]), remove(1, 1, 1)]);
+    assert!(log.log_bytes() > 20_000);
+    disk.leave_free(Some(SIZES.free_limit - 1));
+    churn(&mut log, [create(2)]);
+    assert!(log.log_bytes() < 20_000);
+}

@@ -1,0 +1,112 @@
+//! What a queue counts: totals, credit, and who its consumers are.
+
+use super::*;
+
+#[test]
+fn every_way_in_and_out_has_its_total() {
+    let queue = queue();
+    let mut worker = subscribe(&queue, None);
+    (0..4).for_each(|_| queue.publish_one("job".into(), Arrival::default()));
+    let [a, b, c, d] = [(); 4].map(|()| next(&mut worker));
+    worker.handle().ack(a);
+    worker.handle().ack(b);
+    worker.handle().settle([c], Outcome::Ack, None);
+    worker.handle().settle([d], Outcome::Requeue(Cause::Nack), None);
+    let running = stats(&queue);
+    assert_eq!((running.totals.acked, running.consumers[0].delivered), (3, 5));
+    drop(worker);
+
+    for (auto_ack, outcome) in
+        [(false, Outcome::Requeue(Cause::Nack)), (false, Outcome::Ack), (true, Outcome::Reject)]
+    {
+        let (entry, handle) = block_on(queue.get(auto_ack)).unwrap().unwrap().open();
+        handle.settle([entry], outcome, None);
+        if outcome == Outcome::Ack {
+            publish(&queue, "job");
+        }
+    }
+    assert!(block_on(queue.get(false)).unwrap().is_none());
+    let mut listener = subscribe_as(&queue, ConsumerSpec { auto_ack: true, ..ConsumerSpec::default() });
+    publish(&queue, "job");
+    let heard = next(&mut listener);
+    listener.handle().settle([heard], Outcome::Ack, None);
+
+    let expected = Totals {
+        published: 6,
+        delivered: 5,
+        delivered_auto_ack: 1,
+        got: 2,
+        got_auto_ack: 1,
+        got_nothing: 1,
+        redelivered: 3,
+        acked: 4,
+        dead_lettered: 0,
+    };
+    assert_eq!(stats(&queue).totals, expected);
+}
+
+#[test]
+fn a_consumer_is_listed_as_paused_or_at_its_shared_prefetch() {
+    let (queue, window) = (queue(), Arc::new(SharedWindow::default()));
+    window.set_limit(1);
+    let _paused = subscribe_as(&queue, ConsumerSpec { paused: true, ..ConsumerSpec::default() });
+    let _sharing = subscribe(&queue, Some(&window));
+    let states = || stats(&queue).consumers.iter().map(|consumer| consumer.state).collect::<Vec<_>>();
+
+    assert_eq!(states(), [ConsumerState::Paused, ConsumerState::Ready]);
+    publish(&queue, "job");
+    assert_eq!(states(), [ConsumerState::Paused, ConsumerState::AtPrefetch]);
+}
+
+#[test]
+fn a_tag_is_taken_until_its_last_user_has_gone() {
+    let queue = queue();
+    let spec = ConsumerSpec { tag: "same".into(), ..ConsumerSpec::default() };
+    let mut users: Vec<_> = (0..3).map(|_| subscribe_as(&queue, spec.clone())).collect();
+    let is_free = || block_on(queue.subscribe(ConsumerSpec { unique_tag: true, ..spec.clone() })).is_ok();
+    assert_eq!([(); 3].map(|()| (drop(users.pop()), is_free()).1), [false, false, true]);
+}
+
+#[test]
+fn a_consumer_that_has_gone_leaves_nothing_behind() {
+    let queue = queue();
+    let spec = ConsumerSpec { exclusive: true, priority: 5, timeout_ms: Some(9), ..ConsumerSpec::default() };
+    let gone = Arc::downgrade(subscribe_as(&queue, spec).link());
+
+    let _next = subscribe(&queue, None);
+
+    assert_eq!(gone.strong_count(), 0);
+    let is_alone =
+        queue.ask(|run| Ok(run.core.consumers.timed == 0 && run.core.consumers.only_ready().is_some()));
+    assert!(block_on(is_alone).unwrap());
+}
+
+#[test]
+fn prefetch_by_bytes_is_filled_exactly_and_comes_back_with_a_reject() {
+    let queue = queue();
+    let mut worker = subscribe_as(&queue, ConsumerSpec { prefetch_bytes: 6, ..ConsumerSpec::default() });
+    (0..4).for_each(|_| publish(&queue, "abc"));
+    assert_eq!(stats(&queue).unacked, 2);
+
+    let first = next(&mut worker);
+    worker.handle().settle([first], Outcome::Reject, None);
+
+    assert_eq!((stats(&queue).unacked, stats(&queue).ready.count), (2, 1));
+}
+
+#[test]
+fn a_delete_counts_delayed_messages_and_takes_an_empty_queue() {
+    let (waiting, delayed) = (queue(), Message::builder("later").header("x-delay", 9).build().unwrap());
+    waiting.publish_one(delayed, Arrival { may_wait: true, ..Arrival::default() });
+    publish(&waiting, "now");
+    assert_eq!(block_on(waiting.delete(false, false)).unwrap(), 2);
+    assert_eq!(block_on(queue().delete(false, true)).unwrap(), 0);
+}
+
+#[test]
+fn handles_are_equal_only_for_one_consumer_of_one_queue() {
+    let queue = queue();
+    let (first, second) = (subscribe(&queue, None), subscribe(&queue, None));
+    assert!(first.handle() == first.handle() && first.handle() != second.handle());
+    assert!(!queue.can_refuse());
+}
