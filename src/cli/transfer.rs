@@ -29,7 +29,6 @@ const MAX_UNWRITTEN_BYTES: usize = 4 << 20;
 const LULL: Duration = Duration::from_millis(500);
 /// After this long without a delivery or a confirm the move fails, unless the target says it is blocked.
 const STALL: Duration = Duration::from_secs(60);
-/// Names more queues for the default exchange to send a copy to.
 
 /// Move the messages that wait in a queue on any AMQP broker into another queue
 ///

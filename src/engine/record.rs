@@ -26,7 +26,7 @@ pub(super) struct Record(Table);
 
 /// Whether a later version has defined the scope, as something that this one does not know.
 pub(super) fn is_of_unknown_kind(entries: &Entries) -> bool {
-    let mut letters = entries.iter().filter_map(|(key, _)| (key.len() == 1).then(|| key[0]));
+    let mut letters = entries.iter().filter(|(key, _)| key.len() == 1).map(|(key, _)| key[0]);
     letters.clone().any(|letter| letter != FRESH)
         && !letters.any(|letter| [QUEUE, EXCHANGE].contains(&letter))
 }

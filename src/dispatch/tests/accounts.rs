@@ -107,6 +107,7 @@ fn a_delete_counts_delayed_messages_and_takes_an_empty_queue() {
 fn handles_are_equal_only_for_one_consumer_of_one_queue() {
     let queue = queue();
     let (first, second) = (subscribe(&queue, None), subscribe(&queue, None));
+    assert!(**first.handle().queue() == **second.handle().queue());
     assert!(first.handle() == first.handle() && first.handle() != second.handle());
     assert!(!queue.can_refuse());
 }

@@ -213,3 +213,22 @@ fn a_peek_ends_at_its_limit_in_bytes() {
     queue.publish((0..6).map(|place| (place, message.clone())), Arrival::default(), None);
     assert_eq!(block_on(queue.peek(0, 6)).unwrap().len(), 4);
 }
+
+#[test]
+fn waiting_for_all_answers_ends_only_with_the_last() {
+    let (free, busy) = (queue(), queue());
+    let is_early = while_held(&busy, || {
+        let all = std::pin::pin!(all_applied(vec![free.catch_up(), busy.catch_up()]));
+        all.poll(&mut std::task::Context::from_waker(Waker::noop())).is_ready()
+    });
+    assert!(!is_early);
+}
+
+#[test]
+fn a_backlog_is_poured_only_up_to_the_limit_of_a_ring_in_bytes() {
+    let queue = queue();
+    (0..30).for_each(|_| publish(&queue, &"a".repeat(100_000)));
+    let mut consumer = subscribe(&queue, None);
+    (0..11).for_each(|_| drop(next(&mut consumer)));
+    assert_eq!(stats(&queue).ready.count, 8);
+}
