@@ -237,7 +237,7 @@ fn a_close_in_the_midst_of_work_loses_nothing_confirmed_and_keeps_each_key_in_or
             let report = report.clone();
             jobs.consumer().prefetch(2).spawn(move |job| {
                 let number = number(job.body());
-                if number % 50 != 0 || job.is_redelivered() {
+                if !number.is_multiple_of(50) || job.is_redelivered() {
                     report.send(number).unwrap();
                     job.ack();
                 }

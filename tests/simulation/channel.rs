@@ -26,6 +26,8 @@ pub struct Cx<'a> {
     pub out: &'a mut Out,
 }
 
+type Settled = Vec<(u64, Delivery, Fate)>;
+
 pub struct Channel {
     number: u16,
     /// Never used again.
@@ -38,7 +40,7 @@ pub struct Channel {
     published: u64,
     unconfirmed: BTreeMap<u64, usize>,
     /// The open transaction, and what it has settled.
-    tx: Option<(usize, Vec<(u64, Delivery, Fate)>)>,
+    tx: Option<(usize, Settled)>,
     unacked: BTreeMap<u64, Delivery>,
     /// Each consumer's queue, and whether it acks nothing. Its place is its tag.
     consumers: Vec<(usize, bool)>,
