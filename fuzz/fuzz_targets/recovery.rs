@@ -122,7 +122,7 @@ impl Writer {
                 Op::Enqueue { scope, seq, meta: !seq, message, durable, group }
             }
             6 | 7 => {
-                let first = u64::from(b & 1) << 56 | u64::from(a) % (self.seqs + 1);
+                let first = (u64::from(b & 1) << 56) | (u64::from(a) % (self.seqs + 1));
                 let last = first + u64::from(b / 16);
                 messages.retain(|(of, seq), _| *of != scope || !(first..=last).contains(seq));
                 Op::Remove { scope, first, last }
