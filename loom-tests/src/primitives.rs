@@ -1,10 +1,13 @@
 //! Each protocol of `sync` by itself. Loom also checks every access to a slot, a node or guarded state.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use leveret::internals::concurrent::{
-    Generation, Held, Latch, Notices, ReadyList, Receipt, Snapshot, Spares, Stack, Turn, Verdict, ring,
+    Generation, Held, Latch, Lender, Notices, ReadyList, Receipt, Snapshot, Spares, Stack, Turn, Verdict,
+    ring,
 };
 
 use crate::explore::{Fact, Wakes, assert_reached, explore, race, race3, reach, with};
@@ -253,5 +256,29 @@ fn a_latch_shows_all_that_came_before_it() {
             shared.1.set(());
         });
         race(set, with(&shared, |shared| assert!(shared.1.get().is_none() || shared.0.is_seen())));
+    });
+}
+
+#[test]
+fn a_lent_value_is_dropped_once_and_after_every_use() {
+    struct Value([Fact; 3], Arc<AtomicUsize>);
+
+    impl Drop for Value {
+        fn drop(&mut self) {
+            assert!(self.0.iter().all(Fact::is_seen));
+            self.1.fetch_add(1, Relaxed);
+        }
+    }
+
+    explore(3, || {
+        let drops = Arc::new(AtomicUsize::new(0));
+        let mut lender = Lender::new(Value(Default::default(), Arc::clone(&drops)));
+        let (first, second) = (lender.lend(), lender.lend());
+        race3(
+            move || first.0[0].establish(),
+            move || second.0[1].establish(),
+            move || lender.lend().0[2].establish(),
+        );
+        assert_eq!(drops.load(Relaxed), 1);
     });
 }

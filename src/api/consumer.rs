@@ -17,10 +17,13 @@ use crate::dispatch::{End, Subscription};
 use crate::engine::Owner;
 use crate::error::{Error, ErrorKind};
 use crate::queue::Entry;
-use crate::sync::{block_on, park_until};
+use crate::sync::{Lender, block_on, park_until};
 
 /// How long a thread spins before it parks: about what parking and being woken would cost.
 const SPIN: Duration = Duration::from_micros(10);
+/// How much of that passes before it first offers its core to others. An offer is a system call, and an
+/// answer from another core usually comes sooner than that would return.
+const SPIN_ALONE: Duration = Duration::from_nanos(1500);
 /// How long a thread that has caught up with a stream keeps away from its ring. Each look takes a cache
 /// line from the publisher, who then pays a trip between cores for every message.
 const GATHER: Duration = Duration::from_micros(2);
@@ -74,7 +77,7 @@ pub struct Consumer {
     wait: Wait,
     /// Whether the stream has given its error.
     is_terminated: bool,
-    pub(super) source: Arc<Source>,
+    pub(super) source: Lender<Source>,
 }
 
 /// How a thread waits for a delivery. See [`ConsumerBuilder::wait`](crate::ConsumerBuilder::wait).
@@ -93,7 +96,7 @@ pub enum Wait {
 impl Consumer {
     pub(super) fn new(subscription: Subscription, wait: Wait, owner: &Arc<Owner>) -> Consumer {
         let auto_ack: bool = subscription.link().spec.auto_ack;
-        let source: Arc<Source> = Source::new(subscription.handle().clone(), auto_ack, owner);
+        let source: Lender<Source> = Lender::new(Source::new(subscription.handle().clone(), auto_ack, owner));
         Consumer { subscription, wait, is_terminated: false, source }
     }
 
@@ -113,7 +116,7 @@ impl Consumer {
     pub fn recv(&mut self) -> Result<Delivery, Error> {
         loop {
             if let Some(entry) = self.subscription.pop() {
-                return Ok(Delivery::new(entry, Arc::clone(&self.source)));
+                return Ok(Delivery::new(entry, self.source.lend()));
             }
             self.wait_for_delivery(None)?;
         }
@@ -169,9 +172,9 @@ impl Consumer {
     }
 
     #[inline]
-    fn open(&self, next: Result<Entry, End>) -> Result<Delivery, Error> {
+    fn open(&mut self, next: Result<Entry, End>) -> Result<Delivery, Error> {
         match next {
-            Ok(entry) => Ok(Delivery::new(entry, Arc::clone(&self.source))),
+            Ok(entry) => Ok(Delivery::new(entry, self.source.lend())),
             Err(end) => Err(end.to_error(self.tag())),
         }
     }
@@ -204,7 +207,7 @@ impl Consumer {
             let now: Instant = Instant::now();
             if (will_park && now - started >= SPIN) || deadline.is_some_and(|deadline| now >= deadline) {
                 return false;
-            } else if will_park {
+            } else if will_park && now - started >= SPIN_ALONE {
                 thread::yield_now();
             }
         }

@@ -8,6 +8,7 @@ use crate::dispatch::Handle;
 use crate::engine::Owner;
 use crate::message::{DELIVERY_COUNT_HEADER, Message};
 use crate::queue::{Cause, Entry, Flag, Outcome};
+use crate::sync::Loan;
 
 /// A message that a queue has handed out, and that is to be settled exactly once.
 ///
@@ -25,11 +26,9 @@ use crate::queue::{Cause, Entry, Flag, Outcome};
 pub struct Delivery(Option<Parts>);
 
 /// A delivery loses them only on the way to being dropped.
-type Parts = (Entry, Arc<Source>);
+type Parts = (Entry, Loan<Source>);
 
-/// What one consumer's deliveries share. Each changes its count of references, so that count has a cache
-/// line to itself.
-#[repr(align(128))]
+/// What one consumer's deliveries share.
 pub(super) struct Source {
     pub(super) handle: Handle,
     auto_ack: bool,
@@ -38,8 +37,8 @@ pub(super) struct Source {
 
 impl Source {
     #[inline(always)]
-    pub(super) fn new(handle: Handle, auto_ack: bool, owner: &Arc<Owner>) -> Arc<Source> {
-        Arc::new(Source { handle, auto_ack, owner: Arc::clone(owner) })
+    pub(super) fn new(handle: Handle, auto_ack: bool, owner: &Arc<Owner>) -> Source {
+        Source { handle, auto_ack, owner: Arc::clone(owner) }
     }
 }
 
@@ -53,7 +52,7 @@ pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a
 
 impl Delivery {
     #[inline(always)]
-    pub(super) fn new(entry: Entry, source: Arc<Source>) -> Delivery {
+    pub(super) fn new(entry: Entry, source: Loan<Source>) -> Delivery {
         if source.auto_ack && entry.is(Flag::Tracked) {
             source.handle.settle([entry.clone()], Outcome::Ack, None);
         }

@@ -13,7 +13,7 @@ use crate::engine::publish::is_ahead;
 use crate::engine::topology::{Declared, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Head, Message};
-use crate::sync::block_on;
+use crate::sync::{Loan, block_on};
 
 /// The most messages that share one turn.
 const MAX_BATCH: usize = 1 << 20;
@@ -232,7 +232,7 @@ impl Queue {
         let got: Option<Got> = block_on(self.queue.get(false))?;
         Ok(got
             .map(Got::open)
-            .map(|(entry, handle)| Delivery::new(entry, Source::new(handle, false, &self.owner))))
+            .map(|(entry, handle)| Delivery::new(entry, Loan::only(Source::new(handle, false, &self.owner)))))
     }
 
     /// Cancels the consumer called `tag`, whether it is in this process or on an AMQP connection. AMQP
