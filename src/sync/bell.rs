@@ -33,7 +33,7 @@ impl Bell {
     pub fn listen(&self, waker: &Waker) {
         self.waker.register(waker);
         // A swap and not a store, to keep its place among the wakers' swaps under loom.
-        self.listening.swap(true, Release);
+        self.listening.swap(true, Release); // loom-blind: loom never lets a swap pass an earlier one
         fence(SeqCst);
     }
 }
@@ -49,8 +49,12 @@ impl Published {
     /// The waker to wake, if the bell's owner may be asleep.
     #[inline]
     pub fn waker(&self, bell: &Bell) -> Option<Waker> {
-        // Acquire pairs with the Release in `listen`: the waker is registered before it is taken.
-        let asleep: bool = bell.listening.load(Relaxed) && bell.listening.swap(false, Acquire);
+        if !bell.listening.load(Relaxed) {
+            return None;
+        }
+        // Acquire pairs with the Release in `listen`: the waker is registered before it is taken. Without
+        // them, that would rest on the orderings inside `AtomicWaker`.
+        let asleep: bool = bell.listening.swap(false, Acquire); // loom-blind: as in `listen`, no swap passes another
         if asleep { bell.waker.take() } else { None }
     }
 }
