@@ -176,7 +176,11 @@ impl Log {
     }
 
     /// Installs `next`, and deletes the files that it no longer lists.
-    pub(super) fn install(&mut self, next: Manifest) -> Result<(), Failure> {
+    pub(super) fn install(&mut self, mut next: Manifest) -> Result<(), Failure> {
+        // Those files go on the strength of removals in the active segment, so losing these is damage.
+        if next.active.id == self.active.seal.file {
+            next.active.bytes = self.active.written;
+        }
         next.install(&self.folder)?;
         let old: Manifest = std::mem::replace(&mut self.manifest, next);
         // An open file would keep its room.

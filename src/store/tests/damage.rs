@@ -129,6 +129,24 @@ fn a_file_that_is_missing_or_cut_short_is_damage() {
 }
 
 #[test]
+fn losing_the_acks_that_a_segment_was_deleted_for_is_damage_even_after_a_crash() {
+    let (disk, mut log) = fresh_log();
+    write(
+        &mut log,
+        [create(1), enqueue(1, 1, vec![1; 70_000]), enqueue(1, 2, vec![2; 70_000]), remove(1, 2, 2)],
+    );
+    while log.tidy(true) {}
+    let (active, files_before) = (log.active.file.path.clone(), disk.files().len());
+    write(&mut log, [remove(1, 1, 1)]);
+    while log.tidy(true) {}
+    assert_eq!((&log.active.file.path, disk.files().len()), (&active, files_before - 1));
+
+    let mut files = disk.files();
+    files.get_mut(active.file_name().unwrap().to_str().unwrap()).unwrap().clear();
+    assert_eq!(refusal(&copy_of(&files)).kind(), ErrorKind::Damaged);
+}
+
+#[test]
 fn salvage_reads_around_a_sector_that_the_device_refuses() {
     let (disk, mut log) = fresh_log();
     three_messages(&mut log);
