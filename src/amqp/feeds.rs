@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::session::Key;
 use crate::dispatch::{Handle, Subscription};
 use crate::engine::allowance::{CLIENTS, Claim};
+use crate::sync::prefetch;
 
 /// The memory of an idle consumer.
 const CONSUMER_BYTES: usize = 2560;
@@ -69,8 +70,21 @@ impl Feeds {
             let key: usize = self.due.pop_front()?;
             if let Some(feed) = self.all.get_mut(key) {
                 feed.is_due = false;
-                return Some((key, feed.channel));
+                let channel: u16 = feed.channel;
+                self.warm_the_next();
+                return Some((key, channel));
             }
+        }
+    }
+
+    /// Asks for the memory of those that come next, one pointer further at each step.
+    #[inline]
+    fn warm_the_next(&self) {
+        let due = |place: usize| self.all.get(*self.due.get(place)?);
+        if let Some(feed) = due(0) {
+            feed.subscription.warm();
+            prefetch::<false, _>(Rc::as_ptr(&feed.origin));
+            due(1).into_iter().for_each(|feed| prefetch::<false, _>(&raw const feed.subscription));
         }
     }
 }

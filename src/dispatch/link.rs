@@ -12,7 +12,7 @@ use super::run::Command;
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::queue::{Entry, Flag};
-use crate::sync::{Bell, Chain, Credit, Latch, Published, Signal, Window};
+use crate::sync::{Bell, Chain, Credit, Latch, Published, Signal, Window, prefetch};
 
 /// What a consumer asks for.
 #[derive(Clone, Default)]
@@ -74,6 +74,15 @@ pub enum End {
 }
 
 impl Link {
+    /// Asks for the cache lines that taking or acking a delivery will touch.
+    #[inline]
+    pub(super) fn warm(&self) {
+        prefetch::<true, _>(&raw const self.credit);
+        prefetch::<false, _>(&raw const self.ended);
+        prefetch::<false, _>(&raw const self.spec.auto_ack);
+        prefetch::<false, _>(&raw const self.spec.prefetch_bytes);
+    }
+
     /// Ends the consumer and wakes it. Not to be called in a turn.
     pub(super) fn end(&self, end: End) {
         self.ended.set(end);

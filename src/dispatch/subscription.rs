@@ -83,6 +83,13 @@ impl Subscription {
         self.reader.as_ref().is_some_and(Reader::is_ready)
     }
 
+    /// Says that a delivery will soon be taken. Among many consumers, each is out of cache when its turn comes.
+    #[inline]
+    pub fn warm(&self) {
+        self.link.warm();
+        self.reader.iter().for_each(Reader::warm);
+    }
+
     /// The next delivery, if there is one. Does not say why there is none.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Entry> {
@@ -269,6 +276,12 @@ impl Handle {
     #[inline]
     fn holder(&self) -> Option<Place> {
         self.link.as_ref().map(|link| link.place)
+    }
+
+    /// Says that an ack will soon come. See [`Subscription::warm`].
+    #[inline]
+    pub fn warm(&self) {
+        self.link.iter().for_each(|link| link.warm());
     }
 
     /// Acks one delivery. On a plain queue that is one atomic operation.

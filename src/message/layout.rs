@@ -154,6 +154,21 @@ impl Message {
         Head { exchange, key: (!note.has(TO_QUEUE)).then_some(key), properties }
     }
 
+    /// A copy, if that takes no more than moving its 40 bytes.
+    #[inline(always)]
+    pub(crate) fn copy_if_small(&self) -> Option<Message> {
+        matches!(self.0.view(), View::Inline(_)).then(|| self.clone())
+    }
+
+    /// The body, if both messages are small, and have the same head and the same length.
+    #[inline(always)]
+    pub(crate) fn body_if_like(&self, other: &Message) -> Option<&[u8]> {
+        let (View::Inline(own), View::Inline(others)) = (self.0.view(), other.0.view()) else { return None };
+        let (head, body) = own.split_at_checked(self.note().ends()[2])?;
+        (self.0.note() == other.0.note() && own.len() == others.len() && others.starts_with(head))
+            .then_some(body)
+    }
+
     /// Whether the message is to outlive a restart, when its queue is durable.
     #[inline]
     pub fn is_persistent(&self) -> bool {

@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crossbeam_utils::CachePadded;
 
+use super::prefetch::prefetch;
 use super::primitives::{Arc, AtomicU64, UnsafeCell};
 
 /// How many slots there are up to the end of each chunk.
@@ -91,21 +92,6 @@ pub fn ring<T>(capacity: u32) -> (Writer<T>, Reader<T>) {
     shared.allocate(0);
     let reader: Reader<T> = Reader { at: shared.start_of(0, 0), shared: Arc::clone(&shared) };
     (Writer { at: shared.start_of(0, 0), shared, room_until: capacity.into() }, reader)
-}
-
-/// Hints that this core will soon read, or write, at `place`.
-#[inline(always)]
-fn prefetch<const TO_WRITE: bool, T>(place: *const T) {
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
-    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
-    unsafe {
-        if TO_WRITE {
-            std::arch::asm!("prefetchw [{}]", in(reg) place, options(nostack, readonly, preserves_flags));
-        } else {
-            std::arch::asm!("prefetcht0 [{}]", in(reg) place, options(nostack, readonly, preserves_flags));
-        }
-    }
-    let _unused_elsewhere: *const T = place;
 }
 
 impl<T> Shared<T> {
@@ -206,6 +192,14 @@ impl<T> Reader<T> {
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.at.slot().stamp.load(Acquire) == self.at.count + 1
+    }
+
+    /// Asks for the cache lines that the next pop will touch.
+    #[inline]
+    pub fn warm(&self) {
+        prefetch::<false, _>(self.at.slot.as_ptr());
+        prefetch::<false, _>(self.at.slot.as_ptr().wrapping_add(1));
+        prefetch::<true, _>(&raw const self.shared.taken);
     }
 
     /// The oldest value, where it lies.

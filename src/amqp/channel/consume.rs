@@ -1,5 +1,6 @@
 //! Consumers, their prefetch, fetches, and deliveries on their way to the wire.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -15,12 +16,19 @@ use crate::engine::access::Right;
 use crate::engine::allowance::CLIENTS;
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
-use crate::message::Head;
+use crate::message::{Head, Message};
 use crate::queue::{Entry, Flag};
 
 /// How much one consumer may add to the output before the next has its turn.
 const SERVING_BYTES: usize = 64 << 10;
 const MAX_CONSUMERS: usize = 1_000_000;
+
+/// A small delivery that is in the output. Framing is most of its cost, so those like it copy its frames.
+struct Pattern {
+    message: Message,
+    redelivered: bool,
+    frames: Range<usize>,
+}
 
 impl Channel {
     pub(super) fn on_qos(
@@ -215,11 +223,12 @@ impl Channel {
         let (origin, auto_ack): (Rc<Origin>, bool) =
             (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
         let enough: usize = cx.wire.out.len() + SERVING_BYTES;
+        let mut pattern: Option<Pattern> = None;
         loop {
             let feed: &mut Feed = &mut cx.session.feeds.all[key];
             if let Some(entry) = feed.subscription.pop_after(
                 #[inline(always)]
-                |entry| self.send_delivery(entry, &origin, cx.wire),
+                |entry| self.send_in_run(entry, &origin, &mut pattern, cx.wire),
             ) {
                 self.keep(entry, &origin, auto_ack, cx);
             } else if feed.subscription.end().is_some() {
@@ -254,15 +263,41 @@ impl Channel {
         self.next_delivery(entry, origin).encode(self.number, wire.frame_max, &mut wire.out);
     }
 
+    /// Sends one of a run of deliveries to one consumer. `pattern` starts empty for each run.
+    #[inline(always)]
+    fn send_in_run(
+        &mut self,
+        entry: &Entry,
+        origin: &Origin,
+        pattern: &mut Option<Pattern>,
+        wire: &mut Wire,
+    ) {
+        let (start, redelivered): (usize, bool) = (wire.out.len(), entry.is(Flag::Redelivered));
+        if let Some(pattern) = pattern.as_ref().filter(|pattern| pattern.redelivered == redelivered)
+            && let Some(body) = entry.message.body_if_like(&pattern.message)
+        {
+            return Deliver::repeat(pattern.frames.clone(), self.next_tag(), body, &mut wire.out);
+        }
+        self.send_delivery(entry, origin, wire);
+        if let Some(message) = entry.message.copy_if_small() {
+            *pattern = Some(Pattern { message, redelivered, frames: start..wire.out.len() });
+        }
+    }
+
+    #[inline(always)]
+    fn next_tag(&mut self) -> u64 {
+        self.last_tag += 1;
+        self.info.delivered.set(self.last_tag);
+        self.last_tag
+    }
+
     /// Gives a message the next tag.
     #[inline(always)]
     fn next_delivery<'a>(&mut self, entry: &'a Entry, origin: &'a Origin) -> Deliver<'a> {
         let Head { exchange, key, properties } = entry.message.head();
-        self.last_tag += 1;
-        self.info.delivered.set(self.last_tag);
         Deliver {
             consumer_tag: origin.tag.as_deref().unwrap_or_default(),
-            delivery_tag: self.last_tag,
+            delivery_tag: self.next_tag(),
             redelivered: entry.is(Flag::Redelivered),
             exchange,
             routing_key: key.unwrap_or_else(|| origin.handle.queue().name.as_bytes()),

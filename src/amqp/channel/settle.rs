@@ -64,6 +64,7 @@ fn gather_ack(out: Out, session: &mut Session) {
     session.held_bytes -= out.entry.message.weight() as u64;
     if !session.acks_for.as_ref().is_some_and(|origin| Rc::ptr_eq(origin, &out.origin)) {
         session.stage_acks();
+        out.origin.handle.warm();
         session.acks_for = Some(out.origin);
     }
     session.acks.add(out.entry);

@@ -1,7 +1,9 @@
 //! `basic.deliver` with its content, written in one go, as it is most of what a broker sends.
 
+use std::ops::Range;
+
 use super::content::{BASIC_CLASS, ContentHeader, put_body};
-use super::frame::{FRAME_END, FrameKind, head};
+use super::frame::{FRAME_END, FrameKind, HEAD_BYTES, head};
 use crate::sync::append;
 
 const METHOD_IDS: [u8; 4] = [0, 60, 0, 60];
@@ -48,6 +50,19 @@ impl Deliver<'_> {
         );
         put_body(out, channel, body, frame_max);
     }
+
+    /// Appends a copy of the delivery at `frames`, with another tag and another body. The two bodies have
+    /// the same length, and fit one frame.
+    #[inline(always)]
+    pub fn repeat(frames: Range<usize>, delivery_tag: u64, body: &[u8], out: &mut Vec<u8>) {
+        const CONSUMER_TAG_AT: usize = HEAD_BYTES + METHOD_IDS.len();
+        let tag_at: usize =
+            out.len() + CONSUMER_TAG_AT + 1 + usize::from(out[frames.start + CONSUMER_TAG_AT]);
+        out.extend_from_within(frames);
+        out[tag_at..tag_at + 8].copy_from_slice(&delivery_tag.to_be_bytes());
+        let body_end: usize = out.len() - 1;
+        out[body_end - body.len()..body_end].copy_from_slice(body);
+    }
 }
 
 #[cfg(test)]
@@ -71,6 +86,13 @@ mod tests {
                 .encode(channel, &mut by_frame);
             put_content(&mut by_frame, channel, properties, body, 100);
             assert_eq!(at_once, by_frame);
+
+            if body.len() <= 92 {
+                let (delivery_tag, body) = (random.u64(..), &bytes[300..][..body.len()]);
+                Deliver::repeat(1..at_once.len(), delivery_tag, body, &mut at_once);
+                Deliver { delivery_tag, body, ..deliver }.encode(channel, 100, &mut by_frame);
+                assert_eq!(at_once, by_frame);
+            }
         }
     }
 }
