@@ -13,7 +13,9 @@ use crate::amqp::{Connection, FRAME_MAX_BYTES};
 
 /// The most that one read takes. Small enough that its messages are still in cache when they go out.
 const READ_BYTES: usize = 128 << 10;
-const _: () = assert!(READ_BYTES >= super::tls::MIN_READ_BYTES);
+/// A client whose messages go to several queues gets that much less, down to this.
+const LEAST_READ_BYTES: usize = 40 << 10;
+const _: () = assert!(LEAST_READ_BYTES >= super::tls::MIN_READ_BYTES);
 /// Deliveries are gathered up to this size for one write.
 const WRITE_BYTES: usize = 256 << 10;
 /// How many such writes a connection gets before the others have their turn.
@@ -136,8 +138,8 @@ impl Socket {
             return;
         }
         let kept: usize = self.unread.len();
-        match self.transport.read(&mut buffer[kept..kept + READ_BYTES], |facts| self.connection.secure(facts))
-        {
+        let room: usize = (READ_BYTES / self.connection.fan_out().max(1)).max(LEAST_READ_BYTES);
+        match self.transport.read(&mut buffer[kept..kept + room], |facts| self.connection.secure(facts)) {
             Ok((0, _)) => self.end_input(),
             Ok((length, is_drained)) => {
                 self.is_readable = !is_drained || self.has_peer_closed;

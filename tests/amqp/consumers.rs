@@ -248,3 +248,52 @@ fn a_shared_prefetch_counts_deliveries_that_were_on_their_way_when_it_was_set() 
     assert_eq!(broker.counts("jobs").ready, 1);
     assert_eq!(client.ack(2, false).take(1), "d");
 }
+
+#[test]
+fn small_deliveries_that_are_nearly_alike_each_keep_what_is_their_own() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("jobs", "");
+    for exchange in ["a", "b", "ab"] {
+        client.exchange(exchange, "fanout");
+        client.bind("jobs", exchange, "");
+    }
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut choices = [0; 4];
+    let mut sent = Vec::new();
+    for number in 0..2000_u16 {
+        choices[random.usize(..4)] = random.usize(..4);
+        let (exchange, key) = (["a", "b", "ab", "a"][choices[0]], ["", "b", "c", "bc"][choices[1]]);
+        let properties = Properties {
+            persistent: choices[2] == 1,
+            priority: [None, None, Some(1), Some(2)][choices[2]],
+            ..Properties::default()
+        };
+        let body = number.to_be_bytes().repeat([0, 1, 2, 20][choices[3]]);
+        client.send_publish(exchange, key, false).content(&properties, &body);
+        sent.push((exchange, key, body));
+    }
+    // Fetches are framed one by one, so they show what the properties should be.
+    let fetched: Vec<_> = sent.iter().map(|_| client.get("jobs").properties).collect();
+    client.send(Method::BasicRecover { requeue: true }).expect("basic.recover-ok");
+
+    client.consume("jobs", "");
+    for (tag, ((exchange, key, body), properties)) in (2001..).zip(sent.into_iter().zip(fetched)) {
+        let reply = client.next();
+        let Method::BasicDeliver { delivery_tag, exchange: from, routing_key, .. } = reply.method() else {
+            panic!("not a delivery")
+        };
+        assert_eq!((delivery_tag, from, routing_key), (tag, exchange.as_bytes(), key.as_bytes()));
+        assert_eq!((reply.properties, reply.body), (properties, body));
+    }
+}
+
+#[test]
+fn only_the_requeued_among_like_deliveries_are_marked() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("jobs", "0 1 2 3");
+    let (first, second) = (client.get("jobs").tag(), client.get("jobs").tag());
+    client.reject(first, true).reject(second, true).consume("jobs", "");
+    assert_eq!(client.take(4), "0* 1* 2 3");
+}

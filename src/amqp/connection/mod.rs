@@ -120,6 +120,15 @@ impl Connection {
         }
     }
 
+    /// How many queues its last publish went to.
+    #[inline]
+    pub fn fan_out(&self) -> usize {
+        match &self.phase {
+            Phase::Running(running) => running.session.outbox.fan_out(),
+            _ => 0,
+        }
+    }
+
     /// Takes as many whole frames as it can, and returns how many bytes they had. The rest is to be
     /// offered again, with more after it.
     pub fn receive(&mut self, input: &[u8], now_ms: u64) -> usize {

@@ -181,6 +181,12 @@ impl Outbox {
         self.add(place, message);
     }
 
+    /// How many queues the last message was routed to.
+    #[inline]
+    pub fn fan_out(&self) -> usize {
+        self.route.len()
+    }
+
     /// The queues of the message that was just routed.
     pub fn targets(&self) -> Targets {
         self.route.iter().map(|index| Arc::clone(&self.parts[*index].queue)).collect()
