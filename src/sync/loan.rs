@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use crossbeam_utils::CachePadded;
 
-use super::primitives::{AtomicU64, fence};
+use super::primitives::AtomicU64;
 
 /// At one loan a nanosecond, this lasts five centuries.
 const STOCK: u64 = u64::MAX;
@@ -54,7 +54,7 @@ impl<T> Shared<T> {
         // SAFETY: the caller's part keeps it alive until the subtraction, and then rule 3 applies.
         unsafe {
             let count: &AtomicU64 = &this.as_ref().count;
-            // Release pairs with the fence in `free`: every use comes before the value is dropped.
+            // Release pairs with the load in `free`: every use comes before the value is dropped.
             if count.fetch_sub(part, Release) == part {
                 Shared::free(this);
             }
@@ -66,9 +66,12 @@ impl<T> Shared<T> {
     /// The caller has brought the count to zero.
     #[inline(never)]
     unsafe fn free(this: NonNull<Shared<T>>) {
-        fence(Acquire);
         // SAFETY: nobody else is left, and it is the `Box` that `allocate` leaked.
-        drop(unsafe { Box::from_raw(this.as_ptr()) });
+        unsafe {
+            // A fence would do, but ThreadSanitizer does not see fences.
+            this.as_ref().count.load(Acquire);
+            drop(Box::from_raw(this.as_ptr()));
+        }
     }
 }
 
