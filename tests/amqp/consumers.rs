@@ -297,3 +297,21 @@ fn only_the_requeued_among_like_deliveries_are_marked() {
     client.reject(first, true).reject(second, true).consume("jobs", "");
     assert_eq!(client.take(4), "0* 1* 2 3");
 }
+
+#[test]
+fn scattered_acks_among_new_deliveries_each_settle_their_own() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.fill("jobs", &(1..=600).map(|number| number.to_string()).collect::<Vec<_>>().join(" "));
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut held = Vec::new();
+    for _ in 0..600 {
+        held.push(client.get("jobs").tag());
+        // The first is never acked, so the holes behind it pile up.
+        if held.len() > 20 {
+            client.ack(held.remove(random.usize(1..held.len())), false);
+        }
+    }
+    client.call(Method::BasicRecover { requeue: true });
+    assert_eq!(client.drain("jobs"), held.iter().map(|tag| format!("{tag}*")).collect::<Vec<_>>().join(" "));
+}

@@ -1,7 +1,7 @@
 //! The deliveries that a channel has not settled, by tag.
 //!
-//! Tags ascend, so they lie in a deque. One that is settled out of order leaves a hole, and holes are
-//! closed once they outnumber the rest. So every order of acks costs the same.
+//! Tags ascend, so they lie in a deque. One that is settled out of order leaves a hole, which lets later
+//! tags give their places without a search. Holes are closed only to spare the deque from growing.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -44,8 +44,19 @@ impl Unacked {
     /// Adds a delivery whose tag is above all others.
     #[inline(always)]
     pub(super) fn push(&mut self, out: Out) {
+        if self.places.len() == self.places.capacity() {
+            self.make_room();
+        }
         self.live += 1;
         self.places.push_back(Ok(out));
+    }
+
+    /// Closes the holes if that frees half of the deque, so that the work is spread over as many pushes.
+    #[cold]
+    fn make_room(&mut self) {
+        if self.live <= self.places.len() / 2 {
+            self.places.retain(Result::is_ok);
+        }
     }
 
     #[inline(always)]
@@ -68,11 +79,7 @@ impl Unacked {
             return self.pop();
         }
         self.live -= 1;
-        let out: Option<Out> = std::mem::replace(&mut self.places[at], Err(tag)).ok();
-        if self.places.len() > 2 * self.live + 64 {
-            self.places.retain(Result::is_ok);
-        }
-        out
+        std::mem::replace(&mut self.places[at], Err(tag)).ok()
     }
 
     #[inline(always)]
