@@ -141,8 +141,10 @@ impl Run<'_> {
             {
                 step.fuel -= 1;
                 push(slot, backlog.take().expect("`front` has shown it"), backlog, step, totals, touched);
-                if let Some(slot) = consumers.only_ready() {
-                    let count: u64 = slot.pour(backlog, step.fuel.into());
+                if let Some(slot) = consumers.only_ready()
+                    && let Some(entries) = backlog.pour()
+                {
+                    let count: u64 = slot.pour(entries.take(step.fuel as usize));
                     step.fuel -= count as u32;
                     totals.count_deliveries(slot.link.spec.auto_ack, count);
                 }

@@ -42,7 +42,7 @@ pub struct Reservation {
 
 impl Queue {
     /// Publishes messages in order. `receipt` learns which were refused, and completes once the rest
-    /// are safe. The iterator may run in the turn.
+    /// are safe. The iterator may run in the turn, between a push and its count, so it must not panic.
     #[inline]
     pub fn publish(
         self: &Arc<Queue>,
@@ -225,7 +225,7 @@ impl Run<'_> {
     #[inline(always)]
     fn publish(
         &mut self,
-        messages: impl ExactSizeIterator<Item = (u32, Message)>,
+        mut messages: impl ExactSizeIterator<Item = (u32, Message)>,
         arrival: Arrival,
         share: impl Fn() -> Option<Share>,
     ) -> bool {
@@ -238,10 +238,15 @@ impl Run<'_> {
         self.core.step.needs_sync = false;
         let mut refused: Vec<u32> = Vec::new();
         let mut has_duplicates: bool = false;
-        for (place, message) in messages {
+        while let Some((place, message)) = messages.next() {
             if self.core.backlog.is_simple(&message, arrival) {
                 let entry: Entry = self.core.backlog.number(message);
                 self.place(entry, self.core.backlog.is_clear());
+                if messages.len() > 0
+                    && let Some((place, message)) = self.follow(&mut messages, arrival)
+                {
+                    has_duplicates |= self.admit(place, message, arrival, &mut refused);
+                }
             } else {
                 has_duplicates |= self.admit(place, message, arrival, &mut refused);
             }
@@ -252,6 +257,25 @@ impl Run<'_> {
             self.report(share, &refused, has_duplicates);
         }
         !refused.is_empty()
+    }
+
+    /// Sends simple messages the way that the one before them went, where there is no choice to make: to
+    /// the end of the line, or to the only consumer with room. Returns any other message that it meets.
+    #[inline(never)]
+    fn follow(
+        &mut self,
+        messages: &mut impl Iterator<Item = (u32, Message)>,
+        arrival: Arrival,
+    ) -> Option<(u32, Message)> {
+        let Core { backlog, step, consumers, totals, .. } = &mut *self.core;
+        let mut other: Option<(u32, Message)> = None;
+        if !backlog.is_clear() {
+            backlog.enqueue_simple(messages, arrival, &mut other, step);
+        } else if let Some(slot) = consumers.only_ready().filter(|_| backlog.can_pour()) {
+            let count: u64 = slot.pour(backlog.number_simple(messages, arrival, &mut other));
+            totals.count_deliveries(slot.link.spec.auto_ack, count);
+        }
+        other
     }
 
     /// Returns whether the message is a duplicate.

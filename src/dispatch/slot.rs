@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Queue;
 use super::link::{Link, Waiter};
-use crate::queue::{Backlog, Entry, Flag};
+use crate::queue::{Entry, Flag};
 use crate::sync::{Returned, Want, Writer};
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
@@ -173,21 +173,23 @@ impl Slot {
         push_weighed(ring, entry, &mut self.pushed_bytes, self.seen.taken_bytes);
     }
 
-    /// Delivers up to `most` messages that need no rule looked at, into the room that it is known to
-    /// have. Returns how many. For a consumer that has just been pushed to, and has no rival.
-    #[inline]
-    pub(super) fn pour(&mut self, backlog: &mut Backlog, most: u64) -> u64 {
+    /// Delivers entries that need no rule looked at, into the room that it is known to have. Returns how
+    /// many. For a consumer that has just been pushed to and has no rival, on a queue with no timeout.
+    #[inline(always)]
+    pub(super) fn pour(&mut self, mut entries: impl Iterator<Item = Entry>) -> u64 {
         let credit: u64 = self.limit.saturating_sub(self.in_flight());
-        let is_timed: bool = self.link.spec.timeout_ms.or(backlog.rules().consumer_timeout_ms).is_some();
-        let Some(ring) = self.ring.as_mut().filter(|_| !(is_timed || self.windowed || self.byte_limit != 0))
-        else {
-            return 0;
-        };
+        let is_marked: bool = self.link.spec.timeout_ms.is_some() || self.windowed;
+        let Some(ring) = self.ring.as_mut().filter(|_| !is_marked && self.byte_limit == 0) else { return 0 };
         let (mut pushed_bytes, taken_bytes): (u64, u64) = (self.pushed_bytes, self.seen.taken_bytes);
-        let weight: u64 = (taken_bytes + self.space_bytes).saturating_sub(pushed_bytes);
-        let count: u64 = backlog.pour(most.min(credit).min(ring.known_room()), weight, |entry| {
+        let (most, most_bytes): (u64, u64) = (credit.min(ring.known_room()), taken_bytes + self.space_bytes);
+        let mut count: u64 = 0;
+        while count < most
+            && pushed_bytes < most_bytes
+            && let Some(entry) = entries.next()
+        {
             push_weighed(ring, entry, &mut pushed_bytes, taken_bytes);
-        });
+            count += 1;
+        }
         self.pushed_bytes = pushed_bytes;
         self.sent += if self.link.spec.auto_ack { 0 } else { count };
         self.delivered += count;

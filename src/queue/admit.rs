@@ -45,24 +45,80 @@ pub fn delay_ms(message: &Message) -> Option<u64> {
     (delay_ms > 0.0 && delay_ms.is_finite()).then_some(delay_ms.ceil() as u64)
 }
 
+#[inline(always)]
+fn needs_no_rule(message: &Message, arrival: Arrival, storage: Storage) -> bool {
+    let has = |property: Property| property.is_in(message.head().properties);
+    !(storage == Storage::Durable && message.is_persistent())
+        && (message.is_bare()
+            || !(arrival.is_letter
+                || has(Property::Expiration)
+                || (arrival.may_wait && has(Property::Headers))))
+}
+
+/// See [`Backlog::number_simple`]. With `iter::from_fn`, each message would cost a call.
+struct Numbered<'a, I: Iterator> {
+    next_seq: &'a mut u64,
+    storage: Storage,
+    messages: &'a mut I,
+    arrival: Arrival,
+    other: &'a mut Option<I::Item>,
+}
+
+impl<P, I: Iterator<Item = (P, Message)>> Iterator for Numbered<'_, I> {
+    type Item = Entry;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Entry> {
+        let (place, message): (P, Message) = self.messages.next()?;
+        if !needs_no_rule(&message, self.arrival, self.storage) {
+            *self.other = Some((place, message));
+            return None;
+        }
+        *self.next_seq += 1;
+        Some(Entry { seq: *self.next_seq - 1, state: 0, message })
+    }
+}
+
 impl Backlog {
     /// Whether a message needs only a number. It can then be kept in registers all the way to a ring,
     /// which [`admit`](Backlog::admit) and its many outcomes do not allow.
     #[inline(always)]
     pub fn is_simple(&self, message: &Message, arrival: Arrival) -> bool {
-        let has = |property: Property| property.is_in(message.head().properties);
-        self.is_plain
-            && !(self.storage == Storage::Durable && message.is_persistent())
-            && (message.is_bare()
-                || !(arrival.is_letter
-                    || has(Property::Expiration)
-                    || (arrival.may_wait && has(Property::Headers))))
+        self.is_plain && needs_no_rule(message, arrival, self.storage)
     }
 
     /// Takes in a message that [`is_simple`](Backlog::is_simple). The result is as for [`Admission::Ready`].
     #[inline(always)]
     pub fn number(&mut self, message: Message) -> Entry {
         Entry { seq: self.next_seq(0), state: 0, message }
+    }
+
+    /// For a plain queue: takes in messages as they are asked for, up to the first that is not simple,
+    /// which is left in `other`.
+    #[inline(always)]
+    pub fn number_simple<'a, P>(
+        &'a mut self,
+        messages: &'a mut impl Iterator<Item = (P, Message)>,
+        arrival: Arrival,
+        other: &'a mut Option<(P, Message)>,
+    ) -> impl Iterator<Item = Entry> {
+        Numbered { next_seq: &mut self.next_seqs[0], storage: self.storage, messages, arrival, other }
+    }
+
+    /// The same, to the end of the line, for as long as they are sure to stay in memory.
+    #[inline(always)]
+    pub fn enqueue_simple<P>(
+        &mut self,
+        messages: &mut impl Iterator<Item = (P, Message)>,
+        arrival: Arrival,
+        other: &mut Option<(P, Message)>,
+        step: &Step,
+    ) {
+        let room: u64 = self.room_in_memory(step);
+        self.line.extend(
+            Numbered { next_seq: &mut self.next_seqs[0], storage: self.storage, messages, arrival, other },
+            room,
+        );
     }
 
     /// Takes in any message.

@@ -58,14 +58,17 @@ impl Backlog {
         self.line.pop()
     }
 
-    /// Gives away messages from the front for as long as no rule has a say in them: at most `count`, and
-    /// no more once they weigh `weight`. Returns how many.
+    /// Takes messages from the front for as long as no rule has a say in them.
     #[inline(always)]
-    pub fn pour(&mut self, count: u64, weight: u64, give: impl FnMut(Entry)) -> u64 {
-        if !(self.is_plain && self.returns.is_empty() && self.line.returned.is_empty()) {
-            return 0;
-        }
-        self.line.lanes[0].pour(count, weight, &mut self.line.tally, give)
+    pub fn pour(&mut self) -> Option<impl Iterator<Item = Entry>> {
+        (self.can_pour() && self.line.returned.is_empty())
+            .then(|| self.line.lanes[0].pour(&mut self.line.tally))
+    }
+
+    /// Whether a simple message goes out just as it came in: untracked, and with no timeout of the queue's.
+    #[inline(always)]
+    pub fn can_pour(&self) -> bool {
+        self.is_plain && self.returns.is_empty() && self.rules().consumer_timeout_ms.is_none()
     }
 
     /// Whether [`hand_out`](Backlog::hand_out) would leave an entry as it is.

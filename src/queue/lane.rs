@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use super::entry::{Entry, Flag, Tally, WAITING, stored_state};
+use super::paging::heft;
 use super::peek::Piece;
 use super::step::{Load, Step};
 use crate::store::{Page, Stored};
@@ -41,6 +42,31 @@ struct Run {
     is_open: bool,
 }
 
+/// Takes entries up to the first that has a flag or an expiry, and brings the totals up to date at the end.
+struct Pour<'a> {
+    lane: &'a mut Lane,
+    tally: &'a mut Tally,
+    taken: Tally,
+}
+
+impl Iterator for Pour<'_> {
+    type Item = Entry;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Entry> {
+        let entry: Entry = self.lane.head.pop_front_if(|entry| entry.state == 0)?;
+        self.taken += Tally::of(&entry);
+        Some(entry)
+    }
+}
+
+impl Drop for Pour<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.lane.note_taken(self.taken, self.tally);
+    }
+}
+
 impl Lane {
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry, tally: &mut Tally) {
@@ -52,6 +78,20 @@ impl Lane {
         } else {
             self.rest.push_back(Part::Warm(entry));
         }
+    }
+
+    /// Pushes entries until they have a [`heft`] of `room`. It takes none while part of the lane is in the store.
+    #[inline(always)]
+    pub(super) fn extend(&mut self, mut entries: impl Iterator<Item = Entry>, room: u64, tally: &mut Tally) {
+        let (room, mut added): (u64, Tally) = (if self.rest.is_empty() { room } else { 0 }, Tally::default());
+        while heft(added) < room
+            && let Some(entry) = entries.next()
+        {
+            added += Tally::of(&entry);
+            self.head.push_back(entry);
+        }
+        self.head_resident += added.resident;
+        *tally += added;
     }
 
     /// Adds a message that only the store is to hold.
@@ -101,25 +141,9 @@ impl Lane {
         Some(entry)
     }
 
-    /// See [`Backlog::pour`](super::Backlog::pour). It stops at an entry that has a flag or an expiry.
     #[inline(always)]
-    pub(super) fn pour(
-        &mut self,
-        count: u64,
-        weight: u64,
-        tally: &mut Tally,
-        mut give: impl FnMut(Entry),
-    ) -> u64 {
-        let mut taken: Tally = Tally::default();
-        while taken.count < count
-            && taken.resident < weight
-            && let Some(entry) = self.head.pop_front_if(|entry| entry.state == 0)
-        {
-            taken += Tally::of(&entry);
-            give(entry);
-        }
-        self.note_taken(taken, tally);
-        taken.count
+    pub(super) fn pour<'a>(&'a mut self, tally: &'a mut Tally) -> impl Iterator<Item = Entry> {
+        Pour { lane: self, tally, taken: Tally::default() }
     }
 
     #[inline(always)]

@@ -64,6 +64,12 @@ impl Line {
         self.lanes[index].push(entry, &mut self.tally);
     }
 
+    /// Adds new messages to a line of one lane, until they have a [`heft`](super::paging::heft) of `room`.
+    #[inline(always)]
+    pub(super) fn extend(&mut self, entries: impl Iterator<Item = Entry>, room: u64) {
+        self.lanes[0].extend(entries, room, &mut self.tally);
+    }
+
     /// Adds a new message that only the store is to hold.
     pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u64) {
         self.first_lane = self.first_lane.min(lane_of(seq));

@@ -28,12 +28,31 @@ pub enum Storage {
     Durable,
 }
 
+/// The memory that messages take, or would take if none were left to the store.
+#[inline(always)]
+pub(super) fn heft(part: Tally) -> u64 {
+    part.resident.max(part.body_bytes + part.count * OVERHEAD_BYTES)
+}
+
 impl Backlog {
     #[inline]
     pub(super) fn is_too_heavy(&self, part: Tally, step: &Step) -> bool {
-        let limit: u64 = if step.pressed { PRESSED_RESIDENT_BYTES } else { RESIDENT_BYTES };
-        self.storage != Storage::Memory
-            && part.resident.max(part.body_bytes + part.count * OVERHEAD_BYTES) > limit
+        heft(part) > self.resident_limit(step)
+    }
+
+    /// How much [`heft`] may join the ready messages before they are too heavy.
+    #[inline]
+    pub(super) fn room_in_memory(&self, step: &Step) -> u64 {
+        self.resident_limit(step).saturating_sub(heft(self.ready()))
+    }
+
+    #[inline]
+    fn resident_limit(&self, step: &Step) -> u64 {
+        match self.storage {
+            Storage::Memory => u64::MAX,
+            _ if step.pressed => PRESSED_RESIDENT_BYTES,
+            _ => RESIDENT_BYTES,
+        }
     }
 
     #[inline]

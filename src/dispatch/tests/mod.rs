@@ -1,6 +1,7 @@
 //! Helpers for driving a queue by hand. A command is made to wait by sending it while the test holds the turn.
 
 mod accounts;
+mod batches;
 mod faults;
 mod stored;
 
