@@ -8,7 +8,7 @@ use std::sync::Arc;
 use leveret::internals::concurrent::{Acks, ConsumerSpec, Rules, SharedWindow};
 
 use crate::explore::{assert_reached, explore, race, race3, reach, with};
-use crate::stage::{Jobs, REQUEUE, Stage, Worker};
+use crate::stage::{Jobs, REQUEUE, Stage, Worker, body};
 
 fn taken_unacked(worker: &mut Worker) -> String {
     worker.take_all();
@@ -97,6 +97,26 @@ fn a_drained_ring_always_resumes_its_queue() {
         let (_, mut worker) = race(jobs.publisher("b c d"), || worker.work(3));
         assert_eq!(taken_unacked(&mut worker), "a b c d");
     });
+}
+
+#[test]
+fn a_skimmed_ring_always_resumes_its_queue() {
+    explore(2, || {
+        let jobs = Jobs::plain();
+        let mut worker = jobs.worker_with(ConsumerSpec { auto_ack: true, ..ConsumerSpec::default() });
+        jobs.publish("a");
+        let (_, mut worker) = race(with(&jobs, |jobs| jobs.publish_batch("b c d", None)), || {
+            worker.take();
+            worker.subscription.skim(|entry| {
+                reach("skimmed");
+                worker.seen.push(body(entry));
+                true
+            });
+            worker
+        });
+        assert_eq!(taken_unacked(&mut worker), "a b c d");
+    });
+    assert_reached(&["skimmed"]);
 }
 
 #[test]

@@ -120,6 +120,25 @@ impl Subscription {
         Some(entry)
     }
 
+    /// Goes on from a [`pop`](Subscription::pop) that left more: drops deliveries for as long as `finish` says
+    /// that it is done with them. The consumer is busy throughout, so its queue need only hear at the end.
+    #[inline(always)]
+    pub fn skim(&mut self, mut finish: impl FnMut(&Entry) -> bool) {
+        let Some(reader) = self.reader.as_mut().filter(|_| self.is_busy) else { return };
+        let mut taken_bytes: u64 = self.taken_bytes;
+        while let Some(front) = reader.front()
+            && finish(front)
+        {
+            taken_bytes += front.message.weight() as u64;
+            reader.pop();
+        }
+        (self.taken_bytes, self.was_busy, self.is_busy) = (taken_bytes, true, reader.is_ready());
+        self.link.credit.took(taken_bytes);
+        if !self.is_busy {
+            self.rest();
+        }
+    }
+
     #[inline(never)]
     fn rest(&self) {
         if self.link.credit.rest(self.was_busy) == Then::Resume {

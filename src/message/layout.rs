@@ -154,10 +154,10 @@ impl Message {
         Head { exchange, key: (!note.has(TO_QUEUE)).then_some(key), properties }
     }
 
-    /// A copy, if that takes no more than moving its 40 bytes.
+    /// Whether all of it lies in its 40 bytes.
     #[inline(always)]
-    pub(crate) fn copy_if_small(&self) -> Option<Message> {
-        matches!(self.0.view(), View::Inline(_)).then(|| self.clone())
+    pub(crate) fn is_small(&self) -> bool {
+        matches!(self.0.view(), View::Inline(_))
     }
 
     /// The body, if both messages are small, and have the same head and the same length.

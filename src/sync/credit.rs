@@ -14,7 +14,7 @@
 //! 4. The byte totals are written before the word and read after it, so the word orders them.
 //!
 //! Models: `an_ack_always_resumes_a_starved_queue`, `a_drained_ring_always_resumes_its_queue`,
-//! `prefetch_by_bytes_is_never_exceeded_and_never_stalls`.
+//! `a_skimmed_ring_always_resumes_its_queue`, `prefetch_by_bytes_is_never_exceeded_and_never_stalls`.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 

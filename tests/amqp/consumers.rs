@@ -277,7 +277,7 @@ fn small_deliveries_that_are_nearly_alike_each_keep_what_is_their_own() {
     let fetched: Vec<_> = sent.iter().map(|_| client.get("jobs").properties).collect();
     client.send(Method::BasicRecover { requeue: true }).expect("basic.recover-ok");
 
-    client.consume("jobs", "");
+    client.send_consume("jobs", "", "no-ack", &Table::new()).ok("basic.consume");
     for (tag, ((exchange, key, body), properties)) in (2001..).zip(sent.into_iter().zip(fetched)) {
         let reply = client.next();
         let Method::BasicDeliver { delivery_tag, exchange: from, routing_key, .. } = reply.method() else {
@@ -294,7 +294,8 @@ fn only_the_requeued_among_like_deliveries_are_marked() {
     let mut client = broker.client();
     client.fill("jobs", "0 1 2 3");
     let (first, second) = (client.get("jobs").tag(), client.get("jobs").tag());
-    client.reject(first, true).reject(second, true).consume("jobs", "");
+    client.reject(first, true).reject(second, true);
+    client.send_consume("jobs", "", "no-ack", &Table::new()).ok("basic.consume");
     assert_eq!(client.take(4), "0* 1* 2 3");
 }
 

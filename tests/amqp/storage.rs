@@ -51,6 +51,20 @@ fn a_restart_keeps_durable_topology_and_unsettled_persistent_messages() {
 }
 
 #[test]
+fn like_messages_that_went_out_without_acks_are_gone_after_a_restart() {
+    let disk = disk();
+    let broker = Broker::on(&disk);
+    let mut client = broker.client();
+    client.declare("jobs", "durable", &Table::new());
+    store(&mut client, "jobs", "a b c d");
+    client.send_consume("jobs", "", "no-ack", &Table::new()).ok("basic.consume");
+    assert_eq!(client.take(4), "a b c d");
+    drop((client, broker));
+
+    assert_eq!(Broker::on(&disk).client().drain("jobs"), "");
+}
+
+#[test]
 fn a_consumer_that_deletes_its_own_queue_gets_the_answer_before_the_cancel() {
     let broker = Broker::on(&disk());
     let mut client = broker.client();

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use super::declare::decoded;
 use super::unacked::Out;
 use super::{Channel, Cx, infallible};
-use crate::amqp::codec::{Deliver, Method, ReplyCode, put_content};
+use crate::amqp::codec::{Deliver, Method, Pattern, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::feeds::{Feed, Origin};
 use crate::amqp::session::{Key, Wire};
-use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue, SharedWindow, all_applied};
+use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue, SharedWindow, Subscription, all_applied};
 use crate::engine::access::Right;
 use crate::engine::allowance::CLIENTS;
 use crate::engine::topology::{REPLY_TO, consumer_options};
@@ -22,13 +22,6 @@ use crate::queue::{Entry, Flag};
 /// How much one consumer may add to the output before the next has its turn.
 const SERVING_BYTES: usize = 64 << 10;
 const MAX_CONSUMERS: usize = 1_000_000;
-
-/// A small delivery that is in the output. Framing is most of its cost, so those like it copy its frames.
-struct Pattern {
-    message: Message,
-    redelivered: bool,
-    frames: Range<usize>,
-}
 
 impl Channel {
     pub(super) fn on_qos(
@@ -223,13 +216,16 @@ impl Channel {
         let (origin, auto_ack): (Rc<Origin>, bool) =
             (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
         let enough: usize = cx.wire.out.len() + SERVING_BYTES;
-        let mut pattern: Option<Pattern> = None;
         loop {
             let feed: &mut Feed = &mut cx.session.feeds.all[key];
+            let start: usize = cx.wire.out.len();
             if let Some(entry) = feed.subscription.pop_after(
                 #[inline(always)]
-                |entry| self.send_in_run(entry, &origin, &mut pattern, cx.wire),
+                |entry| self.send_delivery(entry, &origin, cx.wire),
             ) {
+                if auto_ack && entry.message.is_small() && feed.subscription.is_ready() {
+                    self.send_alike(&entry, start..enough, &mut feed.subscription, &mut cx.wire.out);
+                }
                 self.keep(entry, &origin, auto_ack, cx);
             } else if feed.subscription.end().is_some() {
                 break self.announce_end(key, cx);
@@ -263,41 +259,37 @@ impl Channel {
         self.next_delivery(entry, origin).encode(self.number, wire.frame_max, &mut wire.out);
     }
 
-    /// Sends one of a run of deliveries to one consumer. `pattern` starts empty for each run.
-    #[inline(always)]
-    fn send_in_run(
-        &mut self,
-        entry: &Entry,
-        origin: &Origin,
-        pattern: &mut Option<Pattern>,
-        wire: &mut Wire,
-    ) {
-        let (start, redelivered): (usize, bool) = (wire.out.len(), entry.is(Flag::Redelivered));
-        if let Some(pattern) = pattern.as_ref().filter(|pattern| pattern.redelivered == redelivered)
-            && let Some(body) = entry.message.body_if_like(&pattern.message)
-        {
-            return Deliver::repeat(pattern.frames.clone(), self.next_tag(), body, &mut wire.out);
-        }
-        self.send_delivery(entry, origin, wire);
-        if let Some(message) = entry.message.copy_if_small() {
-            *pattern = Some(Pattern { message, redelivered, frames: start..wire.out.len() });
-        }
-    }
-
-    #[inline(always)]
-    fn next_tag(&mut self) -> u64 {
-        self.last_tag += 1;
-        self.info.delivered.set(self.last_tag);
-        self.last_tag
+    /// Sends the deliveries that follow `first` for as long as they are like it and need no ack. Framing is
+    /// most of a small one's cost, so they copy its frames. Those begin `room`, past which no more is added.
+    #[inline(never)]
+    fn send_alike(&mut self, first: &Entry, room: Range<usize>, from: &mut Subscription, out: &mut Vec<u8>) {
+        let pattern: Pattern = Pattern::new(&out[room.start..], first.message.body().len());
+        let (model, redelivered): (Message, bool) = (first.message.clone(), first.is(Flag::Redelivered));
+        let mut tag: u64 = self.last_tag;
+        from.skim(
+            #[inline(always)]
+            |entry| {
+                let is_plain: bool = !entry.is(Flag::Tracked) && entry.is(Flag::Redelivered) == redelivered;
+                let body: Option<&[u8]> = entry.message.body_if_like(&model);
+                let Some(body) = body.filter(|_| is_plain && out.len() < room.end) else { return false };
+                tag += 1;
+                pattern.encode(tag, body, out);
+                true
+            },
+        );
+        self.last_tag = tag;
+        self.info.delivered.set(tag);
     }
 
     /// Gives a message the next tag.
     #[inline(always)]
     fn next_delivery<'a>(&mut self, entry: &'a Entry, origin: &'a Origin) -> Deliver<'a> {
+        self.last_tag += 1;
+        self.info.delivered.set(self.last_tag);
         let Head { exchange, key, properties } = entry.message.head();
         Deliver {
             consumer_tag: origin.tag.as_deref().unwrap_or_default(),
-            delivery_tag: self.next_tag(),
+            delivery_tag: self.last_tag,
             redelivered: entry.is(Flag::Redelivered),
             exchange,
             routing_key: key.unwrap_or_else(|| origin.handle.queue().name.as_bytes()),

@@ -1,6 +1,6 @@
 //! `basic.deliver` with its content, written in one go, as it is most of what a broker sends.
 
-use std::ops::Range;
+use smallvec::SmallVec;
 
 use super::content::{BASIC_CLASS, ContentHeader, put_body};
 use super::frame::{FRAME_END, FrameKind, HEAD_BYTES, head};
@@ -50,18 +50,29 @@ impl Deliver<'_> {
         );
         put_body(out, channel, body, frame_max);
     }
+}
 
-    /// Appends a copy of the delivery at `frames`, with another tag and another body. The two bodies have
-    /// the same length, and fit one frame.
+/// The frames of one delivery, from which to make others that differ only in their tags and bodies.
+pub struct Pattern {
+    /// Up to the body.
+    frames: SmallVec<[u8; 192]>,
+    tag_at: usize,
+}
+
+impl Pattern {
+    /// `frames` are all those of one delivery, whose body fits one frame.
     #[inline(always)]
-    pub fn repeat(frames: Range<usize>, delivery_tag: u64, body: &[u8], out: &mut Vec<u8>) {
+    pub fn new(frames: &[u8], body_bytes: usize) -> Pattern {
         const CONSUMER_TAG_AT: usize = HEAD_BYTES + METHOD_IDS.len();
-        let tag_at: usize =
-            out.len() + CONSUMER_TAG_AT + 1 + usize::from(out[frames.start + CONSUMER_TAG_AT]);
-        out.extend_from_within(frames);
-        out[tag_at..tag_at + 8].copy_from_slice(&delivery_tag.to_be_bytes());
-        let body_end: usize = out.len() - 1;
-        out[body_end - body.len()..body_end].copy_from_slice(body);
+        let tag_at: usize = CONSUMER_TAG_AT + 1 + usize::from(frames[CONSUMER_TAG_AT]);
+        Pattern { frames: SmallVec::from_slice(&frames[..frames.len() - body_bytes - 1]), tag_at }
+    }
+
+    /// Appends a delivery whose body has the length of the first one's.
+    #[inline(always)]
+    pub fn encode(&self, delivery_tag: u64, body: &[u8], out: &mut Vec<u8>) {
+        let (before, rest): (&[u8], &[u8]) = self.frames.split_at(self.tag_at);
+        append(out, [before, &delivery_tag.to_be_bytes(), &rest[8..], body, &[FRAME_END]]);
     }
 }
 
@@ -89,7 +100,7 @@ mod tests {
 
             if body.len() <= 92 {
                 let (delivery_tag, body) = (random.u64(..), &bytes[300..][..body.len()]);
-                Deliver::repeat(1..at_once.len(), delivery_tag, body, &mut at_once);
+                Pattern::new(&at_once[1..], body.len()).encode(delivery_tag, body, &mut at_once);
                 Deliver { delivery_tag, body, ..deliver }.encode(channel, 100, &mut by_frame);
                 assert_eq!(at_once, by_frame);
             }
