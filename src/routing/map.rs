@@ -12,7 +12,7 @@ use std::sync::{Arc, LazyLock};
 use smallvec::SmallVec;
 
 /// A leaf with more entries is split. A branch with half as many is folded back.
-const LEAF_ENTRIES: usize = 16;
+const LEAF_ENTRIES: usize = 15;
 /// How much of the hash each level of the trie uses up.
 const LEVEL_BITS: u32 = 4;
 const BRANCH_WIDTH: usize = 1 << LEVEL_BITS;
@@ -34,8 +34,8 @@ pub(super) trait Vacant: Default {
 #[derive(Clone)]
 enum Node<K, V> {
     Empty,
-    /// With the [`marks`] of all its entries, so that a look for an absent key seldom has to read them.
-    Leaf(u64, Arc<[Entry<K, V>]>),
+    /// With the [`mark`] of each entry, so that a look seldom reads any but the one that it wants.
+    Leaf([u8; LEAF_ENTRIES], Arc<[Entry<K, V>]>),
     Branch(Arc<Branch<K, V>>),
 }
 
@@ -81,13 +81,10 @@ impl<K, V> Map<K, V> {
             node = &branch.children[slot(hash, shift)];
             shift += LEVEL_BITS;
         }
-        match node {
-            Node::Leaf(all, entries) if marks(hash) & !all == 0 => entries
-                .iter()
-                .find(|entry| entry.hash == hash && is_wanted(&entry.key))
-                .map(|entry| &entry.value),
-            _ => None,
-        }
+        let Node::Leaf(marks, entries) = node else { return None };
+        // Only equal hashes make a leaf longer than its marks, and then the first mark stands for all.
+        let from_first: &[Entry<K, V>] = entries.get(first_place(marks, mark(hash))?..)?;
+        from_first.iter().find(|entry| entry.hash == hash && is_wanted(&entry.key)).map(|entry| &entry.value)
     }
 
     #[inline]
@@ -144,7 +141,8 @@ impl<K, V> Node<K, V> {
             return Node::Empty;
         }
         if len <= LEAF_ENTRIES || shift == u64::BITS {
-            return Node::Leaf(entries.iter().fold(0, |all, entry| all | marks(entry.hash)), entries.into());
+            let marks = std::array::from_fn(|at| entries.get(at).map_or(0, |entry| mark(entry.hash)));
+            return Node::Leaf(marks, entries.into());
         }
         let mut groups: [Vec<Entry<K, V>>; BRANCH_WIDTH] = Default::default();
         for entry in entries {
@@ -196,10 +194,21 @@ impl<K, V> Branch<K, V> {
     }
 }
 
-/// Two bits that the top of a hash chooses.
+/// The top of a hash.
 #[inline]
-fn marks(hash: u64) -> u64 {
-    1 << (hash >> 58) | 1 << (hash >> 52 & 63)
+fn mark(hash: u64) -> u8 {
+    (hash >> 56) as u8
+}
+
+/// Where `mark` first comes, found without a branch for each byte.
+#[inline]
+fn first_place(marks: &[u8; LEAF_ENTRIES], mark: u8) -> Option<usize> {
+    const ONES: u128 = u128::from_le_bytes([1; 16]) >> 8;
+    let mut bytes: [u8; 16] = [0; 16];
+    bytes[..LEAF_ENTRIES].copy_from_slice(marks);
+    let differences: u128 = u128::from_le_bytes(bytes) ^ (ONES * u128::from(mark));
+    let zeros: u128 = differences.wrapping_sub(ONES) & !differences & ONES << 7;
+    (zeros != 0).then(|| zeros.trailing_zeros() as usize / 8)
 }
 
 #[inline]
@@ -290,6 +299,16 @@ mod tests {
     #[test]
     fn every_snapshot_keeps_its_entries_as_the_map_grows_and_shrinks() {
         agrees_with_a_btree(1000, |number| number);
+    }
+
+    #[test]
+    fn a_mark_is_found_where_a_plain_search_finds_it() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut byte = || [0, 1, 127, 128, 129, 255, random.u8(..)][random.usize(..7)];
+        for _ in 0..10_000 {
+            let (marks, mark) = (std::array::from_fn(|_| byte()), byte());
+            assert_eq!(first_place(&marks, mark), marks.iter().position(|other| *other == mark));
+        }
     }
 
     #[test]
