@@ -120,7 +120,7 @@ impl Connection {
         }
     }
 
-    /// How many queues its last publish went to.
+    /// How many queues its last batch of publishes went to.
     #[inline]
     pub fn fan_out(&self) -> usize {
         match &self.phase {

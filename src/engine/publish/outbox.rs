@@ -40,6 +40,7 @@ pub struct Outbox {
     by_id: AHashMap<u64, usize>,
     /// The parts that hold messages.
     filled: Vec<usize>,
+    fan_out: usize,
     capacity: usize,
 }
 
@@ -73,6 +74,7 @@ impl Outbox {
             parts: Vec::new(),
             by_id: AHashMap::new(),
             filled: Vec::new(),
+            fan_out: 0,
             capacity: 0,
         }
     }
@@ -181,10 +183,10 @@ impl Outbox {
         self.add(place, message);
     }
 
-    /// How many queues the last message was routed to.
+    /// How many queues the last flush went to.
     #[inline]
     pub fn fan_out(&self) -> usize {
-        self.route.len()
+        self.fan_out
     }
 
     /// The queues of the message that was just routed.
@@ -223,6 +225,7 @@ impl Outbox {
     #[inline]
     pub fn flush(&mut self, receipt: Option<&Receipt>) -> Option<Arc<Queue>> {
         let mut behind: Option<Arc<Queue>> = None;
+        self.fan_out = self.filled.len();
         for index in self.filled.drain(..) {
             let Part { queue, messages, .. } = &mut self.parts[index];
             queue.publish(messages.drain(..), Arrival::default(), receipt);
