@@ -66,6 +66,8 @@ enum State {
     Open,
     /// By the server, which waits for the answer.
     Closing,
+    /// By both at once. The server has answered, and discards the channel's frames until the client does.
+    Crossed,
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -244,7 +246,10 @@ fn is_request(method: Method<'_>) -> bool {
 impl Listener {
     fn note(&mut self, number: usize, method: Method<'_>, is_request: bool) {
         let channel = &mut self.channels[number];
-        let is_dropped = channel.state == State::Closing && !matches!(method, Method::ChannelClose { .. });
+        let is_dropped = match (channel.state, method) {
+            (_, Method::ChannelClose { .. }) | (State::Crossed, Method::ChannelOpen) => false,
+            (state, _) => matches!(state, State::Closing | State::Crossed),
+        };
         self.asked = (is_request && !is_dropped).then_some((number, method.ids()));
         match method {
             Method::ChannelCloseOk if is_dropped => channel.state = State::Closed,
@@ -297,6 +302,7 @@ impl Listener {
             State::Closed => method == Method::ChannelOpenOk,
             State::Open => method != Method::ChannelOpenOk,
             State::Closing => method == Method::ChannelCloseOk,
+            State::Crossed => matches!(method, Method::ChannelCloseOk | Method::ChannelOpenOk),
         };
         assert!(is_allowed, "{method:?} on channel {number}, which is {:?}", channel.state);
         match method {
@@ -324,7 +330,8 @@ impl Listener {
             }
             Method::ConnectionCloseOk => self.is_closed = true,
             Method::ChannelOpenOk => *channel = Channel { state: State::Open, ..Channel::default() },
-            Method::ChannelCloseOk => channel.state = State::Closed,
+            Method::ChannelCloseOk if channel.state == State::Open => channel.state = State::Closed,
+            Method::ChannelCloseOk => channel.state = State::Crossed,
             _ => {}
         }
         let request = match method.ids() {

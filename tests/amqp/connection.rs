@@ -147,6 +147,8 @@ fn a_channel_whose_closes_crossed_opens_again_with_or_without_an_answer() {
     for answers in [true, false] {
         client.send_get("missing").send(CHANNEL_CLOSE).expect("channel.close");
         client.ok("channel.close");
+        // The server's close has had no answer, so this is discarded.
+        client.send_get("missing");
         if answers {
             client.send(Method::ChannelCloseOk);
         }
