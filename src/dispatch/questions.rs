@@ -213,7 +213,7 @@ impl Queue {
         let (sender, reply) = oneshot::channel();
         if let Some(store) = &self.services.store {
             let reply = Box::new(move |page: Result<Page, Error>| drop(sender.send(page)));
-            store.read(Read { scope: self.id, first, last, max_bytes: PEEK_PAGE_BYTES, reply });
+            store.try_read(Read { scope: self.id, first, last, max_bytes: PEEK_PAGE_BYTES, reply });
         }
         Answer { queue: Arc::clone(self), reply }
     }

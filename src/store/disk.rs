@@ -7,12 +7,19 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+
+/// The empty file whose lock keeps out other hosts.
+pub(super) const LOCK_FILE: &str = "lock";
+
 /// One folder.
 pub trait Disk: Send + Sync {
     /// Where the folder is, for messages.
     fn path(&self) -> &Path;
-    /// Claims the folder until the result is dropped. Fails with `WouldBlock` if it is claimed.
+    /// Locks the folder on this host until the result is dropped. Fails with `WouldBlock` if it is locked.
     fn lock(&self) -> io::Result<Box<dyn Send>>;
+    /// The same for every host that mounts the folder. Only a `writable` lock may add a file to the folder.
+    fn lock_across_hosts(&self, writable: bool) -> io::Result<Box<dyn Send>>;
     /// The names in the folder.
     fn list(&self) -> io::Result<Vec<String>>;
     /// Opens a file that exists.
@@ -43,7 +50,7 @@ pub trait DiskFile: Send {
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     /// Cuts it to `bytes`.
     fn truncate(&self, bytes: u64) -> io::Result<()>;
-    /// Makes an empty file take up `bytes` of the volume.
+    /// Makes the file take up `bytes` of the volume.
     fn allocate(&self, bytes: u64) -> io::Result<()>;
     /// Asks the system to forget the pages from `offset` on that it takes to be written already.
     fn evict(&self, offset: u64);
@@ -64,6 +71,8 @@ pub struct Volume {
 /// A folder of the operating system.
 pub(super) struct RealDisk {
     path: PathBuf,
+    /// Stays open, so that syncing the names cannot fail for want of a descriptor.
+    folder: File,
     /// How many folders were made to get this one, itself included.
     made: usize,
 }
@@ -71,14 +80,14 @@ pub(super) struct RealDisk {
 impl RealDisk {
     pub(super) fn existing(path: &Path) -> io::Result<RealDisk> {
         // Absolute, so that the host may change its working directory.
-        Ok(RealDisk { path: std::path::absolute(path)?, made: 0 })
+        Ok(RealDisk { path: std::path::absolute(path)?, folder: File::open(path)?, made: 0 })
     }
 
     pub(super) fn made_if_missing(path: &Path) -> io::Result<RealDisk> {
         let path: PathBuf = std::path::absolute(path)?;
         let made: usize = path.ancestors().take_while(|folder| !folder.exists()).count();
         fs::DirBuilder::new().recursive(true).mode(0o750).create(&path)?;
-        Ok(RealDisk { path, made })
+        Ok(RealDisk { folder: File::open(&path)?, path, made })
     }
 }
 
@@ -87,13 +96,19 @@ impl Disk for RealDisk {
         &self.path
     }
 
-    /// Locks the folder itself, so that one which is refused gains no lock file.
     fn lock(&self) -> io::Result<Box<dyn Send>> {
-        let folder: File = File::open(&self.path)?;
-        match folder.try_lock() {
-            Ok(()) => Ok(Box::new(Claim(folder))),
-            Err(TryLockError::WouldBlock) => Err(io::ErrorKind::WouldBlock.into()),
-            Err(TryLockError::Error(cause)) => Err(cause),
+        Lock::take(File::open(&self.path)?, File::try_lock)
+    }
+
+    /// NFS sends the lock of a regular file to its server, but keeps that of a directory to itself. It
+    /// grants an exclusive lock only on a file that is open for writing.
+    fn lock_across_hosts(&self, writable: bool) -> io::Result<Box<dyn Send>> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(writable).create(writable).mode(0o640);
+        match options.open(self.path.join(LOCK_FILE)) {
+            Ok(file) => Lock::take(file, if writable { File::try_lock } else { File::try_lock_shared }),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound && !writable => Ok(Box::new(())),
+            Err(cause) => Err(cause),
         }
     }
 
@@ -120,7 +135,7 @@ impl Disk for RealDisk {
     }
 
     fn sync_names(&self) -> io::Result<()> {
-        File::open(&self.path)?.sync_all()
+        self.folder.sync_all()
     }
 
     fn sync_parents(&self) -> io::Result<()> {
@@ -144,9 +159,16 @@ impl Disk for RealDisk {
 }
 
 /// Unlocks by hand, as a child process that is being started shares the descriptor for a moment.
-struct Claim(File);
+struct Lock(File);
 
-impl Drop for Claim {
+impl Lock {
+    fn take(file: File, try_lock: fn(&File) -> Result<(), TryLockError>) -> io::Result<Box<dyn Send>> {
+        try_lock(&file)?;
+        Ok(Box::new(Lock(file)))
+    }
+}
+
+impl Drop for Lock {
     fn drop(&mut self) {
         let _ = self.0.unlock();
     }
@@ -170,14 +192,10 @@ impl DiskFile for File {
     }
 
     fn allocate(&self, bytes: u64) -> io::Result<()> {
-        const STEP_BYTES: usize = 1 << 16;
-        match rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, bytes) {
-            Err(rustix::io::Errno::OPNOTSUPP) => {
-                let zeros: Vec<u8> = vec![0; STEP_BYTES];
-                (0..bytes).step_by(STEP_BYTES).try_for_each(|offset| self.write_all_at(&zeros, offset))
-            }
-            other => Ok(other?),
-        }
+        let allocated = rustix::io::retry_on_intr(|| {
+            rustix::fs::fallocate(self, rustix::fs::FallocateFlags::empty(), 0, bytes)
+        });
+        allocated.or_else(|cause| allocate_by_writing(self, bytes, cause))
     }
 
     #[cfg(target_os = "linux")]
@@ -191,4 +209,17 @@ impl DiskFile for File {
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
     }
+}
+
+/// Takes room by writing zeros, after `fallocate` has failed with `cause`. File systems and sandboxes that
+/// lack the call each say so in their own way, so only a lack of room is final.
+pub(super) fn allocate_by_writing(file: &File, bytes: u64, cause: Errno) -> io::Result<()> {
+    const STEP_BYTES: usize = 1 << 16;
+    if matches!(cause, Errno::NOSPC | Errno::DQUOT) {
+        return Err(cause.into());
+    }
+    let zeros = vec![0; STEP_BYTES];
+    (0..bytes).step_by(STEP_BYTES).try_for_each(|offset| {
+        file.write_all_at(&zeros[..(bytes - offset).min(STEP_BYTES as u64) as usize], offset)
+    })
 }

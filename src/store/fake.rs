@@ -43,6 +43,11 @@ struct Device {
     down: bool,
     /// A file and an offset that cannot be read.
     bad_spot: Option<(u64, u64)>,
+    /// How many more reads fail.
+    failing_reads: u64,
+    /// How many more writes fail for want of memory.
+    failing_writes: u64,
+    is_out_of_descriptors: bool,
     failing_sync: Option<io::ErrorKind>,
     skipped_sync: Option<SyncSite>,
     sync_sites: BTreeSet<SyncSite>,
@@ -90,6 +95,21 @@ impl FakeDisk {
         device.bad_spot = device.named(name).ok().map(|inode| (inode, offset));
     }
 
+    /// Fails the next `count` reads, of whatever file.
+    pub fn fail_reads(&self, count: u64) {
+        self.device().failing_reads = count;
+    }
+
+    /// Fails the next `count` writes, as a system that is short of memory does.
+    pub fn fail_writes(&self, count: u64) {
+        self.device().failing_writes = count;
+    }
+
+    /// While this is on, no file can be opened or made, and the folder cannot be listed.
+    pub fn exhaust_descriptors(&self, is_exhausted: bool) {
+        self.device().is_out_of_descriptors = is_exhausted;
+    }
+
     /// Whether the machine is down.
     pub fn is_down(&self) -> bool {
         self.device().down
@@ -100,6 +120,7 @@ impl FakeDisk {
         let mut device: MutexGuard<'_, Device> = self.device();
         (device.changes_left, device.down, device.failing_sync) = (None, false, None);
         device.changes_after_rename = None;
+        (device.failing_reads, device.failing_writes, device.is_out_of_descriptors) = (0, 0, false);
     }
 
     /// Comes back as after a power cut. Every store on the disk must have been dropped.
@@ -161,6 +182,10 @@ impl FakeDisk {
 
     fn up(&self) -> io::Result<MutexGuard<'_, Device>> {
         Some(self.device()).filter(|device| !device.down).ok_or_else(down)
+    }
+
+    fn take_descriptor(&self) -> io::Result<()> {
+        if self.device().is_out_of_descriptors { Err(rustix::io::Errno::MFILE.into()) } else { Ok(()) }
     }
 
     /// Counts one change, which may be the one at which the machine goes down.
@@ -319,15 +344,22 @@ impl Disk for FakeDisk {
         Ok(Box::new(Claim(self.clone())))
     }
 
+    fn lock_across_hosts(&self, _writable: bool) -> io::Result<Box<dyn Send>> {
+        Ok(Box::new(()))
+    }
+
     fn list(&self) -> io::Result<Vec<String>> {
+        self.take_descriptor()?;
         Ok(self.up()?.names.keys().cloned().collect())
     }
 
     fn open(&self, name: &str, _writable: bool) -> io::Result<Box<dyn DiskFile>> {
+        self.take_descriptor()?;
         Ok(Box::new(FakeFile { disk: self.clone(), inode: self.up()?.named(name)? }))
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
+        self.take_descriptor()?;
         let mut device: MutexGuard<'_, Device> = self.change()?;
         let inode: u64 = device.named(name).unwrap_or_else(|_| {
             let inode: u64 = device.add(Inode::default());
@@ -394,6 +426,10 @@ impl DiskFile for FakeFile {
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let mut device: MutexGuard<'_, Device> = self.disk.up()?;
         device.reads += 1;
+        if device.failing_reads > 0 {
+            device.failing_reads -= 1;
+            return Err(rustix::io::Errno::IO.into());
+        }
         let span: std::ops::Range<u64> = offset..offset.saturating_add(into.len() as u64);
         if device.bad_spot.is_some_and(|(inode, at)| inode == self.inode && span.contains(&at)) {
             return Err(io::Error::other("the simulated medium is unreadable"));
@@ -407,6 +443,10 @@ impl DiskFile for FakeFile {
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let mut device: MutexGuard<'_, Device> = self.disk.change()?;
+        if device.failing_writes > 0 {
+            device.failing_writes -= 1;
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
         let free: u64 = device.free_bytes();
         let file: &mut Inode = device.inode(self.inode)?;
         let room: u64 = (file.bytes.len() as u64).saturating_add(free).saturating_sub(offset);
@@ -423,7 +463,7 @@ impl DiskFile for FakeFile {
 
     fn allocate(&self, bytes: u64) -> io::Result<()> {
         let mut device: MutexGuard<'_, Device> = self.disk.change()?;
-        if device.free_bytes() < bytes {
+        if device.free_bytes() + device.inode(self.inode)?.allocated_bytes < bytes {
             return Err(io::ErrorKind::StorageFull.into());
         }
         device.inode(self.inode)?.allocated_bytes = bytes;

@@ -1,4 +1,4 @@
-//! A locked [`Disk`] whose errors name the file, and tell a full volume from any other failure.
+//! A locked [`Disk`] whose errors name the file, and say whether it is safe to try again.
 
 use std::io;
 use std::path::PathBuf;
@@ -12,48 +12,78 @@ use crate::error::{Error, ErrorKind};
 pub(super) enum Failure {
     /// There was no room. It may be tried again from its beginning.
     Full(Error),
+    /// The cause may pass, as a lack of descriptors does, and nothing on disk is in doubt. It may be tried again.
+    Transient(Error),
+    /// Data is damaged, or it is unknown what the disk holds.
     Fatal(Error),
 }
 
+/// What a failed operation may have done to the disk.
+#[derive(Clone, Copy)]
+enum Effect {
+    /// Nothing that the store relies on: it opens, lists, reads or makes a new file.
+    None,
+    /// It may have written part of its bytes, which can be written again.
+    Partial,
+    /// Anything. After a failed sync the system may have dropped the data, and will not say so twice.
+    Unknown,
+}
+
 impl Failure {
-    fn of(attempt: String, cause: &io::Error) -> Failure {
-        match cause.kind() {
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                Failure::Full(Error::io(attempt, cause))
+    fn of(attempt: String, effect: Effect, cause: &io::Error) -> Failure {
+        use io::ErrorKind::{OutOfMemory, QuotaExceeded, ResourceBusy, StorageFull, WouldBlock};
+        let error = Error::io(attempt, cause);
+        match (cause.kind(), effect) {
+            (StorageFull | QuotaExceeded, _) => Failure::Full(error),
+            (_, Effect::None) | (OutOfMemory | ResourceBusy | WouldBlock, Effect::Partial) => {
+                Failure::Transient(error)
             }
-            _ => Failure::Fatal(Error::io(attempt, cause)),
+            _ => Failure::Fatal(error),
         }
     }
 }
 
+/// For the errors of reading, where all but a failed system call is damage.
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        Failure::Fatal(error)
+        if error.kind() == ErrorKind::Io { Failure::Transient(error) } else { Failure::Fatal(error) }
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Error {
-        let (Failure::Full(error) | Failure::Fatal(error)) = failure;
+        let (Failure::Full(error) | Failure::Transient(error) | Failure::Fatal(error)) = failure;
         error
     }
 }
 
 pub(super) struct Folder {
     pub(super) disk: Arc<dyn Disk>,
-    _claim: Box<dyn Send>,
+    locks: Vec<Box<dyn Send>>,
 }
 
 impl Folder {
+    /// Locks the folder on this host, which adds no file to it.
     pub(super) fn lock(disk: Arc<dyn Disk>) -> Result<Folder, Error> {
-        match disk.lock() {
-            Ok(claim) => Ok(Folder { disk, _claim: claim }),
-            Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Err(Error::new(
-                ErrorKind::Locked,
-                format!("{} is locked: it is in use by another Leveret", disk.path().display()),
-            )),
-            Err(cause) => Err(Error::io(format_args!("cannot open {}", disk.path().display()), &cause)),
-        }
+        let mut folder = Folder { disk, locks: Vec::new() };
+        folder.keep(folder.disk.lock())?;
+        Ok(folder)
+    }
+
+    /// Keeps out the other hosts that mount the folder too.
+    pub(super) fn lock_across_hosts(&mut self, writable: bool) -> Result<(), Error> {
+        self.keep(self.disk.lock_across_hosts(writable))
+    }
+
+    fn keep(&mut self, lock: io::Result<Box<dyn Send>>) -> Result<(), Error> {
+        let path = self.disk.path().display();
+        self.locks.push(lock.map_err(|cause| match cause.kind() {
+            io::ErrorKind::WouldBlock => {
+                Error::new(ErrorKind::Locked, format!("{path} is locked: it is in use by another Leveret"))
+            }
+            _ => Error::io(format_args!("cannot lock {path}"), &cause),
+        })?);
+        Ok(())
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
@@ -62,7 +92,8 @@ impl Folder {
 
     /// In ascending order.
     pub(super) fn list(&self) -> Result<Vec<String>, Error> {
-        let mut names: Vec<String> = self.disk.list().map_err(|cause| self.failure("list", "", &cause))?;
+        let mut names: Vec<String> =
+            self.disk.list().map_err(|cause| self.failure("list", "", Effect::None, &cause))?;
         names.sort_unstable();
         Ok(names)
     }
@@ -74,18 +105,18 @@ impl Folder {
                 Err(Error::new(ErrorKind::Damaged, format!("{} is missing", self.path(name).display()))
                     .into())
             }
-            Err(cause) => Err(self.failure("open", name, &cause)),
+            Err(cause) => Err(self.failure("open", name, Effect::None, &cause)),
         }
     }
 
     pub(super) fn create(&self, name: &str) -> Result<NamedFile, Failure> {
         let file: Box<dyn DiskFile> =
-            self.disk.create(name).map_err(|cause| self.failure("create", name, &cause))?;
+            self.disk.create(name).map_err(|cause| self.failure("create", name, Effect::None, &cause))?;
         Ok(NamedFile { file, path: self.path(name) })
     }
 
     pub(super) fn rename(&self, from: &str, to: &str) -> Result<(), Failure> {
-        self.disk.rename(from, to).map_err(|cause| self.failure("replace", to, &cause))
+        self.disk.rename(from, to).map_err(|cause| self.failure("replace", to, Effect::Unknown, &cause))
     }
 
     /// Deletes a file that nothing refers to. If that fails, the next start tries again.
@@ -101,16 +132,16 @@ impl Folder {
     /// A failure is fatal whatever its cause, as it leaves unknown which names are durable.
     #[track_caller]
     pub(super) fn sync_names(&self) -> Result<(), Error> {
-        Ok(self.disk.sync_names().map_err(|cause| self.failure("sync", "", &cause))?)
+        Ok(self.disk.sync_names().map_err(|cause| self.failure("sync", "", Effect::Unknown, &cause))?)
     }
 
     #[track_caller]
     pub(super) fn sync_parents(&self) -> Result<(), Error> {
-        Ok(self.disk.sync_parents().map_err(|cause| self.failure("sync", "..", &cause))?)
+        Ok(self.disk.sync_parents().map_err(|cause| self.failure("sync", "..", Effect::Unknown, &cause))?)
     }
 
-    fn failure(&self, verb: &str, name: &str, cause: &io::Error) -> Failure {
-        Failure::of(format!("cannot {verb} {}", self.path(name).display()), cause)
+    fn failure(&self, verb: &str, name: &str, effect: Effect, cause: &io::Error) -> Failure {
+        Failure::of(format!("cannot {verb} {}", self.path(name).display()), effect, cause)
     }
 }
 
@@ -121,7 +152,7 @@ pub(super) struct NamedFile {
 
 impl NamedFile {
     pub(super) fn size(&self) -> Result<u64, Error> {
-        Ok(self.file.size().map_err(|cause| self.failure("measure", &cause))?)
+        Ok(self.file.size().map_err(|cause| self.failure("measure", Effect::None, &cause))?)
     }
 
     /// Replaces the contents of `into` with `bytes` from `offset`.
@@ -129,20 +160,20 @@ impl NamedFile {
         into.resize(bytes, 0);
         self.file.read(offset, into).map_err(|cause| match cause.kind() {
             io::ErrorKind::UnexpectedEof => self.damaged(offset, "the file ends too soon"),
-            _ => self.failure(&format!("read offset {offset} of"), &cause).into(),
+            _ => self.failure(&format!("read offset {offset} of"), Effect::None, &cause).into(),
         })
     }
 
     pub(super) fn write(&self, offset: u64, bytes: &[u8]) -> Result<(), Failure> {
-        self.file.write(offset, bytes).map_err(|cause| self.failure("write", &cause))
+        self.file.write(offset, bytes).map_err(|cause| self.failure("write", Effect::Partial, &cause))
     }
 
     pub(super) fn truncate(&self, bytes: u64) -> Result<(), Failure> {
-        self.file.truncate(bytes).map_err(|cause| self.failure("truncate", &cause))
+        self.file.truncate(bytes).map_err(|cause| self.failure("truncate", Effect::Partial, &cause))
     }
 
     pub(super) fn allocate(&self, bytes: u64) -> Result<(), Failure> {
-        self.file.allocate(bytes).map_err(|cause| self.failure("allocate", &cause))
+        self.file.allocate(bytes).map_err(|cause| self.failure("allocate", Effect::None, &cause))
     }
 
     pub(super) fn evict(&self, offset: u64) {
@@ -151,7 +182,7 @@ impl NamedFile {
 
     #[track_caller]
     pub(super) fn sync(&self) -> Result<(), Failure> {
-        self.file.sync().map_err(|cause| self.failure("sync", &cause))
+        self.file.sync().map_err(|cause| self.failure("sync", Effect::Unknown, &cause))
     }
 
     pub(super) fn damaged(&self, offset: u64, why: &str) -> Error {
@@ -161,7 +192,7 @@ impl NamedFile {
         )
     }
 
-    fn failure(&self, verb: &str, cause: &io::Error) -> Failure {
-        Failure::of(format!("cannot {verb} {}", self.path.display()), cause)
+    fn failure(&self, verb: &str, effect: Effect, cause: &io::Error) -> Failure {
+        Failure::of(format!("cannot {verb} {}", self.path.display()), effect, cause)
     }
 }

@@ -11,9 +11,12 @@ use std::time::Instant;
 use super::disk::{Disk, RealDisk};
 use super::interface::{Batch, Health, Op, Opened, Options, Read, Usage, Visitor};
 use super::log::Log;
+use super::reads::{PendingRead, closed};
 use super::space::Sizes;
-use super::worker::{Question, Request, Shared, Worker, closed};
+use super::worker::{Request, Shared, Worker};
 use crate::error::Error;
+
+const TRY_READ_ATTEMPTS: u32 = 9;
 
 /// An open data folder. Dropping it closes it.
 pub struct Store {
@@ -66,9 +69,15 @@ impl Store {
         }
     }
 
-    /// Asks for a page of messages, as of every batch submitted before. Always answered.
+    /// Asks for a page of messages, as of every batch submitted before. If a system call fails, the store
+    /// tries again for as long as it is open, so the only errors are damage and a close.
     pub fn read(&self, read: Read) {
-        let _ = self.inbox.send(Request::Read(Question(Some(read))));
+        let _ = self.inbox.send(Request::Read(PendingRead::new(read, u32::MAX)));
+    }
+
+    /// Like [`read`](Store::read), for a caller who cannot wait: it gives up after about half a second.
+    pub fn try_read(&self, read: Read) {
+        let _ = self.inbox.send(Request::Read(PendingRead::new(read, TRY_READ_ATTEMPTS)));
     }
 
     /// The weight of what is submitted and not yet written.

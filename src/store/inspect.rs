@@ -106,7 +106,8 @@ pub(super) struct Survey {
 
 impl Survey {
     pub(super) fn of(disk: Arc<dyn Disk>) -> Result<Survey, Error> {
-        let folder: Folder = Folder::lock(disk)?;
+        let mut folder = Folder::lock(disk)?;
+        folder.lock_across_hosts(false)?;
         let path: PathBuf = folder.disk.path().to_owned();
         let (manifest, lost): (Manifest, Option<Error>) = match Manifest::find(&folder) {
             Ok(Some(manifest)) => (manifest, None),

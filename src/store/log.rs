@@ -43,7 +43,9 @@ pub(super) struct Log {
     pub(super) sizes: Sizes,
     pub(super) space: Space,
     pub(super) trouble: Option<Trouble>,
-    /// Tidying ran out of room, and waits for the next [`poll`](Log::poll).
+    /// The failure of housekeeping that was logged last, so that a lasting one is logged once.
+    pub(super) tidy_failure: Option<String>,
+    /// Tidying has failed, and waits for the next [`poll`](Log::poll).
     pub(super) tidy_blocked: bool,
     /// A later frame or the manifest shows that the last frame with records was synced.
     pub(super) vouched: bool,
@@ -58,7 +60,10 @@ pub(super) struct Log {
 
 impl Log {
     pub(super) fn open(disk: Arc<dyn Disk>, sizes: Sizes) -> Result<(Log, Opened), Error> {
-        let folder: Folder = Folder::lock(disk)?;
+        let mut folder = Folder::lock(disk)?;
+        // A folder that is refused must not gain a lock file. What counts is read under the lock.
+        Manifest::find(&folder)?;
+        folder.lock_across_hosts(true)?;
         let found: Option<Manifest> = Manifest::find(&folder)?;
         let new: bool = found.is_none();
         let manifest: Manifest = found.map_or_else(|| Manifest::create(&folder), Ok)?;
@@ -92,6 +97,7 @@ impl Log {
             sizes,
             space: Space::new(),
             trouble: None,
+            tidy_failure: None,
             tidy_blocked: false,
             unrecovered: !opened.clean,
             urgent: false,
@@ -293,9 +299,12 @@ impl Log {
 
     pub(super) fn write_draft(&mut self, closed: bool) {
         let mut outcome: Result<(), Failure> = self.write_frame(closed);
-        if matches!(outcome, Err(Failure::Full(_)))
-            && self.space.release(&self.folder, self.sizes.last_reserve_bytes())
-        {
+        let is_worth_retrying = match outcome {
+            Err(Failure::Full(_)) => self.space.release(&self.folder, self.sizes.last_reserve_bytes()),
+            Err(Failure::Transient(_)) => true,
+            _ => false,
+        };
+        if is_worth_retrying {
             outcome = self.write_frame(closed);
         }
         match outcome {
@@ -305,9 +314,9 @@ impl Log {
                 self.active.shrink_to(2 * self.sizes.frame_bytes);
                 self.trouble = None;
             }
-            Err(Failure::Full(error)) => {
+            Err(Failure::Full(error) | Failure::Transient(error)) => {
                 if self.trouble.is_none() {
-                    tracing::warn!("the store confirms nothing until there is room: {error}");
+                    tracing::warn!("the store confirms nothing until it can write again: {error}");
                 }
                 self.trouble = Some(Trouble::Stalled(error));
             }
@@ -321,8 +330,8 @@ impl Log {
         if let Err(failure) = &outcome {
             // After a failed sync the system may show bytes that it will never write.
             let cut: Result<(), Failure> = self.active.file.truncate(self.active.written);
-            if matches!(failure, Failure::Full(_)) {
-                cut?;
+            if !matches!(failure, Failure::Fatal(_)) {
+                cut.map_err(|failure| Failure::Fatal(failure.into()))?;
             }
         }
         outcome
@@ -385,7 +394,9 @@ impl Log {
         }
         match outcome {
             Err(Failure::Fatal(error)) => return Err(error),
-            Err(Failure::Full(error)) => tracing::warn!("all is synced, but not marked as closed: {error}"),
+            Err(Failure::Full(error) | Failure::Transient(error)) => {
+                tracing::warn!("all is synced, but not marked as closed: {error}")
+            }
             Ok(()) => {}
         }
         Ok(())

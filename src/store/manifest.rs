@@ -4,6 +4,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use super::disk::LOCK_FILE;
 use super::folder::{Failure, Folder, NamedFile};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::{Cursor, Malformed};
@@ -92,7 +93,9 @@ impl Manifest {
         }
         // What a first start leaves if it is cut short.
         let first: String = FileId::FIRST.name(FileKind::Segment);
-        for name in names.iter().filter(|&name| name != "lost+found" && name != NEXT_MANIFEST) {
+        for name in
+            names.iter().filter(|&name| !["lost+found", LOCK_FILE, NEXT_MANIFEST].contains(&&name[..]))
+        {
             if *name == first && folder.open(name, false)?.size()? == 0 {
                 continue;
             }
@@ -118,15 +121,15 @@ impl Manifest {
         Ok(manifest)
     }
 
-    /// Makes this the store's manifest. After [`Failure::Full`] the old one still stands.
+    /// Makes this the store's manifest. Unless the failure is fatal, the old one still stands after it.
     pub(super) fn install(&self, folder: &Folder) -> Result<(), Failure> {
         let file: NamedFile = folder.create(NEXT_MANIFEST)?;
         file.write(0, &self.encode())?;
         file.sync()?;
         // The files that it lists must be found by whoever finds it.
-        folder.sync_names()?;
+        folder.sync_names().map_err(Failure::Fatal)?;
         folder.rename(NEXT_MANIFEST, MANIFEST)?;
-        Ok(folder.sync_names()?)
+        folder.sync_names().map_err(Failure::Fatal)
     }
 
     /// Deletes the files with a store's names that this does not list.

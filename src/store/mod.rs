@@ -18,6 +18,7 @@ mod interface;
 mod load;
 mod log;
 mod manifest;
+mod reads;
 mod record;
 mod scan;
 mod space;

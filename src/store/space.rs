@@ -1,7 +1,7 @@
 //! Watches the room on the volume, and holds some back in a file for when it runs out.
 
 use super::disk::Volume;
-use super::folder::Folder;
+use super::folder::{Failure, Folder, NamedFile};
 use super::frame::SECTOR_BYTES;
 use super::manifest::RESERVE;
 
@@ -39,17 +39,20 @@ impl Sizes {
     }
 }
 
-#[derive(Debug)]
 pub(super) struct Space {
     /// As last measured.
     pub(super) free_bytes: u64,
     pub(super) low: bool,
     reserved_bytes: u64,
+    /// Stays open, so that giving part of it up needs no descriptor.
+    reserve: Option<NamedFile>,
+    /// The reserve could not be taken although there was room. That is logged once, and holds no publisher.
+    is_reserve_faulty: bool,
 }
 
 impl Space {
     pub(super) fn new() -> Space {
-        Space { free_bytes: u64::MAX, low: false, reserved_bytes: 0 }
+        Space { free_bytes: u64::MAX, low: false, reserved_bytes: 0, reserve: None, is_reserve_faulty: false }
     }
 
     pub(super) fn measure(&mut self, folder: &Folder) {
@@ -67,18 +70,35 @@ impl Space {
         self.measure(folder);
         for bytes in [sizes.reserve_bytes, sizes.last_reserve_bytes()] {
             if self.reserved_bytes < bytes && self.free_bytes / 2 >= bytes {
-                let taken: bool = folder.create(RESERVE).and_then(|file| file.allocate(bytes)).is_ok();
-                self.reserved_bytes = if taken { bytes } else { 0 };
-                if !taken {
-                    folder.discard(RESERVE);
-                }
+                self.take_reserve(folder, bytes);
                 self.measure(folder);
             }
         }
         // The margin keeps publishers from being held and let go with every frame.
         let margin: u64 = if self.low { sizes.reserve_bytes / 4 } else { 0 };
-        self.low = self.reserved_bytes < sizes.reserve_bytes
+        self.low = self.reserved_bytes < sizes.reserve_bytes && !self.is_reserve_faulty
             || self.free_bytes < sizes.free_limit.saturating_add(margin);
+    }
+
+    fn take_reserve(&mut self, folder: &Folder, bytes: u64) {
+        let file = self.reserve.take().map_or_else(|| folder.create(RESERVE), Ok);
+        let taken = file.and_then(|file| file.allocate(bytes).map(|()| file));
+        let was_faulty = std::mem::take(&mut self.is_reserve_faulty);
+        match taken {
+            Ok(file) => {
+                (self.reserve, self.reserved_bytes) = (Some(file), bytes);
+                return;
+            }
+            Err(Failure::Full(_)) => {}
+            Err(Failure::Transient(error) | Failure::Fatal(error)) => {
+                self.is_reserve_faulty = true;
+                if !was_faulty {
+                    tracing::warn!("the store holds no room back for a full disk: {error}");
+                }
+            }
+        }
+        self.reserved_bytes = 0;
+        folder.discard(RESERVE);
     }
 
     /// Gives up the reserve, down to `keep_bytes`. Returns whether that freed anything.
@@ -88,9 +108,10 @@ impl Space {
             return false;
         }
         let kept: bool =
-            keep_bytes > 0 && folder.open(RESERVE, true).and_then(|file| file.truncate(keep_bytes)).is_ok();
+            keep_bytes > 0 && self.reserve.as_ref().is_some_and(|file| file.truncate(keep_bytes).is_ok());
         self.reserved_bytes = if kept { keep_bytes } else { 0 };
         if !kept {
+            self.reserve = None;
             folder.discard(RESERVE);
         }
         self.measure(folder);

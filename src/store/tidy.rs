@@ -77,13 +77,18 @@ impl Log {
             Failure::Full(error) => {
                 tracing::debug!("housekeeping needs room: {error}");
                 self.tidy_blocked = !self.space.release(&self.folder, 0);
-                self.compaction = None;
-                if let Err(error) = self.manifest.sweep(&self.folder) {
-                    self.stop(error);
-                }
             }
-            Failure::Fatal(error) => self.stop(error),
+            Failure::Transient(error) => {
+                if self.tidy_failure.replace(error.to_string()) != self.tidy_failure {
+                    tracing::warn!("the store will try its housekeeping again: {error}");
+                }
+                self.tidy_blocked = true;
+            }
+            Failure::Fatal(error) => return self.stop(error),
         }
+        self.compaction = None;
+        // What is left behind is overwritten by the next attempt, or deleted at the next start.
+        let _ = self.manifest.sweep(&self.folder);
     }
 
     fn tidy_once(&mut self, eager: bool) -> Result<bool, Failure> {

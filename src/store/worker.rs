@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use crossbeam_queue::ArrayQueue;
 use crossbeam_utils::atomic::AtomicCell;
 
-use super::interface::{Batch, Health, Page, Read};
+use super::interface::{Batch, Health};
 use super::log::Log;
+use super::reads::{PendingRead, Retries};
 use crate::error::{Error, ErrorKind};
 use crate::sync::lock;
 
@@ -28,23 +29,8 @@ const SPARE_OPS: usize = 256;
 pub(super) enum Request {
     /// With its weight.
     Write(Batch, usize),
-    Read(Question),
+    Read(PendingRead),
     Close,
-}
-
-/// A read that is answered whatever happens: with an error, if it is dropped.
-pub(super) struct Question(pub(super) Option<Read>);
-
-impl Drop for Question {
-    fn drop(&mut self) {
-        if let Some(read) = self.0.take() {
-            (read.reply)(Err(closed()));
-        }
-    }
-}
-
-pub(super) fn closed() -> Error {
-    Error::new(ErrorKind::Closed, "the store is closed")
 }
 
 /// What the handle and the thread both see.
@@ -84,6 +70,7 @@ pub(super) struct Worker {
     told: Health,
     /// The weight of the batches in the draft.
     drafted_bytes: usize,
+    retries: Retries,
     flush_at: Option<Instant>,
     rest_at: Option<Instant>,
     poll_at: Option<Instant>,
@@ -102,6 +89,7 @@ impl Worker {
             on_health,
             told: Health::Good,
             drafted_bytes: 0,
+            retries: Retries::default(),
             flush_at: None,
             rest_at: Some(now + QUIET),
             poll_at: Some(now),
@@ -121,7 +109,7 @@ impl Worker {
         self.shared.outcome.get_or_init(|| {
             served.unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "the store stopped after a panic")))
         });
-        drop(inbox);
+        drop((inbox, std::mem::take(&mut self.retries)));
         if panicked {
             self.tell(Health::Stopped);
         }
@@ -129,12 +117,15 @@ impl Worker {
 
     /// Waits for work and does it. Returns false when it is time to close.
     fn pass(&mut self, inbox: &Receiver<Request>) -> bool {
-        let first: Option<Request> =
-            match [self.flush_at, self.rest_at, self.poll_at].into_iter().flatten().min() {
-                _ if self.untidy => inbox.try_recv().ok(),
-                Some(deadline) => inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok(),
-                None => Some(inbox.recv().unwrap_or(Request::Close)),
-            };
+        let first: Option<Request> = match [self.flush_at, self.rest_at, self.poll_at, self.retries.next_at()]
+            .into_iter()
+            .flatten()
+            .min()
+        {
+            _ if self.untidy => inbox.try_recv().ok(),
+            Some(deadline) => inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok(),
+            None => Some(inbox.recv().unwrap_or(Request::Close)),
+        };
         self.serve(first, inbox, Instant::now())
     }
 
@@ -145,9 +136,12 @@ impl Worker {
         let Some(log) = guard.as_mut() else { return false };
         if let Some(first) = first {
             self.rest_at = Some(now + QUIET);
-            if !self.take(log, [first].into_iter().chain(inbox.try_iter())) {
+            if !self.take(log, [first].into_iter().chain(inbox.try_iter()), now) {
                 return false;
             }
+        }
+        if let Some(read) = self.retries.pop_due(now) {
+            self.read(log, read, now);
         }
         self.work(log, now);
         let health: Health = log.health();
@@ -157,7 +151,7 @@ impl Worker {
     }
 
     /// Takes requests until a frame's worth is written or read. Returns false at a close.
-    fn take(&mut self, log: &mut Log, requests: impl Iterator<Item = Request>) -> bool {
+    fn take(&mut self, log: &mut Log, requests: impl Iterator<Item = Request>, now: Instant) -> bool {
         let (drafted, mut read_bytes): (usize, usize) = (log.draft_bytes(), 0);
         for request in requests.take(MAX_REQUESTS) {
             match request {
@@ -168,18 +162,7 @@ impl Worker {
                         let _ = self.shared.spares.push(batch);
                     }
                 }
-                Request::Read(mut question) => {
-                    let Some(read) = question.0.take() else { continue };
-                    let page: Result<Page, Error> =
-                        log.read(read.scope, read.first, read.last, read.max_bytes);
-                    match &page {
-                        Ok(page) => {
-                            read_bytes += page.entries.iter().map(|at| at.message.weight()).sum::<usize>()
-                        }
-                        Err(error) => tracing::error!("the store cannot read messages back: {error}"),
-                    }
-                    (read.reply)(page);
-                }
+                Request::Read(read) => read_bytes += self.read(log, read, now),
                 Request::Close => return false,
             }
             if log.draft_bytes() - drafted + read_bytes >= log.sizes.frame_bytes {
@@ -187,6 +170,17 @@ impl Worker {
             }
         }
         true
+    }
+
+    /// Returns the weight of what was read.
+    fn read(&mut self, log: &mut Log, read: PendingRead, now: Instant) -> usize {
+        let request = read.request();
+        let page = log.read(request.scope, request.first, request.last, request.max_bytes);
+        let bytes = page.iter().flat_map(|page| &page.entries).map(|stored| stored.message.weight()).sum();
+        if let Some(failed) = read.answer(page) {
+            self.retries.push(failed, now);
+        }
+        bytes
     }
 
     fn work(&mut self, log: &mut Log, now: Instant) {

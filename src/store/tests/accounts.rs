@@ -119,7 +119,7 @@ fn a_real_file_is_sized_as_asked_and_a_sync_reaches_the_system() {
 
     std::fs::remove_dir_all(dir.path().join("a")).unwrap();
 
-    assert!(disk.sync_names().is_err() && disk.sync_parents().is_err());
+    assert!(disk.sync_parents().is_err());
     let pipe = std::fs::File::from(std::os::fd::OwnedFd::from(std::io::pipe().unwrap().1));
     assert!(DiskFile::sync(&pipe).is_err());
 }

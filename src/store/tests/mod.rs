@@ -3,6 +3,7 @@
 mod accounts;
 mod basics;
 mod damage;
+mod faults;
 mod model;
 mod room;
 mod simulation;

@@ -110,7 +110,9 @@ impl World {
                 }
                 880..930 => self.read(&mut log, workload.scope(&mut self.random.clone(), &model), &model)?,
                 930..950 => log.rest(),
-                950..982 => log.poll(),
+                950..976 => log.poll(),
+                976..980 => self.with_passing_fault(&mut log),
+                980..982 => self.disk.fail_writes(self.random.u64(1..4)),
                 982..990 => self.disk.leave_free(None),
                 990..994 => self.disk.leave_free(Some(self.random.u64(..3) * 6000)),
                 994..996 => self.disk.fail_next_sync(io::ErrorKind::StorageFull),
@@ -131,6 +133,16 @@ impl World {
             self.safe = model;
         }
         Ok(())
+    }
+
+    /// Housekeeping while reads fail, or while no file can be opened.
+    fn with_passing_fault(&mut self, log: &mut Log) {
+        self.disk.fail_reads(self.random.u64(..3));
+        self.disk.exhaust_descriptors(self.random.bool());
+        log.flush();
+        log.tidy(true);
+        self.disk.fail_reads(0);
+        self.disk.exhaust_descriptors(false);
     }
 
     fn submit(&mut self, log: &mut Log, workload: &mut Workload, model: &mut Model) {
