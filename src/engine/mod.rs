@@ -76,6 +76,8 @@ pub struct Core {
     pub threads: Threads,
     /// The largest body.
     pub max_body_bytes: usize,
+    /// `None` under a manual clock.
+    system_clock: Option<Arc<clock::System>>,
     timers: Arc<Timers>,
     closed: OnceLock<Result<(), Error>>,
 }
@@ -129,9 +131,10 @@ impl Owner {
         })?
         .unzip();
         let opened: Opened = opened.unwrap_or(Opened { clean: true, next_id: 1, next_seq: 0 });
+        let system_clock = Arc::new(clock::System::new());
         let clock: Arc<dyn Clock> = match &settings.clock {
             Some(manual) => manual.clone(),
-            None => Arc::new(clock::System::new()),
+            None => system_clock.clone(),
         };
         let timers: Arc<Timers> =
             Timers::new(Arc::clone(&clock), settings.clock.as_deref(), &settings.threads);
@@ -148,6 +151,7 @@ impl Owner {
             notices,
             threads: settings.threads.clone(),
             max_body_bytes: settings.max_body_bytes,
+            system_clock: settings.clock.is_none().then_some(system_clock),
             timers,
             closed: OnceLock::new(),
         };
@@ -185,6 +189,9 @@ impl Core {
     pub fn close(&self) -> Result<(), Error> {
         block_on(self.vhosts.close());
         self.timers.stop();
+        if let Some(clock) = self.system_clock.as_ref().filter(|_| !self.is_closed()) {
+            clock.stop();
+        }
         let result: Result<(), Error> = self.services.store.as_ref().map_or(Ok(()), Store::close);
         let result: Result<(), Error> = self.closed.get_or_init(|| result).clone();
         self.notices.post();

@@ -9,6 +9,8 @@ use crate::store::Op;
 
 /// In scope 0: the first virtual host has been made.
 pub(super) const SEEDED: u8 = b'i';
+/// In scope 0: how the engine's clock stands to the wall clock.
+pub(super) const CLOCK: u8 = b't';
 /// Each alone in the scope that it defines.
 pub(super) const VHOST: u8 = b'v';
 pub(super) const QUEUE: u8 = b'q';

@@ -16,6 +16,10 @@ use crate::dispatch::Queue;
 use crate::queue::{Clock, NEVER};
 use crate::sync::{Latch, lock};
 
+/// The longest sleep while a deadline is pending. A sleep does not count the time of a suspend, and only
+/// a reading of the clock notices that the wall clock was set.
+const MAX_SLEEP_US: u64 = 1_000_000;
+
 pub struct Timers {
     clock: Arc<dyn Clock>,
     is_manual: bool,
@@ -96,7 +100,8 @@ impl Timers {
             match self.run_due() {
                 next_us if next_us == NEVER || self.is_manual => thread::park(),
                 next_us => {
-                    thread::park_timeout(Duration::from_micros(next_us.saturating_sub(self.clock.now_us())))
+                    let sleep_us = next_us.saturating_sub(self.clock.now_us()).min(MAX_SLEEP_US);
+                    thread::park_timeout(Duration::from_micros(sleep_us));
                 }
             }
         }

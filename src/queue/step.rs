@@ -10,8 +10,14 @@ use crate::store::Op;
 
 /// A source of the time.
 pub trait Clock: Send + Sync {
-    /// Microseconds since 1970. Never zero, and never less than before.
+    /// The time for deadlines, in microseconds. Never zero, and never less than before. It starts from
+    /// [`wall_us`](Clock::wall_us), but does not follow when that is set.
     fn now_us(&self) -> u64;
+
+    /// The time for timestamps that people read, in microseconds since 1970.
+    fn wall_us(&self) -> u64 {
+        self.now_us()
+    }
 }
 
 /// Stands for "no deadline".

@@ -35,7 +35,7 @@ impl Vhost {
             word,
             exchange,
             rules.dead_letter_key.as_deref(),
-            self.services.clock.now_us(),
+            self.services.clock.wall_us(),
         );
         let letter: Message = self.send_on(exchange, letter, to);
         to.retain(|target| {

@@ -1,43 +1,17 @@
-//! The two clocks: the system's, and one for tests that stands still until it is moved.
+//! A clock for tests, which stands still until it is moved.
 
 use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
-use super::timers::Timers;
+use super::{wall_us, whole_us};
+use crate::engine::timers::Timers;
 use crate::queue::{Clock, NEVER};
 use crate::sync::{Counter, lock};
-
-/// The wall clock as it was at the start, carried on by the monotonic one. So a deadline means the
-/// same after a restart, and setting the wall clock moves none while the engine runs.
-pub(super) struct System {
-    started: Instant,
-    started_us: u64,
-}
 
 /// A clock that only [`advance`](Manual::advance) moves.
 pub struct Manual {
     now_us: Counter,
     timers: Mutex<Vec<Weak<Timers>>>,
-}
-
-fn whole_us(duration: Duration) -> u64 {
-    u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)
-}
-
-fn wall_us() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, whole_us).max(1)
-}
-
-impl System {
-    pub(super) fn new() -> System {
-        System { started: Instant::now(), started_us: wall_us() }
-    }
-}
-
-impl Clock for System {
-    fn now_us(&self) -> u64 {
-        self.started_us + whole_us(self.started.elapsed())
-    }
 }
 
 impl Default for Manual {
@@ -52,7 +26,7 @@ impl Manual {
         Manual { now_us: Counter::new(now_us), timers: Mutex::default() }
     }
 
-    pub(super) fn drive(&self, timers: &Arc<Timers>) {
+    pub(in crate::engine) fn drive(&self, timers: &Arc<Timers>) {
         let mut all = lock(&self.timers);
         all.retain(|timers| timers.strong_count() > 0);
         all.push(Arc::downgrade(timers));
