@@ -6,6 +6,7 @@ mod confirms;
 mod connection;
 mod consumers;
 mod examples;
+mod heartbeats;
 mod lifetimes;
 mod limits;
 mod real_client;

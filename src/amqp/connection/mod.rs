@@ -104,6 +104,10 @@ impl Connection {
     #[inline]
     pub fn sent(&mut self, bytes: usize) {
         self.sent_ms = self.wire.now_ms;
+        if self.wire.answer_room() == 0 {
+            // The peer's heartbeats are not read meanwhile, so taking output is its only sign of life.
+            self.received_ms = self.wire.now_ms;
+        }
         self.wire.answer_bytes = self.wire.answer_bytes.saturating_sub(bytes);
         if let Phase::Running(running) = &mut self.phase {
             running.sent(bytes, &self.wire);
@@ -239,8 +243,8 @@ impl Connection {
     /// Lets time pass. A poll must follow.
     pub fn tick(&mut self, now_ms: u64) {
         self.wire.now_ms = now_ms;
-        if !self.wants_input() || self.is_blocked() {
-            // Its heartbeats are not being read, or it waits for a confirm and sends none.
+        if (!self.wants_input() || self.is_blocked()) && self.wire.answer_room() > 0 {
+            // The server is why the peer seems silent: it has stopped reading, or holds back a confirm.
             self.received_ms = now_ms;
         }
         let Phase::Running(running) = &mut self.phase else {
