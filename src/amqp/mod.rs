@@ -17,6 +17,8 @@ use std::time::Duration;
 pub use connection::Connection;
 pub use registry::{ChannelInfo, ConnectionInfo, Flow, Peer, Registry, TlsFacts};
 
+/// The release of RabbitMQ whose behaviour Leveret follows. Clients choose features by it.
+pub const RABBITMQ_VERSION: &str = "4.2.0";
 /// The most channels on one connection.
 const CHANNEL_MAX: u16 = 2047;
 /// The largest frame.

@@ -111,6 +111,29 @@ impl Value {
         if let Value::Table(table) = self { Some(table) } else { None }
     }
 
+    /// RabbitMQ's word for the type, for error messages.
+    pub(crate) fn type_name(&self) -> &'static str {
+        match self {
+            Value::Void => "void",
+            Value::Bool(_) => "bool",
+            Value::I8(_) => "byte",
+            Value::U8(_) => "unsignedbyte",
+            Value::I16(_) => "short",
+            Value::U16(_) => "unsignedshort",
+            Value::I32(_) => "signedint",
+            Value::U32(_) => "unsignedint",
+            Value::I64(_) => "long",
+            Value::F32(_) => "float",
+            Value::F64(_) => "double",
+            Value::Decimal { .. } => "decimal",
+            Value::String(_) => "longstr",
+            Value::Bytes(_) => "binary",
+            Value::Timestamp(_) => "timestamp",
+            Value::Array(_) => "array",
+            Value::Table(_) => "table",
+        }
+    }
+
     /// Reads a type letter and its value. `depth` counts the tables and arrays around it.
     pub(crate) fn decode(from: &mut Cursor<'_>, depth: usize) -> Result<Value, Malformed> {
         Ok(match from.u8()? {

@@ -100,7 +100,10 @@ fn rules(arguments: &Table) -> Result<Vec<Rule>, Error> {
             }
         },
         Some(other) => {
-            return Err(Error::invalid(format!("Invalid x-match field type {other:?}; expected longstr")));
+            return Err(Error::invalid(format!(
+                "Invalid x-match field type {} (value {other:?}); expected longstr",
+                other.type_name()
+            )));
         }
     };
     let counted =

@@ -21,10 +21,7 @@ fn the_greeting_has_what_clients_look_for() {
     assert_eq!(mechanisms, b"PLAIN AMQPLAIN", "EXTERNAL needs a certificate");
     assert_eq!((text("product"), text("platform")), ("Leveret", "Rust"));
     assert!(text("copyright").contains("Leveret"));
-    assert_eq!(
-        text("version").split('.').map(|part| part.parse::<u32>().is_ok()).collect::<Vec<_>>(),
-        [true; 3]
-    );
+    assert_eq!((text("version"), text("leveret_version")), ("4.2.0", env!("CARGO_PKG_VERSION")));
     let capabilities = "publisher_confirms exchange_exchange_bindings basic.nack consumer_cancel_notify \
         connection.blocked consumer_priorities authentication_failure_close per_consumer_qos direct_reply_to";
     let capabilities = Table::from_iter(capabilities.split(' ').map(|name| (name, true)));

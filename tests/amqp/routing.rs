@@ -157,3 +157,22 @@ fn a_direct_reply_reaches_the_channel_that_asked() {
 
     assert_eq!(asker.take(1), "pong");
 }
+
+#[test]
+fn a_direct_reply_has_rabbitmqs_address_and_is_not_returned_once_its_requester_has_gone() {
+    const REPLY_TO: &str = "amq.rabbitmq.reply-to";
+    let broker = Broker::new();
+    let (mut asker, mut answerer) = (broker.client(), broker.client());
+    asker.fill("rpc", "");
+    asker.send_consume(REPLY_TO, "", "no-ack", &Table::new()).ok("basic.consume");
+    asker.publish_with("", "rpc", &Properties { reply_to: Some(REPLY_TO), ..Properties::default() }, "ping");
+    asker.call(crate::client::CHANNEL_CLOSE);
+    let asked = broker.engine.find_queue("rpc").unwrap().get().unwrap().unwrap();
+    let address = asked.message().reply_to().unwrap();
+
+    let pieces: Vec<&str> = address.strip_prefix(REPLY_TO).unwrap().split('.').collect();
+    assert!(matches!(pieces[..], ["", first, second] if first.len() % 4 == 0 && &second[22..] == "=="));
+    answerer.send_publish("", address, true).content(&Properties::default(), "pong").sync();
+    answerer.send_publish("", "amq.rabbitmq.reply-to.nobody", true).content(&Properties::default(), "lost");
+    assert_eq!(answerer.expect("basic.return").body, b"lost");
+}

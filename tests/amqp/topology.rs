@@ -35,6 +35,61 @@ fn what_rabbitmq_does_not_compare_may_differ() {
 }
 
 #[test]
+fn an_argument_whose_type_rabbitmq_does_not_check_means_the_same_in_any_type() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    let decimal = Value::Decimal { scale: 1, digits: 20 };
+    let twos = [Value::F64(2.0), Value::F32(2.0), "2".into(), "2.0".into(), decimal, Value::I8(2)];
+    for suffix in ["consumer-timeout", "delivery-limit", "delayed-retry-multiplier", "cache-ttl"] {
+        let name = format!("x-{suffix}");
+        for two in &twos {
+            client.declare(suffix, "", &one(&name, two.clone()));
+        }
+        client.send_declare(suffix, "", &one(&name, "3")).fails(406, "inequivalent arg");
+        client.declare("plain", "", &one(&name, Value::Void));
+    }
+    client.declare("unique", "", &one("x-message-deduplication", "true"));
+    client.declare("unique", "", &one("x-message-deduplication", true));
+    client.send_consume("plain", "", "", &one("x-consumer-timeout", 1.8e6)).ok("basic.consume");
+}
+
+#[test]
+fn a_delivery_limit_in_another_type_is_enforced_and_any_negative_one_is_none() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    for (queue, limit, left) in
+        [("text", Value::from("0"), ""), ("float", 0.0.into(), ""), ("none", (-2).into(), "a*")]
+    {
+        client.declare(queue, "", &one("x-delivery-limit", limit));
+        let tag = client.publish("", queue, "a").get(queue).tag();
+        assert_eq!(client.reject(tag, true).drain(queue), left);
+    }
+}
+
+#[test]
+fn a_value_of_the_wrong_type_is_refused_with_the_name_of_its_type() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    let text = "got the value '5.0' of type 'double'";
+    client.send_declare("jobs", "", &one("x-max-length", 5.0)).fails(406, text);
+    client.send_declare("jobs", "", &one("x-expires", "5")).fails(406, "'5' of type 'longstr'");
+    client.send_declare("jobs", "", &one("x-cache-ttl", Table::new())).fails(406, "of type 'table'");
+    client.send_exchange("logs", "topic", "", &one("alternate-exchange", 1)).fails(406, "type 'signedint'");
+    client.fill("jobs", "");
+    client.send_consume("jobs", "", "", &one("x-priority", 1.0)).fails(406, "type 'double'");
+    client.send_bind("jobs", "amq.match", "", &one("x-match", true)).fails(406, "field type bool");
+}
+
+#[test]
+fn every_name_that_rabbitmq_has_for_a_locator_is_taken() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    for locator in ["client-local", "balanced", "random", "least-leaders", "min-masters"] {
+        assert_eq!(client.declare(locator, "", &one("x-queue-leader-locator", locator)), locator);
+    }
+}
+
+#[test]
 fn a_bad_argument_is_406_and_is_named() {
     let broker = Broker::new();
     let mut client = broker.client();

@@ -10,7 +10,7 @@ use crate::dispatch::Targets;
 use crate::engine::Alarm;
 use crate::engine::access::Right;
 use crate::engine::publish::{catch_up, check_properties, check_user_id};
-use crate::engine::topology::REPLY_TO;
+use crate::engine::topology::{REPLY_TO, is_reply_name};
 use crate::message::{BCC, Head, Message, Property, Table};
 
 /// Messages go on to their queues once this many are gathered, so that they are still in cache.
@@ -259,7 +259,8 @@ impl Channel {
     fn accept_rare(&mut self, address: Address<'_>, message: &Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.batched += 1;
         // A message that has a route comes here only in a transaction, and may lose it before the commit.
-        if address.mandatory {
+        // As on RabbitMQ, a direct reply counts as routed even if its requester has gone.
+        if address.mandatory && !(address.exchange.is_empty() && is_reply_name(address.key)) {
             let queues: Targets = cx.session.outbox.targets();
             if queues.is_empty() {
                 cx.session.outbox.count_return();

@@ -9,7 +9,7 @@ use crate::amqp::codec::{Frame, FrameKind, MIN_FRAME_BYTES, Method, PROTOCOL_HEA
 use crate::amqp::fault::Fault;
 use crate::amqp::registry::ConnectionInfo;
 use crate::amqp::session::{Client, Pending};
-use crate::amqp::{CHANNEL_MAX, Config, FRAME_MAX_BYTES, LivePrefetch};
+use crate::amqp::{CHANNEL_MAX, Config, FRAME_MAX_BYTES, LivePrefetch, RABBITMQ_VERSION};
 use crate::engine::access::User;
 use crate::engine::topology::Vhost;
 use crate::error::Error;
@@ -41,7 +41,8 @@ static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {
         .with("information", "Licensed under MIT or Apache-2.0")
         .with("platform", "Rust")
         .with("product", "Leveret")
-        .with("version", env!("CARGO_PKG_VERSION"))
+        .with("version", RABBITMQ_VERSION)
+        .with("leveret_version", env!("CARGO_PKG_VERSION"))
         .encode(&mut encoded);
     encoded
 });
@@ -269,7 +270,7 @@ impl Connection {
             vhost: Arc::clone(&vhost.name),
             mechanism: handshake.mechanism,
             client_properties: std::mem::take(&mut handshake.client_properties),
-            connected_at_ms: self.core.services.clock.now_us() / 1000,
+            connected_at_ms: self.core.services.clock.wall_us() / 1000,
             heartbeat_s: (self.heartbeat_ms / 1000) as u16,
             frame_max: self.wire.frame_max,
             channel_max: handshake.channel_max,

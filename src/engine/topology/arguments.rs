@@ -1,5 +1,8 @@
 //! Reads the `x-` arguments of queues and consumers, and compares those of two declarations.
+//!
+//! An argument whose type RabbitMQ checks is checked in the same way. The rest are [`LENIENT`].
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::sync::{LazyLock, Mutex};
 
@@ -16,7 +19,7 @@ const QUORUM_DELIVERY_LIMIT: u64 = 20;
 const DEFAULT_CACHE_SIZE: u64 = 1_000_000;
 /// The most that one declaration's arguments take, encoded.
 const MAX_ARGUMENT_BYTES: usize = 128 << 10;
-/// How many unknown names are logged.
+/// How many arguments without an effect are logged.
 const MAX_LOGGED_NAMES: usize = 1000;
 
 /// The arguments that a policy can set too, under the same name less its `x-`.
@@ -64,6 +67,19 @@ const OF_STREAMS: &[&str] = &[
     "x-stream-filter",
     "x-stream-match-unfiltered",
 ];
+/// RabbitMQ takes these in any type, so clients send them as floats or text, and send void for none.
+const LENIENT: &[&str] = &[
+    "x-consumer-timeout",
+    "x-delivery-limit",
+    "x-delayed-retry-min",
+    "x-delayed-retry-max",
+    "x-delayed-retry-multiplier",
+    "x-message-deduplication",
+    "x-cache-ttl",
+    "x-cache-size",
+];
+/// The last three are RabbitMQ's old names for `balanced`.
+const LOCATORS: [&str; 5] = ["client-local", "balanced", "random", "least-leaders", "min-masters"];
 const OF_CONSUMERS: &[&str] = &["x-priority", "x-consumer-timeout", "x-cancel-on-ha-failover"];
 
 /// A table of arguments, and what to call their owner in an error.
@@ -91,14 +107,14 @@ impl<'a> Arguments<'a> {
         &self,
         name: &str,
         expected: impl Display,
-        read: impl FnOnce(&'a Value) -> Option<T>,
+        read: impl FnOnce(&Value) -> Option<T>,
     ) -> Result<Option<T>, Error> {
-        let read = |value| {
-            read(value).ok_or_else(|| {
-                self.invalid(name, format_args!("expected {expected}, got {}", shown(Some(value))))
-            })
-        };
-        self.table.get(name).map(read).transpose()
+        let unexpected = || self.unexpected(name, expected);
+        meaning(name, self.table.get(name)).map(|value| read(&value).ok_or_else(unexpected)).transpose()
+    }
+
+    fn unexpected(&self, name: &str, expected: impl Display) -> Error {
+        self.invalid(name, format_args!("expected {expected}, got {}", shown_with_type(self.table.get(name))))
     }
 
     fn integer(&self, name: &str, min: i64, max: i64) -> Result<Option<i64>, Error> {
@@ -123,9 +139,11 @@ impl<'a> Arguments<'a> {
     }
 
     pub(super) fn name(&self, name: &str) -> Result<Option<&'a str>, Error> {
-        self.read(name, "a string of at most 255 bytes", |value| {
-            value.as_str().filter(|text| text.len() <= MAX_SHORT_BYTES)
-        })
+        let read = |value: &'a Value| {
+            let text = value.as_str().filter(|text| text.len() <= MAX_SHORT_BYTES);
+            text.ok_or_else(|| self.unexpected(name, "a string of at most 255 bytes"))
+        };
+        self.table.get(name).map(read).transpose()
     }
 
     pub(super) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<Option<T>, Error> {
@@ -163,10 +181,7 @@ impl<'a> Arguments<'a> {
             return Err(self.invalid(name, "a quorum queue does not take it"));
         }
         self.check_not_of_streams()?;
-        self.choice(
-            "x-queue-leader-locator",
-            &[("client-local", ()), ("balanced", ()), ("random", ()), ("least-leaders", ())],
-        )?;
+        self.choice("x-queue-leader-locator", &LOCATORS.map(|word| (word, ())))?;
         self.count("x-quorum-initial-group-size", 1)?;
         let retry = self.retry()?;
         if retry.is_some_and(|retry| retry.max_ms.is_some_and(|max_ms| max_ms < retry.min_ms)) {
@@ -192,8 +207,8 @@ impl<'a> Arguments<'a> {
         };
         let delivery_limit: Option<u64> = match self.integer("x-delivery-limit", i64::MIN, i64::MAX)? {
             None => quorum.then_some(QUORUM_DELIVERY_LIMIT),
-            Some(-1) => None,
-            Some(_) => self.count("x-delivery-limit", 0)?,
+            // Any negative number means no limit.
+            Some(limit) => u64::try_from(limit).ok(),
         };
         let group_header: Option<&str> = self.name("x-group-header")?;
         if group_header == Some("") {
@@ -248,7 +263,8 @@ impl<'a> Arguments<'a> {
             .chain(FIXED)
             // RabbitMQ does not compare this one, so publishers leave out what their workers declare.
             .filter(|name| {
-                **name != "x-consumer-timeout" || self.table.get(name).and(current.get(name)).is_some()
+                let is_in = |table: &Table| meaning(name, table.get(name)).is_some();
+                **name != "x-consumer-timeout" || (is_in(self.table) && is_in(current))
             })
             .try_for_each(|name| self.check_same(name, self.table.get(name), current.get(name)))
     }
@@ -259,10 +275,11 @@ impl<'a> Arguments<'a> {
         received: Option<&Value>,
         current: Option<&Value>,
     ) -> Result<(), Error> {
-        if received == current {
+        if meaning(name, received) == meaning(name, current) {
             return Ok(());
         }
-        let show = if received.and(current).is_some() { shown } else { shown_with_type };
+        let is_clear = received.and(current).is_some() && shown(received) != shown(current);
+        let show = if is_clear { shown } else { shown_with_type };
         let (owner, received, current) = (self.owner, show(received), show(current));
         let text: String =
             format!("inequivalent arg '{name}' for {owner}: received {received} but current is {current}");
@@ -273,22 +290,87 @@ impl<'a> Arguments<'a> {
         self.check_same(name, Some(&received.into()), Some(&current.into()))
     }
 
-    pub(super) fn log_unknown_of_queue(&self) {
+    /// Logs the arguments of a new queue that have no effect under `rules`, which include its policy's.
+    pub(super) fn log_ineffective_of_queue(&self, rules: &Rules) {
         self.log_unknown(&[CHANGEABLE, FIXED, UNCOMPARED].concat());
+        for (name, needs) in self.incomplete(rules) {
+            self.log_incomplete(name, needs);
+        }
+        let copies = self.table.get("x-quorum-initial-group-size").and_then(Value::as_i64);
+        if copies > Some(1) && is_first_mention("x-quorum-initial-group-size") {
+            tracing::warn!(argument = "x-quorum-initial-group-size", of = ?self.owner, "an argument is kept, and has no effect: a queue has one copy");
+        }
+    }
+
+    /// The arguments that do nothing under `rules` for lack of another, each with what it needs.
+    fn incomplete(&self, rules: &Rules) -> Vec<(&'static str, &'static str)> {
+        let says = |name: &str, word: &str| self.table.get(name).and_then(Value::as_str) == Some(word);
+        let retries = rules.retry.is_some() || says("x-delayed-retry-type", "disabled");
+        let deduplicates = rules.deduplication.is_some();
+        // RabbitMQ makes clients set `x-overflow` together with this strategy.
+        let has_limit =
+            rules.max_length.or(rules.max_bytes).is_some() || says("x-dead-letter-strategy", "at-least-once");
+        let dependencies = [
+            ("x-delayed-retry-max", "x-delayed-retry-min above 0", retries),
+            ("x-delayed-retry-multiplier", "x-delayed-retry-min above 0", retries),
+            ("x-delayed-retry-type", "x-delayed-retry-min above 0", retries),
+            ("x-cache-ttl", "x-message-deduplication", deduplicates),
+            ("x-cache-size", "x-message-deduplication", deduplicates),
+            ("x-overflow", "x-max-length or x-max-length-bytes", has_limit),
+            ("x-dead-letter-strategy", "x-dead-letter-exchange", rules.dead_letter_exchange.is_some()),
+        ];
+        let unmet = dependencies.into_iter().filter(|(name, _, is_met)| !is_met && self.has(name));
+        unmet.map(|(name, needs, _)| (name, needs)).collect()
+    }
+
+    fn has(&self, name: &str) -> bool {
+        meaning(name, self.table.get(name)).is_some()
+    }
+
+    /// Logs that the argument `name`, if it is there, does nothing without `needs`.
+    pub(super) fn log_incomplete(&self, name: &str, needs: &str) {
+        if self.has(name) && is_first_mention(&format!("{name} without {needs}")) {
+            tracing::warn!(argument = name, of = ?self.owner, needs, "an argument is kept, and has no effect by itself");
+        }
     }
 
     /// Logs each `x-` name that is not `known`, once.
     pub(super) fn log_unknown(&self, known: &[&str]) {
-        static LOGGED: LazyLock<Mutex<AHashSet<String>>> = LazyLock::new(Mutex::default);
-        for (name, _) in self.table.iter().filter(|(name, _)| name.starts_with("x-") && !known.contains(name))
-        {
-            let mut logged = lock(&LOGGED);
-            if logged.len() < MAX_LOGGED_NAMES && logged.insert(name.into()) {
-                let nearest: &str = nearest(name, known.iter().copied());
+        for (name, _) in self.table.iter() {
+            if name.starts_with("x-") && !known.contains(&name) && is_first_mention(name) {
+                let nearest = nearest(name, known.iter().copied());
                 tracing::warn!(argument = ?name, of = ?self.owner, nearest, "an unknown argument is kept, and has no effect");
             }
         }
     }
+}
+
+/// Whether `subject` is still to be logged. Clients declare at every start, and must not flood the log.
+fn is_first_mention(subject: &str) -> bool {
+    static LOGGED: LazyLock<Mutex<AHashSet<String>>> = LazyLock::new(Mutex::default);
+    let mut logged = lock(&LOGGED);
+    logged.len() < MAX_LOGGED_NAMES && logged.insert(subject.into())
+}
+
+/// What `value` means as the argument `name`. For a [`LENIENT`] one, text becomes the number or truth
+/// value that it spells, a whole number of any type becomes an integer, and void becomes `None`.
+pub(super) fn meaning<'v>(name: &str, value: Option<&'v Value>) -> Option<Cow<'v, Value>> {
+    let value = value?;
+    if !LENIENT.contains(&name) || value.as_i64().is_some() {
+        return Some(Cow::Borrowed(value));
+    }
+    if *value == Value::Void {
+        return None;
+    }
+    let text = value.as_str().map(str::trim);
+    if let Some(truth) = text.and_then(|text| text.to_ascii_lowercase().parse::<bool>().ok()) {
+        return Some(Cow::Owned(truth.into()));
+    }
+    Some(match value.as_f64().or_else(|| text?.parse().ok()) {
+        Some(number) if number.fract() == 0.0 => Cow::Owned(Value::I64(number as i64)),
+        Some(number) => Cow::Owned(Value::F64(number)),
+        None => Cow::Borrowed(value),
+    })
 }
 
 /// The `x-` names among a queue's arguments that have no effect, as Leveret does not know them.
@@ -303,6 +385,9 @@ pub fn consumer_options(mut spec: ConsumerSpec, owner: &str) -> Result<ConsumerS
     arguments.check()?;
     arguments.check_not_of_streams()?;
     arguments.log_unknown(OF_CONSUMERS);
+    if spec.auto_ack {
+        arguments.log_incomplete("x-consumer-timeout", "a consumer that acks");
+    }
     spec.priority = arguments.integer("x-priority", i64::MIN, i64::MAX)?.unwrap_or(0);
     spec.timeout_ms = arguments.time_ms("x-consumer-timeout", 1)?;
     Ok(spec)
@@ -313,27 +398,55 @@ pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> &'a 
     known.into_iter().min_by_key(|known| strsim::damerau_levenshtein(name, known)).unwrap_or_default()
 }
 
-/// In RabbitMQ's words for an argument that only one of two declarations has.
+/// A value and its type, in RabbitMQ's words.
 fn shown_with_type(value: Option<&Value>) -> String {
-    let kind: &str = match value {
-        Some(Value::Bool(_)) => "bool",
-        Some(Value::I8(_)) => "byte",
-        Some(Value::U8(_)) => "unsignedbyte",
-        Some(Value::I16(_)) => "short",
-        Some(Value::U16(_)) => "unsignedshort",
-        Some(Value::I32(_)) => "signedint",
-        Some(Value::U32(_)) => "unsignedint",
-        Some(Value::I64(_)) => "long",
-        Some(Value::String(_)) => "longstr",
-        _ => return shown(value),
-    };
-    format!("the value {} of type '{kind}'", shown(value))
+    match value.map(|value| (text_of(value), value.type_name())) {
+        None => "none".into(),
+        Some((Some(text), kind)) => format!("the value '{text}' of type '{kind}'"),
+        Some((None, kind)) => format!("a value of type '{kind}'"),
+    }
 }
 
 fn shown(value: Option<&Value>) -> String {
-    let Some(value) = value else { return "none".into() };
-    let text = value.as_str().map(String::from).or_else(|| Some(value.as_bool()?.to_string()));
-    let text =
-        text.or_else(|| Some(value.as_i64()?.to_string())).or_else(|| Some(value.as_f64()?.to_string()));
-    text.map_or_else(|| "a value of another type".into(), |text| format!("'{text}'"))
+    value.and_then(text_of).map_or_else(|| shown_with_type(value), |text| format!("'{text}'"))
+}
+
+fn text_of(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(String::from_utf8_lossy(text).into()),
+        Value::Bool(truth) => Some(truth.to_string()),
+        Value::Decimal { .. } => value.as_f64().map(|number| number.to_string()),
+        number => number.as_f64().map(|_| format!("{number:?}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn incomplete(table: &Table) -> Vec<&'static str> {
+        let arguments = Arguments { table, owner: "a queue" };
+        let rules = arguments.rules(false, false).unwrap();
+        arguments.incomplete(&rules).into_iter().map(|(name, _)| name).collect()
+    }
+
+    #[test]
+    fn an_argument_is_reported_only_while_the_one_that_it_needs_is_missing() {
+        let pairs: [(&str, Value, &str, Value); 7] = [
+            ("x-cache-ttl", 5.into(), "x-message-deduplication", true.into()),
+            ("x-cache-size", 5.into(), "x-message-deduplication", true.into()),
+            ("x-delayed-retry-max", 5.into(), "x-delayed-retry-min", 1.into()),
+            ("x-delayed-retry-multiplier", 2.into(), "x-delayed-retry-min", 1.into()),
+            ("x-delayed-retry-type", "all".into(), "x-delayed-retry-min", 1.into()),
+            ("x-overflow", "reject-publish".into(), "x-max-length", 1.into()),
+            ("x-dead-letter-strategy", "at-least-once".into(), "x-dead-letter-exchange", "".into()),
+        ];
+        for (name, value, needed, its_value) in pairs {
+            let alone = Table::new().with(name, value);
+            assert_eq!(incomplete(&alone), [name]);
+            assert_eq!(incomplete(&alone.with(needed, its_value)), [""; 0]);
+        }
+        let zero = Table::new().with("x-delayed-retry-min", 0).with("x-delayed-retry-max", 5);
+        assert_eq!(incomplete(&zero), ["x-delayed-retry-max"]);
+    }
 }

@@ -176,6 +176,9 @@ impl Vhost {
         self.check_count(self.exchanges.load().size(), MAX_EXCHANGES, "exchanges")?;
         DECLARATIONS.check()?;
         arguments.log_unknown(&[DELAYED_TYPE, ALTERNATE]);
+        if spec.kind != DELAYED {
+            arguments.log_incomplete(DELAYED_TYPE, "the exchange type x-delayed-message");
+        }
         spec.durable = spec.durable.or(self.services.store.as_ref().map(|_| true));
         Ok((self.make_exchange(name, spec)?, true))
     }

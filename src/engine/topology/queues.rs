@@ -79,6 +79,18 @@ impl Declared {
     }
 }
 
+/// A name of the shape that clients expect of RabbitMQ: [`REPLY_TO`] and two pieces of base64, the second
+/// of 16 bytes.
+fn new_reply_name() -> String {
+    format!("{REPLY_TO}.{}.{}A==", &unique_name("")[..20], &unique_name("")[..21])
+}
+
+/// Whether `key` is the address of a direct reply, whose requester may or may not still be there.
+pub fn is_reply_name(key: &[u8]) -> bool {
+    let pieces = key.strip_prefix(REPLY_TO.as_bytes()).and_then(|rest| rest.strip_prefix(b"."));
+    pieces.is_some_and(|pieces| pieces.contains(&b'.') && pieces.ends_with(b"=="))
+}
+
 impl Vhost {
     fn shard(&self, name: &str) -> &Snapshot<Names<Declared>> {
         static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
@@ -199,9 +211,9 @@ impl Vhost {
         }
         self.check_count(index.queue_count, MAX_QUEUES, "queues")?;
         DECLARATIONS.check()?;
-        arguments.log_unknown_of_queue();
         let spec: QueueSpec = QueueSpec { durable, ..spec.clone() };
         let declared: Arc<Declared> = self.new_queue(self.services.ids.add(1), name, spec, caller, quorum)?;
+        arguments.log_ineffective_of_queue(&declared.queue.rules());
         // A deleted queue of that name may not have been forgotten yet.
         let stale: Option<Arc<Declared>> = self.shard(name).load().get(name).cloned();
         let orphans: Vec<Arc<Queue>> =
@@ -263,7 +275,7 @@ impl Vhost {
         DECLARATIONS.check()?;
         let spec: QueueSpec =
             QueueSpec { durable: Some(false), exclusive: true, auto_delete: true, arguments: Table::new() };
-        let name: String = unique_name(&format!("{REPLY_TO}."));
+        let name: String = new_reply_name();
         let declared: Arc<Declared> =
             self.new_queue(self.services.ids.add(1), &name, spec, Some(owner), false)?;
         self.insert_queue(&mut index, &declared);

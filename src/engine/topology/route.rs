@@ -31,9 +31,10 @@ pub(super) fn extra_keys(headers: TableBytes<'_>, name: &str) -> Result<Vec<Vec<
             let text = |item: Value| if let Value::String(key) = item { Some(key) } else { None };
             Ok(items.into_iter().filter_map(text).collect())
         }
-        Some(_) => {
-            Err(Error::invalid(format!("invalid message: the header '{name}' must be an array of strings")))
-        }
+        Some(other) => Err(Error::invalid(format!(
+            "invalid message: the header '{name}' must be an array of strings, not of type '{}'",
+            other.type_name()
+        ))),
     }
 }
 
