@@ -146,7 +146,8 @@ impl Connection {
             let Method::ConnectionStart { server_properties, mechanisms, .. } = start else { return None };
             let property =
                 |name: &str| server_properties.get(name).as_ref().and_then(Value::as_bytes).map(shown);
-            let product: Vec<String> = ["product", "version"].into_iter().filter_map(property).collect();
+            let version = property("leveret_version").or_else(|| property("version"));
+            let product: Vec<String> = property("product").into_iter().chain(version).collect();
             Some((product.join(" "), mechanisms.split(|byte| *byte == b' ').any(|name| name == mechanism)))
         });
         let is_offered: bool;
