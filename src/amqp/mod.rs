@@ -7,6 +7,7 @@
 mod channel;
 pub(crate) mod codec;
 mod connection;
+pub(crate) mod extensions;
 mod fault;
 mod feeds;
 mod registry;

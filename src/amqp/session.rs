@@ -88,6 +88,7 @@ pub(super) struct Client {
     pub(super) hears_cancels: bool,
     pub(super) hears_blocks: bool,
     pub(super) hears_refusals: bool,
+    pub(super) uncounted_returns: bool,
     pub(super) live_prefetch: bool,
     pub(super) has_other_loops: bool,
 }

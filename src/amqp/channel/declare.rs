@@ -7,6 +7,7 @@ use futures_channel::oneshot;
 
 use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::{Method, ReplyCode};
+use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED};
 use crate::amqp::fault::{Fault, text};
 use crate::dispatch::Depth;
 use crate::engine::access::Right;
@@ -18,6 +19,10 @@ use crate::message::{Table, TableBytes};
 /// How long a declaration waits for a connection on another loop to be found dead, and so to let go of
 /// its exclusive queue.
 const OWNER_GRACE_MS: u64 = 100;
+
+fn is_set(arguments: TableBytes<'_>, name: &str) -> bool {
+    arguments.get(name).and_then(|value| value.as_bool()).unwrap_or(false)
+}
 
 pub(super) fn decoded(arguments: TableBytes<'_>) -> Result<Table, Fault> {
     Table::decode(arguments.0)
@@ -46,10 +51,15 @@ impl Channel {
     pub(super) fn on_declaration(&mut self, method: Method<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
         let (vhost, caller): (Arc<Vhost>, Caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
         match method {
-            Method::ExchangeDeclare { exchange, passive: true, no_wait, .. } => {
+            Method::ExchangeDeclare { exchange, kind, passive: true, no_wait, arguments, .. } => {
                 let name: String = name_of("exchange name", exchange)?;
                 check_not_default(&name)?;
-                vhost.exchange(&name)?;
+                let current = &vhost.exchange(&name)?.spec.kind;
+                if is_set(arguments, CHECK_TYPE) && current.as_bytes() != kind {
+                    return Err(Fault::precondition(format_args!(
+                        "exchange '{name}' is of the type '{current}'"
+                    )));
+                }
                 self.reply_unless(no_wait, cx, Method::ExchangeDeclareOk)
             }
             Method::ExchangeDeclare {
@@ -121,9 +131,18 @@ impl Channel {
                 }
                 self.declared(name.into(), Depth { ready: 0, consumers: 1 }, no_wait, cx)
             }
-            Method::QueueDeclare { queue, passive: true, no_wait, .. } => {
+            Method::QueueDeclare { queue, passive: true, no_wait, arguments, .. } => {
                 let queue = Arc::clone(&vhost.queue(&name_of("queue name", queue)?, caller)?.queue);
-                self.wait(cx, queue.touch(), move |channel, cx, depth| {
+                let touched = queue.touch();
+                let stats = is_set(arguments, COUNT_DELAYED).then(|| queue.stats());
+                let counted = async {
+                    let mut depth = touched.await?;
+                    if let Some(stats) = stats {
+                        depth.ready = stats.await.map(|stats| stats.ready.count + stats.delayed)?;
+                    }
+                    Ok(depth)
+                };
+                self.wait(cx, counted, move |channel, cx, depth| {
                     channel.declared(Arc::clone(&queue.name), depth, no_wait, cx)
                 })
             }

@@ -328,7 +328,11 @@ impl Channel {
         self.drop_incoming(session);
         self.roll_back();
         (self.tx, self.confirms, self.job) = (None, None, None);
-        let mut add = |queue: &Arc<Queue>, departure: Departure| {
+        let is_uncounted = session.client.uncounted_returns;
+        let mut add = |queue: &Arc<Queue>, mut departure: Departure| {
+            if is_uncounted {
+                departure.excuse();
+            }
             departures.entry(Arc::clone(queue)).or_default().push(departure)
         };
         let all: Vec<unacked::Out> = self.unacked.take_up_to(u64::MAX).collect();

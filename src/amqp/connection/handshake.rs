@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use super::running::Running;
 use super::{Connection, Phase};
 use crate::amqp::codec::{Frame, FrameKind, MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, ReplyCode};
+use crate::amqp::extensions::{PASSIVE_ARGUMENTS, UNCOUNTED_RETURNS};
 use crate::amqp::fault::Fault;
 use crate::amqp::registry::ConnectionInfo;
 use crate::amqp::session::{Client, Pending};
@@ -20,7 +21,7 @@ use crate::sync::{Counter, Latch};
 const KNOWN_HEADERS: [[u8; 8]; 2] = [PROTOCOL_HEADER, *b"AMQP\x01\x01\x00\x09"];
 /// A connection keeps what its client says of itself, from before the login on.
 const MAX_CLIENT_PROPERTY_BYTES: usize = 8 << 10;
-const CAPABILITIES: [&str; 9] = [
+const CAPABILITIES: [&str; 11] = [
     "publisher_confirms",
     "exchange_exchange_bindings",
     "basic.nack",
@@ -30,6 +31,8 @@ const CAPABILITIES: [&str; 9] = [
     "authentication_failure_close",
     "per_consumer_qos",
     "direct_reply_to",
+    UNCOUNTED_RETURNS,
+    PASSIVE_ARGUMENTS,
 ];
 
 static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -97,6 +100,7 @@ impl Handshake {
             hears_cancels: can("consumer_cancel_notify"),
             hears_blocks: can("connection.blocked"),
             hears_refusals: can("authentication_failure_close"),
+            uncounted_returns: can(UNCOUNTED_RETURNS),
             live_prefetch: self.config.live_prefetch == LivePrefetch::Always
                 || (self.config.live_prefetch == LivePrefetch::Auto && is_py_amqp),
             has_other_loops: self.config.has_other_loops,

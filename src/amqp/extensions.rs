@@ -1,0 +1,13 @@
+//! The names of Leveret's own additions to AMQP, which `leveret move`, `consume` and `publish` use.
+//!
+//! The server lists each capability in its greeting. None has any effect on a client that does not ask.
+
+/// A client's capability: what its channels hold when they close goes back to the queue without using
+/// up an attempt or starting a retry's wait.
+pub(crate) const UNCOUNTED_RETURNS: &str = "uncounted_returns";
+/// The server's capability: passive declarations take [`COUNT_DELAYED`] and [`CHECK_TYPE`].
+pub(crate) const PASSIVE_ARGUMENTS: &str = "passive_arguments";
+/// On a passive `queue.declare`: the count includes messages that wait out a delay or a retry.
+pub(crate) const COUNT_DELAYED: &str = "x-count-delayed";
+/// On a passive `exchange.declare`: the answer is 406 unless the exchange is of the type given.
+pub(crate) const CHECK_TYPE: &str = "x-check-type";
