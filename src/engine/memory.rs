@@ -34,16 +34,21 @@ fn total_bytes(root: &Path) -> u64 {
     caps.chain(own_caps).chain(machine).min().unwrap_or(UNKNOWN_TOTAL_BYTES)
 }
 
-/// The files that may cap one control group: its own and those of the groups above it.
+/// The files that may cap the control group on one `line` of `/proc/self/cgroup`: its own and its ancestors'.
+///
+/// `memory.high` counts as a cap. The kernel kills nothing there, but without swap it throttles the process
+/// almost to a halt.
 fn cap_files(line: &str) -> Vec<PathBuf> {
-    let (base, file, group): (&str, &str, &str) = match line.splitn(3, ':').collect::<Vec<&str>>()[..] {
-        [_, "", group] => ("sys/fs/cgroup", "memory.max", group),
-        [_, "memory", group] => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+    let (base, files, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+        [_, "", group] => ("sys/fs/cgroup", &["memory.max", "memory.high"][..], group),
+        [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
+            ("sys/fs/cgroup/memory", &["memory.limit_in_bytes"][..], group)
+        }
         _ => return Vec::new(),
     };
     Path::new(group.trim_start_matches('/'))
         .ancestors()
-        .map(|group| Path::new(base).join(group).join(file))
+        .flat_map(|group| files.iter().map(move |file| Path::new(base).join(group).join(file)))
         .collect()
 }
 
@@ -66,7 +71,12 @@ mod tests {
         write("sys/fs/cgroup/pod/memory.max", "5000000\n")?;
         assert_eq!(total_bytes(root.path()), 5_000_000);
 
-        write("proc/self/cgroup", "4:memory:/docker/abc\n")?;
+        write("sys/fs/cgroup/pod/memory.high", "4500000\n")?;
+        assert_eq!(total_bytes(root.path()), 4_500_000);
+        write("sys/fs/cgroup/pod/app/memory.high", "4000000\n")?;
+        assert_eq!(total_bytes(root.path()), 4_000_000);
+
+        write("proc/self/cgroup", "4:cpu,memory:/docker/abc\n")?;
         write("sys/fs/cgroup/memory/memory.limit_in_bytes", "3000000\n")?;
         assert_eq!(total_bytes(root.path()), 3_000_000);
 
