@@ -18,7 +18,8 @@ use crate::server::{self, Listener, Loops};
 /// puts back what they held; the engine goes on.
 ///
 /// The user `guest`, with the password `guest`, can log in from the same machine, unless the engine was given
-/// another [first user](crate::EngineBuilder::first_user).
+/// another [first user](crate::EngineBuilder::first_user), or its first server was given definitions of
+/// other users.
 ///
 /// ```
 /// use leveret::{Engine, Server};
@@ -171,7 +172,8 @@ impl ServerBuilder {
     /// Imports users, virtual hosts, permissions, policies and topology before the first client is
     /// served. `json` is in the form that RabbitMQ and `leveret definitions export` write.
     ///
-    /// They add to what the engine has. What Leveret lacks, such as a stream, is logged and left out.
+    /// They add to what the engine has. What Leveret lacks, such as a stream, is logged and left out. If this
+    /// is the engine's first server, and they name users but never `guest`, the default `guest` is deleted.
     ///
     /// ```
     /// let engine = leveret::Engine::in_memory();
@@ -235,6 +237,9 @@ impl ServerBuilder {
             for text in &self.definitions {
                 management::definitions::import_text(self.engine.owner(), text)?;
             }
+            if !self.definitions.is_empty() {
+                self.engine.owner().access.drop_provisional_guest();
+            }
             if !sockets.is_empty() {
                 let http: Management = Management::start(sockets, &self.engine.owner().threads)?;
                 return Ok(self.serve(listeners)?.managed_by(http));
@@ -257,6 +262,7 @@ impl ServerBuilder {
         let addresses: Vec<(SocketAddr, bool)> =
             listeners.iter().map(|it| (it.addr, it.tls.is_some())).collect();
         let registry: Arc<Registry> = Arc::default();
+        engine.owner().access.finish_setup();
         let loops: Loops = Loops::start(engine.owner().core(), &registry, listeners, options)?;
         Ok(Server {
             #[cfg(feature = "management")]

@@ -1,5 +1,6 @@
 //! Users, their passwords, and their rights in each virtual host.
 
+mod first_user;
 mod password;
 mod permission;
 
@@ -7,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use rpds::RedBlackTreeMapSync;
 
+use first_user::Setup;
 use password::Checker;
 pub use password::{Algorithm, Password};
 pub use permission::{Permission, Right, Role};
@@ -20,8 +22,6 @@ use crate::message::{Table, Value};
 use crate::store::Op;
 use crate::sync::{Notices, Snapshot, lock};
 
-/// In scope 0: the first user has been made.
-const SEEDED: u8 = b'j';
 /// In scope 0, then the user's name.
 const USER: u8 = b'u';
 /// In a virtual host's scope, then the user's name.
@@ -53,7 +53,8 @@ pub struct User {
 /// See the module's description.
 pub struct Access {
     users: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<User>>>,
-    changing: Mutex<()>,
+    /// Held for every change to `users`, so that the store sees changes in the same order.
+    changing: Mutex<Setup>,
     checker: Checker,
     services: Arc<Services>,
     notices: Arc<Notices>,
@@ -139,6 +140,23 @@ impl User {
         );
         record::put(0, USER, self.name.as_bytes(), &fields)
     }
+
+    /// The op that stores the user's rights in one virtual host, or that there are none.
+    fn permission_record(&self, vhost_id: u64) -> Op {
+        let Some(permission) = self.permissions.get(&vhost_id) else {
+            return record::delete(vhost_id, PERMISSION, self.name.as_bytes());
+        };
+        let patterns = Right::ALL.map(|right| (right.to_string(), permission.pattern(right)));
+        let fields = Table::from_iter(patterns).with("user", &*self.name);
+        record::put(vhost_id, PERMISSION, self.name.as_bytes(), &fields)
+    }
+
+    /// The ops that remove the user and all of its rights from the store.
+    fn deletion(&self) -> Vec<Op> {
+        let name = self.name.as_bytes();
+        let rights = self.permissions.keys().map(|vhost_id| record::delete(*vhost_id, PERMISSION, name));
+        rights.chain([record::delete(0, USER, name)]).collect()
+    }
 }
 
 fn refused() -> Error {
@@ -149,7 +167,7 @@ impl Access {
     pub(super) fn new(services: &Arc<Services>, notices: &Arc<Notices>, threads: &Threads) -> Access {
         Access {
             users: Snapshot::default(),
-            changing: Mutex::new(()),
+            changing: Mutex::default(),
             checker: Checker::new(threads.clone()),
             services: Arc::clone(services),
             notices: Arc::clone(notices),
@@ -206,7 +224,11 @@ impl Access {
         tags: Vec<String>,
         password: Option<Password>,
     ) -> Result<bool, Error> {
+        let is_unusable = password.as_ref().is_some_and(|password| !password.is_usable());
         let is_new: bool = self.set_user(name, tags, password, true)?;
+        if is_unusable {
+            tracing::warn!(user = ?name, "no password can log in with this user's hash");
+        }
         self.services.sync().await.map(|()| is_new)
     }
 
@@ -222,7 +244,7 @@ impl Access {
         if tags.len() > MAX_TAGS {
             return Err(Error::invalid(format!("a user has at most {MAX_TAGS} tags")));
         }
-        let _changing = lock(&self.changing);
+        let mut setup = lock(&self.changing);
         let old: Option<Arc<User>> = self.user(name).ok();
         if old.is_none() && self.users.load().size() >= MAX_USERS {
             return Err(Error::new(
@@ -233,24 +255,27 @@ impl Access {
         let id: u64 = old.as_ref().map_or_else(|| self.services.ids.add(1), |old| old.id);
         let permissions = old.as_ref().map(|old| old.permissions.clone()).unwrap_or_default();
         let user: User = User { name: name.into(), tags, password, id, permissions };
-        self.install(store.then(|| user.record()), user);
+        self.install(&mut setup, store.then(|| user.record()), user);
         Ok(old.is_none())
     }
 
-    fn install(&self, op: Option<Op>, user: User) {
-        self.services.record(op.into_iter().collect());
-        self.users.edit(|users| users.insert_mut(Arc::clone(&user.name), Arc::new(user)));
+    /// Puts `user` in place, and stores `op`. A stored change to `guest` shows that it is wanted.
+    fn install(&self, setup: &mut Setup, op: Option<Op>, user: User) {
+        let kept = if op.is_some() && &*user.name == GUEST { setup.keep_guest() } else { None };
+        self.services.record(op.into_iter().chain(kept).collect());
+        self.insert(user);
         self.notices.post();
+    }
+
+    fn insert(&self, user: User) {
+        self.users.edit(|users| users.insert_mut(Arc::clone(&user.name), Arc::new(user)));
     }
 
     /// Deletes a user, whose connections are closed.
     pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
         {
             let _changing = lock(&self.changing);
-            let user: Arc<User> = self.user(name)?;
-            let rights =
-                user.permissions.keys().map(|vhost| record::delete(*vhost, PERMISSION, name.as_bytes()));
-            self.services.record(rights.chain([record::delete(0, USER, name.as_bytes())]).collect());
+            self.services.record(self.user(name)?.deletion());
             self.users.edit(|users| users.remove_mut(name));
         }
         self.notices.post();
@@ -276,21 +301,13 @@ impl Access {
         permission: Option<Permission>,
         store: bool,
     ) -> Result<bool, Error> {
-        let _changing = lock(&self.changing);
-        let mut user: User = User::clone(&*self.user(name)?);
-        let had_one: bool = user.permissions.remove_mut(&vhost.id);
-        let mut op: Op = record::delete(vhost.id, PERMISSION, name.as_bytes());
+        let mut setup = lock(&self.changing);
+        let mut user = User::clone(&*self.user(name)?);
+        let had_one = user.permissions.remove_mut(&vhost.id);
         if let Some(permission) = permission {
-            let patterns = Right::ALL.map(|right| (right.to_string(), permission.pattern(right)));
-            op = record::put(
-                vhost.id,
-                PERMISSION,
-                name.as_bytes(),
-                &Table::from_iter(patterns).with("user", name),
-            );
             user.permissions.insert_mut(vhost.id, Arc::new(permission));
         }
-        self.install(store.then_some(op), user);
+        self.install(&mut setup, store.then(|| user.permission_record(vhost.id)), user);
         Ok(had_one)
     }
 
@@ -328,18 +345,6 @@ impl Access {
                 ));
             }
         }
-        if entries_of(0).iter().any(|(key, _)| key[..] == [SEEDED]) {
-            return Ok(());
-        }
-        let (name, password): (&str, Password) = match &settings.first_user {
-            Some((name, password)) => (name, Password::slow(password)?),
-            None => (GUEST, Password::well_known(GUEST)),
-        };
-        self.set_user(name, vec!["administrator".into()], Some(password), true)?;
-        for vhost in vhosts.all() {
-            self.set_permission(&vhost, name, Some(Permission::all()), true)?;
-        }
-        self.services.record(vec![record::put(0, SEEDED, &[], &Table::new())]);
-        Ok(())
+        self.set_up_first_user(entries_of(0), vhosts, settings.first_user.as_ref())
     }
 }

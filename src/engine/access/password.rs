@@ -21,6 +21,7 @@ use crate::sync::lock;
 const ARGON2_MEMORY_KIB: u32 = 19 * 1024;
 const ARGON2_PASSES: u32 = 2;
 const MAX_PASSWORD_BYTES: usize = 4096;
+const MAX_HASH_BYTES: usize = 1024;
 /// How many slow checks may wait.
 const MAX_WAITING: usize = 1024;
 
@@ -105,14 +106,11 @@ impl Algorithm {
 }
 
 impl Password {
-    /// Takes a hash as it was stored or exported.
+    /// Takes a hash as it was stored or exported. As on RabbitMQ, it need not be
+    /// [usable](Password::is_usable), so that one such user does not stop an import.
     pub fn from_hash(algorithm: Algorithm, hash: &[u8]) -> Result<Password, Error> {
-        let (salt_bytes, digest_bytes) = algorithm.sizes();
-        if hash.len() != salt_bytes + digest_bytes {
-            let (name, expected, length) = (algorithm.as_str(), salt_bytes + digest_bytes, hash.len());
-            return Err(Error::invalid(format!(
-                "a password hash of {name} has {expected} bytes, not {length}"
-            )));
+        if hash.len() > MAX_HASH_BYTES {
+            return Err(Error::invalid(format!("a password hash has at most {MAX_HASH_BYTES} bytes")));
         }
         Ok(Password(Arc::new(Hashed { algorithm, hash: hash.into(), passed: OnceLock::new() })))
     }
@@ -146,6 +144,20 @@ impl Password {
         &self.0.hash
     }
 
+    /// Whether any password can log in with this hash. None can if its length is wrong for its algorithm, or
+    /// if it is RabbitMQ's hash of the empty password, which stands for "no password" there.
+    pub fn is_usable(&self) -> bool {
+        self.salt_and_digest().is_some_and(|(salt, digest)| {
+            self.algorithm() == Algorithm::Argon2id || self.algorithm().digest(salt, b"") != digest
+        })
+    }
+
+    /// `None` if the hash has the wrong length for its algorithm.
+    fn salt_and_digest(&self) -> Option<(&[u8], &[u8])> {
+        let (salt_bytes, digest_bytes) = self.algorithm().sizes();
+        self.hash().split_at_checked(salt_bytes).filter(|(_, digest)| digest.len() == digest_bytes)
+    }
+
     fn quick_digest(&self, attempt: &[u8]) -> Vec<u8> {
         Algorithm::Sha256.digest(self.hash(), attempt)
     }
@@ -154,8 +166,9 @@ impl Password {
         self.0.passed.get().is_some_and(|passed| passed.ct_eq(&self.quick_digest(attempt)).into())
     }
 
-    fn matches(&self, attempt: &[u8]) -> bool {
-        let (salt, digest) = self.hash().split_at(self.algorithm().sizes().0);
+    /// Checks `attempt` on this thread.
+    pub(super) fn matches(&self, attempt: &[u8]) -> bool {
+        let Some((salt, digest)) = self.salt_and_digest() else { return false };
         let matches: bool =
             self.has_passed(attempt) || self.algorithm().digest(salt, attempt).ct_eq(digest).into();
         if matches {
@@ -176,8 +189,9 @@ impl Checker {
         Checker { threads, jobs: Mutex::new(None) }
     }
 
+    /// Whether `attempt` is the password. An empty one never is, whatever the hash says.
     pub(super) async fn verify(&self, password: Option<&Password>, attempt: &[u8]) -> Result<bool, Error> {
-        match password.filter(|_| attempt.len() <= MAX_PASSWORD_BYTES).cloned() {
+        match password.filter(|_| (1..=MAX_PASSWORD_BYTES).contains(&attempt.len())).cloned() {
             Some(password)
                 if password.algorithm() == Algorithm::Argon2id && !password.has_passed(attempt) =>
             {
@@ -215,5 +229,49 @@ impl Checker {
         let started = self.threads.spawn("leveret-login", move || receiver.into_iter().for_each(|job| job()));
         started.map_err(|cause| Error::io("cannot start the thread that checks passwords", &cause))?;
         Ok(jobs.insert(sender).clone())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sync::block_on;
+
+    fn hash_of(algorithm: Algorithm, password: &[u8]) -> Vec<u8> {
+        let salt = vec![7; algorithm.sizes().0];
+        [&salt[..], &algorithm.digest(&salt, password)].concat()
+    }
+
+    fn logs_in(password: &Password, attempt: &[u8]) -> bool {
+        block_on(Checker::new(Threads::default()).verify(Some(password), attempt)).unwrap()
+    }
+
+    #[test]
+    fn an_empty_password_is_refused_under_every_algorithm() -> Result<(), Error> {
+        for algorithm in Algorithm::ALL {
+            assert!(
+                !logs_in(&Password::from_hash(algorithm, &hash_of(algorithm, b""))?, b""),
+                "{algorithm:?}"
+            );
+            assert!(
+                logs_in(&Password::from_hash(algorithm, &hash_of(algorithm, b" "))?, b" "),
+                "{algorithm:?}"
+            );
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_hash_of_the_wrong_length_is_kept_and_fits_no_password() -> Result<(), Error> {
+        for algorithm in Algorithm::ALL {
+            let whole = hash_of(algorithm, b"secret");
+            let longer = [&whole[..], b"!"].concat();
+            for hash in [&whole[..1], &whole[..algorithm.sizes().0], &whole[..whole.len() - 1], &longer] {
+                let password = Password::from_hash(algorithm, hash)?;
+                assert_eq!(password.hash(), hash);
+                assert!(!password.is_usable() && !logs_in(&password, b"secret"), "{algorithm:?}");
+            }
+        }
+        Ok(())
     }
 }
