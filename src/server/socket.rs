@@ -47,6 +47,8 @@ pub(super) struct Socket {
     is_input_over: bool,
     is_output_over: bool,
     has_deadline_come: bool,
+    /// Whether the connection has been closed because its TLS key is nearly used up.
+    is_renewing_key: bool,
     /// Whether it is on the loop's run list.
     pub(super) is_due: bool,
     /// The deadline under which the loop's timers hold it.
@@ -73,6 +75,7 @@ impl Socket {
             is_input_over: false,
             is_output_over: false,
             has_deadline_come: false,
+            is_renewing_key: false,
             is_due: false,
             armed_ms: u64::MAX,
         }
@@ -82,7 +85,7 @@ impl Socket {
     pub(super) fn note(&mut self, event: &Event) {
         self.has_peer_closed |= event.is_read_closed() || event.is_error();
         self.is_readable |= event.is_readable() || self.has_peer_closed || self.transport.has_unsent();
-        self.is_writable |= event.is_writable() || event.is_error();
+        self.is_writable |= (event.is_writable() || event.is_error()) && !self.is_output_over;
     }
 
     /// The connection hears of it after one more read, so that a loop which was held up does not take its
@@ -102,10 +105,15 @@ impl Socket {
         if mem::take(&mut self.has_deadline_come) {
             self.connection.tick(now_ms);
         }
+        let was_output_over = self.is_output_over;
         let mut has_output: bool = true;
         for _ in 0..WRITES_AT_ONCE {
             has_output = self.connection.poll(if self.is_writable { WRITE_BYTES } else { 0 }, now_ms);
             self.write();
+            if self.transport.is_key_nearly_exhausted() && !self.is_renewing_key {
+                has_output = true;
+                self.close_for_new_key();
+            }
             if !(has_output && self.is_writable) {
                 break;
             }
@@ -116,7 +124,11 @@ impl Socket {
                 buffers.output = spare;
             }
         }
-        has_output || ((self.is_readable || self.has_backlog) && self.connection.wants_input())
+        // A connection that a failed write has ended needs another poll, to requeue its deliveries.
+        let has_just_ended = self.is_output_over && !was_output_over;
+        has_output
+            || has_just_ended
+            || ((self.is_readable || self.has_backlog) && self.connection.wants_input())
     }
 
     #[inline]
@@ -172,7 +184,7 @@ impl Socket {
                 Ok(length) => self.written += length,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_writable = false,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(_) => self.end_output(),
+                Err(error) => self.fail_output(&error),
             }
         }
         if self.is_output_over {
@@ -194,11 +206,24 @@ impl Socket {
         }
     }
 
-    /// The peer has gone, but acks and publishes that it sent may still be there to read.
-    fn end_output(&mut self) {
+    /// Stops deliveries for good after a failed write, and ends the connection.
+    #[cold]
+    fn fail_output(&mut self, cause: &io::Error) {
         (self.is_output_over, self.is_writable) = (true, false);
-        if !self.is_input_over {
+        if !matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
+            self.connection.lose(&format!("cannot write to its socket: {cause}"));
+        } else if !self.is_input_over {
+            // Nothing more can arrive after a reset. The acks and publishes that did are read first.
             (self.is_readable, self.has_peer_closed) = (true, true);
         }
+    }
+
+    /// Closes the connection in good order, so that no delivery is lost and the client reconnects.
+    #[cold]
+    fn close_for_new_key(&mut self) {
+        self.is_renewing_key = true;
+        let peer = self.transport.peer_name();
+        tracing::warn!(%peer, "closing a connection, as its TLS 1.2 key is used up; TLS 1.3 has no such limit");
+        self.connection.stop();
     }
 }

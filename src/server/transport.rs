@@ -48,6 +48,17 @@ impl Transport {
         self.session.as_ref().is_some_and(|session| session.has_unsent())
     }
 
+    /// Whether TLS will soon refuse to write, so that the connection should close while it still can.
+    #[inline]
+    pub(super) fn is_key_nearly_exhausted(&self) -> bool {
+        self.session.as_ref().is_some_and(|session| session.is_key_nearly_exhausted())
+    }
+
+    /// The peer's address, for the log.
+    pub(super) fn peer_name(&self) -> String {
+        peer_name(&self.stream)
+    }
+
     /// Says that nothing more will be written.
     pub(super) fn finish(&mut self) -> io::Result<()> {
         if let Some(session) = &mut self.session {
@@ -55,6 +66,10 @@ impl Transport {
         }
         self.stream.shutdown(Shutdown::Write)
     }
+}
+
+fn peer_name(stream: &TcpStream) -> String {
+    stream.peer_addr().map(|peer| peer.to_string()).unwrap_or_default()
 }
 
 #[inline(never)]
@@ -71,8 +86,7 @@ fn read_secured(
     if let Err(cause) = &outcome
         && cause.kind() == io::ErrorKind::InvalidData
     {
-        let peer: String = stream.peer_addr().map(|peer| peer.to_string()).unwrap_or_default();
-        tracing::warn!(%peer, "TLS failed: {}", explained(cause));
+        tracing::warn!(peer = %peer_name(stream), "TLS failed: {}", explained(cause));
     }
     outcome
 }

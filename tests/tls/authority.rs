@@ -26,12 +26,19 @@ impl Authority {
 
     /// A file with a certificate for `name` at 127.0.0.1, and its key. That of `expired` has expired.
     pub fn issue(&self, name: &str) -> PathBuf {
+        self.issue_with(name, |params| {
+            if name == "expired" {
+                params.not_after = rcgen::date_time_ymd(2001, 1, 1);
+            }
+        })
+    }
+
+    /// The same, with whatever `edit` changes.
+    pub fn issue_with(&self, name: &str, edit: impl FnOnce(&mut CertificateParams)) -> PathBuf {
         let (mut params, key) =
             (CertificateParams::new(["127.0.0.1".into()]).unwrap(), KeyPair::generate().unwrap());
         params.distinguished_name.push(DnType::CommonName, name);
-        if name == "expired" {
-            params.not_after = rcgen::date_time_ymd(2001, 1, 1);
-        }
+        edit(&mut params);
         let path = self.folder.path().join(format!("{name}.pem"));
         std::fs::write(&path, params.signed_by(&key, &self.issuer).unwrap().pem() + &key.serialize_pem())
             .unwrap();

@@ -93,6 +93,81 @@ fn a_foreign_expired_or_missing_client_certificate_is_refused() -> Test {
     Ok(())
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn several_common_names_log_in_joined_and_never_as_the_first() -> Test {
+    let authority = Authority::new();
+    let tls = files(&authority).client_ca(&authority.pem).load()?;
+    let identity = authority.issue_with("Users", |params| {
+        params.distinguished_name.push(rcgen::DnType::CustomDnType(vec![2, 5, 4, 3]), "alice");
+    });
+    for (user, is_let_in) in [("Users", false), ("alice", false), ("Users,alice", true)] {
+        let engine = Engine::builder().first_user(user, "secret").in_memory()?;
+        let server = Server::builder(&engine).amqps("127.0.0.1:0", &tls).bind("127.0.0.1:0")?;
+        let peer = Peer::new(&authority.pem, Some(&identity));
+        let login = peer.lapin(server.amqps_addr().unwrap(), "a:b", "/%2f?auth_mechanism=external").await;
+        assert_eq!(login.is_ok(), is_let_in, "{user}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_session_with_a_client_certificate_is_never_resumed() -> Test {
+    let authority = Authority::new();
+    let asking = serve(&files(&authority).client_ca(&authority.pem).load()?)?;
+    let not_asking = serve(&files(&authority).load()?)?;
+    for version in rustls::ALL_VERSIONS {
+        let resumes = |server: &Server| {
+            Peer::speaking(version, &authority.pem, Some(&authority.issue("ann")))
+                .resumes(server.amqps_addr().unwrap())
+        };
+        assert_eq!((resumes(&asking)?, resumes(&not_asking)?), (false, true), "{version:?}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_reload_refuses_a_certificate_that_is_not_valid_now() -> Test {
+    let authority = Authority::new();
+    let pem = authority.issue("broker");
+    let tls = Tls::builder(&pem, &pem).load()?;
+    let server = serve(&tls)?;
+    let early = authority.issue_with("early", |params| params.not_before = rcgen::date_time_ymd(3000, 1, 1));
+    let mut params = rcgen::CertificateParams::default();
+    params.not_after = rcgen::date_time_ymd(2002, 1, 1);
+    let issuer = rcgen::CertifiedIssuer::self_signed(params, rcgen::KeyPair::generate()?)?;
+    let key = rcgen::KeyPair::generate()?;
+    let under_expired_issuer = rcgen::CertificateParams::default().signed_by(&key, &issuer)?.pem()
+        + &issuer.pem()
+        + &key.serialize_pem();
+
+    for (text, words) in [
+        (fs::read_to_string(authority.issue("expired"))?, "expired at 2001-01-01"),
+        (fs::read_to_string(early)?, "not valid until 3000-01-01"),
+        (under_expired_issuer, "expired at 2002-01-01"),
+    ] {
+        fs::write(&pem, text)?;
+        let refusal = tls.reload().unwrap_err().to_string();
+        assert!(refusal.contains(words), "{refusal}");
+        Peer::new(&authority.pem, None).greet(server.amqps_addr().unwrap())?;
+    }
+    Ok(())
+}
+
+#[test]
+fn definitions_that_name_users_leave_an_embedded_server_without_guest() -> Test {
+    let authority = Authority::new();
+    let (tls, peer) = (files(&authority).load()?, Peer::new(&authority.pem, None));
+    let ann = r#"{"users": [{"name": "ann", "password": "secret", "tags": ["administrator"]}]}"#;
+    for (engine, status) in
+        [(Engine::builder(), " 401 "), (Engine::builder().first_user("guest", "guest"), " 200 ")]
+    {
+        let builder = Server::builder(&engine.in_memory()?).definitions(ann);
+        let server = builder.https("127.0.0.1:0", &tls).bind("127.0.0.1:0")?;
+        assert!(peer.get(server.https_addr().unwrap(), "/api/whoami", "guest:guest")?.contains(status));
+    }
+    Ok(())
+}
+
 #[test]
 fn a_client_without_tls_is_turned_away() -> Test {
     let authority = Authority::new();

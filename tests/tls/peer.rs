@@ -57,6 +57,13 @@ impl Peer {
         stream.read_exact(&mut [0; 7])
     }
 
+    /// Whether a connection resumes the session of an earlier one.
+    pub fn resumes(&self, address: SocketAddr) -> io::Result<bool> {
+        // Reading the greeting also reads the tickets that come before it.
+        self.greet(address)?;
+        Ok(self.connect(address)?.conn.handshake_kind() == Some(rustls::HandshakeKind::Resumed))
+    }
+
     /// The whole response, with its head.
     pub fn get(&self, address: SocketAddr, path: &str, login: &str) -> io::Result<String> {
         let (mut stream, mut response) = (self.connect(address)?, String::new());

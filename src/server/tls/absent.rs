@@ -18,6 +18,10 @@ pub fn explained(cause: &io::Error) -> String {
 }
 
 impl Tls {
+    pub(crate) fn expires_at(&self) -> std::time::SystemTime {
+        match *self {}
+    }
+
     pub(super) fn accept(&self) -> io::Result<Session> {
         match *self {}
     }
@@ -37,6 +41,10 @@ impl Session {
     }
 
     pub fn has_unsent(&self) -> bool {
+        match *self {}
+    }
+
+    pub fn is_key_nearly_exhausted(&self) -> bool {
         match *self {}
     }
 

@@ -1,18 +1,23 @@
 //! A server's certificate and whom it trusts, from PEM files.
 
+mod certificate;
 pub mod pem;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{ClientCertVerifierBuilder, WebPkiClientVerifier};
+use rustls::server::{ClientCertVerifierBuilder, NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{ServerConfig, ServerConnection};
 
+use certificate::Validity;
 pub use session::{MIN_READ_BYTES, Session};
 
 use crate::error::Error;
@@ -31,7 +36,13 @@ use crate::sync::lock;
 #[derive(Clone)]
 pub struct Tls {
     files: TlsBuilder,
-    current: Arc<Mutex<Arc<ServerConfig>>>,
+    current: Arc<Mutex<Loaded>>,
+}
+
+/// What the files held when they were read.
+struct Loaded {
+    config: Arc<ServerConfig>,
+    validity: Validity,
 }
 
 /// The files of a [`Tls`] that are yet to be read. [`Tls::builder`] makes one.
@@ -60,15 +71,22 @@ impl Tls {
     ///
     /// # Errors
     ///
-    /// As for [`TlsBuilder::load`]. What was read before then stays in use.
+    /// As for [`TlsBuilder::load`], and [`InvalidInput`](crate::ErrorKind::InvalidInput) if the certificate
+    /// has expired or is not valid yet. What was read before then stays in use.
     pub fn reload(&self) -> Result<(), Error> {
-        let config: Arc<ServerConfig> = self.files.read()?;
-        *lock(&self.current) = config;
+        let loaded = self.files.read()?;
+        self.files.check_dates(&loaded)?;
+        *lock(&self.current) = loaded;
         Ok(())
     }
 
     pub(crate) fn config(&self) -> Arc<ServerConfig> {
-        Arc::clone(&lock(&self.current))
+        Arc::clone(&lock(&self.current).config)
+    }
+
+    /// When the certificate in use expires, or its intermediate certificate if that is sooner.
+    pub(crate) fn expires_at(&self) -> SystemTime {
+        lock(&self.current).validity.not_after()
     }
 
     pub(super) fn accept(&self) -> io::Result<Session> {
@@ -79,7 +97,7 @@ impl Tls {
 impl TlsBuilder {
     /// Asks clients for a certificate, and refuses any that the authorities in this PEM file have not
     /// signed. With one, an AMQP client can log in by the `EXTERNAL` mechanism, as the user whom the
-    /// common name of its subject names.
+    /// common name of its subject names. Several common names are joined with commas.
     pub fn client_ca(mut self, authorities: impl Into<PathBuf>) -> TlsBuilder {
         self.client_ca = Some(authorities.into());
         self
@@ -91,7 +109,8 @@ impl TlsBuilder {
         self
     }
 
-    /// Reads the files.
+    /// Reads the files. A certificate that has expired is logged as an error and used, since there is no
+    /// other, and clients that do not check it can still connect.
     ///
     /// # Errors
     ///
@@ -99,17 +118,35 @@ impl TlsBuilder {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it lacks what it should hold, if the key is
     /// not the certificate's, or if client certificates are required and no authority is named.
     pub fn load(self) -> Result<Tls, Error> {
-        Ok(Tls { current: Arc::new(Mutex::new(self.read()?)), files: self })
+        let loaded = self.read()?;
+        if let Err(error) = self.check_dates(&loaded) {
+            tracing::error!("clients will refuse this server: {error}");
+        }
+        Ok(Tls { current: Arc::new(Mutex::new(loaded)), files: self })
     }
 
-    fn read(&self) -> Result<Arc<ServerConfig>, Error> {
-        let verifier: Arc<dyn ClientCertVerifier> = self.verifier()?;
+    fn check_dates(&self, loaded: &Loaded) -> Result<(), Error> {
+        let path = self.certificate.display();
+        loaded
+            .validity
+            .check(SystemTime::now())
+            .map_err(|problem| Error::invalid(format!("{path} {problem}")))
+    }
+
+    fn read(&self) -> Result<Loaded, Error> {
+        let verifier = self.verifier()?;
         let (chain, key) = (pem::certificates(&self.certificate)?, pem::private_key(&self.key)?);
-        ServerConfig::builder_with_provider(provider())
+        let validity = Validity::of(&chain);
+        let mut config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key))
-            .map(Arc::new)
-            .map_err(|cause| pem::unusable_pair(&self.certificate, &self.key, &cause))
+            .map_err(|cause| pem::unusable_pair(&self.certificate, &self.key, &cause))?;
+        if self.client_ca.is_some() {
+            // A resumed session carries the client's certificate over unchecked, even after it has expired.
+            config.session_storage = Arc::new(NoServerSessionStorage {});
+            config.send_tls13_tickets = 0;
+        }
+        Ok(Loaded { config: Arc::new(config), validity })
     }
 
     fn verifier(&self) -> Result<Arc<dyn ClientCertVerifier>, Error> {

@@ -13,14 +13,15 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem;
 
-use rustls::{Connection, ProtocolVersion};
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
+use rustls::{Connection, ProtocolVersion, SupportedCipherSuite};
 
+use super::certificate;
 use crate::amqp::TlsFacts;
 
-/// No record is longer: 16 KiB, the most that encryption may add, and a header.
-const RECORD_BYTES: usize = (16 << 10) + 2048 + 5;
+/// The most plaintext in one record.
+const FRAGMENT_BYTES: usize = 16 << 10;
+/// No record is longer: its plaintext, the most that encryption may add, and a header.
+const RECORD_BYTES: usize = FRAGMENT_BYTES + 2048 + 5;
 /// The smallest buffer to read into.
 pub const MIN_READ_BYTES: usize = 2 * RECORD_BYTES;
 /// The most that is encrypted ahead of the socket.
@@ -31,6 +32,7 @@ pub struct Session {
     tls: Connection,
     /// How many of the caller's bytes are encrypted, and not yet reported as written.
     sealed: usize,
+    records_written: u64,
     has_told_facts: bool,
     is_input_over: bool,
     /// What ended the input, to be reported after the plaintext that came before it.
@@ -41,7 +43,14 @@ impl Session {
     /// Takes a connection at any point of its handshake.
     pub fn new(mut tls: Connection) -> Session {
         tls.set_buffer_limit(Some(SEAL_BYTES));
-        Session { tls, sealed: 0, has_told_facts: false, is_input_over: false, failure: None }
+        Session {
+            tls,
+            sealed: 0,
+            records_written: 0,
+            has_told_facts: false,
+            is_input_over: false,
+            failure: None,
+        }
     }
 
     /// Reads the socket once. Returns how much plaintext there is, zero at the end, and whether the
@@ -82,12 +91,23 @@ impl Session {
         if self.sealed == 0 {
             self.flush(socket)?;
             self.sealed = self.tls.writer().write(bytes)?;
+            self.records_written += self.sealed.div_ceil(FRAGMENT_BYTES) as u64;
         }
         self.flush(socket)?;
         match mem::take(&mut self.sealed) {
             0 => Err(ErrorKind::WriteZero.into()),
             length => Ok(length),
         }
+    }
+
+    /// Whether rustls will soon refuse to write. TLS 1.2 cannot renew its key, and with AES-GCM one key is good
+    /// for 2²⁴ records. The last 128th of those leaves room to finish the largest message and to close.
+    pub fn is_key_nearly_exhausted(&self) -> bool {
+        let Some(SupportedCipherSuite::Tls12(suite)) = self.tls.negotiated_cipher_suite() else {
+            return false;
+        };
+        let limit = suite.common.confidentiality_limit;
+        self.records_written >= limit - limit / 128
     }
 
     /// Says that nothing more will be written, if the socket has room for that.
@@ -111,7 +131,10 @@ impl Session {
         Some(TlsFacts {
             protocol: if is_old { "tlsv1.2" } else { "tlsv1.3" }.into(),
             cipher: cipher.unwrap_or_default().into(),
-            certificate_name: self.tls.peer_certificates().and_then(|chain| common_name(chain.first()?)),
+            certificate_name: self
+                .tls
+                .peer_certificates()
+                .and_then(|chain| certificate::login_name(chain.first()?)),
         })
     }
 
@@ -125,10 +148,6 @@ impl Session {
         }
         Ok(())
     }
-}
-
-fn common_name(der: &[u8]) -> Option<String> {
-    Certificate::from_der(der).ok()?.tbs_certificate().subject().common_name().ok()?.map(String::from)
 }
 
 #[cfg(test)]
