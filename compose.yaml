@@ -4,9 +4,9 @@ services:
     build: .
     restart: unless-stopped
     environment:
-      # guest can log in only from inside the container.
+      # The first administrator. Only the first start needs the password, and fails without it.
       LEVERET_DEFAULT_USER: ${LEVERET_DEFAULT_USER:-admin}
-      LEVERET_DEFAULT_PASS: ${LEVERET_DEFAULT_PASS:?set it to the password of the first user}
+      LEVERET_DEFAULT_PASS: ${LEVERET_DEFAULT_PASS:-}
     ports:
       # Other containers reach it by name. Remove "127.0.0.1:" to let other machines in.
       - "127.0.0.1:5672:5672"

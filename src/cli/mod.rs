@@ -24,7 +24,7 @@ use clap::error::ErrorKind as UsageKind;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 
 /// An AMQP 0-9-1 message broker, and tools for any such broker
 #[derive(Parser)]
@@ -67,7 +67,8 @@ pub fn run_command() -> ExitCode {
     let outcome: Result<(), Error> = match arguments.command {
         Command::Serve(options) => match options.check() {
             Ok(broker) => broker.run(),
-            Err(mistake) => return misused(&mistake),
+            Err(mistake) if mistake.kind() == ErrorKind::InvalidInput => return misused(&mistake),
+            Err(failure) => Err(failure),
         },
         Command::Status(options) => status::run(&options),
         Command::Health(options) => status::health(&options),

@@ -10,3 +10,4 @@ mod serving;
 mod settings;
 mod store;
 mod tls;
+mod users;

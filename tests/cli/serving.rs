@@ -55,10 +55,56 @@ fn health_fails_until_the_broker_has_all_that_it_starts_with() {
     broker.await_log("the console is at");
     broker.run("health").fails(1, "503: the broker is starting");
 
-    broker.process.0.stdin.take().unwrap().write_all(b"{}").unwrap();
+    broker.process.0.stdin.take().unwrap().write_all(br#"{"queues": []}"#).unwrap();
     broker.await_log("is listening");
     broker.login = "nobody:wrong";
     assert_eq!(broker.run("health").ok(), "ok\n");
+}
+
+#[test]
+fn a_signal_ends_a_start_that_has_not_finished_and_keeps_the_messages() {
+    let data = tempfile::tempdir().unwrap();
+    let command = |flags: &str| serve(&format!("--data-dir {} {flags}", data.path().display()));
+    Broker::start(&mut command("")).run("publish kept hello --declare").ok();
+
+    let mut broker = Broker::spawn(&mut command("--definitions /dev/stdin"));
+    // The start cannot finish while this is open.
+    let _definitions = broker.process.0.stdin.take();
+    broker.await_log("recovered");
+    assert!(!broker.stop().contains("is listening"));
+
+    assert_eq!(Broker::start(&mut command("")).run("consume kept -n 1").ok(), "hello\n");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_service_manager_hears_of_readiness_only_after_the_start() -> std::io::Result<()> {
+    use std::os::linux::net::SocketAddrExt;
+    use std::os::unix::net::{SocketAddr, UnixDatagram};
+
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("notify").display().to_string();
+    for (name, address) in [
+        (path.clone(), SocketAddr::from_pathname(&path)?),
+        (format!("@{path}"), SocketAddr::from_abstract_name(&path)?),
+    ] {
+        let manager = UnixDatagram::bind_addr(&address)?;
+        let next = || {
+            let mut text = [0; 64];
+            manager.recv(&mut text).ok().map(|length| String::from_utf8_lossy(&text[..length]).into_owned())
+        };
+        manager.set_nonblocking(true)?;
+        let mut broker =
+            Broker::spawn(serve("--in-memory --definitions /dev/stdin").env("NOTIFY_SOCKET", name));
+        broker.await_log("the console is at");
+        assert_eq!(next(), None);
+
+        broker.process.0.stdin.take().unwrap().write_all(br#"{"queues": []}"#)?;
+        broker.await_log("is listening");
+        broker.stop();
+        assert_eq!([next(), next()], [Some("READY=1".into()), Some("STOPPING=1".into())]);
+    }
+    Ok(())
 }
 
 #[test]

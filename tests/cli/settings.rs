@@ -82,10 +82,25 @@ fn a_bad_flag_gets_one_line_that_says_what_to_do() {
         ("--default-pass=hunter2", "'--default-pass-file'"),
         ("--amqps 127.0.0.1:0", "add --tls-cert FILE"),
         ("--tls-cert a.pem", "add --amqps ADDR"),
-        ("--config absent.toml", "cannot read absent.toml"),
+        ("--amqps 127.0.0.1:0 --tls-cert a.pem --tls-require-client-cert", "name the CA"),
     ] {
         let folder = tempfile::tempdir().unwrap();
         run(leveret(&format!("serve {flags}")).current_dir(&folder), b"").fails(2, words);
+    }
+}
+
+#[test]
+fn a_file_that_is_not_ready_yet_exits_1_so_that_a_service_manager_tries_again() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("empty"), "").unwrap();
+    for (flags, words) in [
+        ("--config absent", "cannot read absent"),
+        ("--default-pass-file absent", "cannot read absent"),
+        ("--default-pass-file empty", "must hold one line"),
+        ("--amqps 127.0.0.1:0 --tls-cert absent", "cannot read absent"),
+        ("--https 127.0.0.1:0 --tls-cert empty", "must hold certificates"),
+    ] {
+        run(serve(flags).current_dir(&folder), b"").fails(1, words);
     }
 }
 
@@ -131,7 +146,7 @@ fn the_first_user_comes_from_rabbitmqs_variables_and_the_password_is_never_shown
 }
 
 #[test]
-fn a_password_file_beats_rabbitmqs_variable_and_counts_only_for_a_new_folder() {
+fn a_password_file_beats_rabbitmqs_variable_and_counts_only_once() {
     let (mut command, folder) = with_file("", "default_user = 'ann'\ndata_dir = 'data'");
     fs::write(folder.path().join("secret"), "\u{feff}hunter2\r\n\r\n").unwrap();
     command

@@ -36,13 +36,14 @@ macro_rules! known {
 
 pub(super) static ALL: &[Known] = known! {
     config: FILE, None, "A TOML file of these settings";
+    base_config: FILE, None, "Another such file, which everything else overrides; for an image's defaults";
     listen: ADDR, Some("127.0.0.1:5672"), "Where to listen for AMQP, or off";
     http: ADDR, Some("127.0.0.1:15672"), "Where to serve the console, the management API and metrics, or off";
     data_dir: Form::Path("DIR"), Some("./leveret-data"), "Where to keep data";
     in_memory: Form::Switch, None, "Keep nothing on disk";
     threads: Form::Value("N"), None, "Event loops [default: one for each core]";
     definitions: FILE, None, "Users, vhosts and topology in RabbitMQ's JSON, to import at each start";
-    default_user: NAME, None, "The administrator that a new broker starts with, in place of guest";
+    default_user: NAME, None, "The first administrator, in place of guest";
     default_pass: Form::Secret, None, "";
     default_pass_file: FILE, None, "Holds that user's password; or set LEVERET_DEFAULT_PASS";
     default_vhost: NAME, Some("/"), "The virtual host that a new broker starts with";

@@ -1,22 +1,24 @@
 //! `leveret serve`: runs the broker until it is told to stop.
 
 mod known;
+mod notify;
 mod settings;
+mod signals;
 mod sources;
 
 use std::path::Path;
 
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use tracing::level_filters::LevelFilter;
 
 use known::Known;
 use settings::{Address, Settings};
+use signals::Signals;
 use sources::Sources;
 
 use crate::engine::Threads;
-use crate::engine::access::{Access, GUEST};
+use crate::engine::access::{Access, GUEST, Role};
 use crate::error::{Error, ErrorKind};
 use crate::management::{Management, definitions};
 use crate::server::Listener;
@@ -29,22 +31,25 @@ const AFTER_HELP: &str = "Each setting is also a variable and a key in the --con
 pub(super) struct Options(ArgMatches);
 
 /// A broker whose settings have been checked.
-pub(super) struct Broker(Settings);
+pub(super) struct Broker {
+    settings: Settings,
+    signals: Signals,
+}
 
 impl Options {
+    /// Fails with `InvalidInput` for a setting that is wrong, and with `Io` if a later try may succeed.
     pub(super) fn check(&self) -> Result<Broker, Error> {
-        Settings::read(Sources::gather(&self.0, std::env::vars_os())?).map(Broker)
+        // First, since reading the settings can wait for a name server or a pipe.
+        let signals = Signals::catch().map_err(|cause| Error::io("cannot catch signals", &cause))?;
+        let sources = Sources::gather(&self.0, std::env::vars_os())?;
+        start_log(settings::log_level(&sources)?);
+        Ok(Broker { settings: Settings::read(sources)?, signals })
     }
 }
 
 impl Broker {
     pub(super) fn run(self) -> Result<(), Error> {
-        let settings: &Settings = &self.0;
-        let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
-        // Otherwise a log that nobody reads any more would be a panic.
-        log.log_internal_errors(false).with_max_level(settings.log_level).init();
-        let mut signals: Signals = Signals::new([SIGINT, SIGTERM, SIGHUP])
-            .map_err(|cause| Error::io("cannot catch signals", &cause))?;
+        let (settings, mut signals) = (&self.settings, self.signals);
         raise_descriptor_limit();
         // First, so that a port in use is reported before a long recovery, and early clients wait.
         let bind = |all: &[Address]| all.iter().map(Address::bind).collect::<Result<Vec<Listener>, Error>>();
@@ -63,16 +68,26 @@ impl Broker {
         };
         if let Some(path) = &settings.definitions {
             definitions::import_file(engine.owner(), path)?;
+            engine.owner().access.drop_provisional_guest();
         }
+        signals.finish_start();
         let server: Server = http.into_iter().fold(settings.server(&engine).serve(amqp)?, Server::managed_by);
         warn_of_surprises(settings, &engine.owner().access, is_public);
         tracing::info!("Leveret {} is listening on {}", env!("CARGO_PKG_VERSION"), urls.join(" and "));
+        notify::send("READY=1");
 
-        signals.forever().take_while(|signal| *signal == SIGHUP).for_each(|_| reload_certificates(settings));
+        signals.wait_for_stop(|| reload_certificates(settings));
+        notify::send("STOPPING=1");
         tracing::info!("stopping");
         drop(server);
         engine.close()
     }
+}
+
+fn start_log(level: LevelFilter) {
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
+    // Otherwise logging to a closed pipe would panic.
+    log.log_internal_errors(false).with_max_level(level).init();
 }
 
 fn advise_salvage(cause: Error, dir: &Path) -> Error {
@@ -100,6 +115,9 @@ fn warn_of_surprises(settings: &Settings, access: &Access, is_public: bool) {
     if settings.default_user.as_ref().is_some_and(|name| access.user(name).is_err()) {
         tracing::warn!("the default user was not made, as this data folder already has its users");
     }
+    if !access.users().iter().any(|user| user.has_role(Role::Administrator)) {
+        tracing::warn!("no user is an administrator; name one in --definitions");
+    }
     if is_public && access.users().iter().all(|user| &*user.name == GUEST) {
         tracing::warn!("no other machine can log in, as guest works only from this one; add a user");
     }
@@ -108,9 +126,14 @@ fn warn_of_surprises(settings: &Settings, access: &Access, is_public: bool) {
 fn reload_certificates(settings: &Settings) {
     let all: Vec<&Tls> =
         settings.amqp.iter().chain(&settings.http).filter_map(|it| it.tls.as_ref()).collect();
+    let Some(first) = all.first() else {
+        return tracing::info!("SIGHUP reloads only certificates, and there are none");
+    };
     match all.iter().try_for_each(|tls| tls.reload()) {
-        Ok(()) if all.is_empty() => tracing::info!("SIGHUP reloads only certificates, and there are none"),
-        Ok(()) => tracing::info!("read the TLS files again"),
+        Ok(()) => {
+            let expiry = humantime::format_rfc3339_seconds(first.expires_at());
+            tracing::info!("read the TLS files again; the certificate expires at {expiry}");
+        }
         Err(error) => tracing::error!("the old certificate stays in use: {error}"),
     }
 }

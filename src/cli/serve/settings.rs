@@ -1,16 +1,19 @@
 //! What the settings mean. All are checked, and their small files read, before anything starts.
+//!
+//! A setting that is wrong in itself fails with `InvalidInput`. One that may come right unchanged, because it
+//! names a file or a host that is not ready yet, fails with `Io`, so that a service manager tries again.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use tracing::level_filters::LevelFilter;
 
-use super::sources::{Given, Sources};
+use super::sources::{Given, Rank, Sources};
 use crate::engine::MAX_MAX_BODY_BYTES;
 use crate::engine::access::GUEST;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::server::{self, Listener, MAX_LOOPS};
 use crate::{Engine, EngineBuilder, LivePrefetch, Server, ServerBuilder, Tls, TlsBuilder, text_file};
 
@@ -27,7 +30,6 @@ pub(super) struct Settings {
     pub(super) definitions: Option<PathBuf>,
     pub(super) engine: EngineBuilder,
     pub(super) default_user: Option<String>,
-    pub(super) log_level: LevelFilter,
     pub(super) doubtful_variables: Vec<String>,
     threads: Option<usize>,
     max_connections: Option<usize>,
@@ -46,28 +48,18 @@ pub(super) struct Address {
 impl Settings {
     pub(super) fn read(sources: Sources) -> Result<Settings, Error> {
         let [amqp, http] = addresses(&sources)?;
-        let login: Option<(String, String)> = login(&sources)?;
+        let data_dir = data_dir(&sources)?;
+        let login = login(&sources, data_dir.as_deref())?;
         let loops: String = format!("a number from 1 to {MAX_LOOPS}");
         let live_prefetch: [(&str, LivePrefetch); 3] =
             [("auto", LivePrefetch::Auto), ("always", LivePrefetch::Always), ("never", LivePrefetch::Never)];
-        let levels: [(&str, LevelFilter); 6] = [
-            ("off", LevelFilter::OFF),
-            ("error", LevelFilter::ERROR),
-            ("warn", LevelFilter::WARN),
-            ("warning", LevelFilter::WARN),
-            ("info", LevelFilter::INFO),
-            ("debug", LevelFilter::DEBUG),
-        ];
         Ok(Settings {
             amqp,
             http,
-            data_dir: data_dir(&sources)?,
+            data_dir,
             definitions: sources.path("definitions"),
-            default_user: login.as_ref().map(|(name, _)| name.clone()),
+            default_user: sources.get("default_user").map(|user| user.text.clone()),
             engine: engine(&sources, login)?,
-            log_level: sources
-                .parse("log_level", "off, error, warn, info or debug", |text| choose(text, &levels))?
-                .unwrap_or(LevelFilter::INFO),
             threads: sources.parse("threads", &loops, |text| {
                 text.parse().ok().filter(|count| (1..=MAX_LOOPS).contains(count))
             })?,
@@ -97,23 +89,47 @@ impl Address {
     }
 }
 
-/// Those for AMQP, and those for HTTP.
-fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
-    let read = |name: &str, port: u16| {
-        let expected: String = format!("an address such as 127.0.0.1:{port} or 0.0.0.0:{port}, or off");
-        let resolved: Option<Vec<SocketAddr>> = sources.parse(name, &expected, |text| match text {
-            _ if text.eq_ignore_ascii_case("off") => Some(Vec::new()),
-            _ => text.to_socket_addrs().ok().map(Iterator::collect),
-        })?;
-        let found = resolved.filter(|resolved| !resolved.is_empty()).zip(sources.get(name));
-        Ok::<_, Error>(found.map(|(resolved, given)| Address {
-            resolved,
-            tls: None,
-            origin: given.to_string(),
-        }))
+/// Read apart from the others, so that the log is running while they are checked.
+pub(super) fn log_level(sources: &Sources) -> Result<LevelFilter, Error> {
+    let levels = [
+        ("off", LevelFilter::OFF),
+        ("error", LevelFilter::ERROR),
+        ("warn", LevelFilter::WARN),
+        ("warning", LevelFilter::WARN),
+        ("info", LevelFilter::INFO),
+        ("debug", LevelFilter::DEBUG),
+    ];
+    let level =
+        sources.parse("log_level", "off, error, warn, info or debug", |text| choose(text, &levels))?;
+    Ok(level.unwrap_or(LevelFilter::INFO))
+}
+
+/// Marks a failure as one that may pass, such as a certificate that is still being written.
+fn retryable(cause: Error) -> Error {
+    Error::new(ErrorKind::Io, cause.to_string())
+}
+
+/// The address in the setting `name`, or `None` if it is off. `port` is for the example in an error.
+fn address(sources: &Sources, name: &str, port: u16) -> Result<Option<Address>, Error> {
+    let Some(given) = sources.get(name).filter(|given| !given.text.eq_ignore_ascii_case("off")) else {
+        return Ok(None);
     };
-    let (plain, http) = (read("listen", 5672)?, read("http", 15672)?);
-    let (mut amqps, mut https) = (read("amqps", 5671)?, read("https", 15671)?);
+    let expected = format!("an address such as 127.0.0.1:{port} or 0.0.0.0:{port}, or off");
+    sources.parse(name, &expected, |text| {
+        let (host, port) = text.rsplit_once(':')?;
+        port.parse::<u16>().ok().filter(|_| !host.is_empty() && !host.contains(['/', '@', ' ']))
+    })?;
+    let resolved = given
+        .text
+        .to_socket_addrs()
+        .map_err(|cause| Error::io(format_args!("cannot look up {:?} (see {given})", given.text), &cause))?;
+    Ok(Some(Address { resolved: resolved.collect(), tls: None, origin: given.to_string() }))
+}
+
+/// The addresses for AMQP, and those for HTTP.
+fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
+    let (plain, http) = (address(sources, "listen", 5672)?, address(sources, "http", 15672)?);
+    let (mut amqps, mut https) = (address(sources, "amqps", 5671)?, address(sources, "https", 15671)?);
     if plain.is_none() && amqps.is_none() {
         return Err(Error::invalid("--listen and --amqps are both off; give one an address"));
     }
@@ -122,6 +138,11 @@ fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
         sources.get("tls_require_client_cert").filter(|_| is_required).or(sources.get("tls_client_ca"));
     if let (Some(unused), None) = (of_clients, &amqps) {
         return Err(Error::invalid(format!("{unused} needs an address for TLS; add --amqps ADDR")));
+    }
+    if is_required && sources.get("tls_client_ca").is_none() {
+        return Err(Error::invalid(
+            "to require client certificates, name the CA that signs them in --tls-client-ca",
+        ));
     }
     if let (Some(unused), None, None) = (sources.get("tls_cert").or(sources.get("tls_key")), &amqps, &https) {
         return Err(Error::invalid(format!(
@@ -140,44 +161,60 @@ fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
     if let Some(address) = &mut amqps {
         let files: TlsBuilder =
             sources.path("tls_client_ca").into_iter().fold(files(address)?, TlsBuilder::client_ca);
-        address.tls = Some(files.require_client_certificate(is_required).load()?);
+        address.tls = Some(files.require_client_certificate(is_required).load().map_err(retryable)?);
     }
     if let Some(address) = &mut https {
-        address.tls = Some(files(address)?.load()?);
+        address.tls = Some(files(address)?.load().map_err(retryable)?);
     }
     Ok([[plain, amqps], [http, https]].map(|pair| pair.into_iter().flatten().collect()))
 }
 
 fn data_dir(sources: &Sources) -> Result<Option<PathBuf>, Error> {
-    let is_in_memory: bool = switch(sources, "in_memory")?;
-    let overrides: bool = is_in_memory && outranks(sources, "in_memory", "data_dir")?;
-    Ok(sources.path("data_dir").filter(|_| !overrides))
+    let is_in_memory = switch(sources, "in_memory")? && outranks(sources, "in_memory", "data_dir")?;
+    let dir = sources.path("data_dir").filter(|_| !is_in_memory);
+    // Adding a settings file to a container must not hide the messages in the image's volume.
+    if let Some(given) = sources.get(if is_in_memory { "in_memory" } else { "data_dir" })
+        && given.rank == Rank::File
+        && let Some(base) = sources.base_data_dir.as_deref().filter(|base| holds_store(base))
+        && !dir.as_deref().is_some_and(holds_store)
+    {
+        return Err(Error::invalid(format!(
+            "{given} would start an empty broker, while {} holds data; remove that line, or move the data",
+            base.display()
+        )));
+    }
+    Ok(dir)
 }
 
-/// The first user's name and password, unless they are `guest` and `guest`.
-fn login(sources: &Sources) -> Result<Option<(String, String)>, Error> {
-    let password: Option<String> = match sources.path("default_pass_file") {
+/// Whether a broker has kept data in `dir`.
+fn holds_store(dir: &Path) -> bool {
+    dir.join("manifest").exists()
+}
+
+/// The first user's name and password, if any were given.
+fn login(sources: &Sources, data_dir: Option<&Path>) -> Result<Option<(String, String)>, Error> {
+    let password = match sources.path("default_pass_file") {
         Some(path) if outranks(sources, "default_pass_file", "default_pass")? => {
-            let text: String = text_file::read(&path, MAX_PASSWORD_FILE_BYTES)?;
-            match text.lines().filter(|line| !line.trim().is_empty()).collect::<Vec<&str>>()[..] {
-                [password] => Some(password.into()),
-                _ => {
-                    return Err(Error::invalid(format!(
-                        "{} must hold one line, the password",
-                        path.display()
-                    )));
-                }
-            }
+            Some(read_password(&path).map_err(retryable)?)
         }
         _ => sources.get("default_pass").map(|given| given.text.clone()),
     };
-    let user: Option<&Given> = sources.get("default_user").filter(|user| user.text != GUEST);
-    match (user, password) {
-        (Some(user), Some(password)) => Ok(Some((user.text.clone(), password))),
-        (Some(user), None) => Err(Error::invalid(format!(
+    match (sources.get("default_user"), password) {
+        (user, Some(password)) => Ok(Some((user.map_or(GUEST, |user| &user.text).into(), password))),
+        (Some(user), None) if user.text == GUEST => Ok(Some((GUEST.into(), GUEST.into()))),
+        // Only the first start needs the password, so it can be taken out of the environment afterwards.
+        (Some(user), None) if !data_dir.is_some_and(holds_store) => Err(Error::invalid(format!(
             "{user} needs a password; set LEVERET_DEFAULT_PASS, or add --default-pass-file FILE"
         ))),
-        (None, password) => Ok(password.filter(|password| password != GUEST).map(|it| (GUEST.into(), it))),
+        (_, None) => Ok(None),
+    }
+}
+
+fn read_password(path: &Path) -> Result<String, Error> {
+    let text = text_file::read(path, MAX_PASSWORD_FILE_BYTES)?;
+    match text.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect::<Vec<_>>()[..] {
+        [password] => Ok(password.into()),
+        _ => Err(Error::invalid(format!("{} must hold one line, the password", path.display()))),
     }
 }
 

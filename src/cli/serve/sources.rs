@@ -1,4 +1,5 @@
-//! Finds the text of each setting: in the flags, else the environment, else the file, else its default.
+//! Finds the text of each setting: in the flags, else the environment, else the file, else the base file,
+//! else its default.
 
 use std::ffi::OsString;
 use std::fmt;
@@ -24,6 +25,7 @@ pub(super) const CLIENT_VARIABLES: [&str; 4] =
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
     Default,
+    BaseFile,
     File,
     RabbitVariable,
     Variable,
@@ -40,6 +42,8 @@ pub(super) struct Given {
 #[derive(Default)]
 pub(super) struct Sources {
     given: AHashMap<&'static str, Given>,
+    /// The base file's `data_dir`, even if a stronger source overrides it.
+    pub(super) base_data_dir: Option<PathBuf>,
     /// Variables that may have been meant as settings, and cannot be refused.
     pub(super) doubtful: Vec<String>,
 }
@@ -61,8 +65,10 @@ impl Sources {
         for (name, value) in variables {
             sources.read_variable(&name.to_string_lossy(), value)?;
         }
-        if let Some(path) = sources.path("config") {
-            sources.read_file(&path)?;
+        for (name, rank) in [("base_config", Rank::BaseFile), ("config", Rank::File)] {
+            if let Some(path) = sources.path(name) {
+                sources.read_file(&path, rank)?;
+            }
         }
         Ok(sources)
     }
@@ -139,7 +145,7 @@ impl Sources {
     }
 
     /// No error quotes the file, which may hold a password.
-    fn read_file(&mut self, path: &Path) -> Result<(), Error> {
+    fn read_file(&mut self, path: &Path, rank: Rank) -> Result<(), Error> {
         let text: String = text_file::read(path, MAX_FILE_BYTES)?;
         let place = |offset: usize| {
             let line: usize = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
@@ -152,7 +158,7 @@ impl Sources {
                 "not TOML {place}: {cause}; a line looks like listen = \"127.0.0.1:5672\""
             ))
         })?;
-        let keys = || ALL.iter().filter(|known| known.name != "config");
+        let keys = || ALL.iter().filter(|known| !matches!(known.name, "config" | "base_config"));
         for (key, value) in table.get_ref() {
             let origin: String = format!("'{}' {}", key.get_ref().escape_debug(), place(key.span().start));
             let name: String = key.get_ref().replace('-', "_");
@@ -178,7 +184,10 @@ impl Sources {
                 (DeValue::Boolean(truth), _) => truth.to_string(),
                 _ => return Err(Error::invalid(format!("{origin} takes one text, number or truth value"))),
             };
-            self.offer(known, &written, Rank::File, origin)?;
+            if rank == Rank::BaseFile && known.name == "data_dir" {
+                self.base_data_dir = Some(written.clone().into());
+            }
+            self.offer(known, &written, rank, origin)?;
         }
         Ok(())
     }
