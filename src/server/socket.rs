@@ -88,11 +88,13 @@ impl Socket {
         self.is_writable |= (event.is_writable() || event.is_error()) && !self.is_output_over;
     }
 
-    /// The connection hears of it after one more read, so that a loop which was held up does not take its
-    /// own delay for the peer's silence.
+    /// Notes that the connection's deadline has come. One more read is tried first, so that a loop which was
+    /// held up does not take its own delay for the peer's silence. A write is tried too: progress in writing is
+    /// a sign of life, and the poll reports room only once a third of the socket's buffer is free.
     pub(super) fn note_deadline(&mut self) {
         (self.armed_ms, self.has_deadline_come) = (u64::MAX, true);
         self.is_readable |= !self.is_input_over;
+        self.is_writable |= !self.is_output_over;
     }
 
     /// Reads once, and writes what there is. Returns true if there is more to do without a further event.
