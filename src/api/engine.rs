@@ -212,7 +212,7 @@ impl EngineBuilder {
     }
 
     /// Names the administrator that a new engine starts with, in place of `guest`. A folder that has been
-    /// opened before keeps the users that it has.
+    /// opened before keeps its users, except that this one replaces, once, a `guest` whose password is `guest`.
     #[cfg(feature = "server")]
     pub fn first_user(mut self, name: impl Into<String>, password: impl Into<String>) -> EngineBuilder {
         self.settings.first_user = Some((name.into(), password.into()));
