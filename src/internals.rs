@@ -55,7 +55,8 @@ pub mod store {
 /// One connection's state machine, with no socket and no clock.
 #[cfg(feature = "server")]
 pub mod amqp {
-    pub use crate::amqp::{Config, Connection, Peer, Registry};
+    pub use crate::amqp::{Config, Connection};
+    pub use crate::session::{Peer, Registry};
 }
 
 /// The engine below its doors, which can start on a simulated disk.
@@ -69,6 +70,7 @@ pub mod engine {
     };
     pub use crate::engine::{Manual, Owner, Pattern, Settings, Threads};
     pub use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};
+    pub use crate::session::Publisher;
     pub use crate::sync::{Gauge, block_on};
 
     /// The public handle for an engine that was started here.

@@ -83,6 +83,7 @@ mod queue;
 mod routing;
 #[cfg(feature = "server")]
 mod server;
+mod session;
 mod store;
 mod sync;
 #[cfg(feature = "tls")]
@@ -96,9 +97,9 @@ pub use api::{
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::run_command;
+pub use engine::queues::{Overflow, RetryOn};
 pub use error::{Error, ErrorKind};
 pub use message::{Message, MessageBuilder, Table, Value};
-pub use queue::{Overflow, RetryOn};
 #[cfg(feature = "tls")]
 pub use server::tls::{Tls, TlsBuilder};
 #[cfg(feature = "server")]

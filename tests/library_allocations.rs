@@ -4,7 +4,7 @@ use std::alloc::System;
 use std::sync::Barrier;
 use std::thread;
 
-use leveret::{Consumer, Engine, Error, Queue};
+use leveret::{Consumer, Engine, Error, ExchangeKind, Queue};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 #[global_allocator]
@@ -47,6 +47,22 @@ fn a_small_body_costs_no_allocation_after_warm_up() -> Result<(), Error> {
         worker.recv().unwrap().ack();
     });
     assert_eq!(large, 1, "a larger body is one allocation");
+
+    let (events, onward) =
+        (engine.exchange("e", ExchangeKind::Topic), engine.exchange("f", ExchangeKind::Fanout));
+    let (events, onward) = (events.declare()?, onward.declare()?);
+    let mut readers = Vec::new();
+    for number in 0..20 {
+        let queue = engine.queue(format!("reader {number}")).declare()?;
+        events.bind(&queue, "#")?;
+        readers.push(queue.consumer().start()?);
+    }
+    let routed = allocations(|| {
+        assert_eq!(events.publish("a.b", "small").unwrap(), readers.len());
+        readers.iter_mut().for_each(|reader| reader.recv().unwrap().ack());
+    });
+    assert_eq!(routed, 0, "through an exchange");
+    drop(onward);
 
     let started = Barrier::new(2);
     let across = thread::scope(|scope| {

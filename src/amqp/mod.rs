@@ -9,14 +9,12 @@ pub(crate) mod codec;
 mod connection;
 pub(crate) mod extensions;
 mod fault;
-mod feeds;
-mod registry;
-mod session;
+mod wire;
 
 use std::time::Duration;
 
+pub use crate::session::{ChannelInfo, ConnectionInfo, Flow, Peer, Registry, TlsFacts};
 pub use connection::Connection;
-pub use registry::{ChannelInfo, ConnectionInfo, Flow, Peer, Registry, TlsFacts};
 
 /// The release of RabbitMQ whose behaviour Leveret follows. Clients choose features by it.
 pub const RABBITMQ_VERSION: &str = "4.2.0";

@@ -8,6 +8,7 @@ use crate::dispatch::Handle;
 use crate::engine::Owner;
 use crate::message::{DELIVERY_COUNT_HEADER, Message};
 use crate::queue::{Cause, Entry, Flag, Outcome};
+use crate::session::holdings;
 use crate::sync::Loan;
 
 /// A message that a queue has handed out, and that is to be settled exactly once.
@@ -56,6 +57,7 @@ impl Delivery {
         if source.auto_ack && entry.is(Flag::Tracked) {
             source.handle.settle([entry.clone()], Outcome::Ack, None);
         }
+        holdings::hold_on_thread(&source.owner, &entry.message);
         Delivery(Some((entry, source)))
     }
 
@@ -79,6 +81,9 @@ impl Delivery {
         let parts: Option<Parts> = self.0.take();
         // With no destructor to run, the delivery need not be copied to memory.
         std::mem::forget(self);
+        if let Some((entry, source)) = &parts {
+            holdings::release_on_thread(&source.owner, &entry.message, true);
+        }
         parts.filter(|(_, source)| !source.auto_ack)
     }
 
@@ -146,7 +151,9 @@ impl Delivery {
 
     #[inline]
     fn settle(&mut self, outcome: Outcome) {
-        if let Some((entry, source)) = self.0.take().filter(|(_, source)| !source.auto_ack) {
+        let Some((entry, source)) = self.0.take() else { return };
+        holdings::release_on_thread(&source.owner, &entry.message, source.auto_ack);
+        if !source.auto_ack {
             source.handle.settle([entry], outcome, None);
         }
     }

@@ -1,17 +1,16 @@
 //! An exchange's handle: its bindings, and publishing through it.
 
 use std::fmt;
-use std::iter::once;
 use std::sync::Arc;
 
-use super::publish::{arrival, full, pace, prepare, refusals};
+use super::publish::{Sent, set_defaults};
 use super::{Queue, Receipt};
-use crate::dispatch::{self, Targets};
-use crate::engine::Owner;
 use crate::engine::topology::{self, Target, Vhost};
+use crate::engine::{Owner, queues};
 use crate::error::Error;
 use crate::message::{Message, Table, Value};
-use crate::sync::{self, block_on};
+use crate::session::Publisher;
+use crate::sync::block_on;
 
 /// A handle on an exchange, which sends a copy of each message to the queues whose bindings match.
 /// [`Engine::exchange`](crate::Engine::exchange) declares one.
@@ -192,7 +191,8 @@ impl Exchange {
     /// [`Transaction`](crate::Transaction) makes it all or none. An internal exchange gives
     /// [`AccessRefused`](crate::ErrorKind::AccessRefused).
     pub fn publish(&self, routing_key: &str, message: impl Into<Message>) -> Result<usize, Error> {
-        block_on(self.send(routing_key, message.into()))
+        let sent = self.send(routing_key, message.into())?;
+        if sent.must_wait() { block_on(sent.wait(&self.owner)) } else { sent.outcome() }
     }
 
     /// Like [`Queue::publish_async`], for [`publish`](Exchange::publish).
@@ -205,7 +205,7 @@ impl Exchange {
         routing_key: &str,
         message: impl Into<Message>,
     ) -> Result<usize, Error> {
-        self.send(routing_key, message.into()).await
+        self.send(routing_key, message.into())?.wait(&self.owner).await
     }
 
     /// Like [`Queue::publish_confirmed`], for [`publish`](Exchange::publish).
@@ -213,34 +213,40 @@ impl Exchange {
         Receipt::send(&self.owner, self.address(routing_key, message.into()))
     }
 
-    async fn send(&self, routing_key: &str, message: Message) -> Result<usize, Error> {
-        let mut receipt: Option<sync::Receipt> = None;
-        let mut queues: Targets = Targets::new();
-        for (place, (queue, copy)) in (0..).zip(self.address(routing_key, message)?) {
-            let receipt: Option<&sync::Receipt> =
-                queue.can_refuse().then(|| &*receipt.get_or_insert_default());
-            queue.publish(once((place, copy)), arrival(), receipt);
-            queues.push(queue);
-        }
-        let refused: Vec<u32> = match &mut receipt {
-            Some(receipt) => refusals(receipt, &queues).await?,
-            None => Vec::new(),
-        };
-        for queue in &queues {
-            pace(&self.owner.services, queue).await;
-        }
-        refused.first().map_or(Ok(queues.len()), |place| Err(full(&queues[*place as usize])))
+    /// Hands each queue its copy, without waiting for any.
+    #[inline]
+    fn send(&self, routing_key: &str, message: Message) -> Result<Sent, Error> {
+        let mut sent = Sent::default();
+        sent.queue_count =
+            self.route(Publisher::local(&self.owner), routing_key, message, |queue, copy| {
+                sent.publish(&self.owner, queue, copy);
+            })?;
+        Ok(sent)
     }
 
     /// Each queue that `message` reaches, with its copy.
     pub(super) fn address(
         &self,
         routing_key: &str,
+        message: Message,
+    ) -> Result<Vec<(Arc<queues::Queue>, Message)>, Error> {
+        let mut copies = Vec::new();
+        let publisher = Publisher::local(&self.owner);
+        self.route(publisher, routing_key, message, |queue, copy| copies.push((Arc::clone(queue), copy)))?;
+        Ok(copies)
+    }
+
+    /// [`Publisher::route`], with the library's defaults.
+    #[inline]
+    pub(super) fn route(
+        &self,
+        publisher: Publisher<'_>,
+        routing_key: &str,
         mut message: Message,
-    ) -> Result<Vec<(Arc<dispatch::Queue>, Message)>, Error> {
-        self.check_open()?;
-        prepare(&self.owner, &mut message)?;
-        self.vhost.address(&self.exchange, routing_key.as_bytes(), &message)
+        deliver: impl FnMut(&Arc<queues::Queue>, Message),
+    ) -> Result<usize, Error> {
+        set_defaults(&self.owner, &mut message);
+        publisher.route(&self.vhost, &self.exchange, routing_key.as_bytes(), &message, deliver)
     }
 
     /// Deletes the exchange with its bindings, and any messages that it is delaying.

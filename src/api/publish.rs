@@ -6,9 +6,11 @@ use std::sync::Arc;
 use crate::dispatch::{self, Services};
 use crate::engine::Core;
 use crate::engine::publish::{catch_up, is_ahead};
+use crate::engine::queues::Targets;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::Arrival;
+use crate::session::holdings;
 use crate::sync;
 
 /// An error that hands back what was not published. `?` turns it into an [`Error`].
@@ -64,18 +66,17 @@ pub(super) fn arrival() -> Arrival {
     Arrival { may_wait: true, ..Arrival::default() }
 }
 
-/// Checks that the engine takes `message` now, and gives it the library's defaults.
+/// In an engine with a store, a message is persistent unless it says otherwise.
 #[inline]
-pub(super) fn prepare(core: &Core, message: &mut Message) -> Result<(), Error> {
-    core.check_publish(message)?;
+pub(super) fn set_defaults(core: &Core, message: &mut Message) {
     if core.services.store.is_some() {
         message.default_to_persistent();
     }
-    Ok(())
 }
 
 #[cold]
 pub(super) fn full(queue: &dispatch::Queue) -> Error {
+    holdings::refund_on_thread();
     Error::new(ErrorKind::QueueFull, format!("{queue} is at its length limit"))
 }
 
@@ -111,5 +112,75 @@ pub(super) async fn refusals(
 pub(super) async fn pace(services: &Services, queue: &Arc<dispatch::Queue>) {
     if is_ahead(services, queue) {
         catch_up(services, queue).await;
+    }
+}
+
+/// What became of one message's copies. As long as every queue answers at once, it allocates nothing.
+#[derive(Default)]
+pub(super) struct Sent {
+    pub(super) queue_count: usize,
+    /// The first refusal.
+    refusal: Option<Error>,
+    /// The queues that have yet to give their verdict, or that the publisher has outrun.
+    awaited: Targets,
+    /// For those verdicts, which name a copy by the index of its queue in `awaited`.
+    receipt: Option<sync::Receipt>,
+}
+
+impl Sent {
+    #[inline]
+    pub(super) fn publish(&mut self, core: &Core, queue: &Arc<dispatch::Queue>, copy: Message) {
+        if queue.can_refuse() {
+            return self.publish_refusable(core, queue, copy);
+        }
+        queue.publish_one(copy, arrival());
+        if is_ahead(&core.services, queue) {
+            self.awaited.push(Arc::clone(queue));
+        }
+    }
+
+    #[inline(never)]
+    fn publish_refusable(&mut self, core: &Core, queue: &Arc<dispatch::Queue>, copy: Message) {
+        match queue.try_publish(copy, arrival()) {
+            Ok(()) if !is_ahead(&core.services, queue) => return,
+            Ok(()) => {}
+            Err((ErrorKind::QueueFull, _)) => {
+                self.refusal.get_or_insert_with(|| full(queue));
+                return;
+            }
+            Err((_, copy)) => {
+                let indexed = (self.awaited.len() as u32, copy);
+                queue.publish(
+                    std::iter::once(indexed),
+                    arrival(),
+                    Some(self.receipt.get_or_insert_default()),
+                );
+            }
+        }
+        self.awaited.push(Arc::clone(queue));
+    }
+
+    /// Whether it takes a [`wait`](Sent::wait) to know the outcome, or to keep pace.
+    #[inline]
+    pub(super) fn must_wait(&self) -> bool {
+        !self.awaited.is_empty()
+    }
+
+    pub(super) async fn wait(mut self, core: &Core) -> Result<usize, Error> {
+        if let Some(receipt) = &mut self.receipt
+            && let Some(index) = refusals(receipt, &self.awaited).await?.first()
+        {
+            self.refusal.get_or_insert_with(|| full(&self.awaited[*index as usize]));
+        }
+        for queue in &self.awaited {
+            pace(&core.services, queue).await;
+        }
+        self.outcome()
+    }
+
+    /// How many queues the message was sent to, unless one refused it.
+    #[inline]
+    pub(super) fn outcome(self) -> Result<usize, Error> {
+        self.refusal.map_or(Ok(self.queue_count), Err)
     }
 }

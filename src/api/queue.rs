@@ -5,7 +5,7 @@ use std::iter::once;
 use std::sync::Arc;
 
 use super::delivery::Source;
-use super::publish::{arrival, full, offer, pace, prepare};
+use super::publish::{arrival, full, offer, pace, set_defaults};
 use super::{ConsumerBuilder, Delivery, Receipt, Refused};
 use crate::dispatch::{self, Got};
 use crate::engine::Owner;
@@ -13,6 +13,7 @@ use crate::engine::publish::is_ahead;
 use crate::engine::topology::{Declared, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Head, Message};
+use crate::session::{Publisher, holdings};
 use crate::sync::{Loan, block_on};
 
 /// The most messages that share one turn.
@@ -64,7 +65,8 @@ impl Queue {
     ///
     /// - [`QueueFull`](ErrorKind::QueueFull) at a length limit that [refuses](crate::Overflow).
     /// - [`ResourceLimit`](ErrorKind::ResourceLimit) at the memory or free-disk limit. It does not wait
-    ///   there, as this thread may be the only consumer.
+    ///   there, as this thread may be the only consumer. At the memory limit, a thread can still forward as
+    ///   much as it holds in unsettled deliveries.
     /// - [`InvalidInput`](ErrorKind::InvalidInput) if the body is too large or the expiration too long.
     #[inline]
     pub fn publish(&self, message: impl Into<Message>) -> Result<(), Error> {
@@ -130,7 +132,10 @@ impl Queue {
         };
         sent.map_err(|(kind, unsent)| match kind {
             ErrorKind::QueueFull => Refused { error: full(&self.queue), unsent },
-            _ => Refused { error: Error::new(kind, format!("{} is busy; try again", self.queue)), unsent },
+            _ => {
+                holdings::refund_on_thread();
+                Refused { error: Error::new(kind, format!("{} is busy; try again", self.queue)), unsent }
+            }
         })
     }
 
@@ -207,8 +212,15 @@ impl Queue {
 
     #[inline]
     pub(super) fn prepare(&self, message: &mut Message) -> Result<(), Error> {
+        self.prepare_for(Publisher::local(&self.owner), message)
+    }
+
+    /// Checks that `publisher` may send `message` now, and makes it what the queue is to get.
+    #[inline(always)]
+    pub(super) fn prepare_for(&self, publisher: Publisher<'_>, message: &mut Message) -> Result<(), Error> {
         self.check_open()?;
-        prepare(&self.owner, message)?;
+        publisher.admit(message)?;
+        set_defaults(&self.owner, message);
         // A message that was delivered before still has the address that it came by.
         let head: Head<'_> = message.head();
         if head.key.is_some() {

@@ -24,6 +24,12 @@ impl Core {
         if self.services.meter.is_over() {
             return Some(Alarm::Memory);
         }
+        self.storage_alarm()
+    }
+
+    /// The alarm in force, leaving memory aside.
+    #[inline]
+    pub fn storage_alarm(&self) -> Option<Alarm> {
         match self.services.store.as_ref()?.health() {
             Health::Good => None,
             Health::LowOnSpace => Some(Alarm::Disk),

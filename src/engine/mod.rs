@@ -11,11 +11,13 @@ mod clock;
 mod memory;
 mod pattern;
 pub mod publish;
+pub mod queues;
 mod record;
 mod recovery;
 mod threads;
 mod timers;
 pub mod topology;
+mod visited;
 
 use std::ops::Deref;
 use std::path::Path;
@@ -30,8 +32,10 @@ use topology::Vhosts;
 
 use crate::dispatch::Services;
 use crate::error::{Error, ErrorKind};
-use crate::queue::Clock;
-use crate::store::{self, Opened, Store};
+pub use crate::queue::Clock;
+use crate::store::{self, Opened};
+#[allow(unused_imports)]
+pub use crate::store::{Health, Store, Usage};
 use crate::sync::{Counter, Meter, Notices, block_on};
 
 /// The virtual host that a new engine has, unless it is told otherwise.

@@ -107,6 +107,14 @@ impl Message {
         let headers: Vec<u8> = self.header_bytes().edited(remove, set);
         self.with_properties(self.properties().with(Property::Headers, Some(&headers)))
     }
+
+    /// The message as a client may see it, which is without its `BCC` header.
+    pub(crate) fn without_bcc(&self) -> Message {
+        match self.header_bytes().find(super::BCC) {
+            Some(_) => self.with_headers(&[super::BCC], &Table::new()),
+            None => self.clone(),
+        }
+    }
 }
 
 impl fmt::Debug for Message {

@@ -54,7 +54,7 @@ fn a_blocked_connection_that_dies_gives_back_what_it_held() {
     client.fill("jobs", "a");
     client.get("jobs");
     client.publish("", "jobs", vec![0; 2 << 20]).sync();
-    expect_blocked(client.publish("", "jobs", "lost"), "low on memory");
+    expect_blocked(client.publish("", "jobs", [0; 1000]), "low on memory");
     drop(client);
     eventually(|| broker.counts("jobs").unacked == 0);
 }
@@ -103,4 +103,55 @@ fn a_store_that_has_stopped_holds_publishers_before_it_fills_the_memory() {
 
     let held = answers.find(|answer| answer.method().name() != "basic.nack").expect("it was never held");
     assert!(held.method() == Method::ConnectionBlocked { reason: b"unable to write to its disk" });
+}
+
+/// A broker past its memory limit, with the queues `in` and `out`, and a client that has fetched `count`
+/// messages of 1,000 bytes from `in`.
+fn holding_at_the_limit(count: usize) -> (Broker, Client) {
+    let broker = Broker::with_memory(1 << 20);
+    let mut client = broker.client();
+    ["in", "out", "ballast"].into_iter().for_each(|queue| client.fill(queue, ""));
+    (0..count).for_each(|_| _ = client.publish("", "in", [0; 1000]).get("in"));
+    client.publish("", "ballast", vec![0; 2 << 20]).sync();
+    (broker, client)
+}
+
+#[test]
+fn at_the_memory_limit_a_transaction_that_frees_more_than_it_adds_commits() {
+    let (_broker, mut client) = holding_at_the_limit(2);
+    client.call(Method::TxSelect);
+
+    client.ack(1, false).publish("", "out", "a").call(Method::TxCommit);
+    client.publish("", "out", [0; 1000]).call(Method::TxRollback);
+    client.publish("", "out", "b").publish("", "out", "c").ack(2, false).call(Method::TxCommit);
+
+    assert_eq!(client.drain("out"), "a b c");
+    expect_blocked(client.publish("", "out", "holds nothing"), "low on memory");
+}
+
+#[test]
+fn at_the_memory_limit_a_client_forwards_what_it_holds_and_no_more() {
+    let (broker, mut client) = holding_at_the_limit(3);
+    client.bind("out", "amq.direct", "onward");
+
+    for tag in 1..=2 {
+        client.publish("amq.direct", "onward", [0; 1000]).ack(tag, false).sync();
+    }
+    client.publish("", "out", [0; 600]).sync();
+    expect_blocked(client.publish("", "out", [0; 600]), "low on memory");
+    assert_eq!(broker.counts("out").ready, 3);
+
+    broker.engine.find_queue("ballast").unwrap().purge().unwrap();
+    client.expect("connection.unblocked");
+    client.sync();
+    assert_eq!(broker.counts("out").ready, 4);
+}
+
+#[test]
+fn at_the_memory_limit_handing_a_delivery_back_frees_nothing() {
+    let (_broker, mut client) = holding_at_the_limit(1);
+
+    client.publish("", "out", [0; 1000]).reject(1, true).get("in");
+
+    expect_blocked(client.publish("", "out", [0; 1000]), "low on memory");
 }

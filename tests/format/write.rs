@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use leveret::internals::engine::{
     Algorithm, ApplyTo, Arrival, Cause, ExchangeSpec, Group, Outcome, Owner, Password, Pattern, Permission,
-    Policy, Queue, QueueSpec, Settings, Target, Transaction, Vhost, VhostSpec, block_on,
+    Policy, Publisher, Queue, QueueSpec, Settings, Target, Transaction, Vhost, VhostSpec, block_on,
 };
 use leveret::internals::store::{FakeDisk, Store};
 use leveret::{Message, MessageBuilder, Table};
@@ -88,11 +88,12 @@ fn wait_for_checkpoint(engine: &Owner, disk: &FakeDisk) {
 
 fn fill(engine: &Owner, root: &Vhost) {
     let send = |exchange: &str, key: &str, message: MessageBuilder| {
-        let copies =
-            root.address(&root.exchange(exchange).unwrap(), key.as_bytes(), &message.build().unwrap());
-        for (queue, copy) in copies.unwrap() {
-            queue.publish([(0, copy)].into_iter(), Arrival::default(), None);
-        }
+        let (exchange, message) = (root.exchange(exchange).unwrap(), message.build().unwrap());
+        let routed =
+            Publisher::local(engine).route(root, &exchange, key.as_bytes(), &message, |queue, copy| {
+                queue.publish([(0, copy)].into_iter(), Arrival::default(), None);
+            });
+        routed.unwrap();
     };
     send("events", "order.paid", text("shared").header("region", "eu").content_type("text/plain"));
     send("later", "reminder", text("held by an exchange").delay(Duration::from_secs(30)));

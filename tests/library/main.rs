@@ -5,6 +5,7 @@ mod consuming;
 mod dispatch;
 mod examples;
 mod lifetimes;
+mod memory_limit;
 mod publishing;
 mod restart;
 mod routing;

@@ -5,23 +5,20 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::declare::decoded;
-use super::unacked::Out;
 use super::{Channel, Cx, infallible};
 use crate::amqp::codec::{Deliver, Method, Pattern, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
-use crate::amqp::feeds::{Feed, Origin};
-use crate::amqp::session::{Key, Wire};
-use crate::dispatch::{Answer, ConsumerSpec, Got, Handle, Queue, SharedWindow, Subscription, all_applied};
+use crate::amqp::wire::Wire;
 use crate::engine::access::Right;
-use crate::engine::allowance::CLIENTS;
+use crate::engine::queues::{Answer, ConsumerSpec, Entry, Got, Handle, Queue, SharedWindow, all_applied};
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
-use crate::message::{Head, Message};
-use crate::queue::{Entry, Flag};
+use crate::message::Head;
+use crate::queue::Flag;
+use crate::session::{Delivered, Feed, Origin, Session, WakeKey};
 
 /// How much one consumer may add to the output before the next has its turn.
 const SERVING_BYTES: usize = 64 << 10;
-const MAX_CONSUMERS: usize = 1_000_000;
 
 impl Channel {
     pub(super) fn on_qos(
@@ -48,20 +45,21 @@ impl Channel {
         if !global {
             self.prefetch = (count, bytes);
             self.info.prefetch.set(count.into());
-            self.handles(cx)
-                .filter(|_| cx.session.client.live_prefetch)
+            self.handles(cx.session)
+                .filter(|_| cx.wire.client.live_prefetch)
                 .for_each(|handle| handle.set_prefetch(count.into()));
         }
         self.reply(cx, Method::BasicQosOk)
     }
 
-    fn handles<'a>(&'a self, cx: &'a Cx<'_>) -> impl Iterator<Item = &'a Handle> {
-        self.consumers.values().map(|key| &cx.session.feeds.all[*key].origin.handle)
+    fn handles<'a>(&'a self, session: &'a Session) -> impl Iterator<Item = &'a Handle> {
+        self.consumers.values().map(|key| &session.feeds[*key].origin.handle)
     }
 
     pub(super) fn on_flow(&mut self, active: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.is_paused = !active;
-        let answers: Vec<Answer<()>> = self.handles(cx).map(|handle| handle.set_paused(!active)).collect();
+        let answers: Vec<Answer<()>> =
+            self.handles(cx.session).map(|handle| handle.set_paused(!active)).collect();
         self.wait(cx, infallible(all_applied(answers)), move |channel, cx, ()| {
             // What is in the rings stays there, and goes out once the flow is back.
             channel.consumers.values().for_each(|key| cx.session.feeds.mark_due(*key));
@@ -84,12 +82,7 @@ impl Channel {
                 format_args!("attempt to reuse consumer tag '{tag}'"),
             ));
         }
-        if cx.session.feeds.all.len() >= MAX_CONSUMERS {
-            return Err(Fault::precondition(format_args!(
-                "the connection has {MAX_CONSUMERS} consumers, which is the limit"
-            )));
-        }
-        CLIENTS.check()?;
+        cx.session.feeds.check_room()?;
         let spec: ConsumerSpec = ConsumerSpec {
             tag,
             auto_ack: no_ack,
@@ -100,7 +93,7 @@ impl Channel {
             paused: self.is_paused,
             arguments: decoded(arguments)?,
             origin: Some(self.info.clone()),
-            signal: Some(cx.wire.ready.signal(Key::Channel(0).into())),
+            signal: Some(cx.wire.ready.signal(WakeKey::Channel(0).into())),
             ..ConsumerSpec::default()
         };
         let (queue, spec): (Arc<Queue>, ConsumerSpec) = if queue == REPLY_TO.as_bytes() {
@@ -141,7 +134,7 @@ impl Channel {
     }
 
     fn remove_feed(&mut self, key: usize, cx: &mut Cx<'_>) -> Feed {
-        let feed: Feed = cx.session.feeds.all.remove(key);
+        let feed: Feed = cx.session.feeds.remove(key);
         self.consumers.remove(&*feed.subscription.link().spec.tag);
         self.info.consumers.set(self.consumers.len() as u64);
         self.reply_queue.take_if(|queue| queue == feed.origin.handle.queue());
@@ -163,7 +156,7 @@ impl Channel {
                 channel.send_delivery(&entry, &origin, cx.wire);
                 channel.keep(entry, &origin, auto_ack, cx);
             }
-            origin.handle.ack_all(&mut cx.session.acks);
+            cx.session.deliveries.flush_auto_acks(&origin);
             channel.reply_unless(
                 no_wait,
                 cx,
@@ -173,16 +166,16 @@ impl Channel {
     }
 
     /// Cancels the consumers of queues that the user may no longer read.
-    pub(in crate::amqp) fn review_rights(&self, cx: &Cx<'_>) {
+    pub(in crate::amqp) fn review_rights(&self, session: &Session) {
         let is_own_reply = |handle: &Handle| self.reply_queue.as_ref() == Some(handle.queue());
         let is_refused = |handle: &&Handle| {
-            !is_own_reply(handle) && cx.session.check(Right::Read, "queue", &handle.queue().name).is_err()
+            !is_own_reply(handle) && session.check(Right::Read, "queue", &handle.queue().name).is_err()
         };
-        self.handles(cx).filter(is_refused).for_each(|handle| drop(handle.cancel()));
+        self.handles(session).filter(is_refused).for_each(|handle| drop(handle.cancel()));
     }
 
     pub(super) fn on_get(&mut self, queue: &[u8], no_ack: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        if !no_ack && cx.session.is_stuffed() {
+        if !no_ack && cx.session.holds_too_much() {
             return Err(Fault::precondition(
                 "the connection holds half of the memory limit in unacked messages; ack some first",
             ));
@@ -201,7 +194,7 @@ impl Channel {
             );
             put_content(&mut cx.wire.out, channel.number, properties, body, cx.wire.frame_max);
             channel.keep(entry, &origin, no_ack, cx);
-            origin.handle.ack_all(&mut cx.session.acks);
+            cx.session.deliveries.flush_auto_acks(&origin);
             Ok(())
         })
     }
@@ -212,19 +205,19 @@ impl Channel {
         if self.is_paused {
             return;
         }
-        let feed: &Feed = &cx.session.feeds.all[key];
+        let feed: &Feed = &cx.session.feeds[key];
         let (origin, auto_ack): (Rc<Origin>, bool) =
             (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
         let enough: usize = cx.wire.out.len() + SERVING_BYTES;
         loop {
-            let feed: &mut Feed = &mut cx.session.feeds.all[key];
+            let feed: &mut Feed = &mut cx.session.feeds[key];
             let start: usize = cx.wire.out.len();
             if let Some(entry) = feed.subscription.pop_after(
                 #[inline(always)]
                 |entry| self.send_delivery(entry, &origin, cx.wire),
             ) {
                 if auto_ack && entry.message.is_small() && feed.subscription.is_ready() {
-                    self.send_alike(&entry, start..enough, &mut feed.subscription, &mut cx.wire.out);
+                    self.send_alike(&entry, start..enough, feed, &mut cx.wire.out);
                 }
                 self.keep(entry, &origin, auto_ack, cx);
             } else if feed.subscription.end().is_some() {
@@ -237,7 +230,7 @@ impl Channel {
             }
         }
         if auto_ack {
-            origin.handle.ack_all(&mut cx.session.acks);
+            cx.session.deliveries.flush_auto_acks(&origin);
         }
     }
 
@@ -248,7 +241,7 @@ impl Channel {
             return self.unannounced.push(key);
         }
         let feed: Feed = self.remove_feed(key, cx);
-        if cx.session.client.hears_cancels {
+        if cx.wire.client.hears_cancels {
             let consumer_tag: &[u8] = feed.subscription.link().spec.tag.as_bytes();
             cx.wire.send(self.number, Method::BasicCancel { consumer_tag, no_wait: true });
         }
@@ -259,19 +252,20 @@ impl Channel {
         self.next_delivery(entry, origin).encode(self.number, wire.frame_max, &mut wire.out);
     }
 
-    /// Sends the deliveries that follow `first` for as long as they are like it and need no ack. Framing is
-    /// most of a small one's cost, so they copy its frames. Those begin `room`, past which no more is added.
+    /// Sends the deliveries that follow `first`, for as long as they are like it. Framing is most of the cost
+    /// of a small delivery, so these copy the frames of `first`, which lie in `out` from `span.start` on.
+    /// None is added once `out` has reached `span.end`.
     #[inline(never)]
-    fn send_alike(&mut self, first: &Entry, room: Range<usize>, from: &mut Subscription, out: &mut Vec<u8>) {
-        let pattern: Pattern = Pattern::new(&out[room.start..], first.message.body().len());
-        let (model, redelivered): (Message, bool) = (first.message.clone(), first.is(Flag::Redelivered));
-        let mut tag: u64 = self.last_tag;
-        from.skim(
+    fn send_alike(&mut self, first: &Entry, span: Range<usize>, feed: &mut Feed, out: &mut Vec<u8>) {
+        let pattern = Pattern::new(&out[span.start..], first.message.body().len());
+        let mut tag = self.last_tag;
+        feed.take_alike(
+            first,
             #[inline(always)]
-            |entry| {
-                let is_plain: bool = !entry.is(Flag::Tracked) && entry.is(Flag::Redelivered) == redelivered;
-                let body: Option<&[u8]> = entry.message.body_if_like(&model);
-                let Some(body) = body.filter(|_| is_plain && out.len() < room.end) else { return false };
+            |body| {
+                if out.len() >= span.end {
+                    return false;
+                }
                 tag += 1;
                 pattern.encode(tag, body, out);
                 true
@@ -302,18 +296,14 @@ impl Channel {
     #[inline(always)]
     fn keep(&mut self, mut entry: Entry, origin: &Rc<Origin>, auto_ack: bool, cx: &mut Cx<'_>) {
         if auto_ack {
-            // It spent no credit, so only a queue that tracks it has to hear of it.
-            if entry.is(Flag::Tracked) {
-                cx.session.acks.add(entry);
-            }
-            return;
+            return cx.session.deliveries.auto_ack(entry);
         }
         if self.info.global_prefetch.get() != 0 && origin.tag.is_some() {
             // It may have been in the ring since before there was a limit.
             self.window.iter().for_each(|window| window.adopt([&mut entry].into_iter()));
         }
-        cx.session.held_bytes += entry.message.weight() as u64;
-        self.unacked.push(Out { tag: self.last_tag, entry, origin: Rc::clone(origin) });
+        cx.session.deliveries.hold(&entry);
+        self.unacked.push(Delivered { tag: self.last_tag, entry, origin: Rc::clone(origin) });
         self.info.unacked.set(self.unacked.len() as u64);
     }
 }

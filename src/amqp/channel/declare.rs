@@ -9,8 +9,8 @@ use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::{Method, ReplyCode};
 use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED};
 use crate::amqp::fault::{Fault, text};
-use crate::dispatch::Depth;
 use crate::engine::access::Right;
+use crate::engine::queues::Depth;
 use crate::engine::topology::{Caller, ExchangeSpec, QueueSpec, REPLY_TO, Target, Vhost, check_not_default};
 use crate::engine::unique_name;
 use crate::error::{Error, ErrorKind};
@@ -39,7 +39,7 @@ fn count(number: u64) -> u32 {
 }
 
 /// The two ends of a binding, its key and its arguments.
-struct Bond {
+struct BindRequest {
     source: String,
     destination: String,
     to_queue: bool,
@@ -80,7 +80,7 @@ impl Channel {
                     internal,
                     arguments: decoded(arguments)?,
                 };
-                cx.session.user.check_exchange_declaration(&vhost, &name, &spec.arguments)?;
+                cx.session.user().check_exchange_declaration(&vhost, &name, &spec.arguments)?;
                 let declared = async move { vhost.declare_exchange(&name, spec).await.map(drop) };
                 self.change(declared, no_wait, Method::ExchangeDeclareOk, cx)
             }
@@ -95,7 +95,7 @@ impl Channel {
                 )
             }
             Method::ExchangeBind { destination, source, routing_key, no_wait, arguments } => {
-                let bond: Bond = Bond::new(
+                let request: BindRequest = BindRequest::new(
                     source,
                     name_of("exchange name", destination)?,
                     false,
@@ -103,10 +103,10 @@ impl Channel {
                     arguments,
                     cx,
                 )?;
-                self.change(bond.apply(true, vhost, caller), no_wait, Method::ExchangeBindOk, cx)
+                self.change(request.apply(true, vhost, caller), no_wait, Method::ExchangeBindOk, cx)
             }
             Method::ExchangeUnbind { destination, source, routing_key, no_wait, arguments } => {
-                let bond: Bond = Bond::new(
+                let request: BindRequest = BindRequest::new(
                     source,
                     name_of("exchange name", destination)?,
                     false,
@@ -114,15 +114,15 @@ impl Channel {
                     arguments,
                     cx,
                 )?;
-                self.change(bond.apply(false, vhost, caller), no_wait, Method::ExchangeUnbindOk, cx)
+                self.change(request.apply(false, vhost, caller), no_wait, Method::ExchangeUnbindOk, cx)
             }
             Method::QueueBind { queue, exchange, routing_key, no_wait, arguments } => {
-                let bond: Bond = self.queue_bond(queue, exchange, routing_key, arguments, cx)?;
-                self.change(bond.apply(true, vhost, caller), no_wait, Method::QueueBindOk, cx)
+                let request: BindRequest = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
+                self.change(request.apply(true, vhost, caller), no_wait, Method::QueueBindOk, cx)
             }
             Method::QueueUnbind { queue, exchange, routing_key, arguments } => {
-                let bond: Bond = self.queue_bond(queue, exchange, routing_key, arguments, cx)?;
-                self.change(bond.apply(false, vhost, caller), false, Method::QueueUnbindOk, cx)
+                let request: BindRequest = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
+                self.change(request.apply(false, vhost, caller), false, Method::QueueUnbindOk, cx)
             }
             Method::QueueDeclare { queue, no_wait, .. } if queue.starts_with(REPLY_TO.as_bytes()) => {
                 let name: String = name_of("queue name", queue)?;
@@ -212,14 +212,13 @@ impl Channel {
     ) -> Result<(), Fault> {
         let (vhost, caller): (Arc<Vhost>, Caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
         let checked: String = if name.is_empty() { unique_name("amq.gen-") } else { name.clone() };
-        cx.session.user.check_queue_declaration(&vhost, &checked, &spec.arguments)?;
+        cx.session.user().check_queue_declaration(&vhost, &checked, &spec.arguments)?;
         let is_taken: bool = vhost.queue(&name, caller).is_err_and(|error| error.kind() == ErrorKind::Locked);
-        let grace: Option<oneshot::Receiver<()>> =
-            (is_taken && cx.session.client.has_other_loops).then(|| {
-                let (over, grace) = oneshot::channel();
-                cx.session.naps.push((cx.wire.now_ms + OWNER_GRACE_MS, over));
-                grace
-            });
+        let grace: Option<oneshot::Receiver<()>> = (is_taken && cx.wire.client.has_other_loops).then(|| {
+            let (over, grace) = oneshot::channel();
+            cx.wire.timers.push((cx.wire.now_ms + OWNER_GRACE_MS, over));
+            grace
+        });
         let is_detached: bool = no_wait && grace.is_none() && !name.is_empty();
         let declared = async move {
             if let Some(grace) = grace {
@@ -254,16 +253,16 @@ impl Channel {
     }
 
     /// With neither a queue name nor a key, both are the name of the queue that was declared last.
-    fn queue_bond(
+    fn queue_binding(
         &self,
         queue: &[u8],
         exchange: &[u8],
         key: &[u8],
         arguments: TableBytes<'_>,
         cx: &Cx<'_>,
-    ) -> Result<Bond, Fault> {
+    ) -> Result<BindRequest, Fault> {
         let name: String = self.queue_name(queue)?;
-        Bond::new(
+        BindRequest::new(
             exchange,
             name.clone(),
             true,
@@ -274,7 +273,7 @@ impl Channel {
     }
 }
 
-impl Bond {
+impl BindRequest {
     fn new(
         source: &[u8],
         destination: String,
@@ -282,12 +281,12 @@ impl Bond {
         key: &[u8],
         arguments: TableBytes<'_>,
         cx: &Cx<'_>,
-    ) -> Result<Bond, Fault> {
+    ) -> Result<BindRequest, Fault> {
         let source: String = name_of("exchange name", source)?;
         let target: Target<'_> =
             if to_queue { Target::Queue(&destination, None) } else { Target::Exchange(&destination) };
-        cx.session.user.check_binding(&cx.session.vhost, &source, target)?;
-        Ok(Bond {
+        cx.session.user().check_binding(&cx.session.vhost, &source, target)?;
+        Ok(BindRequest {
             source,
             destination,
             to_queue,
@@ -297,7 +296,7 @@ impl Bond {
     }
 
     async fn apply(self, bind: bool, vhost: Arc<Vhost>, caller: Caller) -> Result<(), Error> {
-        let Bond { source, destination, to_queue, key, arguments } = &self;
+        let BindRequest { source, destination, to_queue, key, arguments } = &self;
         let target: Target<'_> =
             if *to_queue { Target::Queue(destination, caller) } else { Target::Exchange(destination) };
         if bind {

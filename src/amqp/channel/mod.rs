@@ -5,9 +5,7 @@ mod consume;
 mod declare;
 mod publish;
 mod settle;
-mod unacked;
 
-use std::collections::BTreeMap;
 use std::future::Future;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -15,24 +13,18 @@ use std::task::{Context, Poll, Waker};
 use ahash::AHashMap;
 
 use confirms::Confirms;
-use publish::{Address, Incoming};
-use settle::Tx;
-use unacked::Unacked;
+use publish::Incoming;
 
 use super::codec::{Frame, FrameKind, Method, ReplyCode};
 use super::fault::Fault;
-use super::registry::ChannelInfo;
-use super::session::{Key, Pending, Session, Wire};
-use crate::dispatch::{Departure, Queue, SharedWindow, all_applied};
+use super::wire::Wire;
 use crate::engine::allowance::{CLIENTS, Claim};
+use crate::engine::queues::{Queue, SharedWindow};
 use crate::error::Error;
-use crate::sync::lock;
+use crate::session::{Address, ChannelInfo, Departures, Pending, Session, Transaction, Unacked, WakeKey};
 
 /// The memory of an idle channel.
 const CHANNEL_BYTES: usize = 768;
-
-/// What goes back to each queue when channels close.
-pub(super) type Departures = BTreeMap<Arc<Queue>, Vec<Departure>>;
 
 /// The rest of a method, once what it waited for has come.
 type Finish = Box<dyn FnOnce(&mut Channel, &mut Cx<'_>) -> Result<(), Fault>>;
@@ -56,10 +48,10 @@ pub(super) struct Channel {
     pub(super) held: Vec<u8>,
     pub(super) held_at: usize,
     incoming: Option<Box<Incoming>>,
-    /// Messages of this channel in the session's outbox, unroutable ones included.
+    /// Messages of this channel in the session's intake, unroutable ones included.
     batched: u32,
     confirms: Option<Box<Confirms>>,
-    tx: Option<Box<Tx>>,
+    tx: Option<Box<Transaction>>,
     /// Each consumer's key in the session's feeds.
     consumers: AHashMap<Box<str>, usize>,
     /// Those that ended while the channel waited. The client hears of it afterwards.
@@ -95,22 +87,15 @@ pub(super) enum Stragglers {
     UntilCloseOk,
 }
 
-/// Sends each queue its departures at once, and returns a future for their being applied.
-pub(super) fn release(departures: Departures) -> impl Future<Output = ()> {
-    all_applied(departures.into_iter().map(|(queue, departures)| queue.release(departures)).collect())
-}
-
 impl Channel {
     pub(super) fn open(number: u16, cx: &mut Cx<'_>) -> Box<Channel> {
-        let info: Arc<ChannelInfo> =
-            Arc::new(ChannelInfo { connection_id: cx.session.info.id, number, ..ChannelInfo::default() });
-        lock(&cx.session.info.channels).insert(number, Arc::clone(&info));
+        let info = cx.session.open_channel(number);
         cx.wire.send(number, Method::ChannelOpenOk);
         Box::new(Channel {
             number,
             state: State::Open,
             info,
-            waker: cx.wire.ready.waker(Key::Channel(number).into()),
+            waker: cx.wire.ready.waker(WakeKey::Channel(number).into()),
             ids: (0, 0),
             job: None,
             is_blocked: false,
@@ -288,13 +273,13 @@ impl Channel {
     #[inline]
     pub(super) fn flush(&mut self, cx: &mut Cx<'_>) {
         self.yield_input(cx);
-        cx.session.flush_acks();
+        cx.session.deliveries.flush_acks();
     }
 
     /// Makes way for another channel's frames. The session's acks must be flushed after the last.
     #[inline]
     pub(super) fn yield_input(&mut self, cx: &mut Cx<'_>) {
-        cx.session.stage_acks();
+        cx.session.deliveries.stage_acks();
         if self.batched > 0 {
             self.flush_publishes(cx);
         }
@@ -317,32 +302,21 @@ impl Channel {
     }
 
     fn release(&mut self, cx: &mut Cx<'_>) -> impl Future<Output = ()> + use<> {
-        let mut departures: Departures = Departures::new();
+        let mut departures = Departures::new(!cx.wire.client.uncounted_returns);
         self.depart(cx.session, &mut departures);
-        release(departures)
+        departures.release()
     }
 
     /// Gives up its consumers and all that they hold.
     pub(super) fn depart(&mut self, session: &mut Session, departures: &mut Departures) {
-        lock(&session.info.channels).remove(&self.number);
+        session.close_channel(self.number);
         self.drop_incoming(session);
-        self.roll_back();
-        (self.tx, self.confirms, self.job) = (None, None, None);
-        let is_uncounted = session.client.uncounted_returns;
-        let mut add = |queue: &Arc<Queue>, mut departure: Departure| {
-            if is_uncounted {
-                departure.excuse();
-            }
-            departures.entry(Arc::clone(queue)).or_default().push(departure)
-        };
-        let all: Vec<unacked::Out> = self.unacked.take_up_to(u64::MAX).collect();
-        settle::in_runs(all, session, |origin, entries| {
-            add(origin.handle.queue(), origin.handle.give_up(entries))
-        });
-        for (_, key) in self.consumers.drain() {
-            let feed = session.feeds.all.remove(key);
-            add(feed.origin.handle.queue(), feed.subscription.depart());
+        if let Some(transaction) = self.tx.take() {
+            self.roll_back(*transaction, session);
         }
+        (self.confirms, self.job) = (None, None);
+        departures.add_unsettled(self.unacked.take_up_to(u64::MAX), &mut session.deliveries);
+        self.consumers.drain().for_each(|(_, key)| departures.add_consumer(session.feeds.remove(key)));
     }
 }
 

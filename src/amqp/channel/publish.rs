@@ -1,50 +1,28 @@
-//! `basic.publish` with its content, from frames to the outbox.
-
-use std::sync::Arc;
+//! `basic.publish` with its content, from frames to the session's intake.
 
 use super::{Channel, Cx};
 use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode, put_content};
-use crate::amqp::fault::{Fault, text};
-use crate::amqp::session::{Session, Wire};
-use crate::dispatch::Targets;
+use crate::amqp::fault::Fault;
+use crate::amqp::wire::Wire;
 use crate::engine::Alarm;
-use crate::engine::access::Right;
-use crate::engine::publish::{catch_up, check_properties, check_user_id};
-use crate::engine::topology::{REPLY_TO, is_reply_name};
-use crate::message::{BCC, Head, Message, Property, Table};
+use crate::message::{Head, Message};
+use crate::session::{Address, Session, holdings};
 
 /// Messages go on to their queues once this many are gathered, so that they are still in cache.
 const MAX_BATCH: u32 = 256;
-/// The properties that have a say in whether a message is taken, or where it goes.
-const VETTED: [Property; 4] = [Property::Headers, Property::ReplyTo, Property::Expiration, Property::UserId];
 
 /// A publish whose frames did not all come in one read. It is kept for the next such publish.
 #[derive(Default)]
 pub(super) struct Incoming {
     awaits: Option<FrameKind>,
     mandatory: bool,
+    /// Whether it is published during a memory alarm, in advance of acks.
+    is_advance: bool,
     exchange: Vec<u8>,
     key: Vec<u8>,
     properties: Vec<u8>,
     body_bytes: usize,
     body: Vec<u8>,
-}
-
-/// Where a message is sent.
-#[derive(Clone, Copy)]
-pub(super) struct Address<'a> {
-    pub(super) exchange: &'a [u8],
-    pub(super) key: &'a [u8],
-    pub(super) mandatory: bool,
-}
-
-impl<'a> Address<'a> {
-    #[inline(always)]
-    fn head(self, properties: &'a [u8]) -> Head<'a> {
-        // The key of the default exchange is the queue's name, unless a header adds other keys.
-        let is_queue_name: bool = self.exchange.is_empty() && !Property::Headers.is_in(properties);
-        Head { exchange: self.exchange, key: (!is_queue_name).then_some(self.key), properties }
-    }
 }
 
 /// The header and the whole body at the front of `rest`, if they are there and in order.
@@ -94,28 +72,24 @@ impl Channel {
             self.flush_publishes(cx);
         }
         if self.batched == 0 {
-            cx.session.flush_acks();
-            // A transaction that has begun may end, as nothing else would free what it holds.
-            if let Some(alarm) =
-                cx.session.core.alarm().filter(|_| self.tx.as_ref().is_none_or(|tx| tx.changes.is_empty()))
-            {
-                self.block(alarm, cx);
+            cx.session.deliveries.flush_acks();
+            if let Some(alarm) = cx.session.alarm(self.tx.as_deref()) {
+                self.on_publish_during(alarm, address, cx);
                 return Ok(());
             }
         }
         let Some((properties, body)) = whole_content(rest, self.number, cx.wire.frame_max) else {
-            self.await_header(address);
+            self.await_header(address, false);
             return Ok(());
         };
-        cx.session.core.check_size(body.len() as u64)?;
         self.accept(address, Message::copied(address.head(properties), body), cx)?;
-        if self.tx.is_none() && cx.session.outbox.can_repeat() {
+        if self.tx.is_none() && cx.session.intake.can_repeat() {
             self.accept_burst(method, address, rest, cx);
         }
         Ok(())
     }
 
-    /// Takes the publishes that follow for as long as they repeat `method` and have nothing to vet. They
+    /// Takes the publishes that follow for as long as they repeat `method` and have nothing to check. They
     /// were read together with it, so the rights and the route that it found hold for them too.
     #[inline(never)]
     fn accept_burst(&mut self, method: Frame<'_>, address: Address<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) {
@@ -125,28 +99,38 @@ impl Channel {
                 Frame::expect(input, FrameKind::Method, self.number, frame_max)
             && payload == method.payload
             && let Some((properties, body)) = whole_content(&mut after, self.number, frame_max)
-            && !VETTED.iter().any(|property| property.is_in(properties))
-            && cx.session.core.check_size(body.len() as u64).is_ok()
+            && cx.session.intake.repeat(self.batched, address, properties, body)
         {
-            cx.session.outbox.repeat(self.batched, Message::copied(address.head(properties), body));
             self.batched += 1;
             input = after;
         }
         *rest = input;
     }
 
+    /// The message may go in advance of the connection's acks. Its header, with its size, will tell.
+    #[cold]
+    fn on_publish_during(&mut self, alarm: Alarm, address: Address<'_>, cx: &mut Cx<'_>) {
+        if cx.session.can_advance(0, &[]) {
+            self.await_header(address, true);
+        } else {
+            self.block(alarm, cx);
+        }
+    }
+
+    /// Leaves the frame at hand, and all after it, until the alarm has ended.
     #[cold]
     fn block(&mut self, alarm: Alarm, cx: &mut Cx<'_>) {
         self.is_blocked = true;
-        if !std::mem::replace(&mut cx.session.is_blocked, true) && cx.session.client.hears_blocks {
+        if cx.session.intake.block() && cx.wire.client.hears_blocks {
             cx.wire.send(0, Method::ConnectionBlocked { reason: alarm.to_string().as_bytes() });
         }
     }
 
     #[inline(never)]
-    fn await_header(&mut self, address: Address<'_>) {
+    fn await_header(&mut self, address: Address<'_>, is_advance: bool) {
         let incoming: &mut Incoming = self.incoming.get_or_insert_default();
         (incoming.awaits, incoming.mandatory) = (Some(FrameKind::Header), address.mandatory);
+        incoming.is_advance = is_advance;
         address.exchange.clone_into(&mut incoming.exchange);
         address.key.clone_into(&mut incoming.key);
     }
@@ -185,14 +169,22 @@ impl Channel {
                 );
                 return Err(Fault::new(ReplyCode::UnexpectedFrame, text));
             }
-            cx.session.core.check_size(header.body_bytes)?;
-            cx.session.expect_body(header.body_bytes)?;
+            let alarm = incoming.is_advance.then(|| cx.session.alarm(self.tx.as_deref())).flatten();
+            if let Some(alarm) =
+                alarm.filter(|_| !cx.session.can_advance(header.body_bytes, header.properties))
+            {
+                self.block(alarm, cx);
+                return Ok(());
+            }
+            incoming.is_advance = alarm.is_some();
+            cx.session.intake.begin_body(header.body_bytes)?;
             (incoming.awaits, incoming.body_bytes) = (Some(FrameKind::Body), header.body_bytes as usize);
             header.properties.clone_into(&mut incoming.properties);
         } else {
             piece = frame.payload;
         }
-        let Incoming { awaits, mandatory, exchange, key, properties, body_bytes, body } = incoming;
+        let Incoming { awaits, mandatory, is_advance, exchange, key, properties, body_bytes, body } =
+            incoming;
         let received: usize = body.len() + piece.len();
         if received > *body_bytes {
             return Err(Fault::new(ReplyCode::FrameError, "a content body is longer than its header says"));
@@ -203,14 +195,13 @@ impl Channel {
                 body.reserve_exact((8 * received).min(*body_bytes) - body.len());
             }
             body.extend_from_slice(piece);
-            cx.session.held_bytes += piece.len() as u64;
+            cx.session.intake.keep_piece(piece.len());
         }
         if received < *body_bytes {
             return Ok(());
         }
         *awaits = None;
-        cx.session.expected_bytes -= std::mem::take(body_bytes) as u64;
-        cx.session.held_bytes -= body.len() as u64;
+        cx.session.intake.end_body(std::mem::take(body_bytes), body.len());
         let address: Address<'_> = Address { exchange, key, mandatory: *mandatory };
         let head: Head<'_> = address.head(properties);
         let message: Message = if body.is_empty() {
@@ -218,96 +209,59 @@ impl Channel {
         } else {
             Message::owned(head, std::mem::take(body))
         };
-        self.accept_assembled(address, message, cx)
+        self.accept_assembled(address, message, *is_advance, cx)
     }
 
     pub(super) fn drop_incoming(&mut self, session: &mut Session) {
         if let Some(incoming) = self.incoming.take() {
-            session.held_bytes -= incoming.body.len() as u64;
-            session.expected_bytes -= incoming.body_bytes as u64;
+            session.intake.end_body(incoming.body_bytes, incoming.body.len());
         }
     }
 
+    /// Like [`accept`](Channel::accept), out of line. An advance is sent on at once, so that the next
+    /// publish looks at the alarm again.
     #[inline(never)]
     fn accept_assembled(
         &mut self,
         address: Address<'_>,
         message: Message,
+        is_advance: bool,
         cx: &mut Cx<'_>,
     ) -> Result<(), Fault> {
-        self.accept(address, message, cx)
+        let cost_bytes = is_advance.then(|| holdings::cost_of(&message));
+        self.accept(address, message, cx)?;
+        if let Some(cost_bytes) = cost_bytes {
+            cx.session.count_advance(cost_bytes, self.tx.as_deref_mut());
+            self.flush_publishes(cx);
+        }
+        Ok(())
     }
 
     #[inline(always)]
     fn accept(&mut self, address: Address<'_>, mut message: Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        if !cx.session.outbox.is_aimed_at(address.exchange) {
-            aim(address.exchange, cx.session)?;
-        }
-        if !message.is_bare() {
-            self.vet(&mut message, cx.session)?;
-        }
-        let is_routed: bool = cx.session.outbox.route(address.key, &message)?;
+        let is_routed = cx.session.intake.route(address, &mut message, self.reply_queue.as_ref())?;
         if self.tx.is_some() || !is_routed {
-            return self.accept_rare(address, &message, cx);
+            return self.divert(address, &message, cx);
         }
-        cx.session.outbox.add(self.batched, message);
+        cx.session.intake.add(self.batched, message);
         self.batched += 1;
         Ok(())
     }
 
+    /// Takes a message that is part of a transaction, or has no queue.
     #[inline(never)]
-    fn accept_rare(&mut self, address: Address<'_>, message: &Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
+    fn divert(&mut self, address: Address<'_>, message: &Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.batched += 1;
-        // A message that has a route comes here only in a transaction, and may lose it before the commit.
-        // As on RabbitMQ, a direct reply counts as routed even if its requester has gone.
-        if address.mandatory && !(address.exchange.is_empty() && is_reply_name(address.key)) {
-            let queues: Targets = cx.session.outbox.targets();
-            if queues.is_empty() {
-                cx.session.outbox.count_return();
-            }
-            let mut returned: Message = message.with_head(Head { key: Some(address.key), ..message.head() });
-            if returned.header_bytes().find(BCC).is_some() {
-                returned = returned.with_headers(&[BCC], &Table::new());
-            }
-            match &mut self.tx {
-                Some(tx) => tx.add_mandatory(returned, queues)?,
-                None => self.send_return(cx.wire, &returned),
-            }
-        }
-        Ok(self.tx.as_mut().map_or(Ok(()), |tx| cx.session.outbox.add_to(&mut tx.changes, message))?)
-    }
-
-    /// Checks the properties, and fills in the address for a direct reply.
-    fn vet(&self, message: &mut Message, session: &Session) -> Result<(), Fault> {
-        check_properties(message)?;
-        check_user_id(message, &session.user)?;
-        if message.property(Property::ReplyTo) == Some(REPLY_TO.as_bytes()) {
-            let queue = self
-                .reply_queue
-                .as_ref()
-                .ok_or_else(|| Fault::precondition("fast reply consumer does not exist"))?;
-            *message = message
-                .with_properties(message.properties().with(Property::ReplyTo, Some(queue.name.as_bytes())));
+        if let Some(returned) = cx.session.intake.divert(address, message, self.tx.as_deref_mut())? {
+            self.send_return(cx.wire, &returned);
         }
         Ok(())
     }
 
     pub(super) fn flush_publishes(&mut self, cx: &mut Cx<'_>) {
-        let count: u32 = std::mem::take(&mut self.batched);
+        let count = std::mem::take(&mut self.batched);
         self.info.published.bump(count.into());
-        if let Some(queue) =
-            cx.session.outbox.flush(self.confirms.as_mut().map(|confirms| confirms.begin(count)))
-        {
-            let services = Arc::clone(&cx.session.core.services);
-            cx.session.pace = Some(Box::pin(async move { catch_up(&services, &queue).await }));
-        }
+        cx.session.intake.flush(self.confirms.as_mut().map(|confirms| confirms.begin(count)));
         self.send_verdicts(cx);
     }
-}
-
-#[inline(never)]
-fn aim(exchange: &[u8], session: &mut Session) -> Result<(), Fault> {
-    let exchange: &str = text("exchange name", exchange)?;
-    session.check(Right::Write, "exchange", exchange)?;
-    Ok(session.outbox.aim(exchange)?)
 }

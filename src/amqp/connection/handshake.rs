@@ -1,6 +1,6 @@
 //! From the protocol header to an open virtual host: greeting, login, tuning.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 
 use super::running::Running;
@@ -8,14 +8,13 @@ use super::{Connection, Phase};
 use crate::amqp::codec::{Frame, FrameKind, MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, ReplyCode};
 use crate::amqp::extensions::{PASSIVE_ARGUMENTS, UNCOUNTED_RETURNS};
 use crate::amqp::fault::Fault;
-use crate::amqp::registry::ConnectionInfo;
-use crate::amqp::session::{Client, Pending};
+use crate::amqp::wire::Client;
 use crate::amqp::{CHANNEL_MAX, Config, FRAME_MAX_BYTES, LivePrefetch, RABBITMQ_VERSION};
 use crate::engine::access::User;
-use crate::engine::topology::Vhost;
 use crate::error::Error;
 use crate::message::{Table, TableBytes, Value};
-use crate::sync::{Counter, Latch};
+use crate::session::{self, ConnectionInfo, ConnectionState, Pending, Session};
+use crate::sync::Counter;
 
 /// Old releases of py-amqp name 0-9 and then speak 0-9-1, which RabbitMQ lets them do.
 const KNOWN_HEADERS: [[u8; 8]; 2] = [PROTOCOL_HEADER, *b"AMQP\x01\x01\x00\x09"];
@@ -53,7 +52,6 @@ static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {
 pub(super) struct Handshake {
     config: Arc<Config>,
     awaits: Awaits,
-    client: Client,
     client_properties: Table,
     mechanism: &'static str,
     channel_max: u16,
@@ -72,7 +70,6 @@ impl Handshake {
         Handshake {
             config: Arc::clone(config),
             awaits: Awaits::Header,
-            client: Client::default(),
             client_properties: Table::new(),
             mechanism: "",
             channel_max: CHANNEL_MAX,
@@ -84,19 +81,19 @@ impl Handshake {
     }
 
     /// Whether the client would understand a close with `code`.
-    pub(super) fn can_hear(&self, code: ReplyCode) -> bool {
-        !matches!(self.awaits, Awaits::Header)
-            && (code != ReplyCode::AccessRefused || self.client.hears_refusals)
+    pub(super) fn can_hear(&self, code: ReplyCode, client: Client) -> bool {
+        !matches!(self.awaits, Awaits::Header) && (code != ReplyCode::AccessRefused || client.hears_refusals)
     }
 
-    fn meet(&mut self, properties: TableBytes<'_>) {
+    /// Keeps what the client says of itself, and returns what follows from that.
+    fn read_client_properties(&mut self, properties: TableBytes<'_>) -> Client {
         self.client_properties = Table::decode(properties.0).unwrap_or_default();
         let capabilities: Option<&Table> =
             self.client_properties.get("capabilities").and_then(Value::as_table);
         let can = |name: &str| capabilities.and_then(|table| table.get(name)?.as_bool()).unwrap_or(false);
         let is_py_amqp: bool =
             self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
-        self.client = Client {
+        Client {
             hears_cancels: can("consumer_cancel_notify"),
             hears_blocks: can("connection.blocked"),
             hears_refusals: can("authentication_failure_close"),
@@ -104,7 +101,7 @@ impl Handshake {
             live_prefetch: self.config.live_prefetch == LivePrefetch::Always
                 || (self.config.live_prefetch == LivePrefetch::Auto && is_py_amqp),
             has_other_loops: self.config.has_other_loops,
-        };
+        }
     }
 }
 
@@ -181,7 +178,7 @@ impl Connection {
                         "the client's properties take more than {MAX_CLIENT_PROPERTY_BYTES} bytes"
                     )));
                 }
-                handshake.meet(client_properties);
+                self.wire.client = handshake.read_client_properties(client_properties);
                 let unknown = || {
                     Fault::new(
                         ReplyCode::CommandInvalid,
@@ -255,18 +252,10 @@ impl Connection {
 
     fn open(&mut self, name: &str, user: &User) -> Result<(), Fault> {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
-        let vhost: Arc<Vhost> =
-            self.core.vhosts.get(name).map_err(|cause| not_allowed(format_args!("{cause}")))?;
-        let refused =
-            || not_allowed(format_args!("access to vhost '{name}' refused for user '{}'", user.name));
-        let user: Arc<User> = self
-            .core
-            .access
-            .refresh(user)
-            .filter(|user| user.permission(&vhost).is_some())
-            .ok_or_else(refused)?;
+        let refused = |cause: Error| Fault::new(ReplyCode::NotAllowed, cause);
+        let (vhost, user) = session::enter(&self.core, user, name).map_err(refused)?;
         vhost.ended().cloned().map_or(Ok(()), Err)?;
-        let info: Arc<ConnectionInfo> = Arc::new(ConnectionInfo {
+        let info = ConnectionInfo {
             id: self.core.services.ids.add(1),
             name: self.peer.name().into(),
             peer: self.peer.clone(),
@@ -280,20 +269,12 @@ impl Connection {
             channel_max: handshake.channel_max,
             received_bytes: Counter::default(),
             sent_bytes: Counter::default(),
-            flow: Counter::default(),
-            channels: Mutex::default(),
-            close_request: Latch::default(),
-            waker: self.waker.clone(),
-        });
-        let limit: u64 = handshake.config.max_connections;
-        if !self.registry.add(&info, limit) {
-            return Err(not_allowed(format_args!(
-                "connection refused: node connection limit ({limit}) is reached"
-            )));
-        }
-        tracing::debug!(connection = %info.name, user = ?info.user, vhost = ?info.vhost, "a connection has opened");
-        self.phase =
-            Phase::Running(Running::new(&self.core, &self.registry, vhost, user, info, handshake.client));
+            state: ConnectionState::new(self.waker.clone()),
+        };
+        let limit = handshake.config.max_connections;
+        let session =
+            Session::open(&self.core, &self.registry, (vhost, user), info, limit).map_err(refused)?;
+        self.phase = Phase::Running(Running::new(session));
         self.wire.send(0, Method::ConnectionOpenOk);
         Ok(())
     }

@@ -16,9 +16,9 @@ use running::Running;
 use super::Config;
 use super::codec::{Frame, FrameKind, Method, ReplyCode, put_heartbeat};
 use super::fault::Fault;
-use super::registry::{Peer, Registry, TlsFacts};
-use super::session::{Key, Pending, Wire};
+use super::wire::{Client, Wire};
 use crate::engine::Core;
+use crate::session::{Peer, Pending, Registry, TlsFacts, WakeKey};
 use crate::sync::ReadyList;
 
 /// How long a peer has to answer a close, and then to hang up.
@@ -73,8 +73,16 @@ impl Connection {
         let ready: ReadyList = ReadyList::new(waker);
         Connection {
             phase: Phase::Handshake(Box::new(Handshake::new(config))),
-            waker: ready.waker(Key::Channel(0).into()),
-            wire: Wire { out: Vec::new(), frame_max: super::FRAME_MAX_BYTES, ready, now_ms, answer_bytes: 0 },
+            waker: ready.waker(WakeKey::Channel(0).into()),
+            wire: Wire {
+                out: Vec::new(),
+                frame_max: super::FRAME_MAX_BYTES,
+                ready,
+                now_ms,
+                answer_bytes: 0,
+                timers: Vec::new(),
+                client: Client::default(),
+            },
             core: Arc::clone(core),
             registry: Arc::clone(registry),
             peer,
@@ -128,7 +136,7 @@ impl Connection {
     #[inline]
     pub fn fan_out(&self) -> usize {
         match &self.phase {
-            Phase::Running(running) => running.session.outbox.fan_out(),
+            Phase::Running(running) => running.session.intake.fan_out(),
             _ => 0,
         }
     }
@@ -232,11 +240,11 @@ impl Connection {
     /// When [`tick`](Connection::tick) has something to do.
     #[inline]
     pub fn deadline_ms(&self) -> u64 {
-        let Phase::Running(running) = &self.phase else { return self.deadline_ms };
-        let nap_ms: u64 = running.session.naps.first().map_or(u64::MAX, |(end_ms, _)| *end_ms);
+        let Phase::Running(_) = &self.phase else { return self.deadline_ms };
+        let timer_ms = self.wire.timers.first().map_or(u64::MAX, |(end_ms, _)| *end_ms);
         match self.heartbeat_ms {
-            0 => nap_ms,
-            interval => nap_ms.min(self.sent_ms + interval / 2).min(self.received_ms + 2 * interval),
+            0 => timer_ms,
+            interval => timer_ms.min(self.sent_ms + interval / 2).min(self.received_ms + 2 * interval),
         }
     }
 
@@ -247,13 +255,13 @@ impl Connection {
             // The server is why the peer seems silent: it has stopped reading, or holds back a confirm.
             self.received_ms = now_ms;
         }
-        let Phase::Running(running) = &mut self.phase else {
+        let Phase::Running(_) = &self.phase else {
             if now_ms >= self.deadline_ms {
                 self.lose("it did not finish opening or closing in time");
             }
             return;
         };
-        running.session.naps.retain(|(end_ms, _)| *end_ms > now_ms);
+        self.wire.timers.retain(|(end_ms, _)| *end_ms > now_ms);
         if self.heartbeat_ms != 0 && now_ms >= self.received_ms + 2 * self.heartbeat_ms {
             self.lose("it missed two heartbeats");
         } else if self.heartbeat_ms != 0 && now_ms >= self.sent_ms + self.heartbeat_ms / 2 {
@@ -271,7 +279,7 @@ impl Connection {
 
     /// Whether an alarm holds its publishes.
     pub fn is_blocked(&self) -> bool {
-        matches!(&self.phase, Phase::Running(running) if running.session.is_blocked)
+        matches!(&self.phase, Phase::Running(running) if running.session.intake.is_blocked())
     }
 
     /// Ends the connection without a word to the peer.
@@ -315,7 +323,7 @@ impl Connection {
     #[cold]
     fn fail(&mut self, fault: &Fault) {
         let can_speak: bool = match &self.phase {
-            Phase::Handshake(handshake) => handshake.can_hear(fault.code()),
+            Phase::Handshake(handshake) => handshake.can_hear(fault.code(), self.wire.client),
             Phase::Running(_) => true,
             _ => return,
         };
@@ -337,7 +345,6 @@ impl Connection {
     fn tear_down(&mut self, next: Phase) {
         self.deadline_ms = self.wire.now_ms + CLOSE_TIMEOUT_MS;
         if let Phase::Running(running) = std::mem::replace(&mut self.phase, next) {
-            self.registry.remove(&running.session.info);
             self.teardown = Some(running.tear_down(&mut self.wire));
         }
     }

@@ -1,23 +1,15 @@
 //! An open connection: frames to their channels, and deliveries to the output.
 
-use std::sync::Arc;
-use std::task::{Context, Waker};
+use std::task::Waker;
 
 use ahash::AHashMap;
 
-use crate::amqp::channel::{Channel, Cx, Departures, Stragglers, release};
+use crate::amqp::channel::{Channel, Cx, Stragglers};
 use crate::amqp::codec::{Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
-use crate::amqp::feeds::Feeds;
-use crate::amqp::registry::{ConnectionInfo, Flow, Registry};
-use crate::amqp::session::{Client, Key, Pending, Session, Wire};
-use crate::dispatch::{Acks, Departure};
-use crate::engine::Core;
-use crate::engine::access::User;
+use crate::amqp::wire::Wire;
 use crate::engine::allowance::CLIENTS;
-use crate::engine::publish::Outbox;
-use crate::engine::topology::Vhost;
-use crate::sync::{Gauge, lock};
+use crate::session::{Departures, Pending, Session, WakeKey};
 
 /// Input waits once busy channels hold back this much of it.
 const MAX_HELD_BYTES: usize = 256 << 10;
@@ -26,7 +18,6 @@ const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 pub(super) struct Running {
     pub(super) session: Session,
-    registry: Arc<Registry>,
     /// By number.
     channels: Vec<Option<Box<Channel>>>,
     /// The bytes of frames that channels hold back.
@@ -43,34 +34,9 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn new(
-        core: &Arc<Core>,
-        registry: &Arc<Registry>,
-        vhost: Arc<Vhost>,
-        user: Arc<User>,
-        info: Arc<ConnectionInfo>,
-        client: Client,
-    ) -> Box<Running> {
-        let session: Session = Session {
-            core: Arc::clone(core),
-            outbox: Outbox::new(Arc::clone(&vhost)),
-            vhost,
-            user,
-            info,
-            feeds: Feeds::default(),
-            acks: Acks::default(),
-            acks_for: None,
-            pace: None,
-            held_bytes: 0,
-            expected_bytes: 0,
-            gauge: Gauge::new(&core.services.meter),
-            naps: Vec::new(),
-            is_blocked: false,
-            client,
-        };
+    pub(super) fn new(session: Session) -> Box<Running> {
         Box::new(Running {
             session,
-            registry: Arc::clone(registry),
             channels: Vec::new(),
             held_bytes: 0,
             has_close_waiting: false,
@@ -83,7 +49,7 @@ impl Running {
 
     #[inline]
     pub(super) fn wants_input(&self) -> bool {
-        self.session.pace.is_none() && self.held_bytes < MAX_HELD_BYTES && !self.has_close_waiting
+        !self.session.intake.is_paced() && self.held_bytes < MAX_HELD_BYTES && !self.has_close_waiting
     }
 
     /// Notes bytes that were written.
@@ -136,9 +102,9 @@ impl Running {
                 }
             }
         }
-        self.session.flush_acks();
+        self.session.deliveries.flush_acks();
         self.session.info.received_bytes.bump((before - rest.len()) as u64);
-        self.poll_pace(waker);
+        self.session.poll_flow(waker);
         Ok(is_closed)
     }
 
@@ -225,7 +191,6 @@ impl Running {
                 self.channels.resize_with(self.channels.len().max(usize::from(number) + 1), || None);
                 self.channels[usize::from(number)] =
                     Some(Channel::open(number, &mut Cx { session: &mut self.session, wire }));
-                self.registry.channels_opened.add(1);
             }
             // The answer to a close that crossed the client's own.
             (Method::ChannelCloseOk, _) => drop(self.lingering.remove(&number)),
@@ -238,8 +203,7 @@ impl Running {
 
     /// As on RabbitMQ, `channel_max` limits how many are open, and not their numbers.
     fn check_room_for_channel(&self) -> Result<(), Fault> {
-        let (open, limit): (usize, u16) =
-            (lock(&self.session.info.channels).len(), self.session.info.channel_max);
+        let (open, limit): (usize, u16) = (self.session.info.channel_count(), self.session.info.channel_max);
         if open >= usize::from(limit) {
             let text: String = format!(
                 "number of channels opened ({open}) has reached the negotiated channel_max ({limit})"
@@ -257,18 +221,6 @@ impl Running {
         self.held_bytes > 0 || self.channels.iter().flatten().any(|channel| channel.is_busy())
     }
 
-    fn poll_pace(&mut self, waker: &Waker) {
-        let Session { pace, info, is_blocked, .. } = &mut self.session;
-        pace.take_if(|pace| pace.as_mut().poll(&mut Context::from_waker(waker)).is_ready());
-        info.flow.set(if *is_blocked {
-            Flow::Blocked
-        } else if pace.is_some() {
-            Flow::Paced
-        } else {
-            Flow::Running
-        } as u64);
-    }
-
     /// Returns whether deliveries are left that `out_bytes` had no room for.
     pub(super) fn poll(
         &mut self,
@@ -277,27 +229,27 @@ impl Running {
         wire: &mut Wire,
         waker: &Waker,
     ) -> Result<bool, Fault> {
-        if let Some(reason) = self.session.info.close_request.get() {
+        if let Some(reason) = self.session.info.close_request() {
             return Err(Fault::new(ReplyCode::ConnectionForced, reason));
         }
         for key in keys {
-            match Key::from(*key) {
-                Key::Feed(key) => self.session.feeds.mark_due(key),
-                Key::Channel(number) => self.wake_channel(number, wire)?,
+            match WakeKey::from(*key) {
+                WakeKey::Feed(key) => self.session.feeds.mark_due(key),
+                WakeKey::Channel(number) => self.wake_channel(number, wire)?,
             }
         }
-        self.poll_pace(waker);
+        self.session.poll_flow(waker);
         self.has_close_waiting = self.has_close_waiting && self.is_any_busy();
         while wire.out.len() < out_bytes
-            && !self.session.is_stuffed()
+            && !self.session.holds_too_much()
             && let Some((key, number)) = self.session.feeds.next_due()
         {
             if let Some(channel) = &mut self.channels[usize::from(number)] {
                 channel.serve(key, &mut Cx { session: &mut self.session, wire });
             }
         }
-        self.session.gauge.set(self.session.held_bytes);
-        Ok(self.session.feeds.has_due() && !self.session.is_stuffed())
+        self.session.report_memory();
+        Ok(self.session.feeds.has_due() && !self.session.holds_too_much())
     }
 
     /// Lets a channel finish what it waited for, and then gives it the frames that it held back.
@@ -324,7 +276,7 @@ impl Running {
                 rest = &rest[length..];
             }
         }
-        self.session.flush_acks();
+        self.session.deliveries.flush_acks();
         let (left, mut done): (usize, usize) = (rest.len(), held.len() - rest.len());
         self.held_bytes -= done - held_at;
         wire.answer_bytes += wire.out.len() - before;
@@ -341,31 +293,15 @@ impl Running {
     }
 
     pub(super) fn review(&mut self, wire: &mut Wire) -> Result<(), Fault> {
-        let forced = |text: std::fmt::Arguments<'_>| Fault::new(ReplyCode::ConnectionForced, text);
-        let Session { core, vhost, user, .. } = &self.session;
-        vhost.ended().map_or(Ok(()), |why| Err(forced(format_args!("{why}"))))?;
-        let now: Arc<User> = core
-            .access
-            .refresh(user)
-            .ok_or_else(|| forced(format_args!("user '{}' is deleted", user.name)))?;
-        if now.permission(vhost).is_none() {
-            return Err(forced(format_args!(
-                "access to vhost '{}' was taken from user '{}'",
-                vhost.name, user.name
-            )));
-        }
-        let has_changed: bool = !Arc::ptr_eq(&now, user);
-        let cx: &mut Cx<'_> = &mut Cx { session: &mut self.session, wire };
+        let has_changed =
+            self.session.refresh_user().map_err(|why| Fault::new(ReplyCode::ConnectionForced, why))?;
         if has_changed {
-            cx.session.user = now;
-            cx.session.outbox.lose_aim();
-            self.channels.iter().flatten().for_each(|channel| channel.review_rights(cx));
+            self.channels.iter().flatten().for_each(|channel| channel.review_rights(&self.session));
         }
-        if cx.session.is_blocked && cx.session.core.alarm().is_none() {
-            cx.session.is_blocked = false;
+        if self.session.intake.unblock() {
             self.channels.iter_mut().flatten().for_each(|channel| channel.unblock());
-            if cx.session.client.hears_blocks {
-                cx.wire.send(0, Method::ConnectionUnblocked);
+            if wire.client.hears_blocks {
+                wire.send(0, Method::ConnectionUnblocked);
             }
         }
         Ok(())
@@ -373,7 +309,7 @@ impl Running {
 
     /// Gives back all that the connection holds, and returns a future for that being done.
     pub(super) fn tear_down(mut self: Box<Running>, wire: &mut Wire) -> Pending<()> {
-        let mut departures: Departures = Departures::new();
+        let mut departures = Departures::new(!self.is_stopping && !wire.client.uncounted_returns);
         for channel in self.channels.iter_mut().flatten() {
             channel.flush(&mut Cx { session: &mut self.session, wire });
         }
@@ -381,14 +317,6 @@ impl Running {
             .iter_mut()
             .flatten()
             .for_each(|channel| channel.depart(&mut self.session, &mut departures));
-        if self.is_stopping {
-            departures.values_mut().flatten().for_each(Departure::excuse);
-        }
-        let (released, deleted) =
-            (release(departures), self.session.vhost.delete_owned(self.session.info.id));
-        Box::pin(async {
-            released.await;
-            deleted.await;
-        })
+        self.session.close(departures)
     }
 }

@@ -9,11 +9,12 @@ pub use outbox::Outbox;
 pub use transaction::Transaction;
 
 use super::Core;
-use super::topology::{Exchange, Route, Vhost, without_bcc};
-use crate::dispatch::{Queue, Services, Targets};
+use super::topology::{Exchange, Vhost, without_bcc};
+use super::visited::Visited;
+use crate::dispatch::{Queue, Services};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
-use crate::message::{Head, MAX_TIME_MS, Message, Property, whole_ms};
+use crate::message::{BCC, MAX_TIME_MS, Message, Property, whole_ms};
 
 impl Core {
     /// Checks the size of a body.
@@ -109,24 +110,24 @@ impl Vhost {
         self.ended().cloned().map_or(Ok(()), Err)
     }
 
-    /// Addresses a message to `exchange` and `key`, and finds its queues. For a publisher that keeps
-    /// nothing from one message to the next; others use an [`Outbox`].
-    pub fn address(
+    /// Calls `deliver` once with each queue that `message` reaches from `exchange`, and that queue's copy.
+    /// Returns how many there were. A publisher of many messages is better served by an [`Outbox`].
+    #[inline]
+    pub fn distribute(
         &self,
         exchange: &Exchange,
         key: &[u8],
         message: &Message,
-    ) -> Result<Vec<(Arc<Queue>, Message)>, Error> {
-        self.check_open(exchange)?;
-        check_routing_key(key)?;
-        let message: Message =
-            message.with_head(Head { exchange: exchange.name.as_bytes(), key: Some(key), ..message.head() });
-        let mut targets: Targets = Targets::new();
-        let route: Route = self.route_into(exchange, key, &message, &mut targets)?;
-        let copy = |queue: &Queue| {
-            route.has_bcc.then(|| without_bcc(&message, queue)).flatten().unwrap_or_else(|| message.clone())
-        };
-        Ok(targets.into_iter().map(|queue| (Arc::clone(&queue), copy(&queue))).collect())
+        mut deliver: impl FnMut(&Arc<Queue>, Message),
+    ) -> Result<usize, Error> {
+        let (mut reached, has_bcc) = (Visited::default(), message.header_bytes().find(BCC).is_some());
+        self.route(exchange, key, message, &mut |queue| {
+            if reached.insert(queue.id) {
+                let hidden = has_bcc.then(|| without_bcc(message, queue)).flatten();
+                deliver(queue, hidden.unwrap_or_else(|| message.clone()));
+            }
+        })?;
+        Ok(reached.len())
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use smallvec::SmallVec;
 
-use super::{Transaction, is_ahead};
+use super::is_ahead;
 use crate::dispatch::{Queue, Targets};
 use crate::engine::topology::{Exchange, Route, Vhost, without_bcc};
 use crate::error::Error;
@@ -79,35 +79,40 @@ impl Outbox {
         }
     }
 
-    /// Whether [`aim`](Outbox::aim) at `exchange` would change nothing.
+    /// Whether `exchange` is the one that was chosen, and the topology has not changed since.
     #[inline]
-    pub fn is_aimed_at(&self, exchange: &[u8]) -> bool {
+    pub fn has_exchange(&self, exchange: &[u8]) -> bool {
         self.generation == self.vhost.generation()
             && self.exchange.as_ref().is_some_and(|known| is_same(known.name.as_bytes(), exchange))
     }
 
-    /// Chooses the exchange for the next routes.
-    pub fn aim(&mut self, exchange: &str) -> Result<(), Error> {
-        self.lose_aim();
+    /// Routes the next messages through the exchange that `find` gives.
+    pub fn choose_exchange(
+        &mut self,
+        find: impl FnOnce(&Vhost) -> Result<Arc<Exchange>, Error>,
+    ) -> Result<(), Error> {
+        self.forget_exchange();
         self.generation = self.vhost.generation();
-        let exchange: Arc<Exchange> = self.vhost.exchange(exchange)?;
-        self.vhost.check_open(&exchange)?;
-        self.exchange = Some(exchange);
+        self.exchange = Some(find(&self.vhost)?);
         Ok(())
     }
 
-    /// Makes the next message need an [`aim`](Outbox::aim).
-    pub fn lose_aim(&mut self) {
+    /// Chooses the exchange called `exchange`.
+    pub fn aim(&mut self, exchange: &str) -> Result<(), Error> {
+        self.choose_exchange(|vhost| {
+            vhost.exchange(exchange).and_then(|it| vhost.check_open(&it).map(|()| it))
+        })
+    }
+
+    /// Makes the next message need a [`choose_exchange`](Outbox::choose_exchange).
+    pub fn forget_exchange(&mut self) {
         self.count();
         (self.exchange, self.is_route_kept) = (None, false);
     }
 
     fn count(&mut self) {
         if let Some(exchange) = self.exchange.as_ref().filter(|_| self.uncounted > 0) {
-            exchange.published.add(std::mem::take(&mut self.uncounted));
-            if self.dropped > 0 {
-                exchange.dropped.add(std::mem::take(&mut self.dropped));
-            }
+            exchange.count(std::mem::take(&mut self.uncounted), std::mem::take(&mut self.dropped));
         }
     }
 
@@ -194,11 +199,14 @@ impl Outbox {
         self.route.iter().map(|index| Arc::clone(&self.parts[*index].queue)).collect()
     }
 
-    /// Adds the message that was just routed to a transaction instead.
-    pub fn add_to(&mut self, transaction: &mut Transaction, message: &Message) -> Result<(), Error> {
-        let mut copies =
-            self.route.iter().map(|index| (&self.parts[*index].queue, self.copy_for(*index, message)));
-        copies.try_for_each(|(queue, copy)| transaction.publish(queue, copy))
+    /// How many queues that is.
+    pub fn routed_count(&self) -> usize {
+        self.route.len()
+    }
+
+    /// Each queue of `message`, which was just routed, with its copy.
+    pub fn copies(&self, message: &Message) -> impl Iterator<Item = (&Arc<Queue>, Message)> {
+        self.route.iter().map(|index| (&self.parts[*index].queue, self.copy_for(*index, message)))
     }
 
     #[inline]

@@ -62,7 +62,7 @@ pub struct Exchange {
     pub spec: ExchangeSpec,
     /// Where a delaying exchange keeps messages until they are due.
     pub holding: Option<Arc<Queue>>,
-    /// Messages published to it over AMQP or HTTP.
+    /// Messages published to it.
     pub published: Counter,
     /// Those that reached no queue, and were dropped.
     pub dropped: Counter,
@@ -87,6 +87,15 @@ impl Exchange {
     /// Whether it was declared durable.
     pub fn is_durable(&self) -> bool {
         self.spec.durable.unwrap_or(false)
+    }
+
+    /// Counts messages that were published to it, of which `dropped` reached no queue.
+    #[inline]
+    pub fn count(&self, published: u64, dropped: u64) {
+        self.published.add(published);
+        if dropped > 0 {
+            self.dropped.add(dropped);
+        }
     }
 
     /// Whether it has been deleted.

@@ -21,7 +21,7 @@ pub use arguments::{consumer_options, nearest, unknown_queue_arguments};
 pub use bindings::{Binding, Destination, Target};
 pub use exchanges::{Exchange, ExchangeSpec, check_not_default};
 pub use policies::{ApplyTo, Policy};
-pub use queues::{Declared, QueueSpec, REPLY_TO, is_reply_name};
+pub use queues::{Declared, QueueSpec, REPLY_TO, is_direct_reply};
 pub use route::{Route, without_bcc};
 pub use vhosts::{VhostSpec, Vhosts};
 

@@ -85,10 +85,10 @@ fn new_reply_name() -> String {
     format!("{REPLY_TO}.{}.{}A==", &unique_name("")[..20], &unique_name("")[..21])
 }
 
-/// Whether `key` is the address of a direct reply, whose requester may or may not still be there.
-pub fn is_reply_name(key: &[u8]) -> bool {
+/// Whether this is the address of a direct reply, whose requester may or may not still be there.
+pub fn is_direct_reply(exchange: &[u8], key: &[u8]) -> bool {
     let pieces = key.strip_prefix(REPLY_TO.as_bytes()).and_then(|rest| rest.strip_prefix(b"."));
-    pieces.is_some_and(|pieces| pieces.contains(&b'.') && pieces.ends_with(b"=="))
+    exchange.is_empty() && pieces.is_some_and(|pieces| pieces.contains(&b'.') && pieces.ends_with(b"=="))
 }
 
 impl Vhost {

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::sync::{Counter, Latch, lock};
 
@@ -18,6 +19,9 @@ pub struct Registry {
     pub connections_opened: Counter,
     /// Channels so far.
     pub channels_opened: Counter,
+    /// The part of [`confirm_totals`](Registry::confirm_totals) that closed channels have left.
+    closed_published: Counter,
+    closed_confirmed: Counter,
 }
 
 /// The two ends of a socket.
@@ -70,10 +74,17 @@ pub struct ConnectionInfo {
     pub received_bytes: Counter,
     /// Bytes written.
     pub sent_bytes: Counter,
-    pub(super) flow: Counter,
-    pub(super) channels: Mutex<BTreeMap<u16, Arc<ChannelInfo>>>,
-    pub(super) close_request: Latch<String>,
-    pub(super) waker: Waker,
+    /// What is reached through methods.
+    pub state: ConnectionState,
+}
+
+/// The part of a [`ConnectionInfo`] that its session and other threads change.
+pub struct ConnectionState {
+    /// A [`Flow`].
+    flow: Counter,
+    channels: Mutex<BTreeMap<u16, Arc<ChannelInfo>>>,
+    close_request: Latch<String>,
+    waker: Waker,
 }
 
 /// Whether a connection's publishes are being taken.
@@ -131,46 +142,105 @@ impl Registry {
         lock(&self.open).get(&id).cloned()
     }
 
-    /// Returns false if `limit` are open already.
-    pub(super) fn add(&self, info: &Arc<ConnectionInfo>, limit: u64) -> bool {
+    /// Of channels in confirm mode, open or closed: how many messages they have published, and how many of
+    /// those were acked.
+    pub fn confirm_totals(&self) -> (u64, u64) {
+        let open = lock(&self.open);
+        let channels =
+            open.values().flat_map(|info| info.channels()).filter(|it| it.confirms.get().is_some());
+        channels
+            .fold((self.closed_published.get(), self.closed_confirmed.get()), |(published, confirmed), it| {
+                (published + it.published.get(), confirmed + it.confirmed.get())
+            })
+    }
+
+    pub(super) fn add(&self, info: &Arc<ConnectionInfo>, limit: u64) -> Result<(), Error> {
         let mut open = lock(&self.open);
-        let has_room: bool = (open.len() as u64) < limit;
-        if has_room {
-            self.connections_opened.add(1);
-            open.insert(info.id, Arc::clone(info));
+        if open.len() as u64 >= limit {
+            let text = format!("connection refused: node connection limit ({limit}) is reached");
+            return Err(Error::new(ErrorKind::ResourceLimit, text));
         }
-        has_room
+        self.connections_opened.add(1);
+        open.insert(info.id, Arc::clone(info));
+        Ok(())
     }
 
     pub(super) fn remove(&self, info: &ConnectionInfo) {
         lock(&self.open).remove(&info.id);
+    }
+
+    pub(super) fn add_channel(&self, info: &ConnectionInfo, number: u16) -> Arc<ChannelInfo> {
+        let channel = Arc::new(ChannelInfo { connection_id: info.id, number, ..ChannelInfo::default() });
+        lock(&info.state.channels).insert(number, Arc::clone(&channel));
+        self.channels_opened.add(1);
+        channel
+    }
+
+    pub(super) fn remove_channel(&self, info: &ConnectionInfo, number: u16) {
+        // Under this lock, `confirm_totals` counts the channel exactly once.
+        let _open = lock(&self.open);
+        if let Some(channel) = lock(&info.state.channels).remove(&number)
+            && channel.confirms.get().is_some()
+        {
+            self.closed_published.add(channel.published.get());
+            self.closed_confirmed.add(channel.confirmed.get());
+        }
+    }
+}
+
+impl ConnectionState {
+    /// For a new connection, which `waker` wakes when it is to close.
+    pub fn new(waker: Waker) -> ConnectionState {
+        ConnectionState {
+            flow: Counter::default(),
+            channels: Mutex::default(),
+            close_request: Latch::default(),
+            waker,
+        }
     }
 }
 
 impl ConnectionInfo {
     /// Its open channels, by number.
     pub fn channels(&self) -> Vec<Arc<ChannelInfo>> {
-        lock(&self.channels).values().cloned().collect()
+        lock(&self.state.channels).values().cloned().collect()
+    }
+
+    /// How many channels are open.
+    pub fn channel_count(&self) -> usize {
+        lock(&self.state.channels).len()
     }
 
     /// Whether its publishes are being taken.
     pub fn flow(&self) -> Flow {
-        [Flow::Running, Flow::Paced, Flow::Blocked][self.flow.get() as usize]
+        [Flow::Running, Flow::Paced, Flow::Blocked][self.state.flow.get() as usize]
     }
 
-    /// Has it closed with 320 and `reason`.
+    pub(super) fn set_flow(&self, flow: Flow) {
+        self.state.flow.set(flow as u64);
+    }
+
+    /// Asks the connection's own thread to close it, and to give the client `reason`.
     pub fn close(&self, reason: &str) {
-        self.close_request.set(reason.into());
-        self.waker.wake_by_ref();
+        self.state.close_request.set(reason.into());
+        self.state.waker.wake_by_ref();
+    }
+
+    /// The reason that was given to [`close`](ConnectionInfo::close), if that was called.
+    #[inline]
+    pub fn close_request(&self) -> Option<&String> {
+        self.state.close_request.get()
     }
 }
 
 impl Peer {
-    pub(super) fn name(&self) -> String {
+    /// `client:port -> server:port`.
+    pub fn name(&self) -> String {
         format!("{} -> {}", self.remote, self.local)
     }
 
-    pub(super) fn is_loopback(&self) -> bool {
+    /// Whether the client is on this machine.
+    pub fn is_loopback(&self) -> bool {
         self.remote.ip().to_canonical().is_loopback()
     }
 }

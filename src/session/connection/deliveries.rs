@@ -1,0 +1,129 @@
+//! What a connection owes its queues: the deliveries that it holds, and the acks that it has gathered.
+
+use std::rc::Rc;
+
+use smallvec::SmallVec;
+
+use crate::dispatch::{Acks, Handle};
+use crate::queue::{Entry, Flag, Outcome};
+use crate::session::holdings::Holdings;
+
+/// Where a delivery came from. It is in an `Rc`, so that each delivery can hold it without an atomic.
+pub struct Origin {
+    /// What the delivery is settled through.
+    pub handle: Handle,
+    /// The consumer's tag, or `None` for a fetch. A tag of the usual length is inline.
+    pub tag: Option<SmallVec<[u8; 40]>>,
+}
+
+/// A delivery that the client has yet to settle.
+pub struct Delivered {
+    /// The number by which the client names it.
+    pub tag: u64,
+    /// The message, and its place in its queue.
+    pub entry: Entry,
+    /// The consumer or fetch that it went to.
+    pub origin: Rc<Origin>,
+}
+
+/// Counts the memory of unsettled deliveries, and gathers acks so that a run of them costs its queue one.
+///
+/// Each entry that goes to the client passes through [`hold`](Deliveries::hold) and is later released
+/// here, or else through [`auto_ack`](Deliveries::auto_ack).
+#[derive(Default)]
+pub struct Deliveries {
+    holdings: Holdings,
+    acks: Acks,
+    /// The origin that `acks` belong to.
+    acks_for: Option<Rc<Origin>>,
+}
+
+impl Deliveries {
+    #[inline]
+    pub(super) fn holdings(&self) -> &Holdings {
+        &self.holdings
+    }
+
+    pub(super) fn holdings_mut(&mut self) -> &mut Holdings {
+        &mut self.holdings
+    }
+
+    /// Counts a delivery that the client has to settle.
+    #[inline(always)]
+    pub fn hold(&mut self, entry: &Entry) {
+        self.holdings.hold(&entry.message);
+    }
+
+    /// Gathers an ack. [`flush_acks`](Deliveries::flush_acks) must follow before the read is over.
+    #[inline(always)]
+    pub fn ack(&mut self, delivered: Delivered) {
+        self.holdings.release(&delivered.entry.message, true);
+        if !self.acks_for.as_ref().is_some_and(|origin| Rc::ptr_eq(origin, &delivered.origin)) {
+            self.stage_acks();
+            delivered.origin.handle.warm();
+            self.acks_for = Some(delivered.origin);
+        }
+        self.acks.add(delivered.entry);
+    }
+
+    /// Returns the credit of the gathered acks, and leaves it to the next flush to resume their queue.
+    #[inline]
+    pub fn stage_acks(&mut self) {
+        if let Some(origin) = self.acks_for.take() {
+            origin.handle.stage(&mut self.acks);
+        }
+    }
+
+    /// Sends the gathered acks to their queue.
+    #[inline]
+    pub fn flush_acks(&mut self) {
+        self.stage_acks();
+        self.acks.resume();
+    }
+
+    /// Gathers the ack of a delivery that needs none from the client. No other acks may be waiting, and
+    /// [`flush_auto_acks`](Deliveries::flush_auto_acks) must follow.
+    #[inline(always)]
+    pub fn auto_ack(&mut self, entry: Entry) {
+        // It spent no credit, so only a queue that tracks it has to hear of it.
+        if entry.is(Flag::Tracked) {
+            self.acks.add(entry);
+        }
+    }
+
+    /// Sends what [`auto_ack`](Deliveries::auto_ack) has gathered from `origin`.
+    #[inline]
+    pub fn flush_auto_acks(&mut self, origin: &Origin) {
+        origin.handle.ack_all(&mut self.acks);
+    }
+
+    /// Settles deliveries at once.
+    pub fn settle(&mut self, all: impl IntoIterator<Item = Delivered>, outcome: Outcome) {
+        self.release(all, outcome == Outcome::Ack, |origin, entries| {
+            origin.handle.settle(entries, outcome, None);
+        });
+    }
+
+    /// Stops counting deliveries, and hands them to `each` in runs that share an origin.
+    pub(super) fn release(
+        &mut self,
+        all: impl IntoIterator<Item = Delivered>,
+        is_acked: bool,
+        mut each: impl FnMut(&Origin, Vec<Entry>),
+    ) {
+        let mut all = all.into_iter().peekable();
+        while let Some(Delivered { entry, origin, .. }) = all.next() {
+            let more = std::iter::from_fn(|| all.next_if(|next| Rc::ptr_eq(&next.origin, &origin)));
+            let entries: Vec<Entry> = std::iter::once(entry).chain(more.map(|next| next.entry)).collect();
+            entries.iter().for_each(|entry| self.holdings.release(&entry.message, is_acked));
+            each(&origin, entries);
+        }
+    }
+}
+
+impl Delivered {
+    /// Notes that the client is sent this delivery a second time, without its queue hearing of it.
+    pub fn mark_redelivered(&mut self) {
+        self.entry.mark(Flag::Redelivered, true);
+    }
+}

@@ -1,0 +1,242 @@
+//! A connection's publishes: checked, routed and gathered, and held back when the engine is behind.
+
+use std::sync::Arc;
+use std::task::{Context, Waker};
+
+use super::{Flow, Pending, Transaction};
+use crate::engine::Core;
+use crate::engine::access::User;
+use crate::engine::publish::{Outbox, catch_up};
+use crate::engine::queues::Queue;
+use crate::engine::topology::{REPLY_TO, Vhost, is_direct_reply};
+use crate::error::Error;
+use crate::message::{Head, Message, Property};
+use crate::session::publisher::{Publisher, has_checked, has_checked_properties};
+use crate::sync::Receipt;
+
+/// Where a message is sent.
+#[derive(Clone, Copy)]
+pub struct Address<'a> {
+    /// The exchange's name.
+    pub exchange: &'a [u8],
+    /// The routing key.
+    pub key: &'a [u8],
+    /// Whether the message goes back to its publisher if it reaches no queue.
+    pub mandatory: bool,
+}
+
+/// The only way from a connection to a queue, so that no protocol can leave out a check.
+///
+/// It gathers the messages of one channel at a time. For each, call [`route`](Intake::route) and then
+/// [`add`](Intake::add) or [`divert`](Intake::divert). After the last, call [`flush`](Intake::flush).
+pub struct Intake {
+    core: Arc<Core>,
+    user: Arc<User>,
+    outbox: Outbox,
+    /// Ends once the queues and the store have caught up. No input is taken until then.
+    catching_up: Option<Pending<()>>,
+    /// Whether an alarm holds one of the channels.
+    is_blocked: bool,
+    /// The announced sizes of the bodies that have partly come.
+    announced_bytes: u64,
+    /// How much of those bodies has come.
+    partial_bytes: u64,
+}
+
+impl<'a> Address<'a> {
+    /// The head of a message with this address.
+    #[inline(always)]
+    pub fn head(self, properties: &'a [u8]) -> Head<'a> {
+        // The key of the default exchange is the queue's name, unless a header adds other keys.
+        let is_queue_name = self.exchange.is_empty() && !Property::Headers.is_in(properties);
+        Head { exchange: self.exchange, key: (!is_queue_name).then_some(self.key), properties }
+    }
+}
+
+impl Intake {
+    pub(super) fn new(core: &Arc<Core>, vhost: &Arc<Vhost>, user: &Arc<User>) -> Intake {
+        Intake {
+            core: Arc::clone(core),
+            user: Arc::clone(user),
+            outbox: Outbox::new(Arc::clone(vhost)),
+            catching_up: None,
+            is_blocked: false,
+            announced_bytes: 0,
+            partial_bytes: 0,
+        }
+    }
+
+    /// Has the next message checked against the rights of `user`.
+    pub(super) fn set_user(&mut self, user: &Arc<User>) {
+        self.user = Arc::clone(user);
+        self.outbox.forget_exchange();
+    }
+
+    #[inline(always)]
+    fn publisher(&self) -> Publisher<'_> {
+        Publisher::remote(&self.core, &self.user)
+    }
+
+    /// Checks a message and finds its queues. Returns whether there are any. `reply_queue` is where the
+    /// channel takes direct replies, which a message that asks for one is given as its `reply_to`.
+    #[inline(always)]
+    pub fn route(
+        &mut self,
+        address: Address<'_>,
+        message: &mut Message,
+        reply_queue: Option<&Arc<Queue>>,
+    ) -> Result<bool, Error> {
+        self.publisher().check_size(message.body().len() as u64)?;
+        if !self.outbox.has_exchange(address.exchange) {
+            self.choose_exchange(address.exchange)?;
+        }
+        if has_checked_properties(message) {
+            self.publisher().check_properties(message)?;
+            fill_in_reply_to(message, reply_queue)?;
+        }
+        self.outbox.route(address.key, message)
+    }
+
+    #[inline(never)]
+    fn choose_exchange(&mut self, name: &[u8]) -> Result<(), Error> {
+        let name = str::from_utf8(name).map_err(|_| {
+            Error::invalid(format!("the exchange name '{}' is not UTF-8", name.escape_ascii()))
+        })?;
+        let publisher = Publisher::remote(&self.core, &self.user);
+        self.outbox.choose_exchange(|vhost| publisher.find_exchange(vhost, name))
+    }
+
+    /// How many queues the last message was routed to.
+    pub(super) fn routed_count(&self) -> usize {
+        self.outbox.routed_count()
+    }
+
+    /// Gathers the message that was just routed. `index` is its place in the batch, by which a verdict names it.
+    #[inline(always)]
+    pub fn add(&mut self, index: u32, message: Message) {
+        self.outbox.add(index, message);
+    }
+
+    /// Takes the message that was just routed, if it is part of a transaction or has no queue. Returns it
+    /// if it is to go back to its publisher now.
+    pub fn divert(
+        &mut self,
+        address: Address<'_>,
+        message: &Message,
+        transaction: Option<&mut Transaction>,
+    ) -> Result<Option<Message>, Error> {
+        // As on RabbitMQ, a direct reply counts as routed even if its requester has gone.
+        let returnable = (address.mandatory && !is_direct_reply(address.exchange, address.key))
+            .then(|| message.with_head(Head { key: Some(address.key), ..message.head() }).without_bcc());
+        if returnable.is_some() && self.routed_count() == 0 {
+            self.outbox.count_return();
+        }
+        let Some(transaction) = transaction else { return Ok(returnable) };
+        transaction.publish(&self.outbox, message, returnable).map(|()| None)
+    }
+
+    /// Whether further messages with the address of the last one may be offered to
+    /// [`repeat`](Intake::repeat). That holds only within one read, during which rights cannot change.
+    #[inline]
+    pub fn can_repeat(&self) -> bool {
+        self.outbox.can_repeat()
+    }
+
+    /// Gathers a message for the queues of the last one, if it has nothing to check. Otherwise returns
+    /// false, and the message has to go through [`route`](Intake::route).
+    #[inline(always)]
+    pub fn repeat(&mut self, index: u32, address: Address<'_>, properties: &[u8], body: &[u8]) -> bool {
+        let is_plain = !has_checked(properties) && self.publisher().check_size(body.len() as u64).is_ok();
+        if is_plain {
+            self.outbox.repeat(index, Message::copied(address.head(properties), body));
+        }
+        is_plain
+    }
+
+    /// Hands the gathered messages to their queues. `receipt` gets their verdict.
+    #[inline]
+    pub fn flush(&mut self, receipt: Option<&Receipt>) {
+        if let Some(queue) = self.outbox.flush(receipt) {
+            let services = Arc::clone(&self.core.services);
+            self.catching_up = Some(Box::pin(async move { catch_up(&services, &queue).await }));
+        }
+    }
+
+    /// How many queues the last flush went to.
+    #[inline]
+    pub fn fan_out(&self) -> usize {
+        self.outbox.fan_out()
+    }
+
+    /// Checks the size of a body that is about to come in pieces. An alarm cannot stop one that has begun,
+    /// so without a limit on them all, each channel could add a whole body past it.
+    pub fn begin_body(&mut self, body_bytes: u64) -> Result<(), Error> {
+        self.publisher().check_size(body_bytes)?;
+        let limit = self.core.max_body_bytes as u64 + self.core.services.meter.limit() / 2;
+        if self.announced_bytes + body_bytes > limit {
+            return Err(Error::invalid(format!(
+                "the connection's unfinished messages would take more than {limit} bytes; send fewer at once"
+            )));
+        }
+        self.announced_bytes += body_bytes;
+        Ok(())
+    }
+
+    /// Counts a piece of a body that is kept until the rest has come.
+    pub fn keep_piece(&mut self, piece_bytes: usize) {
+        self.partial_bytes += piece_bytes as u64;
+    }
+
+    /// Ends a body of the size `body_bytes`, whole or not, whose kept pieces came to `kept_bytes`.
+    pub fn end_body(&mut self, body_bytes: usize, kept_bytes: usize) {
+        self.announced_bytes -= body_bytes as u64;
+        self.partial_bytes -= kept_bytes as u64;
+    }
+
+    #[inline]
+    pub(super) fn partial_bytes(&self) -> u64 {
+        self.partial_bytes
+    }
+
+    /// Whether input must wait for the queues or the store to catch up.
+    #[inline]
+    pub fn is_paced(&self) -> bool {
+        self.catching_up.is_some()
+    }
+
+    /// Whether an alarm holds one of the channels.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.is_blocked
+    }
+
+    /// Notes that an alarm holds a channel. Returns true for the first, when the client is to be told.
+    pub fn block(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_blocked, true)
+    }
+
+    /// Returns true if an alarm held channels and has ended, so that they are to go on.
+    pub fn unblock(&mut self) -> bool {
+        let has_ended = self.is_blocked && self.core.alarm().is_none();
+        self.is_blocked &= !has_ended;
+        has_ended
+    }
+
+    pub(super) fn poll_flow(&mut self, waker: &Waker) -> Flow {
+        self.catching_up.take_if(|wait| wait.as_mut().poll(&mut Context::from_waker(waker)).is_ready());
+        match (self.is_blocked, self.is_paced()) {
+            (true, _) => Flow::Blocked,
+            (false, true) => Flow::Paced,
+            (false, false) => Flow::Running,
+        }
+    }
+}
+
+fn fill_in_reply_to(message: &mut Message, reply_queue: Option<&Arc<Queue>>) -> Result<(), Error> {
+    if message.property(Property::ReplyTo) == Some(REPLY_TO.as_bytes()) {
+        let queue = reply_queue.ok_or_else(|| Error::invalid("fast reply consumer does not exist"))?;
+        let properties = message.properties().with(Property::ReplyTo, Some(queue.name.as_bytes()));
+        *message = message.with_properties(properties);
+    }
+    Ok(())
+}

@@ -1,0 +1,194 @@
+//! One connection's session, and the parts that it and its channels are made of.
+
+mod deliveries;
+mod departures;
+mod feeds;
+mod intake;
+mod registry;
+mod transaction;
+mod unacked;
+
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Waker;
+
+pub use deliveries::{Delivered, Deliveries, Origin};
+pub use departures::Departures;
+pub use feeds::{Feed, Feeds, WakeKey};
+pub use intake::{Address, Intake};
+pub use registry::{ChannelInfo, ConnectionInfo, ConnectionState, Flow, Peer, Registry, TlsFacts};
+pub use transaction::Transaction;
+pub use unacked::Unacked;
+
+use super::holdings;
+use crate::engine::access::{Right, User};
+use crate::engine::topology::{Caller, Vhost};
+use crate::engine::{Alarm, Core};
+use crate::error::{Error, ErrorKind};
+use crate::sync::Gauge;
+
+/// A future that a connection polls on its own thread.
+pub type Pending<T> = Pin<Box<dyn Future<Output = T>>>;
+
+/// What the channels of an open connection share.
+pub struct Session {
+    /// The engine.
+    pub core: Arc<Core>,
+    /// The virtual host that it has opened.
+    pub vhost: Arc<Vhost>,
+    /// What other threads can see of it.
+    pub info: Arc<ConnectionInfo>,
+    /// Its publishes, on their way to their queues.
+    pub intake: Intake,
+    /// Its consumers.
+    pub feeds: Feeds,
+    /// Its unsettled deliveries, and its acks on their way to their queues.
+    pub deliveries: Deliveries,
+    user: Arc<User>,
+    registry: Arc<Registry>,
+    gauge: Gauge,
+}
+
+/// The virtual host called `name`, and `user` with the rights of this moment, if they include that host.
+pub fn enter(core: &Core, user: &User, name: &str) -> Result<(Arc<Vhost>, Arc<User>), Error> {
+    let vhost = core.vhosts.get(name)?;
+    let refused = || {
+        let text = format!("access to vhost '{name}' refused for user '{}'", user.name);
+        Error::new(ErrorKind::AccessRefused, text)
+    };
+    let user = core.access.refresh(user).filter(|user| user.permission(&vhost).is_some());
+    Ok((vhost, user.ok_or_else(refused)?))
+}
+
+impl Session {
+    /// Lists the connection in `registry`, unless `max_connections` are open already.
+    pub fn open(
+        core: &Arc<Core>,
+        registry: &Arc<Registry>,
+        (vhost, user): (Arc<Vhost>, Arc<User>),
+        info: ConnectionInfo,
+        max_connections: u64,
+    ) -> Result<Session, Error> {
+        let info = Arc::new(info);
+        registry.add(&info, max_connections)?;
+        tracing::debug!(connection = %info.name, user = ?info.user, vhost = ?info.vhost, "a connection has opened");
+        Ok(Session {
+            core: Arc::clone(core),
+            intake: Intake::new(core, &vhost, &user),
+            feeds: Feeds::default(),
+            deliveries: Deliveries::default(),
+            registry: Arc::clone(registry),
+            gauge: Gauge::new(&core.services.meter),
+            vhost,
+            info,
+            user,
+        })
+    }
+
+    /// Who has logged in.
+    pub fn user(&self) -> &User {
+        &self.user
+    }
+
+    /// The connection as the owner of exclusive queues.
+    pub fn caller(&self) -> Caller {
+        Some(self.info.id)
+    }
+
+    /// Checks one of the user's rights to the queue or exchange `name`.
+    pub fn check(&self, right: Right, noun: &str, name: &str) -> Result<(), Error> {
+        self.user.check(&self.vhost, right, noun, name)
+    }
+
+    /// Takes up changes to the user, and returns whether there were any.
+    ///
+    /// # Errors
+    ///
+    /// Why the connection must be closed, if the user or the virtual host has gone or they were parted.
+    pub fn refresh_user(&mut self) -> Result<bool, Error> {
+        let (vhost, name) = (&self.vhost, &self.user.name);
+        let refused = |text: String| Error::new(ErrorKind::AccessRefused, text);
+        vhost.ended().cloned().map_or(Ok(()), Err)?;
+        let user = self
+            .core
+            .access
+            .refresh(&self.user)
+            .ok_or_else(|| refused(format!("user '{name}' is deleted")))?;
+        if user.permission(vhost).is_none() {
+            return Err(refused(format!("access to vhost '{}' was taken from user '{name}'", vhost.name)));
+        }
+        let has_changed = !Arc::ptr_eq(&user, &self.user);
+        if has_changed {
+            self.intake.set_user(&user);
+            self.user = user;
+        }
+        Ok(has_changed)
+    }
+
+    /// Lists a new channel.
+    pub fn open_channel(&self, number: u16) -> Arc<ChannelInfo> {
+        self.registry.add_channel(&self.info, number)
+    }
+
+    /// Takes a channel off the list, if it is still there.
+    pub fn close_channel(&self, number: u16) {
+        self.registry.remove_channel(&self.info, number);
+    }
+
+    /// The alarm that a publish has to wait for, unless [`can_advance`](Session::can_advance) says otherwise.
+    /// A transaction that began before the alarm may go on, as nothing else would free what it holds.
+    #[inline]
+    pub fn alarm(&self, transaction: Option<&Transaction>) -> Option<Alarm> {
+        self.core.alarm().filter(|_| !transaction.is_some_and(Transaction::began_before_alarm))
+    }
+
+    /// Whether such a message may be published during an alarm, in advance of acks. See [`holdings`].
+    pub fn can_advance(&self, body_bytes: u64, properties: &[u8]) -> bool {
+        self.core.storage_alarm().is_none()
+            && self.deliveries.holdings().covers(holdings::cost(body_bytes, properties), &self.core)
+    }
+
+    /// Counts the message that was just routed as an advance, once for each of its queues.
+    pub fn count_advance(&mut self, cost_bytes: u64, transaction: Option<&mut Transaction>) {
+        let total_bytes = cost_bytes * self.intake.routed_count() as u64;
+        self.deliveries.holdings_mut().charge(total_bytes);
+        if let Some(transaction) = transaction {
+            transaction.count_advance(total_bytes);
+        }
+    }
+
+    /// Whether the client holds so much unsettled that it gets no more until it settles some. Without
+    /// this, a consumer with no prefetch would pull a backlog of any size into memory.
+    #[inline]
+    pub fn holds_too_much(&self) -> bool {
+        self.memory_bytes() > self.core.services.meter.limit() / 2
+    }
+
+    /// Tells the engine how much memory the connection's messages take.
+    #[inline]
+    pub fn report_memory(&mut self) {
+        self.gauge.set(self.memory_bytes());
+    }
+
+    #[inline]
+    fn memory_bytes(&self) -> u64 {
+        self.deliveries.holdings().held_bytes() + self.intake.partial_bytes()
+    }
+
+    /// Looks whether the queues have caught up with its publishes, and shows the result in `info`.
+    pub fn poll_flow(&mut self, waker: &Waker) {
+        self.info.set_flow(self.intake.poll_flow(waker));
+    }
+
+    /// Sends `departures` to their queues and deletes the connection's exclusive ones. Returns a future for
+    /// that being done.
+    pub fn close(self, departures: Departures) -> Pending<()> {
+        self.registry.remove(&self.info);
+        let (released, deleted) = (departures.release(), self.vhost.delete_owned(self.info.id));
+        Box::pin(async {
+            released.await;
+            deleted.await;
+        })
+    }
+}

@@ -1,0 +1,87 @@
+//! What a transactional channel has done since its last commit.
+
+use std::future::Future;
+
+use super::{Delivered, Deliveries};
+use crate::engine::Core;
+use crate::engine::publish::{self, Outbox};
+use crate::engine::queues::{Arrival, Outcome, Targets};
+use crate::error::Error;
+use crate::message::Message;
+
+/// A client's transaction. Unlike the library's, a rollback leaves its deliveries with the client.
+pub struct Transaction {
+    changes: publish::Transaction,
+    /// The settlements, which join `changes` only at the commit.
+    settled: Vec<(Delivered, Outcome)>,
+    /// The mandatory messages as they would be returned, each with its queues.
+    mandatory: Vec<(Message, Targets)>,
+    /// What its messages were charged as an advance, during a memory alarm.
+    advance_bytes: u64,
+}
+
+impl Transaction {
+    /// An empty one.
+    pub fn new(core: &Core) -> Transaction {
+        Transaction {
+            changes: publish::Transaction::new(&core.services, Arrival::default()),
+            settled: Vec::new(),
+            mandatory: Vec::new(),
+            advance_bytes: 0,
+        }
+    }
+
+    pub(super) fn began_before_alarm(&self) -> bool {
+        !self.changes.is_empty() && self.advance_bytes == 0
+    }
+
+    pub(super) fn count_advance(&mut self, cost_bytes: u64) {
+        // Never zero, since a message with no queue may still be kept for its return.
+        self.advance_bytes += cost_bytes.max(1);
+    }
+
+    /// Adds the message that `outbox` has just routed. `returnable` goes back to the publisher at the
+    /// commit, if none of the message's queues is there by then.
+    pub(super) fn publish(
+        &mut self,
+        outbox: &Outbox,
+        message: &Message,
+        returnable: Option<Message>,
+    ) -> Result<(), Error> {
+        if let Some(returnable) = returnable {
+            self.changes.weigh(&returnable)?;
+            self.mandatory.push((returnable, outbox.targets()));
+        }
+        outbox.copies(message).try_for_each(|(queue, copy)| self.changes.publish(queue, copy))
+    }
+
+    /// Adds the settlement of deliveries.
+    pub fn settle(&mut self, all: impl IntoIterator<Item = Delivered>, outcome: Outcome) {
+        self.settled.extend(all.into_iter().map(|delivered| (delivered, outcome)));
+    }
+
+    /// How many deliveries it acks.
+    pub fn ack_count(&self) -> u64 {
+        self.settled.iter().filter(|(_, outcome)| *outcome == Outcome::Ack).count() as u64
+    }
+
+    /// Commits. The future ends once that is on disk, with the messages to return to the publisher.
+    pub fn commit(
+        self,
+        deliveries: &mut Deliveries,
+    ) -> impl Future<Output = Result<Vec<Message>, Error>> + use<> {
+        let Transaction { mut changes, settled, mut mandatory, .. } = self;
+        mandatory.retain(|(_, queues)| queues.iter().all(|queue| queue.ended().is_some()));
+        for (Delivered { entry, origin, .. }, outcome) in settled {
+            deliveries.holdings_mut().release(&entry.message, outcome == Outcome::Ack);
+            changes.settle(&origin.handle, entry, outcome);
+        }
+        async { changes.commit().await.map(|()| mandatory.into_iter().map(|(message, _)| message).collect()) }
+    }
+
+    /// Drops its messages, and returns the deliveries that are unsettled again.
+    pub fn roll_back(self, deliveries: &mut Deliveries) -> Vec<Delivered> {
+        deliveries.holdings_mut().refund(self.advance_bytes);
+        self.settled.into_iter().map(|(delivered, _)| delivered).collect()
+    }
+}

@@ -1,0 +1,114 @@
+//! The deliveries that a channel has not settled, by tag.
+//!
+//! Tags ascend, so they lie in a deque. One that is settled out of order leaves a hole, so that the slot of
+//! a later tag is still found by subtraction. Holes are closed only to spare the deque from growing.
+
+use std::collections::VecDeque;
+
+use super::Delivered;
+use crate::queue::Entry;
+
+/// An empty deque is freed if it has more slots than this.
+const KEPT_CAPACITY: usize = 8192;
+
+/// One channel's unsettled deliveries.
+#[derive(Default)]
+pub struct Unacked {
+    /// Never starts with a hole. A hole keeps its tag.
+    slots: VecDeque<Result<Delivered, u64>>,
+    live: usize,
+}
+
+fn tag_of(slot: &Result<Delivered, u64>) -> u64 {
+    slot.as_ref().map_or_else(|tag| *tag, |delivered| delivered.tag)
+}
+
+impl Unacked {
+    /// How many there are.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.live
+    }
+
+    /// What went to consumers, and so not what was fetched.
+    pub fn consumed(&mut self) -> impl Iterator<Item = &mut Entry> {
+        self.slots
+            .iter_mut()
+            .flatten()
+            .filter(|delivered| delivered.origin.tag.is_some())
+            .map(|delivered| &mut delivered.entry)
+    }
+
+    /// Adds a delivery whose tag is above all others.
+    #[inline(always)]
+    pub fn push(&mut self, delivered: Delivered) {
+        if self.slots.len() == self.slots.capacity() {
+            self.make_room();
+        }
+        self.live += 1;
+        self.slots.push_back(Ok(delivered));
+    }
+
+    /// Closes the holes if that frees half of the deque, so that the work is spread over as many pushes.
+    #[cold]
+    fn make_room(&mut self) {
+        if self.live <= self.slots.len() / 2 {
+            self.slots.retain(Result::is_ok);
+        }
+    }
+
+    #[inline(always)]
+    fn find(&self, tag: u64) -> Option<usize> {
+        let guess: usize = usize::try_from(tag.checked_sub(tag_of(self.slots.front()?))?).ok()?;
+        let is_right: bool = self.slots.get(guess).is_some_and(|slot| tag_of(slot) == tag);
+        let at: usize = if is_right { guess } else { self.slots.binary_search_by_key(&tag, tag_of).ok()? };
+        self.slots[at].is_ok().then_some(at)
+    }
+
+    /// Whether `tag` is unsettled.
+    #[inline]
+    pub fn contains(&self, tag: u64) -> bool {
+        self.find(tag).is_some()
+    }
+
+    /// Takes out the delivery with `tag`.
+    #[inline(always)]
+    pub fn take(&mut self, tag: u64) -> Option<Delivered> {
+        let at: usize = self.find(tag)?;
+        if at == 0 {
+            return self.pop();
+        }
+        self.live -= 1;
+        std::mem::replace(&mut self.slots[at], Err(tag)).ok()
+    }
+
+    #[inline(always)]
+    fn pop(&mut self) -> Option<Delivered> {
+        let delivered: Delivered = self.slots.pop_front()?.ok()?;
+        self.live -= 1;
+        while self.slots.pop_front_if(|slot| slot.is_err()).is_some() {}
+        if self.live == 0 && self.slots.capacity() > KEPT_CAPACITY {
+            self.slots = VecDeque::new();
+        }
+        Some(delivered)
+    }
+
+    /// Takes the oldest delivery, if its tag is at most `tag`.
+    #[inline]
+    fn pop_up_to(&mut self, tag: u64) -> Option<Delivered> {
+        if tag_of(self.slots.front()?) <= tag { self.pop() } else { None }
+    }
+
+    /// Takes out every delivery whose tag is at most `tag`, oldest first.
+    pub fn take_up_to(&mut self, tag: u64) -> impl Iterator<Item = Delivered> {
+        std::iter::from_fn(move || self.pop_up_to(tag))
+    }
+
+    /// Puts back deliveries that were taken.
+    pub fn restore(&mut self, taken: impl Iterator<Item = Delivered>) {
+        self.slots.retain(Result::is_ok);
+        self.slots.extend(taken.map(Ok));
+        self.slots.make_contiguous().sort_by_key(tag_of);
+        self.live = self.slots.len();
+    }
+}
