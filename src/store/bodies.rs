@@ -13,13 +13,13 @@ const GENERATION_BYTES: usize = 1 << 19;
 type Generation = AHashMap<(usize, u8), (u64, Message)>;
 
 #[derive(Default)]
-pub(super) struct Bodies {
+pub(super) struct RecentBodies {
     young: Generation,
     old: Generation,
     young_bytes: usize,
 }
 
-impl Bodies {
+impl RecentBodies {
     /// The offset of an entry that holds `message`. If there is none, the one at `offset` is to be it.
     pub(super) fn find_or_note(&mut self, message: &Message, offset: u64) -> Option<u64> {
         let identity: (usize, u8) = message.identity()?;
@@ -37,7 +37,7 @@ impl Bodies {
     }
 }
 
-impl Drop for Bodies {
+impl Drop for RecentBodies {
     fn drop(&mut self) {
         contain(|| self.young.clear());
         contain(|| self.old.clear());

@@ -250,10 +250,10 @@ impl Device {
 
     fn cut_power(&mut self) {
         // In eighths: some cuts keep nothing, some everything, and the rest are a mixture.
-        let luck: u64 = [0, 4, 4, 7, 8][self.below(5) as usize];
+        let survival_eighths: u64 = [0, 4, 4, 7, 8][self.below(5) as usize];
         self.names = std::mem::take(&mut self.synced_names);
         for change in std::mem::take(&mut self.unsynced_names) {
-            if self.below(8) < luck {
+            if self.below(8) < survival_eighths {
                 change.apply(&mut self.names);
             }
         }
@@ -265,7 +265,7 @@ impl Device {
         let mut files: BTreeMap<u64, Inode> = std::mem::take(&mut self.files);
         for file in files.values_mut() {
             for change in std::mem::take(&mut file.unsynced) {
-                self.tear(change, &mut file.synced, luck);
+                self.tear(change, &mut file.synced, survival_eighths);
             }
             file.bytes.clone_from(&file.synced);
         }
@@ -273,16 +273,16 @@ impl Device {
     }
 
     /// Applies some of `change`.
-    fn tear(&mut self, change: Change, file: &mut Vec<u8>, luck: u64) {
+    fn tear(&mut self, change: Change, file: &mut Vec<u8>, survival_eighths: u64) {
         match change {
-            Change::Truncate(bytes) if self.below(8) < luck => file.resize(bytes, 0),
+            Change::Truncate(bytes) if self.below(8) < survival_eighths => file.resize(bytes, 0),
             Change::Truncate(_) => {}
             Change::Write(offset, bytes) => {
-                if self.below(8) < luck && file.len() < offset + bytes.len() {
+                if self.below(8) < survival_eighths && file.len() < offset + bytes.len() {
                     file.resize(offset + bytes.len(), 0);
                 }
                 for (number, piece) in bytes.chunks(PIECE_BYTES).enumerate() {
-                    if self.below(8) < luck {
+                    if self.below(8) < survival_eighths {
                         overwrite(file, offset + number * PIECE_BYTES, piece);
                     }
                 }

@@ -7,7 +7,7 @@ use super::frame::Appender;
 use super::index::{Bits, EXTENT_BYTES, Extent, Key};
 use super::interface::Stored;
 use super::manifest::{FileId, FileKind};
-use super::record::{self, Content, Entry, LINK_BYTES, Link, PREFIX_BYTES, Record, Seal};
+use super::record::{self, ChecksumSeed, Content, Enqueue, LINK_BYTES, Link, PREFIX_BYTES, Record};
 use crate::error::Error;
 use crate::message::Message;
 
@@ -60,8 +60,8 @@ impl Fetcher {
         active: &'a Appender,
         id: FileId,
     ) -> Result<Segment<'a>, Error> {
-        let (file, size, draft): (&NamedFile, u64, &[u8]) = if id == active.seal.file {
-            (&active.file, active.written, active.draft())
+        let (file, size, buffer): (&NamedFile, u64, &[u8]) = if id == active.seed.file {
+            (&active.file, active.written, active.buffer())
         } else {
             let open: (FileId, NamedFile, u64) = match self.open.take() {
                 Some(open) if open.0 == id => open,
@@ -74,12 +74,12 @@ impl Fetcher {
             let (_, file, size) = self.open.insert(open);
             (file, *size, &[])
         };
-        let seal: Seal = Seal { salt: active.seal.salt, file: id };
+        let seed: ChecksumSeed = ChecksumSeed { salt: active.seed.salt, file: id };
         Ok(Segment {
             file,
-            seal,
+            seed,
             size,
-            draft,
+            buffer,
             start: u64::MAX,
             window: &mut self.window,
             spare: &mut self.spare,
@@ -90,10 +90,10 @@ impl Fetcher {
 /// One segment, open for reading.
 struct Segment<'a> {
     file: &'a NamedFile,
-    seal: Seal,
+    seed: ChecksumSeed,
     size: u64,
     /// What follows the `size` bytes of the file.
-    draft: &'a [u8],
+    buffer: &'a [u8],
     /// The offset of `window`.
     start: u64,
     window: &'a mut Vec<u8>,
@@ -138,7 +138,7 @@ impl Segment<'_> {
     }
 
     fn stored(&mut self, scope: u64, seq: u64, offset: u64) -> Result<(Stored, bool), Error> {
-        let entry: Entry<'_> = self.entry(offset)?;
+        let entry: Enqueue<'_> = self.entry(offset)?;
         let (meta, durable): (u64, bool) = (entry.meta, entry.durable);
         let message: Option<Message> = match entry.content {
             _ if (entry.scope, entry.link.seq) != (scope, seq) => None,
@@ -149,17 +149,17 @@ impl Segment<'_> {
         Ok((Stored { seq, meta, message }, durable))
     }
 
-    fn entry(&mut self, offset: u64) -> Result<Entry<'_>, Error> {
-        let (file, seal): (&NamedFile, Seal) = (self.file, self.seal);
+    fn entry(&mut self, offset: u64) -> Result<Enqueue<'_>, Error> {
+        let (file, seed): (&NamedFile, ChecksumSeed) = (self.file, self.seed);
         let size: usize = record::peek_size(self.bytes(offset, PREFIX_BYTES)?).unwrap_or_default();
-        match Record::decode(seal, offset, self.bytes(offset, size)?) {
+        match Record::decode(seed, offset, self.bytes(offset, size)?) {
             Ok((Record::Enqueue(entry), _)) => Ok(entry),
             _ => Err(file.damaged(offset, "a message does not match its checksum")),
         }
     }
 
     fn bytes(&mut self, offset: u64, count: usize) -> Result<&[u8], Error> {
-        if let Some(bytes) = part(self.draft, self.size, offset, count)
+        if let Some(bytes) = part(self.buffer, self.size, offset, count)
             .or_else(|| part(self.window, self.start, offset, count))
         {
             return Ok(bytes);

@@ -2,68 +2,68 @@
 //! sector, so that no later write touches a sector that was synced.
 
 use super::folder::{Failure, NamedFile};
-use super::record::{HEADER_BYTES, Header, Marks, Record, Seal};
+use super::record::{ChecksumSeed, HEADER_BYTES, Header, NextIds, Record};
 
 pub(super) const SECTOR_BYTES: u64 = 4096;
 
 /// A file, and the frame that is being put together for its end.
 pub(super) struct Appender {
     pub(super) file: NamedFile,
-    pub(super) seal: Seal,
-    /// The length of the file, and so where the draft belongs.
+    pub(super) seed: ChecksumSeed,
+    /// The length of the file, and so where the buffer belongs.
     pub(super) written: u64,
     /// Empty, or room for a header and then records.
-    draft: Vec<u8>,
+    buffer: Vec<u8>,
 }
 
 impl Appender {
-    pub(super) fn new(file: NamedFile, seal: Seal, written: u64) -> Appender {
-        Appender { file, seal, written, draft: Vec::new() }
+    pub(super) fn new(file: NamedFile, seed: ChecksumSeed, written: u64) -> Appender {
+        Appender { file, seed, written, buffer: Vec::new() }
     }
 
-    pub(super) fn draft(&self) -> &[u8] {
-        &self.draft
+    pub(super) fn buffer(&self) -> &[u8] {
+        &self.buffer
     }
 
     /// Makes sure that there is a frame to write, if only an empty one.
     pub(super) fn begin(&mut self) {
-        if self.draft.is_empty() {
-            self.draft.resize(HEADER_BYTES, 0);
+        if self.buffer.is_empty() {
+            self.buffer.resize(HEADER_BYTES, 0);
         }
     }
 
     /// Where the next record will lie.
     pub(super) fn next_offset(&self) -> u64 {
-        self.written + self.draft.len().max(HEADER_BYTES) as u64
+        self.written + self.buffer.len().max(HEADER_BYTES) as u64
     }
 
     pub(super) fn push(&mut self, record: &Record<'_>) {
         self.begin();
-        record.encode(self.seal, self.next_offset(), &mut self.draft);
+        record.encode(self.seed, self.next_offset(), &mut self.buffer);
     }
 
-    /// Writes the draft, and keeps it until [`advance`](Appender::advance).
-    pub(super) fn write(&mut self, marks: Marks, closed: bool) -> Result<(), Failure> {
+    /// Writes the buffer, and keeps it until [`advance`](Appender::advance).
+    pub(super) fn write(&mut self, next_ids: NextIds, closed: bool) -> Result<(), Failure> {
         self.begin();
-        let bytes: usize = self.draft.len();
-        let header: Header = Header { salt: self.seal.salt, bytes: bytes as u64, marks, closed };
-        Record::Frame(header).encode(self.seal, self.written, &mut self.draft);
-        self.draft.copy_within(bytes.., 0);
-        self.draft.truncate(bytes);
-        self.draft.resize(bytes.next_multiple_of(SECTOR_BYTES as usize), 0);
-        let outcome: Result<(), Failure> = self.file.write(self.written, &self.draft);
-        self.draft.truncate(bytes);
+        let bytes: usize = self.buffer.len();
+        let header: Header = Header { salt: self.seed.salt, bytes: bytes as u64, next_ids, closed };
+        Record::Frame(header).encode(self.seed, self.written, &mut self.buffer);
+        self.buffer.copy_within(bytes.., 0);
+        self.buffer.truncate(bytes);
+        self.buffer.resize(bytes.next_multiple_of(SECTOR_BYTES as usize), 0);
+        let outcome: Result<(), Failure> = self.file.write(self.written, &self.buffer);
+        self.buffer.truncate(bytes);
         outcome
     }
 
     /// Moves past the frame that was written.
     pub(super) fn advance(&mut self) {
-        self.written += (self.draft.len() as u64).next_multiple_of(SECTOR_BYTES);
-        self.draft.clear();
+        self.written += (self.buffer.len() as u64).next_multiple_of(SECTOR_BYTES);
+        self.buffer.clear();
     }
 
-    /// Gives back the memory that the draft no longer needs, beyond `bytes`.
+    /// Gives back the memory that the buffer no longer needs, beyond `bytes`.
     pub(super) fn shrink_to(&mut self, bytes: usize) {
-        self.draft.shrink_to(bytes);
+        self.buffer.shrink_to(bytes);
     }
 }

@@ -99,7 +99,7 @@ impl Store {
         self.shared.health.load()
     }
 
-    /// Syncs all that was submitted, marks a clean stop and frees the folder. Later batches fail.
+    /// Syncs all that was submitted, next_ids a clean stop and frees the folder. Later batches fail.
     ///
     /// The store's own thread cannot wait for itself: called there, this only starts the closing.
     pub fn close(&self) -> Result<(), Error> {
@@ -116,7 +116,7 @@ impl Store {
 }
 
 fn open_log(disk: &Arc<dyn Disk>, options: &Options) -> Result<(Log, Opened), Error> {
-    let sizes: Sizes = Sizes::suiting(disk.volume().ok(), options.free_disk_limit);
+    let sizes: Sizes = Sizes::for_volume(disk.volume().ok(), options.free_disk_limit);
     let (mut log, opened): (Log, Opened) = Log::open(Arc::clone(disk), sizes)?;
     // The first publisher may come before the thread's first look.
     log.space.measure(&log.folder);
@@ -143,7 +143,8 @@ impl Store {
     /// A store with no thread, and the way for a model to take each batch in its place.
     pub fn unattended() -> Result<(Store, impl FnMut() -> Option<Batch> + Send), Error> {
         let disk: Arc<dyn Disk> = Arc::new(super::FakeDisk::new(0, 1 << 14));
-        let (log, _): (Log, Opened) = Log::open(Arc::clone(&disk), Sizes::suiting(disk.volume().ok(), None))?;
+        let (log, _): (Log, Opened) =
+            Log::open(Arc::clone(&disk), Sizes::for_volume(disk.volume().ok(), None))?;
         let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
         let next_batch = move || match requests.try_recv() {
             Ok(Request::Write(batch, _)) => Some(batch),

@@ -23,21 +23,21 @@ pub(super) const EXTENT_BYTES: u32 = 1 << 18;
 pub(super) struct Bits(pub(super) [u64; 4]);
 
 impl Bits {
-    pub(super) fn has(&self, place: u64) -> bool {
-        place < EXTENT_SEQS && self.0[place as usize / 64] >> (place % 64) & 1 != 0
+    pub(super) fn has(&self, bit: u64) -> bool {
+        bit < EXTENT_SEQS && self.0[bit as usize / 64] >> (bit % 64) & 1 != 0
     }
 
     pub(super) fn count(&self) -> u32 {
         self.0.iter().map(|word| word.count_ones()).sum()
     }
 
-    fn set(&mut self, place: u64) {
-        self.0[place as usize / 64] |= 1 << (place % 64);
+    fn set(&mut self, bit: u64) {
+        self.0[bit as usize / 64] |= 1 << (bit % 64);
     }
 
-    /// Only the bits of the places `low..=high`.
+    /// Only the bits of the bits `low..=high`.
     fn within(self, low: u64, high: u64) -> Bits {
-        let below = |place: u64, word: usize| match place.saturating_sub(word as u64 * 64) {
+        let below = |bit: u64, word: usize| match bit.saturating_sub(word as u64 * 64) {
             64.. => u64::MAX,
             bits => (1 << bits) - 1,
         };
@@ -71,7 +71,7 @@ pub(super) struct Extent {
     pub(super) live: Bits,
     /// What a copy of the live messages would take, supposing those removed were of average size.
     pub(super) bytes: u32,
-    /// The place of the last entry, live or not.
+    /// The bit of the last entry, live or not.
     last: u8,
 }
 
@@ -83,7 +83,7 @@ impl Extent {
 
     /// The offsets of two entries, with all the `wanted` ones between them.
     pub(super) fn offsets_around(&self, wanted: Bits) -> (u64, u64) {
-        let stripe = |place: Option<u64>| (place.unwrap_or(0) / STRIPE_SEQS) as usize;
+        let stripe = |bit: Option<u64>| (bit.unwrap_or(0) / STRIPE_SEQS) as usize;
         let end_of = |ends: &[u32]| self.first_offset + u64::from(ends.iter().copied().max().unwrap_or(0));
         (
             end_of(&self.stripe_ends[..stripe(wanted.lowest())]),
@@ -94,7 +94,7 @@ impl Extent {
 
 /// Where an entry lies, and its size with its message.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(super) struct Location {
     pub(super) segment: FileId,
     pub(super) offset: u64,
     pub(super) bytes: u32,
@@ -112,8 +112,8 @@ pub(super) struct Index {
 impl Index {
     /// Adds a message after all others of its lane. Returns the offset that its entry links back to,
     /// or `None`, with nothing added, if `seq` is not above the others.
-    pub(super) fn add(&mut self, scope: u64, seq: u64, place: Place) -> Option<u64> {
-        let bytes: u32 = place.bytes.max(1);
+    pub(super) fn add(&mut self, scope: u64, seq: u64, location: Location) -> Option<u64> {
+        let bytes: u32 = location.bytes.max(1);
         let mut back: u64 = 0;
         let mut joined: bool = false;
         let mut lane: RangeMut<'_, Key, Extent> =
@@ -122,23 +122,23 @@ impl Index {
             if seq <= start + u64::from(extent.last) {
                 return None;
             }
-            if extent.segment == place.segment {
+            if extent.segment == location.segment {
                 back = extent.last_offset;
                 joined = seq - start < EXTENT_SEQS
                     && extent.bytes.saturating_add(bytes) <= EXTENT_BYTES
-                    && place.offset - extent.first_offset <= u32::MAX.into();
+                    && location.offset - extent.first_offset <= u32::MAX.into();
             }
             if joined {
                 extent.live.set(seq - start);
                 extent.last = (seq - start) as u8;
-                extent.last_offset = place.offset;
+                extent.last_offset = location.offset;
                 extent.stripe_ends[((seq - start) / STRIPE_SEQS) as usize] =
-                    (place.offset - extent.first_offset) as u32;
+                    (location.offset - extent.first_offset) as u32;
                 extent.bytes += bytes;
             }
         }
         if !joined {
-            let Place { segment, offset, .. } = place;
+            let Location { segment, offset, .. } = location;
             let live: Bits = Bits([1, 0, 0, 0]);
             let extent: Extent = Extent {
                 segment,
@@ -151,7 +151,7 @@ impl Index {
             };
             self.extents.insert((scope, seq), extent);
         }
-        *self.live_bytes.entry(place.segment).or_default() += u64::from(bytes);
+        *self.live_bytes.entry(location.segment).or_default() += u64::from(bytes);
         Some(back)
     }
 
@@ -232,8 +232,8 @@ mod tests {
 
     use super::*;
 
-    fn place(offset: u64) -> Place {
-        Place { segment: FileId(1 + offset / 2_000_000), offset, bytes: 1024 }
+    fn location(offset: u64) -> Location {
+        Location { segment: FileId(1 + offset / 2_000_000), offset, bytes: 1024 }
     }
 
     #[test]
@@ -243,7 +243,7 @@ mod tests {
         let mut seq = 0;
         for step in 1..20_000 {
             seq += [1, 1, 1, 2, 70, 300][random.usize(..6)];
-            index.add(7, seq, place(step * 1024)).unwrap();
+            index.add(7, seq, location(step * 1024)).unwrap();
             model.insert(seq);
             let first = random.u64(..=seq);
             let last = first + random.u64(..100);
@@ -261,7 +261,9 @@ mod tests {
     #[test]
     fn one_message_is_found_within_its_stripe() {
         let mut index = Index::default();
-        (0..200).filter(|seq| !(32..64).contains(seq)).for_each(|seq| _ = index.add(1, seq, place(seq + 1)));
+        (0..200)
+            .filter(|seq| !(32..64).contains(seq))
+            .for_each(|seq| _ = index.add(1, seq, location(seq + 1)));
         let extent = index.get((1, 0)).unwrap();
         let around = |first, last| extent.offsets_around(extent.live_within(0, first, last));
         assert_eq!([around(3, 3), around(70, 70), around(20, 199)], [(1, 16), (32, 80), (16, 200)]);
@@ -270,7 +272,7 @@ mod tests {
     #[test]
     fn removing_every_other_message_adds_nothing_to_the_index() {
         let mut index = Index::default();
-        (0..1024).for_each(|seq| assert!(index.add(1, seq, place(seq + 1)).is_some()));
+        (0..1024).for_each(|seq| assert!(index.add(1, seq, location(seq + 1)).is_some()));
         (0..1024).step_by(2).for_each(|seq| assert!(index.remove(1, seq, seq)));
         assert_eq!(index.extents().len(), 4);
     }

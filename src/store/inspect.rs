@@ -9,9 +9,9 @@ use super::folder::{Folder, NamedFile};
 use super::interface::{Batch, Op};
 use super::load::{Loaded, OnDamage, load};
 use super::log::Log;
-use super::manifest::{FORMAT, FileId, FileKind, Listed, Manifest, UNFINISHED};
-use super::record::{self, Content, HEADER_BYTES, Record, Seal};
-use super::scan::{Gap, Piece, Records, Scanner};
+use super::manifest::{FORMAT, FileId, FileKind, ListedFile, Manifest, UNFINISHED};
+use super::record::{self, ChecksumSeed, Content, HEADER_BYTES, Record};
+use super::scan::{Gap, Records, Scanned, Scanner};
 use super::space::Sizes;
 use super::state::State;
 use crate::error::{Error, ErrorKind};
@@ -69,7 +69,7 @@ impl fmt::Display for Report {
 /// If the folder is in use, holds no store, or is of a newer format. Damage is not an error: see
 /// [`Report::is_sound`].
 pub fn check(dir: &Path) -> Result<Report, Error> {
-    Ok(Survey::of(existing(dir)?)?.report)
+    Ok(Inspection::of(existing(dir)?)?.report)
 }
 
 /// Copies all that is readable in the data folder `dir` into a new store in `new_dir`, and leaves
@@ -79,7 +79,7 @@ pub fn check(dir: &Path) -> Result<Report, Error> {
 ///
 /// As for [`check`], and if `new_dir` is neither missing nor empty, or cannot be written.
 pub fn salvage(dir: &Path, new_dir: &Path) -> Result<Report, Error> {
-    let survey: Survey = Survey::of(existing(dir)?)?;
+    let inspection: Inspection = Inspection::of(existing(dir)?)?;
     let resolved = |path: &Path| path.ancestors().find_map(|folder| folder.canonicalize().ok());
     let target: Option<PathBuf> = std::path::absolute(new_dir).ok().and_then(|path| resolved(&path));
     if target.zip(resolved(dir)).is_some_and(|(target, source)| target.starts_with(source)) {
@@ -87,7 +87,7 @@ pub fn salvage(dir: &Path, new_dir: &Path) -> Result<Report, Error> {
     }
     let disk: RealDisk = RealDisk::made_if_missing(new_dir)
         .map_err(|cause| Error::io(format_args!("cannot create the folder {}", new_dir.display()), &cause))?;
-    survey.copy_to(Arc::new(disk))
+    inspection.copy_to(Arc::new(disk))
 }
 
 fn existing(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
@@ -97,15 +97,15 @@ fn existing(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
 }
 
 /// A store, loaded as far as it can be.
-pub(super) struct Survey {
+pub(super) struct Inspection {
     folder: Folder,
     manifest: Manifest,
     state: State,
     pub(super) report: Report,
 }
 
-impl Survey {
-    pub(super) fn of(disk: Arc<dyn Disk>) -> Result<Survey, Error> {
+impl Inspection {
+    pub(super) fn of(disk: Arc<dyn Disk>) -> Result<Inspection, Error> {
         let mut folder = Folder::lock(disk)?;
         folder.lock_across_hosts(false)?;
         let path: PathBuf = folder.disk.path().to_owned();
@@ -120,7 +120,7 @@ impl Survey {
             Err(error) => return Err(error),
         };
         let Loaded { state, closed, torn, faults, fault_count, .. } =
-            load(&folder, &manifest, OnDamage::GoOn)?;
+            load(&folder, &manifest, OnDamage::Continue)?;
         let report: Report = Report {
             path,
             segments: manifest.segments().count(),
@@ -132,7 +132,7 @@ impl Survey {
             faults: lost.into_iter().chain(faults).collect(),
             copy: None,
         };
-        Ok(Survey { folder, manifest, state, report })
+        Ok(Inspection { folder, manifest, state, report })
     }
 
     pub(super) fn copy_to(mut self, disk: Arc<dyn Disk>) -> Result<Report, Error> {
@@ -142,15 +142,18 @@ impl Survey {
         if names.iter().any(|name| name != "lost+found") {
             return Err(Error::invalid(format!("{} is not empty", path.display())));
         }
-        let sizes: Sizes = Sizes::suiting(disk.volume().ok(), Some(0));
-        let mut copy: Rescue =
-            Rescue { log: Log::open(Arc::clone(&disk), sizes)?.0, batch: Batch::default(), messages: 0 };
+        let sizes: Sizes = Sizes::for_volume(disk.volume().ok(), Some(0));
+        let mut copy: SalvageTarget = SalvageTarget {
+            log: Log::open(Arc::clone(&disk), sizes)?.0,
+            batch: Batch::default(),
+            messages: 0,
+        };
         copy.log.folder.create(UNFINISHED)?;
         copy.log.folder.sync_names()?;
-        copy.log.state.marks = self.state.marks;
+        copy.log.state.next_ids = self.state.next_ids;
         copy.log.active.begin();
         // The copy may lack what a clean stop recorded, so it counts as unclean unless all is well.
-        copy.log.unrecovered = !(self.report.closed && self.report.is_sound());
+        copy.log.needs_recovery = !(self.report.closed && self.report.is_sound());
         for scope in self.state.durable_scopes() {
             copy.push(Op::Create { scope, durable: true });
             for (key, value) in self.state.entries(scope) {
@@ -170,18 +173,18 @@ impl Survey {
     }
 
     /// Scans the segment, as damage may have broken the chains through it.
-    fn copy_segment(&mut self, segment: Listed, copy: &mut Rescue) -> Result<(), Error> {
+    fn copy_segment(&mut self, segment: ListedFile, copy: &mut SalvageTarget) -> Result<(), Error> {
         let file: NamedFile = self.folder.open(&segment.id.name(FileKind::Segment), false)?;
-        let seal: Seal = Seal { salt: self.manifest.salt, file: segment.id };
+        let seed: ChecksumSeed = ChecksumSeed { salt: self.manifest.salt, file: segment.id };
         let size: u64 = file.size()?;
-        let mut scanner: Scanner<'_> = Scanner::new(&file, seal, size, true);
+        let mut scanner: Scanner<'_> = Scanner::new(&file, seed, size, true);
         let mut keep = |records: Records<'_>| {
             for (_, record) in records {
                 let Record::Enqueue(entry) = record else { continue };
                 let (scope, seq, meta): (u64, u64, u64) = (entry.scope, entry.link.seq, entry.meta);
                 let message: Option<Message> = match entry.content {
                     _ if !self.state.index.is_live(scope, seq) => None,
-                    Content::Shared { offset, bytes } => shared_message(&file, seal, size, offset, bytes),
+                    Content::Shared { offset, bytes } => shared_message(&file, seed, size, offset, bytes),
                     own => own.to_message(),
                 };
                 if let Some(message) = message {
@@ -192,14 +195,14 @@ impl Survey {
             }
         };
         while let Some(gap) = scanner.step(|piece| match piece {
-            Piece::Whole { records, .. } => {
+            Scanned::Whole { records, .. } => {
                 keep(records);
                 None
             }
-            Piece::Broken(gap) => Some(gap),
+            Scanned::Broken(gap) => Some(gap),
         })? {
             if let Some(gap) = gap {
-                keep(scanner.pick(gap)?);
+                keep(scanner.intact_records(gap)?);
             }
         }
         Ok(())
@@ -207,32 +210,38 @@ impl Survey {
 }
 
 /// The store that a salvage fills.
-struct Rescue {
+struct SalvageTarget {
     log: Log,
     batch: Batch,
     messages: u64,
 }
 
-impl Rescue {
+impl SalvageTarget {
     /// After a failure this does nothing, and closing the log tells why.
     fn push(&mut self, op: Op) {
-        if self.log.trouble.is_some() {
+        if self.log.fault.is_some() {
             return;
         }
         self.batch.ops.push(op);
         self.log.apply(&mut self.batch);
-        if self.log.draft_bytes() >= self.log.sizes.frame_bytes {
+        if self.log.buffered_bytes() >= self.log.sizes.frame_bytes {
             self.log.flush();
-            while self.log.tidy(false) {}
+            while self.log.housekeep(false) {}
         }
     }
 }
 
 /// The message of the entry at `offset`, which takes `bytes` and perhaps a group id.
-fn shared_message(file: &NamedFile, seal: Seal, size: u64, offset: u64, bytes: u32) -> Option<Message> {
+fn shared_message(
+    file: &NamedFile,
+    seed: ChecksumSeed,
+    size: u64,
+    offset: u64,
+    bytes: u32,
+) -> Option<Message> {
     let mut held: Vec<u8> = Vec::new();
     file.read(offset, size.checked_sub(offset)?.min(u64::from(bytes) + 8) as usize, &mut held).ok()?;
-    match Record::decode(seal, offset, &held) {
+    match Record::decode(seed, offset, &held) {
         Ok((Record::Enqueue(entry), _)) => entry.content.to_message(),
         _ => None,
     }
@@ -241,11 +250,11 @@ fn shared_message(file: &NamedFile, seal: Seal, size: u64, offset: u64, bytes: u
 /// What the manifest probably said, going by the names of the files. `None` if there is no segment.
 fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
     let mut salt: Option<u64> = None;
-    let (mut sealed, mut checkpoints): (Vec<Listed>, Vec<Listed>) = (Vec::new(), Vec::new());
+    let (mut sealed, mut checkpoints): (Vec<ListedFile>, Vec<ListedFile>) = (Vec::new(), Vec::new());
     for name in folder.list()? {
         let Some((id, kind)) = FileId::parse(&name) else { continue };
         let file: NamedFile = folder.open(&name, false)?;
-        let listed: Listed = Listed { id, bytes: file.size()? };
+        let listed: ListedFile = ListedFile { id, bytes: file.size()? };
         salt = salt.or_else(|| salt_of(&file, id));
         match kind {
             FileKind::Segment => sealed.push(listed),
@@ -257,12 +266,13 @@ fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
         // One that no segment follows was still being written.
         checkpoint: checkpoints.into_iter().rfind(|checkpoint| checkpoint.id < last.id),
         sealed,
-        active: Listed { id: last.id, bytes: 0 },
+        active: ListedFile { id: last.id, bytes: 0 },
     }))
 }
 
 fn salt_of(file: &NamedFile, id: FileId) -> Option<u64> {
     let mut header: Vec<u8> = Vec::new();
     file.read(0, HEADER_BYTES, &mut header).ok()?;
-    record::peek_salt(&header).filter(|&salt| Record::decode(Seal { salt, file: id }, 0, &header).is_ok())
+    record::peek_salt(&header)
+        .filter(|&salt| Record::decode(ChecksumSeed { salt, file: id }, 0, &header).is_ok())
 }

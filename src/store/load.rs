@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 
 use super::folder::{Folder, NamedFile};
-use super::index::{Bits, Key, Place};
-use super::manifest::{FileId, FileKind, Listed, Manifest};
-use super::record::{Entry, HEADER_BYTES, Header, Record, Seal};
-use super::scan::{Gap, Piece, Records, Scanner};
+use super::index::{Bits, Key, Location};
+use super::manifest::{FileId, FileKind, ListedFile, Manifest};
+use super::record::{ChecksumSeed, Enqueue, HEADER_BYTES, Header, Record};
+use super::scan::{Gap, Records, Scanned, Scanner};
 use super::state::State;
 use crate::error::{Error, ErrorKind};
 
@@ -21,7 +21,7 @@ const MAX_FAULTS: usize = 100;
 pub(super) enum OnDamage {
     Fail,
     /// Note it and keep all that is readable, preferring a duplicate to a loss.
-    GoOn,
+    Continue,
 }
 
 #[derive(Debug, Default)]
@@ -39,7 +39,7 @@ pub(super) struct Loaded {
 enum Role {
     Checkpoint,
     /// Before the checkpoint: only its messages count, and only if the checkpoint has them live.
-    Settled,
+    Checkpointed,
     /// After the checkpoint: every record is applied.
     Journal,
 }
@@ -52,7 +52,7 @@ struct Loader<'a> {
     /// What the checkpoint has live.
     live: BTreeMap<Key, Bits>,
     /// The checkpoint is damaged, so its silence about a message means nothing.
-    doubtful: bool,
+    is_checkpoint_damaged: bool,
 }
 
 pub(super) fn load(folder: &Folder, manifest: &Manifest, on_damage: OnDamage) -> Result<Loaded, Error> {
@@ -62,14 +62,17 @@ pub(super) fn load(folder: &Folder, manifest: &Manifest, on_damage: OnDamage) ->
         on_damage,
         loaded: Loaded::default(),
         live: BTreeMap::new(),
-        doubtful: false,
+        is_checkpoint_damaged: false,
     };
     if let Some(checkpoint) = manifest.checkpoint {
         loader.file(checkpoint, Role::Checkpoint)?;
-        loader.doubtful = loader.loaded.fault_count > 0;
+        loader.is_checkpoint_damaged = loader.loaded.fault_count > 0;
     }
     for segment in manifest.segments() {
-        loader.file(segment, if manifest.is_settled(segment.id) { Role::Settled } else { Role::Journal })?;
+        loader.file(
+            segment,
+            if manifest.is_checkpointed(segment.id) { Role::Checkpointed } else { Role::Journal },
+        )?;
     }
     // Where there is damage, a commit may be what was lost.
     if loader.loaded.fault_count == 0 {
@@ -79,14 +82,14 @@ pub(super) fn load(folder: &Folder, manifest: &Manifest, on_damage: OnDamage) ->
 }
 
 impl Loader<'_> {
-    fn file(&mut self, listed: Listed, role: Role) -> Result<(), Error> {
+    fn file(&mut self, listed: ListedFile, role: Role) -> Result<(), Error> {
         match self.frames(listed, role) {
             Err(error) if error.kind() != ErrorKind::Unsupported => self.fault(error),
             other => other,
         }
     }
 
-    fn frames(&mut self, listed: Listed, role: Role) -> Result<(), Error> {
+    fn frames(&mut self, listed: ListedFile, role: Role) -> Result<(), Error> {
         let kind: FileKind = if role == Role::Checkpoint { FileKind::Checkpoint } else { FileKind::Segment };
         let file: NamedFile = self.folder.open(&listed.id.name(kind), false)?;
         let size: u64 = file.size()?;
@@ -99,19 +102,19 @@ impl Loader<'_> {
         let end: u64 = if active { size } else { size.min(listed.bytes) };
         let mut scanner: Scanner<'_> = Scanner::new(
             &file,
-            Seal { salt: self.manifest.salt, file: listed.id },
+            ChecksumSeed { salt: self.manifest.salt, file: listed.id },
             end,
-            self.on_damage == OnDamage::GoOn,
+            self.on_damage == OnDamage::Continue,
         );
         let mut counted: u64 = 0;
         loop {
             let start: u64 = scanner.position;
             let step: Option<Result<Option<Gap>, Error>> = scanner.step(|piece| match piece {
-                Piece::Whole { header, records } => {
+                Scanned::Whole { header, records } => {
                     self.header(header);
                     self.records(&file, listed.id, role, records).map(|()| None)
                 }
-                Piece::Broken(gap) => Ok(Some(gap)),
+                Scanned::Broken(gap) => Ok(Some(gap)),
             })?;
             match step.transpose()? {
                 None => break,
@@ -123,7 +126,7 @@ impl Loader<'_> {
                 }
                 Some(Some(gap)) => {
                     self.fault(file.damaged(gap.offset, gap.why))?;
-                    self.records(&file, listed.id, role, scanner.pick(gap)?)?;
+                    self.records(&file, listed.id, role, scanner.intact_records(gap)?)?;
                     counted = gap.end;
                 }
             }
@@ -136,8 +139,8 @@ impl Loader<'_> {
 
     fn header(&mut self, header: Header) {
         let state: &mut State = &mut self.loaded.state;
-        state.marks.next_id = state.marks.next_id.max(header.marks.next_id);
-        state.marks.next_seq = state.marks.next_seq.max(header.marks.next_seq);
+        state.next_ids.next_id = state.next_ids.next_id.max(header.next_ids.next_id);
+        state.next_ids.next_seq = state.next_ids.next_seq.max(header.next_ids.next_seq);
         self.loaded.closed = header.closed && header.bytes == HEADER_BYTES as u64;
     }
 
@@ -151,9 +154,9 @@ impl Loader<'_> {
         for (offset, record) in records {
             let in_order: bool = match record {
                 Record::Enqueue(entry) if role != Role::Checkpoint => {
-                    self.enqueue(entry, role, Place { segment: id, offset, bytes: entry.content.bytes() })
+                    self.enqueue(entry, role, Location { segment: id, offset, bytes: entry.content.bytes() })
                 }
-                _ if role == Role::Settled => true,
+                _ if role == Role::Checkpointed => true,
                 _ => {
                     self.apply(record);
                     true
@@ -185,9 +188,9 @@ impl Loader<'_> {
     }
 
     /// Returns whether the entry was in order.
-    fn enqueue(&mut self, entry: Entry<'_>, role: Role, place: Place) -> bool {
+    fn enqueue(&mut self, entry: Enqueue<'_>, role: Role, location: Location) -> bool {
         let (scope, seq): (u64, u64) = (entry.scope, entry.link.seq);
-        if !entry.durable || role == Role::Settled && !self.was_live(scope, seq) {
+        if !entry.durable || role == Role::Checkpointed && !self.was_live(scope, seq) {
             return true;
         }
         let state: &mut State = &mut self.loaded.state;
@@ -198,11 +201,11 @@ impl Loader<'_> {
             state.note_id(group);
             state.join(group, scope, seq);
         }
-        state.index.add(scope, seq, place).is_some()
+        state.index.add(scope, seq, location).is_some()
     }
 
     fn was_live(&self, scope: u64, seq: u64) -> bool {
-        self.doubtful
+        self.is_checkpoint_damaged
             || (self.live.range((scope, 0)..=(scope, seq)).next_back())
                 .is_some_and(|(&(_, first), bits)| bits.has(seq - first))
     }

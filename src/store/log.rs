@@ -1,33 +1,33 @@
 //! The store as plain single-threaded code: apply a batch, flush a frame, read a page.
 //!
-//! 1. A batch changes the state at once, and its records join the draft of the next frame.
+//! 1. A batch changes the state at once, and its records join the buffer of the next frame.
 //! 2. Every frame is synced before the next is written, and only then are its shares done.
-//! 3. A frame that finds no room fails its shares and stays the draft, so it can still be read.
+//! 3. A frame that finds no room fails its shares and stays the buffer, so it can still be read.
 //!    It is cut off the file and written anew later: a failed sync is never just repeated.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use super::bodies::Bodies;
+use super::bodies::RecentBodies;
 use super::compact::Compaction;
 use super::disk::Disk;
 use super::fetch::Fetcher;
 use super::folder::{Failure, Folder, NamedFile};
 use super::frame::{Appender, SECTOR_BYTES};
-use super::index::{Bits, IN_LANE, Place};
+use super::index::{Bits, IN_LANE, Location};
 use super::interface::{Batch, Health, Op, Opened, Page, Visitor};
 use super::load::{Loaded, OnDamage, load};
 use super::manifest::{FileKind, Manifest, RESERVE};
-use super::record::{Content, Entry, HEADER_BYTES, Link, MAX_OP_BYTES, Record, Seal};
+use super::record::{ChecksumSeed, Content, Enqueue, HEADER_BYTES, Link, MAX_OP_BYTES, Record};
 use super::space::{Sizes, Space};
 use super::state::State;
 use crate::error::Error;
 use crate::message::Message;
 use crate::sync::{Share, contain};
 
-/// Why the draft cannot be written.
+/// Why the buffer cannot be written.
 #[derive(Clone, Debug)]
-pub(super) enum Trouble {
+pub(super) enum Fault {
     /// Until there is room.
     Stalled(Error),
     Stopped(Error),
@@ -37,21 +37,21 @@ pub(super) struct Log {
     pub(super) manifest: Manifest,
     pub(super) state: State,
     pub(super) active: Appender,
-    pub(super) bodies: Bodies,
+    pub(super) bodies: RecentBodies,
     pub(super) fetcher: Fetcher,
     pub(super) compaction: Option<Compaction>,
     pub(super) sizes: Sizes,
     pub(super) space: Space,
-    pub(super) trouble: Option<Trouble>,
+    pub(super) fault: Option<Fault>,
     /// The failure of housekeeping that was logged last, so that a lasting one is logged once.
-    pub(super) tidy_failure: Option<String>,
+    pub(super) housekeeping_failure: Option<String>,
     /// Tidying has failed, and waits for the next [`poll`](Log::poll).
-    pub(super) tidy_blocked: bool,
+    pub(super) is_housekeeping_blocked: bool,
     /// A later frame or the manifest shows that the last frame with records was synced.
-    pub(super) vouched: bool,
+    pub(super) is_sync_proven: bool,
     /// The last stop was unclean, and nobody has acted on that yet.
-    pub(super) unrecovered: bool,
-    /// Someone waits for the draft, or it holds more than removals and paging.
+    pub(super) needs_recovery: bool,
+    /// Someone waits for the buffer, or it holds more than removals and paging.
     urgent: bool,
     waiting: Vec<Share>,
     /// Last, so that the lock outlives every file.
@@ -81,25 +81,32 @@ impl Log {
             // A killed process leaves writes and renames that can be seen but are not yet durable.
             file.sync()?;
             folder.sync_names()?;
-            manifest.sweep(&folder)?;
+            manifest.delete_unlisted(&folder)?;
             folder.discard(RESERVE);
         }
-        let opened: Opened =
-            Opened { clean: new || closed, next_id: state.marks.next_id, next_seq: state.marks.next_seq };
+        let opened: Opened = Opened {
+            clean: new || closed,
+            next_id: state.next_ids.next_id,
+            next_seq: state.next_ids.next_seq,
+        };
         let log: Log = Log {
-            active: Appender::new(file, Seal { salt: manifest.salt, file: manifest.active.id }, active_bytes),
-            vouched: active_bytes == manifest.active.bytes,
+            active: Appender::new(
+                file,
+                ChecksumSeed { salt: manifest.salt, file: manifest.active.id },
+                active_bytes,
+            ),
+            is_sync_proven: active_bytes == manifest.active.bytes,
             manifest,
             state,
-            bodies: Bodies::default(),
+            bodies: RecentBodies::default(),
             fetcher: Fetcher::default(),
             compaction: None,
             sizes,
             space: Space::new(),
-            trouble: None,
-            tidy_failure: None,
-            tidy_blocked: false,
-            unrecovered: !opened.clean,
+            fault: None,
+            housekeeping_failure: None,
+            is_housekeeping_blocked: false,
+            needs_recovery: !opened.clean,
             urgent: false,
             waiting: Vec::new(),
             folder,
@@ -125,11 +132,11 @@ impl Log {
                 },
             )?;
         }
-        self.unrecovered = false;
+        self.needs_recovery = false;
         Ok(())
     }
 
-    /// Empties `batch` into the state and the draft.
+    /// Empties `batch` into the state and the buffer.
     pub(super) fn apply(&mut self, batch: &mut Batch) {
         if batch.ops.iter().any(|op| op.weight() > MAX_OP_BYTES) {
             tracing::error!("the store refused a batch: a message or entry is over {MAX_OP_BYTES} bytes");
@@ -208,9 +215,13 @@ impl Log {
         let Some(found) = self.state.scopes.get_mut(&scope) else { return true };
         let durable: bool = durable && found.durable;
         let own: Content<'_> = Content::of(message);
-        let place: Place =
-            Place { segment: self.active.seal.file, offset: self.active.next_offset(), bytes: own.bytes() };
-        let Some(back) = found.advance(seq).then(|| self.state.index.add(scope, seq, place)).flatten() else {
+        let location: Location = Location {
+            segment: self.active.seed.file,
+            offset: self.active.next_offset(),
+            bytes: own.bytes(),
+        };
+        let Some(back) = found.advance(seq).then(|| self.state.index.add(scope, seq, location)).flatten()
+        else {
             tracing::error!("the store refused message {seq} of scope {scope}: it is out of order");
             return false;
         };
@@ -221,10 +232,10 @@ impl Log {
                 self.state.join(group, scope, seq);
             }
         }
-        let content: Content<'_> = (self.bodies.find_or_note(message, place.offset))
-            .map_or(own, |offset| Content::Shared { offset, bytes: place.bytes });
+        let content: Content<'_> = (self.bodies.find_or_note(message, location.offset))
+            .map_or(own, |offset| Content::Shared { offset, bytes: location.bytes });
         let link: Link = Link { seq, back };
-        self.active.push(&Record::Enqueue(Entry { scope, link, meta, durable, group, content }));
+        self.active.push(&Record::Enqueue(Enqueue { scope, link, meta, durable, group, content }));
         self.urgent |= durable;
         true
     }
@@ -272,32 +283,32 @@ impl Log {
         Ok(page)
     }
 
-    pub(super) fn draft_bytes(&self) -> usize {
-        self.active.draft().len()
+    pub(super) fn buffered_bytes(&self) -> usize {
+        self.active.buffer().len()
     }
 
-    /// Whether the draft should be flushed now, and not some time soon.
+    /// Whether the buffer should be flushed now, and not some time soon.
     pub(super) fn is_urgent(&self) -> bool {
-        self.urgent || self.compaction.is_some() || self.draft_bytes() >= self.sizes.frame_bytes / 8
+        self.urgent || self.compaction.is_some() || self.buffered_bytes() >= self.sizes.frame_bytes / 8
     }
 
-    /// Writes and syncs the draft, and settles the shares that wait for it.
+    /// Writes and syncs the buffer, and settles the shares that wait for it.
     pub(super) fn flush(&mut self) {
         self.urgent = false;
-        let writes: bool = self.draft_bytes() > 0 && self.trouble.is_none();
+        let writes: bool = self.buffered_bytes() > 0 && self.fault.is_none();
         if writes {
-            self.write_draft(false);
+            self.write_buffer(false);
         }
-        if self.trouble.is_none() {
+        if self.fault.is_none() {
             self.waiting.drain(..).for_each(Share::done);
         }
         self.waiting.clear();
-        if writes && self.trouble.is_none() {
-            self.space.review(&self.folder, &self.sizes);
+        if writes && self.fault.is_none() {
+            self.space.refresh(&self.folder, &self.sizes);
         }
     }
 
-    pub(super) fn write_draft(&mut self, closed: bool) {
+    pub(super) fn write_buffer(&mut self, closed: bool) {
         let mut outcome: Result<(), Failure> = self.write_frame(closed);
         let is_worth_retrying = match outcome {
             Err(Failure::Full(_)) => self.space.release(&self.folder, self.sizes.last_reserve_bytes()),
@@ -309,16 +320,16 @@ impl Log {
         }
         match outcome {
             Ok(()) => {
-                self.vouched = self.draft_bytes() == HEADER_BYTES;
+                self.is_sync_proven = self.buffered_bytes() == HEADER_BYTES;
                 self.active.advance();
                 self.active.shrink_to(2 * self.sizes.frame_bytes);
-                self.trouble = None;
+                self.fault = None;
             }
             Err(Failure::Full(error) | Failure::Transient(error)) => {
-                if self.trouble.is_none() {
+                if self.fault.is_none() {
                     tracing::warn!("the store confirms nothing until it can write again: {error}");
                 }
-                self.trouble = Some(Trouble::Stalled(error));
+                self.fault = Some(Fault::Stalled(error));
             }
             Err(Failure::Fatal(error)) => self.stop(error),
         }
@@ -326,7 +337,7 @@ impl Log {
 
     fn write_frame(&mut self, closed: bool) -> Result<(), Failure> {
         let outcome: Result<(), Failure> =
-            self.active.write(self.state.marks, closed).and_then(|()| self.active.file.sync());
+            self.active.write(self.state.next_ids, closed).and_then(|()| self.active.file.sync());
         if let Err(failure) = &outcome {
             // After a failed sync the system may show bytes that it will never write.
             let cut: Result<(), Failure> = self.active.file.truncate(self.active.written);
@@ -339,33 +350,33 @@ impl Log {
 
     pub(super) fn stop(&mut self, error: Error) {
         tracing::error!("the store has stopped, and confirms nothing more: {error}");
-        self.trouble = Some(Trouble::Stopped(error));
+        self.fault = Some(Fault::Stopped(error));
         self.compaction = None;
     }
 
     /// Looks whether there is room again, and if so catches up.
     pub(super) fn poll(&mut self) {
-        self.tidy_blocked = false;
-        if matches!(self.trouble, Some(Trouble::Stalled(_))) {
+        self.is_housekeeping_blocked = false;
+        if matches!(self.fault, Some(Fault::Stalled(_))) {
             self.space.measure(&self.folder);
-            if self.space.free_bytes >= (self.draft_bytes() as u64).next_multiple_of(SECTOR_BYTES) {
-                self.write_draft(false);
+            if self.space.free_bytes >= (self.buffered_bytes() as u64).next_multiple_of(SECTOR_BYTES) {
+                self.write_buffer(false);
             }
-            self.break_stall();
+            self.recover_from_full_disk();
         }
-        if self.trouble.is_none() {
-            self.space.review(&self.folder, &self.sizes);
+        if self.fault.is_none() {
+            self.space.refresh(&self.folder, &self.sizes);
         }
     }
 
     /// For when nothing has come for a while: shows that the last frame was synced, and frees buffers.
-    pub(super) fn rest(&mut self) {
+    pub(super) fn go_idle(&mut self) {
         self.flush();
-        if !self.vouched && self.trouble.is_none() {
+        if !self.is_sync_proven && self.fault.is_none() {
             self.active.begin();
             self.flush();
         }
-        self.bodies = Bodies::default();
+        self.bodies = RecentBodies::default();
         self.fetcher = Fetcher::default();
         self.active.shrink_to(0);
     }
@@ -374,13 +385,13 @@ impl Log {
     pub(super) fn close(mut self) -> Result<(), Error> {
         self.abandon_compaction();
         self.space.release(&self.folder, 0);
-        if self.trouble.is_some() {
+        if self.fault.is_some() {
             self.poll();
         }
         self.flush();
         // Writing may have taken it again.
         self.space.release(&self.folder, 0);
-        if let Some(Trouble::Stalled(error) | Trouble::Stopped(error)) = self.trouble.take() {
+        if let Some(Fault::Stalled(error) | Fault::Stopped(error)) = self.fault.take() {
             return Err(error);
         }
         // With the length in the manifest, a segment that is cut short later is known for damage.
@@ -389,7 +400,7 @@ impl Log {
             self.manifest.active.bytes = self.active.written;
             outcome = self.manifest.install(&self.folder);
         }
-        if !self.unrecovered {
+        if !self.needs_recovery {
             outcome = outcome.and_then(|()| self.write_frame(true));
         }
         match outcome {
@@ -403,8 +414,8 @@ impl Log {
     }
 
     pub(super) fn health(&self) -> Health {
-        match self.trouble {
-            Some(Trouble::Stopped(_)) => Health::Stopped,
+        match self.fault {
+            Some(Fault::Stopped(_)) => Health::Stopped,
             None if !self.space.low => Health::Good,
             _ => Health::LowOnSpace,
         }

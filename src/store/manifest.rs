@@ -62,7 +62,7 @@ impl FileId {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Listed {
+pub(super) struct ListedFile {
     pub(super) id: FileId,
     /// How much is known to be synced. Only the active segment has more that counts.
     pub(super) bytes: u64,
@@ -71,10 +71,10 @@ pub(super) struct Listed {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Manifest {
     pub(super) salt: u64,
-    pub(super) checkpoint: Option<Listed>,
+    pub(super) checkpoint: Option<ListedFile>,
     /// Ascending.
-    pub(super) sealed: Vec<Listed>,
-    pub(super) active: Listed,
+    pub(super) sealed: Vec<ListedFile>,
+    pub(super) active: ListedFile,
 }
 
 impl Manifest {
@@ -113,7 +113,7 @@ impl Manifest {
             salt: RandomState::new().hash_one(std::time::SystemTime::now()),
             checkpoint: None,
             sealed: Vec::new(),
-            active: Listed { id: FileId::FIRST, bytes: 0 },
+            active: ListedFile { id: FileId::FIRST, bytes: 0 },
         };
         folder.sync_parents()?;
         folder.create(&FileId::FIRST.name(FileKind::Segment))?;
@@ -133,7 +133,7 @@ impl Manifest {
     }
 
     /// Deletes the files with a store's names that this does not list.
-    pub(super) fn sweep(&self, folder: &Folder) -> Result<(), Error> {
+    pub(super) fn delete_unlisted(&self, folder: &Folder) -> Result<(), Error> {
         for name in folder.list()? {
             let unlisted: bool = FileId::parse(&name).is_some_and(|(id, kind)| !self.lists(id, kind));
             if unlisted || name == NEXT_MANIFEST {
@@ -155,18 +155,18 @@ impl Manifest {
     }
 
     /// Whether the checkpoint covers a segment, so that only its messages still matter.
-    pub(super) fn is_settled(&self, id: FileId) -> bool {
+    pub(super) fn is_checkpointed(&self, id: FileId) -> bool {
         self.checkpoint.is_some_and(|checkpoint| id < checkpoint.id)
     }
 
-    pub(super) fn segments(&self) -> impl Iterator<Item = Listed> {
+    pub(super) fn segments(&self) -> impl Iterator<Item = ListedFile> {
         self.sealed.iter().copied().chain([self.active])
     }
 
     fn encode(&self) -> Vec<u8> {
         let mut out: Vec<u8> = format!("{TITLE}{FORMAT}\n").into_bytes();
         out.extend_from_slice(&self.salt.to_be_bytes());
-        let checkpoint: Listed = self.checkpoint.unwrap_or(Listed { id: FileId(0), bytes: 0 });
+        let checkpoint: ListedFile = self.checkpoint.unwrap_or(ListedFile { id: FileId(0), bytes: 0 });
         for listed in [checkpoint].into_iter().chain(self.segments()) {
             out.extend_from_slice(&listed.id.0.to_be_bytes());
             out.extend_from_slice(&listed.bytes.to_be_bytes());
@@ -206,10 +206,10 @@ impl Manifest {
         };
         from.take(line_bytes)?;
         let salt: u64 = from.u64()?;
-        let checkpoint: Listed = Listed { id: FileId(from.u64()?), bytes: from.u64()? };
-        let mut sealed: Vec<Listed> = Vec::new();
+        let checkpoint: ListedFile = ListedFile { id: FileId(from.u64()?), bytes: from.u64()? };
+        let mut sealed: Vec<ListedFile> = Vec::new();
         while !from.is_empty() {
-            sealed.push(Listed { id: FileId(from.u64()?), bytes: from.u64()? });
+            sealed.push(ListedFile { id: FileId(from.u64()?), bytes: from.u64()? });
         }
         let ascending: bool = sealed.is_sorted_by(|a, b| a.id < b.id);
         match sealed.pop() {

@@ -12,6 +12,7 @@ mod fetch;
 mod folder;
 mod frame;
 mod handle;
+mod housekeeping;
 mod index;
 mod inspect;
 mod interface;
@@ -27,7 +28,6 @@ mod state;
 mod stepper;
 #[cfg(test)]
 mod tests;
-mod tidy;
 mod worker;
 
 pub use handle::Store;

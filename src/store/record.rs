@@ -37,12 +37,12 @@ const KEYED: u8 = 8;
 
 /// What ties a record to its store and file.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Seal {
+pub(super) struct ChecksumSeed {
     pub(super) salt: u64,
     pub(super) file: FileId,
 }
 
-impl Seal {
+impl ChecksumSeed {
     fn checksum(self, offset: u64, content: &[u8]) -> u32 {
         let start: u64 = self.salt.wrapping_add(self.file.0.wrapping_mul(0x9E37_79B1)).wrapping_add(offset);
         let mut hasher: crc32fast::Hasher = crc32fast::Hasher::new_with_initial((start ^ start >> 32) as u32);
@@ -53,7 +53,7 @@ impl Seal {
 
 /// The lowest ids that were never used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Marks {
+pub(super) struct NextIds {
     pub(super) next_id: u64,
     pub(super) next_seq: u64,
 }
@@ -64,7 +64,7 @@ pub(super) struct Header {
     pub(super) salt: u64,
     /// Of the frame, with this record and without the padding.
     pub(super) bytes: u64,
-    pub(super) marks: Marks,
+    pub(super) next_ids: NextIds,
     /// The store stopped in good order with this frame.
     pub(super) closed: bool,
 }
@@ -76,7 +76,7 @@ pub(super) enum Record<'a> {
     Drop { scope: u64 },
     Put { scope: u64, key: &'a [u8], value: &'a [u8] },
     Delete { scope: u64, key: &'a [u8] },
-    Enqueue(Entry<'a>),
+    Enqueue(Enqueue<'a>),
     Remove { scope: u64, first: u64, last: u64 },
     Commit { group: u64 },
     Live { scope: u64, first: u64, bits: Bits },
@@ -86,7 +86,7 @@ pub(super) enum Record<'a> {
 
 /// One message of one scope.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Entry<'a> {
+pub(super) struct Enqueue<'a> {
     pub(super) scope: u64,
     pub(super) link: Link,
     pub(super) meta: u64,
@@ -156,19 +156,19 @@ impl From<Malformed> for Unreadable {
 
 impl<'a> Record<'a> {
     /// Appends the record to `out`, to lie at `offset` of its file.
-    pub(super) fn encode(&self, seal: Seal, offset: u64, out: &mut Vec<u8>) {
+    pub(super) fn encode(&self, seed: ChecksumSeed, offset: u64, out: &mut Vec<u8>) {
         let start: usize = out.len();
         out.extend_from_slice(&[0; PREFIX_BYTES]);
         self.encode_content(out);
         let (prefix, content): (&mut [u8], &mut [u8]) = out[start..].split_at_mut(PREFIX_BYTES);
         prefix[..4].copy_from_slice(&(content.len() as u32).to_be_bytes());
-        prefix[4..].copy_from_slice(&seal.checksum(offset, content).to_be_bytes());
+        prefix[4..].copy_from_slice(&seed.checksum(offset, content).to_be_bytes());
     }
 
     fn encode_content(&self, out: &mut Vec<u8>) {
         match *self {
-            Record::Frame(Header { salt, bytes, marks, closed }) => {
-                put_fields(out, FRAME, [salt, bytes, marks.next_id, marks.next_seq]);
+            Record::Frame(Header { salt, bytes, next_ids, closed }) => {
+                put_fields(out, FRAME, [salt, bytes, next_ids.next_id, next_ids.next_seq]);
                 out.push(closed.into());
             }
             Record::Create { scope } => put_fields(out, CREATE, [scope]),
@@ -195,14 +195,14 @@ impl<'a> Record<'a> {
 
     /// Reads the record at the front of `bytes`, which lie at `offset` of their file, and its size.
     pub(super) fn decode(
-        seal: Seal,
+        seed: ChecksumSeed,
         offset: u64,
         bytes: &'a [u8],
     ) -> Result<(Record<'a>, usize), Unreadable> {
         let mut cursor: Cursor<'a> = Cursor::new(bytes);
         let (length, checksum): (u32, u32) = (cursor.u32()?, cursor.u32()?);
         let content: &[u8] = cursor.take(length as usize)?;
-        if content.is_empty() || seal.checksum(offset, content) != checksum {
+        if content.is_empty() || seed.checksum(offset, content) != checksum {
             return Err(Unreadable::Broken("a record does not match its checksum"));
         }
         Ok((Record::decode_content(Cursor::new(content))?, PREFIX_BYTES + content.len()))
@@ -213,14 +213,14 @@ impl<'a> Record<'a> {
             FRAME => Record::Frame(Header {
                 salt: from.u64()?,
                 bytes: from.u64()?,
-                marks: Marks { next_id: from.u64()?, next_seq: from.u64()? },
+                next_ids: NextIds { next_id: from.u64()?, next_seq: from.u64()? },
                 closed: from.u8()? & 1 != 0,
             }),
             CREATE => Record::Create { scope: from.u64()? },
             DROP => Record::Drop { scope: from.u64()? },
             PUT => Record::Put { scope: from.u64()?, key: from.long()?, value: from.rest() },
             DELETE => Record::Delete { scope: from.u64()?, key: from.rest() },
-            ENQUEUE => Record::Enqueue(Entry::decode(from)?),
+            ENQUEUE => Record::Enqueue(Enqueue::decode(from)?),
             REMOVE => Record::Remove { scope: from.u64()?, first: from.u64()?, last: from.u64()? },
             COMMIT => Record::Commit { group: from.u64()? },
             LIVE => Record::Live {
@@ -235,7 +235,7 @@ impl<'a> Record<'a> {
     }
 }
 
-impl<'a> Entry<'a> {
+impl<'a> Enqueue<'a> {
     fn encode(&self, out: &mut Vec<u8>) {
         put_fields(out, ENQUEUE, [self.link.seq, self.link.back, self.scope, self.meta]);
         let layout: u8 = match self.content {
@@ -263,7 +263,7 @@ impl<'a> Entry<'a> {
         }
     }
 
-    fn decode(mut from: Cursor<'a>) -> Result<Entry<'a>, Unreadable> {
+    fn decode(mut from: Cursor<'a>) -> Result<Enqueue<'a>, Unreadable> {
         let link: Link = Link { seq: from.u64()?, back: from.u64()? };
         let (scope, meta, flags): (u64, u64, u8) = (from.u64()?, from.u64()?, from.u8()?);
         if flags & !(DURABLE | GROUPED | SHARED | KEYED) != 0 {
@@ -277,7 +277,7 @@ impl<'a> Entry<'a> {
             let key: Option<&[u8]> = (flags & KEYED != 0).then(|| from.short()).transpose()?;
             Content::Own(Head { exchange, key, properties: from.long()? }, from.rest())
         };
-        Ok(Entry { scope, link, meta, durable: flags & DURABLE != 0, group, content })
+        Ok(Enqueue { scope, link, meta, durable: flags & DURABLE != 0, group, content })
     }
 }
 
@@ -317,7 +317,7 @@ mod tests {
     fn a_message_with_an_unknown_flag_is_the_work_of_a_newer_version() {
         let (message, link) = (Message::from("packed"), Link { seq: 1, back: 0 });
         let mut content = Vec::new();
-        Entry { scope: 1, link, meta: 0, durable: true, group: None, content: Content::of(&message) }
+        Enqueue { scope: 1, link, meta: 0, durable: true, group: None, content: Content::of(&message) }
             .encode(&mut content);
         assert!(Record::decode_content(Cursor::new(&content)).is_ok());
 

@@ -2,7 +2,7 @@
 
 use super::folder::NamedFile;
 use super::frame::SECTOR_BYTES;
-use super::record::{self, HEADER_BYTES, Header, Record, Seal, Unreadable};
+use super::record::{self, ChecksumSeed, HEADER_BYTES, Header, Record, Unreadable};
 use crate::error::{Error, ErrorKind};
 
 /// How much is read at once, unless one frame is longer.
@@ -11,7 +11,7 @@ const READ_BYTES: u64 = 1 << 18;
 /// Records, each with its offset.
 pub(super) type Records<'a> = Vec<(u64, Record<'a>)>;
 
-pub(super) enum Piece<'a> {
+pub(super) enum Scanned<'a> {
     Whole { header: Header, records: Records<'a> },
     Broken(Gap),
 }
@@ -28,7 +28,7 @@ pub(super) struct Gap {
 
 pub(super) struct Scanner<'f> {
     window: Window<'f>,
-    seal: Seal,
+    seed: ChecksumSeed,
     /// Where the next piece starts.
     pub(super) position: u64,
 }
@@ -40,7 +40,7 @@ struct Window<'f> {
     start: u64,
     bytes: Vec<u8>,
     /// A sector that the device cannot read is taken as garbage, and not as an error.
-    forgiving: bool,
+    skips_bad_sectors: bool,
 }
 
 impl Window<'_> {
@@ -51,7 +51,7 @@ impl Window<'_> {
         if offset < self.start || offset + bytes > self.start + self.bytes.len() as u64 {
             self.start = offset;
             match self.file.read(offset, bytes.max(READ_BYTES).min(left) as usize, &mut self.bytes) {
-                Err(_) if self.forgiving => self.read_by_sector(),
+                Err(_) if self.skips_bad_sectors => self.read_by_sector(),
                 other => other?,
             }
         }
@@ -71,12 +71,21 @@ impl Window<'_> {
 
 impl<'f> Scanner<'f> {
     /// Scans the first `end` bytes of `file`, which has that many.
-    pub(super) fn new(file: &'f NamedFile, seal: Seal, end: u64, forgiving: bool) -> Scanner<'f> {
-        Scanner { window: Window { file, end, start: 0, bytes: Vec::new(), forgiving }, seal, position: 0 }
+    pub(super) fn new(
+        file: &'f NamedFile,
+        seed: ChecksumSeed,
+        end: u64,
+        skips_bad_sectors: bool,
+    ) -> Scanner<'f> {
+        Scanner {
+            window: Window { file, end, start: 0, bytes: Vec::new(), skips_bad_sectors },
+            seed,
+            position: 0,
+        }
     }
 
     /// Hands the next piece to `visit`. `None` at the end.
-    pub(super) fn step<T>(&mut self, visit: impl FnOnce(Piece<'_>) -> T) -> Result<Option<T>, Error> {
+    pub(super) fn step<T>(&mut self, visit: impl FnOnce(Scanned<'_>) -> T) -> Result<Option<T>, Error> {
         let (start, file): (u64, &NamedFile) = (self.position, self.window.file);
         if start >= self.window.end {
             return Ok(None);
@@ -86,10 +95,10 @@ impl<'f> Scanner<'f> {
             Some(header) if header.bytes > self.window.end - start => (start, "a frame is cut short"),
             Some(header) => {
                 let padded: u64 = header.bytes.next_multiple_of(SECTOR_BYTES);
-                match split(self.seal, start, header.bytes as usize, self.window.get(start, padded)?) {
+                match split(self.seed, start, header.bytes as usize, self.window.get(start, padded)?) {
                     Ok(records) => {
                         self.position += padded;
-                        return Ok(Some(visit(Piece::Whole { header, records })));
+                        return Ok(Some(visit(Scanned::Whole { header, records })));
                     }
                     Err((offset, Unreadable::Broken(why))) => (offset, why),
                     Err((offset, Unreadable::Unknown(kind))) => return Err(too_new(file, offset, kind)),
@@ -101,17 +110,17 @@ impl<'f> Scanner<'f> {
             end += SECTOR_BYTES;
         }
         self.position = end.min(self.window.end);
-        Ok(Some(visit(Piece::Broken(Gap { start, end: self.position, offset, why }))))
+        Ok(Some(visit(Scanned::Broken(Gap { start, end: self.position, offset, why }))))
     }
 
     /// The records of a gap that are still whole.
-    pub(super) fn pick(&mut self, gap: Gap) -> Result<Records<'_>, Error> {
+    pub(super) fn intact_records(&mut self, gap: Gap) -> Result<Records<'_>, Error> {
         let bytes: &[u8] = self.window.get(gap.start, gap.end - gap.start)?;
         let mut records: Records<'_> = Vec::new();
         let mut at: usize = 0;
         while at < bytes.len() {
             let offset: u64 = gap.start + at as u64;
-            match record::peek_known(&bytes[at..]).then(|| Record::decode(self.seal, offset, &bytes[at..])) {
+            match record::peek_known(&bytes[at..]).then(|| Record::decode(self.seed, offset, &bytes[at..])) {
                 Some(Ok((record, size))) => {
                     records.push((offset, record));
                     at += size;
@@ -123,10 +132,10 @@ impl<'f> Scanner<'f> {
     }
 
     fn header_at(&mut self, offset: u64) -> Result<Option<Header>, Error> {
-        let seal: Seal = self.seal;
-        Ok(match Record::decode(seal, offset, self.window.get(offset, HEADER_BYTES as u64)?) {
+        let seed: ChecksumSeed = self.seed;
+        Ok(match Record::decode(seed, offset, self.window.get(offset, HEADER_BYTES as u64)?) {
             Ok((Record::Frame(header), _)) => {
-                Some(header).filter(|header| header.salt == seal.salt && header.bytes >= HEADER_BYTES as u64)
+                Some(header).filter(|header| header.salt == seed.salt && header.bytes >= HEADER_BYTES as u64)
             }
             _ => None,
         })
@@ -134,12 +143,17 @@ impl<'f> Scanner<'f> {
 }
 
 /// The records after the header of a frame at `start`, which has `used` bytes before its padding.
-fn split(seal: Seal, start: u64, used: usize, frame: &[u8]) -> Result<Records<'_>, (u64, Unreadable)> {
+fn split(
+    seed: ChecksumSeed,
+    start: u64,
+    used: usize,
+    frame: &[u8],
+) -> Result<Records<'_>, (u64, Unreadable)> {
     let mut records: Records<'_> = Vec::new();
     let mut at: usize = HEADER_BYTES;
     while at < used {
         let offset: u64 = start + at as u64;
-        let (record, size) = Record::decode(seal, offset, &frame[at..used]).map_err(|why| (offset, why))?;
+        let (record, size) = Record::decode(seed, offset, &frame[at..used]).map_err(|why| (offset, why))?;
         records.push((offset, record));
         at += size;
     }

@@ -22,7 +22,7 @@ pub(super) struct Sizes {
 
 impl Sizes {
     /// What suits a volume. One that does not tell its size is taken to be large.
-    pub(super) fn suiting(volume: Option<Volume>, free_limit: Option<u64>) -> Sizes {
+    pub(super) fn for_volume(volume: Option<Volume>, free_limit: Option<u64>) -> Sizes {
         let total: u64 =
             volume.map(|volume| volume.total_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
         Sizes {
@@ -61,12 +61,12 @@ impl Space {
     }
 
     /// What housekeeping can have.
-    pub(super) fn reachable_bytes(&self) -> u64 {
+    pub(super) fn free_and_reserved_bytes(&self) -> u64 {
         self.free_bytes.saturating_add(self.reserved_bytes)
     }
 
     /// Measures, takes as much of the reserve as leaves the same again free, and decides if room is low.
-    pub(super) fn review(&mut self, folder: &Folder, sizes: &Sizes) {
+    pub(super) fn refresh(&mut self, folder: &Folder, sizes: &Sizes) {
         self.measure(folder);
         for bytes in [sizes.reserve_bytes, sizes.last_reserve_bytes()] {
             if self.reserved_bytes < bytes && self.free_bytes / 2 >= bytes {

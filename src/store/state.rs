@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::folder::Failure;
 use super::index::{IN_LANE, Index, LANE_SHIFT};
-use super::record::{Marks, Record};
+use super::record::{NextIds, Record};
 
 /// About what a record takes beside its key and value.
 const RECORD_BYTES: u64 = 24;
@@ -43,7 +43,7 @@ pub(super) struct State {
     pub(super) index: Index,
     /// The scope and seq of each durable message whose group is not committed.
     groups: BTreeMap<u64, Vec<(u64, u64)>>,
-    pub(super) marks: Marks,
+    pub(super) next_ids: NextIds,
 }
 
 impl Default for State {
@@ -54,7 +54,7 @@ impl Default for State {
             entry_bytes: 0,
             index: Index::default(),
             groups: BTreeMap::new(),
-            marks: Marks::default(),
+            next_ids: NextIds::default(),
         };
         state.create(0, true);
         state
@@ -136,11 +136,11 @@ impl State {
     }
 
     pub(super) fn note_id(&mut self, id: u64) {
-        self.marks.next_id = self.marks.next_id.max(id.saturating_add(1));
+        self.next_ids.next_id = self.next_ids.next_id.max(id.saturating_add(1));
     }
 
     pub(super) fn note_seq(&mut self, seq: u64) {
-        self.marks.next_seq = self.marks.next_seq.max((seq & IN_LANE) + 1);
+        self.next_ids.next_seq = self.next_ids.next_seq.max((seq & IN_LANE) + 1);
     }
 
     /// About how large a checkpoint would be.

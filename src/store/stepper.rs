@@ -34,7 +34,7 @@ impl Stepper {
         let first: Option<Request> = self.inbox.try_recv().ok();
         let had_work: bool = first.is_some();
         assert!(self.worker.serve(first, &self.inbox, self.now), "a closed store was stepped");
-        had_work || self.worker.untidy
+        had_work || self.worker.has_housekeeping
     }
 
     /// Does all that is left, once the store has been closed or dropped.

@@ -1,4 +1,4 @@
-//! The store's thread: takes what has arrived, flushes it as one frame, and tidies in between.
+//! The store's thread: takes what has arrived, flushes it as one frame, and does_housekeeping in between.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +20,7 @@ use crate::sync::lock;
 const LINGER: Duration = Duration::from_millis(50);
 /// The quiet after which the store counts as idle, and how often one that is low looks for room.
 const QUIET: Duration = Duration::from_millis(250);
-/// The most requests that are taken before the draft is looked at.
+/// The most requests that are taken before the buffer is looked at.
 const MAX_REQUESTS: usize = 1 << 14;
 const SPARE_BATCHES: usize = 64;
 /// A batch with room for more ops than this is freed and not recycled.
@@ -68,14 +68,14 @@ pub(super) struct Worker {
     on_health: Box<dyn Fn(Health) + Send + Sync>,
     /// As last told to `on_health`.
     told: Health,
-    /// The weight of the batches in the draft.
-    drafted_bytes: usize,
+    /// The weight of the batches in the buffer.
+    buffered_weight: usize,
     retries: Retries,
     flush_at: Option<Instant>,
-    rest_at: Option<Instant>,
+    idle_at: Option<Instant>,
     poll_at: Option<Instant>,
     /// There may be housekeeping to do.
-    pub(super) untidy: bool,
+    pub(super) has_housekeeping: bool,
 }
 
 impl Worker {
@@ -88,12 +88,12 @@ impl Worker {
             shared,
             on_health,
             told: Health::Good,
-            drafted_bytes: 0,
+            buffered_weight: 0,
             retries: Retries::default(),
             flush_at: None,
-            rest_at: Some(now + QUIET),
+            idle_at: Some(now + QUIET),
             poll_at: Some(now),
-            untidy: false,
+            has_housekeeping: false,
         }
     }
 
@@ -105,7 +105,7 @@ impl Worker {
         }));
         let panicked: bool = served.is_err();
         drop(self.shared.log().take());
-        self.shared.backlog_bytes.fetch_sub(self.drafted_bytes, Relaxed);
+        self.shared.backlog_bytes.fetch_sub(self.buffered_weight, Relaxed);
         self.shared.outcome.get_or_init(|| {
             served.unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "the store stopped after a panic")))
         });
@@ -117,12 +117,12 @@ impl Worker {
 
     /// Waits for work and does it. Returns false when it is time to close.
     fn pass(&mut self, inbox: &Receiver<Request>) -> bool {
-        let first: Option<Request> = match [self.flush_at, self.rest_at, self.poll_at, self.retries.next_at()]
+        let first: Option<Request> = match [self.flush_at, self.idle_at, self.poll_at, self.retries.next_at()]
             .into_iter()
             .flatten()
             .min()
         {
-            _ if self.untidy => inbox.try_recv().ok(),
+            _ if self.has_housekeeping => inbox.try_recv().ok(),
             Some(deadline) => inbox.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok(),
             None => Some(inbox.recv().unwrap_or(Request::Close)),
         };
@@ -135,7 +135,7 @@ impl Worker {
         let mut guard: MutexGuard<'_, Option<Log>> = shared.log();
         let Some(log) = guard.as_mut() else { return false };
         if let Some(first) = first {
-            self.rest_at = Some(now + QUIET);
+            self.idle_at = Some(now + QUIET);
             if !self.take(log, [first].into_iter().chain(inbox.try_iter()), now) {
                 return false;
             }
@@ -152,12 +152,12 @@ impl Worker {
 
     /// Takes requests until a frame's worth is written or read. Returns false at a close.
     fn take(&mut self, log: &mut Log, requests: impl Iterator<Item = Request>, now: Instant) -> bool {
-        let (drafted, mut read_bytes): (usize, usize) = (log.draft_bytes(), 0);
+        let (drafted, mut read_bytes): (usize, usize) = (log.buffered_bytes(), 0);
         for request in requests.take(MAX_REQUESTS) {
             match request {
                 Request::Write(mut batch, bytes) => {
                     log.apply(&mut batch);
-                    self.drafted_bytes += bytes;
+                    self.buffered_weight += bytes;
                     if batch.ops.capacity() <= SPARE_OPS {
                         let _ = self.shared.spares.push(batch);
                     }
@@ -165,7 +165,7 @@ impl Worker {
                 Request::Read(read) => read_bytes += self.read(log, read, now),
                 Request::Close => return false,
             }
-            if log.draft_bytes() - drafted + read_bytes >= log.sizes.frame_bytes {
+            if log.buffered_bytes() - drafted + read_bytes >= log.sizes.frame_bytes {
                 break;
             }
         }
@@ -191,20 +191,20 @@ impl Worker {
         if due(&mut self.flush_at) || log.is_urgent() {
             log.flush();
         }
-        if due(&mut self.rest_at) {
-            log.rest();
+        if due(&mut self.idle_at) {
+            log.go_idle();
         }
-        if !log.vouched && log.trouble.is_none() {
-            self.rest_at.get_or_insert(now + QUIET);
+        if !log.is_sync_proven && log.fault.is_none() {
+            self.idle_at.get_or_insert(now + QUIET);
         }
-        if log.draft_bytes() == 0 {
-            self.shared.backlog_bytes.fetch_sub(std::mem::take(&mut self.drafted_bytes), Relaxed);
+        if log.buffered_bytes() == 0 {
+            self.shared.backlog_bytes.fetch_sub(std::mem::take(&mut self.buffered_weight), Relaxed);
             self.flush_at = None;
-        } else if log.trouble.is_none() {
+        } else if log.fault.is_none() {
             self.flush_at.get_or_insert(now + LINGER);
         }
-        self.untidy = log.tidy(self.rest_at.is_none());
-        if log.health() == Health::LowOnSpace || log.tidy_blocked && log.trouble.is_none() {
+        self.has_housekeeping = log.housekeep(self.idle_at.is_none());
+        if log.health() == Health::LowOnSpace || log.is_housekeeping_blocked && log.fault.is_none() {
             self.poll_at.get_or_insert(now + QUIET);
         }
         self.shared.log_bytes.store(log.log_bytes(), Relaxed);

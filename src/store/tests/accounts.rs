@@ -4,7 +4,7 @@ use super::*;
 use crate::message::Head;
 use crate::store::disk::{DiskFile, RealDisk, Volume};
 use crate::store::manifest::FileId;
-use crate::store::record::{Content, Entry, Link, Record, Seal};
+use crate::store::record::{ChecksumSeed, Content, Enqueue, Link, Record};
 
 const MIB: u64 = 1 << 20;
 
@@ -19,7 +19,7 @@ fn bytes_of(disk: &FakeDisk, ending: &str) -> u64 {
 #[test]
 fn sizes_follow_the_volume() {
     let sizes = |total_bytes| {
-        let sizes = Sizes::suiting(Some(Volume { total_bytes, free_bytes: 0 }), None);
+        let sizes = Sizes::for_volume(Some(Volume { total_bytes, free_bytes: 0 }), None);
         [sizes.free_limit, sizes.segment_bytes, sizes.reserve_bytes]
     };
     assert_eq!(sizes(MIB), [MIB / 8, MIB / 4, MIB / 32]);
@@ -32,8 +32,8 @@ fn a_message_is_counted_at_the_size_of_its_record() {
     let head = Head { exchange: b"events", key: Some(b"order.paid"), properties: &[0x10, 0, 2] };
     let (content, mut record) = (Content::Own(head, b"a body"), Vec::new());
     let entry =
-        Entry { scope: 1, link: Link { seq: 1, back: 0 }, meta: 0, durable: true, group: None, content };
-    Record::Enqueue(entry).encode(Seal { salt: 0, file: FileId(1) }, 0, &mut record);
+        Enqueue { scope: 1, link: Link { seq: 1, back: 0 }, meta: 0, durable: true, group: None, content };
+    Record::Enqueue(entry).encode(ChecksumSeed { salt: 0, file: FileId(1) }, 0, &mut record);
     assert_eq!(content.bytes() as usize, record.len());
 }
 
@@ -50,7 +50,7 @@ fn the_size_of_a_checkpoint_is_foreseen() {
     write(&mut log, (1..400).map(create).chain((0..200).flat_map(|key| [put(key, 900), put(key, 100)])));
     write(&mut log, (100..200).map(|key| Op::Delete { scope: 1, key: vec![key; 50] }));
     write(&mut log, (1..400).map(|scope| enqueue(scope, 1, "m")));
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
 
     let (foreseen, written) = (log.state.checkpoint_bytes(), bytes_of(&disk, ".checkpoint"));
     assert!(
@@ -77,7 +77,7 @@ fn a_persistent_message_or_a_waiting_share_is_urgent_by_itself() {
 fn only_a_removal_that_names_a_message_uses_up_its_seq() {
     let (_, mut log) = fresh_log();
     write(&mut log, [create(1), remove(1, 0, 3 << 56 | 70), remove(1, 0, u64::MAX)]);
-    assert_eq!(log.state.marks.next_seq, 71);
+    assert_eq!(log.state.next_ids.next_seq, 71);
 }
 
 #[test]

@@ -6,7 +6,7 @@ use tempfile::tempdir;
 
 use super::*;
 use crate::error::ErrorKind;
-use crate::store::inspect::Survey;
+use crate::store::inspect::Inspection;
 
 const FIRST_SEGMENT: &str = "0000000001-000000.log";
 
@@ -21,7 +21,7 @@ fn every_kind_of_file() -> FakeDisk {
     let (disk, mut log) = fresh_log();
     three_messages(&mut log);
     write(&mut log, [enqueue(1, 4, vec![0; 70_000]), remove(1, 4, 4)]);
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
     let shared = Message::from(vec![5; 100]);
     write(&mut log, [enqueue(1, 5, shared.clone()), enqueue(1, 6, shared), remove(1, 1, 1)]);
     log.close().unwrap();
@@ -50,7 +50,7 @@ fn refusal(disk: &FakeDisk) -> Error {
 
 fn salvaged(disk: &FakeDisk) -> Result<(Report, Contents), Error> {
     let (before, copy) = (disk.files(), FakeDisk::new(0, 1 << 30));
-    let report = Survey::of(Arc::new(disk.clone()))?.copy_to(Arc::new(copy.clone()))?;
+    let report = Inspection::of(Arc::new(disk.clone()))?.copy_to(Arc::new(copy.clone()))?;
     assert!(disk.files() == before, "the original was changed");
     Ok((report, contents_of(&copy)))
 }
@@ -62,7 +62,7 @@ fn a_hole_in_the_last_frame_is_a_torn_tail() {
     drop(log);
     spoil(&disk, FIRST_SEGMENT, 3 * 4096 + 500);
 
-    let report = Survey::of(Arc::new(disk.clone())).unwrap().report;
+    let report = Inspection::of(Arc::new(disk.clone())).unwrap().report;
     assert!(report.is_sound() && report.to_string().contains("unsynced tail: 4096 bytes at offset 12288"));
     assert_eq!(contents_of(&disk).seqs(1), [1, 2]);
 }
@@ -86,7 +86,7 @@ fn a_frame_that_only_the_cache_holds_is_not_built_upon() {
 fn a_hole_in_the_last_frame_is_damage_once_the_store_has_idled() {
     let (disk, mut log) = fresh_log();
     three_messages(&mut log);
-    log.rest();
+    log.go_idle();
     drop(log);
     spoil(&disk, FIRST_SEGMENT, 3 * 4096 + 500);
 
@@ -135,10 +135,10 @@ fn losing_the_acks_that_a_segment_was_deleted_for_is_damage_even_after_a_crash()
         &mut log,
         [create(1), enqueue(1, 1, vec![1; 70_000]), enqueue(1, 2, vec![2; 70_000]), remove(1, 2, 2)],
     );
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
     let (active, files_before) = (log.active.file.path.clone(), disk.files().len());
     write(&mut log, [remove(1, 1, 1)]);
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
     assert_eq!((&log.active.file.path, disk.files().len()), (&active, files_before - 1));
 
     let mut files = disk.files();
@@ -163,7 +163,8 @@ fn a_salvage_that_is_cut_short_never_passes_for_a_whole_store() {
     for steps in 0.. {
         let copy = FakeDisk::new(0, 1 << 30);
         copy.go_down_after(steps);
-        let is_done = Survey::of(Arc::new(original.clone())).unwrap().copy_to(Arc::new(copy.clone())).is_ok();
+        let is_done =
+            Inspection::of(Arc::new(original.clone())).unwrap().copy_to(Arc::new(copy.clone())).is_ok();
         copy.cut_power();
         match open_log(&copy).map(drop) {
             Ok(()) => assert!(matches!((contents_of(&copy).seqs(1).len(), is_done), (0, false) | (4, _))),
@@ -271,7 +272,7 @@ fn a_salvage_keeps_the_messages_of_a_damaged_checkpoint_and_says_what_it_found()
     disk.put_file(&checkpoint, &[0; 4096]);
     let copy = FakeDisk::new(0, 1 << 30);
 
-    let report = Survey::of(Arc::new(disk)).unwrap().copy_to(Arc::new(copy.clone())).unwrap().to_string();
+    let report = Inspection::of(Arc::new(disk)).unwrap().copy_to(Arc::new(copy.clone())).unwrap().to_string();
 
     assert!(
         report.contains(&checkpoint) && report.contains("exchanges: 1\n") && !report.contains("further"),
@@ -291,7 +292,7 @@ fn a_salvage_finds_the_checkpoint_without_a_manifest() {
 #[test]
 fn a_salvage_of_a_clean_stop_is_one_too_and_a_newer_format_is_not_salvaged() {
     let (disk, copy) = (every_kind_of_file(), FakeDisk::new(0, 1 << 30));
-    Survey::of(Arc::new(disk.clone())).unwrap().copy_to(Arc::new(copy.clone())).unwrap();
+    Inspection::of(Arc::new(disk.clone())).unwrap().copy_to(Arc::new(copy.clone())).unwrap();
     assert!(open_log(&copy).unwrap().1.clean);
     disk.put_file("manifest", b"leveret store, format 2\n");
     assert_eq!(salvaged(&disk).err().unwrap().kind(), ErrorKind::Unsupported);

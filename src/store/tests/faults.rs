@@ -48,13 +48,13 @@ fn without_descriptors_the_store_confirms_on_and_starts_its_next_segment_later()
     disk.exhaust_descriptors(true);
     for seq in 1..4 {
         assert!(write(&mut log, [create(1), enqueue(1, seq, vec![0; 70_000])]));
-        while log.tidy(true) {}
+        while log.housekeep(true) {}
         log.poll();
         assert_eq!(log.health(), Health::Good);
     }
 
     disk.exhaust_descriptors(false);
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
 
     assert!(disk.files().keys().filter(|name| name.ends_with(".log")).count() > 1);
     drop(log);
@@ -69,11 +69,11 @@ fn a_compaction_whose_read_fails_is_done_later() {
         [create(1), create(2), enqueue(2, 1, "kept"), enqueue(1, 2, vec![0; 70_000]), remove(1, 2, 2)],
     );
     disk.fail_reads(1);
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
     assert!(log.log_bytes() > 70_000 && write(&mut log, [Op::Barrier]));
 
     log.poll();
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
 
     assert!(log.log_bytes() < 20_000);
 }

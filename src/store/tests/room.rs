@@ -4,10 +4,10 @@ use std::io;
 
 use super::*;
 
-/// Writes a frame and tidies, as a busy store does.
+/// Writes a frame and does_housekeeping, as a busy store does.
 fn churn(log: &mut Log, ops: impl IntoIterator<Item = Op>) {
     assert!(write(log, ops));
-    while log.tidy(false) {}
+    while log.housekeep(false) {}
 }
 
 #[test]
@@ -19,7 +19,7 @@ fn forgotten_messages_do_not_pin_the_log() {
         churn(&mut log, [enqueue(1, seq, vec![0; 3000]), remove(1, seq, seq)].into_iter().chain(forgotten));
         assert!(log.log_bytes() < 6 * SIZES.segment_bytes);
     }
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
     assert!(log.log_bytes() < SIZES.segment_bytes && disk.files().len() < 12);
     drop(log);
     assert_eq!(contents_of(&disk).seqs(2), (0..2000).step_by(20).collect::<Vec<u64>>());
@@ -48,12 +48,12 @@ fn batches_that_arrive_together_share_one_sync_and_removals_ask_for_none() {
 }
 
 #[test]
-fn an_idle_store_comes_to_rest() {
+fn an_idle_store_stops_writing() {
     let (disk, mut log) = fresh_log();
     churn(&mut log, [create(1), enqueue(1, 1, vec![0; 50_000]), enqueue(1, 2, "kept"), remove(1, 1, 1)]);
     let mut idle = || {
-        log.rest();
-        assert!((0..100).any(|_| !log.tidy(true)));
+        log.go_idle();
+        assert!((0..100).any(|_| !log.housekeep(true)));
         disk.syncs()
     };
     assert_eq!(idle(), idle());
@@ -124,7 +124,7 @@ fn the_last_of_the_reserve_waits_until_it_can_free_something() {
     for seq in 1..50 {
         // Whatever filled the disk takes what a look has freed, unless that is the way out.
         log.poll();
-        if log.trouble.is_none() {
+        if log.fault.is_none() {
             return assert!(seq > 2 && log.log_bytes() < 48 * 32_768, "{seq}");
         }
         disk.leave_free(Some(0));
@@ -208,7 +208,7 @@ fn nothing_is_given_up_for_a_removal_that_is_not_written() {
     churn(&mut log, [create(1), enqueue(1, 1, vec![0; 70_000])]);
     let before = disk.files();
     log.apply(&mut Batch { ops: vec![remove(1, 1, 1)], shares: vec![] });
-    assert!(!log.tidy(true) && disk.files() == before);
+    assert!(!log.housekeep(true) && disk.files() == before);
 }
 
 #[test]
@@ -220,7 +220,7 @@ fn compaction_leaves_segments_that_are_mostly_live_and_takes_those_between_them(
     let before = names();
 
     churn(&mut log, [remove(1, 0, 8), remove(1, 10, 12), remove(1, 20, 28), remove(1, 30, 38)]);
-    while log.tidy(true) {}
+    while log.housekeep(true) {}
 
     let after = names();
     assert_eq!(
@@ -231,7 +231,7 @@ fn compaction_leaves_segments_that_are_mostly_live_and_takes_those_between_them(
 }
 
 #[test]
-fn a_store_that_is_low_on_space_tidies_while_it_is_busy() {
+fn a_store_that_is_low_on_space_does_housekeeping_while_it_is_busy() {
     let (disk, mut log) = fresh_log();
     churn(&mut log, [create(1), enqueue(1, 1, vec![0; 20_000]), remove(1, 1, 1)]);
     assert!(log.log_bytes() > 20_000);

@@ -96,7 +96,7 @@ impl World {
     fn live(&mut self) -> Result<(), String> {
         let Some((mut log, opened)) = self.open()? else { return Ok(()) };
         let (mut workload, mut model) = (Workload::after(opened), self.safe.clone());
-        let mut troubled = false;
+        let mut has_failed_sync = false;
         for _ in 0..1000 {
             if self.disk.is_down() {
                 return Ok(());
@@ -106,7 +106,7 @@ impl World {
                 500..650 => log.flush(),
                 650..880 => {
                     log.flush();
-                    log.tidy(self.random.bool());
+                    log.housekeep(self.random.bool());
                 }
                 880..930 => self.read(&mut log, workload.scope(&mut self.random.clone(), &model), &model)?,
                 930..950 => log.rest(),
@@ -118,13 +118,13 @@ impl World {
                 994..996 => self.disk.fail_next_sync(io::ErrorKind::StorageFull),
                 996 => {
                     self.disk.fail_next_sync(io::ErrorKind::InvalidData);
-                    troubled = true;
+                    has_failed_sync = true;
                 }
                 _ => break,
             }
             self.collect();
-            if log.health() == Health::Stopped && !troubled && !self.disk.is_down() {
-                return Err(format!("the store stopped for no reason: {:?}", log.trouble));
+            if log.health() == Health::Stopped && !has_failed_sync && !self.disk.is_down() {
+                return Err(format!("the store stopped for no reason: {:?}", log.fault));
             }
         }
         self.clean = None;
@@ -140,7 +140,7 @@ impl World {
         self.disk.fail_reads(self.random.u64(..3));
         self.disk.exhaust_descriptors(self.random.bool());
         log.flush();
-        log.tidy(true);
+        log.housekeep(true);
         self.disk.fail_reads(0);
         self.disk.exhaust_descriptors(false);
     }
@@ -161,11 +161,11 @@ impl World {
     /// Moves every batch up to the last confirmed one into what is safe.
     fn collect(&mut self) {
         let mut confirmed = 0;
-        for (place, (_, receipt)) in self.unsure.iter_mut().enumerate() {
+        for (position, (_, receipt)) in self.unsure.iter_mut().enumerate() {
             if let Some(verdict) = receipt.as_mut().and_then(Receipt::try_take) {
                 *receipt = None;
                 if !verdict.failed {
-                    confirmed = place + 1;
+                    confirmed = position + 1;
                     self.confirms += 1;
                 }
             }
