@@ -22,7 +22,7 @@ pub(super) struct RecentBodies {
 impl RecentBodies {
     /// The offset of an entry that holds `message`. If there is none, the one at `offset` is to be it.
     pub(super) fn find_or_note(&mut self, message: &Message, offset: u64) -> Option<u64> {
-        let identity: (usize, u8) = message.identity()?;
+        let identity = message.identity()?;
         if let Some((earlier, _)) = self.young.get(&identity).or_else(|| self.old.get(&identity)) {
             return Some(*earlier);
         }

@@ -5,11 +5,11 @@
 
 use std::ops::ControlFlow;
 
-use super::folder::{Failure, NamedFile};
+use super::folder::Failure;
 use super::frame::Appender;
 use super::index::{Index, Key, Location};
 use super::log::Log;
-use super::manifest::{FileId, FileKind, ListedFile, Manifest};
+use super::manifest::{FileId, FileKind, ListedFile};
 use super::record::{ChecksumSeed, Content, Enqueue, Link, Record};
 
 /// This many small neighbours are joined even if that frees nothing.
@@ -49,7 +49,7 @@ impl Log {
     pub(super) fn start_compaction(&mut self, eager: bool) -> Result<bool, Failure> {
         let Some(SegmentRange { first, last, .. }) = self.choose_range(eager) else { return Ok(false) };
         let Some(id) = first.next_generation() else { return Ok(false) };
-        let file: NamedFile = self.folder.create(&id.name(FileKind::Segment))?;
+        let file = self.folder.create(&id.name(FileKind::Segment))?;
         let inside =
             self.state.index.extents().filter(|(_, extent)| (first..=last).contains(&extent.segment));
         self.compaction = Some(Compaction {
@@ -64,16 +64,15 @@ impl Log {
 
     /// The range with the most garbage among those that free more than they copy.
     fn choose_range(&self, eager: bool) -> Option<SegmentRange> {
-        let most_live: u64 = (self.sizes.segment_bytes / 2).min(self.space.free_and_reserved_bytes() / 2);
+        let most_live = (self.sizes.segment_bytes / 2).min(self.space.free_and_reserved_bytes() / 2);
         let mut ranges: Vec<SegmentRange> = Vec::new();
-        let (mut garbage, mut open): (u64, bool) = (0, false);
+        let (mut garbage, mut open) = (0, false);
         for &ListedFile { id, bytes } in
             self.manifest.sealed.iter().filter(|file| self.manifest.is_checkpointed(file.id))
         {
-            let live_bytes: u64 = self.state.index.live_bytes(id);
+            let live_bytes = self.state.index.live_bytes(id);
             garbage += bytes.saturating_sub(live_bytes);
-            let fits: bool =
-                live_bytes <= most_live && (live_bytes <= bytes / 2 || bytes < self.min_gain_bytes());
+            let fits = live_bytes <= most_live && (live_bytes <= bytes / 2 || bytes < self.min_gain_bytes());
             match ranges.last_mut() {
                 Some(range) if fits && open && range.live_bytes + live_bytes <= most_live => {
                     (range.last, range.files) = (id, range.files + 1);
@@ -116,21 +115,21 @@ impl Log {
 
     fn copy_extent(&mut self, key: Key, job: &mut Compaction) -> Result<(), Failure> {
         let Some(extent) = self.state.index.get(key) else { return Ok(()) };
-        let scope: u64 = key.0;
+        let scope = key.0;
         Ok(self.fetcher.fetch(
             (&self.folder, &self.active),
             (key, &extent),
             extent.live,
             |stored, durable| {
-                let content: Content<'_> = Content::of(&stored.message);
-                let location: Location = Location {
+                let content = Content::of(&stored.message);
+                let location = Location {
                     segment: job.out.seed.file,
                     offset: job.out.next_offset(),
                     bytes: content.bytes(),
                 };
                 // Extents are copied in ascending order, so the index refuses none.
-                let back: u64 = job.copies.add(scope, stored.seq, location).unwrap_or_default();
-                let link: Link = Link { seq: stored.seq, back };
+                let back = job.copies.add(scope, stored.seq, location).unwrap_or_default();
+                let link = Link { seq: stored.seq, back };
                 // The checkpoint says which messages still wait for a commit.
                 job.out.push(&Record::Enqueue(Enqueue {
                     scope,
@@ -146,10 +145,10 @@ impl Log {
     }
 
     fn finish_compaction(&mut self, job: Compaction) -> Result<(), Failure> {
-        let (first, last): (FileId, FileId) = job.range;
-        let mut next: Manifest = self.manifest.clone();
-        let start: usize = next.sealed.partition_point(|segment| segment.id < first);
-        let end: usize = next.sealed.partition_point(|segment| segment.id <= last);
+        let (first, last) = job.range;
+        let mut next = self.manifest.clone();
+        let start = next.sealed.partition_point(|segment| segment.id < first);
+        let end = next.sealed.partition_point(|segment| segment.id <= last);
         next.sealed.splice(start..end, [ListedFile { id: job.out.seed.file, bytes: job.out.written }]);
         self.install(next)?;
         self.state.index.replace(&job.keys, job.copies);

@@ -84,8 +84,8 @@ impl RealDisk {
     }
 
     pub(super) fn made_if_missing(path: &Path) -> io::Result<RealDisk> {
-        let path: PathBuf = std::path::absolute(path)?;
-        let made: usize = path.ancestors().take_while(|folder| !folder.exists()).count();
+        let path = std::path::absolute(path)?;
+        let made = path.ancestors().take_while(|folder| !folder.exists()).count();
         fs::DirBuilder::new().recursive(true).mode(0o750).create(&path)?;
         Ok(RealDisk { folder: File::open(&path)?, path, made })
     }
@@ -121,7 +121,7 @@ impl Disk for RealDisk {
     }
 
     fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
-        let mut options: OpenOptions = OpenOptions::new();
+        let mut options = OpenOptions::new();
         options.read(true).write(true).create(true).truncate(true).mode(0o640);
         Ok(Box::new(options.open(self.path.join(name))?))
     }
@@ -150,7 +150,7 @@ impl Disk for RealDisk {
     }
 
     fn volume(&self) -> io::Result<Volume> {
-        let status: rustix::fs::StatVfs = rustix::fs::statvfs(&self.path)?;
+        let status = rustix::fs::statvfs(&self.path)?;
         Ok(Volume {
             total_bytes: status.f_blocks.saturating_mul(status.f_frsize),
             free_bytes: status.f_bavail.saturating_mul(status.f_frsize),

@@ -91,7 +91,7 @@ impl FakeDisk {
 
     /// Fails every read that takes in the byte at `offset` of a file.
     pub fn make_unreadable(&self, name: &str, offset: u64) {
-        let mut device: MutexGuard<'_, Device> = self.device();
+        let mut device = self.device();
         device.bad_spot = device.named(name).ok().map(|inode| (inode, offset));
     }
 
@@ -117,7 +117,7 @@ impl FakeDisk {
 
     /// Comes back as after a killed process: what is unsynced is still there, and still unsynced.
     pub fn restart(&self) {
-        let mut device: MutexGuard<'_, Device> = self.device();
+        let mut device = self.device();
         (device.changes_left, device.down, device.failing_sync) = (None, false, None);
         device.changes_after_rename = None;
         (device.failing_reads, device.failing_writes, device.is_out_of_descriptors) = (0, 0, false);
@@ -131,7 +131,7 @@ impl FakeDisk {
 
     /// Has somebody else take all but `free_bytes` of the room, or with `None` give it back.
     pub fn leave_free(&self, free_bytes: Option<u64>) {
-        let mut device: MutexGuard<'_, Device> = self.device();
+        let mut device = self.device();
         device.ballast_bytes = 0;
         device.ballast_bytes = free_bytes.map_or(0, |free| device.free_bytes().saturating_sub(free));
     }
@@ -163,15 +163,14 @@ impl FakeDisk {
 
     /// Every file, as a reader would see it.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
-        let device: MutexGuard<'_, Device> = self.device();
+        let device = self.device();
         device.names.iter().map(|(name, inode)| (name.clone(), device.files[inode].bytes.clone())).collect()
     }
 
     /// Adds or replaces a file, durably and whatever the room.
     pub fn put_file(&self, name: &str, bytes: &[u8]) {
-        let mut device: MutexGuard<'_, Device> = self.device();
-        let inode: u64 =
-            device.add(Inode { bytes: bytes.to_vec(), synced: bytes.to_vec(), ..Inode::default() });
+        let mut device = self.device();
+        let inode = device.add(Inode { bytes: bytes.to_vec(), synced: bytes.to_vec(), ..Inode::default() });
         device.names.insert(name.into(), inode);
         device.synced_names.insert(name.into(), inode);
     }
@@ -190,14 +189,14 @@ impl FakeDisk {
 
     /// Counts one change, which may be the one at which the machine goes down.
     fn change(&self) -> io::Result<MutexGuard<'_, Device>> {
-        let mut device: MutexGuard<'_, Device> = self.up()?;
+        let mut device = self.up()?;
         device.down = device.changes_left == Some(0);
         device.changes_left = device.changes_left.map(|left| left.saturating_sub(1));
         if device.down { Err(down()) } else { Ok(device) }
     }
 
     fn sync_at(&self, site: SyncSite, sync: impl FnOnce(&mut Device) -> io::Result<()>) -> io::Result<()> {
-        let mut device: MutexGuard<'_, Device> = self.change()?;
+        let mut device = self.change()?;
         device.sync_sites.insert(site);
         device.syncs += 1;
         if device.skipped_sync == Some(site) { Ok(()) } else { sync(&mut device) }
@@ -212,7 +211,7 @@ impl Device {
     /// SplitMix64.
     fn below(&mut self, bound: u64) -> u64 {
         self.random = self.random.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let mut mixed: u64 = (self.random ^ self.random >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+        let mut mixed = (self.random ^ self.random >> 30).wrapping_mul(0xBF58_476D_1CE4_E5B9);
         mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94D0_49BB_1331_11EB);
         (mixed ^ mixed >> 31) % bound
     }
@@ -250,7 +249,7 @@ impl Device {
 
     fn cut_power(&mut self) {
         // In eighths: some cuts keep nothing, some everything, and the rest are a mixture.
-        let survival_eighths: u64 = [0, 4, 4, 7, 8][self.below(5) as usize];
+        let survival_eighths = [0, 4, 4, 7, 8][self.below(5) as usize];
         self.names = std::mem::take(&mut self.synced_names);
         for change in std::mem::take(&mut self.unsynced_names) {
             if self.below(8) < survival_eighths {
@@ -262,7 +261,7 @@ impl Device {
         }
         self.folder_synced = !self.names.is_empty();
         self.sync_names();
-        let mut files: BTreeMap<u64, Inode> = std::mem::take(&mut self.files);
+        let mut files = std::mem::take(&mut self.files);
         for file in files.values_mut() {
             for change in std::mem::take(&mut file.unsynced) {
                 self.tear(change, &mut file.synced, survival_eighths);
@@ -287,7 +286,7 @@ impl Device {
                     }
                 }
                 if !bytes.is_empty() && self.below(8) == 0 {
-                    let block: usize = (offset + self.below(bytes.len() as u64) as usize) / BLOCK_BYTES;
+                    let block = (offset + self.below(bytes.len() as u64) as usize) / BLOCK_BYTES;
                     if let Some(spoiled) = file.chunks_mut(BLOCK_BYTES).nth(block) {
                         spoiled.fill(self.below(256) as u8);
                     }
@@ -301,7 +300,7 @@ fn overwrite(file: &mut Vec<u8>, offset: usize, bytes: &[u8]) {
     if file.len() < offset {
         file.resize(offset, 0);
     }
-    let (over, beyond): (&[u8], &[u8]) = bytes.split_at(bytes.len().min(file.len() - offset));
+    let (over, beyond) = bytes.split_at(bytes.len().min(file.len() - offset));
     file[offset..offset + over.len()].copy_from_slice(over);
     file.extend_from_slice(beyond);
 }
@@ -360,9 +359,9 @@ impl Disk for FakeDisk {
 
     fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>> {
         self.take_descriptor()?;
-        let mut device: MutexGuard<'_, Device> = self.change()?;
-        let inode: u64 = device.named(name).unwrap_or_else(|_| {
-            let inode: u64 = device.add(Inode::default());
+        let mut device = self.change()?;
+        let inode = device.named(name).unwrap_or_else(|_| {
+            let inode = device.add(Inode::default());
             device.change_name(NameChange(None, Some((name.into(), inode))));
             inode
         });
@@ -371,15 +370,15 @@ impl Disk for FakeDisk {
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        let mut device: MutexGuard<'_, Device> = self.change()?;
-        let inode: u64 = device.named(from)?;
+        let mut device = self.change()?;
+        let inode = device.named(from)?;
         device.changes_left = device.changes_after_rename.take().or(device.changes_left);
         device.change_name(NameChange(Some(from.into()), Some((to.into(), inode))));
         Ok(())
     }
 
     fn remove(&self, name: &str) -> io::Result<()> {
-        let mut device: MutexGuard<'_, Device> = self.change()?;
+        let mut device = self.change()?;
         device.named(name)?;
         device.change_name(NameChange(Some(name.into()), None));
         Ok(())
@@ -400,7 +399,7 @@ impl Disk for FakeDisk {
     }
 
     fn volume(&self) -> io::Result<Volume> {
-        let device: MutexGuard<'_, Device> = self.device();
+        let device = self.device();
         Ok(Volume { total_bytes: device.total_bytes, free_bytes: device.free_bytes() })
     }
 }
@@ -424,17 +423,17 @@ impl DiskFile for FakeFile {
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        let mut device: MutexGuard<'_, Device> = self.disk.up()?;
+        let mut device = self.disk.up()?;
         device.reads += 1;
         if device.failing_reads > 0 {
             device.failing_reads -= 1;
             return Err(rustix::io::Errno::IO.into());
         }
-        let span: std::ops::Range<u64> = offset..offset.saturating_add(into.len() as u64);
+        let span = offset..offset.saturating_add(into.len() as u64);
         if device.bad_spot.is_some_and(|(inode, at)| inode == self.inode && span.contains(&at)) {
             return Err(io::Error::other("the simulated medium is unreadable"));
         }
-        let rest: Option<&[u8]> = device.inode(self.inode)?.bytes.get(offset as usize..);
+        let rest = device.inode(self.inode)?.bytes.get(offset as usize..);
         into.copy_from_slice(
             rest.and_then(|rest| rest.get(..into.len())).ok_or(io::ErrorKind::UnexpectedEof)?,
         );
@@ -442,15 +441,15 @@ impl DiskFile for FakeFile {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let mut device: MutexGuard<'_, Device> = self.disk.change()?;
+        let mut device = self.disk.change()?;
         if device.failing_writes > 0 {
             device.failing_writes -= 1;
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        let free: u64 = device.free_bytes();
-        let file: &mut Inode = device.inode(self.inode)?;
-        let room: u64 = (file.bytes.len() as u64).saturating_add(free).saturating_sub(offset);
-        let fitting: &[u8] = &bytes[..room.min(bytes.len() as u64) as usize];
+        let free = device.free_bytes();
+        let file = device.inode(self.inode)?;
+        let room = (file.bytes.len() as u64).saturating_add(free).saturating_sub(offset);
+        let fitting = &bytes[..room.min(bytes.len() as u64) as usize];
         overwrite(&mut file.bytes, offset as usize, fitting);
         file.unsynced.push(Change::Write(offset as usize, fitting.to_vec()));
         if fitting.len() < bytes.len() { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
@@ -462,7 +461,7 @@ impl DiskFile for FakeFile {
     }
 
     fn allocate(&self, bytes: u64) -> io::Result<()> {
-        let mut device: MutexGuard<'_, Device> = self.disk.change()?;
+        let mut device = self.disk.change()?;
         if device.free_bytes() + device.inode(self.inode)?.allocated_bytes < bytes {
             return Err(io::ErrorKind::StorageFull.into());
         }
@@ -479,8 +478,8 @@ impl DiskFile for FakeFile {
 
     fn sync(&self) -> io::Result<()> {
         self.disk.sync_at(Location::caller(), |device| {
-            let failure: Option<io::ErrorKind> = device.failing_sync.take();
-            let file: &mut Inode = device.inode(self.inode)?;
+            let failure = device.failing_sync.take();
+            let file = device.inode(self.inode)?;
             for change in std::mem::take(&mut file.unsynced) {
                 if failure.is_none() || matches!(change, Change::Truncate(_)) {
                     change.apply(&mut file.synced);

@@ -7,9 +7,8 @@ use super::frame::Appender;
 use super::index::{Bits, EXTENT_BYTES, Extent, Key};
 use super::interface::Stored;
 use super::manifest::{FileId, FileKind};
-use super::record::{self, ChecksumSeed, Content, Enqueue, LINK_BYTES, Link, PREFIX_BYTES, Record};
+use super::record::{self, ChecksumSeed, Content, Enqueue, LINK_BYTES, PREFIX_BYTES, Record};
 use crate::error::Error;
-use crate::message::Message;
 
 /// An extent that spreads over more than this is read an entry at a time.
 const MAX_WINDOW_BYTES: u64 = 4 * EXTENT_BYTES as u64;
@@ -36,15 +35,15 @@ impl Fetcher {
         wanted: Bits,
         mut visit: impl FnMut(Stored, bool) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let mut segment: Segment<'_> = self.segment(folder, active, extent.segment)?;
-        let (first, last): (u64, u64) = extent.offsets_around(wanted);
+        let mut segment = self.segment(folder, active, extent.segment)?;
+        let (first, last) = extent.offsets_around(wanted);
         let count: u64 = wanted.count().into();
-        let wanted_bytes: u64 = u64::from(extent.bytes) * count / u64::from(extent.live.count());
+        let wanted_bytes = u64::from(extent.bytes) * count / u64::from(extent.live.count());
         if last - first <= MAX_WINDOW_BYTES.min((count + STEPS_TO_LAST) * BYTES_PER_CALL + wanted_bytes) {
             segment.preload(first, last)?;
         }
         for (seq, offset) in segment.walk(start, (first, last), wanted)?.into_iter().rev() {
-            let (stored, durable): (Stored, bool) = segment.stored(scope, seq, offset)?;
+            let (stored, durable) = segment.stored(scope, seq, offset)?;
             if visit(stored, durable).is_break() {
                 break;
             }
@@ -63,18 +62,18 @@ impl Fetcher {
         let (file, size, buffer): (&NamedFile, u64, &[u8]) = if id == active.seed.file {
             (&active.file, active.written, active.buffer())
         } else {
-            let open: (FileId, NamedFile, u64) = match self.open.take() {
+            let open = match self.open.take() {
                 Some(open) if open.0 == id => open,
                 _ => {
                     let file: NamedFile = folder.open(&id.name(FileKind::Segment), false)?;
-                    let size: u64 = file.size()?;
+                    let size = file.size()?;
                     (id, file, size)
                 }
             };
             let (_, file, size) = self.open.insert(open);
             (file, *size, &[])
         };
-        let seed: ChecksumSeed = ChecksumSeed { salt: active.seed.salt, file: id };
+        let seed = ChecksumSeed { salt: active.seed.salt, file: id };
         Ok(Segment {
             file,
             seed,
@@ -102,7 +101,7 @@ struct Segment<'a> {
 
 impl Segment<'_> {
     fn preload(&mut self, first: u64, last: u64) -> Result<(), Error> {
-        let end: u64 = (last + BYTES_PER_CALL).min(self.size);
+        let end = (last + BYTES_PER_CALL).min(self.size);
         if first < end {
             self.file.read(first, (end - first) as usize, self.window)?;
             self.start = first;
@@ -117,11 +116,11 @@ impl Segment<'_> {
         (first, last): (u64, u64),
         wanted: Bits,
     ) -> Result<Vec<(u64, u64)>, Error> {
-        let count: usize = wanted.count() as usize;
-        let mut found: Vec<(u64, u64)> = Vec::with_capacity(count);
-        let (mut offset, mut above): (u64, Option<u64>) = (last, None);
+        let count = wanted.count() as usize;
+        let mut found = Vec::with_capacity(count);
+        let (mut offset, mut above) = (last, None);
         while found.len() < count {
-            let link: Link = record::peek_link(self.bytes(offset, LINK_BYTES)?)
+            let link = record::peek_link(self.bytes(offset, LINK_BYTES)?)
                 .filter(|link| {
                     link.seq >= start && link.back < offset && above.is_none_or(|seq| link.seq < seq)
                 })
@@ -138,20 +137,20 @@ impl Segment<'_> {
     }
 
     fn stored(&mut self, scope: u64, seq: u64, offset: u64) -> Result<(Stored, bool), Error> {
-        let entry: Enqueue<'_> = self.entry(offset)?;
-        let (meta, durable): (u64, bool) = (entry.meta, entry.durable);
-        let message: Option<Message> = match entry.content {
+        let entry = self.entry(offset)?;
+        let (meta, durable) = (entry.meta, entry.durable);
+        let message = match entry.content {
             _ if (entry.scope, entry.link.seq) != (scope, seq) => None,
             Content::Shared { offset, .. } => self.entry(offset)?.content.to_message(),
             own => own.to_message(),
         };
-        let message: Message = message.ok_or_else(|| self.file.damaged(offset, "a message is malformed"))?;
+        let message = message.ok_or_else(|| self.file.damaged(offset, "a message is malformed"))?;
         Ok((Stored { seq, meta, message }, durable))
     }
 
     fn entry(&mut self, offset: u64) -> Result<Enqueue<'_>, Error> {
-        let (file, seed): (&NamedFile, ChecksumSeed) = (self.file, self.seed);
-        let size: usize = record::peek_size(self.bytes(offset, PREFIX_BYTES)?).unwrap_or_default();
+        let (file, seed) = (self.file, self.seed);
+        let size = record::peek_size(self.bytes(offset, PREFIX_BYTES)?).unwrap_or_default();
         match Record::decode(seed, offset, self.bytes(offset, size)?) {
             Ok((Record::Enqueue(entry), _)) => Ok(entry),
             _ => Err(file.damaged(offset, "a message does not match its checksum")),

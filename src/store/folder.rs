@@ -92,8 +92,7 @@ impl Folder {
 
     /// In ascending order.
     pub(super) fn list(&self) -> Result<Vec<String>, Error> {
-        let mut names: Vec<String> =
-            self.disk.list().map_err(|cause| self.failure("list", "", Effect::None, &cause))?;
+        let mut names = self.disk.list().map_err(|cause| self.failure("list", "", Effect::None, &cause))?;
         names.sort_unstable();
         Ok(names)
     }
@@ -110,7 +109,7 @@ impl Folder {
     }
 
     pub(super) fn create(&self, name: &str) -> Result<NamedFile, Failure> {
-        let file: Box<dyn DiskFile> =
+        let file =
             self.disk.create(name).map_err(|cause| self.failure("create", name, Effect::None, &cause))?;
         Ok(NamedFile { file, path: self.path(name) })
     }

@@ -45,13 +45,13 @@ impl Appender {
     /// Writes the buffer, and keeps it until [`advance`](Appender::advance).
     pub(super) fn write(&mut self, next_ids: NextIds, closed: bool) -> Result<(), Failure> {
         self.begin();
-        let bytes: usize = self.buffer.len();
-        let header: Header = Header { salt: self.seed.salt, bytes: bytes as u64, next_ids, closed };
+        let bytes = self.buffer.len();
+        let header = Header { salt: self.seed.salt, bytes: bytes as u64, next_ids, closed };
         Record::Frame(header).encode(self.seed, self.written, &mut self.buffer);
         self.buffer.copy_within(bytes.., 0);
         self.buffer.truncate(bytes);
         self.buffer.resize(bytes.next_multiple_of(SECTOR_BYTES as usize), 0);
-        let outcome: Result<(), Failure> = self.file.write(self.written, &self.buffer);
+        let outcome = self.file.write(self.written, &self.buffer);
         self.buffer.truncate(bytes);
         outcome
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Instant;
@@ -31,22 +31,22 @@ pub struct Store {
 impl Store {
     /// Opens the store in `dir`, or makes one if `dir` is missing or empty. Checks every file.
     pub fn open(dir: &Path, options: Options) -> Result<(Store, Opened), Error> {
-        let disk: RealDisk = RealDisk::made_if_missing(dir)
+        let disk = RealDisk::made_if_missing(dir)
             .map_err(|cause| Error::io(format_args!("cannot create the folder {}", dir.display()), &cause))?;
         Store::open_on(Arc::new(disk), options)
     }
 
     /// Like [`open`](Store::open), on any disk. Segments are sized to suit its volume.
     pub fn open_on(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened), Error> {
-        let (log, opened): (Log, Opened) = open_log(&disk, &options)?;
-        let free_limit: u64 = log.sizes.free_limit;
-        let shared: Arc<Shared> = Arc::new(Shared::new(log));
-        let worker: Worker = Worker::new(Arc::clone(&shared), options.on_health, Instant::now());
-        let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
-        let thread: JoinHandle<()> = (options.spawn)("leveret-store", Box::new(move || worker.run(requests)))
+        let (log, opened) = open_log(&disk, &options)?;
+        let free_limit = log.sizes.free_limit;
+        let shared = Arc::new(Shared::new(log));
+        let worker = Worker::new(Arc::clone(&shared), options.on_health, Instant::now());
+        let (inbox, requests) = mpsc::channel();
+        let thread = (options.spawn)("leveret-store", Box::new(move || worker.run(requests)))
             .map_err(|cause| Error::io("cannot start the store's thread", &cause))?;
-        let thread_id: ThreadId = thread.thread().id();
-        let thread: Mutex<Option<JoinHandle<()>>> = Mutex::new(Some(thread));
+        let thread_id = thread.thread().id();
+        let thread = Mutex::new(Some(thread));
         Ok((Store { inbox, shared, disk, free_limit, thread, thread_id }, opened))
     }
 
@@ -62,7 +62,7 @@ impl Store {
             return;
         }
         let bytes: usize = batch.ops.iter().map(Op::weight).sum();
-        let full: Batch = std::mem::replace(batch, self.shared.spares.pop().unwrap_or_default());
+        let full = std::mem::replace(batch, self.shared.spares.pop().unwrap_or_default());
         self.shared.backlog_bytes.fetch_add(bytes, Relaxed);
         if self.inbox.send(Request::Write(full, bytes)).is_err() {
             self.shared.backlog_bytes.fetch_sub(bytes, Relaxed);
@@ -107,7 +107,7 @@ impl Store {
         if thread::current().id() == self.thread_id {
             return self.shared.outcome.get().cloned().unwrap_or(Ok(()));
         }
-        let thread: Option<JoinHandle<()>> = self.thread.lock().ok().and_then(|mut thread| thread.take());
+        let thread = self.thread.lock().ok().and_then(|mut thread| thread.take());
         if let Some(thread) = thread {
             let _ = thread.join();
         }
@@ -116,8 +116,8 @@ impl Store {
 }
 
 fn open_log(disk: &Arc<dyn Disk>, options: &Options) -> Result<(Log, Opened), Error> {
-    let sizes: Sizes = Sizes::for_volume(disk.volume().ok(), options.free_disk_limit);
-    let (mut log, opened): (Log, Opened) = Log::open(Arc::clone(disk), sizes)?;
+    let sizes = Sizes::for_volume(disk.volume().ok(), options.free_disk_limit);
+    let (mut log, opened) = Log::open(Arc::clone(disk), sizes)?;
     // The first publisher may come before the thread's first look.
     log.space.measure(&log.folder);
     log.space.low = log.space.free_bytes < sizes.free_limit;
@@ -128,11 +128,11 @@ fn open_log(disk: &Arc<dyn Disk>, options: &Options) -> Result<(Log, Opened), Er
 impl Store {
     /// A store with no thread: the calling one does the work, through the [`Stepper`](super::Stepper).
     pub fn stepped(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened, super::Stepper), Error> {
-        let (log, opened): (Log, Opened) = open_log(&disk, &options)?;
-        let free_limit: u64 = log.sizes.free_limit;
-        let shared: Arc<Shared> = Arc::new(Shared::new(log));
-        let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
-        let stepper: super::Stepper = super::Stepper::new(&shared, options.on_health, requests);
+        let (log, opened) = open_log(&disk, &options)?;
+        let free_limit = log.sizes.free_limit;
+        let shared = Arc::new(Shared::new(log));
+        let (inbox, requests) = mpsc::channel();
+        let stepper = super::Stepper::new(&shared, options.on_health, requests);
         let (thread, thread_id) = (Mutex::new(None), thread::current().id());
         Ok((Store { inbox, shared, disk, free_limit, thread, thread_id }, opened, stepper))
     }
@@ -142,16 +142,14 @@ impl Store {
 impl Store {
     /// A store with no thread, and the way for a model to take each batch in its place.
     pub fn unattended() -> Result<(Store, impl FnMut() -> Option<Batch> + Send), Error> {
-        let disk: Arc<dyn Disk> = Arc::new(super::FakeDisk::new(0, 1 << 14));
-        let (log, _): (Log, Opened) =
-            Log::open(Arc::clone(&disk), Sizes::for_volume(disk.volume().ok(), None))?;
-        let (inbox, requests): (Sender<Request>, Receiver<Request>) = mpsc::channel();
+        let disk = Arc::new(super::FakeDisk::new(0, 1 << 14));
+        let (log, _) = Log::open(Arc::clone(&disk), Sizes::for_volume(disk.volume().ok(), None))?;
+        let (inbox, requests) = mpsc::channel();
         let next_batch = move || match requests.try_recv() {
             Ok(Request::Write(batch, _)) => Some(batch),
             _ => None,
         };
-        let (shared, thread_id): (Arc<Shared>, ThreadId) =
-            (Arc::new(Shared::new(log)), thread::current().id());
+        let (shared, thread_id) = (Arc::new(Shared::new(log)), thread::current().id());
         Ok((Store { inbox, shared, disk, free_limit: 0, thread: Mutex::new(None), thread_id }, next_batch))
     }
 }

@@ -5,7 +5,7 @@
 
 use super::bodies::RecentBodies;
 use super::fetch::Fetcher;
-use super::folder::{Failure, NamedFile};
+use super::folder::Failure;
 use super::frame::{Appender, SECTOR_BYTES};
 use super::log::{Fault, Log};
 use super::manifest::{FileId, FileKind, ListedFile, Manifest};
@@ -33,10 +33,10 @@ impl Log {
         if !matches!(self.fault, Some(Fault::Stalled(_))) {
             return;
         }
-        let (segment, written): (FileId, u64) = (self.active.seed.file, self.active.written);
-        let is_buffer_needed: bool =
+        let (segment, written) = (self.active.seed.file, self.active.written);
+        let is_buffer_needed =
             self.state.index.extents().any(|(_, at)| at.segment == segment && at.last_offset >= written);
-        let buffered_bytes: u64 = if is_buffer_needed { self.buffered_bytes() as u64 } else { 0 };
+        let buffered_bytes = if is_buffer_needed { self.buffered_bytes() as u64 } else { 0 };
         let cost: u64 = [buffered_bytes, self.state.checkpoint_bytes(), SECTOR_BYTES]
             .map(|bytes| bytes.next_multiple_of(SECTOR_BYTES))
             .iter()
@@ -63,9 +63,9 @@ impl Log {
 
     /// The garbage that a checkpoint would let go of, with `spare_bytes` for copying what is live.
     fn reclaimable_bytes(&self, spare_bytes: u64) -> u64 {
-        let active: ListedFile = ListedFile { id: self.active.seed.file, bytes: self.active.written };
+        let active = ListedFile { id: self.active.seed.file, bytes: self.active.written };
         let garbage = |segment: &ListedFile| {
-            let live: u64 = self.state.index.live_bytes(segment.id);
+            let live = self.state.index.live_bytes(segment.id);
             (live <= segment.bytes.min(spare_bytes) / 2).then(|| segment.bytes - live)
         };
         self.manifest.sealed.iter().chain([&active]).filter_map(garbage).sum()
@@ -92,14 +92,14 @@ impl Log {
     }
 
     fn housekeep_once(&mut self, eager: bool) -> Result<bool, Failure> {
-        let full: bool = self.active.written >= self.sizes.segment_bytes;
+        let full = self.active.written >= self.sizes.segment_bytes;
         if !full && self.compaction.is_some() {
             return self.compact().map(|()| true);
         }
         if !full && !eager && self.state.index.freed_bytes < self.min_gain_bytes() {
             return Ok(false);
         }
-        let checkpoint: bool = self.is_checkpoint_worthwhile(full, eager);
+        let checkpoint = self.is_checkpoint_worthwhile(full, eager);
         if full || checkpoint {
             self.roll(checkpoint)?;
         } else if self.manifest.sealed.iter().any(|segment| self.is_dead(&self.manifest, segment.id)) {
@@ -120,28 +120,28 @@ impl Log {
 
     /// A checkpoint must make at least twice its own size fit for reclaiming.
     fn is_checkpoint_worthwhile(&self, full: bool, eager: bool) -> bool {
-        let active: ListedFile = ListedFile { id: self.active.seed.file, bytes: self.active.written };
-        let (mut garbage, mut any_dead): (u64, bool) = (0, false);
+        let active = ListedFile { id: self.active.seed.file, bytes: self.active.written };
+        let (mut garbage, mut any_dead) = (0, false);
         for segment in self.manifest.sealed.iter().chain([&active]) {
             if !self.manifest.is_checkpointed(segment.id) {
-                let live: u64 = self.state.index.live_bytes(segment.id);
+                let live = self.state.index.live_bytes(segment.id);
                 garbage += segment.bytes.saturating_sub(live);
                 any_dead |= live == 0 && segment.id != active.id;
             }
         }
-        let least: u64 = if eager { self.min_gain_bytes() } else { self.sizes.segment_bytes / 2 };
+        let least = if eager { self.min_gain_bytes() } else { self.sizes.segment_bytes / 2 };
         (full || eager || any_dead) && garbage >= least.max(2 * self.state.checkpoint_bytes())
     }
 
     /// Seals the active segment and starts another, with a checkpoint between them if asked.
     fn roll(&mut self, checkpoint: bool) -> Result<(), Failure> {
-        let mut next: Manifest = self.manifest.clone();
-        let mut id: FileId = next.active.id.next_number()?;
+        let mut next = self.manifest.clone();
+        let mut id = next.active.id.next_number()?;
         if checkpoint {
             next.checkpoint = Some(self.write_checkpoint(id)?);
             id = id.next_number()?;
         }
-        let file: NamedFile = self.folder.create(&id.name(FileKind::Segment))?;
+        let file = self.folder.create(&id.name(FileKind::Segment))?;
         next.sealed.push(ListedFile { id: next.active.id, bytes: self.active.written });
         next.active = ListedFile { id, bytes: 0 };
         self.switch_to(next)?;
@@ -153,8 +153,8 @@ impl Log {
 
     fn write_checkpoint(&mut self, id: FileId) -> Result<ListedFile, Failure> {
         self.state.prune_groups();
-        let file: NamedFile = self.folder.create(&id.name(FileKind::Checkpoint))?;
-        let mut out: Appender = Appender::new(file, ChecksumSeed { salt: self.manifest.salt, file: id }, 0);
+        let file = self.folder.create(&id.name(FileKind::Checkpoint))?;
+        let mut out = Appender::new(file, ChecksumSeed { salt: self.manifest.salt, file: id }, 0);
         self.state.describe(|record| {
             if out.buffer().len() >= self.sizes.frame_bytes / 8 {
                 out.write(self.state.next_ids, false)?;
@@ -175,7 +175,7 @@ impl Log {
 
     /// Installs `next` without its spent segments, and deletes what that leaves out.
     fn switch_to(&mut self, mut next: Manifest) -> Result<(), Failure> {
-        let all: Vec<ListedFile> = std::mem::take(&mut next.sealed);
+        let all = std::mem::take(&mut next.sealed);
         next.sealed = all.into_iter().filter(|segment| !self.is_dead(&next, segment.id)).collect();
         self.install(next)
     }
@@ -187,7 +187,7 @@ impl Log {
             next.active.bytes = self.active.written;
         }
         next.install(&self.folder)?;
-        let old: Manifest = std::mem::replace(&mut self.manifest, next);
+        let old = std::mem::replace(&mut self.manifest, next);
         // An open file would keep its room.
         self.fetcher = Fetcher::default();
         for ListedFile { id, .. } in old.segments() {

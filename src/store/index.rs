@@ -4,8 +4,7 @@
 //! live. It knows where every *stripe* of 16 seqs ends; the entries between are chained on disk.
 //! So memory grows by the extent, and is the same whatever the order of removal.
 
-use std::collections::btree_map::{BTreeMap, RangeMut};
-use std::ops::RangeInclusive;
+use std::collections::btree_map::BTreeMap;
 
 use super::manifest::FileId;
 
@@ -47,12 +46,12 @@ impl Bits {
     }
 
     fn lowest(&self) -> Option<u64> {
-        let word: usize = self.0.iter().position(|&word| word != 0)?;
+        let word = self.0.iter().position(|&word| word != 0)?;
         Some(word as u64 * 64 + u64::from(self.0[word].trailing_zeros()))
     }
 
     fn highest(&self) -> Option<u64> {
-        let word: usize = self.0.iter().rposition(|&word| word != 0)?;
+        let word = self.0.iter().rposition(|&word| word != 0)?;
         Some(word as u64 * 64 + u64::from(self.0[word].ilog2()))
     }
 }
@@ -113,11 +112,10 @@ impl Index {
     /// Adds a message after all others of its lane. Returns the offset that its entry links back to,
     /// or `None`, with nothing added, if `seq` is not above the others.
     pub(super) fn add(&mut self, scope: u64, seq: u64, location: Location) -> Option<u64> {
-        let bytes: u32 = location.bytes.max(1);
+        let bytes = location.bytes.max(1);
         let mut back: u64 = 0;
-        let mut joined: bool = false;
-        let mut lane: RangeMut<'_, Key, Extent> =
-            self.extents.range_mut((scope, seq & !IN_LANE)..=(scope, seq | IN_LANE));
+        let mut joined = false;
+        let mut lane = self.extents.range_mut((scope, seq & !IN_LANE)..=(scope, seq | IN_LANE));
         if let Some((&(_, start), extent)) = lane.next_back() {
             if seq <= start + u64::from(extent.last) {
                 return None;
@@ -139,8 +137,8 @@ impl Index {
         }
         if !joined {
             let Location { segment, offset, .. } = location;
-            let live: Bits = Bits([1, 0, 0, 0]);
-            let extent: Extent = Extent {
+            let live = Bits([1, 0, 0, 0]);
+            let extent = Extent {
                 segment,
                 first_offset: offset,
                 last_offset: offset,
@@ -160,15 +158,14 @@ impl Index {
         if first > last {
             return false;
         }
-        let mut any: bool = false;
-        let range: RangeInclusive<Key> = (scope, first.saturating_sub(EXTENT_SEQS - 1))..=(scope, last);
+        let mut any = false;
+        let range = (scope, first.saturating_sub(EXTENT_SEQS - 1))..=(scope, last);
         let emptied = self.extents.extract_if(range, |&(_, start), extent| {
-            let going: Bits = extent.live_within(start, first, last);
+            let going = extent.live_within(start, first, last);
             if going == Bits::default() {
                 return false;
             }
-            let freed: u64 =
-                u64::from(extent.bytes) * u64::from(going.count()) / u64::from(extent.live.count());
+            let freed = u64::from(extent.bytes) * u64::from(going.count()) / u64::from(extent.live.count());
             extent.live = Bits(std::array::from_fn(|word| extent.live.0[word] & !going.0[word]));
             extent.bytes -= freed as u32;
             if let Some(bytes) = self.live_bytes.get_mut(&extent.segment) {

@@ -79,19 +79,19 @@ pub fn check(dir: &Path) -> Result<Report, Error> {
 ///
 /// As for [`check`], and if `new_dir` is neither missing nor empty, or cannot be written.
 pub fn salvage(dir: &Path, new_dir: &Path) -> Result<Report, Error> {
-    let inspection: Inspection = Inspection::of(existing(dir)?)?;
+    let inspection = Inspection::of(existing(dir)?)?;
     let resolved = |path: &Path| path.ancestors().find_map(|folder| folder.canonicalize().ok());
-    let target: Option<PathBuf> = std::path::absolute(new_dir).ok().and_then(|path| resolved(&path));
+    let target = std::path::absolute(new_dir).ok().and_then(|path| resolved(&path));
     if target.zip(resolved(dir)).is_some_and(|(target, source)| target.starts_with(source)) {
         return Err(Error::invalid(format!("{} is inside the folder to be salvaged", new_dir.display())));
     }
-    let disk: RealDisk = RealDisk::made_if_missing(new_dir)
+    let disk = RealDisk::made_if_missing(new_dir)
         .map_err(|cause| Error::io(format_args!("cannot create the folder {}", new_dir.display()), &cause))?;
     inspection.copy_to(Arc::new(disk))
 }
 
 fn existing(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
-    let disk: RealDisk = RealDisk::existing(dir)
+    let disk = RealDisk::existing(dir)
         .map_err(|cause| Error::io(format_args!("cannot open {}", dir.display()), &cause))?;
     Ok(Arc::new(disk))
 }
@@ -108,8 +108,8 @@ impl Inspection {
     pub(super) fn of(disk: Arc<dyn Disk>) -> Result<Inspection, Error> {
         let mut folder = Folder::lock(disk)?;
         folder.lock_across_hosts(false)?;
-        let path: PathBuf = folder.disk.path().to_owned();
-        let (manifest, lost): (Manifest, Option<Error>) = match Manifest::find(&folder) {
+        let path = folder.disk.path().to_owned();
+        let (manifest, lost) = match Manifest::find(&folder) {
             Ok(Some(manifest)) => (manifest, None),
             Ok(None) => {
                 return Err(Error::new(ErrorKind::NotFound, format!("{} holds no store", path.display())));
@@ -121,7 +121,7 @@ impl Inspection {
         };
         let Loaded { state, closed, torn, faults, fault_count, .. } =
             load(&folder, &manifest, OnDamage::Continue)?;
-        let report: Report = Report {
+        let report = Report {
             path,
             segments: manifest.segments().count(),
             scopes: state.scopes.len() - 1,
@@ -136,14 +136,14 @@ impl Inspection {
     }
 
     pub(super) fn copy_to(mut self, disk: Arc<dyn Disk>) -> Result<Report, Error> {
-        let path: PathBuf = disk.path().to_owned();
-        let names: Vec<String> =
+        let path = disk.path().to_owned();
+        let names =
             disk.list().map_err(|cause| Error::io(format_args!("cannot list {}", path.display()), &cause))?;
         if names.iter().any(|name| name != "lost+found") {
             return Err(Error::invalid(format!("{} is not empty", path.display())));
         }
-        let sizes: Sizes = Sizes::for_volume(disk.volume().ok(), Some(0));
-        let mut copy: SalvageTarget = SalvageTarget {
+        let sizes = Sizes::for_volume(disk.volume().ok(), Some(0));
+        let mut copy = SalvageTarget {
             log: Log::open(Arc::clone(&disk), sizes)?.0,
             batch: Batch::default(),
             messages: 0,
@@ -166,7 +166,7 @@ impl Inspection {
         }
         self.report.copy = Some((path, copy.messages));
         copy.log.close()?;
-        let folder: Folder = Folder::lock(disk)?;
+        let folder = Folder::lock(disk)?;
         folder.discard(UNFINISHED);
         folder.sync_names()?;
         Ok(self.report)
@@ -174,15 +174,15 @@ impl Inspection {
 
     /// Scans the segment, as damage may have broken the chains through it.
     fn copy_segment(&mut self, segment: ListedFile, copy: &mut SalvageTarget) -> Result<(), Error> {
-        let file: NamedFile = self.folder.open(&segment.id.name(FileKind::Segment), false)?;
-        let seed: ChecksumSeed = ChecksumSeed { salt: self.manifest.salt, file: segment.id };
-        let size: u64 = file.size()?;
-        let mut scanner: Scanner<'_> = Scanner::new(&file, seed, size, true);
+        let file = self.folder.open(&segment.id.name(FileKind::Segment), false)?;
+        let seed = ChecksumSeed { salt: self.manifest.salt, file: segment.id };
+        let size = file.size()?;
+        let mut scanner = Scanner::new(&file, seed, size, true);
         let mut keep = |records: Records<'_>| {
             for (_, record) in records {
                 let Record::Enqueue(entry) = record else { continue };
-                let (scope, seq, meta): (u64, u64, u64) = (entry.scope, entry.link.seq, entry.meta);
-                let message: Option<Message> = match entry.content {
+                let (scope, seq, meta) = (entry.scope, entry.link.seq, entry.meta);
+                let message = match entry.content {
                     _ if !self.state.index.is_live(scope, seq) => None,
                     Content::Shared { offset, bytes } => shared_message(&file, seed, size, offset, bytes),
                     own => own.to_message(),
@@ -253,8 +253,8 @@ fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
     let (mut sealed, mut checkpoints): (Vec<ListedFile>, Vec<ListedFile>) = (Vec::new(), Vec::new());
     for name in folder.list()? {
         let Some((id, kind)) = FileId::parse(&name) else { continue };
-        let file: NamedFile = folder.open(&name, false)?;
-        let listed: ListedFile = ListedFile { id, bytes: file.size()? };
+        let file = folder.open(&name, false)?;
+        let listed = ListedFile { id, bytes: file.size()? };
         salt = salt.or_else(|| salt_of(&file, id));
         match kind {
             FileKind::Segment => sealed.push(listed),

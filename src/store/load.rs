@@ -56,7 +56,7 @@ struct Loader<'a> {
 }
 
 pub(super) fn load(folder: &Folder, manifest: &Manifest, on_damage: OnDamage) -> Result<Loaded, Error> {
-    let mut loader: Loader<'_> = Loader {
+    let mut loader = Loader {
         folder,
         manifest,
         on_damage,
@@ -90,17 +90,17 @@ impl Loader<'_> {
     }
 
     fn frames(&mut self, listed: ListedFile, role: Role) -> Result<(), Error> {
-        let kind: FileKind = if role == Role::Checkpoint { FileKind::Checkpoint } else { FileKind::Segment };
-        let file: NamedFile = self.folder.open(&listed.id.name(kind), false)?;
-        let size: u64 = file.size()?;
+        let kind = if role == Role::Checkpoint { FileKind::Checkpoint } else { FileKind::Segment };
+        let file = self.folder.open(&listed.id.name(kind), false)?;
+        let size = file.size()?;
         if size < listed.bytes {
             self.fault(
                 file.damaged(size, &format!("it ends there, but {} bytes were synced", listed.bytes)),
             )?;
         }
-        let active: bool = role == Role::Journal && listed.id == self.manifest.active.id;
-        let end: u64 = if active { size } else { size.min(listed.bytes) };
-        let mut scanner: Scanner<'_> = Scanner::new(
+        let active = role == Role::Journal && listed.id == self.manifest.active.id;
+        let end = if active { size } else { size.min(listed.bytes) };
+        let mut scanner = Scanner::new(
             &file,
             ChecksumSeed { salt: self.manifest.salt, file: listed.id },
             end,
@@ -108,8 +108,8 @@ impl Loader<'_> {
         );
         let mut counted: u64 = 0;
         loop {
-            let start: u64 = scanner.position;
-            let step: Option<Result<Option<Gap>, Error>> = scanner.step(|piece| match piece {
+            let start = scanner.position;
+            let step = scanner.step(|piece| match piece {
                 Scanned::Whole { header, records } => {
                     self.header(header);
                     self.records(&file, listed.id, role, records).map(|()| None)
@@ -138,7 +138,7 @@ impl Loader<'_> {
     }
 
     fn header(&mut self, header: Header) {
-        let state: &mut State = &mut self.loaded.state;
+        let state = &mut self.loaded.state;
         state.next_ids.next_id = state.next_ids.next_id.max(header.next_ids.next_id);
         state.next_ids.next_seq = state.next_ids.next_seq.max(header.next_ids.next_seq);
         self.loaded.closed = header.closed && header.bytes == HEADER_BYTES as u64;
@@ -152,7 +152,7 @@ impl Loader<'_> {
         records: Records<'_>,
     ) -> Result<(), Error> {
         for (offset, record) in records {
-            let in_order: bool = match record {
+            let in_order = match record {
                 Record::Enqueue(entry) if role != Role::Checkpoint => {
                     self.enqueue(entry, role, Location { segment: id, offset, bytes: entry.content.bytes() })
                 }
@@ -189,11 +189,11 @@ impl Loader<'_> {
 
     /// Returns whether the entry was in order.
     fn enqueue(&mut self, entry: Enqueue<'_>, role: Role, location: Location) -> bool {
-        let (scope, seq): (u64, u64) = (entry.scope, entry.link.seq);
+        let (scope, seq) = (entry.scope, entry.link.seq);
         if !entry.durable || role == Role::Checkpointed && !self.was_live(scope, seq) {
             return true;
         }
-        let state: &mut State = &mut self.loaded.state;
+        let state = &mut self.loaded.state;
         // Only a scope that exists is written to, so this matters only if its `Create` was lost.
         state.create(scope, true);
         state.note_seq(seq);

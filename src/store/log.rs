@@ -12,9 +12,9 @@ use super::bodies::RecentBodies;
 use super::compact::Compaction;
 use super::disk::Disk;
 use super::fetch::Fetcher;
-use super::folder::{Failure, Folder, NamedFile};
+use super::folder::{Failure, Folder};
 use super::frame::{Appender, SECTOR_BYTES};
-use super::index::{Bits, IN_LANE, Location};
+use super::index::{IN_LANE, Location};
 use super::interface::{Batch, Health, Op, Opened, Page, Visitor};
 use super::load::{Loaded, OnDamage, load};
 use super::manifest::{FileKind, Manifest, RESERVE};
@@ -64,15 +64,15 @@ impl Log {
         // A folder that is refused must not gain a lock file. What counts is read under the lock.
         Manifest::find(&folder)?;
         folder.lock_across_hosts(true)?;
-        let found: Option<Manifest> = Manifest::find(&folder)?;
-        let new: bool = found.is_none();
-        let manifest: Manifest = found.map_or_else(|| Manifest::create(&folder), Ok)?;
-        let file: NamedFile = folder.open(&manifest.active.id.name(FileKind::Segment), true)?;
+        let found = Manifest::find(&folder)?;
+        let new = found.is_none();
+        let manifest = found.map_or_else(|| Manifest::create(&folder), Ok)?;
+        let file = folder.open(&manifest.active.id.name(FileKind::Segment), true)?;
         // If the last user died just after a failed sync, the cache holds a frame that the disk does not.
         file.evict(manifest.active.bytes);
         let Loaded { state, active_bytes, closed, torn, .. } = load(&folder, &manifest, OnDamage::Fail)?;
         if let Some(gap) = torn {
-            let (path, bytes): (std::path::Display<'_>, u64) = (file.path.display(), gap.end - gap.start);
+            let (path, bytes) = (file.path.display(), gap.end - gap.start);
             tracing::warn!("dropping an unsynced tail of {bytes} bytes at offset {} of {path}", gap.start);
         }
         if !new {
@@ -84,12 +84,12 @@ impl Log {
             manifest.delete_unlisted(&folder)?;
             folder.discard(RESERVE);
         }
-        let opened: Opened = Opened {
+        let opened = Opened {
             clean: new || closed,
             next_id: state.next_ids.next_id,
             next_seq: state.next_ids.next_seq,
         };
-        let log: Log = Log {
+        let log = Log {
             active: Appender::new(
                 file,
                 ChecksumSeed { salt: manifest.salt, file: manifest.active.id },
@@ -178,8 +178,7 @@ impl Log {
                 }
             }
             Op::Enqueue { scope, seq, meta, message, durable, group } => {
-                let is_taken: bool =
-                    self.enqueue((scope, seq), meta, &message, durable, group.map(u64::from));
+                let is_taken = self.enqueue((scope, seq), meta, &message, durable, group.map(u64::from));
                 contain(|| drop(message));
                 return is_taken;
             }
@@ -213,9 +212,9 @@ impl Log {
         group: Option<u64>,
     ) -> bool {
         let Some(found) = self.state.scopes.get_mut(&scope) else { return true };
-        let durable: bool = durable && found.durable;
-        let own: Content<'_> = Content::of(message);
-        let location: Location = Location {
+        let durable = durable && found.durable;
+        let own = Content::of(message);
+        let location = Location {
             segment: self.active.seed.file,
             offset: self.active.next_offset(),
             bytes: own.bytes(),
@@ -232,9 +231,9 @@ impl Log {
                 self.state.join(group, scope, seq);
             }
         }
-        let content: Content<'_> = (self.bodies.find_or_note(message, location.offset))
+        let content = (self.bodies.find_or_note(message, location.offset))
             .map_or(own, |offset| Content::Shared { offset, bytes: location.bytes });
-        let link: Link = Link { seq, back };
+        let link = Link { seq, back };
         self.active.push(&Record::Enqueue(Enqueue { scope, link, meta, durable, group, content }));
         self.urgent |= durable;
         true
@@ -258,16 +257,16 @@ impl Log {
         last: u64,
         max_bytes: usize,
     ) -> Result<Page, Error> {
-        let mut page: Page = Page::default();
+        let mut page = Page::default();
         let mut bytes: usize = 0;
-        let mut from: Option<u64> = Some(first);
+        let mut from = Some(first);
         while let Some((start, extent, seq)) = from.and_then(|from| self.state.index.find(scope, from, last))
         {
             if bytes >= max_bytes.max(1) {
                 page.next = Some(seq);
                 break;
             }
-            let wanted: Bits = extent.live_within(start, seq, last);
+            let wanted = extent.live_within(start, seq, last);
             self.fetcher.fetch(
                 (&self.folder, &self.active),
                 ((scope, start), &extent),
@@ -295,7 +294,7 @@ impl Log {
     /// Writes and syncs the buffer, and settles the shares that wait for it.
     pub(super) fn flush(&mut self) {
         self.urgent = false;
-        let writes: bool = self.buffered_bytes() > 0 && self.fault.is_none();
+        let writes = self.buffered_bytes() > 0 && self.fault.is_none();
         if writes {
             self.write_buffer(false);
         }
@@ -309,7 +308,7 @@ impl Log {
     }
 
     pub(super) fn write_buffer(&mut self, closed: bool) {
-        let mut outcome: Result<(), Failure> = self.write_frame(closed);
+        let mut outcome = self.write_frame(closed);
         let is_worth_retrying = match outcome {
             Err(Failure::Full(_)) => self.space.release(&self.folder, self.sizes.last_reserve_bytes()),
             Err(Failure::Transient(_)) => true,
@@ -336,11 +335,10 @@ impl Log {
     }
 
     fn write_frame(&mut self, closed: bool) -> Result<(), Failure> {
-        let outcome: Result<(), Failure> =
-            self.active.write(self.state.next_ids, closed).and_then(|()| self.active.file.sync());
+        let outcome = self.active.write(self.state.next_ids, closed).and_then(|()| self.active.file.sync());
         if let Err(failure) = &outcome {
             // After a failed sync the system may show bytes that it will never write.
-            let cut: Result<(), Failure> = self.active.file.truncate(self.active.written);
+            let cut = self.active.file.truncate(self.active.written);
             if !matches!(failure, Failure::Fatal(_)) {
                 cut.map_err(|failure| Failure::Fatal(failure.into()))?;
             }
@@ -395,7 +393,7 @@ impl Log {
             return Err(error);
         }
         // With the length in the manifest, a segment that is cut short later is known for damage.
-        let mut outcome: Result<(), Failure> = Ok(());
+        let mut outcome = Ok(());
         if self.manifest.active.bytes != self.active.written {
             self.manifest.active.bytes = self.active.written;
             outcome = self.manifest.install(&self.folder);

@@ -5,7 +5,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use super::disk::LOCK_FILE;
-use super::folder::{Failure, Folder, NamedFile};
+use super::folder::{Failure, Folder};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::{Cursor, Malformed};
 
@@ -34,7 +34,7 @@ impl FileId {
     const FIRST: FileId = FileId(1 << GENERATION_BITS);
 
     pub(super) fn next_number(self) -> Result<FileId, Error> {
-        let next: Option<u64> = (self.0 - self.generation()).checked_add(FileId::FIRST.0);
+        let next = (self.0 - self.generation()).checked_add(FileId::FIRST.0);
         next.map(FileId)
             .ok_or_else(|| Error::new(ErrorKind::ResourceLimit, "the store has no file numbers left"))
     }
@@ -48,12 +48,12 @@ impl FileId {
     }
 
     pub(super) fn name(self, kind: FileKind) -> String {
-        let ending: &str = if kind == FileKind::Segment { "log" } else { "checkpoint" };
+        let ending = if kind == FileKind::Segment { "log" } else { "checkpoint" };
         format!("{:010x}-{:06x}.{ending}", self.0 >> GENERATION_BITS, self.generation())
     }
 
     pub(super) fn parse(name: &str) -> Option<(FileId, FileKind)> {
-        let id: FileId = FileId(u64::from_str_radix(&name.get(..17)?.replacen('-', "", 1), 16).ok()?);
+        let id = FileId(u64::from_str_radix(&name.get(..17)?.replacen('-', "", 1), 16).ok()?);
         [FileKind::Segment, FileKind::Checkpoint]
             .into_iter()
             .find(|&kind| id.name(kind) == name)
@@ -80,10 +80,10 @@ pub(super) struct Manifest {
 impl Manifest {
     /// `None` if the folder holds no store and may be given one. Changes nothing.
     pub(super) fn find(folder: &Folder) -> Result<Option<Manifest>, Error> {
-        let names: Vec<String> = folder.list()?;
-        let has_files: bool = names.iter().any(|name| FileId::parse(name).is_some());
+        let names = folder.list()?;
+        let has_files = names.iter().any(|name| FileId::parse(name).is_some());
         if names.iter().any(|name| name == UNFINISHED) {
-            let path: std::path::Display<'_> = folder.disk.path().display();
+            let path = folder.disk.path().display();
             return Err(Error::invalid(format!(
                 "the salvage into {path} did not finish: delete it, and salvage again"
             )));
@@ -92,7 +92,7 @@ impl Manifest {
             return Manifest::read(folder, has_files).map(Some);
         }
         // What a first start leaves if it is cut short.
-        let first: String = FileId::FIRST.name(FileKind::Segment);
+        let first = FileId::FIRST.name(FileKind::Segment);
         for name in
             names.iter().filter(|&name| !["lost+found", LOCK_FILE, NEXT_MANIFEST].contains(&&name[..]))
         {
@@ -100,7 +100,7 @@ impl Manifest {
                 continue;
             }
             if has_files {
-                let text: String = format!("{} is missing", folder.path(MANIFEST).display());
+                let text = format!("{} is missing", folder.path(MANIFEST).display());
                 return Err(Error::new(ErrorKind::Damaged, text));
             }
             return Err(foreign(folder, name));
@@ -109,7 +109,7 @@ impl Manifest {
     }
 
     pub(super) fn create(folder: &Folder) -> Result<Manifest, Error> {
-        let manifest: Manifest = Manifest {
+        let manifest = Manifest {
             salt: RandomState::new().hash_one(std::time::SystemTime::now()),
             checkpoint: None,
             sealed: Vec::new(),
@@ -123,7 +123,7 @@ impl Manifest {
 
     /// Makes this the store's manifest. Unless the failure is fatal, the old one still stands after it.
     pub(super) fn install(&self, folder: &Folder) -> Result<(), Failure> {
-        let file: NamedFile = folder.create(NEXT_MANIFEST)?;
+        let file = folder.create(NEXT_MANIFEST)?;
         file.write(0, &self.encode())?;
         file.sync()?;
         // The files that it lists must be found by whoever finds it.
@@ -135,7 +135,7 @@ impl Manifest {
     /// Deletes the files with a store's names that this does not list.
     pub(super) fn delete_unlisted(&self, folder: &Folder) -> Result<(), Error> {
         for name in folder.list()? {
-            let unlisted: bool = FileId::parse(&name).is_some_and(|(id, kind)| !self.lists(id, kind));
+            let unlisted = FileId::parse(&name).is_some_and(|(id, kind)| !self.lists(id, kind));
             if unlisted || name == NEXT_MANIFEST {
                 folder.discard(&name);
             }
@@ -164,23 +164,23 @@ impl Manifest {
     }
 
     fn encode(&self) -> Vec<u8> {
-        let mut out: Vec<u8> = format!("{TITLE}{FORMAT}\n").into_bytes();
+        let mut out = format!("{TITLE}{FORMAT}\n").into_bytes();
         out.extend_from_slice(&self.salt.to_be_bytes());
-        let checkpoint: ListedFile = self.checkpoint.unwrap_or(ListedFile { id: FileId(0), bytes: 0 });
+        let checkpoint = self.checkpoint.unwrap_or(ListedFile { id: FileId(0), bytes: 0 });
         for listed in [checkpoint].into_iter().chain(self.segments()) {
             out.extend_from_slice(&listed.id.0.to_be_bytes());
             out.extend_from_slice(&listed.bytes.to_be_bytes());
         }
-        let checksum: u32 = crc32fast::hash(&out);
+        let checksum = crc32fast::hash(&out);
         out.extend_from_slice(&checksum.to_be_bytes());
         out
     }
 
     fn read(folder: &Folder, has_files: bool) -> Result<Manifest, Error> {
-        let file: NamedFile = folder.open(MANIFEST, false)?;
+        let file = folder.open(MANIFEST, false)?;
         let mut bytes: Vec<u8> = Vec::new();
         file.read(0, file.size()?.min(MAX_MANIFEST_BYTES) as usize, &mut bytes)?;
-        let line: &[u8] = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
         let format: Option<u32> =
             str::from_utf8(line).ok().and_then(|line| line.strip_prefix(TITLE)?.parse().ok());
         match format {
@@ -198,20 +198,20 @@ impl Manifest {
     }
 
     fn decode(bytes: &[u8], line_bytes: usize) -> Result<Manifest, Malformed> {
-        let mut from: Cursor<'_> = match bytes.split_last_chunk() {
+        let mut from = match bytes.split_last_chunk() {
             Some((content, checksum)) if crc32fast::hash(content) == u32::from_be_bytes(*checksum) => {
                 Cursor::new(content)
             }
             _ => return Err(Malformed("it does not match its checksum")),
         };
         from.take(line_bytes)?;
-        let salt: u64 = from.u64()?;
-        let checkpoint: ListedFile = ListedFile { id: FileId(from.u64()?), bytes: from.u64()? };
+        let salt = from.u64()?;
+        let checkpoint = ListedFile { id: FileId(from.u64()?), bytes: from.u64()? };
         let mut sealed: Vec<ListedFile> = Vec::new();
         while !from.is_empty() {
             sealed.push(ListedFile { id: FileId(from.u64()?), bytes: from.u64()? });
         }
-        let ascending: bool = sealed.is_sorted_by(|a, b| a.id < b.id);
+        let ascending = sealed.is_sorted_by(|a, b| a.id < b.id);
         match sealed.pop() {
             Some(active) if ascending && checkpoint.id < active.id => Ok(Manifest {
                 salt,

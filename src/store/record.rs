@@ -44,8 +44,8 @@ pub(super) struct ChecksumSeed {
 
 impl ChecksumSeed {
     fn checksum(self, offset: u64, content: &[u8]) -> u32 {
-        let start: u64 = self.salt.wrapping_add(self.file.0.wrapping_mul(0x9E37_79B1)).wrapping_add(offset);
-        let mut hasher: crc32fast::Hasher = crc32fast::Hasher::new_with_initial((start ^ start >> 32) as u32);
+        let start = self.salt.wrapping_add(self.file.0.wrapping_mul(0x9E37_79B1)).wrapping_add(offset);
+        let mut hasher = crc32fast::Hasher::new_with_initial((start ^ start >> 32) as u32);
         hasher.update(content);
         hasher.finalize()
     }
@@ -122,7 +122,7 @@ impl<'a> Content<'a> {
     pub(super) fn bytes(&self) -> u32 {
         match *self {
             Content::Own(head, body) => {
-                let names: usize = 1 + head.exchange.len() + head.key.map_or(0, |key| 1 + key.len());
+                let names = 1 + head.exchange.len() + head.key.map_or(0, |key| 1 + key.len());
                 (LINK_BYTES + 21 + names + head.properties.len() + body.len()) as u32
             }
             Content::Shared { bytes, .. } => bytes,
@@ -157,10 +157,10 @@ impl From<Malformed> for Unreadable {
 impl<'a> Record<'a> {
     /// Appends the record to `out`, to lie at `offset` of its file.
     pub(super) fn encode(&self, seed: ChecksumSeed, offset: u64, out: &mut Vec<u8>) {
-        let start: usize = out.len();
+        let start = out.len();
         out.extend_from_slice(&[0; PREFIX_BYTES]);
         self.encode_content(out);
-        let (prefix, content): (&mut [u8], &mut [u8]) = out[start..].split_at_mut(PREFIX_BYTES);
+        let (prefix, content) = out[start..].split_at_mut(PREFIX_BYTES);
         prefix[..4].copy_from_slice(&(content.len() as u32).to_be_bytes());
         prefix[4..].copy_from_slice(&seed.checksum(offset, content).to_be_bytes());
     }
@@ -199,9 +199,9 @@ impl<'a> Record<'a> {
         offset: u64,
         bytes: &'a [u8],
     ) -> Result<(Record<'a>, usize), Unreadable> {
-        let mut cursor: Cursor<'a> = Cursor::new(bytes);
-        let (length, checksum): (u32, u32) = (cursor.u32()?, cursor.u32()?);
-        let content: &[u8] = cursor.take(length as usize)?;
+        let mut cursor = Cursor::new(bytes);
+        let (length, checksum) = (cursor.u32()?, cursor.u32()?);
+        let content = cursor.take(length as usize)?;
         if content.is_empty() || seed.checksum(offset, content) != checksum {
             return Err(Unreadable::Broken("a record does not match its checksum"));
         }
@@ -238,7 +238,7 @@ impl<'a> Record<'a> {
 impl<'a> Enqueue<'a> {
     fn encode(&self, out: &mut Vec<u8>) {
         put_fields(out, ENQUEUE, [self.link.seq, self.link.back, self.scope, self.meta]);
-        let layout: u8 = match self.content {
+        let layout = match self.content {
             Content::Own(Head { key: Some(_), .. }, _) => KEYED,
             Content::Own(..) => 0,
             Content::Shared { .. } => SHARED,
@@ -264,17 +264,17 @@ impl<'a> Enqueue<'a> {
     }
 
     fn decode(mut from: Cursor<'a>) -> Result<Enqueue<'a>, Unreadable> {
-        let link: Link = Link { seq: from.u64()?, back: from.u64()? };
-        let (scope, meta, flags): (u64, u64, u8) = (from.u64()?, from.u64()?, from.u8()?);
+        let link = Link { seq: from.u64()?, back: from.u64()? };
+        let (scope, meta, flags) = (from.u64()?, from.u64()?, from.u8()?);
         if flags & !(DURABLE | GROUPED | SHARED | KEYED) != 0 {
             return Err(Unreadable::Unknown(ENQUEUE));
         }
-        let group: Option<u64> = (flags & GROUPED != 0).then(|| from.u64()).transpose()?;
-        let content: Content<'a> = if flags & SHARED != 0 {
+        let group = (flags & GROUPED != 0).then(|| from.u64()).transpose()?;
+        let content = if flags & SHARED != 0 {
             Content::Shared { offset: from.u64()?, bytes: from.u32()? }
         } else {
-            let exchange: &[u8] = from.short()?;
-            let key: Option<&[u8]> = (flags & KEYED != 0).then(|| from.short()).transpose()?;
+            let exchange = from.short()?;
+            let key = (flags & KEYED != 0).then(|| from.short()).transpose()?;
             Content::Own(Head { exchange, key, properties: from.long()? }, from.rest())
         };
         Ok(Enqueue { scope, link, meta, durable: flags & DURABLE != 0, group, content })
@@ -293,13 +293,13 @@ pub(super) fn peek_known(bytes: &[u8]) -> bool {
 
 /// The link that the entry at the front of `bytes` claims. Not yet checked.
 pub(super) fn peek_link(bytes: &[u8]) -> Option<Link> {
-    let mut from: Cursor<'_> = Cursor::new(bytes.get(PREFIX_BYTES..)?);
+    let mut from = Cursor::new(bytes.get(PREFIX_BYTES..)?);
     (from.u8() == Ok(ENQUEUE)).then_some(Link { seq: from.u64().ok()?, back: from.u64().ok()? })
 }
 
 /// The salt that the frame header at the front of `bytes` claims. Not yet checked.
 pub(super) fn peek_salt(bytes: &[u8]) -> Option<u64> {
-    let mut from: Cursor<'_> = Cursor::new(bytes.get(PREFIX_BYTES..)?);
+    let mut from = Cursor::new(bytes.get(PREFIX_BYTES..)?);
     (from.u8() == Ok(FRAME)).then_some(from.u64().ok()?)
 }
 

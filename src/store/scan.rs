@@ -46,8 +46,8 @@ struct Window<'f> {
 impl Window<'_> {
     /// Up to `bytes` from `offset`: fewer only at the end.
     fn get(&mut self, offset: u64, bytes: u64) -> Result<&[u8], Error> {
-        let left: u64 = self.end.saturating_sub(offset);
-        let bytes: u64 = bytes.min(left);
+        let left = self.end.saturating_sub(offset);
+        let bytes = bytes.min(left);
         if offset < self.start || offset + bytes > self.start + self.bytes.len() as u64 {
             self.start = offset;
             match self.file.read(offset, bytes.max(READ_BYTES).min(left) as usize, &mut self.bytes) {
@@ -86,15 +86,15 @@ impl<'f> Scanner<'f> {
 
     /// Hands the next piece to `visit`. `None` at the end.
     pub(super) fn step<T>(&mut self, visit: impl FnOnce(Scanned<'_>) -> T) -> Result<Option<T>, Error> {
-        let (start, file): (u64, &NamedFile) = (self.position, self.window.file);
+        let (start, file) = (self.position, self.window.file);
         if start >= self.window.end {
             return Ok(None);
         }
-        let (offset, why): (u64, &'static str) = match self.header_at(start)? {
+        let (offset, why) = match self.header_at(start)? {
             None => (start, "a frame header does not match its checksum"),
             Some(header) if header.bytes > self.window.end - start => (start, "a frame is cut short"),
             Some(header) => {
-                let padded: u64 = header.bytes.next_multiple_of(SECTOR_BYTES);
+                let padded = header.bytes.next_multiple_of(SECTOR_BYTES);
                 match split(self.seed, start, header.bytes as usize, self.window.get(start, padded)?) {
                     Ok(records) => {
                         self.position += padded;
@@ -105,7 +105,7 @@ impl<'f> Scanner<'f> {
                 }
             }
         };
-        let mut end: u64 = start + SECTOR_BYTES;
+        let mut end = start + SECTOR_BYTES;
         while end < self.window.end && self.header_at(end)?.is_none() {
             end += SECTOR_BYTES;
         }
@@ -115,11 +115,11 @@ impl<'f> Scanner<'f> {
 
     /// The records of a gap that are still whole.
     pub(super) fn intact_records(&mut self, gap: Gap) -> Result<Records<'_>, Error> {
-        let bytes: &[u8] = self.window.get(gap.start, gap.end - gap.start)?;
+        let bytes = self.window.get(gap.start, gap.end - gap.start)?;
         let mut records: Records<'_> = Vec::new();
         let mut at: usize = 0;
         while at < bytes.len() {
-            let offset: u64 = gap.start + at as u64;
+            let offset = gap.start + at as u64;
             match record::peek_known(&bytes[at..]).then(|| Record::decode(self.seed, offset, &bytes[at..])) {
                 Some(Ok((record, size))) => {
                     records.push((offset, record));
@@ -132,7 +132,7 @@ impl<'f> Scanner<'f> {
     }
 
     fn header_at(&mut self, offset: u64) -> Result<Option<Header>, Error> {
-        let seed: ChecksumSeed = self.seed;
+        let seed = self.seed;
         Ok(match Record::decode(seed, offset, self.window.get(offset, HEADER_BYTES as u64)?) {
             Ok((Record::Frame(header), _)) => {
                 Some(header).filter(|header| header.salt == seed.salt && header.bytes >= HEADER_BYTES as u64)
@@ -150,9 +150,9 @@ fn split(
     frame: &[u8],
 ) -> Result<Records<'_>, (u64, Unreadable)> {
     let mut records: Records<'_> = Vec::new();
-    let mut at: usize = HEADER_BYTES;
+    let mut at = HEADER_BYTES;
     while at < used {
-        let offset: u64 = start + at as u64;
+        let offset = start + at as u64;
         let (record, size) = Record::decode(seed, offset, &frame[at..used]).map_err(|why| (offset, why))?;
         records.push((offset, record));
         at += size;
@@ -167,7 +167,7 @@ fn split(
 }
 
 fn too_new(file: &NamedFile, offset: u64, kind: u8) -> Error {
-    let path: std::path::Display<'_> = file.path.display();
+    let path = file.path.display();
     Error::new(
         ErrorKind::Unsupported,
         format!(

@@ -23,8 +23,7 @@ pub(super) struct Sizes {
 impl Sizes {
     /// What suits a volume. One that does not tell its size is taken to be large.
     pub(super) fn for_volume(volume: Option<Volume>, free_limit: Option<u64>) -> Sizes {
-        let total: u64 =
-            volume.map(|volume| volume.total_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
+        let total = volume.map(|volume| volume.total_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
         Sizes {
             segment_bytes: (total / 16).clamp(MIB / 4, 64 * MIB),
             frame_bytes: 2 * MIB as usize,
@@ -56,7 +55,7 @@ impl Space {
     }
 
     pub(super) fn measure(&mut self, folder: &Folder) {
-        let volume: Option<Volume> = folder.disk.volume().ok().filter(|volume| volume.total_bytes > 0);
+        let volume = folder.disk.volume().ok().filter(|volume| volume.total_bytes > 0);
         self.free_bytes = volume.map_or(u64::MAX, |volume| volume.free_bytes);
     }
 
@@ -75,7 +74,7 @@ impl Space {
             }
         }
         // The margin keeps publishers from being held and let go with every frame.
-        let margin: u64 = if self.low { sizes.reserve_bytes / 4 } else { 0 };
+        let margin = if self.low { sizes.reserve_bytes / 4 } else { 0 };
         self.low = self.reserved_bytes < sizes.reserve_bytes && !self.is_reserve_faulty
             || self.free_bytes < sizes.free_limit.saturating_add(margin);
     }
@@ -107,7 +106,7 @@ impl Space {
         if self.reserved_bytes <= keep_bytes {
             return false;
         }
-        let kept: bool =
+        let kept =
             keep_bytes > 0 && self.reserve.as_ref().is_some_and(|file| file.truncate(keep_bytes).is_ok());
         self.reserved_bytes = if kept { keep_bytes } else { 0 };
         if !kept {

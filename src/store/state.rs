@@ -48,7 +48,7 @@ pub(super) struct State {
 
 impl Default for State {
     fn default() -> State {
-        let mut state: State = State {
+        let mut state = State {
             scopes: BTreeMap::new(),
             entries: BTreeMap::new(),
             entry_bytes: 0,
@@ -65,7 +65,7 @@ impl State {
     /// Returns whether the scope is new.
     pub(super) fn create(&mut self, scope: u64, durable: bool) -> bool {
         self.note_id(scope);
-        let new: bool = !self.scopes.contains_key(&scope);
+        let new = !self.scopes.contains_key(&scope);
         if new {
             self.scopes.insert(scope, Scope { durable, lanes: SmallVec::new() });
         }
@@ -89,7 +89,7 @@ impl State {
     }
 
     pub(super) fn put(&mut self, scope: u64, key: Vec<u8>, value: Vec<u8>) {
-        let key_bytes: u64 = entry_bytes(&key, &[]);
+        let key_bytes = entry_bytes(&key, &[]);
         self.entry_bytes += key_bytes + value.len() as u64;
         if let Some(old) = self.entries.insert((scope, key), value) {
             self.entry_bytes -= key_bytes + old.len() as u64;

@@ -20,7 +20,7 @@ impl Stepper {
         on_health: Box<dyn Fn(Health) + Send + Sync>,
         inbox: Receiver<Request>,
     ) -> Stepper {
-        let now: Instant = Instant::now();
+        let now = Instant::now();
         Stepper { worker: Worker::new(Arc::clone(shared), on_health, now), inbox, now }
     }
 
@@ -31,8 +31,8 @@ impl Stepper {
     /// If the store was closed. That calls for [`finish`](Stepper::finish).
     pub fn step(&mut self, elapsed: Duration) -> bool {
         self.now += elapsed;
-        let first: Option<Request> = self.inbox.try_recv().ok();
-        let had_work: bool = first.is_some();
+        let first = self.inbox.try_recv().ok();
+        let had_work = first.is_some();
         assert!(self.worker.serve(first, &self.inbox, self.now), "a closed store was stepped");
         had_work || self.worker.has_housekeeping
     }

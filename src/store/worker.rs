@@ -98,12 +98,12 @@ impl Worker {
     }
 
     pub(super) fn run(mut self, inbox: Receiver<Request>) {
-        let served: std::thread::Result<Result<(), Error>> = catch_unwind(AssertUnwindSafe(|| {
+        let served = catch_unwind(AssertUnwindSafe(|| {
             while self.pass(&inbox) {}
-            let log: Option<Log> = self.shared.log().take();
+            let log = self.shared.log().take();
             log.map_or(Ok(()), Log::close)
         }));
-        let panicked: bool = served.is_err();
+        let panicked = served.is_err();
         drop(self.shared.log().take());
         self.shared.backlog_bytes.fetch_sub(self.buffered_weight, Relaxed);
         self.shared.outcome.get_or_init(|| {
@@ -117,7 +117,7 @@ impl Worker {
 
     /// Waits for work and does it. Returns false when it is time to close.
     fn pass(&mut self, inbox: &Receiver<Request>) -> bool {
-        let first: Option<Request> = match [self.flush_at, self.idle_at, self.poll_at, self.retries.next_at()]
+        let first = match [self.flush_at, self.idle_at, self.poll_at, self.retries.next_at()]
             .into_iter()
             .flatten()
             .min()
@@ -131,8 +131,8 @@ impl Worker {
 
     /// Takes `first` and what follows it, and does what is due. Returns false when it is time to close.
     pub(super) fn serve(&mut self, first: Option<Request>, inbox: &Receiver<Request>, now: Instant) -> bool {
-        let shared: Arc<Shared> = Arc::clone(&self.shared);
-        let mut guard: MutexGuard<'_, Option<Log>> = shared.log();
+        let shared = Arc::clone(&self.shared);
+        let mut guard = shared.log();
         let Some(log) = guard.as_mut() else { return false };
         if let Some(first) = first {
             self.idle_at = Some(now + QUIET);
@@ -144,7 +144,7 @@ impl Worker {
             self.read(log, read, now);
         }
         self.work(log, now);
-        let health: Health = log.health();
+        let health = log.health();
         drop(guard);
         self.tell(health);
         true
@@ -152,7 +152,7 @@ impl Worker {
 
     /// Takes requests until a frame's worth is written or read. Returns false at a close.
     fn take(&mut self, log: &mut Log, requests: impl Iterator<Item = Request>, now: Instant) -> bool {
-        let (drafted, mut read_bytes): (usize, usize) = (log.buffered_bytes(), 0);
+        let (drafted, mut read_bytes) = (log.buffered_bytes(), 0);
         for request in requests.take(MAX_REQUESTS) {
             match request {
                 Request::Write(mut batch, bytes) => {

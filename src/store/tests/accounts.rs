@@ -95,7 +95,7 @@ fn a_page_takes_few_reads_and_ends_at_its_size() {
 #[test]
 fn a_body_is_shared_with_the_messages_near_it_and_then_let_go() {
     let (_, mut log) = fresh_log();
-    let body: Arc<[u8]> = vec![0; 50_000].into();
+    let body = vec![0; 50_000].into();
     let shared = Message::from(bytes::Bytes::from_owner(Arc::clone(&body)));
     let others = (2..9).map(|seq| enqueue(1, seq, vec![0; 100]));
     write(
