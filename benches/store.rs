@@ -76,7 +76,8 @@ fn publish(dir: &Path, acked: bool) {
 
 fn recover(dir: &Path) {
     let mut count = Count(0);
-    Store::open(dir, Options::default()).unwrap().0.recover(&mut count).unwrap();
+    let (_store, opened) = Store::open(dir, Options::default()).unwrap();
+    opened.contents.visit(&mut count).unwrap();
     assert_eq!(count.0, MESSAGES);
 }
 

@@ -165,8 +165,9 @@ fn confirm(store: &Store, ops: Vec<Op>) {
 }
 
 fn recover(disk: &FakeDisk) -> Result<(Store, Contents), Error> {
-    let (store, mut contents) = (open(disk)?, Contents::default());
-    store.recover(&mut contents).unwrap();
+    let (store, opened) = Store::open_on(Arc::new(disk.clone()), Options::default())?;
+    let mut contents = Contents::default();
+    opened.contents.visit(&mut contents).unwrap();
     Ok((store, contents))
 }
 

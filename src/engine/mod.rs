@@ -134,7 +134,7 @@ impl Owner {
             on_health: Box::new(move |_| on_health.post()),
         })?
         .unzip();
-        let opened: Opened = opened.unwrap_or(Opened { clean: true, next_id: 1, next_seq: 0 });
+        let (next_id, first_seq) = opened.as_ref().map_or((1, 0), |opened| (opened.next_id, opened.next_seq));
         let system_clock = Arc::new(clock::System::new());
         let clock: Arc<dyn Clock> = match &settings.clock {
             Some(manual) => manual.clone(),
@@ -144,9 +144,8 @@ impl Owner {
             Timers::new(Arc::clone(&clock), settings.clock.as_deref(), &settings.threads);
         let memory_limit: u64 = settings.memory_limit.unwrap_or_else(memory::default_limit);
         let meter: Arc<Meter> = Meter::new(memory_limit, move || on_memory.post());
-        let ids: Counter = Counter::new(opened.next_id);
-        let services: Arc<Services> =
-            Arc::new(Services { clock, store, meter, ids, first_seq: opened.next_seq });
+        let ids: Counter = Counter::new(next_id);
+        let services: Arc<Services> = Arc::new(Services { clock, store, meter, ids, first_seq });
         let core: Core = Core {
             vhosts: Vhosts::new(&services, &timers, &notices),
             #[cfg(feature = "server")]
@@ -159,7 +158,7 @@ impl Owner {
             timers,
             closed: OnceLock::new(),
         };
-        recovery::recover(&core, &settings, opened.clean)?;
+        recovery::recover(&core, &settings, opened)?;
         Ok(Owner(Arc::new(core)))
     }
 

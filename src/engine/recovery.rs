@@ -14,7 +14,7 @@ use super::{Core, Settings};
 use crate::dispatch::{Queue, Recovering};
 use crate::error::Error;
 use crate::message::Table;
-use crate::store::{Op, Stored, Visitor};
+use crate::store::{Op, Opened, Stored, Visitor};
 
 type Scope = (u64, Vec<(Vec<u8>, Vec<u8>)>);
 
@@ -34,7 +34,8 @@ struct Recovery<'a> {
     failure: Option<Error>,
 }
 
-pub(super) fn recover(core: &Core, settings: &Settings, was_clean: bool) -> Result<(), Error> {
+pub(super) fn recover(core: &Core, settings: &Settings, opened: Option<Opened>) -> Result<(), Error> {
+    let was_clean = opened.as_ref().is_none_or(|opened| opened.clean);
     let mut recovery: Recovery<'_> = Recovery {
         core,
         settings,
@@ -46,8 +47,8 @@ pub(super) fn recover(core: &Core, settings: &Settings, was_clean: bool) -> Resu
         messages: 0,
         failure: None,
     };
-    if let Some(store) = &core.services.store {
-        store.recover(&mut recovery)?;
+    if let Some(opened) = opened {
+        opened.contents.visit(&mut recovery)?;
     }
     recovery.failure.take().map_or_else(|| recovery.define(), Err)?;
     let Recovery { queues, unused, messages, .. } = recovery;

@@ -2,11 +2,11 @@
 
 use std::ops::ControlFlow;
 
-use super::folder::{Folder, NamedFile};
-use super::frame::Appender;
-use super::index::{Bits, EXTENT_BYTES, Extent, Key};
-use super::interface::Stored;
-use super::manifest::{FileId, FileKind};
+use super::files::Lease;
+use super::folder::NamedFile;
+use super::index::{Bits, EXTENT_BYTES, Extent, Index, Key};
+use super::interface::{Page, Stored};
+use super::manifest::{FileId, FileKind, ListedFile};
 use super::record::{self, ChecksumSeed, Content, Enqueue, LINK_BYTES, PREFIX_BYTES, Record};
 use crate::error::Error;
 
@@ -17,25 +17,57 @@ const BYTES_PER_CALL: u64 = 4096;
 /// About how many entries lie between the last that is wanted and the end of its stripe.
 const STEPS_TO_LAST: u64 = 8;
 
+/// Where the log ends: the active segment as far as it is synced, and the buffer that follows it.
+#[derive(Clone, Copy)]
+pub(super) struct SegmentEnd<'a> {
+    pub(super) active: ListedFile,
+    pub(super) buffer: &'a [u8],
+}
+
 /// What is kept from one read to the next.
 #[derive(Default)]
 pub(super) struct Fetcher {
-    /// The sealed segment that was last read, and its size.
-    open: Option<(FileId, NamedFile, u64)>,
+    /// The segment that was last read.
+    open: Option<(FileId, NamedFile)>,
     window: Vec<u8>,
     spare: Vec<u8>,
 }
 
 impl Fetcher {
+    /// The live messages of `scope` from `first` to `last`, up to the one that brings them to `max_bytes`.
+    pub(super) fn page(
+        &mut self,
+        source: (&Lease, SegmentEnd<'_>),
+        index: &Index,
+        (scope, first, last): (u64, u64, u64),
+        max_bytes: usize,
+    ) -> Result<Page, Error> {
+        let (mut page, mut bytes, mut from) = (Page::default(), 0, Some(first));
+        while let Some((start, extent, seq)) = from.and_then(|from| index.find(scope, from, last)) {
+            if bytes >= max_bytes.max(1) {
+                page.next = Some(seq);
+                break;
+            }
+            let wanted = extent.live_within(start, seq, last);
+            self.fetch(source, ((scope, start), &extent), wanted, |stored, _| {
+                bytes += stored.message.weight();
+                from = stored.seq.checked_add(1);
+                page.entries.push(stored);
+                if bytes < max_bytes { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            })?;
+        }
+        Ok(page)
+    }
+
     /// Hands `visit` the `wanted` messages of an extent in order, each with whether it is durable.
     pub(super) fn fetch(
         &mut self,
-        (folder, active): (&Folder, &Appender),
+        source: (&Lease, SegmentEnd<'_>),
         ((scope, start), extent): (Key, &Extent),
         wanted: Bits,
         mut visit: impl FnMut(Stored, bool) -> ControlFlow<()>,
     ) -> Result<(), Error> {
-        let mut segment = self.segment(folder, active, extent.segment)?;
+        let mut segment = self.segment(source, extent.segment)?;
         let (first, last) = extent.offsets_around(wanted);
         let count: u64 = wanted.count().into();
         let wanted_bytes = u64::from(extent.bytes) * count / u64::from(extent.live.count());
@@ -55,25 +87,19 @@ impl Fetcher {
 
     fn segment<'a>(
         &'a mut self,
-        folder: &Folder,
-        active: &'a Appender,
+        (files, end): (&Lease, SegmentEnd<'a>),
         id: FileId,
     ) -> Result<Segment<'a>, Error> {
-        let (file, size, buffer): (&NamedFile, u64, &[u8]) = if id == active.seed.file {
-            (&active.file, active.written, active.buffer())
-        } else {
-            let open = match self.open.take() {
-                Some(open) if open.0 == id => open,
-                _ => {
-                    let file: NamedFile = folder.open(&id.name(FileKind::Segment), false)?;
-                    let size = file.size()?;
-                    (id, file, size)
-                }
-            };
-            let (_, file, size) = self.open.insert(open);
-            (file, *size, &[])
+        let open = match self.open.take() {
+            Some(open) if open.0 == id => open,
+            _ => (id, files.folder().open(&id.name(FileKind::Segment), false)?),
         };
-        let seed = ChecksumSeed { salt: active.seed.salt, file: id };
+        let (_, file) = self.open.insert(open);
+        let (size, buffer) = match files.manifest().sealed_bytes(id) {
+            Some(bytes) => (bytes, &[][..]),
+            None => (end.active.bytes, end.buffer),
+        };
+        let seed = files.seed(id);
         Ok(Segment {
             file,
             seed,

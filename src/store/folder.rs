@@ -1,7 +1,7 @@
-//! A locked [`Disk`] whose errors name the file, and say whether it is safe to try again.
+//! A [`Disk`] whose errors name the file, and say whether it is safe to try again.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::disk::{Disk, DiskFile};
@@ -57,40 +57,56 @@ impl From<Failure> for Error {
     }
 }
 
+/// The store's folder.
+#[derive(Clone)]
 pub(super) struct Folder {
-    pub(super) disk: Arc<dyn Disk>,
-    locks: Vec<Box<dyn Send>>,
+    disk: Arc<dyn Disk>,
 }
 
+/// Keeps other users out of a folder until it is dropped.
+pub(super) struct FolderLock(Vec<Box<dyn Send>>);
+
 impl Folder {
+    pub(super) fn new(disk: Arc<dyn Disk>) -> Folder {
+        Folder { disk }
+    }
+
     /// Locks the folder on this host, which adds no file to it.
-    pub(super) fn lock(disk: Arc<dyn Disk>) -> Result<Folder, Error> {
-        let mut folder = Folder { disk, locks: Vec::new() };
-        folder.keep(folder.disk.lock())?;
-        Ok(folder)
+    pub(super) fn lock(&self) -> Result<FolderLock, Error> {
+        Ok(FolderLock(vec![self.disk.lock().map_err(|cause| self.lock_error(&cause))?]))
     }
 
-    /// Keeps out the other hosts that mount the folder too.
-    pub(super) fn lock_across_hosts(&mut self, writable: bool) -> Result<(), Error> {
-        self.keep(self.disk.lock_across_hosts(writable))
+    /// Extends `lock` to the other hosts that mount the folder.
+    pub(super) fn lock_across_hosts(&self, lock: &mut FolderLock, writable: bool) -> Result<(), Error> {
+        lock.0.push(self.disk.lock_across_hosts(writable).map_err(|cause| self.lock_error(&cause))?);
+        Ok(())
     }
 
-    fn keep(&mut self, lock: io::Result<Box<dyn Send>>) -> Result<(), Error> {
-        let path = self.disk.path().display();
-        self.locks.push(lock.map_err(|cause| match cause.kind() {
+    fn lock_error(&self, cause: &io::Error) -> Error {
+        let path = self.root().display();
+        match cause.kind() {
             io::ErrorKind::WouldBlock => {
                 Error::new(ErrorKind::Locked, format!("{path} is locked: it is in use by another Leveret"))
             }
-            _ => Error::io(format_args!("cannot lock {path}"), &cause),
-        })?);
-        Ok(())
+            _ => Error::io(format_args!("cannot lock {path}"), cause),
+        }
+    }
+
+    /// A volume that does not tell is taken to have room without end.
+    pub(super) fn free_bytes(&self) -> u64 {
+        let volume = self.disk.volume().ok().filter(|volume| volume.total_bytes > 0);
+        volume.map_or(u64::MAX, |volume| volume.free_bytes)
+    }
+
+    pub(super) fn root(&self) -> &Path {
+        self.disk.path()
     }
 
     pub(super) fn path(&self, name: &str) -> PathBuf {
         self.disk.path().join(name)
     }
 
-    /// In ascending order.
+    /// The names in the folder, in ascending order.
     pub(super) fn list(&self) -> Result<Vec<String>, Error> {
         let mut names = self.disk.list().map_err(|cause| self.failure("list", "", Effect::None, &cause))?;
         names.sort_unstable();
@@ -144,12 +160,17 @@ impl Folder {
     }
 }
 
+/// An open file that knows its path, for messages.
 pub(super) struct NamedFile {
     file: Box<dyn DiskFile>,
-    pub(super) path: PathBuf,
+    path: PathBuf,
 }
 
 impl NamedFile {
+    pub(super) fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(super) fn size(&self) -> Result<u64, Error> {
         Ok(self.file.size().map_err(|cause| self.failure("measure", Effect::None, &cause))?)
     }

@@ -2,16 +2,17 @@
 //! sector, so that no later write touches a sector that was synced.
 
 use super::folder::{Failure, NamedFile};
+use super::manifest::ListedFile;
 use super::record::{ChecksumSeed, HEADER_BYTES, Header, NextIds, Record};
 
 pub(super) const SECTOR_BYTES: u64 = 4096;
 
 /// A file, and the frame that is being put together for its end.
 pub(super) struct Appender {
-    pub(super) file: NamedFile,
-    pub(super) seed: ChecksumSeed,
+    file: NamedFile,
+    seed: ChecksumSeed,
     /// The length of the file, and so where the buffer belongs.
-    pub(super) written: u64,
+    written: u64,
     /// Empty, or room for a header and then records.
     buffer: Vec<u8>,
 }
@@ -19,6 +20,15 @@ pub(super) struct Appender {
 impl Appender {
     pub(super) fn new(file: NamedFile, seed: ChecksumSeed, written: u64) -> Appender {
         Appender { file, seed, written, buffer: Vec::new() }
+    }
+
+    pub(super) fn file(&self) -> &NamedFile {
+        &self.file
+    }
+
+    /// The file as a manifest would list it now.
+    pub(super) fn listing(&self) -> ListedFile {
+        ListedFile { id: self.seed.file, bytes: self.written }
     }
 
     pub(super) fn buffer(&self) -> &[u8] {

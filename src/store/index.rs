@@ -99,7 +99,7 @@ pub(super) struct Location {
     pub(super) bytes: u32,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Index {
     extents: BTreeMap<Key, Extent>,
     /// The sum of `bytes` over the extents of each segment that has any.
@@ -208,9 +208,9 @@ impl Index {
         self.live_bytes.get(&segment).copied().unwrap_or(0)
     }
 
-    /// Forgets a segment that has no extents left.
-    pub(super) fn forget(&mut self, segment: FileId) {
-        self.live_bytes.remove(&segment);
+    /// Forgets the totals of the segments for which `is_listed` does not hold.
+    pub(super) fn retain_segments(&mut self, is_listed: impl Fn(FileId) -> bool) {
+        self.live_bytes.retain(|&segment, _| is_listed(segment));
     }
 
     /// Puts the extents of `copies` in place of those at `keys`, which hold the same messages.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::disk::{Disk, RealDisk};
-use super::folder::{Folder, NamedFile};
+use super::folder::{Folder, FolderLock, NamedFile};
 use super::interface::{Batch, Op};
 use super::load::{Loaded, OnDamage, load};
 use super::log::Log;
@@ -102,13 +102,15 @@ pub(super) struct Inspection {
     manifest: Manifest,
     state: State,
     pub(super) report: Report,
+    _lock: FolderLock,
 }
 
 impl Inspection {
     pub(super) fn of(disk: Arc<dyn Disk>) -> Result<Inspection, Error> {
-        let mut folder = Folder::lock(disk)?;
-        folder.lock_across_hosts(false)?;
-        let path = folder.disk.path().to_owned();
+        let folder = Folder::new(disk);
+        let mut lock = folder.lock()?;
+        folder.lock_across_hosts(&mut lock, false)?;
+        let path = folder.root().to_owned();
         let (manifest, lost) = match Manifest::find(&folder) {
             Ok(Some(manifest)) => (manifest, None),
             Ok(None) => {
@@ -132,7 +134,7 @@ impl Inspection {
             faults: lost.into_iter().chain(faults).collect(),
             copy: None,
         };
-        Ok(Inspection { folder, manifest, state, report })
+        Ok(Inspection { folder, manifest, state, report, _lock: lock })
     }
 
     pub(super) fn copy_to(mut self, disk: Arc<dyn Disk>) -> Result<Report, Error> {
@@ -148,12 +150,11 @@ impl Inspection {
             batch: Batch::default(),
             messages: 0,
         };
-        copy.log.folder.create(UNFINISHED)?;
-        copy.log.folder.sync_names()?;
-        copy.log.state.next_ids = self.state.next_ids;
-        copy.log.active.begin();
+        let folder = Folder::new(disk);
+        folder.create(UNFINISHED)?;
+        folder.sync_names()?;
         // The copy may lack what a clean stop recorded, so it counts as unclean unless all is well.
-        copy.log.needs_recovery = !(self.report.closed && self.report.is_sound());
+        copy.log.continue_from(self.state.next_ids, self.report.closed && self.report.is_sound());
         for scope in self.state.durable_scopes() {
             copy.push(Op::Create { scope, durable: true });
             for (key, value) in self.state.entries(scope) {
@@ -166,7 +167,6 @@ impl Inspection {
         }
         self.report.copy = Some((path, copy.messages));
         copy.log.close()?;
-        let folder = Folder::lock(disk)?;
         folder.discard(UNFINISHED);
         folder.sync_names()?;
         Ok(self.report)
@@ -219,12 +219,12 @@ struct SalvageTarget {
 impl SalvageTarget {
     /// After a failure this does nothing, and closing the log tells why.
     fn push(&mut self, op: Op) {
-        if self.log.fault.is_some() {
+        if self.log.fault().is_some() {
             return;
         }
         self.batch.ops.push(op);
         self.log.apply(&mut self.batch);
-        if self.log.buffered_bytes() >= self.log.sizes.frame_bytes {
+        if self.log.buffered_bytes() >= self.log.sizes().frame_bytes {
             self.log.flush();
             while self.log.housekeep(false) {}
         }

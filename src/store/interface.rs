@@ -176,17 +176,6 @@ pub trait Visitor {
     fn message(&mut self, scope: u64, stored: Stored);
 }
 
-/// What opening a store found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Opened {
-    /// The store is new, or was closed in good order.
-    pub clean: bool,
-    /// Above every scope and group id on disk, and at least 1.
-    pub next_id: u64,
-    /// Above the low 56 bits of every seq on disk, the open end of a `Remove` apart.
-    pub next_seq: u64,
-}
-
 /// How much room the store takes and has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {

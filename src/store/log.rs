@@ -1,81 +1,68 @@
-//! The store as plain single-threaded code: apply a batch, flush a frame, read a page.
+//! The store as plain single-threaded code with no clock: apply a batch, flush a frame, read a page.
 //!
-//! 1. A batch changes the state at once, and its records join the buffer of the next frame.
-//! 2. Every frame is synced before the next is written, and only then are its shares done.
-//! 3. A frame that finds no room fails its shares and stays the buffer, so it can still be read.
-//!    It is cut off the file and written anew later: a failed sync is never just repeated.
+//! [`Log`] puts the parts together. Housekeeping runs only while the buffer is empty, so that the state in
+//! memory is the state on disk: a message is never given up on the strength of a removal that a power cut
+//! could undo.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::bodies::RecentBodies;
+use super::apply::apply;
 use super::compact::Compaction;
 use super::disk::Disk;
-use super::fetch::Fetcher;
-use super::folder::{Failure, Folder};
+use super::fetch::{Fetcher, SegmentEnd};
+use super::files::{Files, Lease};
+use super::folder::{Failure, Folder, FolderLock};
 use super::frame::{Appender, SECTOR_BYTES};
-use super::index::{IN_LANE, Location};
-use super::interface::{Batch, Health, Op, Opened, Page, Visitor};
+use super::housekeeping::{Planner, Task};
+use super::interface::{Batch, Health, Op, Page};
 use super::load::{Loaded, OnDamage, load};
-use super::manifest::{FileKind, Manifest, RESERVE};
-use super::record::{ChecksumSeed, Content, Enqueue, HEADER_BYTES, Link, MAX_OP_BYTES, Record};
+use super::manifest::{FileId, FileKind, ListedFile, Manifest, RESERVE};
+use super::record::NextIds;
+use super::recovered::{Opened, Recovered};
 use super::space::{Sizes, Space};
 use super::state::State;
+use super::writer::{Fault, Writer};
 use crate::error::Error;
-use crate::message::Message;
-use crate::sync::{Share, contain};
 
-/// Why the buffer cannot be written.
-#[derive(Clone, Debug)]
-pub(super) enum Fault {
-    /// Until there is room.
-    Stalled(Error),
-    Stopped(Error),
-}
-
+/// An open store.
 pub(super) struct Log {
-    pub(super) manifest: Manifest,
-    pub(super) state: State,
-    pub(super) active: Appender,
-    pub(super) bodies: RecentBodies,
-    pub(super) fetcher: Fetcher,
-    pub(super) compaction: Option<Compaction>,
-    pub(super) sizes: Sizes,
-    pub(super) space: Space,
-    pub(super) fault: Option<Fault>,
+    state: State,
+    writer: Writer,
+    files: Files,
+    space: Space,
+    fetcher: Fetcher,
+    compaction: Option<Compaction>,
     /// The failure of housekeeping that was logged last, so that a lasting one is logged once.
-    pub(super) housekeeping_failure: Option<String>,
-    /// Tidying has failed, and waits for the next [`poll`](Log::poll).
-    pub(super) is_housekeeping_blocked: bool,
-    /// A later frame or the manifest shows that the last frame with records was synced.
-    pub(super) is_sync_proven: bool,
+    housekeeping_failure: Option<String>,
+    /// Housekeeping has failed, and waits for the next [`poll`](Log::poll).
+    is_housekeeping_blocked: bool,
     /// The last stop was unclean, and nobody has acted on that yet.
-    pub(super) needs_recovery: bool,
-    /// Someone waits for the buffer, or it holds more than removals and paging.
-    urgent: bool,
-    waiting: Vec<Share>,
+    needs_recovery: Arc<AtomicBool>,
     /// Last, so that the lock outlives every file.
-    pub(super) folder: Folder,
+    _lock: FolderLock,
 }
 
 impl Log {
     pub(super) fn open(disk: Arc<dyn Disk>, sizes: Sizes) -> Result<(Log, Opened), Error> {
-        let mut folder = Folder::lock(disk)?;
+        let folder = Folder::new(disk);
+        let mut lock = folder.lock()?;
         // A folder that is refused must not gain a lock file. What counts is read under the lock.
         Manifest::find(&folder)?;
-        folder.lock_across_hosts(true)?;
+        folder.lock_across_hosts(&mut lock, true)?;
         let found = Manifest::find(&folder)?;
-        let new = found.is_none();
+        let is_new = found.is_none();
         let manifest = found.map_or_else(|| Manifest::create(&folder), Ok)?;
         let file = folder.open(&manifest.active.id.name(FileKind::Segment), true)?;
         // If the last user died just after a failed sync, the cache holds a frame that the disk does not.
         file.evict(manifest.active.bytes);
         let Loaded { state, active_bytes, closed, torn, .. } = load(&folder, &manifest, OnDamage::Fail)?;
         if let Some(gap) = torn {
-            let (path, bytes) = (file.path.display(), gap.end - gap.start);
+            let (path, bytes) = (file.path().display(), gap.end - gap.start);
             tracing::warn!("dropping an unsynced tail of {bytes} bytes at offset {} of {path}", gap.start);
         }
-        if !new {
+        if !is_new {
             // Cutting off the closing frame makes the next stop unclean by default, and needs no room.
             file.truncate(active_bytes)?;
             // A killed process leaves writes and renames that can be seen but are not yet durable.
@@ -84,170 +71,48 @@ impl Log {
             manifest.delete_unlisted(&folder)?;
             folder.discard(RESERVE);
         }
-        let opened = Opened {
-            clean: new || closed,
-            next_id: state.next_ids.next_id,
-            next_seq: state.next_ids.next_seq,
-        };
+        let (active, clean) = (manifest.active, is_new || closed);
+        let files = Lease::new(folder.clone(), manifest);
+        let segment = Appender::new(file, files.seed(active.id), active_bytes);
+        let needs_recovery = Arc::new(AtomicBool::new(!clean));
+        let contents =
+            Recovered::new(state.clone(), files.clone(), segment.listing(), needs_recovery.clone());
+        let NextIds { next_id, next_seq } = state.next_ids;
         let log = Log {
-            active: Appender::new(
-                file,
-                ChecksumSeed { salt: manifest.salt, file: manifest.active.id },
-                active_bytes,
-            ),
-            is_sync_proven: active_bytes == manifest.active.bytes,
-            manifest,
             state,
-            bodies: RecentBodies::default(),
+            writer: Writer::new(segment, active_bytes == active.bytes),
+            files: Files::new(files),
+            space: Space::new(folder, sizes),
             fetcher: Fetcher::default(),
             compaction: None,
-            sizes,
-            space: Space::new(),
-            fault: None,
             housekeeping_failure: None,
             is_housekeeping_blocked: false,
-            needs_recovery: !opened.clean,
-            urgent: false,
-            waiting: Vec::new(),
-            folder,
+            needs_recovery,
+            _lock: lock,
         };
-        Ok((log, opened))
+        Ok((log, Opened { clean, next_id, next_seq, contents }))
     }
 
-    pub(super) fn recover(&mut self, visitor: &mut dyn Visitor) -> Result<(), Error> {
-        for scope in self.state.durable_scopes() {
-            let entries = self.state.entries(scope).map(|(key, value)| (key.to_vec(), value.to_vec()));
-            visitor.scope(scope, entries.collect())?;
-        }
-        for (key, extent) in self.state.index.extents() {
-            self.fetcher.fetch(
-                (&self.folder, &self.active),
-                (key, extent),
-                extent.live,
-                |stored, durable| {
-                    if durable {
-                        visitor.message(key.0, stored);
-                    }
-                    ControlFlow::Continue(())
-                },
-            )?;
-        }
-        self.needs_recovery = false;
-        Ok(())
+    /// Makes a new store carry on from another: it uses no id below `next_ids`, and its first stop counts
+    /// as `clean` or not.
+    pub(super) fn continue_from(&mut self, next_ids: NextIds, clean: bool) {
+        self.state.next_ids = next_ids;
+        self.writer.begin_frame();
+        self.needs_recovery.store(!clean, Relaxed);
     }
 
     /// Empties `batch` into the state and the buffer.
     pub(super) fn apply(&mut self, batch: &mut Batch) {
-        if batch.ops.iter().any(|op| op.weight() > MAX_OP_BYTES) {
-            tracing::error!("the store refused a batch: a message or entry is over {MAX_OP_BYTES} bytes");
-            batch.ops.clear();
-            batch.shares.clear();
-        }
-        for op in batch.ops.drain(..) {
-            if !self.apply_op(op) {
-                batch.shares.clear();
-            }
-        }
-        self.urgent |= !batch.shares.is_empty();
-        self.waiting.append(&mut batch.shares);
-    }
-
-    /// Returns false if the op breaks the rules.
-    fn apply_op(&mut self, op: Op) -> bool {
-        match op {
-            Op::Create { scope, durable } => {
-                if self.state.create(scope, durable) && durable {
-                    self.push_urgent(&Record::Create { scope });
-                }
-            }
-            Op::Drop { scope } => {
-                self.remove_copies(scope, 0, u64::MAX);
-                if self.state.drop_scope(scope) {
-                    self.push_urgent(&Record::Drop { scope });
-                }
-            }
-            Op::Put { scope, key, value } => {
-                if self.state.is_durable(scope) {
-                    self.push_urgent(&Record::Put { scope, key: &key, value: &value });
-                    self.state.put(scope, key, value);
-                }
-            }
-            Op::Delete { scope, key } => {
-                if let Some(key) = self.state.delete(scope, key) {
-                    self.push_urgent(&Record::Delete { scope, key: &key });
-                }
-            }
-            Op::Enqueue { scope, seq, meta, message, durable, group } => {
-                let is_taken = self.enqueue((scope, seq), meta, &message, durable, group.map(u64::from));
-                contain(|| drop(message));
-                return is_taken;
-            }
-            Op::Remove { scope, first, last } => {
-                // An end in the upper half of a lane means "all the rest", and names no message.
-                if last & IN_LANE <= IN_LANE / 2 {
-                    self.state.note_seq(last);
-                }
-                self.remove_copies(scope, first, last);
-                if self.state.index.remove(scope, first, last) && self.state.is_durable(scope) {
-                    self.active.push(&Record::Remove { scope, first, last });
-                }
-            }
-            Op::Commit { group } => {
-                self.state.note_id(group.get());
-                if self.state.commit(group.get()) {
-                    self.push_urgent(&Record::Commit { group: group.get() });
-                }
-            }
-            Op::Barrier => self.urgent = true,
-        }
-        true
-    }
-
-    fn enqueue(
-        &mut self,
-        (scope, seq): (u64, u64),
-        meta: u64,
-        message: &Message,
-        durable: bool,
-        group: Option<u64>,
-    ) -> bool {
-        let Some(found) = self.state.scopes.get_mut(&scope) else { return true };
-        let durable = durable && found.durable;
-        let own = Content::of(message);
-        let location = Location {
-            segment: self.active.seed.file,
-            offset: self.active.next_offset(),
-            bytes: own.bytes(),
-        };
-        let Some(back) = found.advance(seq).then(|| self.state.index.add(scope, seq, location)).flatten()
-        else {
-            tracing::error!("the store refused message {seq} of scope {scope}: it is out of order");
-            return false;
-        };
-        self.state.note_seq(seq);
-        if let Some(group) = group {
-            self.state.note_id(group);
-            if durable {
-                self.state.join(group, scope, seq);
-            }
-        }
-        let content = (self.bodies.find_or_note(message, location.offset))
-            .map_or(own, |offset| Content::Shared { offset, bytes: location.bytes });
-        let link = Link { seq, back };
-        self.active.push(&Record::Enqueue(Enqueue { scope, link, meta, durable, group, content }));
-        self.urgent |= durable;
-        true
-    }
-
-    fn push_urgent(&mut self, record: &Record<'_>) {
-        self.active.push(record);
-        self.urgent = true;
-    }
-
-    fn remove_copies(&mut self, scope: u64, first: u64, last: u64) {
         if let Some(compaction) = &mut self.compaction {
-            compaction.copies.remove(scope, first, last);
+            for op in &batch.ops {
+                match *op {
+                    Op::Remove { scope, first, last } => compaction.remove(scope, first, last),
+                    Op::Drop { scope } if scope != 0 => compaction.remove(scope, 0, u64::MAX),
+                    _ => {}
+                }
+            }
         }
+        apply(batch, &mut self.state, &mut self.writer);
     }
 
     pub(super) fn read(
@@ -257,171 +122,280 @@ impl Log {
         last: u64,
         max_bytes: usize,
     ) -> Result<Page, Error> {
-        let mut page = Page::default();
-        let mut bytes: usize = 0;
-        let mut from = Some(first);
-        while let Some((start, extent, seq)) = from.and_then(|from| self.state.index.find(scope, from, last))
-        {
-            if bytes >= max_bytes.max(1) {
-                page.next = Some(seq);
-                break;
-            }
-            let wanted = extent.live_within(start, seq, last);
-            self.fetcher.fetch(
-                (&self.folder, &self.active),
-                ((scope, start), &extent),
-                wanted,
-                |stored, _| {
-                    bytes += stored.message.weight();
-                    from = stored.seq.checked_add(1);
-                    page.entries.push(stored);
-                    if bytes < max_bytes { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-                },
-            )?;
-        }
-        Ok(page)
+        let end = SegmentEnd { active: self.writer.segment(), buffer: self.writer.buffer() };
+        self.fetcher.page((self.files.current(), end), &self.state.index, (scope, first, last), max_bytes)
     }
 
-    pub(super) fn buffered_bytes(&self) -> usize {
-        self.active.buffer().len()
-    }
-
-    /// Whether the buffer should be flushed now, and not some time soon.
-    pub(super) fn is_urgent(&self) -> bool {
-        self.urgent || self.compaction.is_some() || self.buffered_bytes() >= self.sizes.frame_bytes / 8
-    }
-
-    /// Writes and syncs the buffer, and settles the shares that wait for it.
+    /// Writes and syncs the buffer, and ends the shares that wait for it.
     pub(super) fn flush(&mut self) {
-        self.urgent = false;
-        let writes = self.buffered_bytes() > 0 && self.fault.is_none();
-        if writes {
-            self.write_buffer(false);
-        }
-        if self.fault.is_none() {
-            self.waiting.drain(..).for_each(Share::done);
-        }
-        self.waiting.clear();
-        if writes && self.fault.is_none() {
-            self.space.refresh(&self.folder, &self.sizes);
-        }
-    }
-
-    pub(super) fn write_buffer(&mut self, closed: bool) {
-        let mut outcome = self.write_frame(closed);
-        let is_worth_retrying = match outcome {
-            Err(Failure::Full(_)) => self.space.release(&self.folder, self.sizes.last_reserve_bytes()),
-            Err(Failure::Transient(_)) => true,
-            _ => false,
-        };
-        if is_worth_retrying {
-            outcome = self.write_frame(closed);
-        }
-        match outcome {
-            Ok(()) => {
-                self.is_sync_proven = self.buffered_bytes() == HEADER_BYTES;
-                self.active.advance();
-                self.active.shrink_to(2 * self.sizes.frame_bytes);
-                self.fault = None;
-            }
-            Err(Failure::Full(error) | Failure::Transient(error)) => {
-                if self.fault.is_none() {
-                    tracing::warn!("the store confirms nothing until it can write again: {error}");
-                }
-                self.fault = Some(Fault::Stalled(error));
-            }
-            Err(Failure::Fatal(error)) => self.stop(error),
-        }
-    }
-
-    fn write_frame(&mut self, closed: bool) -> Result<(), Failure> {
-        let outcome = self.active.write(self.state.next_ids, closed).and_then(|()| self.active.file.sync());
-        if let Err(failure) = &outcome {
-            // After a failed sync the system may show bytes that it will never write.
-            let cut = self.active.file.truncate(self.active.written);
-            if !matches!(failure, Failure::Fatal(_)) {
-                cut.map_err(|failure| Failure::Fatal(failure.into()))?;
-            }
-        }
-        outcome
-    }
-
-    pub(super) fn stop(&mut self, error: Error) {
-        tracing::error!("the store has stopped, and confirms nothing more: {error}");
-        self.fault = Some(Fault::Stopped(error));
-        self.compaction = None;
+        self.writer.flush(self.state.next_ids, &mut self.space);
     }
 
     /// Looks whether there is room again, and if so catches up.
     pub(super) fn poll(&mut self) {
         self.is_housekeeping_blocked = false;
-        if matches!(self.fault, Some(Fault::Stalled(_))) {
-            self.space.measure(&self.folder);
-            if self.space.free_bytes >= (self.buffered_bytes() as u64).next_multiple_of(SECTOR_BYTES) {
-                self.write_buffer(false);
+        self.delete_unused();
+        if let Some(Fault::Stalled(_)) = self.fault() {
+            if self.space.measure() >= (self.buffered_bytes() as u64).next_multiple_of(SECTOR_BYTES) {
+                self.writer.write_buffer(self.state.next_ids, &mut self.space);
             }
             self.recover_from_full_disk();
         }
-        if self.fault.is_none() {
-            self.space.refresh(&self.folder, &self.sizes);
+        if self.fault().is_none() {
+            self.space.refresh();
         }
     }
 
     /// For when nothing has come for a while: shows that the last frame was synced, and frees buffers.
     pub(super) fn go_idle(&mut self) {
         self.flush();
-        if !self.is_sync_proven && self.fault.is_none() {
-            self.active.begin();
+        if self.writer.needs_sync_proof() {
+            self.writer.begin_frame();
             self.flush();
         }
-        self.bodies = RecentBodies::default();
         self.fetcher = Fetcher::default();
-        self.active.shrink_to(0);
+        self.writer.release_memory();
     }
 
-    /// Returns whether all that was applied is on disk.
+    /// Succeeds if all that was applied is on disk.
     pub(super) fn close(mut self) -> Result<(), Error> {
         self.abandon_compaction();
-        self.space.release(&self.folder, 0);
-        if self.fault.is_some() {
+        self.space.release_all();
+        if self.fault().is_some() {
             self.poll();
         }
         self.flush();
-        // Writing may have taken it again.
-        self.space.release(&self.folder, 0);
-        if let Some(Fault::Stalled(error) | Fault::Stopped(error)) = self.fault.take() {
-            return Err(error);
+        // Writing may have taken the reserve again.
+        self.space.release_all();
+        if let Some(Fault::Stalled(error) | Fault::Stopped(error)) = self.fault() {
+            return Err(error.clone());
         }
         // With the length in the manifest, a segment that is cut short later is known for damage.
         let mut outcome = Ok(());
-        if self.manifest.active.bytes != self.active.written {
-            self.manifest.active.bytes = self.active.written;
-            outcome = self.manifest.install(&self.folder);
+        if self.files.manifest().active != self.writer.segment() {
+            outcome = self.install(self.files.manifest().clone());
         }
-        if !self.needs_recovery {
-            outcome = outcome.and_then(|()| self.write_frame(true));
+        if !self.needs_recovery.load(Relaxed) {
+            outcome = outcome.and_then(|()| self.writer.write_closing_frame(self.state.next_ids));
         }
         match outcome {
             Err(Failure::Fatal(error)) => return Err(error),
             Err(Failure::Full(error) | Failure::Transient(error)) => {
-                tracing::warn!("all is synced, but not marked as closed: {error}")
+                tracing::warn!("all is synced, but not marked as closed: {error}");
             }
             Ok(()) => {}
         }
         Ok(())
     }
 
+    /// Does one bounded piece of housekeeping. Returns whether there may be more.
+    pub(super) fn housekeep(&mut self, is_idle: bool) -> bool {
+        if self.fault().is_some() || self.is_housekeeping_blocked || self.buffered_bytes() > 0 {
+            return false;
+        }
+        self.housekeep_once(is_idle || self.space.is_low()).unwrap_or_else(|failure| {
+            self.abandon_housekeeping(failure);
+            true
+        })
+    }
+
+    fn housekeep_once(&mut self, eager: bool) -> Result<bool, Failure> {
+        let sizes = self.sizes();
+        let is_full = self.writer.segment().bytes >= sizes.segment_bytes;
+        if let Some(mut compaction) = self.compaction.take_if(|_| !is_full) {
+            if compaction.is_copied() {
+                self.install(compaction.manifest_after(self.files.manifest()))?;
+                compaction.finish(&mut self.state.index);
+            } else {
+                compaction.step(sizes.frame_bytes / 2, &self.state, self.files.current())?;
+                self.compaction = Some(compaction);
+            }
+            return Ok(true);
+        }
+        if !is_full && !eager && self.state.index.freed_bytes < sizes.min_gain_bytes() {
+            return Ok(false);
+        }
+        match self.planner().next_task(eager) {
+            Some(Task::Roll { checkpoint }) => self.roll(checkpoint)?,
+            Some(Task::DropDead) => self.install_without_dead(self.files.manifest().clone())?,
+            Some(Task::Compact { first, last }) => {
+                self.compaction =
+                    Some(Compaction::start(first..=last, &self.state.index, self.files.current())?);
+            }
+            None => {
+                self.state.index.freed_bytes = 0;
+                return Ok(false);
+            }
+        }
+        // The next call looks again.
+        self.state.index.freed_bytes = sizes.min_gain_bytes();
+        Ok(true)
+    }
+
+    /// The way out of a full disk: a checkpoint frees the segments that were drained meanwhile.
+    ///
+    /// It says all that the buffer does in less room, so the buffer is written first only if it holds a
+    /// live message. The last of the reserve is spent only if enough comes back to take it again.
+    fn recover_from_full_disk(&mut self) {
+        let (Some(Fault::Stalled(_)), active) = (self.fault(), self.writer.segment()) else { return };
+        let is_buffer_needed = self
+            .state
+            .index
+            .extents()
+            .any(|(_, at)| at.segment == active.id && at.last_offset >= active.bytes);
+        let cost =
+            self.planner().checkpoint_cost(if is_buffer_needed { self.buffered_bytes() as u64 } else { 0 });
+        let Some(spare) = self.space.free_and_reserved_bytes().checked_sub(cost) else { return };
+        if self.space.free_bytes() < cost {
+            if self.planner().reclaimable_bytes(spare) < self.sizes().reserve_bytes {
+                return;
+            }
+            self.space.release_all();
+        }
+        self.abandon_compaction();
+        if is_buffer_needed {
+            self.writer.write_buffer(self.state.next_ids, &mut self.space);
+            if self.fault().is_some() {
+                return;
+            }
+        }
+        if let Err(failure) = self.roll(true) {
+            self.abandon_housekeeping(failure);
+        }
+    }
+
+    fn roll(&mut self, checkpoint: bool) -> Result<(), Failure> {
+        let mut next = self.files.manifest().clone();
+        let mut id = next.active.id.next_number()?;
+        if checkpoint {
+            next.checkpoint = Some(self.write_checkpoint(id)?);
+            id = id.next_number()?;
+        }
+        let segment = self.files.current().create(id, FileKind::Segment)?;
+        next.sealed.push(self.writer.segment());
+        next.active = segment.listing();
+        self.install_without_dead(next)?;
+        self.writer.switch_to(segment);
+        self.delete_unused();
+        Ok(())
+    }
+
+    fn write_checkpoint(&mut self, id: FileId) -> Result<ListedFile, Failure> {
+        self.state.prune_groups();
+        let mut out = self.files.current().create(id, FileKind::Checkpoint)?;
+        self.state.describe(|record| {
+            if out.buffer().len() >= self.sizes().frame_bytes / 8 {
+                out.write(self.state.next_ids, false)?;
+                out.advance();
+            }
+            out.push(&record);
+            Ok(())
+        })?;
+        out.write(self.state.next_ids, false)?;
+        out.advance();
+        out.file().sync()?;
+        Ok(out.listing())
+    }
+
+    fn install_without_dead(&mut self, mut next: Manifest) -> Result<(), Failure> {
+        let all = std::mem::take(&mut next.sealed);
+        next.sealed = all.into_iter().filter(|segment| !self.state.is_dead(&next, segment.id)).collect();
+        self.install(next)
+    }
+
+    fn install(&mut self, next: Manifest) -> Result<(), Failure> {
+        self.files.install(next, self.writer.segment())?;
+        self.state.index.retain_segments(|id| self.files.manifest().lists(id, FileKind::Segment));
+        self.delete_unused();
+        Ok(())
+    }
+
+    fn delete_unused(&mut self) {
+        for name in self.files.take_unused() {
+            // An open file would keep its room.
+            self.fetcher = Fetcher::default();
+            self.files.current().folder().discard(&name);
+        }
+    }
+
+    fn abandon_housekeeping(&mut self, failure: Failure) {
+        self.compaction = None;
+        match failure {
+            Failure::Full(error) => {
+                tracing::debug!("housekeeping needs room: {error}");
+                self.is_housekeeping_blocked = !self.space.release_all();
+            }
+            Failure::Transient(error) => {
+                if self.housekeeping_failure.replace(error.to_string()) != self.housekeeping_failure {
+                    tracing::warn!("the store will try its housekeeping again: {error}");
+                }
+                self.is_housekeeping_blocked = true;
+            }
+            Failure::Fatal(error) => return self.writer.stop(error),
+        }
+        // What is left behind is overwritten by the next attempt, or deleted at the next start.
+        if !self.files.has_unlisted() {
+            let _ = self.files.manifest().delete_unlisted(self.files.current().folder());
+        }
+    }
+
+    fn abandon_compaction(&mut self) {
+        if let Some(compaction) = self.compaction.take() {
+            compaction.abandon(self.files.current());
+        }
+    }
+
+    fn planner(&self) -> Planner<'_> {
+        let (manifest, active) = (self.files.manifest(), self.writer.segment());
+        Planner { manifest, active, state: &self.state, space: &self.space }
+    }
+
+    pub(super) fn sizes(&self) -> Sizes {
+        self.space.sizes()
+    }
+
+    pub(super) fn fault(&self) -> Option<&Fault> {
+        self.writer.fault()
+    }
+
     pub(super) fn health(&self) -> Health {
-        match self.fault {
+        match self.fault() {
             Some(Fault::Stopped(_)) => Health::Stopped,
-            None if !self.space.low => Health::Good,
+            None if !self.space.is_low() => Health::Good,
             _ => Health::LowOnSpace,
         }
     }
 
+    pub(super) fn buffered_bytes(&self) -> usize {
+        self.writer.buffer().len()
+    }
+
+    /// Whether the buffer should be flushed now, and not some time soon.
+    pub(super) fn is_urgent(&self) -> bool {
+        self.writer.is_urgent()
+            || self.compaction.is_some()
+            || self.buffered_bytes() >= self.sizes().frame_bytes / 8
+    }
+
+    /// Whether [`go_idle`](Log::go_idle) has something to write.
+    pub(super) fn needs_sync_proof(&self) -> bool {
+        self.writer.needs_sync_proof()
+    }
+
+    /// Whether [`poll`](Log::poll) should be called before long.
+    pub(super) fn needs_poll(&self) -> bool {
+        self.health() == Health::LowOnSpace
+            || self.fault().is_none() && (self.is_housekeeping_blocked || self.files.has_unlisted())
+    }
+
     pub(super) fn log_bytes(&self) -> u64 {
-        let sealed: u64 =
-            self.manifest.sealed.iter().chain(&self.manifest.checkpoint).map(|file| file.bytes).sum();
-        sealed + self.active.written
+        let manifest = self.files.manifest();
+        let listed: u64 = manifest.files().map(|(file, _)| file.bytes).sum();
+        listed - manifest.active.bytes + self.writer.segment().bytes
+    }
+
+    #[cfg(test)]
+    pub(super) fn state(&self) -> &State {
+        &self.state
     }
 }

@@ -83,7 +83,7 @@ impl Manifest {
         let names = folder.list()?;
         let has_files = names.iter().any(|name| FileId::parse(name).is_some());
         if names.iter().any(|name| name == UNFINISHED) {
-            let path = folder.disk.path().display();
+            let path = folder.root().display();
             return Err(Error::invalid(format!(
                 "the salvage into {path} did not finish: delete it, and salvage again"
             )));
@@ -143,7 +143,7 @@ impl Manifest {
         Ok(())
     }
 
-    fn lists(&self, id: FileId, kind: FileKind) -> bool {
+    pub(super) fn lists(&self, id: FileId, kind: FileKind) -> bool {
         match kind {
             FileKind::Segment => id == self.active.id || self.sealed_bytes(id).is_some(),
             FileKind::Checkpoint => self.checkpoint.is_some_and(|listed| listed.id == id),
@@ -161,6 +161,11 @@ impl Manifest {
 
     pub(super) fn segments(&self) -> impl Iterator<Item = ListedFile> {
         self.sealed.iter().copied().chain([self.active])
+    }
+
+    pub(super) fn files(&self) -> impl Iterator<Item = (ListedFile, FileKind)> {
+        let checkpoint = self.checkpoint.map(|file| (file, FileKind::Checkpoint));
+        checkpoint.into_iter().chain(self.segments().map(|file| (file, FileKind::Segment)))
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -189,7 +194,7 @@ impl Manifest {
                 ErrorKind::Unsupported,
                 format!(
                     "{} holds a store of format {newer}, which is newer than this Leveret's format {FORMAT}",
-                    folder.disk.path().display()
+                    folder.root().display()
                 ),
             )),
             _ if has_files => Err(file.damaged(0, "its first line does not name a format")),
@@ -227,6 +232,6 @@ impl Manifest {
 fn foreign(folder: &Folder, name: &str) -> Error {
     Error::invalid(format!(
         "{} is neither empty nor a Leveret store: it holds {name:?}",
-        folder.disk.path().display()
+        folder.root().display()
     ))
 }

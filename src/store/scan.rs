@@ -167,7 +167,7 @@ fn split(
 }
 
 fn too_new(file: &NamedFile, offset: u64, kind: u8) -> Error {
-    let path = file.path.display();
+    let path = file.path().display();
     Error::new(
         ErrorKind::Unsupported,
         format!(

@@ -21,7 +21,7 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    /// What suits a volume. One that does not tell its size is taken to be large.
+    /// The sizes that suit `volume`. One that does not tell its size is taken to be large.
     pub(super) fn for_volume(volume: Option<Volume>, free_limit: Option<u64>) -> Sizes {
         let total = volume.map(|volume| volume.total_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
         Sizes {
@@ -32,16 +32,23 @@ impl Sizes {
         }
     }
 
-    /// The part of the reserve that no frame may take: only housekeeping, which gives room back.
-    pub(super) fn last_reserve_bytes(&self) -> u64 {
+    /// Freeing less than this is not worth the syncs that it takes.
+    pub(super) fn min_gain_bytes(&self) -> u64 {
+        (self.segment_bytes / 16).max(2 * SECTOR_BYTES)
+    }
+
+    /// The part of the reserve that no frame may take. It is for housekeeping, which gives room back.
+    fn last_reserve_bytes(&self) -> u64 {
         self.reserve_bytes / 2
     }
 }
 
+/// The free room as last measured, and the reserve.
 pub(super) struct Space {
-    /// As last measured.
-    pub(super) free_bytes: u64,
-    pub(super) low: bool,
+    folder: Folder,
+    sizes: Sizes,
+    free_bytes: u64,
+    is_low: bool,
     reserved_bytes: u64,
     /// Stays open, so that giving part of it up needs no descriptor.
     reserve: Option<NamedFile>,
@@ -50,40 +57,63 @@ pub(super) struct Space {
 }
 
 impl Space {
-    pub(super) fn new() -> Space {
-        Space { free_bytes: u64::MAX, low: false, reserved_bytes: 0, reserve: None, is_reserve_faulty: false }
+    /// Measures the room at once, since the first publisher may come before the first refresh.
+    pub(super) fn new(folder: Folder, sizes: Sizes) -> Space {
+        let free_bytes = folder.free_bytes();
+        let is_low = free_bytes < sizes.free_limit;
+        Space {
+            folder,
+            sizes,
+            free_bytes,
+            is_low,
+            reserved_bytes: 0,
+            reserve: None,
+            is_reserve_faulty: false,
+        }
     }
 
-    pub(super) fn measure(&mut self, folder: &Folder) {
-        let volume = folder.disk.volume().ok().filter(|volume| volume.total_bytes > 0);
-        self.free_bytes = volume.map_or(u64::MAX, |volume| volume.free_bytes);
+    pub(super) fn sizes(&self) -> Sizes {
+        self.sizes
     }
 
-    /// What housekeeping can have.
+    pub(super) fn is_low(&self) -> bool {
+        self.is_low
+    }
+
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.free_bytes
+    }
+
+    /// The room that housekeeping can have.
     pub(super) fn free_and_reserved_bytes(&self) -> u64 {
         self.free_bytes.saturating_add(self.reserved_bytes)
     }
 
+    /// Asks the file system how many bytes are free.
+    pub(super) fn measure(&mut self) -> u64 {
+        self.free_bytes = self.folder.free_bytes();
+        self.free_bytes
+    }
+
     /// Measures, takes as much of the reserve as leaves the same again free, and decides if room is low.
-    pub(super) fn refresh(&mut self, folder: &Folder, sizes: &Sizes) {
-        self.measure(folder);
-        for bytes in [sizes.reserve_bytes, sizes.last_reserve_bytes()] {
+    pub(super) fn refresh(&mut self) {
+        self.measure();
+        for bytes in [self.sizes.reserve_bytes, self.sizes.last_reserve_bytes()] {
             if self.reserved_bytes < bytes && self.free_bytes / 2 >= bytes {
-                self.take_reserve(folder, bytes);
-                self.measure(folder);
+                self.take_reserve(bytes);
+                self.measure();
             }
         }
         // The margin keeps publishers from being held and let go with every frame.
-        let margin = if self.low { sizes.reserve_bytes / 4 } else { 0 };
-        self.low = self.reserved_bytes < sizes.reserve_bytes && !self.is_reserve_faulty
-            || self.free_bytes < sizes.free_limit.saturating_add(margin);
+        let margin = if self.is_low { self.sizes.reserve_bytes / 4 } else { 0 };
+        self.is_low = self.reserved_bytes < self.sizes.reserve_bytes && !self.is_reserve_faulty
+            || self.free_bytes < self.sizes.free_limit.saturating_add(margin);
     }
 
-    fn take_reserve(&mut self, folder: &Folder, bytes: u64) {
-        let file = self.reserve.take().map_or_else(|| folder.create(RESERVE), Ok);
-        let taken = file.and_then(|file| file.allocate(bytes).map(|()| file));
+    fn take_reserve(&mut self, bytes: u64) {
+        let file = self.reserve.take().map_or_else(|| self.folder.create(RESERVE), Ok);
         let was_faulty = std::mem::take(&mut self.is_reserve_faulty);
-        match taken {
+        match file.and_then(|file| file.allocate(bytes).map(|()| file)) {
             Ok(file) => {
                 (self.reserve, self.reserved_bytes) = (Some(file), bytes);
                 return;
@@ -97,23 +127,31 @@ impl Space {
             }
         }
         self.reserved_bytes = 0;
-        folder.discard(RESERVE);
+        self.folder.discard(RESERVE);
     }
 
-    /// Gives up the reserve, down to `keep_bytes`. Returns whether that freed anything.
-    pub(super) fn release(&mut self, folder: &Folder, keep_bytes: u64) -> bool {
-        self.low = true;
+    /// Gives up the part of the reserve that frames may use. Returns whether that freed anything.
+    pub(super) fn release_for_frames(&mut self) -> bool {
+        self.release(self.sizes.last_reserve_bytes())
+    }
+
+    /// Gives up the whole reserve. Returns whether that freed anything.
+    pub(super) fn release_all(&mut self) -> bool {
+        self.release(0)
+    }
+
+    fn release(&mut self, keep_bytes: u64) -> bool {
+        self.is_low = true;
         if self.reserved_bytes <= keep_bytes {
             return false;
         }
-        let kept =
-            keep_bytes > 0 && self.reserve.as_ref().is_some_and(|file| file.truncate(keep_bytes).is_ok());
-        self.reserved_bytes = if kept { keep_bytes } else { 0 };
-        if !kept {
-            self.reserve = None;
-            folder.discard(RESERVE);
+        self.reserve.take_if(|file| keep_bytes == 0 || file.truncate(keep_bytes).is_err());
+        self.reserved_bytes = keep_bytes;
+        if self.reserve.is_none() {
+            self.reserved_bytes = 0;
+            self.folder.discard(RESERVE);
         }
-        self.measure(folder);
+        self.measure();
         true
     }
 }

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::folder::Failure;
 use super::index::{IN_LANE, Index, LANE_SHIFT};
+use super::manifest::{FileId, Manifest};
 use super::record::{NextIds, Record};
 
 /// About what a record takes beside its key and value.
@@ -15,7 +16,7 @@ const LIVE_RECORD_BYTES: u64 = 57;
 
 type EntryKey = (u64, Vec<u8>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Scope {
     pub(super) durable: bool,
     /// For each lane, the last seq that was enqueued since the store was opened.
@@ -34,7 +35,7 @@ impl Scope {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct State {
     pub(super) scopes: BTreeMap<u64, Scope>,
     /// Of the durable scopes only: nothing reads entries before the next start.
@@ -141,6 +142,11 @@ impl State {
 
     pub(super) fn note_seq(&mut self, seq: u64) {
         self.next_ids.next_seq = self.next_ids.next_seq.max((seq & IN_LANE) + 1);
+    }
+
+    /// Whether nothing in `segment` matters any more, so that `manifest` need not list it.
+    pub(super) fn is_dead(&self, manifest: &Manifest, segment: FileId) -> bool {
+        manifest.is_checkpointed(segment) && self.index.live_bytes(segment) == 0
     }
 
     /// About how large a checkpoint would be.

@@ -209,8 +209,8 @@ mod tests {
             spawn: Arc::new(move |name, run| threads.spawn(name, run)),
             on_health: Box::new(|_| ()),
         };
-        let (store, mut globals) = (Store::open(dir, options).unwrap().0, Globals::default());
-        store.recover(&mut globals).unwrap();
+        let ((store, opened), mut globals) = (Store::open(dir, options).unwrap(), Globals::default());
+        opened.contents.visit(&mut globals).unwrap();
         let clock = Arc::new(System::with_source(Arc::clone(machine)));
         let services = Arc::new(Services {
             clock: clock.clone(),

@@ -46,20 +46,20 @@ fn what_waits_is_weighed_by_its_bytes() {
 #[test]
 fn the_size_of_a_checkpoint_is_foreseen() {
     let (disk, mut log) = fresh_log();
-    let empty = log.state.checkpoint_bytes();
+    let empty = log.state().checkpoint_bytes();
     write(&mut log, (1..400).map(create).chain((0..200).flat_map(|key| [put(key, 900), put(key, 100)])));
     write(&mut log, (100..200).map(|key| Op::Delete { scope: 1, key: vec![key; 50] }));
     write(&mut log, (1..400).map(|scope| enqueue(scope, 1, "m")));
     while log.housekeep(true) {}
 
-    let (foreseen, written) = (log.state.checkpoint_bytes(), bytes_of(&disk, ".checkpoint"));
+    let (foreseen, written) = (log.state().checkpoint_bytes(), bytes_of(&disk, ".checkpoint"));
     assert!(
         (written / 3..=written).contains(&foreseen) && (45_000..55_000).contains(&foreseen),
         "{foreseen} {written}"
     );
     assert_eq!(log.log_bytes(), written + bytes_of(&disk, ".log"));
     write(&mut log, (1..400).map(|scope| Op::Drop { scope }));
-    assert_eq!(log.state.checkpoint_bytes(), empty);
+    assert_eq!(log.state().checkpoint_bytes(), empty);
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn a_persistent_message_or_a_waiting_share_is_urgent_by_itself() {
 fn only_a_removal_that_names_a_message_uses_up_its_seq() {
     let (_, mut log) = fresh_log();
     write(&mut log, [create(1), remove(1, 0, 3 << 56 | 70), remove(1, 0, u64::MAX)]);
-    assert_eq!(log.state.next_ids.next_seq, 71);
+    assert_eq!(log.state().next_ids.next_seq, 71);
 }
 
 #[test]

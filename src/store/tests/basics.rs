@@ -21,9 +21,9 @@ fn scopes_entries_and_messages_survive_a_restart() {
     store.submit(&mut Batch { ops: vec![remove(1, 6, 20)], shares: vec![] });
     store.close().unwrap();
 
-    let (store, opened) = Store::open(dir.path(), Options::default()).unwrap();
-    let contents = Contents::of(&store);
-    assert_eq!(opened, Opened { clean: true, next_id: 3, next_seq: 71 });
+    let (_store, opened) = Store::open(dir.path(), Options::default()).unwrap();
+    assert_eq!((opened.clean, opened.next_id, opened.next_seq), (true, 3, 71));
+    let contents = Contents::of(opened);
     let entry = |key: &str, value: &str| vec![(key.into(), value.into())];
     assert_eq!(contents.scopes, BTreeMap::from([(0, entry("user", "x")), (1, entry("a", "3"))]));
     let [(1, Stored { seq: 5, meta, message })] = &contents.messages[..] else { panic!() };
@@ -41,7 +41,7 @@ fn what_is_only_paged_can_be_read_but_is_never_recovered() {
     assert_eq!((live_seqs(&store, 1), live_seqs(&store, 2)), (vec![1, 2, 3], vec![1]));
     drop(store);
 
-    let contents = Contents::of(&open(dir.path()));
+    let contents = Contents::of_folder(dir.path());
     assert_eq!((contents.scopes.len(), contents.seqs(1), contents.seqs(2)), (2, vec![1, 3], vec![]));
 }
 
@@ -62,8 +62,8 @@ fn a_group_without_its_commit_is_live_until_the_restart() {
     assert_eq!(live_seqs(&store, 1), [2, 3]);
     drop(store);
 
-    let (store, opened) = Store::open(dir.path(), Options::default()).unwrap();
-    assert_eq!((Contents::of(&store).seqs(1), opened.next_id), (vec![3], 9));
+    let (_store, opened) = Store::open(dir.path(), Options::default()).unwrap();
+    assert_eq!((opened.next_id, Contents::of(opened).seqs(1)), (9, vec![3]));
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn a_body_is_written_once_however_many_queues_get_it() {
     store.close().unwrap();
     assert!(store.usage().log_bytes < 1_100_000);
 
-    let contents = Contents::of(&open(dir.path()));
+    let contents = Contents::of_folder(dir.path());
     assert_eq!(contents.messages.len(), 19);
     assert!(contents.messages.iter().all(|(_, stored)| stored.message.body() == message.body()));
 }

@@ -136,13 +136,14 @@ fn losing_the_acks_that_a_segment_was_deleted_for_is_damage_even_after_a_crash()
         [create(1), enqueue(1, 1, vec![1; 70_000]), enqueue(1, 2, vec![2; 70_000]), remove(1, 2, 2)],
     );
     while log.housekeep(true) {}
-    let (active, files_before) = (log.active.file.path.clone(), disk.files().len());
+    let active = || disk.files().into_keys().rfind(|name| name.ends_with(".log")).unwrap();
+    let (active_before, files_before) = (active(), disk.files().len());
     write(&mut log, [remove(1, 1, 1)]);
     while log.housekeep(true) {}
-    assert_eq!((&log.active.file.path, disk.files().len()), (&active, files_before - 1));
+    assert_eq!((active(), disk.files().len()), (active_before, files_before - 1));
 
     let mut files = disk.files();
-    files.get_mut(active.file_name().unwrap().to_str().unwrap()).unwrap().clear();
+    files.get_mut(&active()).unwrap().clear();
     assert_eq!(refusal(&copy_of(&files)).kind(), ErrorKind::Damaged);
 }
 
@@ -201,9 +202,9 @@ fn a_stop_stays_unclean_until_it_is_recovered_from() {
     assert!(open_log(&disk).unwrap().1.clean);
     open_log(&disk).unwrap().0.close().unwrap();
 
-    let (mut log, opened) = open_log(&disk).unwrap();
+    let (log, opened) = open_log(&disk).unwrap();
     assert!(!opened.clean);
-    log.recover(&mut Contents::default()).unwrap();
+    Contents::of(opened);
     log.close().unwrap();
     assert!(open_log(&disk).unwrap().1.clean);
 }
@@ -223,7 +224,7 @@ fn lost_and_found_and_stray_files_are_left_alone() {
     fs::create_dir(dir.path().join("lost+found")).unwrap();
     assert!(commit(&open(dir.path()), [create(1)]));
     fs::write(dir.path().join("broker.log"), "stray").unwrap();
-    assert_eq!(Contents::of(&open(dir.path())).scopes.len(), 2);
+    assert_eq!(Contents::of_folder(dir.path()).scopes.len(), 2);
     assert!(dir.path().join("broker.log").exists());
 }
 
@@ -253,7 +254,7 @@ fn salvage_copies_around_the_damage_into_a_new_folder() {
     assert_eq!(salvage(&dir, &dir.join("inside")).unwrap_err().kind(), ErrorKind::InvalidInput);
     assert!(salvage(&dir, &new_dir).unwrap().to_string().ends_with("saved: 2"));
     assert_eq!(salvage(&dir, &new_dir).unwrap_err().kind(), ErrorKind::InvalidInput);
-    assert_eq!(Contents::of(&open(&new_dir)).seqs(1), [1, 3]);
+    assert_eq!(Contents::of_folder(&new_dir).seqs(1), [1, 3]);
 }
 
 #[test]

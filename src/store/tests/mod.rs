@@ -42,10 +42,15 @@ impl Visitor for Contents {
 }
 
 impl Contents {
-    fn of(store: &Store) -> Contents {
+    fn of(opened: Opened) -> Contents {
         let mut contents = Contents::default();
-        store.recover(&mut contents).unwrap();
+        opened.contents.visit(&mut contents).unwrap();
         contents
+    }
+
+    fn of_folder(dir: &Path) -> Contents {
+        let (_store, opened) = Store::open(dir, Options::default()).unwrap();
+        Contents::of(opened)
     }
 
     fn seqs(&self, scope: u64) -> Vec<u64> {
@@ -113,9 +118,8 @@ fn fresh_log() -> (FakeDisk, Log) {
 }
 
 fn contents_of(disk: &FakeDisk) -> Contents {
-    let mut contents = Contents::default();
-    open_log(disk).unwrap().0.recover(&mut contents).unwrap();
-    contents
+    let (_log, opened) = open_log(disk).unwrap();
+    Contents::of(opened)
 }
 
 /// Writes one frame. Returns whether it was confirmed.

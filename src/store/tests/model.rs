@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use fastrand::Rng;
 
 use super::*;
+use crate::store::record::NextIds;
 
 #[derive(Clone)]
 struct Held {
@@ -72,7 +73,7 @@ impl Model {
     }
 
     /// Whether `opened` hands out nothing that is in use.
-    pub fn is_below(&self, opened: Opened) -> bool {
+    pub fn is_below(&self, opened: NextIds) -> bool {
         self.scopes.keys().all(|&scope| scope < opened.next_id)
             && self.messages.keys().all(|&(_, seq)| seq << 8 >> 8 < opened.next_seq)
     }
@@ -94,7 +95,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    pub fn after(opened: Opened) -> Workload {
+    pub fn after(opened: NextIds) -> Workload {
         Workload { next_id: opened.next_id, next_seq: opened.next_seq, open_group: None }
     }
 

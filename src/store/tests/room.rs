@@ -124,7 +124,7 @@ fn the_last_of_the_reserve_waits_until_it_can_free_something() {
     for seq in 1..50 {
         // Whatever filled the disk takes what a look has freed, unless that is the way out.
         log.poll();
-        if log.fault.is_none() {
+        if log.fault().is_none() {
             return assert!(seq > 2 && log.log_bytes() < 48 * 32_768, "{seq}");
         }
         disk.leave_free(Some(0));

@@ -12,6 +12,7 @@ use fastrand::Rng;
 
 use super::model::{Model, Workload};
 use super::*;
+use crate::store::record::NextIds;
 
 const STOPS_PER_SEED: usize = 12;
 const TINY: Sizes =
@@ -66,11 +67,13 @@ impl World {
     }
 
     /// `None` if the disk went down or was full meanwhile.
-    fn open(&mut self) -> Result<Option<(Log, Opened)>, String> {
+    fn open(&mut self) -> Result<Option<(Log, NextIds)>, String> {
         let mut contents = Contents::default();
-        let opening = Log::open(Arc::new(self.disk.clone()), TINY)
-            .and_then(|(mut log, opened)| log.recover(&mut contents).map(|()| (log, opened)));
-        let (log, opened) = match opening {
+        let opening = Log::open(Arc::new(self.disk.clone()), TINY).and_then(|(log, opened)| {
+            let next_ids = NextIds { next_id: opened.next_id, next_seq: opened.next_seq };
+            opened.contents.visit(&mut contents).map(|()| (log, next_ids, opened.clean))
+        });
+        let (log, opened, is_clean) = match opening {
             Ok(open) => open,
             Err(_) if self.disk.is_down() => {
                 self.clean.take_if(|clean| *clean);
@@ -85,9 +88,8 @@ impl World {
         }
         self.safe = self.safe.recovered();
         self.unsure.clear();
-        if self.clean.replace(false).is_some_and(|clean| clean != opened.clean) || !self.safe.is_below(opened)
-        {
-            return Err(format!("{opened:?} is wrong"));
+        if self.clean.replace(false).is_some_and(|clean| clean != is_clean) || !self.safe.is_below(opened) {
+            return Err(format!("{opened:?} or clean = {is_clean} is wrong"));
         }
         Ok(Some((log, opened)))
     }
@@ -109,7 +111,7 @@ impl World {
                     log.housekeep(self.random.bool());
                 }
                 880..930 => self.read(&mut log, workload.scope(&mut self.random.clone(), &model), &model)?,
-                930..950 => log.rest(),
+                930..950 => log.go_idle(),
                 950..976 => log.poll(),
                 976..980 => self.with_passing_fault(&mut log),
                 980..982 => self.disk.fail_writes(self.random.u64(1..4)),
@@ -124,7 +126,7 @@ impl World {
             }
             self.collect();
             if log.health() == Health::Stopped && !has_failed_sync && !self.disk.is_down() {
-                return Err(format!("the store stopped for no reason: {:?}", log.fault));
+                return Err(format!("the store stopped for no reason: {:?}", log.fault()));
             }
         }
         self.clean = None;
