@@ -161,7 +161,7 @@ fn a_receipt_completes_only_after_every_share() {
             (verdict, receipt)
         });
         let (_, _, (verdict, mut receipt)) = race3(refuse, move || drop(second), wait);
-        let expected = Verdict { failed: true, refused: vec![7] };
+        let expected = Verdict { failed: true, refused: vec![7], ..Verdict::default() };
         match verdict {
             Poll::Ready(verdict) => assert_eq!(verdict, expected),
             Poll::Pending => assert_eq!((wakes.count(), receipt.try_take()), (1, Some(expected))),

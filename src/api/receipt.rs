@@ -16,7 +16,8 @@ use crate::sync::{self, Verdict, block_on, park_until};
 
 /// Completes once a message is safe in every queue that it reached, or is known not to be.
 ///
-/// [`Queue::publish_confirmed`](crate::Queue::publish_confirmed) and its twin on an exchange return one.
+/// [`Queue::publish_confirmed`](crate::Queue::publish_confirmed) and [`Exchange::publish_confirmed`](crate::Exchange::publish_confirmed)
+/// return one.
 /// Call [`wait`](Receipt::wait), or `.await` it under any runtime. Dropping it does not take the message
 /// back.
 #[must_use = "only the receipt says whether the message was published"]
@@ -24,6 +25,7 @@ pub struct Receipt {
     /// A message's place in the verdict is the index of its queue here.
     queues: Targets,
     state: State,
+    duplicates: usize,
 }
 
 enum State {
@@ -40,18 +42,24 @@ impl Receipt {
         let mut queues: Targets = Targets::new();
         let copies = match copies.and_then(|copies| core.check_unwritten().map(|()| copies)) {
             Ok(copies) => copies,
-            Err(error) => return Receipt { queues, state: State::Done(Err(error)) },
+            Err(error) => return Receipt { queues, state: State::Done(Err(error)), duplicates: 0 },
         };
         let receipt: sync::Receipt = sync::Receipt::default();
         for (place, (queue, message)) in (0..).zip(copies) {
             queue.publish(once((place, message)), arrival(), Some(&receipt));
             queues.push(queue);
         }
-        Receipt { queues, state: State::Waiting(receipt) }
+        if queues.is_empty() {
+            let error = Error::new(
+                ErrorKind::NotFound,
+                "the exchange has no queue for the message, which was dropped",
+            );
+            return Receipt { queues, state: State::Done(Err(error)), duplicates: 0 };
+        }
+        Receipt { queues, state: State::Waiting(receipt), duplicates: 0 }
     }
 
-    /// How many queues the message was sent to. One that an exchange has no queue for is dropped, and its
-    /// receipt is `Ok` all the same, as over AMQP.
+    /// How many queues the message was sent to.
     #[must_use]
     pub fn queue_count(&self) -> usize {
         self.queues.len()
@@ -63,7 +71,8 @@ impl Receipt {
     ///
     /// As for [`Queue::publish`](crate::Queue::publish), and [`Io`](ErrorKind::Io) if the message could
     /// not be written to disk. It may be delivered all the same, and other queues may have taken a
-    /// message that one has refused.
+    /// message that one has refused. [`NotFound`](ErrorKind::NotFound) if an exchange had no queue for it,
+    /// and [`Deleted`](ErrorKind::Deleted) if its queues had all been deleted when it came.
     pub fn wait(self) -> Result<(), Error> {
         block_on(self)
     }
@@ -78,17 +87,40 @@ impl Receipt {
         park_until(Instant::now().checked_add(timeout), |waker| self.poll_outcome(waker)).ok_or_else(late)?
     }
 
+    /// Like [`wait`](Receipt::wait), and returns how many of the message's queues dropped it as a duplicate.
+    /// It does not park once the outcome is known, so a task can call it after `(&mut receipt).await`.
+    ///
+    /// ```
+    /// let jobs = leveret::Engine::in_memory().queue("jobs").deduplicate(true).declare()?;
+    /// let job = leveret::Message::builder("resize").deduplication_key("42.png").build()?;
+    ///
+    /// assert_eq!(jobs.publish_confirmed(job.clone()).duplicate_count()?, 0);
+    /// assert_eq!(jobs.publish_confirmed(job).duplicate_count()?, 1);
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`wait`](Receipt::wait).
+    pub fn duplicate_count(&mut self) -> Result<usize, Error> {
+        block_on(&mut *self).map(|()| self.duplicates)
+    }
+
     fn poll_outcome(&mut self, waker: &Waker) -> Poll<Result<(), Error>> {
         let verdict: Verdict = match &mut self.state {
             State::Waiting(receipt) => ready!(receipt.poll(waker)),
             State::Done(outcome) => return Poll::Ready(outcome.clone()),
         };
-        let outcome: Result<(), Error> = match verdict.refused.first() {
+        let refuser = verdict.refused.iter().find(|place| !verdict.deleted.contains(place));
+        let outcome = match refuser {
             _ if verdict.failed => Err(self.why_failed()),
             Some(place) => Err(full(&self.queues[*place as usize])),
+            None if verdict.deleted.len() == self.queues.len() => {
+                self.queues[0].ended().cloned().map_or(Ok(()), Err)
+            }
             None => Ok(()),
         };
-        self.state = State::Done(outcome.clone());
+        (self.state, self.duplicates) = (State::Done(outcome.clone()), verdict.duplicates.len());
         Poll::Ready(outcome)
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::publish::arrival;
 use super::{Delivery, Exchange, Queue};
 use crate::engine::{Owner, closed, publish};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Cause, Outcome};
 use crate::sync::block_on;
@@ -50,7 +50,7 @@ impl Transaction {
     /// # Errors
     ///
     /// As for [`Queue::publish`], though a full queue refuses only at the commit.
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) also if the queue is of another engine, or the
+    /// [`InvalidInput`](ErrorKind::InvalidInput) also if the queue is of another engine, or the
     /// transaction's messages would take more than 1 GiB or half of the memory limit. After any error
     /// from any step, the commit fails too.
     pub fn publish(&mut self, queue: &Queue, message: impl Into<Message>) -> Result<(), Error> {
@@ -83,7 +83,7 @@ impl Transaction {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the delivery is of another engine. It is then dropped.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the delivery is of another engine. It is then dropped.
     pub fn ack(&mut self, delivery: Delivery) -> Result<(), Error> {
         self.settle(delivery, Outcome::Ack)
     }
@@ -125,19 +125,25 @@ impl Transaction {
             true => add(&mut self.inner),
             false => Err(Error::invalid("a transaction cannot span two engines")),
         };
-        added.inspect_err(|error| self.failure = self.failure.take().or_else(|| Some(error.clone())))
+        added.inspect_err(|error| {
+            // Bad input may come from a delivery, and would come again. A full or stopped queue does not.
+            if error.kind() != ErrorKind::InvalidInput {
+                self.inner.spare_deliveries();
+            }
+            self.failure.get_or_insert_with(|| error.clone());
+        })
     }
 
     /// Makes it all take effect, and returns once that is on disk.
     ///
     /// # Errors
     ///
-    /// [`QueueFull`](crate::ErrorKind::QueueFull) if a queue lacks room for its part, or the error of a step
-    /// that failed; [`Deleted`](crate::ErrorKind::Deleted) if a queue that it publishes to has gone, and
-    /// [`ConsumerTimedOut`](crate::ErrorKind::ConsumerTimedOut) if one of its deliveries has gone to another
-    /// consumer. It has then rolled back. A delete or a timeout that comes during the commit counts as
-    /// coming just after it, but the delivery does go out again. After [`Io`](crate::ErrorKind::Io) or
-    /// [`Closed`](crate::ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
+    /// [`QueueFull`](ErrorKind::QueueFull) if a queue lacks room for its part, or the error of a step
+    /// that failed; [`Deleted`](ErrorKind::Deleted) if a queue that it publishes to has gone, and
+    /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut) if one of its deliveries has gone to another
+    /// consumer. It has then rolled back, which does not count against its deliveries' limits. A delete
+    /// that comes during the commit counts as coming just after it. After [`Io`](ErrorKind::Io) or
+    /// [`Closed`](ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
     /// none.
     pub fn commit(self) -> Result<(), Error> {
         block_on(self.commit_async())
@@ -153,10 +159,7 @@ impl Transaction {
         match self.failure {
             Some(error) => Err(error),
             None if self.owner.is_closed() => Err(closed()),
-            None => {
-                self.inner.check_whole()?;
-                self.inner.commit().await
-            }
+            None => self.inner.commit_whole().await,
         }
     }
 

@@ -2,21 +2,18 @@
 //! the release, what may run anybody's code.
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Waker;
 
 use smallvec::SmallVec;
 
 use super::Queue;
-use super::group::{Group, Member};
+use super::group::Member;
 use super::run::Run;
-use super::services::Targets;
 use super::slot::Slot;
 use crate::error::{Error, ErrorKind};
-use crate::message::Message;
-use crate::queue::{Arrival, Flag, Letter, Load, NEVER, Reason, Storage};
-use crate::store::{Op, Page, Read};
+use crate::queue::{Load, NEVER};
+use crate::store::{Page, Read};
 use crate::sync::{Published, Share, contain};
 
 /// How much of a run is read back at once, and how much while memory is short.
@@ -132,51 +129,6 @@ impl Run<'_> {
             core.armed_us = wake_us;
             self.queue.wake_at(wake_us);
         }
-    }
-
-    /// Leaves the step's letters in the inboxes of their next queues, as part of `member`'s group or
-    /// of a new one.
-    pub(super) fn forward_letters(&mut self, member: Option<&Member>) {
-        if self.core.step.letters.is_empty() {
-            return;
-        }
-        let letters: Vec<Letter> = std::mem::take(&mut self.core.step.letters);
-        // Without its host the engine is going, and the letters' records stay where they are.
-        let Some(host) = self.queue.host.upgrade() else {
-            return self.after.push(Deed::Drop(Box::new(letters)));
-        };
-        let is_durable = |letter: &Letter| {
-            self.queue.storage == Storage::Durable
-                && letter.entry.is(Flag::Stored)
-                && letter.entry.message.is_persistent()
-        };
-        let member: Option<Member> = match member {
-            Some(member) => Some(member.another()),
-            None => letters.iter().any(is_durable).then(|| Group::new(&self.queue.services, None).member()),
-        };
-        let mut parcels: BTreeMap<Arc<Queue>, SmallVec<[(u32, Message); 1]>> = BTreeMap::new();
-        let mut targets: Targets = Targets::new();
-        for letter @ Letter { entry, reason } in &letters {
-            self.core.totals.dead_lettered += u64::from(*reason != Reason::Due);
-            let message: Message = host.route(self.queue, self.core.backlog.rules(), letter, &mut targets);
-            targets
-                .drain(..)
-                .for_each(|target| parcels.entry(target).or_default().push((0, message.clone())));
-            match &member {
-                Some(member) if is_durable(letter) => {
-                    member.stash(Op::Remove { scope: self.queue.id, first: entry.seq, last: entry.seq });
-                }
-                _ if entry.is(Flag::Stored) => self.core.step.remove(entry.seq, entry.seq),
-                _ => {}
-            }
-        }
-        let arrival: Arrival = Arrival { is_letter: true, ..Arrival::default() };
-        for (target, messages) in parcels {
-            target.leave(target.parcel(messages, arrival, None, member.as_ref().map(Member::another)));
-            self.after.push(Deed::Follow(target));
-        }
-        self.after.deeds.extend(member.map(Deed::Join));
-        self.after.push(Deed::Drop(Box::new((letters, host))));
     }
 
     fn paged(&mut self, load: Load, page: Result<Page, Error>) {

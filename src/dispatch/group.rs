@@ -3,6 +3,9 @@
 //! Each queue records its new messages under the group's id, and hands its removals to the group.
 //! The last member to finish writes those removals with the commit record, in one batch. Recovery
 //! drops the messages of a group that has no commit record, and so finds the old ones still there.
+//!
+//! The ordering key of a delivery that a group settles is freed only after that batch. So two groups that
+//! settle messages of one key reach every queue, and the disk, in the order of those messages.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -11,12 +14,11 @@ use super::Queue;
 use super::effects::Deed;
 use super::run::{Core, Run};
 use super::services::Services;
-use crate::message::Message;
-use crate::queue::{Arrival, Storage};
+use crate::queue::{HeldKey, Storage};
 use crate::store::{Batch, Op};
 use crate::sync::{Latch, Share, Stack};
 
-/// See the module's description. It commits when it and all of its members have gone.
+/// A transaction or a batch of dead letters. It commits once it and all of its members have been dropped.
 pub struct Group {
     id: NonZeroU64,
     services: Arc<Services>,
@@ -25,23 +27,14 @@ pub struct Group {
     /// Set once some queue has recorded a message under the id.
     has_records: Latch<()>,
     failed: Latch<()>,
-    /// Deduplicating queues that wait to hear of the commit record.
-    watchers: Stack<Arc<Queue>>,
+    /// Queues that wait to hear of the commit record, with the ordering keys that it frees.
+    watchers: Stack<(Arc<Queue>, Vec<HeldKey>)>,
 }
 
 /// One queue's part in a group. Dropped unfinished, it keeps the group from committing.
 pub struct Member {
     group: Arc<Group>,
     done: bool,
-}
-
-/// A group that may hold the twins of later duplicates, and may yet be undone by a crash.
-pub(super) struct OpenGroup {
-    id: u64,
-    /// The publishers of those duplicates.
-    pub(super) waiting: Vec<Share>,
-    /// Records of duplicates, which go once this group and all older ones have committed.
-    stand_ins: Vec<u64>,
 }
 
 impl Group {
@@ -76,8 +69,10 @@ impl Drop for Group {
             }
             _ => share.into_iter().for_each(Share::done),
         }
-        let id: u64 = self.id.get();
-        self.watchers.take().for_each(|queue| queue.tell(move |run| run.close_group(id, is_whole)));
+        let id = self.id;
+        for (queue, held_keys) in self.watchers.take() {
+            queue.tell(move |run| run.close_group(id, held_keys, is_whole));
+        }
     }
 }
 
@@ -127,8 +122,9 @@ impl Run<'_> {
         step.group = Some(member.id());
         part(self, &member);
         self.pump();
-        self.core.step.group = None;
         self.forward_letters(Some(&member));
+        self.core.step.group = None;
+        self.watch(&member);
         let mut has_records: bool = false;
         if self.queue.storage == Storage::Durable {
             let ops: &mut Vec<Op> = &mut self.core.step.ops;
@@ -156,44 +152,25 @@ impl Run<'_> {
         }
         if has_records {
             member.group.has_records.set(());
-            if self.core.backlog.rules().deduplication.is_some() {
-                self.core.open_groups.push(OpenGroup {
-                    id: member.id().get(),
-                    waiting: Vec::new(),
-                    stand_ins: Vec::new(),
-                });
-                member.group.watchers.push(Arc::clone(self.queue));
-            }
         }
         self.after.push(Deed::Join(member));
     }
 
-    /// A group may commit before the one that holds its duplicate's twin, and cannot wait for it, as
-    /// that one may be waiting too. So it records the duplicate, in case a crash comes between the two.
-    pub(super) fn drop_duplicate(&mut self, message: Message, arrival: Arrival) {
-        let Core { backlog, step, open_groups, .. } = &mut *self.core;
-        let is_at_risk: bool =
-            step.group.is_some_and(|own| open_groups.iter().any(|open| open.id != own.get()));
-        if let Some(newest) = open_groups.last_mut().filter(|_| is_at_risk) {
-            newest.stand_ins.extend(backlog.record_stand_in(&message, arrival, step));
+    /// Has `member`'s group tell this queue when it ends, if ordering keys or duplicates depend on that.
+    pub(super) fn watch(&mut self, member: &Member) {
+        let Core { backlog, step, .. } = &mut *self.core;
+        if !step.held_keys.is_empty() || backlog.awaits(member.id()) {
+            member.group.watchers.push((Arc::clone(self.queue), std::mem::take(&mut step.held_keys)));
         }
-        step.drop_later(message);
     }
 
-    fn close_group(&mut self, id: u64, is_whole: bool) {
-        let Core { step, batch, open_groups, .. } = &mut *self.core;
-        let Some(at) = open_groups.iter().position(|open| open.id == id) else { return };
-        let OpenGroup { waiting, stand_ins, .. } = open_groups.remove(at);
-        if !is_whole {
-            return self.after.push(Deed::Drop(Box::new(waiting)));
-        }
-        match at.checked_sub(1) {
-            Some(older) => open_groups[older].stand_ins.extend(stand_ins),
-            None => stand_ins.into_iter().for_each(|seq| step.remove(seq, seq)),
-        }
-        if !waiting.is_empty() {
-            step.ops.push(Op::Barrier);
-            batch.shares.extend(waiting);
+    /// After a group has failed, a restart brings back what it settled in a durable queue. So the keys of
+    /// those messages stay held until then.
+    fn close_group(&mut self, id: NonZeroU64, held_keys: Vec<HeldKey>, has_committed: bool) {
+        let Core { backlog, step, .. } = &mut *self.core;
+        if has_committed || self.queue.storage != Storage::Durable {
+            backlog.committed(id, step);
+            held_keys.into_iter().for_each(|held| backlog.release(held, step));
         }
     }
 }

@@ -13,7 +13,8 @@ use super::run::{Command, Core, Run};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Admission, Arrival, Entry, Flag, Storage, Tally};
-use crate::sync::{Held, Receipt, Share, contain};
+use crate::store::Op;
+use crate::sync::{Held, Pledge, Receipt, Share, contain};
 
 /// Publishers wait for a queue whose inbox holds more than this.
 const INBOX_BYTES: u64 = 1 << 20;
@@ -34,6 +35,13 @@ pub(super) struct Parcel {
     weight: u64,
 }
 
+/// The places, in a publisher's batch, of the messages that a queue did not take.
+#[derive(Default)]
+struct Untaken {
+    refused: Vec<u32>,
+    duplicates: Vec<u32>,
+}
+
 /// Room that a queue has promised. Dropping it gives the room back.
 pub struct Reservation {
     queue: Arc<Queue>,
@@ -52,13 +60,11 @@ impl Queue {
     ) {
         match self.turn.try_hold().or_else(|| self.spin_for_turn()) {
             Some(held) => {
-                let mut has_panicked: bool = true;
+                let pledge = receipt.map(Receipt::pledge);
                 self.hold(held, |run| {
                     run.publish(messages, arrival, || receipt.map(Receipt::share));
-                    has_panicked = false;
+                    pledge.into_iter().for_each(Pledge::keep);
                 });
-                // A receipt with no share at all would read as a confirm.
-                drop(receipt.filter(|_| has_panicked).map(Receipt::share));
             }
             None => self.submit(self.parcel(messages.collect(), arrival, receipt.map(Receipt::share), None)),
         }
@@ -236,8 +242,7 @@ impl Run<'_> {
         self.pump();
         self.core.totals.published += messages.len() as u64;
         self.core.step.needs_sync = false;
-        let mut refused: Vec<u32> = Vec::new();
-        let mut has_duplicates: bool = false;
+        let mut untaken = Untaken::default();
         while let Some((place, message)) = messages.next() {
             if self.core.backlog.is_simple(&message, arrival) {
                 let entry: Entry = self.core.backlog.number(message);
@@ -245,18 +250,18 @@ impl Run<'_> {
                 if messages.len() > 0
                     && let Some((place, message)) = self.follow(&mut messages, arrival)
                 {
-                    has_duplicates |= self.admit(place, message, arrival, &mut refused);
+                    self.admit(place, message, arrival, &mut untaken);
                 }
             } else {
-                has_duplicates |= self.admit(place, message, arrival, &mut refused);
+                self.admit(place, message, arrival, &mut untaken);
             }
         }
-        if (self.core.step.needs_sync || !refused.is_empty())
+        if (self.core.step.needs_sync || !untaken.refused.is_empty() || !untaken.duplicates.is_empty())
             && let Some(share) = share()
         {
-            self.report(share, &refused, has_duplicates);
+            self.report(share, &untaken);
         }
-        !refused.is_empty()
+        !untaken.refused.is_empty()
     }
 
     /// Sends simple messages the way that the one before them went, where there is no choice to make: to
@@ -278,31 +283,26 @@ impl Run<'_> {
         other
     }
 
-    /// Returns whether the message is a duplicate.
     #[inline(never)]
-    fn admit(&mut self, place: u32, message: Message, arrival: Arrival, refused: &mut Vec<u32>) -> bool {
+    fn admit(&mut self, place: u32, message: Message, arrival: Arrival, untaken: &mut Untaken) {
         match self.core.backlog.admit(message, arrival, &mut self.core.step) {
             Admission::Ready(entry) => self.accept(entry),
             Admission::Held => self.core.stirred = true,
-            Admission::Duplicate(message) => {
-                self.drop_duplicate(message, arrival);
-                return true;
+            Admission::Duplicate => {
+                self.core.totals.duplicates += 1;
+                return untaken.duplicates.push(place);
             }
-            Admission::Refused => refused.push(place),
+            Admission::Refused => untaken.refused.push(place),
         }
         if !self.core.backlog.is_plain() {
             self.core.step.fuel = self.core.step.fuel.saturating_add(u32::from(self.core.stirred));
             self.pump();
         }
-        false
     }
 
-    fn report(&mut self, share: Share, refused: &[u32], has_duplicates: bool) {
-        refused.iter().for_each(|place| share.refuse(*place));
-        // A duplicate is safe only once its twin is, and the twin may be in a group that is not whole yet.
-        if has_duplicates {
-            self.core.open_groups.iter_mut().for_each(|open| open.waiting.push(share.split()));
-        }
+    fn report(&mut self, share: Share, untaken: &Untaken) {
+        untaken.refused.iter().for_each(|place| share.refuse(*place));
+        untaken.duplicates.iter().for_each(|place| share.note_duplicate(*place));
         if self.core.step.needs_sync && self.queue.storage == Storage::Durable {
             self.core.batch.shares.push(share);
         } else {
@@ -310,11 +310,25 @@ impl Run<'_> {
         }
     }
 
-    /// A deleted queue drops messages as if it had been deleted a moment later. Any other end fails them.
+    /// A deleted queue drops messages as if it had been deleted a moment later. One that was deleted for
+    /// being empty refuses them, as it would then have stayed. Any other end fails them.
     #[cold]
     fn turn_away(&mut self, messages: Vec<(u32, Message)>, share: Option<Share>) {
+        if let Some(share) = share.as_ref().filter(|_| self.is_deleted()) {
+            for (place, _) in &messages {
+                share.note_deleted(*place);
+                if self.core.was_deleted_as_empty {
+                    share.refuse(*place);
+                }
+            }
+        }
         self.after.push(Deed::Drop(Box::new(messages)));
         match share {
+            // Until the delete is on disk, a crash would bring the queue back without these messages.
+            Some(share) if self.is_deleted() && self.queue.storage == Storage::Durable => {
+                self.core.step.ops.push(Op::Barrier);
+                self.core.batch.shares.push(share);
+            }
             Some(share) if self.is_deleted() => self.after.push(Deed::Confirm(share)),
             failed => self.after.push(Deed::Drop(Box::new(failed))),
         }

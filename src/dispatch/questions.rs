@@ -223,12 +223,13 @@ impl Run<'_> {
     fn delete_if(&mut self, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
         let count: u64 = self.core.backlog.ready().count + self.core.backlog.delayed();
         let conflict = |why: &str| Err(Error::new(ErrorKind::Conflict, format!("{} {why}", self.queue)));
-        if if_empty && count > 0 {
+        if if_empty && (count > 0 || self.core.backlog.has_reservations()) {
             return conflict("not empty");
         }
         if if_unused && self.core.consumers.count > 0 {
             return conflict("in use");
         }
+        self.core.was_deleted_as_empty = if_empty;
         self.delete();
         Ok(count)
     }

@@ -11,7 +11,6 @@ use super::Queue;
 use super::consumers::Consumers;
 use super::deliver::{Get, Settlement};
 use super::effects::After;
-use super::group::OpenGroup;
 use super::publish::Parcel;
 use super::services::Services;
 use super::stats::Totals;
@@ -50,8 +49,10 @@ pub(super) struct Core {
     pub(super) got: u64,
     /// What goes to the store at the end of this hold, ahead of the step's records.
     pub(super) batch: Batch,
-    /// On a deduplicating queue, groups that have messages here and no commit record yet, oldest first.
-    pub(super) open_groups: Vec<OpenGroup>,
+    /// When the log may next say that a message from this queue reached no other.
+    pub(super) next_warning_us: u64,
+    /// Whether a delete that asked for an empty queue has ended it.
+    pub(super) was_deleted_as_empty: bool,
     pub(super) totals: Totals,
     pub(super) gauge: Gauge,
     /// When the host will call next.
@@ -92,7 +93,8 @@ impl Core {
             gets: VecDeque::new(),
             got: 0,
             batch: Batch::default(),
-            open_groups: Vec::new(),
+            next_warning_us: 0,
+            was_deleted_as_empty: false,
             totals: Totals::default(),
             gauge: Gauge::new(&services.meter),
             armed_us: NEVER,

@@ -16,8 +16,10 @@ pub struct Stats {
     pub ready: Tally,
     /// Those of them that wait for another of their key.
     pub behind_key: u64,
-    /// Messages that wait out a delay or a retry.
+    /// Messages that wait out a delay or a retry, and `dead_letters_waiting`.
     pub delayed: u64,
+    /// Dead letters that have reached no queue yet, under `at-least-once`.
+    pub dead_letters_waiting: u64,
     /// Messages that are out and not settled.
     pub unacked: u64,
     /// Roughly the memory that the queue takes.
@@ -47,8 +49,14 @@ pub struct Totals {
     pub redelivered: u64,
     /// Acks from consumers that ack, and of fetches.
     pub acked: u64,
-    /// Messages sent to the dead-letter exchange.
+    /// Dead letters that reached a queue.
     pub dead_lettered: u64,
+    /// Dead letters, or the messages of a delaying exchange, that reached no queue and were dropped.
+    pub unroutable: u64,
+    /// Messages that were rejected, expired, pushed out or came back too often, with no dead-letter exchange.
+    pub dropped: u64,
+    /// Messages that were dropped as duplicates.
+    pub duplicates: u64,
 }
 
 /// One consumer's counts.
@@ -95,9 +103,10 @@ impl Run<'_> {
             ready: backlog.ready(),
             behind_key: backlog.behind_key(),
             delayed: backlog.delayed(),
+            dead_letters_waiting: backlog.unrouted().count,
             unacked: *got,
             resident_bytes: backlog.resident_bytes(),
-            totals: *totals,
+            totals: Totals { dropped: backlog.dropped(), ..*totals },
             consumers: Vec::with_capacity(consumers.count as usize),
         };
         for (_, slot) in &mut consumers.slots {

@@ -9,7 +9,6 @@ use super::group::Member;
 use super::link::{End, Link, Place, resume_all};
 use super::questions::Answer;
 use super::run::Command;
-use crate::error::Error;
 use crate::queue::{Cause, Entry, Flag, Outcome};
 use crate::sync::{Reader, Then};
 
@@ -286,14 +285,8 @@ impl Handle {
         &self.queue
     }
 
-    /// Says so if the consumer has timed out, so that settling does nothing.
-    pub fn timeout_error(&self) -> Option<Error> {
-        let link: &Link = self.link.as_ref()?;
-        link.ended.get().filter(|end| matches!(end, End::TimedOut)).map(|end| end.to_error(&link.spec.tag))
-    }
-
     #[inline]
-    fn holder(&self) -> Option<Place> {
+    pub(super) fn holder(&self) -> Option<Place> {
         self.link.as_ref().map(|link| link.place)
     }
 

@@ -28,6 +28,8 @@ pub(crate) const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
 pub(crate) const CC: &str = "CC";
 /// The same, and nobody gets to see them.
 pub(crate) const BCC: &str = "BCC";
+/// The history of a dead letter.
+pub(crate) const DEATH_HEADER: &str = "x-death";
 /// The longest time in an argument or an `expiration`: ten years, as on RabbitMQ.
 pub(crate) const MAX_TIME_MS: i64 = 315_360_000_000;
 /// What a deduplicating queue compares.

@@ -1,12 +1,13 @@
 //! The way in: deduplication, the length limit, a delay, a place in the order, and a record.
 
 use super::Backlog;
+use super::dedup::Match;
 use super::delays::WAITING_LANE;
-use super::entry::{Entry, Flag, LANE_SHIFT, Tally, WAITING, stored_state, time_state};
+use super::entry::{BACKUP, Entry, Flag, LANE_SHIFT, Tally, WAITING, stored_state, time_state};
 use super::paging::Storage;
 use super::rules::Overflow;
 use super::step::{Letter, Reason, Step};
-use crate::message::{DELAY_HEADER, Message, Property, Table, Value};
+use crate::message::{BCC, DELAY_HEADER, Message, Property, Table, Value};
 use crate::store::Op;
 
 /// How a message comes to a queue.
@@ -29,8 +30,8 @@ pub enum Admission {
     Ready(Entry),
     /// The backlog has it.
     Held,
-    /// Its twin stands for it. The caller drops it.
-    Duplicate(Message),
+    /// It was dropped, as the queue has or had a message with its deduplication key.
+    Duplicate,
     /// The queue is full.
     Refused,
 }
@@ -45,22 +46,37 @@ pub fn delay_ms(message: &Message) -> Option<u64> {
     (delay_ms > 0.0 && delay_ms.is_finite()).then_some(delay_ms.ceil() as u64)
 }
 
-#[inline(always)]
-fn needs_no_rule(message: &Message, arrival: Arrival, storage: Storage) -> bool {
-    let has = |property: Property| property.is_in(message.head().properties);
-    !(storage == Storage::Durable && message.is_persistent())
-        && (message.is_bare()
-            || !(arrival.is_letter
-                || has(Property::Expiration)
-                || (arrival.may_wait && has(Property::Headers))))
+/// Consumers see the delay negated, so that sending the message on does not delay it again.
+fn with_delay_served(message: &Message, delay_ms: u64) -> Message {
+    message.with_headers(&[], &Table::new().with(DELAY_HEADER, -i64::try_from(delay_ms).unwrap_or(i64::MAX)))
+}
+
+/// What decides, on a plain queue, whether a message needs more than a sequence number.
+#[derive(Clone, Copy)]
+struct Intake {
+    arrival: Arrival,
+    is_durable: bool,
+    hides_bcc: bool,
+}
+
+impl Intake {
+    #[inline(always)]
+    fn needs_no_rule(self, message: &Message) -> bool {
+        let has = |property: Property| property.is_in(message.head().properties);
+        let has_bcc = || self.hides_bcc && message.header_bytes().find(BCC).is_some();
+        !(self.is_durable && message.is_persistent())
+            && (message.is_bare()
+                || !(self.arrival.is_letter
+                    || has(Property::Expiration)
+                    || (has(Property::Headers) && (self.arrival.may_wait || has_bcc()))))
+    }
 }
 
 /// See [`Backlog::number_simple`]. With `iter::from_fn`, each message would cost a call.
 struct Numbered<'a, I: Iterator> {
     next_seq: &'a mut u64,
-    storage: Storage,
+    intake: Intake,
     messages: &'a mut I,
-    arrival: Arrival,
     other: &'a mut Option<I::Item>,
 }
 
@@ -70,7 +86,7 @@ impl<P, I: Iterator<Item = (P, Message)>> Iterator for Numbered<'_, I> {
     #[inline(always)]
     fn next(&mut self) -> Option<Entry> {
         let (place, message): (P, Message) = self.messages.next()?;
-        if !needs_no_rule(&message, self.arrival, self.storage) {
+        if !self.intake.needs_no_rule(&message) {
             *self.other = Some((place, message));
             return None;
         }
@@ -84,7 +100,12 @@ impl Backlog {
     /// which [`admit`](Backlog::admit) and its many outcomes do not allow.
     #[inline(always)]
     pub fn is_simple(&self, message: &Message, arrival: Arrival) -> bool {
-        self.is_plain && needs_no_rule(message, arrival, self.storage)
+        self.is_plain && self.intake(arrival).needs_no_rule(message)
+    }
+
+    #[inline(always)]
+    fn intake(&self, arrival: Arrival) -> Intake {
+        Intake { arrival, is_durable: self.storage == Storage::Durable, hides_bcc: self.bcc.is_some() }
     }
 
     /// Takes in a message that [`is_simple`](Backlog::is_simple). The result is as for [`Admission::Ready`].
@@ -102,7 +123,7 @@ impl Backlog {
         arrival: Arrival,
         other: &'a mut Option<(P, Message)>,
     ) -> impl Iterator<Item = Entry> {
-        Numbered { next_seq: &mut self.next_seqs[0], storage: self.storage, messages, arrival, other }
+        Numbered { intake: self.intake(arrival), next_seq: &mut self.next_seqs[0], messages, other }
     }
 
     /// The same, to the end of the line, for as long as they are sure to stay in memory.
@@ -114,31 +135,28 @@ impl Backlog {
         other: &mut Option<(P, Message)>,
         step: &Step,
     ) {
-        let room: u64 = self.room_in_memory(step);
-        self.line.extend(
-            Numbered { next_seq: &mut self.next_seqs[0], storage: self.storage, messages, arrival, other },
-            room,
-        );
+        let (room, intake) = (self.room_in_memory(step), self.intake(arrival));
+        self.line.extend(Numbered { intake, next_seq: &mut self.next_seqs[0], messages, other }, room);
     }
 
     /// Takes in any message.
     #[inline]
     pub fn admit(&mut self, message: Message, arrival: Arrival, step: &mut Step) -> Admission {
-        if self.twins.as_mut().is_some_and(|twins| twins.is_duplicate(&message, step)) {
-            if self.storage == Storage::Durable && !step.needs_sync {
-                // The twin may not be on disk yet.
-                step.ops.push(Op::Barrier);
-                step.needs_sync = true;
-            }
-            return Admission::Duplicate(message);
+        let found =
+            self.dedup.as_mut().map_or(Match::New, |dedup| dedup.find(&message, arrival.is_letter, step));
+        if found != Match::New {
+            self.drop_duplicate(message, found, arrival, step);
+            return Admission::Duplicate;
         }
         if let Some(delay_ms) =
             (arrival.may_wait || self.rules.forwards).then(|| delay_ms(&message)).flatten()
         {
-            let due_us: u64 = step.after_ms(delay_ms);
-            // Consumers see the delay negated, so that sending the message on does not delay it again.
-            let served: Table = Table::new().with(DELAY_HEADER, -i64::try_from(delay_ms).unwrap_or(i64::MAX));
-            self.hold(message.with_headers(&[], &served), due_us, arrival.is_letter, step);
+            self.hold(
+                with_delay_served(&message, delay_ms),
+                step.after_ms(delay_ms),
+                arrival.is_letter,
+                step,
+            );
             step.drop_later(message);
             return Admission::Held;
         }
@@ -154,8 +172,8 @@ impl Backlog {
         if self.rules.overflow == Overflow::RejectPublishDeadLetter
             && self.rules.dead_letter_exchange.is_some()
         {
-            step.letters
-                .push(Letter { entry: Entry { seq: 0, state: 0, message }, reason: Reason::MaxLength });
+            let entry = Entry { seq: 0, state: 0, message };
+            step.letters.push(Letter { entry, reason: Reason::MaxLength, has_waited: false });
         } else {
             step.drop_later(message);
         }
@@ -168,38 +186,36 @@ impl Backlog {
     }
 
     /// Gives a message its number, its expiry and its record.
-    pub(super) fn place(&mut self, message: Message, is_letter: bool, step: &mut Step) -> Entry {
+    pub(super) fn place(&mut self, mut message: Message, is_letter: bool, step: &mut Step) -> Entry {
         let own_lane: u8 = self.rules.priorities.lane_of(|| message.priority().unwrap_or(0));
         let seq: u64 =
             self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
         let own_ttl_ms: Option<u64> = message.expiration().map(|ttl| ttl.as_millis() as u64);
         let ttl_ms: Option<u64> = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
         let state: u64 = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
-        self.index(seq, &message);
+        let has_bcc = (is_letter || self.bcc.is_some()) && self.hide_bcc(seq, &mut message, step);
         let mut entry: Entry = Entry { seq, state, message };
         entry.mark(Flag::Letter, is_letter);
         let meta: u64 = entry.state;
         self.record_if_durable(&mut entry, meta, step);
-        entry
-    }
-
-    pub(super) fn index(&mut self, seq: u64, message: &Message) {
         if let Some(keys) = &mut self.keys {
-            keys.joined(seq, message);
+            keys.joined(seq, &entry.message);
         }
-        if let Some(twins) = &mut self.twins {
-            twins.joined(seq, message);
+        if let Some(dedup) = &mut self.dedup {
+            dedup.joined(&entry, entry.is(Flag::Stored), step);
         }
+        entry.mark(Flag::Tracked, has_bcc);
+        entry
     }
 
     fn hold(&mut self, message: Message, due_us: u64, is_letter: bool, step: &mut Step) {
         let mut entry: Entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
         entry.mark(Flag::Letter, is_letter);
-        if let Some(twins) = &mut self.twins {
-            twins.joined(entry.seq, &entry.message);
-        }
         let meta: u64 = WAITING | entry.state | time_state(due_us);
         self.record_if_durable(&mut entry, meta, step);
+        if let Some(dedup) = &mut self.dedup {
+            dedup.joined(&entry, entry.is(Flag::Stored), step);
+        }
         let evict: bool = self.is_too_heavy(self.delays.tally, step);
         if evict {
             self.record_for_paging(&mut entry, meta, step);
@@ -207,19 +223,32 @@ impl Backlog {
         self.delays.push(entry, due_us, evict, step);
     }
 
-    /// Records a duplicate as a message that waits out its delay, if any. Only a recovery would find it.
-    /// Returns the number under which the caller is to remove it.
-    pub fn record_stand_in(&mut self, message: &Message, arrival: Arrival, step: &mut Step) -> Option<u64> {
-        let mut entry: Entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message: message.clone() };
+    /// Drops a duplicate, and has its confirm wait until the original or a backup is on disk.
+    fn drop_duplicate(&mut self, message: Message, found: Match, arrival: Arrival, step: &mut Step) {
+        if found == Match::AtRisk && self.outlives_restart(&message) {
+            self.record_backup(&message, arrival, step);
+        } else if self.storage == Storage::Durable && !step.needs_sync {
+            step.ops.push(Op::Barrier);
+            step.needs_sync = true;
+        }
+        step.drop_later(message);
+    }
+
+    /// Writes a duplicate to the store as a message that waits out its delay, if it has one.
+    fn record_backup(&mut self, duplicate: &Message, arrival: Arrival, step: &mut Step) {
+        let delay_ms = delay_ms(duplicate).filter(|_| arrival.may_wait);
+        let message = delay_ms.map_or_else(|| duplicate.clone(), |ms| with_delay_served(duplicate, ms));
+        let mut entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
         entry.mark(Flag::Letter, arrival.is_letter);
-        let due_us: u64 = step.after_ms(delay_ms(message).filter(|_| arrival.may_wait).unwrap_or(0));
-        let meta: u64 = WAITING | entry.state | time_state(due_us);
+        let meta = WAITING | BACKUP | entry.state | time_state(step.after_ms(delay_ms.unwrap_or(0)));
         self.record_if_durable(&mut entry, meta, step);
-        entry.is(Flag::Stored).then_some(entry.seq)
+        if let Some(dedup) = &mut self.dedup {
+            dedup.backed_up(duplicate, entry.seq, step);
+        }
     }
 
     #[inline(always)]
-    fn next_seq(&mut self, lane: u8) -> u64 {
+    pub(super) fn next_seq(&mut self, lane: u8) -> u64 {
         // With 256 priorities, the last lane's numbers serve waiting messages too.
         let next: &mut u64 = self.next_seqs.get_mut(usize::from(lane)).unwrap_or(&mut self.next_waiting_seq);
         *next += 1;
@@ -257,6 +286,7 @@ impl Backlog {
     pub(super) fn has_room(&self, count: u64, body_bytes: u64) -> bool {
         let mut total: Tally = self.ready();
         total += self.reserved;
+        total += self.unrouted();
         !(self.rules.can_refuse()
             && self.rules.is_exceeded_by(total.count + count, total.body_bytes + body_bytes))
     }
@@ -268,6 +298,11 @@ impl Backlog {
             self.reserved += room;
         }
         fits
+    }
+
+    /// Whether a transaction is about to add messages.
+    pub fn has_reservations(&self) -> bool {
+        self.reserved.count > 0
     }
 
     /// Ends a promise of [`reserve`](Backlog::reserve).

@@ -40,6 +40,10 @@ pub enum Flag {
 
 /// In the store's word for a message: it waits out a delay, and the time is when that ends.
 pub(super) const WAITING: u64 = 1 << 63;
+/// Beside [`WAITING`]: the record is the backup of a duplicate.
+pub(super) const BACKUP: u64 = 1 << 56;
+/// Beside [`WAITING`]: the record is a dead letter that has reached no queue yet.
+pub(super) const UNROUTED: u64 = 1 << 57;
 
 impl Entry {
     /// Whether `flag` holds.

@@ -81,8 +81,11 @@ impl Backlog {
     #[inline]
     pub fn hand_out(&self, entry: &mut Entry) {
         let is_known: bool = !self.returns.is_empty() && self.stamp_count(entry);
-        if is_known || entry.is(Flag::Stored) || self.keys.is_some() || self.twins.is_some() {
+        if is_known || entry.is(Flag::Stored) || self.keys.is_some() || self.dedup.is_some() {
             entry.mark(Flag::Tracked, true);
+        }
+        if let Some(dedup) = &self.dedup {
+            dedup.set_out(entry, true);
         }
     }
 
@@ -96,7 +99,8 @@ impl Backlog {
         count > 0
     }
 
-    /// Ends the waits of retries that are over, and forgets old deduplication keys.
+    /// Ends the waits of retries that are over, forgets old deduplication keys, and offers waiting
+    /// dead letters again.
     #[inline]
     pub fn wake(&mut self, step: &mut Step) {
         while self.returns.tally.count > 0
@@ -106,8 +110,11 @@ impl Backlog {
             step.burn();
             self.line.put_back(item);
         }
-        if let Some(twins) = &mut self.twins {
-            twins.forget_old(step);
+        if let Some(dedup) = &mut self.dedup {
+            dedup.forget_old(step);
+        }
+        if let Some(unrouted) = &mut self.unrouted {
+            unrouted.offer_again(step);
         }
     }
 
@@ -126,7 +133,7 @@ impl Backlog {
             }
             let waited: Entry = self.delays.pop()?;
             if self.rules.forwards {
-                step.letters.push(Letter { entry: waited, reason: Reason::Due });
+                step.letters.push(Letter { entry: waited, reason: Reason::Due, has_waited: false });
                 continue;
             }
             // The two records reach the store in one batch, so there is always just one.

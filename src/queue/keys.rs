@@ -46,6 +46,13 @@ struct Held {
     parked: VecDeque<Item>,
 }
 
+/// The key of a message that has left the queue, which is still to be released.
+#[derive(Clone, Copy, Debug)]
+pub struct HeldKey {
+    key: KeyHash,
+    seq: u64,
+}
+
 /// How many of one key's parked messages are kept at hand.
 fn near_items(blocked_keys: usize) -> usize {
     (NEAR_ITEMS / (blocked_keys + 1)).min(LOAD_ITEMS)
@@ -129,20 +136,24 @@ impl Keys {
         held.parked.insert(place, item);
     }
 
-    /// Notes that `entry` has left for good. Returns the message whose turn it now is.
-    pub(super) fn release(&mut self, entry: &Entry, step: &mut Step) -> Option<Item> {
-        let key: KeyHash = self.key(&entry.message)?;
+    /// What [`release`](Keys::release) needs of a message that leaves for good, if it has a key.
+    pub(super) fn held_by(&self, entry: &Entry) -> Option<HeldKey> {
+        self.key(&entry.message).map(|key| HeldKey { key, seq: entry.seq })
+    }
+
+    /// Frees a key. Returns the parked message that holds it next.
+    pub(super) fn release(&mut self, HeldKey { key, seq: left }: HeldKey, step: &mut Step) -> Option<Item> {
         if let Some(newest) = &mut self.newest
-            && let Some(seq) = newest.get_mut(&key).filter(|seq| **seq == entry.seq)
+            && let Some(seq) = newest.get_mut(&key).filter(|seq| **seq == left)
         {
             // It may have expired before the others of its key, which have all left their lanes.
-            match self.held.get(&key).map(Held::last_seq).filter(|last| *last != entry.seq) {
+            match self.held.get(&key).map(Held::last_seq).filter(|last| *last != left) {
                 Some(last) => *seq = last,
                 None => drop(newest.remove(&key)),
             }
         }
         let Occupied(mut held) = self.held.entry(key) else { return None };
-        if held.get().holder != entry.seq {
+        if held.get().holder != left {
             return None;
         }
         let Some(next) = held.get().parked.front().map(Item::seq) else {

@@ -5,6 +5,8 @@
 //! [`Entry`] travels with it, and comes back when it is settled.
 
 mod admit;
+mod bcc;
+mod dedup;
 mod delays;
 mod entry;
 mod front;
@@ -19,15 +21,18 @@ mod returns;
 mod rules;
 mod settle;
 mod step;
-mod twins;
+mod unrouted;
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
 pub use admit::{Admission, Arrival, delay_ms};
+use bcc::Bcc;
+use dedup::Dedup;
 use delays::Delays;
 pub use entry::{Entry, Flag, Tally};
+pub use keys::HeldKey;
 use keys::Keys;
 use line::Line;
 pub use notes::FRESH;
@@ -38,7 +43,7 @@ use returns::Returns;
 pub use rules::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
 pub use settle::Outcome;
 pub use step::{Clock, Letter, Load, NEVER, Reason, Step};
-use twins::Twins;
+use unrouted::Unrouted;
 
 /// See the module's description.
 pub struct Backlog {
@@ -56,7 +61,12 @@ pub struct Backlog {
     delays: Delays,
     returns: Returns,
     keys: Option<Box<Keys>>,
-    twins: Option<Box<Twins>>,
+    dedup: Option<Box<Dedup>>,
+    /// Present once the queue has had a dead-letter exchange, as messages then come with their `BCC`.
+    bcc: Option<Box<Bcc>>,
+    unrouted: Option<Box<Unrouted>>,
+    /// How many messages died while there was no dead-letter exchange.
+    dropped: u64,
 }
 
 impl Backlog {
@@ -75,7 +85,10 @@ impl Backlog {
             delays: Delays::default(),
             returns: Returns::default(),
             keys: None,
-            twins: None,
+            dedup: None,
+            bcc: None,
+            unrouted: None,
+            dropped: 0,
         };
         backlog.set_rules(rules, step);
         backlog
@@ -96,14 +109,19 @@ impl Backlog {
                 old.take_parked().into_iter().for_each(|item| self.line.put_back(item));
             }
         }
-        if let Some(twins) = &mut self.twins {
-            twins.rule = rules.deduplication.unwrap_or(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
-            twins.forget_old(step);
+        if let Some(dedup) = &mut self.dedup {
+            dedup.rule = rules.deduplication.unwrap_or(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
+            dedup.forget_old(step);
         }
-        let new = |rule: Deduplication| Box::new(Twins::new(rule, self.storage == Storage::Durable));
-        self.twins = rules.deduplication.map(|rule| self.twins.take().unwrap_or_else(|| new(rule)));
+        let new = |rule: Deduplication| Box::new(Dedup::new(rule, self.storage == Storage::Durable));
+        self.dedup = rules.deduplication.map(|rule| self.dedup.take().unwrap_or_else(|| new(rule)));
+        if rules.dead_letter_exchange.is_some() {
+            self.bcc.get_or_insert_default();
+        }
+        self.unrouted.take_if(|unrouted| unrouted.tally.count == 0);
         self.is_plain = self.keys.is_none()
-            && self.twins.is_none()
+            && self.unrouted.is_none()
+            && self.dedup.is_none()
             && self.line.lanes.len() == 1
             && !(rules.is_limited() || rules.forwards || rules.message_ttl_ms.is_some());
         self.rules = rules;
@@ -117,6 +135,12 @@ impl Backlog {
             ready += keys.tally;
         }
         ready
+    }
+
+    /// How many messages were dropped for want of a dead-letter exchange: those that were rejected,
+    /// expired, pushed out, or came back too often.
+    pub fn dropped(&self) -> u64 {
+        self.dropped
     }
 
     /// Whether no rule has a say in what joins or leaves the line.

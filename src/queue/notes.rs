@@ -5,11 +5,13 @@
 use super::step::Step;
 use crate::store::Op;
 
-/// Then a sequence number. The value is two 32-bit counts of returns, and when the wait ends.
+/// Followed by a sequence number. The value is two 32-bit counts of returns, and when the retry's wait ends.
 pub(super) const RETURNS: u8 = b'r';
-/// Then a deduplication key. The value is when it is forgotten.
+/// Followed by a deduplication key. The value is when the key is forgotten.
 pub(super) const REMEMBERED: u8 = b'k';
-/// Alone, and left by a clean stop. The value gives each lane's first message that was never out.
+/// Followed by a sequence number. The value is the `BCC` header that was taken off that message.
+pub(super) const BCC_KEYS: u8 = b'h';
+/// The whole key. Only a clean stop writes it. The value gives each lane's first message that was never delivered.
 pub const FRESH: u8 = b'f';
 
 impl Step {

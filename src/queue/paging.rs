@@ -2,11 +2,13 @@
 //! from it, while running and after a restart.
 
 use super::Backlog;
-use super::entry::{Entry, Flag, Item, LANE_SHIFT, Tally, WAITING, expires_us};
+use super::dedup::Match;
+use super::entry::{BACKUP, Entry, Flag, Item, LANE_SHIFT, Tally, UNROUTED, WAITING, expires_us};
 use super::key::Key;
 use super::line::lane_of;
-use super::notes::{FRESH, REMEMBERED, RETURNS};
+use super::notes::{BCC_KEYS, FRESH, REMEMBERED, RETURNS};
 use super::step::{Load, Step};
+use crate::message::Message;
 use crate::message::wire::{Cursor, Malformed};
 use crate::store::{Op, Page, Stored};
 
@@ -55,9 +57,17 @@ impl Backlog {
         }
     }
 
+    /// Whether the queue keeps `message` over a restart. A quorum queue ignores the delivery mode, and so
+    /// does a delaying exchange, which cannot know yet whether the message is bound for a quorum queue.
+    #[inline]
+    pub fn outlives_restart(&self, message: &Message) -> bool {
+        self.storage == Storage::Durable
+            && (message.is_persistent() || self.rules.quorum || self.rules.forwards)
+    }
+
     #[inline]
     pub(super) fn record_if_durable(&mut self, entry: &mut Entry, meta: u64, step: &mut Step) {
-        if self.storage == Storage::Durable && entry.message.is_persistent() {
+        if self.outlives_restart(&entry.message) {
             step.needs_sync = true;
             record(entry, meta, true, step);
         }
@@ -83,7 +93,11 @@ impl Backlog {
             return self.line.paged(load, page);
         }
         for Stored { seq, meta, message } in page.entries {
-            if meta & WAITING != 0 {
+            if meta & UNROUTED != 0 {
+                if let Some(unrouted) = &mut self.unrouted {
+                    unrouted.fill(seq, message);
+                }
+            } else if meta & WAITING != 0 {
                 self.delays.fill(seq, meta, message);
             } else if let (Some(message), Some(keys)) = (self.line.fill(seq, message), &mut self.keys) {
                 keys.fill(seq, message);
@@ -91,6 +105,7 @@ impl Backlog {
         }
         let is_lacking = |item: &Item| matches!(item, Item::Cold { asked: true, .. });
         !(self.line.returned.range(load.first..=load.last).any(|(_, item)| is_lacking(item))
+            || self.unrouted.as_ref().is_some_and(|unrouted| unrouted.lacks(load.first, load.last))
             || self.delays.lacks(|seq| (load.first..=load.last).contains(&seq)))
     }
 
@@ -109,8 +124,9 @@ impl Backlog {
             let mut from: Cursor<'_> = Cursor::new(value);
             match key.split_first() {
                 Some((&RETURNS, name)) => self.returns.restore(name, value)?,
-                Some((&REMEMBERED, name)) if self.twins.is_none() => step.erase(REMEMBERED, name),
+                Some((&REMEMBERED, name)) if self.dedup.is_none() => step.erase(REMEMBERED, name),
                 Some((&REMEMBERED, name)) => remembered.push((from.u64()?, Key::from_slice(name))),
+                Some((&BCC_KEYS, name)) => self.bcc.get_or_insert_default().restore(name, value)?,
                 Some((&FRESH, _)) => {
                     step.erase(FRESH, &[]);
                     for lane in self.line.lanes.iter_mut().filter(|_| was_clean) {
@@ -121,27 +137,36 @@ impl Backlog {
                 _ => {}
             }
         }
-        if let Some(twins) = &mut self.twins {
-            twins.restore(remembered);
+        if let Some(dedup) = &mut self.dedup {
+            dedup.restore(remembered);
         }
         Ok(())
     }
 
     /// Takes back a message of an earlier run. Returns false if the queue has no lane for it.
     pub fn restore(&mut self, stored: Stored, step: &mut Step) -> bool {
+        if stored.meta & UNROUTED != 0 {
+            self.restore_unrouted(stored, step);
+            return true;
+        }
         if stored.meta & WAITING != 0 {
-            if let Some(twins) = &mut self.twins {
-                twins.joined(stored.seq, &stored.message);
-            }
-            let evict: bool = self.is_too_heavy(self.delays.tally, step);
-            let state: u64 = Flag::Stored as u64 | (stored.meta & Flag::Letter as u64);
-            let entry: Entry = Entry { seq: stored.seq, state, message: stored.message };
-            self.delays.push(entry, expires_us(stored.meta).unwrap_or(0), evict, step);
+            self.restore_waiting(stored, step);
             return true;
         }
         let Some(lane) = self.line.lanes.get(lane_of(stored.seq)) else { return false };
         let entry: Entry = lane.restore(stored);
-        self.index(entry.seq, &entry.message);
+        if let Some(keys) = &mut self.keys {
+            keys.joined(entry.seq, &entry.message);
+        }
+        // An expired message may have been replaced by a later one with its deduplication key.
+        if let Some(dedup) = &mut self.dedup
+            && entry.expires_us().is_none_or(|expires_us| expires_us > step.now_us())
+        {
+            dedup.joined(&entry, true, step);
+        }
+        if let Some(bcc) = &mut self.bcc {
+            bcc.claim(entry.seq);
+        }
         // Keys are taken in order, as far as the last message that might be waiting out a retry.
         let is_free: bool =
             self.returns.claim(entry.seq) && self.keys.as_mut().is_none_or(|keys| keys.try_hold(&entry));
@@ -156,9 +181,25 @@ impl Backlog {
         true
     }
 
+    fn restore_waiting(&mut self, Stored { seq, meta, message }: Stored, step: &mut Step) {
+        let entry = Entry { seq, state: Flag::Stored as u64 | (meta & Flag::Letter as u64), message };
+        if let Some(dedup) = &mut self.dedup {
+            // Waiting messages are recovered last, so an original that survived is known by now.
+            if meta & BACKUP != 0 && dedup.find(&entry.message, entry.is(Flag::Letter), step) != Match::New {
+                return step.discard(entry);
+            }
+            dedup.joined(&entry, true, step);
+        }
+        let evict = self.is_too_heavy(self.delays.tally, step);
+        self.delays.push(entry, expires_us(meta).unwrap_or(0), evict, step);
+    }
+
     /// Ends the recovery, after the last message.
     pub fn restored(&mut self, step: &mut Step) {
         self.returns.forget_unclaimed(step);
+        if let Some(bcc) = &mut self.bcc {
+            bcc.forget_unclaimed(step);
+        }
     }
 
     /// Notes, for a clean stop, where the messages begin that have never been out.

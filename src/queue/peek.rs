@@ -65,9 +65,9 @@ impl Backlog {
         pieces
     }
 
-    /// Messages that wait out a delay or a retry.
+    /// Messages that wait out a delay or a retry, and dead letters that wait for a queue to go to.
     pub fn delayed(&self) -> u64 {
-        self.delays.tally.count + self.returns.tally.count
+        self.delays.tally.count + self.returns.tally.count + self.unrouted().count
     }
 
     /// How many ready messages wait for another of their key. In a long queue, only those that were
@@ -88,6 +88,7 @@ impl Backlog {
     pub fn resident_bytes(&self) -> u64 {
         let mut bytes: u64 = self.line.tally.resident + self.delays.tally.resident + self.returns.resident();
         bytes += self.keys.as_ref().map_or(0, |keys| keys.resident());
-        bytes + self.twins.as_ref().map_or(0, |twins| twins.resident())
+        bytes += self.unrouted().resident + self.bcc.as_ref().map_or(0, |bcc| bcc.resident);
+        bytes + self.dedup.as_ref().map_or(0, |dedup| dedup.resident())
     }
 }

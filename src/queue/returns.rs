@@ -84,7 +84,7 @@ impl Returns {
             count.waited = count.waited.saturating_add(1);
             count.due_us = step.after_ms(retry.wait_ms(count.waited));
         }
-        if durable && entry.message.is_persistent() {
+        if durable {
             count.noted = true;
             let value: Vec<u8> =
                 [&count.all.to_be_bytes()[..], &count.waited.to_be_bytes(), &count.due_us.to_be_bytes()]

@@ -19,6 +19,8 @@ pub struct Rules {
     pub dead_letter_exchange: Option<String>,
     /// Replaces a dead letter's routing key.
     pub dead_letter_key: Option<String>,
+    /// Whether a dead letter that reaches no queue waits until it does. Otherwise it is dropped.
+    pub at_least_once: bool,
     /// How message priorities map to lanes. Fixed when the queue is made.
     pub priorities: Priorities,
     /// Whether one consumer at a time gets everything.
@@ -91,7 +93,7 @@ pub enum RetryOn {
     Nacked,
 }
 
-/// How long the keys of messages that have gone are remembered.
+/// How long the keys of messages that were acked or purged are remembered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Deduplication {
     /// Zero forgets a key with its message.

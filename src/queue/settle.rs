@@ -1,10 +1,13 @@
 //! How messages end or come back: acks, rejects, requeues and purges.
 
+use std::num::NonZeroU64;
+
 use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
-use super::paging::Storage;
+use super::keys::HeldKey;
 use super::returns::Cause;
 use super::step::{Letter, Reason, Step};
+use crate::message::{BCC, Table};
 
 /// What a consumer did with a delivery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,7 +26,10 @@ impl Backlog {
     pub fn settle(&mut self, entry: Entry, outcome: Outcome, step: &mut Step) {
         match outcome {
             Outcome::Ack => {
-                self.finish(&entry, step);
+                self.finish(&entry, None, step);
+                if let Some(bcc) = &mut self.bcc {
+                    bcc.remove(entry.seq, step);
+                }
                 step.discard(entry);
             }
             Outcome::Reject => self.bury(entry, Reason::Rejected, step),
@@ -32,14 +38,18 @@ impl Backlog {
     }
 
     fn requeue(&mut self, mut entry: Entry, cause: Cause, step: &mut Step) {
-        for flag in [Flag::Tracked, Flag::Windowed, Flag::Timed] {
+        for flag in [Flag::Windowed, Flag::Timed] {
             entry.mark(flag, false);
+        }
+        entry.mark(Flag::Tracked, self.bcc.as_ref().is_some_and(|bcc| bcc.has(entry.seq)));
+        if let Some(dedup) = &self.dedup {
+            dedup.set_out(&entry, false);
         }
         if cause != Cause::Unseen {
             entry.mark(Flag::Redelivered, true);
         }
         if matches!(cause, Cause::Nack | Cause::Failure) {
-            let durable: bool = self.storage == Storage::Durable;
+            let durable = self.outlives_restart(&entry.message);
             if self.rules.counts_returns() && !self.returns.count(&entry, cause, &self.rules, durable, step) {
                 return self.bury(entry, Reason::DeliveryLimit, step);
             }
@@ -53,25 +63,66 @@ impl Backlog {
         }
     }
 
-    /// Ends an entry that no consumer has done.
-    pub(super) fn bury(&mut self, entry: Entry, reason: Reason, step: &mut Step) {
-        self.finish(&entry, step);
-        if self.rules.dead_letter_exchange.is_some() {
-            step.letters.push(Letter { entry, reason });
-        } else {
-            step.discard(entry);
+    /// Ends an entry that was not acked: it goes to the dead-letter exchange, or is dropped.
+    pub(super) fn bury(&mut self, mut entry: Entry, reason: Reason, step: &mut Step) {
+        self.finish(&entry, Some(reason), step);
+        let bcc = self.bcc.as_mut().and_then(|bcc| bcc.remove(entry.seq, step));
+        if self.rules.dead_letter_exchange.is_none() {
+            self.dropped += 1;
+            return step.discard(entry);
+        }
+        if let Some(keys) = bcc {
+            entry.message = entry.message.with_headers(&[], &Table::new().with(BCC, keys));
+        }
+        step.letters.push(Letter { entry, reason, has_waited: false });
+    }
+
+    /// Frees the count of returns and the keys of an entry that leaves. `death` is `None` for an ack.
+    #[inline]
+    fn finish(&mut self, entry: &Entry, death: Option<Reason>, step: &mut Step) {
+        self.returns.forget(entry.seq, step);
+        if let Some(held) = self.keys.as_ref().and_then(|keys| keys.held_by(entry)) {
+            if self.is_settled_in_group(entry, death, step) {
+                step.held_keys.push(held);
+            } else {
+                self.release(held, step);
+            }
+        }
+        if let Some(dedup) = &mut self.dedup {
+            dedup.left(entry, death.is_none(), step);
         }
     }
 
-    /// Frees all that an entry held.
-    #[inline]
-    fn finish(&mut self, entry: &Entry, step: &mut Step) {
-        self.returns.forget(entry.seq, step);
-        if let Some(next) = self.keys.as_mut().and_then(|keys| keys.release(entry, step)) {
+    /// Whether a delivery ends in a transaction, or as a dead letter whose record a group removes. Its
+    /// key must then stay held until the commit, or the work on the key's next message could reach a
+    /// queue or the disk first.
+    fn is_settled_in_group(&self, entry: &Entry, death: Option<Reason>, step: &Step) -> bool {
+        match death {
+            None => step.group.is_some(),
+            Some(Reason::Rejected | Reason::DeliveryLimit) => {
+                step.group.is_some()
+                    || (self.rules.dead_letter_exchange.is_some() && self.outlives_restart(&entry.message))
+            }
+            Some(_) => false,
+        }
+    }
+
+    /// Frees an ordering key, so that its next message can go out.
+    pub fn release(&mut self, held: HeldKey, step: &mut Step) {
+        if let Some(next) = self.keys.as_mut().and_then(|keys| keys.release(held, step)) {
             self.line.put_back(next);
         }
-        if let Some(twins) = &mut self.twins {
-            twins.left(entry.seq, &entry.message, step);
+    }
+
+    /// Whether [`committed`](Backlog::committed) must be called once `group` has committed.
+    pub fn awaits(&self, group: NonZeroU64) -> bool {
+        self.dedup.as_ref().is_some_and(|dedup| dedup.awaits(group))
+    }
+
+    /// Notes that the store has been given the commit record of `group`.
+    pub fn committed(&mut self, group: NonZeroU64, step: &mut Step) {
+        if let Some(dedup) = &mut self.dedup {
+            dedup.committed(group, step);
         }
     }
 
@@ -81,6 +132,7 @@ impl Backlog {
         let mut items: Vec<Item> = self.keys.as_mut().map(|keys| keys.take_parked()).unwrap_or_default();
         items.extend(std::mem::take(&mut self.line.returned).into_values());
         items.extend(self.returns.take_resting());
+        items.extend(self.unrouted.take().into_iter().flat_map(|unrouted| unrouted.into_items()));
         let mut gone: Vec<(u64, u64)> =
             self.line.lanes.iter_mut().filter_map(|lane| lane.clear(step)).collect();
         gone.extend(items.iter().map(Item::seq).chain(self.delays.seqs()).map(|seq| (seq, seq)));
@@ -105,8 +157,11 @@ impl Backlog {
         if let Some(keys) = &mut self.keys {
             keys.forget(is_gone);
         }
-        if let Some(twins) = &mut self.twins {
-            twins.all_left(is_gone, step);
+        if let Some(dedup) = &mut self.dedup {
+            dedup.purged(is_gone, step);
+        }
+        if let Some(bcc) = &mut self.bcc {
+            bcc.remove_all(is_gone, step);
         }
         count
     }

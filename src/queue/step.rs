@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::entry::{Entry, Flag};
+use super::keys::HeldKey;
 use crate::message::Message;
 use crate::store::Op;
 
@@ -42,6 +43,8 @@ pub struct Step {
     pub needs_sync: bool,
     /// Messages that leave for other queues. Their records are still to be removed.
     pub letters: Vec<Letter>,
+    /// Ordering keys that stay held until the group that removes their messages has committed.
+    pub held_keys: Vec<HeldKey>,
     /// Reads that the queue is waiting for.
     pub loads: Vec<Load>,
     /// When the queue next has something to do.
@@ -57,6 +60,8 @@ pub struct Letter {
     pub entry: Entry,
     /// Why it leaves.
     pub reason: Reason,
+    /// Whether it reached no queue before, and is being offered again.
+    pub has_waited: bool,
 }
 
 /// Why a message became a [`Letter`].
@@ -98,6 +103,7 @@ impl Step {
             ops: Vec::new(),
             needs_sync: false,
             letters: Vec::new(),
+            held_keys: Vec::new(),
             loads: Vec::new(),
             wake_us: NEVER,
             trash: Vec::new(),

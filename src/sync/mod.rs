@@ -40,7 +40,7 @@ pub use park::{block_on, park_until};
 pub(crate) use prefetch::prefetch;
 pub(crate) use primitives::thread_local;
 pub use ready::{ReadyList, Signal};
-pub use receipt::{Receipt, Share, Verdict};
+pub use receipt::{Pledge, Receipt, Share, Verdict};
 pub use ring::{MAX_RING_SLOTS, Reader, Writer, ring};
 pub use stack::{Chain, Stack};
 pub use turn::{Held, Spares, Turn};

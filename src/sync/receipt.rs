@@ -3,7 +3,8 @@
 //! 1. The owner of the [`Receipt`] hands out [`Share`]s, and a share can be split further.
 //! 2. A share ends in [`done`](Share::done). One that is merely dropped fails the batch, so no
 //!    accident can end in a confirm.
-//! 3. The last share to end wakes the owner, who then sees all that the others wrote.
+//! 3. Work that the owner does itself is covered by a [`Pledge`], which fails the batch in the same way.
+//! 4. The last share to end wakes the owner, who then sees all that the others wrote.
 //!
 //! Model: `a_receipt_completes_only_after_every_share`.
 
@@ -19,6 +20,8 @@ struct Countdown {
     shares: AtomicUsize,
     failed: AtomicBool,
     refused: Stack<u32>,
+    duplicates: Stack<u32>,
+    deleted: Stack<u32>,
     waker: AtomicWaker,
 }
 
@@ -39,6 +42,41 @@ pub struct Verdict {
     pub failed: bool,
     /// The places in the batch of the messages that a queue refused, ascending.
     pub refused: Vec<u32>,
+    /// The places of those that a queue dropped as duplicates, ascending.
+    pub duplicates: Vec<u32>,
+    /// The places of those that met a deleted queue, ascending.
+    pub deleted: Vec<u32>,
+}
+
+/// A part that the receipt's owner does before it looks at the verdict. Unlike a [`Share`], it costs
+/// nothing when all goes well.
+#[must_use = "a pledge that is dropped fails its batch"]
+pub struct Pledge<'a>(&'a Countdown);
+
+impl Pledge<'_> {
+    /// Ends this part well.
+    #[inline]
+    pub fn keep(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Pledge<'_> {
+    fn drop(&mut self) {
+        // Relaxed: the borrow ends before the owner can take the verdict.
+        self.0.failed.store(true, Relaxed);
+    }
+}
+
+#[inline]
+fn take_sorted(places: &Stack<u32>) -> Vec<u32> {
+    if places.is_empty() {
+        return Vec::new();
+    }
+    let mut places: Vec<u32> = places.take().collect();
+    places.sort_unstable();
+    places.dedup();
+    places
 }
 
 impl Default for Receipt {
@@ -47,6 +85,8 @@ impl Default for Receipt {
             shares: AtomicUsize::new(0),
             failed: AtomicBool::new(false),
             refused: Stack::default(),
+            duplicates: Stack::default(),
+            deleted: Stack::default(),
             waker: AtomicWaker::new(),
         }))
     }
@@ -58,6 +98,12 @@ impl Receipt {
         Share::of(&self.0)
     }
 
+    /// Begins a part that the caller does itself.
+    #[inline]
+    pub fn pledge(&self) -> Pledge<'_> {
+        Pledge(&self.0)
+    }
+
     /// Takes the verdict if every share has ended, which leaves the receipt fit for another batch.
     pub fn try_take(&mut self) -> Option<Verdict> {
         // Acquire pairs with the Release in `Share::drop`: each party's writes are seen.
@@ -66,16 +112,14 @@ impl Receipt {
         }
         let failed: bool = self.0.failed.load(Relaxed);
         self.0.failed.store(false, Relaxed);
-        Some(Verdict { failed, refused: self.take_refused() })
+        let (duplicates, deleted) = (take_sorted(&self.0.duplicates), take_sorted(&self.0.deleted));
+        Some(Verdict { failed, refused: self.take_refused(), duplicates, deleted })
     }
 
     /// Takes the places that were refused so far, ascending. For an owner who knows by other means that
     /// the queues have had their say, and does not wait for the store.
     pub fn take_refused(&mut self) -> Vec<u32> {
-        let mut refused: Vec<u32> = self.0.refused.take().collect();
-        refused.sort_unstable();
-        refused.dedup();
-        refused
+        take_sorted(&self.0.refused)
     }
 
     /// Like [`try_take`](Receipt::try_take), and otherwise has `waker` woken by the last share.
@@ -108,6 +152,16 @@ impl Share {
     /// Notes that the message at `place` in the batch was refused.
     pub fn refuse(&self, place: u32) {
         self.countdown.refused.push(place);
+    }
+
+    /// Notes that the message at `place` in the batch was dropped as a duplicate.
+    pub fn note_duplicate(&self, place: u32) {
+        self.countdown.duplicates.push(place);
+    }
+
+    /// Notes that the message at `place` in the batch met a deleted queue.
+    pub fn note_deleted(&self, place: u32) {
+        self.countdown.deleted.push(place);
     }
 
     /// Ends this part well.

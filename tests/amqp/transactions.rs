@@ -73,3 +73,36 @@ fn transactions_need_a_select_and_exclude_confirms() {
     client.call(Method::TxSelect);
     client.send(Method::ConfirmSelect { no_wait: false }).fails(406, "cannot switch from tx to confirm mode");
 }
+
+#[test]
+fn a_commit_whose_ack_came_after_the_consumer_timeout_publishes_nothing() {
+    let clock = leveret::ManualClock::new();
+    let broker = Broker::with_clock(&clock);
+    let mut slow = broker.client();
+    slow.fill("in", "a");
+    slow.fill("out", "");
+    slow.call(Method::TxSelect);
+    slow.send_consume("in", "slow", "", &one("x-consumer-timeout", 1000)).ok("basic.consume");
+    slow.take(1);
+    clock.advance(std::time::Duration::from_secs(1));
+    slow.expect("basic.cancel");
+
+    slow.ack(1, false).publish("", "out", "result").send(Method::TxCommit);
+
+    assert_eq!(slow.fails(406, "past its consumer timeout"), (90, 20));
+    assert_eq!([slow.drain("in"), slow.drain("out")], ["a*", ""]);
+}
+
+#[test]
+fn a_commit_that_is_refused_uses_up_no_attempt() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    client.declare("in", "", &one("x-delivery-limit", 0));
+    client.declare("full", "", &one("x-max-length", 0).with("x-overflow", "reject-publish"));
+    client.publish("", "in", "a").call(Method::TxSelect);
+    client.get("in");
+
+    client.ack(1, false).publish("", "full", "result").send(Method::TxCommit).fails(406, "is full");
+
+    assert_eq!(client.drain("in"), "a*");
+}

@@ -247,6 +247,88 @@ fn a_key_is_remembered_for_its_time_and_the_oldest_is_forgotten_first() -> Test 
 }
 
 #[test]
+fn a_receipt_tells_of_a_duplicate() -> Test {
+    let engine = Engine::in_memory();
+    let all = engine.exchange("all", ExchangeKind::Fanout).declare()?;
+    let jobs = engine.queue("jobs").deduplicate(true).declare()?;
+    all.bind(&jobs, "")?;
+    all.bind(&engine.queue("audit").declare()?, "")?;
+
+    let mut receipts = [jobs.publish_confirmed(named("a1")), all.publish_confirmed("", named("a2"))];
+
+    assert_eq!(receipts.each_mut().map(|receipt| receipt.duplicate_count().unwrap()), [0, 1]);
+    Ok(())
+}
+
+fn expiring(body: &str, ttl: Duration) -> Message {
+    Message::builder(named(body)).expiration(ttl).build().unwrap()
+}
+
+#[test]
+fn an_original_that_has_expired_behind_the_head_gives_way_but_one_that_is_out_does_not() -> Test {
+    let (engine, clock) = clocked();
+    let jobs = engine.queue("jobs").deduplicate_for(PATIENCE).declare()?;
+    jobs.publish_batch([expiring("a1", SECOND), "head".into(), expiring("b1", SECOND)])?;
+    let _out = fetch(&jobs);
+    clock.advance(SECOND);
+
+    jobs.publish_batch(["a2", "b2", "b3"].map(named))?;
+
+    assert_eq!(drain(&jobs), ["head", "b2"]);
+    Ok(())
+}
+
+#[test]
+fn a_message_that_died_can_be_moved_back_and_die_again() -> Test {
+    let (engine, clock) = clocked();
+    let dead = engine.queue("dead").deduplicate_for(PATIENCE).declare()?;
+    let jobs = engine.queue("jobs").deduplicate_for(PATIENCE).dead_letter_queue("dead");
+    let jobs =
+        jobs.message_ttl(SECOND).delivery_limit(0).max_length(1).overflow(Overflow::DropHead).declare()?;
+    jobs.publish(named("a1"))?;
+    let deaths: [&dyn Fn(); 4] =
+        [&|| fetch(&jobs).reject(), &|| fetch(&jobs).nack(), &|| clock.advance(SECOND), &|| {
+            jobs.publish("newer").unwrap();
+            fetch(&jobs).ack();
+        }];
+
+    for die in deaths {
+        die();
+        let letter = fetch(&dead);
+        assert_eq!(jobs.publish_confirmed(letter.message().clone()).duplicate_count()?, 0);
+        letter.ack();
+    }
+
+    assert_eq!(drain(&jobs), ["a1"]);
+    Ok(())
+}
+
+#[test]
+fn a_dead_letter_does_not_show_its_count_of_returns() -> Test {
+    let (jobs, dead) = with_dead_letters(&Engine::in_memory(), |queue| queue.delivery_limit(1));
+    jobs.publish("job")?;
+    (0..2).for_each(|_| fetch(&jobs).nack());
+    assert_eq!(fetch(&dead).message().header("x-delivery-count"), None);
+    Ok(())
+}
+
+#[test]
+fn dead_letters_that_wait_for_a_queue_count_towards_a_limit_and_can_be_purged() -> Test {
+    let jobs = clocked()
+        .0
+        .queue("jobs")
+        .dead_letter_queue("nowhere")
+        .argument("x-dead-letter-strategy", "at-least-once");
+    let jobs = jobs.max_length(1).overflow(Overflow::RejectPublishDeadLetter).declare()?;
+    jobs.publish("job")?;
+    fetch(&jobs).reject();
+
+    assert_eq!(kind(jobs.publish("one too many")), ErrorKind::QueueFull);
+    assert_eq!(jobs.purge()?, 1);
+    jobs.publish("room again")
+}
+
+#[test]
 fn a_refused_or_rolled_back_message_leaves_no_key() -> Test {
     let engine = Engine::in_memory();
     let jobs = engine

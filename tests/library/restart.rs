@@ -39,6 +39,105 @@ fn the_first_example_works_across_a_restart() -> Test {
     Ok(())
 }
 
+fn transient(message: impl Into<Message>) -> Message {
+    Message::builder(message.into()).persistent(false).build().unwrap()
+}
+
+#[test]
+fn a_quorum_queue_keeps_transient_messages_their_counts_and_what_is_delayed_for_it() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    let dead = engine.queue("dead").quorum(true).declare()?;
+    let jobs = engine.queue("jobs").quorum(true).dead_letter_queue("dead").declare()?;
+    let later = engine.exchange("later", ExchangeKind::Fanout).delayed(true).declare()?;
+    later.bind(&jobs, "")?;
+    later.publish("", transient(delayed("delayed", SECOND)))?;
+    jobs.publish_batch(["rejected", "nacked", "waiting"].map(transient))?;
+    fetch(&jobs).reject();
+    fetch(&jobs).nack();
+    drop(dead);
+
+    let engine = site.restart(&engine);
+
+    site.1.advance(SECOND);
+    let jobs = engine.find_queue("jobs")?;
+    assert_eq!(fetch(&jobs).delivery_count(), Some(1));
+    assert_eq!(drain(&jobs), ["nacked", "waiting", "delayed"]);
+    assert_eq!(drain(&engine.find_queue("dead")?), ["rejected"]);
+    Ok(())
+}
+
+#[test]
+fn a_persistent_duplicate_takes_the_place_of_a_transient_original_that_was_not_acked() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    let jobs = engine.queue("jobs").deduplicate(true).declare()?;
+    jobs.publish_batch(["a1", "b1"].map(named).map(transient))?;
+    jobs.publish_batch(["a2", "b2", "b3"].map(named))?;
+    fetch(&jobs).ack();
+    assert_eq!(jobs.counts()?.ready, 1);
+
+    assert_eq!(drain(&site.restart(&engine).find_queue("jobs")?), ["b2"]);
+    Ok(())
+}
+
+#[test]
+fn under_at_least_once_dead_letters_wait_for_a_queue_across_a_restart() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    let jobs = engine.queue("jobs").dead_letter_queue("dead").message_ttl(SECOND);
+    let jobs = jobs.argument("x-dead-letter-strategy", "at-least-once").declare()?;
+    // More than a queue keeps in memory.
+    jobs.publish_batch((0..12_u8).map(|number| vec![number; 1 << 20]))?;
+    fetch(&jobs).reject();
+    (0..3).for_each(|_| site.1.advance(SECOND));
+    assert!(jobs.get()?.is_none());
+    assert_eq!(jobs.counts()?.delayed, 12);
+
+    let engine = site.restart(&engine);
+    let mut dead = engine.queue("dead").declare()?.consumer().start()?;
+    site.1.advance(2 * SECOND);
+
+    for number in 0..12 {
+        let letter = next(&mut dead);
+        let reason = letter.message().header("x-first-death-reason");
+        assert_eq!(
+            (letter.body()[0], reason),
+            (number, Some(if number == 0 { "rejected" } else { "expired" }.into()))
+        );
+        letter.ack();
+    }
+    assert_eq!(engine.find_queue("jobs")?.counts()?, Default::default());
+    Ok(())
+}
+
+#[test]
+fn a_dead_letter_is_routed_by_its_hidden_bcc_keys_also_after_a_restart() -> Test {
+    let site = Site::new();
+    let engine = site.open()?;
+    let [inbound, graves] =
+        ["in", "graves"].map(|name| engine.exchange(name, ExchangeKind::Direct).declare().unwrap());
+    let jobs = engine.queue("jobs").dead_letter_exchange("graves").declare()?;
+    inbound.bind(&jobs, "to")?;
+    graves.bind(&engine.queue("hidden").declare()?, "secret")?;
+    let blind = |body| Message::builder(body).bcc(["secret"]).build().unwrap();
+    inbound.publish("to", transient(blind("before")))?;
+    inbound.publish("to", blind("after"))?;
+    let pass_on = |engine: &Engine| {
+        let jobs = engine.find_queue("jobs").unwrap();
+        fetch(&jobs).nack();
+        let job = fetch(&jobs);
+        assert_eq!(job.message().header("BCC"), None);
+        job.reject();
+        let letter = fetch(&engine.find_queue("hidden").unwrap());
+        assert!(!format!("{:?}", letter.message()).contains("secret"));
+        text(letter.body())
+    };
+
+    assert_eq!([pass_on(&engine), pass_on(&site.restart(&engine))], ["before", "after"]);
+    Ok(())
+}
+
 #[test]
 fn even_a_delivery_keeps_the_engine_open_and_its_ack_counts() -> Test {
     let site = Site::new();

@@ -89,7 +89,8 @@ fn what_matches_nothing_goes_to_the_alternate_or_is_confirmed_and_dropped() -> T
     strays.delete()?;
     let receipt = picky.publish_confirmed("unknown", "lost");
     assert_eq!(receipt.queue_count(), 0);
-    receipt.wait()
+    assert_eq!(kind(receipt.wait()), ErrorKind::NotFound);
+    Ok(())
 }
 
 #[test]

@@ -147,3 +147,70 @@ fn a_commit_rolls_back_if_a_delivery_has_timed_out_or_a_queue_has_gone() -> Test
     assert_eq!((orders.counts()?.ready, invoices.counts()?.ready), (1, 0));
     Ok(())
 }
+
+#[test]
+fn a_late_ack_fails_its_commit_even_if_its_consumer_was_cancelled_first() -> Test {
+    let (engine, clock) = clocked();
+    let [orders, invoices] = ["orders", "invoices"].map(|name| engine.queue(name).declare().unwrap());
+    orders.publish("tea")?;
+    let mut slow = orders.consumer().timeout(SECOND).start()?;
+    let mut late = engine.transaction();
+    late.publish(&invoices, "tea")?;
+    late.ack(slow.recv()?)?;
+    drop(slow);
+
+    clock.advance(SECOND);
+
+    assert_eq!(kind(late.commit()), ErrorKind::ConsumerTimedOut);
+    assert_eq!((drain(&orders).len(), drain(&invoices).len()), (1, 0));
+    Ok(())
+}
+
+#[test]
+fn a_transaction_that_a_queue_turns_down_uses_up_no_attempt() -> Test {
+    let engine = Engine::in_memory();
+    let jobs = engine.queue("jobs").delivery_limit(0).declare()?;
+    let full = engine.queue("full").max_length(0).overflow(Overflow::RejectPublish).declare()?;
+    let deleted = engine.queue("deleted").declare()?;
+    deleted.delete()?;
+    jobs.publish("job")?;
+
+    for (target, expected) in [(&full, ErrorKind::QueueFull), (&deleted, ErrorKind::Deleted)] {
+        let mut transaction = engine.transaction();
+        transaction.ack(fetch(&jobs))?;
+        assert_eq!(kind(transaction.publish(target, "result").and_then(|()| transaction.commit())), expected);
+    }
+
+    assert_eq!(drain(&jobs), ["job"]);
+    Ok(())
+}
+
+#[test]
+fn a_transaction_does_not_free_a_key_before_its_messages_are_in_their_queues() -> Test {
+    use std::sync::{Arc, mpsc};
+    use std::task::{Context, Wake, Waker};
+
+    /// Notes what `results` holds at the moment when the key's next message is delivered.
+    struct Witness(Queue, mpsc::Sender<u64>);
+    impl Wake for Witness {
+        fn wake(self: Arc<Witness>) {
+            self.1.send(self.0.counts().unwrap().ready).unwrap();
+        }
+    }
+    let engine = Engine::in_memory();
+    let (jobs, results) =
+        (engine.queue("jobs").order_by_header("key").declare()?, engine.queue("results").declare()?);
+    jobs.publish_batch(["a1", "a2"].map(keyed))?;
+    let mut transaction = engine.transaction();
+    transaction.ack(fetch(&jobs))?;
+    transaction.publish(&results, "1")?;
+    let ((sender, seen), mut second) = (mpsc::channel(), jobs.consumer().start()?);
+    let waker = Waker::from(Arc::new(Witness(results, sender)));
+    let mut delivery = std::pin::pin!(second.recv_async());
+    assert!(delivery.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+
+    transaction.commit()?;
+
+    assert_eq!(seen.try_recv(), Ok(1));
+    Ok(())
+}

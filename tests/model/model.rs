@@ -18,6 +18,8 @@ pub enum End {
     Reject,
     Nack,
     Failure,
+    /// It goes back, and that is not counted.
+    Spared,
     /// It goes back as if it had never left.
     Unseen,
 }
@@ -42,6 +44,13 @@ pub struct Model {
     options: Options,
     pub now: u64,
     pub kept: Vec<Kept>,
+    /// Messages that have left, and hold their keys until a commit.
+    leaving: Vec<Kept>,
+    /// Whether deliveries are being settled in a transaction.
+    pub is_in_transaction: bool,
+    /// Dropped duplicates that a restart brings back, as it loses their originals.
+    backups: Vec<Kept>,
+    pub duplicates: u64,
     joins: u64,
     /// Deduplication keys, with when each is forgotten, oldest first.
     cache: Vec<(u64, u8)>,
@@ -66,15 +75,65 @@ impl Kept {
 
 impl Model {
     pub fn new(options: Options, now: u64) -> Model {
-        let (kept, cache, delivered, dead) = Default::default();
-        Model { options, now, kept, joins: 0, cache, promised: (0, 0), credit: 0, delivered, dead }
+        let (kept, leaving, backups, cache, delivered, dead) = Default::default();
+        let (is_in_transaction, duplicates, joins, promised, credit) = Default::default();
+        Model {
+            options,
+            now,
+            kept,
+            leaving,
+            is_in_transaction,
+            backups,
+            duplicates,
+            joins,
+            cache,
+            promised,
+            credit,
+            delivered,
+            dead,
+        }
+    }
+
+    /// Whether a message in the queue has, or one that left lately had, this deduplication key.
+    pub fn knows(&self, name: u8) -> bool {
+        self.kept.iter().any(|kept| kept.draft.name == Some(name)) || self.cache.iter().any(|it| it.1 == name)
+    }
+
+    fn is_duplicate(&mut self, draft: Draft) -> bool {
+        let Some(name) = draft.name else { return false };
+        let Some(original) = self.kept.iter_mut().find(|kept| kept.draft.name == draft.name) else {
+            return self.knows(name);
+        };
+        if original.state != State::Out && original.is_expired(self.now) {
+            original.draft.name = None;
+            self.backups.retain(|backup| backup.draft.name != draft.name);
+            return false;
+        }
+        if !self.options.outlives_restart(&original.draft) {
+            self.back_up(draft);
+        }
+        true
+    }
+
+    /// For a duplicate whose original a restart will lose.
+    pub fn back_up(&mut self, draft: Draft) {
+        if self.options.outlives_restart(&draft) && self.backups.iter().all(|it| it.draft.name != draft.name)
+        {
+            self.add(draft, State::Delayed(self.now + draft.delay.unwrap_or(0)), u8::MAX);
+            self.backups.extend(self.kept.pop());
+        }
+    }
+
+    /// Frees the keys that waited for a commit.
+    pub fn commit(&mut self) {
+        self.leaving.clear();
+        self.run();
     }
 
     /// Returns false if the message is refused.
     pub fn publish(&mut self, draft: Draft, is_promised: bool) -> bool {
-        let mut known = (self.kept.iter().map(|kept| kept.draft.twin))
-            .chain(self.cache.iter().map(|(_, twin)| Some(*twin)));
-        if draft.twin.is_some() && known.any(|twin| twin == draft.twin) {
+        if self.is_duplicate(draft) {
+            self.duplicates += 1;
             return true;
         }
         if let Some(delay) = draft.delay {
@@ -100,11 +159,22 @@ impl Model {
     /// The caller gives back the credit, and then calls [`Model::run`].
     pub fn settle(&mut self, id: u64, end: End) {
         match end {
-            End::Ack => self.remove(id, None),
-            End::Reject => self.remove(id, Some("rejected")),
+            End::Ack => self.finish(id, None),
+            End::Reject => self.finish(id, Some("rejected")),
+            End::Spared => (self.find(id).state, self.find(id).redelivered) = (State::Ready, Some(true)),
             End::Unseen => self.find(id).state = State::Ready,
             End::Nack | End::Failure => self.requeue(id, end),
         }
+    }
+
+    /// Ends a delivery for good.
+    fn finish(&mut self, id: u64, reason: Option<&str>) {
+        let kept = self.find(id).clone();
+        let is_forwarded = reason.is_some() && self.options.dead_letters;
+        if self.is_in_transaction || is_forwarded && self.options.outlives_restart(&kept.draft) {
+            self.leaving.push(kept);
+        }
+        self.remove(id, reason);
     }
 
     fn requeue(&mut self, id: u64, end: End) {
@@ -114,7 +184,7 @@ impl Model {
         (kept.state, kept.redelivered) = (State::Ready, Some(true));
         kept.returns += u64::from(limit.is_some() || retry.is_some());
         if limit.is_some_and(|limit| kept.returns > limit) {
-            return self.remove(id, Some("delivery_limit"));
+            return self.finish(id, Some("delivery_limit"));
         }
         let counts =
             |kind| matches!((kind, end), ("all", _) | ("failed", End::Failure) | ("returned", End::Nack));
@@ -132,8 +202,9 @@ impl Model {
     }
 
     pub fn restart(&mut self, was_clean: bool) {
-        self.credit = 0;
-        self.kept.retain(|kept| kept.draft.persistent);
+        (self.credit, self.duplicates) = (0, 0);
+        self.kept.retain(|kept| self.options.outlives_restart(&kept.draft));
+        self.kept.append(&mut self.backups);
         for kept in self.kept.iter_mut().filter(|kept| kept.has_joined()) {
             if kept.state == State::Out || !was_clean {
                 kept.redelivered = Some(true);
@@ -259,11 +330,16 @@ impl Model {
     }
 
     fn remove(&mut self, id: u64, reason: Option<&str>) {
-        let twin = self.find(id).draft.twin;
+        let now = self.now;
+        let kept = self.find(id);
+        let (name, is_alive) = (kept.draft.name, kept.state == State::Out || !kept.is_expired(now));
+        self.backups.retain(|backup| backup.draft.name != name);
         self.kept.retain(|kept| kept.draft.id != id);
         self.dead.extend(reason.filter(|_| self.options.dead_letters).map(|reason| (id, reason.into())));
-        if let Some((twin, (ttl, size))) = twin.zip(self.options.cache) {
-            self.cache.push((self.now + ttl, twin));
+        if let Some((name, (ttl, size))) =
+            name.filter(|_| reason.is_none() && is_alive).zip(self.options.cache)
+        {
+            self.cache.push((self.now + ttl, name));
             self.cache.drain(..self.cache.len().saturating_sub(size));
         }
     }
@@ -273,8 +349,7 @@ impl Model {
     }
 
     fn of_key(&self, draft: &Draft) -> impl Iterator<Item = &Kept> {
-        self.kept
-            .iter()
+        (self.kept.iter().chain(&self.leaving))
             .filter(|other| draft.key.is_some() && other.draft.key == draft.key && other.has_joined())
     }
 

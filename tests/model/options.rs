@@ -58,7 +58,8 @@ pub struct Draft {
     pub ttl: Option<u64>,
     pub delay: Option<u64>,
     pub key: Option<u8>,
-    pub twin: Option<u8>,
+    /// Its deduplication key.
+    pub name: Option<u8>,
 }
 
 fn one_in<T>(odds: u8, random: &mut Rng, make: impl FnOnce(&mut Rng) -> T) -> Option<T> {
@@ -105,7 +106,13 @@ impl Options {
         };
         // A delayed message that is given room may then join before others are passed over, or after.
         options.delays &= !(paged && options.is_limited() && options.keys.is_some());
+        // So may a key that is freed once its dead letter is safe, a moment after the rejection.
+        options.dead_letters &= !(paged && options.keys.is_some());
         options
+    }
+
+    pub fn outlives_restart(&self, draft: &Draft) -> bool {
+        draft.persistent || self.quorum
     }
 
     pub fn is_limited(&self) -> bool {
@@ -163,7 +170,7 @@ impl Options {
             ttl: one_in(2, random, |random| 2 * (time(random) - 1)).filter(|_| self.own_ttls),
             delay: one_in(3, random, time).filter(|_| self.delays),
             key: self.keys.map(|keys| random.u8(..keys)).filter(|_| random.u8(..8) != 0),
-            twin: Some(random.u8(..20)).filter(|twin| self.deduplicates && *twin < 16),
+            name: Some(random.u8(..20)).filter(|name| self.deduplicates && *name < 16),
         }
     }
 }
@@ -187,8 +194,8 @@ impl Draft {
         if let Some(key) = self.key {
             builder = builder.header("key", format!("key {key}"));
         }
-        if let Some(twin) = self.twin {
-            builder = builder.deduplication_key(twin);
+        if let Some(name) = self.name {
+            builder = builder.deduplication_key(name);
         }
         builder.build().unwrap()
     }

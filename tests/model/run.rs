@@ -60,6 +60,7 @@ fn outcome(end: End) -> Outcome {
         End::Reject => Outcome::Reject,
         End::Nack => Outcome::Requeue(Cause::Nack),
         End::Failure => Outcome::Requeue(Cause::Failure),
+        End::Spared => Outcome::Requeue(Cause::Stop),
         End::Unseen => Outcome::Requeue(Cause::Unseen),
     }
 }
@@ -107,7 +108,8 @@ impl Run {
             0..120 => self.settle(),
             120..142 => self.get(),
             142..164 => self.pass_time(),
-            164..174 => self.transact(),
+            164..171 => self.transact(),
+            171..174 => self.commit_slowly(),
             174..180 => self.subscribe(),
             180..184 => self.leave(),
             184..190 => self.peek(),
@@ -137,11 +139,13 @@ impl Run {
         self.tell(format!("publish {draft:?}"));
         let mut receipt = Receipt::default();
         self.rig().queue.publish([(0, draft.message())].into_iter(), ARRIVAL, Some(&receipt));
+        let duplicates = self.model.duplicates;
         let is_taken = self.model.publish(draft, false);
         // Most confirms are not waited for, so that frames hold the records of several steps.
         let waits = !is_taken || self.random.u8(..8) == 0;
         if let Some(verdict) = if waits { Some(block_on(receipt.verdict())) } else { receipt.try_take() } {
             assert_eq!(verdict.refused.is_empty(), is_taken);
+            assert_eq!(verdict.duplicates.len() as u64, self.model.duplicates - duplicates);
             assert!(!verdict.failed || self.is_disk_full);
         }
     }
@@ -170,6 +174,12 @@ impl Run {
     }
 
     fn settle_in_model(&mut self, ids: &[u64], end: End) {
+        self.settle_uncommitted(ids, end, false);
+        self.model.commit();
+    }
+
+    fn settle_uncommitted(&mut self, ids: &[u64], end: End, is_in_transaction: bool) {
+        self.model.is_in_transaction = is_in_transaction;
         ids.iter().for_each(|id| self.model.settle(*id, end));
         let held = self.held.iter().filter(|held| held.consumer.is_some()).count();
         self.model.credit = self.consumers.iter().map(|consumer| consumer.prefetch).sum::<usize>() - held;
@@ -180,7 +190,17 @@ impl Run {
         if let Some(Held { handle, entry, .. }) = self.late.pop() {
             self.tell(format!("settle {} after its timeout", id_of(&entry.message)));
             let end = [End::Ack, End::Reject, End::Nack][self.random.usize(..3)];
-            return handle.settle([entry], outcome(end), None);
+            if self.random.bool() || !self.rig().takes_transactions() {
+                return handle.settle([entry], outcome(end), None);
+            }
+            let (mut transaction, result) =
+                (Transaction::new(&self.rig().engine.services, ARRIVAL), self.draft());
+            transaction.settle(&handle, entry, outcome(end));
+            transaction.publish(&self.rig().queue, result.message()).unwrap();
+            return assert_eq!(
+                block_on(transaction.commit()).unwrap_err().kind(),
+                ErrorKind::ConsumerTimedOut
+            );
         }
         let Some((handle, mut entries, end)) = self.choose_held() else { return self.get() };
         self.settle_in_model(&ids(&entries), end);
@@ -194,7 +214,9 @@ impl Run {
         if !self.rig().takes_transactions() {
             return;
         }
-        let settlement = self.random.bool().then(|| self.choose_held()).flatten();
+        // A key is freed by the commit, which does not wait for a page that the settlement asked for.
+        let may_settle = !(self.options.paged && self.options.keys.is_some());
+        let settlement = (may_settle && self.random.bool()).then(|| self.choose_held()).flatten();
         // A later part does not wait for a page that an earlier one asked for, and so might overtake it.
         let options = &self.options;
         let may_overtake = options.is_limited() || options.quorum || options.max_priority.is_some();
@@ -221,28 +243,72 @@ impl Run {
         let failure = block_on(transaction.commit()).err().map(|error| error.kind());
         if count > 0 && !self.model.has_room(room.0, room.1) {
             assert_eq!(failure, Some(ErrorKind::QueueFull));
-            return self.settle_in_model(&settled, End::Failure);
+            return self.settle_in_model(&settled, End::Spared);
         }
         assert_eq!(failure.filter(|kind| !(self.is_disk_full && *kind == ErrorKind::Io)), None);
         self.model.promised = if self.options.overflow == Overflow::DropHead { (0, 0) } else { room };
-        self.settle_in_model(&settled, end);
+        self.settle_uncommitted(&settled, end, true);
         drafts.into_iter().for_each(|draft| assert!(self.model.publish(draft, true)));
         self.model.promised = (0, 0);
         self.model.run();
+        self.model.commit();
     }
 
-    /// Does all of a transaction but its commit record. The model hears nothing of it.
-    fn tear_transaction(&mut self) {
+    /// Others publish and fetch between a transaction's settlement and its commit record.
+    fn commit_slowly(&mut self) {
+        let Some((handle, entries, _)) = self.choose_held() else { return };
+        let end = if self.random.bool() { End::Ack } else { End::Reject };
+        self.tell(format!("... but {end:?}, in a transaction that stays open"));
         let group = Group::new(&self.rig().engine.services, None);
-        let unfinished = group.member();
+        self.settle_uncommitted(&ids(&entries), end, true);
+        handle.settle(entries, outcome(end), Some(group.member()));
+        self.compare();
+        for _ in 0..self.random.u8(..4) {
+            if self.random.bool() {
+                self.get()
+            } else {
+                self.publish()
+            }
+            self.compare();
+        }
+        self.tell("commit it".into());
+        drop(group);
+        self.model.commit();
+    }
+
+    /// Does all of a transaction but its commit record, and returns the group if it has not failed yet.
+    /// The model hears only of the confirmed duplicates of its messages, which must outlive it.
+    fn tear_transaction(&mut self) -> Option<impl Sized + use<>> {
+        let group = Group::new(&self.rig().engine.services, None);
+        let mut unfinished = Some(group.member());
+        let mut held_keys = Vec::new();
         if let Some((handle, entries, end)) = self.choose_held() {
+            if matches!(end, End::Ack | End::Reject) {
+                held_keys.extend(entries.iter().filter_map(|entry| entry.message.header("key")));
+            }
             handle.settle(entries, outcome(end), Some(group.member()));
         }
         let drafts: Vec<Draft> = (0..self.random.u8(1..5)).map(|_| self.draft()).collect();
         self.tell(format!("... in a transaction that is cut short, with {drafts:?}"));
         let messages: Vec<Message> = drafts.iter().map(Draft::message).collect();
         self.rig().queue.publish_in(group.member(), messages, ARRIVAL, None);
-        drop(unfinished);
+        drop((group, unfinished.take_if(|_| self.random.bool())));
+
+        let first = drafts[0];
+        let stays = !self.options.is_limited() && self.options.ttl.or(first.ttl).is_none();
+        if stays && first.name.is_some_and(|name| !self.model.knows(name)) {
+            let (retry, receipt) = (Draft { name: first.name, ..self.draft() }, Receipt::default());
+            self.tell(format!("publish its duplicate {retry:?}"));
+            self.rig().queue.publish([(0, retry.message())].into_iter(), ARRIVAL, Some(&receipt));
+            let verdict = block_on(receipt.verdict());
+            assert_eq!((verdict.failed, verdict.duplicates), (false, vec![0]));
+            self.model.back_up(retry);
+        }
+        for entry in self.take_deliveries().concat() {
+            let key = entry.message.header("key");
+            assert!(key.is_none_or(|key| !held_keys.contains(&key)), "a key was freed without a commit");
+        }
+        unfinished
     }
 
     fn subscribe(&mut self) {
@@ -340,8 +406,9 @@ impl Run {
     pub fn restart(&mut self) {
         let is_clean = std::mem::take(&mut self.is_disk_full) || self.random.bool();
         self.disk.leave_free(None);
+        let mut torn = None;
         if !self.options.paged && self.random.bool() {
-            self.tear_transaction();
+            torn = self.tear_transaction();
             self.model.forget_flags();
         }
         self.tell(format!("restart (clean: {is_clean})"));
@@ -352,11 +419,11 @@ impl Run {
             block_on(rig.engine.services.sync()).unwrap();
             // What follows is housekeeping, which may be cut short anywhere.
             self.disk.go_down_after(0);
-            rig.engine.close().unwrap_err();
+            drop(rig.engine.close());
             if self.random.bool() { self.disk.cut_power() } else { self.disk.restart() }
         }
         (self.consumers, self.held, self.late) = Default::default();
-        drop(rig);
+        drop((torn, rig));
         if !self.options.paged && self.random.bool() {
             let time = self.model.now + span(false, &mut self.random);
             self.move_clock(time);
@@ -433,6 +500,7 @@ impl Run {
             [ready.len(), unacked, self.model.kept.len() - ready.len() - unacked],
             "ready, unacked and delayed"
         );
+        assert_eq!(stats.totals.duplicates, self.model.duplicates, "duplicates");
         assert_eq!(stats.ready.body_bytes, ready.iter().map(|kept| kept.draft.bytes).sum::<u64>());
         // Messages that only the store has are counted once delivery has reached them.
         let behind_key = ready.iter().filter(|kept| self.model.is_behind_key(kept)).count() as u64;

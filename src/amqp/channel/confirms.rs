@@ -64,7 +64,7 @@ impl Channel {
         let mut send = |method: Method<'_>| cx.wire.send(self.number, method);
         let mut acked: u64 = 0;
         while let Some((_, receipt)) = confirms.waiting.front_mut()
-            && let Poll::Ready(Verdict { failed, refused }) = receipt.poll(&self.waker)
+            && let Poll::Ready(Verdict { failed, refused, .. }) = receipt.poll(&self.waker)
             && let Some((count, receipt)) = confirms.waiting.pop_front()
         {
             let first: u64 = confirms.judged + 1;

@@ -40,7 +40,8 @@ fn every_way_in_and_out_has_its_total() {
         got_nothing: 1,
         redelivered: 3,
         acked: 4,
-        dead_lettered: 0,
+        dropped: 1,
+        ..Totals::default()
     };
     assert_eq!(stats(&queue).totals, expected);
 }

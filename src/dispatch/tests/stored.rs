@@ -13,7 +13,7 @@ fn a_heavy_ring_takes_no_more_while_memory_is_short() {
 }
 
 #[test]
-fn a_duplicate_in_a_group_is_on_disk_until_the_group_of_its_twin_has_committed() {
+fn a_duplicate_in_a_group_is_on_disk_until_the_group_of_its_original_has_committed() {
     let deduplication = Some(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
     let queue = stored_queue(Rules { deduplication, ..Rules::default() }, u64::MAX);
     let start = |key: &str, body: &str| {
@@ -22,13 +22,13 @@ fn a_duplicate_in_a_group_is_on_disk_until_the_group_of_its_twin_has_committed()
         queue.publish_in(group.member(), vec![message], Arrival::default(), None);
         group
     };
-    let (twins_group, other_group) = (start("key", "twin"), start("other key", "other"));
+    let (originals_group, other_group) = (start("key", "original"), start("other key", "other"));
 
     drop((start("key", "duplicate"), other_group));
 
-    assert_eq!(stored_bodies(&queue), [&b"twin"[..], b"other", b"duplicate"]);
-    drop(twins_group);
-    assert_eq!(stored_bodies(&queue), [&b"twin"[..], b"other"]);
+    assert_eq!(stored_bodies(&queue), [&b"original"[..], b"other", b"duplicate"]);
+    drop(originals_group);
+    assert_eq!(stored_bodies(&queue), [&b"original"[..], b"other"]);
     assert_eq!(block_on(queue.touch()).unwrap().ready, 2);
 }
 
@@ -71,19 +71,115 @@ fn persistent(key: &str) -> Message {
 }
 
 #[test]
-fn a_duplicate_is_confirmed_only_once_the_group_of_its_twin_has_committed() {
+fn a_duplicate_of_a_failed_groups_message_is_on_disk_until_that_is_acked() {
     let deduplication = Some(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
     let queue = stored_queue(Rules { deduplication, ..Rules::default() }, u64::MAX);
-    let (group, mut receipt) = (Group::new(&queue.services, None), Receipt::default());
+    let (group, receipt) = (Group::new(&queue.services, None), Receipt::default());
     queue.publish_in(group.member(), vec![persistent("a")], Arrival::default(), None);
+    drop((group.member(), group));
+
+    queue.publish(
+        [(0, persistent("a")), (1, persistent("a"))].into_iter(),
+        Arrival::default(),
+        Some(&receipt),
+    );
+
+    assert!(!block_on(receipt.verdict()).failed);
+    assert_eq!(stored_bodies(&queue), [b"a", b"a"]);
+    let (entry, handle) = block_on(queue.get(false)).unwrap().unwrap().open();
+    handle.ack(entry);
+    assert!(stored_bodies(&queue).is_empty());
+}
+
+#[test]
+fn a_publish_that_meets_a_deleted_queue_is_confirmed_only_once_the_delete_is_on_disk() {
+    let (queue, receipt) = (stored_queue(Rules::default(), u64::MAX), Receipt::default());
+    queue.discard();
+    queue.services.store.as_ref().unwrap().close().unwrap();
 
     queue.publish([(0, persistent("a"))].into_iter(), Arrival::default(), Some(&receipt));
 
-    block_on(queue.services.sync()).unwrap();
-    block_on(queue.services.sync()).unwrap();
-    assert_eq!(receipt.try_take(), None);
+    assert!(block_on(receipt.verdict()).failed);
+}
+
+#[test]
+fn a_publish_that_loses_the_race_with_a_delete_is_refused_if_that_wanted_an_empty_queue() {
+    for if_empty in [false, true] {
+        let (queue, receipt) = (queue(), Receipt::default());
+        block_on(queue.delete(false, if_empty)).unwrap();
+
+        queue.publish([(7, Message::from("late"))].into_iter(), Arrival::default(), Some(&receipt));
+
+        let verdict = block_on(receipt.verdict());
+        assert_eq!((verdict.refused == [7], verdict.deleted), (if_empty, vec![7]));
+    }
+}
+
+#[test]
+fn a_queue_that_has_promised_room_is_not_empty() {
+    let queue = queue();
+    let room = block_on(queue.reserve(crate::queue::Tally { count: 1, ..Default::default() })).unwrap();
+    assert_eq!(block_on(queue.delete(false, true)).unwrap_err().kind(), ErrorKind::Conflict);
+    drop(room);
+    block_on(queue.delete(false, true)).unwrap();
+}
+
+fn fetched(queue: &Arc<Queue>) -> Option<(Entry, Handle)> {
+    block_on(queue.get(false)).unwrap().map(Got::open)
+}
+
+#[test]
+fn a_delivery_of_a_stopped_queue_cannot_be_committed() {
+    let queue = queue();
+    publish(&queue, "job");
+    let (entry, handle) = fetched(&queue).unwrap();
+    queue.tell(|run| run.fail(Error::new(ErrorKind::Io, "a read failed")));
+
+    let ack = PendingSettlement { handle, outcome: Outcome::Ack, entries: vec![entry], cause: Cause::Stop };
+
+    assert_eq!(block_on(ack.prepare()).err().map(|error| error.kind()), Some(ErrorKind::Io));
+}
+
+#[test]
+fn a_key_is_held_until_its_transaction_or_its_dead_letter_has_committed() {
+    let (host, services) =
+        (Arc::new(Still::default()), stored_queue(Rules::default(), u64::MAX).services.clone());
+    let (group_header, dead_letter_exchange) = (Some("key".into()), Some(String::new()));
+    let rules = Rules { group_header, dead_letter_exchange, ..Rules::default() };
+    let jobs = Queue::new(1, "jobs".into(), true, rules, &services, Arc::<Still>::downgrade(&host));
+    let dead = Queue::new(9, "dead".into(), false, Rules::default(), &services, Weak::<Still>::new());
+    host.dead_letters.set(Arc::clone(&dead));
+    let message = Message::builder("job").persistent(true).header("key", 1).build().unwrap();
+    jobs.publish((0..3).map(|place| (place, message.clone())), Arrival::default(), None);
+
+    let (group, (first, handle)) = (Group::new(&services, None), fetched(&jobs).unwrap());
+    handle.settle([first], Outcome::Ack, Some(group.member()));
+    assert!(fetched(&jobs).is_none());
     drop(group);
-    assert!(!block_on(receipt.verdict()).failed);
+    let (second, _) = fetched(&jobs).unwrap();
+    while_held(&dead, || {
+        handle.settle([second], Outcome::Reject, None);
+        assert!(fetched(&jobs).is_none());
+    });
+    assert!(fetched(&jobs).is_some());
+}
+
+#[test]
+fn dead_letters_that_wait_are_left_to_the_store_and_counted() {
+    for at_least_once in [false, true] {
+        let (host, services) =
+            (Arc::new(Still::default()), stored_queue(Rules::default(), 1).services.clone());
+        let (dead_letter_exchange, max_length) = (Some(String::new()), Some(0));
+        let rules = Rules { dead_letter_exchange, max_length, at_least_once, ..Rules::default() };
+        let jobs = Queue::new(1, "jobs".into(), true, rules, &services, Arc::<Still>::downgrade(&host));
+
+        (0..20).for_each(|_| publish(&jobs, &"a".repeat(100_000)));
+
+        let Stats { totals, dead_letters_waiting, resident_bytes, .. } = stats(&jobs);
+        let expected = if at_least_once { (0, 0, 20) } else { (0, 20, 0) };
+        assert_eq!((totals.dead_lettered, totals.unroutable, dead_letters_waiting), expected);
+        assert!(resident_bytes < 200_000);
+    }
 }
 
 #[test]

@@ -1,14 +1,14 @@
 //! Publishes and settlements that take effect together or not at all, across queues and a crash.
 //!
-//! A commit first has every queue that can refuse promise room. Nothing can fail after that, so it
-//! then sends each queue its part as one group, and waits for the group's commit record.
+//! A commit first stops the consumer timeouts of its deliveries, and has every queue that it publishes to
+//! promise room. Nothing can refuse after that, so it then sends each queue its part as one group, and waits for the group's commit record.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use crate::dispatch::{Group, Handle, Queue, Reservation, Services};
+use crate::dispatch::{Group, Handle, PendingSettlement, Queue, Reservation, Services};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Arrival, Cause, Entry, Outcome, Tally};
@@ -17,12 +17,14 @@ use crate::sync::{Gauge, Receipt};
 /// The most memory that one transaction's messages take, or half the memory limit if that is less.
 const MAX_TRANSACTION_BYTES: u64 = 1 << 30;
 
-/// See the module's description. Dropped, it publishes nothing and requeues its deliveries.
+/// Gathers publishes and settlements until its commit. Dropped, it publishes nothing and requeues its deliveries.
 pub struct Transaction {
     services: Arc<Services>,
     arrival: Arrival,
     publishes: BTreeMap<Arc<Queue>, Vec<Message>>,
-    settlements: Vec<(Handle, Outcome, Vec<Entry>)>,
+    settlements: Vec<PendingSettlement>,
+    /// Why the deliveries go back, if there is no commit.
+    cause: Cause,
     weight: u64,
     gauge: Gauge,
 }
@@ -35,6 +37,7 @@ impl Transaction {
             arrival,
             publishes: BTreeMap::new(),
             settlements: Vec::new(),
+            cause: Cause::Failure,
             weight: 0,
             gauge: Gauge::new(&services.meter),
         }
@@ -69,63 +72,64 @@ impl Transaction {
     /// Adds the end of a delivery.
     pub fn settle(&mut self, handle: &Handle, entry: Entry, outcome: Outcome) {
         match self.settlements.last_mut() {
-            Some((last, same, entries)) if last == handle && *same == outcome => entries.push(entry),
-            _ => self.settlements.push((handle.clone(), outcome, vec![entry])),
+            Some(last) if last.handle == *handle && last.outcome == outcome => last.entries.push(entry),
+            _ => {
+                let (handle, entries) = (handle.clone(), vec![entry]);
+                self.settlements.push(PendingSettlement { handle, outcome, entries, cause: self.cause });
+            }
         }
     }
 
-    /// Fails if a commit would drop a message for a deleted queue, or settle a delivery too late. AMQP
-    /// lets both pass, as it does outside a transaction.
-    pub fn check_whole(&self) -> Result<(), Error> {
-        let ended = self.publishes.keys().find_map(|queue| queue.ended().cloned());
-        let late = || self.settlements.iter().find_map(|(handle, ..)| handle.timeout_error());
-        ended.or_else(late).map_or(Ok(()), Err)
+    /// Says that a rollback would be no failure of the deliveries, so that their return is not counted.
+    pub fn spare_deliveries(&mut self) {
+        self.cause = Cause::Stop;
+        self.settlements.iter_mut().for_each(|settlement| settlement.cause = Cause::Stop);
     }
 
-    /// Commits, and returns once all of it is on disk. On a refusal the deliveries are requeued.
-    pub async fn commit(mut self) -> Result<(), Error> {
+    /// Commits, and returns once all of it is on disk. On a refusal the deliveries are requeued. The
+    /// messages for a deleted queue are dropped, as AMQP does outside a transaction.
+    pub async fn commit(self) -> Result<(), Error> {
+        self.commit_with(|error| error.kind() == ErrorKind::Deleted).await
+    }
+
+    /// Like [`commit`](Transaction::commit), but refuses if a message's queue was deleted.
+    pub async fn commit_whole(self) -> Result<(), Error> {
+        self.commit_with(|_| false).await
+    }
+
+    async fn commit_with(mut self, is_tolerated: fn(&Error) -> bool) -> Result<(), Error> {
+        self.spare_deliveries();
+        let mut settlements = Vec::with_capacity(self.settlements.len());
+        for settlement in std::mem::take(&mut self.settlements) {
+            settlements.push(settlement.prepare().await?);
+        }
         let mut promises: AHashMap<u64, Reservation> = AHashMap::new();
         for (queue, messages) in &self.publishes {
-            match self.prepare(queue, messages).await {
-                Ok(promise) => promises.extend(promise.map(|promise| (queue.id, promise))),
-                // Its messages are dropped, as if it had been deleted a moment later.
-                Err(error) if error.kind() == ErrorKind::Deleted => {}
+            match reserve(queue, messages).await {
+                Ok(promise) => drop(promises.insert(queue.id, promise)),
+                Err(error) if is_tolerated(&error) => {}
                 Err(error) => return Err(error),
             }
         }
         let receipt: Receipt = Receipt::default();
         let group: Arc<Group> = Group::new(&self.services, Some(receipt.share()));
-        // Settlements go first, as they may free a key that a message of the same transaction has.
-        for (handle, outcome, entries) in self.settlements.drain(..) {
-            handle.settle(entries, outcome, Some(group.member()));
-        }
+        // Settlements go first, as they may free the deduplication key of one of the messages.
+        settlements.into_iter().for_each(|settlement| settlement.commit(group.member()));
         for (queue, messages) in std::mem::take(&mut self.publishes) {
             queue.publish_in(group.member(), messages, self.arrival, promises.remove(&queue.id));
         }
         drop(group);
         Services::synced(receipt).await
     }
-
-    async fn prepare(&self, queue: &Arc<Queue>, messages: &[Message]) -> Result<Option<Reservation>, Error> {
-        if !queue.can_refuse() {
-            return queue.ended().cloned().map_or(Ok(None), Err);
-        }
-        let body_bytes: u64 = messages.iter().map(|message| message.body().len() as u64).sum();
-        let promise = queue.reserve(Tally { count: messages.len() as u64, body_bytes, resident: 0 }).await?;
-        let full = || {
-            Error::new(
-                ErrorKind::QueueFull,
-                format!("partial tx completion refused: {queue} is full, so nothing was committed"),
-            )
-        };
-        promise.ok_or_else(full).map(Some)
-    }
 }
 
-impl Drop for Transaction {
-    fn drop(&mut self) {
-        for (handle, _, entries) in self.settlements.drain(..) {
-            handle.settle(entries, Outcome::Requeue(Cause::Failure), None);
-        }
-    }
+/// A queue with no limit is asked too: it may have stopped or been given a limit, and the promise keeps it
+/// from being deleted as empty.
+async fn reserve(queue: &Arc<Queue>, messages: &[Message]) -> Result<Reservation, Error> {
+    let body_bytes = messages.iter().map(|message| message.body().len() as u64).sum();
+    let promise = queue.reserve(Tally { count: messages.len() as u64, body_bytes, resident: 0 }).await?;
+    promise.ok_or_else(|| {
+        let text = format!("partial tx completion refused: {queue} is full, so nothing was committed");
+        Error::new(ErrorKind::QueueFull, text)
+    })
 }

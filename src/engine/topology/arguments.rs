@@ -16,7 +16,6 @@ use crate::queue::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
 use crate::sync::lock;
 
 const QUORUM_DELIVERY_LIMIT: u64 = 20;
-const DEFAULT_CACHE_SIZE: u64 = 1_000_000;
 /// The most that one declaration's arguments take, encoded.
 const MAX_ARGUMENT_BYTES: usize = 128 << 10;
 /// How many arguments without an effect are logged.
@@ -192,7 +191,7 @@ impl<'a> Arguments<'a> {
 
     /// The rules of a queue with these arguments.
     pub(super) fn rules(&self, quorum: bool, auto_delete: bool) -> Result<Rules, Error> {
-        self.choice("x-dead-letter-strategy", &[("at-most-once", ()), ("at-least-once", ())])?;
+        let strategies = [("at-most-once", false), ("at-least-once", true)];
         self.choice("x-queue-mode", &[("default", ()), ("lazy", ())])?;
         self.integer("x-queue-version", 1, 2)?;
         let overflows = [
@@ -216,7 +215,7 @@ impl<'a> Arguments<'a> {
         }
         let deduplication: Deduplication = Deduplication {
             cache_ttl_ms: self.time_ms("x-cache-ttl", 0)?.unwrap_or(0),
-            cache_size: self.count("x-cache-size", 1)?.unwrap_or(DEFAULT_CACHE_SIZE),
+            cache_size: self.count("x-cache-size", 1)?.unwrap_or(u64::MAX),
         };
         Ok(Rules {
             message_ttl_ms: self.time_ms("x-message-ttl", 0)?,
@@ -227,6 +226,7 @@ impl<'a> Arguments<'a> {
             overflow: self.choice("x-overflow", &overflows)?.unwrap_or_default(),
             dead_letter_exchange: self.name("x-dead-letter-exchange")?.map(String::from),
             dead_letter_key: self.name("x-dead-letter-routing-key")?.map(String::from),
+            at_least_once: self.choice("x-dead-letter-strategy", &strategies)?.unwrap_or(false),
             priorities,
             single_active: self.flag("x-single-active-consumer")?,
             quorum,
@@ -448,5 +448,12 @@ mod tests {
         }
         let zero = Table::new().with("x-delayed-retry-min", 0).with("x-delayed-retry-max", 5);
         assert_eq!(incomplete(&zero), ["x-delayed-retry-max"]);
+    }
+
+    #[test]
+    fn only_a_cache_size_that_was_asked_for_cuts_a_cache_ttl_short() {
+        let table = Table::new().with("x-message-deduplication", true).with("x-cache-ttl", 5);
+        let rules = Arguments { table: &table, owner: "a queue" }.rules(false, false).unwrap();
+        assert_eq!(rules.deduplication, Some(Deduplication { cache_ttl_ms: 5, cache_size: u64::MAX }));
     }
 }

@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use super::Vhost;
-use super::route::{extra_keys, without_bcc};
+use super::route::extra_keys;
 use crate::dispatch::{Queue, Targets};
-use crate::message::{CC, Head, Message, Properties, Property, Table, Value};
+use crate::message::wire::{put_short, put_sized};
+use crate::message::{
+    BCC, CC, DEATH_HEADER, DELIVERY_COUNT_HEADER, Head, Message, Properties, Property, Table, Value,
+};
 use crate::queue::{Entry, Flag, Letter, Reason, Rules};
 
-const HISTORY: &str = "x-death";
+/// The order in which RabbitMQ writes the fields of a death, which some clients match on.
+const FIELD_ORDER: [&str; 6] = ["count", "reason", "queue", "time", "exchange", "routing-keys"];
 /// The most queues and reasons that a history names. The oldest goes first.
 const MAX_DEATHS: usize = 128;
 
@@ -26,39 +30,39 @@ impl Vhost {
             Reason::Expired => "expired",
             Reason::MaxLength => "maxlen",
             Reason::DeliveryLimit => "delivery_limit",
-            Reason::Due => return self.send_on(&from.name, message.clone(), to),
+            Reason::Due => return self.route_delayed(&from.name, message, to),
         };
         let Some(exchange) = &rules.dead_letter_exchange else { return message.clone() };
-        let (letter, history) = dead_letter(
-            &letter.entry,
-            &from.name,
-            word,
-            exchange,
-            rules.dead_letter_key.as_deref(),
-            self.services.clock.wall_us(),
-        );
-        let letter: Message = self.send_on(exchange, letter, to);
-        to.retain(|target| {
-            let loops: bool = is_cycle(&history, target);
-            if loops {
-                tracing::debug!(queue = ?target.name, "a dead letter that would go round without a rejection is dropped");
-            }
-            !loops
-        });
+        let (letter, history) =
+            dead_letter(&letter.entry, &from.name, word, exchange, rules, self.services.clock.wall_us());
+        self.find_targets(exchange, &letter, to);
+        to.retain(|target| !is_cycle(&history, target));
         letter
+    }
+
+    fn route_delayed(&self, exchange: &str, message: &Message, to: &mut Targets) -> Message {
+        self.find_targets(exchange, message, to);
+        if to.is_empty()
+            && let Some(exchange) = self.exchanges.load().get(exchange)
+        {
+            exchange.dropped.add(1);
+        }
+        message.clone()
     }
 
     /// Looks the exchange up even in a virtual host that has ended, so that a letter which is under way
     /// as the engine closes meets a closed queue and stays on disk, and is not taken for unroutable.
-    fn send_on(&self, exchange: &str, message: Message, to: &mut Targets) -> Message {
-        let exchanges = self.exchanges.load();
-        let key: &[u8] = message.head().key.unwrap_or_default();
-        let route =
-            exchanges.get(exchange).and_then(|exchange| self.route_into(exchange, key, &message, to).ok());
-        let stripped = route
-            .filter(|route| route.has_bcc)
-            .and_then(|_| to.iter().find_map(|queue| without_bcc(&message, queue)));
-        stripped.unwrap_or(message)
+    fn find_targets(&self, exchange: &str, message: &Message, to: &mut Targets) {
+        if let Some(exchange) = self.exchanges.load().get(exchange) {
+            // Only a malformed `CC` or `BCC` is an error, and such a message reaches no queue.
+            drop(self.route_into(exchange, message.head().key.unwrap_or_default(), message, to));
+        }
+    }
+
+    /// The dead-letter exchange that `queue` names, if there is no such exchange.
+    pub fn missing_dead_letter_exchange(&self, queue: &Queue) -> Option<String> {
+        let name = queue.rules().dead_letter_exchange.clone()?;
+        self.exchanges.load().get(name.as_str()).is_none().then_some(name)
     }
 }
 
@@ -68,13 +72,13 @@ fn dead_letter(
     queue: &str,
     reason: &str,
     exchange: &str,
-    key: Option<&str>,
+    rules: &Rules,
     now_us: u64,
 ) -> (Message, Vec<Value>) {
     let message: &Message = &entry.message;
     let head: Head<'_> = message.head();
     let own_key: &[u8] = head.key.unwrap_or(queue.as_bytes());
-    let mut history: Vec<Value> = match message.header(HISTORY) {
+    let mut history: Vec<Value> = match message.header(DEATH_HEADER) {
         Some(Value::Array(deaths)) if entry.is(Flag::Letter) => deaths,
         _ => Vec::new(),
     };
@@ -106,13 +110,18 @@ fn dead_letter(
     history.insert(0, death.into());
     history.truncate(MAX_DEATHS);
 
-    let mut set: Table = Table::new().with(HISTORY, history.clone());
+    let mut set: Table = Table::new();
     for which in ["first", "last"].into_iter().skip(usize::from(!is_first)) {
         set.insert(format!("x-{which}-death-reason"), reason);
         set.insert(format!("x-{which}-death-queue"), queue);
         set.insert(format!("x-{which}-death-exchange"), Value::String(head.exchange.into()));
     }
-    let headers: Vec<u8> = message.header_bytes().edited(if key.is_some() { &[CC] } else { &[] }, &set);
+    let key = rules.dead_letter_key.as_deref();
+    let mut removed = vec![DEATH_HEADER];
+    removed.extend(rules.counts_returns().then_some(DELIVERY_COUNT_HEADER));
+    removed.extend(key.iter().flat_map(|_| [CC, BCC]));
+    let mut headers = message.header_bytes().edited(&removed, &set);
+    put_history(&mut headers, &history);
     let properties: Properties<'_> =
         message.properties().with(Property::Expiration, None).with(Property::Headers, Some(&headers));
     let key: &[u8] = key.map_or(own_key, str::as_bytes);
@@ -126,6 +135,26 @@ fn dead_letter(
     )
 }
 
+/// Appends the `x-death` header. A [`Table`] would write each death's fields in order of name.
+fn put_history(headers: &mut Vec<u8>, history: &[Value]) {
+    put_short(headers, DEATH_HEADER.as_bytes());
+    headers.push(b'A');
+    put_sized(headers, |out| {
+        for death in history.iter().filter_map(Value::as_table) {
+            let mut fields: Vec<_> = death.iter().collect();
+            fields
+                .sort_by_key(|(name, _)| FIELD_ORDER.iter().position(|it| it == name).unwrap_or(usize::MAX));
+            out.push(b'F');
+            put_sized(out, |out| {
+                for (name, value) in fields {
+                    put_short(out, name.as_bytes());
+                    value.encode(out);
+                }
+            });
+        }
+    });
+}
+
 fn field<'a>(death: &'a Value, name: &str) -> Option<&'a str> {
     death.as_table()?.get(name)?.as_str()
 }
@@ -134,4 +163,26 @@ fn field<'a>(death: &'a Value, name: &str) -> Option<&'a str> {
 fn is_cycle(history: &[Value], target: &Arc<Queue>) -> bool {
     let mut unattended = history.iter().take_while(|death| field(death, "reason") != Some("rejected"));
     unattended.any(|death| field(death, "queue") == Some(&target.name)) && !target.rules().forwards
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::TableBytes;
+
+    #[test]
+    fn the_fields_of_every_death_are_written_in_rabbitmqs_order() {
+        let death = FIELD_ORDER
+            .iter()
+            .fold(Table::new().with("original-expiration", "1"), |it, name| it.with(*name, 1));
+        let mut headers = Vec::new();
+
+        put_history(&mut headers, &[death.clone().into(), death.clone().into()]);
+
+        let words = String::from_utf8_lossy(&headers);
+        let words = words.split(|letter: char| !(letter.is_ascii_lowercase() || letter == '-'));
+        let initials: String = words.filter(|word| word.len() > 3).map(|word| &word[..2]).collect();
+        assert_eq!(initials, format!("x-{0}{0}", "corequtiexroor"));
+        assert_eq!(TableBytes(&headers).get(DEATH_HEADER), Some(Value::Array(vec![death.into(); 2])));
+    }
 }

@@ -39,9 +39,11 @@ pub(super) fn extra_keys(headers: TableBytes<'_>, name: &str) -> Result<Vec<Vec<
 }
 
 /// The message as `queue` is to get it, if that is not as it stands. An exchange that delays it still
-/// has to route it.
+/// has to route it, and a queue with a dead-letter exchange hides the header itself.
 pub fn without_bcc(message: &Message, queue: &Queue) -> Option<Message> {
-    (!queue.rules().forwards).then(|| message.with_headers(&[BCC], &Table::new()))
+    let rules = queue.rules();
+    let needs_keys = rules.forwards || rules.dead_letter_exchange.is_some();
+    (!needs_keys).then(|| message.with_headers(&[BCC], &Table::new()))
 }
 
 impl Route {

@@ -1,0 +1,231 @@
+//! Deduplication: the keys of the messages in a queue, and of those that were finished lately.
+//!
+//! The first message with a key is the *original*. A duplicate is confirmed to its publisher and then
+//! dropped, so that must never be the end of both:
+//!
+//! 1. An original that has expired while it waited no longer counts, wherever it is in the queue.
+//! 2. A key is remembered only if its message was acked or purged. One that was rejected, expired or
+//!    pushed out can be published again.
+//! 3. If a restart would keep the duplicate but might lose the original, the duplicate is written to the
+//!    store as a *backup*. Only recovery reads a backup, and delivers it if the original is missing.
+//!
+//! A restart loses an original that is transient, or whose group has no commit record. A duplicate
+//! cannot wait for that record: its own group may be what the other group is waiting for.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+
+use ahash::{AHashMap, AHashSet};
+use smallvec::SmallVec;
+
+use super::entry::Entry;
+use super::key::{Key, key_of};
+use super::notes::REMEMBERED;
+use super::rules::Deduplication;
+use super::step::{NEVER, Step};
+use crate::message::{DEATH_HEADER, DEDUPLICATION_HEADER, Message};
+
+/// Roughly what a key costs in one table.
+const KEY_BYTES: u64 = 80;
+
+pub(super) struct Dedup {
+    pub(super) rule: Deduplication,
+    is_durable: bool,
+    /// The messages that are ready, delayed or unacked.
+    originals: AHashMap<Key, Original>,
+    backups: AHashMap<Key, SmallVec<[Backup; 1]>>,
+    /// The groups that wrote an original or a backup and have not committed, each with the keys whose
+    /// backups its commit may make needless. A group that failed stays here.
+    uncommitted: AHashMap<NonZeroU64, Vec<Key>>,
+    remembered: AHashSet<Key>,
+    /// The keys of `remembered`, with when each is forgotten, oldest first.
+    order: VecDeque<(u64, Key)>,
+}
+
+struct Original {
+    seq: u64,
+    expires_us: u64,
+    /// Whether the store has a durable record of the message.
+    is_recorded: bool,
+    /// The group that wrote that record.
+    group: Option<NonZeroU64>,
+    /// Whether a consumer holds the message, which keeps it from expiring.
+    is_out: Cell<bool>,
+}
+
+#[derive(Clone, Copy)]
+struct Backup {
+    seq: u64,
+    group: Option<NonZeroU64>,
+}
+
+/// Whether a message is a duplicate.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Match {
+    /// It is not.
+    New,
+    /// It is, and a restart cannot lose the original and keep the step that is under way.
+    Safe,
+    /// It is, but a restart may lose the original.
+    AtRisk,
+}
+
+impl Dedup {
+    pub(super) fn new(rule: Deduplication, is_durable: bool) -> Dedup {
+        let (originals, backups, uncommitted, remembered, order) = Default::default();
+        Dedup { rule, is_durable, originals, backups, uncommitted, remembered, order }
+    }
+
+    pub(super) fn resident(&self) -> u64 {
+        (self.originals.len() + self.backups.len() + 2 * self.order.len()) as u64 * KEY_BYTES
+    }
+
+    /// Looks for the original of `message`. `is_forwarded` says that it comes from another queue.
+    pub(super) fn find(&mut self, message: &Message, is_forwarded: bool, step: &mut Step) -> Match {
+        let Some(key) = key_of(message, DEDUPLICATION_HEADER) else { return Match::New };
+        self.forget_old(step);
+        if let Some(original) = self.originals.get(&*key) {
+            if original.expires_us == NEVER || original.is_out.get() || original.expires_us > step.now_us() {
+                let survives = |group| group == step.group || self.is_committed(group);
+                let mut backups = self.backups.get(&*key).into_iter().flatten();
+                let is_safe = (original.is_recorded && survives(original.group))
+                    || backups.any(|backup| survives(backup.group));
+                return if is_safe { Match::Safe } else { Match::AtRisk };
+            }
+            self.originals.remove(&*key);
+            self.remove_backups(&key, step);
+        }
+        // A message that was moved out of a dead-letter queue and fails again left its own key there.
+        let is_dead_letter = || is_forwarded && message.header_bytes().find(DEATH_HEADER).is_some();
+        if self.remembered.contains(&*key) && !is_dead_letter() { Match::Safe } else { Match::New }
+    }
+
+    fn is_committed(&self, group: Option<NonZeroU64>) -> bool {
+        group.is_none_or(|group| !self.uncommitted.contains_key(&group))
+    }
+
+    /// Notes a message that has joined the queue, or that has a new sequence number in it.
+    pub(super) fn joined(&mut self, entry: &Entry, is_recorded: bool, step: &Step) {
+        let Some(key) = key_of(&entry.message, DEDUPLICATION_HEADER) else { return };
+        let group = step.group.filter(|_| is_recorded);
+        if let Some(group) = group {
+            self.uncommitted.entry(group).or_default();
+        }
+        let expires_us = entry.expires_us().unwrap_or(NEVER);
+        let original = Original { seq: entry.seq, expires_us, is_recorded, group, is_out: Cell::new(false) };
+        self.originals.insert(Key::from_slice(&key), original);
+    }
+
+    /// Notes that `duplicate` was written as a backup under `seq`.
+    pub(super) fn backed_up(&mut self, duplicate: &Message, seq: u64, step: &mut Step) {
+        let Some(key) = key_of(duplicate, DEDUPLICATION_HEADER) else { return };
+        let key = Key::from_slice(&key);
+        self.backups.entry(key.clone()).or_default().push(Backup { seq, group: step.group });
+        let of_original = self.originals.get(&key).and_then(|original| original.group);
+        for group in [of_original, step.group].into_iter().flatten() {
+            self.uncommitted.entry(group).or_default().push(key.clone());
+        }
+    }
+
+    /// Whether [`committed`](Dedup::committed) must be called for `group`.
+    pub(super) fn awaits(&self, group: NonZeroU64) -> bool {
+        self.uncommitted.contains_key(&group)
+    }
+
+    /// Notes that the store has been given the commit record of `group`, and removes needless backups.
+    pub(super) fn committed(&mut self, group: NonZeroU64, step: &mut Step) {
+        for key in self.uncommitted.remove(&group).into_iter().flatten() {
+            let Some(mut backups) = self.backups.remove(&key) else { continue };
+            let original = self.originals.get(&key);
+            let kept = match original.is_some_and(|it| it.is_recorded && self.is_committed(it.group)) {
+                true => SmallVec::new(),
+                false => match backups.iter().position(|backup| self.is_committed(backup.group)) {
+                    Some(at) => [backups.remove(at)].into(),
+                    None => std::mem::take(&mut backups),
+                },
+            };
+            backups.iter().for_each(|backup| step.remove(backup.seq, backup.seq));
+            if !kept.is_empty() {
+                self.backups.insert(key, kept);
+            }
+        }
+    }
+
+    /// Notes that a consumer has been given `entry`, or has given it back.
+    #[inline]
+    pub(super) fn set_out(&self, entry: &Entry, is_out: bool) {
+        if entry.expires_us().is_some()
+            && let Some(key) = key_of(&entry.message, DEDUPLICATION_HEADER)
+            && let Some(original) = self.originals.get(&*key).filter(|original| original.seq == entry.seq)
+        {
+            original.is_out.set(is_out);
+        }
+    }
+
+    /// Notes a message that has left for good.
+    pub(super) fn left(&mut self, entry: &Entry, was_acked: bool, step: &mut Step) {
+        if let Some(key) = key_of(&entry.message, DEDUPLICATION_HEADER)
+            && let Some((key, original)) = self.originals.remove_entry(&*key)
+        {
+            if original.seq != entry.seq {
+                self.originals.insert(key, original);
+                return;
+            }
+            self.remove_backups(&key, step);
+            if was_acked {
+                self.remember(key, step);
+            }
+        }
+    }
+
+    /// Notes that the messages for which `is_gone` holds were purged.
+    pub(super) fn purged(&mut self, is_gone: impl Fn(u64) -> bool, step: &mut Step) {
+        let mut gone: Vec<_> = self.originals.extract_if(|_, original| is_gone(original.seq)).collect();
+        gone.sort_unstable_by_key(|(_, original)| original.seq);
+        for (key, original) in gone {
+            self.remove_backups(&key, step);
+            if original.expires_us > step.now_us() {
+                self.remember(key, step);
+            }
+        }
+    }
+
+    fn remove_backups(&mut self, key: &[u8], step: &mut Step) {
+        if !self.backups.is_empty() {
+            self.backups.remove(key).iter().flatten().for_each(|backup| step.remove(backup.seq, backup.seq));
+        }
+    }
+
+    fn remember(&mut self, key: Key, step: &mut Step) {
+        if self.rule.cache_ttl_ms == 0 || !self.remembered.insert(key.clone()) {
+            return;
+        }
+        let until_us = step.after_ms(self.rule.cache_ttl_ms);
+        if self.is_durable {
+            step.note(REMEMBERED, &key, until_us.to_be_bytes().into());
+        }
+        self.order.push_back((until_us, key));
+        self.forget_old(step);
+    }
+
+    /// Takes back the remembered keys of an earlier run, each with when it is forgotten.
+    pub(super) fn restore(&mut self, mut keys: Vec<(u64, Key)>) {
+        keys.sort_unstable();
+        self.remembered = keys.iter().map(|(_, key)| key.clone()).collect();
+        self.order = keys.into();
+    }
+
+    /// Forgets the keys that are past their time, or past the size of the cache.
+    pub(super) fn forget_old(&mut self, step: &mut Step) {
+        while let Some((until_us, key)) = self.order.front()
+            && (self.order.len() as u64 > self.rule.cache_size || step.has_come(*until_us))
+        {
+            self.remembered.remove(key);
+            if self.is_durable {
+                step.erase(REMEMBERED, key);
+            }
+            self.order.pop_front();
+        }
+    }
+}

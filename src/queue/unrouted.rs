@@ -1,0 +1,138 @@
+//! Dead letters that reached no queue, and wait in the one where they died: `at-least-once`.
+//!
+//! A queue does not hear of changes to bindings, so it offers all of them again from time to time, oldest
+//! first. Those that still reach no queue come back here.
+
+use std::collections::BTreeMap;
+
+use super::Backlog;
+use super::delays::WAITING_LANE;
+use super::entry::{Entry, Flag, Item, Tally, UNROUTED, WAITING, expires_us, stored_state};
+use super::line::load_items;
+use super::rules::Overflow;
+use super::step::{Letter, Reason, Step};
+use crate::message::Message;
+use crate::store::Stored;
+
+/// The shortest pause between two passes.
+const PAUSE_MS: u64 = 1000;
+/// The pause is a millisecond longer for this many messages, so that passes take a small share of a core.
+const MESSAGES_PER_MS: u64 = 10;
+/// A waiting dead letter has no expiry, so its entry and its record hold its reason there: an index here.
+const REASONS: [Reason; 4] = [Reason::Rejected, Reason::Expired, Reason::MaxLength, Reason::DeliveryLimit];
+
+#[derive(Default)]
+pub(super) struct Unrouted {
+    items: BTreeMap<u64, Item>,
+    pub(super) tally: Tally,
+    /// During a pass, the lowest sequence number that it has yet to offer.
+    cursor: Option<u64>,
+    /// How many messages the pass has offered.
+    offered: u64,
+    next_pass_us: u64,
+}
+
+impl Unrouted {
+    fn push(&mut self, item: Item, step: &mut Step) {
+        self.tally += item.tally();
+        self.items.insert(item.seq(), item);
+        if self.cursor.is_none() && step.has_come(self.next_pass_us) {
+            self.pause(step);
+        }
+    }
+
+    fn pause(&mut self, step: &mut Step) {
+        self.next_pass_us = step.after_ms(PAUSE_MS + std::mem::take(&mut self.offered) / MESSAGES_PER_MS);
+        step.wake_us = step.wake_us.min(self.next_pass_us);
+    }
+
+    /// Starts a pass if one is due, and goes on with it until the budget ends or a message must be read.
+    pub(super) fn offer_again(&mut self, step: &mut Step) {
+        if self.cursor.is_none() && !self.items.is_empty() && step.has_come(self.next_pass_us) {
+            self.cursor = Some(0);
+        }
+        while let Some(cursor) = self.cursor {
+            let Some((&seq, item)) = self.items.range(cursor..).next() else {
+                self.cursor = None;
+                return self.pause(step);
+            };
+            if let Item::Cold { asked, .. } = item {
+                if !asked {
+                    load_items(self.items.range_mut(seq..).map(|(_, item)| item), step);
+                }
+                return;
+            }
+            if !step.burn() {
+                return;
+            }
+            self.tally -= item.tally();
+            if let Some(Item::Warm(entry)) = self.items.remove(&seq) {
+                let reason = REASONS[expires_us(entry.state).unwrap_or(0) as usize % REASONS.len()];
+                step.letters.push(Letter { entry, reason, has_waited: true });
+            }
+            (self.cursor, self.offered) = (Some(seq + 1), self.offered + 1);
+        }
+    }
+
+    /// Gives an item the message that was read for it.
+    pub(super) fn fill(&mut self, seq: u64, message: Message) {
+        if let Some(item) = self.items.get_mut(&seq) {
+            item.fill(message, &mut self.tally);
+        }
+    }
+
+    /// Whether a message from `first` to `last` was asked for and is still missing.
+    pub(super) fn lacks(&self, first: u64, last: u64) -> bool {
+        self.items.range(first..=last).any(|(_, item)| matches!(item, Item::Cold { asked: true, .. }))
+    }
+
+    pub(super) fn into_items(self) -> impl Iterator<Item = Item> {
+        self.items.into_values()
+    }
+}
+
+impl Backlog {
+    /// Takes back a dead letter that reached no queue, if the rules say that it waits. Otherwise returns it.
+    pub fn keep_unrouted(&mut self, letter: Letter, step: &mut Step) -> Result<(), Letter> {
+        // The publisher of a refused message was told so, and keeping it would undo the length limit.
+        let was_refused = !letter.has_waited
+            && letter.reason == Reason::MaxLength
+            && self.rules.overflow == Overflow::RejectPublishDeadLetter;
+        let code = REASONS.iter().position(|reason| *reason == letter.reason);
+        let Some(code) = code.filter(|_| self.rules.at_least_once && !was_refused) else {
+            return Err(letter);
+        };
+        let Letter { mut entry, has_waited, .. } = letter;
+        if !has_waited {
+            // The new record and the removal of the old one reach the store in one batch or one group.
+            if entry.is(Flag::Stored) {
+                step.remove(entry.seq, entry.seq);
+            }
+            let state = (entry.state & Flag::Letter as u64) | code as u64;
+            entry = Entry { seq: self.next_seq(WAITING_LANE), state, message: entry.message };
+            self.record_if_durable(&mut entry, WAITING | UNROUTED | state, step);
+        }
+        self.push_unrouted(entry, step);
+        Ok(())
+    }
+
+    pub(super) fn restore_unrouted(&mut self, Stored { seq, meta, message }: Stored, step: &mut Step) {
+        self.push_unrouted(Entry { seq, state: stored_state(meta) | Flag::Stored as u64, message }, step);
+    }
+
+    fn push_unrouted(&mut self, mut entry: Entry, step: &mut Step) {
+        let evict = self.is_too_heavy(self.unrouted(), step);
+        if evict {
+            let meta = WAITING | UNROUTED | stored_state(entry.state);
+            self.record_for_paging(&mut entry, meta, step);
+        }
+        self.is_plain = false;
+        self.unrouted.get_or_insert_default().push(Item::new(entry, evict, step), step);
+    }
+
+    /// The dead letters that wait for a queue to go to.
+    #[inline]
+    pub fn unrouted(&self) -> Tally {
+        self.unrouted.as_ref().map_or_else(Tally::default, |unrouted| unrouted.tally)
+    }
+}
