@@ -4,6 +4,8 @@
 mod authority;
 mod definitions;
 mod deploy;
+#[cfg(target_os = "linux")]
+mod memory;
 mod messages;
 mod process;
 mod serving;
