@@ -29,7 +29,7 @@ pub(super) fn counts(call: &Call) -> [u64; NAMES.len()] {
     let open_channels: u64 = open.iter().map(|connection| connection.channels().len() as u64).sum();
     let seen: [u64; 2] =
         [connections.saturating_sub(open.len() as u64), channels.saturating_sub(open_channels)];
-    let [connections_closed, channels_closed] = call.app.ledger.highest_closed(seen);
+    let [connections_closed, channels_closed] = call.app.totals.highest_closed(seen);
     let Churn { declared, created, deleted } = &*call.core().vhosts.churn;
     [connections, connections_closed, channels, channels_closed, declared.get(), created.get(), deleted.get()]
 }

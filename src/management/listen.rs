@@ -43,7 +43,7 @@ pub(super) struct Peer(pub(super) SocketAddr);
 
 pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, app: Arc<App>) {
     let router: Router = routes::router(&app);
-    while let Ok(place) = Arc::clone(&app.places).acquire_owned().await {
+    while let Ok(place) = Arc::clone(&app.slots).acquire_owned().await {
         match listener.accept().await {
             Ok((socket, peer)) => {
                 // It fails only if the peer has gone, which the first read will find too.
@@ -64,12 +64,12 @@ pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, app: Arc<App
 
 async fn serve(socket: TcpStream, tls: Option<Tls>, peer: SocketAddr, router: Router) {
     match tls {
-        None => converse(socket, peer, router).await,
+        None => serve_requests(socket, peer, router).await,
         #[cfg(feature = "tls")]
         Some(tls) => {
             let handshake = tokio_rustls::TlsAcceptor::from(tls.config()).accept(socket);
             match tokio::time::timeout(HEAD_TIMEOUT, handshake).await {
-                Ok(Ok(stream)) => converse(stream, peer, router).await,
+                Ok(Ok(stream)) => serve_requests(stream, peer, router).await,
                 Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => {
                     tracing::warn!(%peer, "TLS failed: {}", crate::server::tls::explained(&cause));
                 }
@@ -80,11 +80,11 @@ async fn serve(socket: TcpStream, tls: Option<Tls>, peer: SocketAddr, router: Ro
 }
 
 /// Answers the requests on one stream of bytes.
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr, router: Router) {
+async fn serve_requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr, router: Router) {
     let router: TowerToHyperService<Router> = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(Peer(peer));
-        if let Some(uri) = tidied(request.uri()) {
+        if let Some(uri) = normalised(request.uri()) {
             *request.uri_mut() = uri;
         }
         router.call(request).map_ok(|mut response: Response| {
@@ -100,7 +100,7 @@ async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr,
 }
 
 /// RabbitMQ ignores a slash at the end, and takes an empty name for the default exchange.
-fn tidied(uri: &Uri) -> Option<Uri> {
+fn normalised(uri: &Uri) -> Option<Uri> {
     let mut path: String =
         uri.path().strip_suffix('/').filter(|it| !it.is_empty()).unwrap_or(uri.path()).into();
     if path.starts_with("/api/exchanges/") || path.starts_with("/api/bindings/") {

@@ -8,15 +8,15 @@ use axum::response::IntoResponse;
 
 use super::api::{connections, health};
 use super::call::Call;
-use super::census::{self, Count, Counts, Reading, Survey};
 use super::failure::{Failure, Reply};
+use super::stats::{self, Count, Counts, QueueSample, VhostSummary};
 use super::{RABBITMQ_VERSION, VERSION, churn, process};
 use crate::engine::Core;
 use crate::engine::topology::Vhost;
 use crate::store::{Health, Store, Usage};
 
 /// The name after `rabbitmq_`, the family that RabbitMQ puts it in, its meaning, and its value.
-type OfQueue = (&'static str, &'static str, &'static str, fn(&Reading) -> u64);
+type OfQueue = (&'static str, &'static str, &'static str, fn(&QueueSample) -> u64);
 
 const COARSE: &str = "queue_coarse_metrics";
 const FINE: &str = "queue_metrics";
@@ -54,9 +54,9 @@ const OF_THE_BROKER: [(&str, &str, Count); 11] = [
 
 /// Everything, with a series for each queue.
 pub(super) async fn per_queue(call: Call) -> Reply {
-    let surveys: Vec<Survey> = census::survey(&call.app, &call.vhosts()?).await;
-    let mut page: Page = Page::of_broker(&call, &surveys)?;
-    let queues: Vec<(String, &Reading)> = labelled(&surveys);
+    let summaries: Vec<VhostSummary> = stats::summarise(&call.app, &call.vhosts()?).await;
+    let mut page: Page = Page::of_broker(&call, &summaries)?;
+    let queues: Vec<(String, &QueueSample)> = labelled(&summaries);
     for (name, _, help, value) in OF_QUEUES {
         page.family(&format!("rabbitmq_{name}"), help, queues.iter().map(|(labels, it)| (labels, value(it))));
     }
@@ -67,9 +67,10 @@ pub(super) async fn per_queue(call: Call) -> Reply {
 
 /// Everything, with all queues summed. Their counters are left out, as the broker's say the same.
 pub(super) async fn aggregated(call: Call) -> Reply {
-    let surveys: Vec<Survey> = census::survey(&call.app, &call.vhosts()?).await;
-    let mut page: Page = Page::of_broker(&call, &surveys)?;
-    let sum = |value: fn(&Reading) -> u64| surveys.iter().flat_map(|it| &it.queues).map(value).sum::<u64>();
+    let summaries: Vec<VhostSummary> = stats::summarise(&call.app, &call.vhosts()?).await;
+    let mut page: Page = Page::of_broker(&call, &summaries)?;
+    let sum =
+        |value: fn(&QueueSample) -> u64| summaries.iter().flat_map(|it| &it.queues).map(value).sum::<u64>();
     for (name, _, help, value) in OF_QUEUES.into_iter().filter(|(name, ..)| !name.ends_with("_total")) {
         page.single(&format!("rabbitmq_{name}"), help, sum(value));
     }
@@ -86,8 +87,9 @@ pub(super) async fn detailed(call: Call) -> Reply {
     let mut vhosts: Vec<Arc<Vhost>> = call.vhosts()?;
     vhosts
         .retain(|it| call.query("vhost").is_none() || call.query_all("vhost").any(|name| *name == *it.name));
-    let surveys: Vec<Survey> = census::survey(&call.app, &vhosts).await;
-    let (mut page, queues): (Page, Vec<(String, &Reading)>) = (Page::of_identity(&call), labelled(&surveys));
+    let summaries: Vec<VhostSummary> = stats::summarise(&call.app, &vhosts).await;
+    let (mut page, queues): (Page, Vec<(String, &QueueSample)>) =
+        (Page::of_identity(&call), labelled(&summaries));
     let is_named = |family: &str| call.query_all("family").any(|named| named == family);
     for (name, family, help, value) in OF_QUEUES {
         if is_named(family) || (name == "queue_consumers" && is_named(FINE)) {
@@ -98,8 +100,8 @@ pub(super) async fn detailed(call: Call) -> Reply {
     page.finish()
 }
 
-fn labelled(surveys: &[Survey]) -> Vec<(String, &Reading)> {
-    let queues = surveys.iter().flat_map(|survey| &survey.queues);
+fn labelled(summaries: &[VhostSummary]) -> Vec<(String, &QueueSample)> {
+    let queues = summaries.iter().flat_map(|summary| &summary.queues);
     queues.map(|it| (labels(&[("vhost", &it.vhost.name), ("queue", &it.declared.queue.name)]), it)).collect()
 }
 
@@ -128,12 +130,12 @@ impl Page {
         page
     }
 
-    fn of_broker(call: &Call, surveys: &[Survey]) -> Result<Page, Failure> {
+    fn of_broker(call: &Call, summaries: &[VhostSummary]) -> Result<Page, Failure> {
         let (mut page, core): (Page, &Core) = (Page::of_identity(call), call.core());
         let (store, meter) = (core.services.store.as_ref(), &core.services.meter);
         let usage: Option<Usage> = store.map(Store::usage);
-        let queues = || surveys.iter().flat_map(|survey| &survey.queues);
-        let consumers: u64 = queues().map(|reading| reading.stats.consumers.len() as u64).sum();
+        let queues = || summaries.iter().flat_map(|summary| &summary.queues);
+        let consumers: u64 = queues().map(|sample| sample.stats.consumers.len() as u64).sum();
         let (connections, channels) = connections::totals(call)?;
         let is_low_on_disk: bool = store.is_some_and(|store| store.health() == Health::LowOnSpace);
         #[rustfmt::skip]
@@ -163,7 +165,7 @@ impl Page {
         for ((_, name), count) in churn::NAMES.into_iter().zip(churn::counts(call)) {
             page.single(name, "Since the start", count);
         }
-        let sums: Counts = call.app.ledger.sums();
+        let sums: Counts = call.app.totals.sums();
         page.single(
             "rabbitmq_global_messages_delivered_total",
             "Deliveries and fetches",

@@ -8,7 +8,6 @@
 
 mod api;
 mod call;
-mod census;
 mod churn;
 mod console;
 pub mod definitions;
@@ -22,6 +21,7 @@ mod process;
 mod rates;
 mod routes;
 mod sessions;
+mod stats;
 mod waiting;
 
 use std::net::SocketAddr;
@@ -81,9 +81,9 @@ struct App {
     started: Instant,
     sessions: sessions::Sessions,
     rates: rates::Rates,
-    ledger: census::Ledger,
+    totals: stats::RunningTotals,
     /// One for each connection, on any listener. Further ones wait in the kernel's queue.
-    places: Arc<Semaphore>,
+    slots: Arc<Semaphore>,
 }
 
 impl Management {
@@ -97,8 +97,8 @@ impl Management {
             started: Instant::now(),
             sessions: sessions::Sessions::default(),
             rates: rates::Rates::default(),
-            ledger: census::Ledger::default(),
-            places: Arc::new(Semaphore::new(crate::server::http_connection_limit() as usize)),
+            totals: stats::RunningTotals::default(),
+            slots: Arc::new(Semaphore::new(crate::server::http_connection_limit() as usize)),
         });
         let describe = |socket: &server::Listener| Listener {
             protocol: if socket.tls.is_some() { "https" } else { "http" },

@@ -13,11 +13,11 @@ use crate::dispatch::ConsumerSpec;
 use crate::engine::access::Role;
 use crate::engine::topology::{Declared, Vhost};
 use crate::management::call::Call;
-use crate::management::census;
 use crate::management::failure::{Failure, OrMissing, Reply, done};
 use crate::management::fields::{from_table, merged};
 use crate::management::listing::{self, Listing};
 use crate::management::rates::{Rated, Subject, with_details};
+use crate::management::stats;
 
 pub async fn list(call: Call) -> Reply {
     let (listing, mut all): (Listing<'_>, Vec<Arc<ConnectionInfo>>) = (Listing::of(&call)?, named(&call)?);
@@ -31,12 +31,12 @@ pub async fn get(call: Call) -> Reply {
 }
 
 pub async fn close(call: Call) -> Reply {
-    let doomed: Vec<Arc<ConnectionInfo>> = named(&call)?;
-    if !call.user.has_role(Role::Administrator) && doomed.iter().any(|it| it.user != call.user.name) {
+    let connections: Vec<Arc<ConnectionInfo>> = named(&call)?;
+    if !call.user.has_role(Role::Administrator) && connections.iter().any(|it| it.user != call.user.name) {
         return Err(Failure::no_right("Not administrator user"));
     }
     let reason = call.headers.get("x-reason").map(|reason| String::from_utf8_lossy(reason.as_bytes()));
-    doomed.iter().for_each(|it| it.close(reason.as_deref().unwrap_or("Closed via management plugin")));
+    connections.iter().for_each(|it| it.close(reason.as_deref().unwrap_or("Closed via management plugin")));
     done()
 }
 
@@ -63,12 +63,12 @@ pub async fn channel(call: Call) -> Reply {
         connection.channels().into_iter().find(|it| channel_name(&connection, it) == name).or_missing()?;
     let is_own = |spec: &ConsumerSpec| origin(spec).is_some_and(|origin| std::ptr::eq(origin, &*channel));
     let mut queues: Vec<(Arc<Vhost>, Arc<Declared>)> =
-        census::queues_of(&[call.core().vhosts.get(&connection.vhost).or_missing()?]);
+        stats::queues_of(&[call.core().vhosts.get(&connection.vhost).or_missing()?]);
     queues.retain(|(_, declared)| declared.queue.consumers().iter().any(|link| is_own(&link.spec)));
     let mut consumers: Vec<Json> = Vec::new();
-    for reading in census::read(&queues).await {
-        let own = reading.stats.consumers.iter().filter(|consumer| is_own(&consumer.link.spec));
-        consumers.extend(own.map(|consumer| describe_consumer(&call, &reading, consumer)));
+    for sample in stats::read(&queues).await {
+        let own = sample.stats.consumers.iter().filter(|consumer| is_own(&consumer.link.spec));
+        consumers.extend(own.map(|consumer| describe_consumer(&call, &sample, consumer)));
     }
     listing::one(
         &call,

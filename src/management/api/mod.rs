@@ -1,6 +1,5 @@
 //! The handlers under `/api`, a file for each sort of thing.
 
-pub(super) mod absent;
 pub(super) mod bindings;
 pub(super) mod connections;
 pub(super) mod definitions;
@@ -10,5 +9,6 @@ pub(super) mod messages;
 pub(super) mod overview;
 pub(super) mod policies;
 pub(super) mod queues;
+pub(super) mod unsupported;
 pub(super) mod users;
 pub(super) mod vhosts;

@@ -6,10 +6,10 @@ use super::{connections, health};
 use crate::engine::access::Role;
 use crate::engine::{Alarm, Core};
 use crate::management::call::Call;
-use crate::management::census::{self, Counts, Survey};
 use crate::management::failure::{Failure, Reply, ok};
 use crate::management::fields::merged;
 use crate::management::rates::with_details;
+use crate::management::stats::{self, Counts, VhostSummary};
 use crate::management::{Listener, RABBITMQ_VERSION, VERSION, churn, listing, process};
 use crate::store::{Health, Store, Usage};
 
@@ -31,9 +31,9 @@ const FEATURE_FLAGS: [(&str, &str); 6] = [
 ];
 
 pub async fn overview(call: Call) -> Reply {
-    let surveys: Vec<Survey> = census::survey_rated(&call.app, &call.vhosts()?).await;
-    let counts: Counts = Counts::sum(surveys.iter().map(|survey| survey.counts));
-    let queues = || surveys.iter().flat_map(|survey| &survey.queues);
+    let summaries: Vec<VhostSummary> = stats::summarise_with_rates(&call.app, &call.vhosts()?).await;
+    let counts: Counts = Counts::sum(summaries.iter().map(|summary| summary.counts));
+    let queues = || summaries.iter().flat_map(|summary| &summary.queues);
     let (connections, channels) = connections::totals(&call)?;
     let node: &str = &call.app.node;
     let listener = |Listener { protocol, addr }: &Listener| {
@@ -68,9 +68,9 @@ pub async fn overview(call: Call) -> Reply {
         "object_totals": {
             "connections": connections,
             "channels": channels,
-            "exchanges": surveys.iter().map(|survey| survey.exchange_count).sum::<usize>(),
+            "exchanges": summaries.iter().map(|summary| summary.exchange_count).sum::<usize>(),
             "queues": queues().count(),
-            "consumers": queues().map(|reading| reading.stats.consumers.len()).sum::<usize>(),
+            "consumers": queues().map(|sample| sample.stats.consumers.len()).sum::<usize>(),
         },
         "listeners": shown.map(listener).collect::<Json>(),
         "contexts": [],

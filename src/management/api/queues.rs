@@ -9,31 +9,31 @@ use crate::dispatch::{ConsumerSpec, ConsumerState, ConsumerStats};
 use crate::engine::access::Right;
 use crate::engine::topology::{Declared, Policy, QueueSpec, Vhost};
 use crate::management::call::Call;
-use crate::management::census::{self, Reading};
 use crate::management::definitions::{read, write};
 use crate::management::failure::{OrMissing, Reply, done, stored};
 use crate::management::fields::{Fields, from_table, merged};
 use crate::management::listing::{self, Columns, Listing};
+use crate::management::stats::{self, QueueSample};
 use crate::management::waiting;
 
 pub async fn list(call: Call) -> Reply {
     let mut listing: Listing<'_> = Listing::of(&call)?;
-    let mut queues: Vec<(Arc<Vhost>, Arc<Declared>)> = census::queues_of(&call.vhosts()?);
+    let mut queues: Vec<(Arc<Vhost>, Arc<Declared>)> = stats::queues_of(&call.vhosts()?);
     let total: usize = queues.len();
     queues.retain(|(_, declared)| listing.admits(&declared.queue.name));
     listing.narrow(&mut queues);
-    let readings: Vec<Reading> = census::read_rated(&call.app, &queues).await;
-    listing.reply(total, &readings, |reading, columns| describe(&call, reading, columns))
+    let samples: Vec<QueueSample> = stats::sample_with_rates(&call.app, &queues).await;
+    listing.reply(total, &samples, |sample, columns| describe(&call, sample, columns))
 }
 
 pub async fn get(call: Call) -> Reply {
     let vhost: Arc<Vhost> = call.vhost()?;
     let declared: Arc<Declared> = vhost.find_queue(call.named("queue")).or_missing()?;
-    let reading: Reading = census::read_rated(&call.app, &[(vhost, declared)]).await.pop().or_missing()?;
-    let consumers =
-        reading.stats.consumers.iter().map(|consumer| describe_consumer(&call, &reading, consumer));
+    let sample: QueueSample =
+        stats::sample_with_rates(&call.app, &[(vhost, declared)]).await.pop().or_missing()?;
+    let consumers = sample.stats.consumers.iter().map(|consumer| describe_consumer(&call, &sample, consumer));
     let details: Json = json!({ "consumer_details": consumers.collect::<Json>() });
-    listing::one(&call, merged(describe(&call, &reading, &Columns::of(&call)?), details))
+    listing::one(&call, merged(describe(&call, &sample, &Columns::of(&call)?), details))
 }
 
 pub async fn put(call: Call) -> Reply {
@@ -63,15 +63,15 @@ pub async fn purge(call: Call) -> Reply {
 }
 
 pub async fn consumers(call: Call) -> Reply {
-    let readings: Vec<Reading> = census::read(&census::queues_of(&call.vhosts()?)).await;
+    let samples: Vec<QueueSample> = stats::read(&stats::queues_of(&call.vhosts()?)).await;
     let all =
-        readings.iter().flat_map(|it| it.stats.consumers.iter().map(|one| describe_consumer(&call, it, one)));
+        samples.iter().flat_map(|it| it.stats.consumers.iter().map(|one| describe_consumer(&call, it, one)));
     listing::list(&call, all)
 }
 
 /// Builds only the fields that `columns` want, as a sort renders one field of every queue.
-fn describe(call: &Call, reading: &Reading, columns: &Columns<'_>) -> Json {
-    let Reading { vhost, declared, stats, counts } = reading;
+fn describe(call: &Call, sample: &QueueSample, columns: &Columns<'_>) -> Json {
+    let QueueSample { vhost, declared, stats, counts } = sample;
     let policy = || vhost.queue_policy(&declared.queue.name, declared.quorum);
     let tag_of = |test: &dyn Fn(&ConsumerStats) -> bool| {
         stats.consumers.iter().find(|it| test(it)).map(|it| &*it.link.spec.tag).into()
@@ -115,9 +115,9 @@ fn describe(call: &Call, reading: &Reading, columns: &Columns<'_>) -> Json {
     row.into()
 }
 
-pub fn describe_consumer(call: &Call, reading: &Reading, consumer: &ConsumerStats) -> Json {
+pub fn describe_consumer(call: &Call, sample: &QueueSample, consumer: &ConsumerStats) -> Json {
     let spec: &ConsumerSpec = &consumer.link.spec;
-    let rules = reading.declared.queue.rules();
+    let rules = sample.declared.queue.rules();
     let state: &str = match consumer.state {
         ConsumerState::Ready => "ready",
         ConsumerState::AtPrefetch => "prefetch",
@@ -132,7 +132,7 @@ pub fn describe_consumer(call: &Call, reading: &Reading, consumer: &ConsumerStat
     };
     json!({
         "consumer_tag": &*spec.tag,
-        "queue": { "name": &*reading.declared.queue.name, "vhost": &*reading.vhost.name },
+        "queue": { "name": &*sample.declared.queue.name, "vhost": &*sample.vhost.name },
         "channel_details": connections::channel_details(call, spec),
         "arguments": from_table(&spec.arguments),
         "ack_required": !spec.auto_ack,

@@ -7,12 +7,12 @@ use serde_json::{Value as Json, json};
 use crate::engine::access::Permission;
 use crate::engine::topology::{Vhost, VhostSpec};
 use crate::management::call::Call;
-use crate::management::census::{self, Survey};
-use crate::management::definitions::{lacks, read, write};
+use crate::management::definitions::{read, unsupported, write};
 use crate::management::failure::{Failure, OrMissing, Reply, done, stored};
 use crate::management::fields::{Fields, merged};
 use crate::management::listing;
 use crate::management::rates::with_details;
+use crate::management::stats::{self, VhostSummary};
 
 pub async fn list(call: Call) -> Reply {
     listing::list(&call, describe_all(&call).await?)
@@ -26,7 +26,7 @@ pub async fn get(call: Call) -> Reply {
 pub async fn put(call: Call) -> Reply {
     let (name, body): (&str, Json) = (call.named("vhost"), call.json().await?);
     let fields: Fields<'_> = Fields::of(&body)?;
-    if let Some(lack) = lacks::of_vhost(fields)?.first() {
+    if let Some(lack) = unsupported::of_vhost(fields)?.first() {
         return Err(Failure::bad_request(*lack));
     }
     let current: Option<Arc<Vhost>> = call.core().vhosts.get(name).ok();
@@ -44,7 +44,7 @@ pub async fn delete(call: Call) -> Reply {
 }
 
 async fn describe_all(call: &Call) -> Result<Vec<Json>, Failure> {
-    let describe = |Survey { vhost, counts, queues, .. }: &Survey| {
+    let describe = |VhostSummary { vhost, counts, queues, .. }: &VhostSummary| {
         let state: Json = json!({
             "tracing": false,
             "protected_from_deletion": false,
@@ -57,5 +57,5 @@ async fn describe_all(call: &Call) -> Result<Vec<Json>, Failure> {
     if call.query_flag("disable_stats")? {
         return Ok(call.vhosts()?.iter().map(|vhost| write::vhost(vhost)).collect());
     }
-    Ok(census::survey_rated(&call.app, &call.vhosts()?).await.iter().map(describe).collect())
+    Ok(stats::summarise_with_rates(&call.app, &call.vhosts()?).await.iter().map(describe).collect())
 }

@@ -2,9 +2,9 @@
 //! objects in the same form. Nothing here needs HTTP or a runtime.
 
 mod import;
-pub(super) mod lacks;
 mod plan;
 pub(super) mod read;
+pub(super) mod unsupported;
 pub(super) mod write;
 
 use std::fs::File;

@@ -4,7 +4,7 @@ use ahash::AHashSet;
 use serde_json::Value as Json;
 
 use super::read::Secret;
-use super::{lacks, read};
+use super::{read, unsupported};
 use crate::engine::Core;
 use crate::engine::access::Permission;
 use crate::engine::topology::{
@@ -63,7 +63,7 @@ impl<'a> Plan<'a> {
     /// With `only`, everything goes into that virtual host, whatever it names.
     pub(super) fn of(core: &Core, json: &'a Json, only: Option<&'a Vhost>) -> Result<Plan<'a>, Error> {
         let (all, mut plan): (Fields<'a>, Plan<'a>) = (Fields::of(json)?, Plan::default());
-        plan.note_strangers(all);
+        plan.note_unknown_sections(all);
         // An export of one virtual host names it only once.
         let home: Option<&str> = all.text("original_vhost_name")?;
         if let Some(name) = home.filter(|name| only.is_none() && core.vhosts.get(name).is_err()) {
@@ -91,12 +91,12 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    fn note_strangers(&mut self, all: Fields<'a>) {
+    fn note_unknown_sections(&mut self, all: Fields<'a>) {
         let known = || SECTIONS.iter().map(|(section, _)| *section);
         let is_list = |key: &&str| all.has_content(key) && all.get(key).is_some_and(Json::is_array);
         for key in all.keys().filter(is_list).filter(|key| !known().any(|section| section == *key)) {
             self.skipped.push(match key {
-                "limits" => format!("limits: {}", lacks::LIMITS),
+                "limits" => format!("limits: {}", unsupported::LIMITS),
                 _ => format!(
                     "'{key}' is not a section of definitions; the nearest is '{}'",
                     nearest(key, known())
@@ -136,12 +136,12 @@ impl<'a> Plan<'a> {
         let mut lacking: Vec<String> = Vec::new();
         let change: Option<Change<'a>> = match section {
             "users" => {
-                lacking.extend(fields.has_content("limits").then(|| lacks::LIMITS.into()));
+                lacking.extend(fields.has_content("limits").then(|| unsupported::LIMITS.into()));
                 Some(Change::User(fields.words("tags")?.unwrap_or_default(), read::secret(fields)?))
             }
             "vhosts" => {
                 self.vhosts.insert(name);
-                lacking.extend(lacks::of_vhost(fields)?.into_iter().map(String::from));
+                lacking.extend(unsupported::of_vhost(fields)?.into_iter().map(String::from));
                 let current = core.vhosts.get(name).map(|vhost| vhost.spec()).unwrap_or_default();
                 Some(Change::Vhost(read::vhost(fields, &current)?))
             }
@@ -196,14 +196,14 @@ fn is_internal(name: &str) -> bool {
 /// For a section of which nothing can be honoured.
 fn lack_of(section: &str, name: &str, fields: Fields<'_>) -> Result<Option<&'static str>, Error> {
     Ok(match (section, fields.text("component")?) {
-        ("topic_permissions", _) => Some(lacks::TOPIC_PERMISSIONS),
+        ("topic_permissions", _) => Some(unsupported::TOPIC_PERMISSIONS),
         // Every export has these, and they set nothing.
         ("global_parameters", _) if name == "internal_cluster_id" || !fields.has_content("value") => None,
         ("global_parameters", _) if name == "imported_definition_hash_value" => None,
-        ("global_parameters", _) => Some(lacks::GLOBAL_PARAMETERS),
-        (_, Some("operator_policy")) => Some(lacks::OPERATOR_POLICIES),
-        (_, Some("vhost-limits")) => Some(lacks::LIMITS),
-        _ => Some(lacks::PARAMETERS),
+        ("global_parameters", _) => Some(unsupported::GLOBAL_PARAMETERS),
+        (_, Some("operator_policy")) => Some(unsupported::OPERATOR_POLICIES),
+        (_, Some("vhost-limits")) => Some(unsupported::LIMITS),
+        _ => Some(unsupported::PARAMETERS),
     })
 }
 
@@ -214,7 +214,7 @@ fn policy<'a>(
     lacking: &mut Vec<String>,
 ) -> Result<Option<Change<'a>>, Error> {
     if fields.text("apply-to")? == Some("streams") {
-        lacking.push(lacks::STREAMS.into());
+        lacking.push(unsupported::STREAMS.into());
         return Ok(None);
     }
     let mut policy: Policy = read::policy(name, fields)?;
@@ -254,7 +254,7 @@ fn queue<'a>(name: &str, fields: Fields<'_>, lacking: &mut Vec<String>) -> Resul
     if name.is_empty() {
         return Err(Error::invalid("'name' is empty"));
     } else if spec.arguments.get("x-queue-type").and_then(Value::as_str) == Some("stream") {
-        lacking.push(lacks::STREAMS.into());
+        lacking.push(unsupported::STREAMS.into());
     } else if name.starts_with("amq.") {
         lacking.push("only a broker can choose a name that starts with 'amq.'".into());
     }

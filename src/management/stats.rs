@@ -47,7 +47,7 @@ pub(super) enum Count {
 pub(super) struct Counts([Rated; COUNTS]);
 
 /// One queue, as it is now.
-pub(super) struct Reading {
+pub(super) struct QueueSample {
     pub(super) vhost: Arc<Vhost>,
     pub(super) declared: Arc<Declared>,
     /// All zero for a queue that has failed.
@@ -56,9 +56,9 @@ pub(super) struct Reading {
 }
 
 /// One virtual host, as it is now.
-pub(super) struct Survey {
+pub(super) struct VhostSummary {
     pub(super) vhost: Arc<Vhost>,
-    pub(super) queues: Vec<Reading>,
+    pub(super) queues: Vec<QueueSample>,
     pub(super) exchange_count: usize,
     pub(super) counts: Counts,
 }
@@ -66,7 +66,7 @@ pub(super) struct Survey {
 /// Keeps sums from falling when a queue or exchange goes, by adding what each has gained since it was
 /// last seen. What it gained after that goes with it.
 #[derive(Default)]
-pub(super) struct Ledger(Mutex<Accounts>);
+pub(super) struct RunningTotals(Mutex<Accounts>);
 
 #[derive(Default)]
 struct Accounts {
@@ -172,79 +172,91 @@ pub(super) fn queues_of(vhosts: &[Arc<Vhost>]) -> Vec<(Arc<Vhost>, Arc<Declared>
 }
 
 /// Asks each queue, and leaves out those that have been deleted meanwhile. There are no rates.
-pub(super) async fn read(queues: &[(Arc<Vhost>, Arc<Declared>)]) -> Vec<Reading> {
-    let mut readings: Vec<Reading> = Vec::with_capacity(queues.len());
+pub(super) async fn read(queues: &[(Arc<Vhost>, Arc<Declared>)]) -> Vec<QueueSample> {
+    let mut samples: Vec<QueueSample> = Vec::with_capacity(queues.len());
     for batch in queues.chunks(BATCH) {
         let answers: Vec<Answer<Stats>> = batch.iter().map(|(_, declared)| declared.queue.stats()).collect();
         for ((vhost, declared), answer) in batch.iter().cloned().zip(answers) {
             let stats: Result<Stats, Error> = answer.await;
             if !stats.as_ref().is_err_and(|error| error.kind() == ErrorKind::Deleted) {
                 let stats: Stats = stats.unwrap_or_default();
-                readings.push(Reading { vhost, declared, counts: Counts::unrated(counts_of(&stats)), stats });
+                samples.push(QueueSample {
+                    vhost,
+                    declared,
+                    counts: Counts::unrated(counts_of(&stats)),
+                    stats,
+                });
             }
         }
         tokio::task::yield_now().await;
     }
-    readings
+    samples
 }
 
 /// Like [`read`], with rates.
-pub(super) async fn read_rated(app: &App, queues: &[(Arc<Vhost>, Arc<Declared>)]) -> Vec<Reading> {
-    let subject = |reading: &Reading| Subject::Queue(reading.declared.queue.id);
-    let rate = |mut readings: Vec<Reading>| {
+pub(super) async fn sample_with_rates(app: &App, queues: &[(Arc<Vhost>, Arc<Declared>)]) -> Vec<QueueSample> {
+    let subject = |sample: &QueueSample| Subject::Queue(sample.declared.queue.id);
+    let rate = |mut samples: Vec<QueueSample>| {
         let now: Instant = Instant::now();
-        for reading in &mut readings {
-            let subject: Subject = subject(reading);
-            reading.counts.rate(app, subject, now);
+        for sample in &mut samples {
+            let subject: Subject = subject(sample);
+            sample.counts.rate(app, subject, now);
         }
-        readings
+        samples
     };
-    let mut readings: Vec<Reading> = read(queues).await;
-    let used = readings.iter().filter(|reading| reading.stats.totals != Totals::default());
+    let mut samples: Vec<QueueSample> = read(queues).await;
+    let used = samples.iter().filter(|sample| sample.stats.totals != Totals::default());
     if app.rates.should_pause(Instant::now(), used.map(subject)) {
-        rate(readings);
+        rate(samples);
         tokio::time::sleep(MIN_SPAN).await;
-        readings = read(queues).await;
+        samples = read(queues).await;
     }
-    rate(readings)
+    rate(samples)
 }
 
 /// Reads all that is in each of `vhosts`. There are no rates.
-pub(super) async fn survey(app: &App, vhosts: &[Arc<Vhost>]) -> Vec<Survey> {
-    let mut surveys: Vec<Survey> = Vec::with_capacity(vhosts.len());
+pub(super) async fn summarise(app: &App, vhosts: &[Arc<Vhost>]) -> Vec<VhostSummary> {
+    let mut summaries: Vec<VhostSummary> = Vec::with_capacity(vhosts.len());
     for vhost in vhosts {
-        let queues: Vec<Reading> = read(&queues_of(std::slice::from_ref(vhost))).await;
+        let queues: Vec<QueueSample> = read(&queues_of(std::slice::from_ref(vhost))).await;
         let exchanges: Vec<Arc<Exchange>> = vhost.exchanges();
-        let mut counts: Counts = Counts::sum(queues.iter().map(|reading| reading.counts));
+        let mut counts: Counts = Counts::sum(queues.iter().map(|sample| sample.counts));
         let growing: usize = Count::Enqueued as usize;
-        let sums: Counts = Counts::unrated(app.ledger.enter(vhost, &queues, &exchanges));
+        let sums: Counts = Counts::unrated(app.totals.enter(vhost, &queues, &exchanges));
         counts.0[growing..].copy_from_slice(&sums.0[growing..]);
-        surveys.push(Survey { vhost: Arc::clone(vhost), queues, exchange_count: exchanges.len(), counts });
+        summaries.push(VhostSummary {
+            vhost: Arc::clone(vhost),
+            queues,
+            exchange_count: exchanges.len(),
+            counts,
+        });
     }
-    lock(&app.ledger.0).by_subject.retain(|_, (subject, _)| subject.strong_count() > 0);
-    surveys
+    lock(&app.totals.0).by_subject.retain(|_, (subject, _)| subject.strong_count() > 0);
+    summaries
 }
 
-/// Like [`survey`], with rates for each virtual host as a whole.
-pub(super) async fn survey_rated(app: &App, vhosts: &[Arc<Vhost>]) -> Vec<Survey> {
-    let rate = |mut surveys: Vec<Survey>| {
+/// Like [`summarise`], with rates for each virtual host as a whole.
+pub(super) async fn summarise_with_rates(app: &App, vhosts: &[Arc<Vhost>]) -> Vec<VhostSummary> {
+    let rate = |mut summaries: Vec<VhostSummary>| {
         let now: Instant = Instant::now();
-        surveys.iter_mut().for_each(|survey| survey.counts.rate(app, Subject::Vhost(survey.vhost.id), now));
-        surveys
+        summaries
+            .iter_mut()
+            .for_each(|summary| summary.counts.rate(app, Subject::Vhost(summary.vhost.id), now));
+        summaries
     };
-    let mut surveys: Vec<Survey> = survey(app, vhosts).await;
+    let mut summaries: Vec<VhostSummary> = summarise(app, vhosts).await;
     let used =
-        surveys.iter().filter(|it| it.counts[Count::Enqueued].count + it.counts.handed_out().count > 0);
-    if app.rates.should_pause(Instant::now(), used.map(|survey| Subject::Vhost(survey.vhost.id))) {
-        rate(surveys);
+        summaries.iter().filter(|it| it.counts[Count::Enqueued].count + it.counts.handed_out().count > 0);
+    if app.rates.should_pause(Instant::now(), used.map(|summary| Subject::Vhost(summary.vhost.id))) {
+        rate(summaries);
         tokio::time::sleep(MIN_SPAN).await;
-        surveys = survey(app, vhosts).await;
+        summaries = summarise(app, vhosts).await;
     }
-    rate(surveys)
+    rate(summaries)
 }
 
-impl Ledger {
-    /// The growing counts of the whole broker, as of the last survey.
+impl RunningTotals {
+    /// The growing counts of the whole broker, as of the last summary.
     pub(super) fn sums(&self) -> Counts {
         Counts::unrated(lock(&self.0).sums)
     }
@@ -257,7 +269,12 @@ impl Ledger {
     }
 
     /// Adds what the parts of `vhost` have gained, and returns its sums.
-    fn enter(&self, vhost: &Arc<Vhost>, queues: &[Reading], exchanges: &[Arc<Exchange>]) -> [u64; COUNTS] {
+    fn enter(
+        &self,
+        vhost: &Arc<Vhost>,
+        queues: &[QueueSample],
+        exchanges: &[Arc<Exchange>],
+    ) -> [u64; COUNTS] {
         let mut accounts = lock(&self.0);
         let mut gains: [u64; COUNTS] = [0; COUNTS];
         let mut gain = |seen: &mut [u64; COUNTS], now: [u64; COUNTS]| {
@@ -266,7 +283,7 @@ impl Ledger {
                 seen[at] = seen[at].max(now[at]);
             }
         };
-        for Reading { declared, stats, .. } in queues {
+        for QueueSample { declared, stats, .. } in queues {
             gain(accounts.of(Subject::Queue(declared.queue.id), declared), counts_of(stats));
         }
         for exchange in exchanges {
