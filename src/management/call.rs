@@ -39,12 +39,11 @@ impl Call {
         let (mut parts, body) = request.into_parts();
         guard::check_site(&parts.headers)?;
         let started = tokio::time::timeout(START_TIMEOUT, app.broker.wait()).await;
-        let broker: Arc<Broker> =
-            started.cloned().map_err(|_| Failure::unavailable("the broker is starting"))?;
+        let broker = started.cloned().map_err(|_| Failure::unavailable("the broker is starting"))?;
         let Peer(peer) = *parts.extensions.get().ok_or_else(|| Failure::internal("the peer is unknown"))?;
-        let user: Arc<User> = guard::identify(&app, &broker.core, &parts.headers, peer.ip()).await?;
+        let user = guard::identify(&app, &broker.core, &parts.headers, peer.ip()).await?;
         guard::check_role(&user, role)?;
-        let params: RawPathParams = RawPathParams::from_request_parts(&mut parts, &())
+        let params = RawPathParams::from_request_parts(&mut parts, &())
             .await
             .map_err(|cause| Failure::bad_request(cause.body_text()))?;
         let Query(query) =
@@ -91,8 +90,8 @@ impl Call {
     }
 
     pub(super) async fn bytes(&self, max_bytes: usize) -> Result<Bytes, Failure> {
-        let body: Body = std::mem::take(&mut *crate::sync::lock(&self.body));
-        let announced: u64 = body.size_hint().lower();
+        let body = std::mem::take(&mut *crate::sync::lock(&self.body));
+        let announced = body.size_hint().lower();
         if announced > max_bytes as u64 {
             return Err(Failure::bad_request(format!(
                 "the body has {announced} bytes; the limit is {max_bytes}"
@@ -108,13 +107,13 @@ impl Call {
 
     /// The body, where none at all counts as `{}`.
     pub(super) async fn json(&self) -> Result<Json, Failure> {
-        let bytes: Bytes = self.bytes(MAX_BODY_BYTES).await?;
+        let bytes = self.bytes(MAX_BODY_BYTES).await?;
         Ok(fields::parse(if bytes.is_empty() { b"{}" } else { &bytes })?)
     }
 
     /// The virtual host in the path, if the user has a permission there or has the role `anywhere`.
     fn vhost_open_to(&self, anywhere: Option<Role>) -> Result<Arc<Vhost>, Failure> {
-        let vhost: Arc<Vhost> = self.core().vhosts.get(self.named("vhost")).or_missing()?;
+        let vhost = self.core().vhosts.get(self.named("vhost")).or_missing()?;
         if self.user.permission(&vhost).is_some() || anywhere.is_some_and(|role| self.user.has_role(role)) {
             return Ok(vhost);
         }
@@ -138,7 +137,7 @@ impl Call {
 
     /// Like [`own_vhost`](Call::own_vhost), with `right` to one of its queues or exchanges.
     pub(super) fn vhost_with(&self, right: Right, noun: &str, name: &str) -> Result<Arc<Vhost>, Failure> {
-        let vhost: Arc<Vhost> = self.own_vhost()?;
+        let vhost = self.own_vhost()?;
         self.user.check(&vhost, right, noun, name)?;
         Ok(vhost)
     }
@@ -148,7 +147,7 @@ impl Call {
         if self.param("vhost").is_some() {
             return Ok(vec![self.vhost()?]);
         }
-        let mut all: Vec<Arc<Vhost>> = self.core().vhosts.all();
+        let mut all = self.core().vhosts.all();
         all.retain(|vhost| self.user.has_role(Role::Monitoring) || self.user.permission(vhost).is_some());
         Ok(all)
     }

@@ -1,13 +1,11 @@
 //! How many connections, channels and queues have come and gone since the start.
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::Value as Json;
 
 use super::call::Call;
 use super::rates::{Subject, with_details};
-use crate::amqp::{ConnectionInfo, Registry};
 use crate::engine::topology::Churn;
 
 /// For each of [`counts`], its name in the API and as a metric.
@@ -22,13 +20,12 @@ pub(super) const NAMES: [(&str, &str); 7] = [
 ];
 
 pub(super) fn counts(call: &Call) -> [u64; NAMES.len()] {
-    let registry: &Registry = &call.broker.registry;
+    let registry = &call.broker.registry;
     // Read before what is open, so that one which opens meanwhile is not taken for closed.
     let (connections, channels) = (registry.connections_opened.get(), registry.channels_opened.get());
-    let open: Vec<Arc<ConnectionInfo>> = registry.connections();
+    let open = registry.connections();
     let open_channels: u64 = open.iter().map(|connection| connection.channels().len() as u64).sum();
-    let seen: [u64; 2] =
-        [connections.saturating_sub(open.len() as u64), channels.saturating_sub(open_channels)];
+    let seen = [connections.saturating_sub(open.len() as u64), channels.saturating_sub(open_channels)];
     let [connections_closed, channels_closed] = call.app.totals.highest_closed(seen);
     let Churn { declared, created, deleted } = &*call.core().vhosts.churn;
     [connections, connections_closed, channels, channels_closed, declared.get(), created.get(), deleted.get()]

@@ -72,7 +72,7 @@ impl Failure {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        let reason: String = error.to_string();
+        let reason = error.to_string();
         match error.kind() {
             ErrorKind::NotFound | ErrorKind::Deleted => {
                 Failure::new(StatusCode::NOT_FOUND, "not_found", reason)
@@ -96,7 +96,7 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let challenge =
             self.asks_for_login.then_some([(header::WWW_AUTHENTICATE, "Basic realm=\"Leveret\"")]);
-        let body: Json = json!({ "error": self.error, "reason": self.reason });
+        let body = json!({ "error": self.error, "reason": self.reason });
         (challenge, encoded(self.status, body.to_string())).into_response()
     }
 }

@@ -11,7 +11,7 @@ use super::App;
 use super::failure::Failure;
 use crate::engine::Core;
 use crate::engine::access::{Role, User};
-use crate::error::{Error, ErrorKind};
+use crate::error::ErrorKind;
 
 fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
@@ -20,7 +20,7 @@ fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
 /// Refuses what a browser sends for another site's page, as it adds a remembered login by itself.
 /// Browsers say so in `Sec-Fetch-Site`, or over plain HTTP in `Origin`. Other clients send neither.
 pub(super) fn check_site(headers: &HeaderMap) -> Result<(), Failure> {
-    let is_own: bool = match (text(headers, "sec-fetch-site"), text(headers, header::ORIGIN)) {
+    let is_own = match (text(headers, "sec-fetch-site"), text(headers, header::ORIGIN)) {
         (Some(site), _) => matches!(site, "same-origin" | "none"),
         (None, Some(origin)) => origin
             .split_once("://")
@@ -37,12 +37,11 @@ pub(super) fn check_site(headers: &HeaderMap) -> Result<(), Failure> {
 /// Whether the request comes from this machine. One that a proxy passed on does not. Nor does a
 /// browser's under a public name: any site can point its own name at loopback, and knows `guest`.
 fn is_local(headers: &HeaderMap, peer: IpAddr) -> bool {
-    let is_proxied: bool =
-        ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it));
-    let is_browser: bool = headers.contains_key(header::ORIGIN)
+    let is_proxied = ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it));
+    let is_browser = headers.contains_key(header::ORIGIN)
         || text(headers, header::USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
     let is_own_name = |authority: Authority| {
-        let host: String = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
+        let host = authority.host().trim_matches(['[', ']']).to_ascii_lowercase();
         host == "localhost" || host.ends_with(".localhost") || host.parse::<IpAddr>().is_ok()
     };
     let host: Option<Authority> = text(headers, header::HOST).and_then(|host| host.parse().ok());
@@ -68,17 +67,15 @@ pub(super) async fn identify(
 ) -> Result<Arc<User>, Failure> {
     // The console has a form of its own, which the browser's dialogue must not cover.
     let refuse = |reason: &str| Failure::no_login(reason, !headers.contains_key("x-requested-with"));
-    let is_local: bool = is_local(headers, peer);
-    let login: Result<Arc<User>, Error> = if let Some(token) = token(headers) {
-        let user: Arc<User> =
-            app.sessions.user(token, &core.access).ok_or_else(|| refuse("the session has ended"))?;
+    let is_local = is_local(headers, peer);
+    let login = if let Some(token) = token(headers) {
+        let user = app.sessions.user(token, &core.access).ok_or_else(|| refuse("the session has ended"))?;
         core.access.admit(&user.name, is_local)
     } else {
-        let pair: Option<Vec<u8>> =
-            credentials(headers, "Basic").and_then(|it| BASE64_STANDARD.decode(it).ok());
-        let pair: Vec<u8> = pair.ok_or_else(|| refuse("a user name and password are needed"))?;
+        let pair = credentials(headers, "Basic").and_then(|it| BASE64_STANDARD.decode(it).ok());
+        let pair = pair.ok_or_else(|| refuse("a user name and password are needed"))?;
         let mut parts = pair.splitn(2, |byte| *byte == b':');
-        let name: &str = parts.next().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
+        let name = parts.next().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
         core.access.login(name, parts.next().unwrap_or_default(), is_local).await
     };
     login.map_err(|error| match error.kind() {
@@ -92,7 +89,7 @@ pub(super) async fn identify(
 }
 
 pub(super) fn check_role(user: &User, role: Role) -> Result<(), Failure> {
-    let lacking: Option<Role> = [Role::Management, role].into_iter().find(|role| !user.has_role(*role));
+    let lacking = [Role::Management, role].into_iter().find(|role| !user.has_role(*role));
     match lacking {
         None => Ok(()),
         Some(Role::Management) => Err(Failure::no_right("Not management user")),

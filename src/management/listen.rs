@@ -42,13 +42,13 @@ const HEADERS: [(HeaderName, &str); 5] = [
 pub(super) struct Peer(pub(super) SocketAddr);
 
 pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, app: Arc<App>) {
-    let router: Router = routes::router(&app);
+    let router = routes::router(&app);
     while let Ok(place) = Arc::clone(&app.slots).acquire_owned().await {
         match listener.accept().await {
             Ok((socket, peer)) => {
                 // It fails only if the peer has gone, which the first read will find too.
                 drop(socket.set_nodelay(true));
-                let (router, tls): (Router, Option<Tls>) = (router.clone(), tls.clone());
+                let (router, tls) = (router.clone(), tls.clone());
                 tokio::spawn(async move {
                     serve(socket, tls, peer, router).await;
                     drop(place);
@@ -81,7 +81,7 @@ async fn serve(socket: TcpStream, tls: Option<Tls>, peer: SocketAddr, router: Ro
 
 /// Answers the requests on one stream of bytes.
 async fn serve_requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr, router: Router) {
-    let router: TowerToHyperService<Router> = TowerToHyperService::new(router);
+    let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.extensions_mut().insert(Peer(peer));
         if let Some(uri) = normalised(request.uri()) {
@@ -92,7 +92,7 @@ async fn serve_requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: Socke
             response
         })
     });
-    let mut http: http1::Builder = http1::Builder::new();
+    let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
     if let Err(cause) = http.half_close(true).serve_connection(TokioIo::new(stream), service).await {
         tracing::debug!(%peer, "an HTTP connection ended: {cause}");
@@ -106,6 +106,6 @@ fn normalised(uri: &Uri) -> Option<Uri> {
     if path.starts_with("/api/exchanges/") || path.starts_with("/api/bindings/") {
         path = path.replacen("//", "/amq.default/", 1);
     }
-    let query: String = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+    let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     (path != uri.path()).then(|| (path + &query).parse().ok()).flatten()
 }

@@ -36,9 +36,9 @@ enum Filter {
 
 /// Answers with a list that is cheap to build in full.
 pub(super) fn list(call: &Call, items: impl IntoIterator<Item = Json>) -> Reply {
-    let listing: Listing<'_> = Listing::of(call)?;
+    let listing = Listing::of(call)?;
     let mut items: Vec<Json> = items.into_iter().collect();
-    let total: usize = items.len();
+    let total = items.len();
     items.retain(|item| item["name"].as_str().is_none_or(|name| listing.admits(name)));
     listing.reply(total, &items, |item, _| item.clone())
 }
@@ -85,7 +85,7 @@ fn cut(item: Json, paths: &[&str]) -> Json {
 
 impl<'a> Listing<'a> {
     pub(super) fn of(call: &'a Call) -> Result<Listing<'a>, Failure> {
-        let filter: Filter = match call.query("name") {
+        let filter = match call.query("name") {
             None => Filter::All,
             Some(text) if call.query_flag("use_regex")? => {
                 Filter::Pattern(Pattern::new(&format!("(?i){text}"))?)
@@ -95,12 +95,12 @@ impl<'a> Listing<'a> {
         let number = |name: &str, max: usize| {
             let parse = |text: &str| text.parse().ok().filter(|number| (1..=max).contains(number));
             let wrong = || {
-                let reason: String = format!("'{name}' must be a whole number from 1 to {max}");
+                let reason = format!("'{name}' must be a whole number from 1 to {max}");
                 Failure::new(StatusCode::BAD_REQUEST, "invalid_pagination_parameters", reason)
             };
             call.query(name).map(|text| parse(text).ok_or_else(wrong)).transpose()
         };
-        let size: usize = number("page_size", MAX_PAGE_SIZE)?.unwrap_or(DEFAULT_PAGE_SIZE);
+        let size = number("page_size", MAX_PAGE_SIZE)?.unwrap_or(DEFAULT_PAGE_SIZE);
         Ok(Listing {
             columns: Columns::of(call)?,
             filter,
@@ -140,8 +140,8 @@ impl<'a> Listing<'a> {
     ) -> Reply {
         let mut order: Vec<(Json, &T)> = items.iter().map(|item| (Json::Null, item)).collect();
         if let Some(path) = self.sort {
-            let only: Columns<'_> = Columns(vec![path]);
-            let pointer: String = format!("/{}", path.replace('.', "/"));
+            let only = Columns(vec![path]);
+            let pointer = format!("/{}", path.replace('.', "/"));
             for (key, item) in &mut order {
                 *key = render(item, &only).pointer_mut(&pointer).map(Json::take).unwrap_or_default();
             }
@@ -159,19 +159,18 @@ impl<'a> Listing<'a> {
         let Some((page, size)) = self.page else {
             return Ok(encoded(StatusCode::OK, format!("[{}]", rows(&order))));
         };
-        let filtered: usize = self.narrowed_from.unwrap_or(order.len());
-        let pages: usize = filtered.div_ceil(size);
+        let filtered = self.narrowed_from.unwrap_or(order.len());
+        let pages = filtered.div_ceil(size);
         if page > pages && filtered > 0 {
-            let reason: String =
-                format!("Page out of range, page: {page} page size: {size}, len: {filtered}");
+            let reason = format!("Page out of range, page: {page} page size: {size}, len: {filtered}");
             return Err(Failure::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
         }
-        let part: &[(Json, &T)] = order
+        let part = order
             .chunks(size)
             .nth(if self.narrowed_from.is_some() { 0 } else { page - 1 })
             .unwrap_or_default();
         let (count, items) = (part.len(), rows(part));
-        let body: String = format!(
+        let body = format!(
             "{{\"filtered_count\":{filtered},\"item_count\":{count},\"items\":[{items}],\"page\":{page},\
              \"page_count\":{pages},\"page_size\":{size},\"total_count\":{total}}}"
         );

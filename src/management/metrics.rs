@@ -1,7 +1,6 @@
 //! Metrics in Prometheus's text format, under RabbitMQ's names where the meaning is the same.
 
 use std::fmt::{Display, Write};
-use std::sync::Arc;
 
 use axum::http::header;
 use axum::response::IntoResponse;
@@ -9,11 +8,9 @@ use axum::response::IntoResponse;
 use super::api::{connections, health};
 use super::call::Call;
 use super::failure::{Failure, Reply};
-use super::stats::{self, Count, Counts, QueueSample, VhostSummary};
+use super::stats::{self, Count, QueueSample, VhostSummary};
 use super::{RABBITMQ_VERSION, VERSION, churn, process};
-use crate::engine::Core;
-use crate::engine::topology::Vhost;
-use crate::store::{Health, Store, Usage};
+use crate::store::{Health, Store};
 
 /// The name after `rabbitmq_`, the family that RabbitMQ puts it in, its meaning, and its value.
 type OfQueue = (&'static str, &'static str, &'static str, fn(&QueueSample) -> u64);
@@ -54,9 +51,9 @@ const OF_THE_BROKER: [(&str, &str, Count); 11] = [
 
 /// Everything, with a series for each queue.
 pub(super) async fn per_queue(call: Call) -> Reply {
-    let summaries: Vec<VhostSummary> = stats::summarise(&call.app, &call.vhosts()?).await;
-    let mut page: Page = Page::of_broker(&call, &summaries)?;
-    let queues: Vec<(String, &QueueSample)> = labelled(&summaries);
+    let summaries = stats::summarise(&call.app, &call.vhosts()?).await;
+    let mut page = Page::of_broker(&call, &summaries)?;
+    let queues = labelled(&summaries);
     for (name, _, help, value) in OF_QUEUES {
         page.family(&format!("rabbitmq_{name}"), help, queues.iter().map(|(labels, it)| (labels, value(it))));
     }
@@ -67,8 +64,8 @@ pub(super) async fn per_queue(call: Call) -> Reply {
 
 /// Everything, with all queues summed. Their counters are left out, as the broker's say the same.
 pub(super) async fn aggregated(call: Call) -> Reply {
-    let summaries: Vec<VhostSummary> = stats::summarise(&call.app, &call.vhosts()?).await;
-    let mut page: Page = Page::of_broker(&call, &summaries)?;
+    let summaries = stats::summarise(&call.app, &call.vhosts()?).await;
+    let mut page = Page::of_broker(&call, &summaries)?;
     let sum =
         |value: fn(&QueueSample) -> u64| summaries.iter().flat_map(|it| &it.queues).map(value).sum::<u64>();
     for (name, _, help, value) in OF_QUEUES.into_iter().filter(|(name, ..)| !name.ends_with("_total")) {
@@ -84,12 +81,11 @@ pub(super) async fn aggregated(call: Call) -> Reply {
 
 /// The families that the query names, for the virtual hosts that it names or else for all.
 pub(super) async fn detailed(call: Call) -> Reply {
-    let mut vhosts: Vec<Arc<Vhost>> = call.vhosts()?;
+    let mut vhosts = call.vhosts()?;
     vhosts
         .retain(|it| call.query("vhost").is_none() || call.query_all("vhost").any(|name| *name == *it.name));
-    let summaries: Vec<VhostSummary> = stats::summarise(&call.app, &vhosts).await;
-    let (mut page, queues): (Page, Vec<(String, &QueueSample)>) =
-        (Page::of_identity(&call), labelled(&summaries));
+    let summaries = stats::summarise(&call.app, &vhosts).await;
+    let (mut page, queues) = (Page::of_identity(&call), labelled(&summaries));
     let is_named = |family: &str| call.query_all("family").any(|named| named == family);
     for (name, family, help, value) in OF_QUEUES {
         if is_named(family) || (name == "queue_consumers" && is_named(FINE)) {
@@ -116,12 +112,11 @@ struct Page(String);
 
 impl Page {
     fn of_identity(call: &Call) -> Page {
-        let (mut page, node): (Page, &str) = (Page(String::new()), &call.app.node);
-        let endpoint: (&str, &str) = ("rabbitmq_endpoint", "aggregated");
-        let identity: String = labels(&[("rabbitmq_node", node), ("rabbitmq_cluster", node), endpoint]);
+        let (mut page, node) = (Page(String::new()), &call.app.node);
+        let endpoint = ("rabbitmq_endpoint", "aggregated");
+        let identity = labels(&[("rabbitmq_node", node), ("rabbitmq_cluster", node), endpoint]);
         page.family("rabbitmq_identity_info", "The name of the broker", [(identity, 1)]);
-        let versions: String =
-            labels(&[("rabbitmq_version", RABBITMQ_VERSION), ("leveret_version", VERSION)]);
+        let versions = labels(&[("rabbitmq_version", RABBITMQ_VERSION), ("leveret_version", VERSION)]);
         page.family(
             "rabbitmq_build_info",
             "Leveret's version, and that of the API it follows",
@@ -131,13 +126,13 @@ impl Page {
     }
 
     fn of_broker(call: &Call, summaries: &[VhostSummary]) -> Result<Page, Failure> {
-        let (mut page, core): (Page, &Core) = (Page::of_identity(call), call.core());
+        let (mut page, core) = (Page::of_identity(call), call.core());
         let (store, meter) = (core.services.store.as_ref(), &core.services.meter);
-        let usage: Option<Usage> = store.map(Store::usage);
+        let usage = store.map(Store::usage);
         let queues = || summaries.iter().flat_map(|summary| &summary.queues);
         let consumers: u64 = queues().map(|sample| sample.stats.consumers.len() as u64).sum();
         let (connections, channels) = connections::totals(call)?;
-        let is_low_on_disk: bool = store.is_some_and(|store| store.health() == Health::LowOnSpace);
+        let is_low_on_disk = store.is_some_and(|store| store.health() == Health::LowOnSpace);
         #[rustfmt::skip]
         let gauges: [(&str, &str, Option<u64>); 17] = [
             ("leveret_healthy", "1 while the health route passes", Some(health::fault(core).is_none().into())),
@@ -165,7 +160,7 @@ impl Page {
         for ((_, name), count) in churn::NAMES.into_iter().zip(churn::counts(call)) {
             page.single(name, "Since the start", count);
         }
-        let sums: Counts = call.app.totals.sums();
+        let sums = call.app.totals.sums();
         page.single(
             "rabbitmq_global_messages_delivered_total",
             "Deliveries and fetches",
@@ -174,7 +169,7 @@ impl Page {
         for (name, help, count) in OF_THE_BROKER {
             page.single(&format!("rabbitmq_global_messages_{name}_total"), help, sums[count].count);
         }
-        let dead: u64 = sums[Count::DeadLettered].count;
+        let dead = sums[Count::DeadLettered].count;
         page.single("leveret_messages_dead_lettered_total", "Messages sent to a dead-letter exchange", dead);
         Ok(page)
     }
@@ -185,7 +180,7 @@ impl Page {
 
     /// A name that ends in `_total` is a counter.
     fn family(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (impl Display, u64)>) {
-        let kind: &str = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
         let written = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}");
         written
             .and_then(|()| {

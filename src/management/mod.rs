@@ -91,7 +91,7 @@ impl Management {
     /// request to the API waits a few seconds and then gets 503.
     pub fn start(sockets: Vec<server::Listener>, threads: &Threads) -> Result<Management, Error> {
         let failed = |cause: std::io::Error| Error::io("cannot start the HTTP server", &cause);
-        let app: Arc<App> = Arc::new(App {
+        let app = Arc::new(App {
             broker: SetOnce::new(),
             node: format!("leveret@{}", process::host_name()),
             started: Instant::now(),
@@ -107,7 +107,7 @@ impl Management {
         let listeners: Vec<Listener> = sockets.iter().map(describe).collect();
         let (stop, stopped) = oneshot::channel::<()>();
         let (report, started) = std::sync::mpsc::channel::<std::io::Result<()>>();
-        let served: Arc<App> = Arc::clone(&app);
+        let served = Arc::clone(&app);
         // The runtime is made and dropped on its own thread, as the caller's may be in another one.
         let run = move || {
             let started = Builder::new_current_thread().enable_all().build().and_then(|runtime: Runtime| {
@@ -122,7 +122,7 @@ impl Management {
                 Err(cause) => drop(report.send(Err(cause))),
             }
         };
-        let thread: JoinHandle<()> = threads.spawn("leveret-http", run).map_err(failed)?;
+        let thread = threads.spawn("leveret-http", run).map_err(failed)?;
         started.recv().unwrap_or_else(|lost| Err(std::io::Error::other(lost))).map_err(failed)?;
         Ok(Management { app, listeners, running: Some((stop, thread)) })
     }

@@ -70,9 +70,9 @@ impl Rates {
         } else if now - newer.at >= WINDOW {
             *older = std::mem::replace(newer, sample());
         }
-        let span: Duration = now - older.at;
+        let span = now - older.at;
         std::array::from_fn(|at| {
-            let change: f64 = counts[at] as f64 - older.counts[at] as f64;
+            let change = counts[at] as f64 - older.counts[at] as f64;
             Rated { count: counts[at], rate: if span < MIN_SPAN { 0.0 } else { change / span.as_secs_f64() } }
         })
     }
@@ -83,7 +83,7 @@ impl Rates {
         let mut samples = lock(&self.0);
         let is_known =
             |subject| samples.by_subject.get(&subject).is_some_and(|[_, it]| now - it.at <= MAX_AGE);
-        let should: bool = samples.paused.is_none_or(|paused| now - paused >= WINDOW)
+        let should = samples.paused.is_none_or(|paused| now - paused >= WINDOW)
             && subjects.next().is_some_and(|first| !is_known(first) && !subjects.any(is_known));
         if should {
             samples.paused = Some(now);

@@ -158,10 +158,10 @@ pub fn guarded_routes() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 pub(super) fn router(app: &Arc<App>) -> Router {
-    let probed: Arc<App> = Arc::clone(app);
-    let mut router: Router = console::router().route("/health", get(async move || health::probe(&probed)));
+    let probed = Arc::clone(app);
+    let mut router = console::router().route("/health", get(async move || health::probe(&probed)));
     for (role, method, path, handler) in ROUTES {
-        let app: Arc<App> = Arc::clone(app);
+        let app = Arc::clone(app);
         let filter: MethodFilter = method.clone().try_into().expect("the table has only standard methods");
         router = router.route(path, on(filter, move |request| answer(app, *role, *handler, request)));
     }
@@ -169,7 +169,7 @@ pub(super) fn router(app: &Arc<App>) -> Router {
 }
 
 async fn answer(app: Arc<App>, role: Role, handler: Handler, request: Request) -> Reply {
-    let call: Call = Call::admit(app, role, request).await?;
+    let call = Call::admit(app, role, request).await?;
     // As a task of its own, a change is finished even if its client hangs up.
     tokio::spawn(handler(call))
         .await

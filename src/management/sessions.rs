@@ -37,11 +37,11 @@ impl Sessions {
         let mut secret: [u8; 32] = [0; 32];
         getrandom::fill(&mut secret)
             .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get a random token: {cause}")))?;
-        let token: String = BASE64_URL_SAFE_NO_PAD.encode(secret);
+        let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
         let mut sessions = lock(&self.0);
         sessions.retain(|_, session| session.used.elapsed() < IDLE_LIMIT);
         let own = || sessions.iter().filter(|(_, session)| session.user.name == user.name);
-        let oldest: Option<[u8; 32]> = own().min_by_key(|(_, session)| session.used).map(|(key, _)| *key);
+        let oldest = own().min_by_key(|(_, session)| session.used).map(|(key, _)| *key);
         if let Some(oldest) = oldest.filter(|_| own().count() >= MAX_SESSIONS_PER_USER) {
             sessions.remove(&oldest);
         }
@@ -52,9 +52,8 @@ impl Sessions {
     /// The user of a session that has not ended.
     pub(super) fn user(&self, token: &str, access: &Access) -> Option<Arc<User>> {
         let mut sessions = lock(&self.0);
-        let session: &mut Session =
-            sessions.get_mut(&key(token)).filter(|it| it.used.elapsed() < IDLE_LIMIT)?;
-        let user: Arc<User> = access.refresh(&session.user).filter(|now| now.has_login_of(&session.user))?;
+        let session = sessions.get_mut(&key(token)).filter(|it| it.used.elapsed() < IDLE_LIMIT)?;
+        let user = access.refresh(&session.user).filter(|now| now.has_login_of(&session.user))?;
         session.used = Instant::now();
         Some(user)
     }

@@ -12,7 +12,7 @@ use super::App;
 use super::rates::{MIN_SPAN, Rated, Subject, with_details};
 use crate::dispatch::{Answer, Stats, Totals};
 use crate::engine::topology::{Declared, Exchange, Vhost};
-use crate::error::{Error, ErrorKind};
+use crate::error::ErrorKind;
 use crate::sync::lock;
 
 /// How many queues are asked before other requests get a turn.
@@ -120,7 +120,7 @@ impl Counts {
 
     /// The `message_stats` of a virtual host or the broker.
     pub(super) fn of_many(&self) -> Json {
-        let inflow: [(&str, Rated); 4] = [
+        let inflow = [
             ("publish", self[Count::Published]),
             ("drop_unroutable", self[Count::Dropped]),
             ("return_unroutable", self[Count::Returned]),
@@ -145,7 +145,7 @@ impl Counts {
 }
 
 fn counts_of(stats: &Stats) -> [u64; COUNTS] {
-    let totals: &Totals = &stats.totals;
+    let totals = &stats.totals;
     let mut counts: [u64; COUNTS] = [0; COUNTS];
     for (count, value) in [
         (Count::Ready, stats.ready.count),
@@ -177,9 +177,9 @@ pub(super) async fn read(queues: &[(Arc<Vhost>, Arc<Declared>)]) -> Vec<QueueSam
     for batch in queues.chunks(BATCH) {
         let answers: Vec<Answer<Stats>> = batch.iter().map(|(_, declared)| declared.queue.stats()).collect();
         for ((vhost, declared), answer) in batch.iter().cloned().zip(answers) {
-            let stats: Result<Stats, Error> = answer.await;
+            let stats = answer.await;
             if !stats.as_ref().is_err_and(|error| error.kind() == ErrorKind::Deleted) {
-                let stats: Stats = stats.unwrap_or_default();
+                let stats = stats.unwrap_or_default();
                 samples.push(QueueSample {
                     vhost,
                     declared,
@@ -197,14 +197,14 @@ pub(super) async fn read(queues: &[(Arc<Vhost>, Arc<Declared>)]) -> Vec<QueueSam
 pub(super) async fn sample_with_rates(app: &App, queues: &[(Arc<Vhost>, Arc<Declared>)]) -> Vec<QueueSample> {
     let subject = |sample: &QueueSample| Subject::Queue(sample.declared.queue.id);
     let rate = |mut samples: Vec<QueueSample>| {
-        let now: Instant = Instant::now();
+        let now = Instant::now();
         for sample in &mut samples {
-            let subject: Subject = subject(sample);
+            let subject = subject(sample);
             sample.counts.rate(app, subject, now);
         }
         samples
     };
-    let mut samples: Vec<QueueSample> = read(queues).await;
+    let mut samples = read(queues).await;
     let used = samples.iter().filter(|sample| sample.stats.totals != Totals::default());
     if app.rates.should_pause(Instant::now(), used.map(subject)) {
         rate(samples);
@@ -218,11 +218,11 @@ pub(super) async fn sample_with_rates(app: &App, queues: &[(Arc<Vhost>, Arc<Decl
 pub(super) async fn summarise(app: &App, vhosts: &[Arc<Vhost>]) -> Vec<VhostSummary> {
     let mut summaries: Vec<VhostSummary> = Vec::with_capacity(vhosts.len());
     for vhost in vhosts {
-        let queues: Vec<QueueSample> = read(&queues_of(std::slice::from_ref(vhost))).await;
-        let exchanges: Vec<Arc<Exchange>> = vhost.exchanges();
-        let mut counts: Counts = Counts::sum(queues.iter().map(|sample| sample.counts));
-        let growing: usize = Count::Enqueued as usize;
-        let sums: Counts = Counts::unrated(app.totals.enter(vhost, &queues, &exchanges));
+        let queues = read(&queues_of(std::slice::from_ref(vhost))).await;
+        let exchanges = vhost.exchanges();
+        let mut counts = Counts::sum(queues.iter().map(|sample| sample.counts));
+        let growing = Count::Enqueued as usize;
+        let sums = Counts::unrated(app.totals.enter(vhost, &queues, &exchanges));
         counts.0[growing..].copy_from_slice(&sums.0[growing..]);
         summaries.push(VhostSummary {
             vhost: Arc::clone(vhost),
@@ -238,13 +238,13 @@ pub(super) async fn summarise(app: &App, vhosts: &[Arc<Vhost>]) -> Vec<VhostSumm
 /// Like [`summarise`], with rates for each virtual host as a whole.
 pub(super) async fn summarise_with_rates(app: &App, vhosts: &[Arc<Vhost>]) -> Vec<VhostSummary> {
     let rate = |mut summaries: Vec<VhostSummary>| {
-        let now: Instant = Instant::now();
+        let now = Instant::now();
         summaries
             .iter_mut()
             .for_each(|summary| summary.counts.rate(app, Subject::Vhost(summary.vhost.id), now));
         summaries
     };
-    let mut summaries: Vec<VhostSummary> = summarise(app, vhosts).await;
+    let mut summaries = summarise(app, vhosts).await;
     let used =
         summaries.iter().filter(|it| it.counts[Count::Enqueued].count + it.counts.handed_out().count > 0);
     if app.rates.should_pause(Instant::now(), used.map(|summary| Subject::Vhost(summary.vhost.id))) {
@@ -263,7 +263,7 @@ impl RunningTotals {
 
     /// The most connections and channels that were ever seen to have closed. One look can see too few.
     pub(super) fn highest_closed(&self, seen: [u64; 2]) -> [u64; 2] {
-        let closed: &mut [u64; 2] = &mut lock(&self.0).closed;
+        let closed = &mut lock(&self.0).closed;
         *closed = [0, 1].map(|at| closed[at].max(seen[at]));
         *closed
     }

@@ -8,7 +8,7 @@ use crate::error::Error;
 
 /// `{"reason": a word for programs, "text": a sentence for people}`.
 pub(super) fn why(stats: &Stats, ended: Option<&Error>, alarm: Option<Alarm>) -> Json {
-    let (reason, text): (&str, String) = match ended {
+    let (reason, text) = match ended {
         Some(error) => ("stopped", format!("The queue has stopped: {error}.")),
         None => explain(stats, alarm),
     };
@@ -30,7 +30,7 @@ fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
     let count = |state: ConsumerState| stats.consumers.iter().filter(|it| it.state == state).count();
     let (full, slow, paused) =
         (count(ConsumerState::AtPrefetch), count(ConsumerState::Slow), count(ConsumerState::Paused));
-    let active: usize = stats.consumers.len() - count(ConsumerState::Standby);
+    let active = stats.consumers.len() - count(ConsumerState::Standby);
     let who = |some: usize, one: &str, many: &str| match some {
         1 if stats.consumers.len() == 1 => format!("the only consumer {one}"),
         1 if active == 1 => format!("the active consumer {one}"),
@@ -46,7 +46,7 @@ fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
     } else if full + slow + paused < active {
         return ("flowing", "Messages are on their way to a consumer that has room.".into());
     } else {
-        let causes: [(&str, usize, &str, &str); 3] = [
+        let causes = [
             ("slow", slow, "is reading too slowly", "are reading too slowly"),
             ("paused", paused, "has paused its channel", "have paused their channels"),
             ("prefetch", full, "is at its prefetch limit", "are at their prefetch limit"),
@@ -55,7 +55,7 @@ fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
         let clauses: Vec<String> = present().map(|(_, some, one, many)| who(*some, one, many)).collect();
         (present().max_by_key(|(_, some, ..)| *some).map_or("prefetch", |it| it.0), clauses.join(" and "))
     };
-    let waiting: String = are_waiting(stats.ready.count);
+    let waiting = are_waiting(stats.ready.count);
     match alarm {
         // A channel that publishes is held during an alarm, and so are its acks.
         Some(alarm) if reason == "prefetch" => (
@@ -69,7 +69,7 @@ fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
 }
 
 fn are_waiting(count: u64) -> String {
-    let mut digits: String = count.to_string();
+    let mut digits = count.to_string();
     (1..digits.len()).rev().skip(2).step_by(3).for_each(|at| digits.insert(at, ','));
     if count == 1 { "1 message is waiting".into() } else { format!("{digits} messages are waiting") }
 }

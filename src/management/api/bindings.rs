@@ -22,7 +22,7 @@ use crate::message::Table;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 pub async fn list(call: Call) -> Reply {
-    let vhosts: Vec<Arc<Vhost>> = call.vhosts()?;
+    let vhosts = call.vhosts()?;
     let mut all: Vec<(&Vhost, Binding)> = Vec::new();
     for vhost in &vhosts {
         let bindings = vhost.exchanges().into_iter().flat_map(|exchange| leading_from(vhost, &exchange));
@@ -32,38 +32,37 @@ pub async fn list(call: Call) -> Reply {
 }
 
 pub async fn from_exchange(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost()?;
-    let exchange: Arc<Exchange> = vhost.exchange(call.exchange_named("exchange")).or_missing()?;
+    let vhost = call.vhost()?;
+    let exchange = vhost.exchange(call.exchange_named("exchange")).or_missing()?;
     reply(&call, &vhost, &leading_from(&vhost, &exchange))
 }
 
 pub async fn to_exchange(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost()?;
+    let vhost = call.vhost()?;
     reply(&call, &vhost, &leading_to(&vhost, Target::Exchange(call.exchange_named("exchange"))).or_missing()?)
 }
 
 pub async fn to_queue(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost()?;
+    let vhost = call.vhost()?;
     reply(&call, &vhost, &leading_to(&vhost, Target::Queue(call.named("queue"), None)).or_missing()?)
 }
 
 pub async fn between(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost()?;
+    let vhost = call.vhost()?;
     reply(&call, &vhost, &named_pair(&call, &vhost)?)
 }
 
 pub async fn get(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost()?;
+    let vhost = call.vhost()?;
     listing::one(&call, describe(&vhost, &named_binding(&call, &vhost)?))
 }
 
 pub async fn post(call: Call) -> Reply {
     let (vhost, source, target) = (call.own_vhost()?, call.exchange_named("exchange"), target(&call)?);
     call.user.check_binding(&vhost, source, target)?;
-    let body: Json = call.json().await?;
-    let fields: Fields<'_> = Fields::of(&body)?;
-    let (key, arguments): (&str, Table) =
-        (fields.text("routing_key")?.unwrap_or(""), fields.table("arguments")?);
+    let body = call.json().await?;
+    let fields = Fields::of(&body)?;
+    let (key, arguments) = (fields.text("routing_key")?.unwrap_or(""), fields.table("arguments")?);
     vhost.bind(source, target, key, &arguments).await?;
     let parts = [call.named("destination"), &properties_key(key, &arguments)]
         .map(|part| utf8_percent_encode(part, ESCAPED).to_string().replace("%7E", "~"));
@@ -73,7 +72,7 @@ pub async fn post(call: Call) -> Reply {
 pub async fn delete(call: Call) -> Reply {
     let (vhost, source, target) = (call.own_vhost()?, call.exchange_named("exchange"), target(&call)?);
     call.user.check_binding(&vhost, source, target)?;
-    let binding: Binding = named_binding(&call, &vhost)?;
+    let binding = named_binding(&call, &vhost)?;
     vhost.unbind(source, target, &binding.key, &binding.arguments).await?;
     done()
 }
@@ -88,23 +87,23 @@ fn target(call: &Call) -> Result<Target<'_>, Failure> {
 
 /// The bindings between the two ends in the path. Ends that are not there have none.
 fn named_pair(call: &Call, vhost: &Vhost) -> Result<Vec<Binding>, Failure> {
-    let mut bindings: Vec<Binding> = leading_to(vhost, target(call)?).unwrap_or_default();
+    let mut bindings = leading_to(vhost, target(call)?).unwrap_or_default();
     bindings.retain(|binding| *binding.source == *call.exchange_named("exchange"));
     Ok(bindings)
 }
 
 /// Tools that build a properties key themselves escape it in their own ways.
 fn named_binding(call: &Call, vhost: &Vhost) -> Result<Binding, Failure> {
-    let (named, mut bindings): (&str, Vec<Binding>) = (call.named("key"), named_pair(call, vhost)?);
+    let (named, mut bindings) = (call.named("key"), named_pair(call, vhost)?);
     let plain: Vec<u8> = percent_decode_str(&named.replace('+', " ")).collect();
-    let exact: Option<usize> = bindings.iter().position(|it| properties_key(&it.key, &it.arguments) == named);
+    let exact = bindings.iter().position(|it| properties_key(&it.key, &it.arguments) == named);
     let loose = || bindings.iter().position(|it| it.arguments.is_empty() && it.key.as_bytes() == plain);
-    let at: usize = exact.or_else(loose).or_missing()?;
+    let at = exact.or_else(loose).or_missing()?;
     Ok(bindings.swap_remove(at))
 }
 
 fn implicit(queue: &Arc<Queue>) -> Binding {
-    let destination: Destination = Destination::Queue(Arc::clone(queue));
+    let destination = Destination::Queue(Arc::clone(queue));
     Binding { source: "".into(), destination, key: queue.name.to_string(), arguments: Table::new() }
 }
 
@@ -121,7 +120,7 @@ fn leading_to(vhost: &Vhost, target: Target<'_>) -> Result<Vec<Binding>, Error> 
             vhost.bindings_to(&Destination::Exchange(Arc::clone(&vhost.exchange(name)?.name)))
         }
         Target::Queue(name, _) => {
-            let default: Binding = implicit(&vhost.find_queue(name)?.queue);
+            let default = implicit(&vhost.find_queue(name)?.queue);
             vhost.bindings_to(&default.destination).into_iter().chain([default]).collect()
         }
     }))
@@ -129,7 +128,7 @@ fn leading_to(vhost: &Vhost, target: Target<'_>) -> Result<Vec<Binding>, Error> 
 
 /// Names a binding among those between the same two ends.
 fn properties_key(key: &str, arguments: &Table) -> String {
-    let key: String = utf8_percent_encode(key, ESCAPED).to_string().replace("%20", "+");
+    let key = utf8_percent_encode(key, ESCAPED).to_string().replace("%20", "+");
     if arguments.is_empty() {
         return if key.is_empty() { "~".into() } else { key };
     }
@@ -139,7 +138,7 @@ fn properties_key(key: &str, arguments: &Table) -> String {
 }
 
 fn describe(vhost: &Vhost, binding: &Binding) -> Json {
-    let key: String = properties_key(&binding.key, &binding.arguments);
+    let key = properties_key(&binding.key, &binding.arguments);
     merged(write::binding(vhost, binding), json!({ "properties_key": key }))
 }
 

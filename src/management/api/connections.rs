@@ -8,10 +8,9 @@ use std::time::Instant;
 use serde_json::{Value as Json, json};
 
 use super::queues::describe_consumer;
-use crate::amqp::{ChannelInfo, ConnectionInfo, Flow, TlsFacts};
+use crate::amqp::{ChannelInfo, ConnectionInfo, Flow};
 use crate::dispatch::ConsumerSpec;
 use crate::engine::access::Role;
-use crate::engine::topology::{Declared, Vhost};
 use crate::management::call::Call;
 use crate::management::failure::{Failure, OrMissing, Reply, done};
 use crate::management::fields::{from_table, merged};
@@ -20,8 +19,8 @@ use crate::management::rates::{Rated, Subject, with_details};
 use crate::management::stats;
 
 pub async fn list(call: Call) -> Reply {
-    let (listing, mut all): (Listing<'_>, Vec<Arc<ConnectionInfo>>) = (Listing::of(&call)?, named(&call)?);
-    let total: usize = all.len();
+    let (listing, mut all) = (Listing::of(&call)?, named(&call)?);
+    let total = all.len();
     all.retain(|connection| listing.admits(&connection.name));
     listing.reply(total, &all, |connection, _| describe(&call, connection))
 }
@@ -31,7 +30,7 @@ pub async fn get(call: Call) -> Reply {
 }
 
 pub async fn close(call: Call) -> Reply {
-    let connections: Vec<Arc<ConnectionInfo>> = named(&call)?;
+    let connections = named(&call)?;
     if !call.user.has_role(Role::Administrator) && connections.iter().any(|it| it.user != call.user.name) {
         return Err(Failure::no_right("Not administrator user"));
     }
@@ -41,29 +40,27 @@ pub async fn close(call: Call) -> Reply {
 }
 
 pub async fn channels(call: Call) -> Reply {
-    let (listing, connections): (Listing<'_>, Vec<Arc<ConnectionInfo>>) =
-        (Listing::of(&call)?, named(&call)?);
+    let (listing, connections) = (Listing::of(&call)?, named(&call)?);
     let mut all: Vec<(&ConnectionInfo, Arc<ChannelInfo>)> = connections
         .iter()
         .flat_map(|it| it.channels().into_iter().map(move |channel| (&**it, channel)))
         .collect();
-    let total: usize = all.len();
+    let total = all.len();
     all.retain(|(connection, channel)| listing.admits(&channel_name(connection, channel)));
     listing.reply(total, &all, |(connection, channel), _| describe_channel(&call, connection, channel))
 }
 
 pub async fn channel(call: Call) -> Reply {
-    let name: &str = call.named("channel");
+    let name = call.named("channel");
     let mut connections = call.broker.registry.connections().into_iter();
     let connection: Arc<ConnectionInfo> = connections
         .find(|it| name.rsplit_once(" (").is_some_and(|(own, _)| *own == *it.name))
         .or_missing()?;
     check_visible(&call, &connection.user)?;
-    let channel: Arc<ChannelInfo> =
+    let channel =
         connection.channels().into_iter().find(|it| channel_name(&connection, it) == name).or_missing()?;
     let is_own = |spec: &ConsumerSpec| origin(spec).is_some_and(|origin| std::ptr::eq(origin, &*channel));
-    let mut queues: Vec<(Arc<Vhost>, Arc<Declared>)> =
-        stats::queues_of(&[call.core().vhosts.get(&connection.vhost).or_missing()?]);
+    let mut queues = stats::queues_of(&[call.core().vhosts.get(&connection.vhost).or_missing()?]);
     queues.retain(|(_, declared)| declared.queue.consumers().iter().any(|link| is_own(&link.spec)));
     let mut consumers: Vec<Json> = Vec::new();
     for sample in stats::read(&queues).await {
@@ -78,7 +75,7 @@ pub async fn channel(call: Call) -> Reply {
 
 /// How many connections and channels the user can see.
 pub fn totals(call: &Call) -> Result<(usize, usize), Failure> {
-    let all: Vec<Arc<ConnectionInfo>> = named(call)?;
+    let all = named(call)?;
     Ok((all.len(), all.iter().map(|connection| connection.channels().len()).sum()))
 }
 
@@ -116,7 +113,7 @@ fn check_visible(call: &Call, user: &str) -> Result<(), Failure> {
 
 /// The connections that the user can see, narrowed to the virtual host, user or name in the path.
 fn named(call: &Call) -> Result<Vec<Arc<ConnectionInfo>>, Failure> {
-    let mut all: Vec<Arc<ConnectionInfo>> = call.broker.registry.connections();
+    let mut all = call.broker.registry.connections();
     if let Some(name) = call.param("connection") {
         all.retain(|connection| *connection.name == *name);
         check_visible(call, &all.first().or_missing()?.user)?;
@@ -124,10 +121,10 @@ fn named(call: &Call) -> Result<Vec<Arc<ConnectionInfo>>, Failure> {
         check_visible(call, user)?;
         all.retain(|connection| *connection.user == *user);
     } else if call.param("vhost").is_some() {
-        let vhost: Arc<Vhost> = call.vhost()?;
+        let vhost = call.vhost()?;
         all.retain(|connection| connection.vhost == vhost.name);
     }
-    let sees_all: bool = call.user.has_role(Role::Monitoring);
+    let sees_all = call.user.has_role(Role::Monitoring);
     all.retain(|connection| sees_all || connection.user == call.user.name);
     Ok(all)
 }
@@ -149,10 +146,10 @@ fn state(connection: &ConnectionInfo) -> &'static str {
 }
 
 fn describe(call: &Call, connection: &ConnectionInfo) -> Json {
-    let (peer, tls): (_, Option<&TlsFacts>) = (&connection.peer, connection.peer.tls.as_ref());
-    let bytes: [u64; 2] = [connection.received_bytes.get(), connection.sent_bytes.get()];
+    let (peer, tls) = (&connection.peer, connection.peer.tls.as_ref());
+    let bytes = [connection.received_bytes.get(), connection.sent_bytes.get()];
     let rated = call.app.rates.observe(Subject::Connection(connection.id), Instant::now(), bytes);
-    let mut facts: Json = json!({
+    let mut facts = json!({
         "name": &*connection.name,
         "vhost": &*connection.vhost,
         "user": &*connection.user,
@@ -183,14 +180,14 @@ fn describe(call: &Call, connection: &ConnectionInfo) -> Json {
 }
 
 fn describe_channel(call: &Call, connection: &ConnectionInfo, channel: &ChannelInfo) -> Json {
-    let names: [&str; 5] = ["publish", "confirm", "return_unroutable", "deliver_get", "ack"];
+    let names = ["publish", "confirm", "return_unroutable", "deliver_get", "ack"];
     let counts =
         [&channel.published, &channel.confirmed, &channel.returned, &channel.delivered, &channel.acked];
-    let subject: Subject = Subject::Channel(connection.id, channel.number);
+    let subject = Subject::Channel(connection.id, channel.number);
     let rated = call.app.rates.observe(subject, Instant::now(), counts.map(|count| count.get()));
     // A channel that is opened again under the same number starts from zero.
     let rated = rated.map(|it| Rated { rate: it.rate.max(0.0), ..it });
-    let remote: SocketAddr = connection.peer.remote;
+    let remote = connection.peer.remote;
     json!({
         "name": channel_name(connection, channel),
         "number": channel.number,

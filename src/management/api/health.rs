@@ -12,7 +12,7 @@ use crate::management::fields::merged;
 use crate::store::Health;
 
 fn verdict(fault: Option<&str>, more: Json) -> Response {
-    let (status, body): (StatusCode, Json) = match fault {
+    let (status, body) = match fault {
         None => (StatusCode::OK, json!({ "status": "ok" })),
         Some(reason) => (StatusCode::SERVICE_UNAVAILABLE, json!({ "status": "failed", "reason": reason })),
     };
@@ -21,9 +21,8 @@ fn verdict(fault: Option<&str>, more: Json) -> Response {
 
 /// Why the broker cannot do its work. An alarm is no such reason: consumers must still reach it.
 pub fn fault(core: &Core) -> Option<&'static str> {
-    let has_stopped: bool =
-        core.services.store.as_ref().is_some_and(|store| store.health() == Health::Stopped);
-    let closed: Option<&str> = core.is_closed().then_some("the engine is closed");
+    let has_stopped = core.services.store.as_ref().is_some_and(|store| store.health() == Health::Stopped);
+    let closed = core.is_closed().then_some("the engine is closed");
     closed.or(has_stopped.then_some("the store has stopped after a disk error; the log says why"))
 }
 
@@ -42,8 +41,8 @@ pub async fn vhost(call: Call) -> Reply {
 
 pub async fn alarms(call: Call) -> Reply {
     let Some(alarm) = call.core().alarm() else { return Ok(probe(&call.app)) };
-    let resource: &str = if alarm == Alarm::Memory { "memory" } else { "disk" };
-    let alarms: Json = json!({ "alarms": [{ "node": call.app.node, "resource": resource }] });
+    let resource = if alarm == Alarm::Memory { "memory" } else { "disk" };
+    let alarms = json!({ "alarms": [{ "node": call.app.node, "resource": resource }] });
     Ok(verdict(Some(&format!("the broker is {alarm}")), alarms))
 }
 
@@ -58,7 +57,7 @@ pub async fn port(call: Call) -> Reply {
 
 pub async fn protocols(call: Call) -> Reply {
     let protocols: Vec<&str> = call.broker.listeners.iter().map(|listener| listener.protocol).collect();
-    let wanted: String = call.named("protocols").to_ascii_lowercase();
+    let wanted = call.named("protocols").to_ascii_lowercase();
     let usual = |name| match name {
         "amqp091" | "amqp0-9-1" | "amqp0_9_1" => "amqp",
         "amqps" | "amqp091+tls" | "amqp+tls" => "amqp/ssl",

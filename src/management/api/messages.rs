@@ -8,14 +8,14 @@ use serde_json::{Map, Value as Json, json};
 use crate::dispatch::{Handle, Queue};
 use crate::engine::access::Right;
 use crate::engine::publish::{Outbox, check_routing_key, check_user_id};
-use crate::engine::topology::{Vhost, nearest};
+use crate::engine::topology::nearest;
 use crate::error::Error;
 use crate::management::call::Call;
 use crate::management::failure::{Failure, OrMissing, Reply, ok};
 use crate::management::fields::{self, Fields, absent, from_bytes, from_table};
-use crate::message::{Head, Message, MessageBuilder, Property};
+use crate::message::{Head, Message, Property};
 use crate::queue::{Cause, Entry, Flag, Outcome};
-use crate::sync::{Receipt, Verdict};
+use crate::sync::Receipt;
 
 /// The most messages in one answer.
 const MAX_MESSAGES: usize = 10_000;
@@ -42,23 +42,22 @@ const OCTETS: [(&str, Property); 2] =
 
 /// Answers once the message is as safe as a confirm would say.
 pub async fn publish(call: Call) -> Reply {
-    let exchange: &str = call.exchange_named("exchange");
-    let vhost: Arc<Vhost> = call.vhost_with(Right::Write, "exchange", exchange)?;
-    let body: Json = fields::parse(&call.bytes(2 * call.core().max_body_bytes + ENVELOPE_BYTES).await?)?;
-    let fields: Fields<'_> = Fields::of(&body)?;
-    let key: &[u8] = fields.needed("routing_key")?.as_bytes();
+    let exchange = call.exchange_named("exchange");
+    let vhost = call.vhost_with(Right::Write, "exchange", exchange)?;
+    let body = fields::parse(&call.bytes(2 * call.core().max_body_bytes + ENVELOPE_BYTES).await?)?;
+    let fields = Fields::of(&body)?;
+    let key = fields.needed("routing_key")?.as_bytes();
     check_routing_key(key)?;
-    let message: Message = read_message(fields)?;
-    let message: Message =
-        message.with_head(Head { exchange: exchange.as_bytes(), key: Some(key), ..message.head() });
+    let message = read_message(fields)?;
+    let message = message.with_head(Head { exchange: exchange.as_bytes(), key: Some(key), ..message.head() });
     check_user_id(&message, &call.user)?;
     call.core().check_publish(&message)?;
-    let (mut outbox, receipt): (Outbox, Receipt) = (Outbox::new(vhost), Receipt::default());
+    let (mut outbox, receipt) = (Outbox::new(vhost), Receipt::default());
     outbox.aim(exchange)?;
-    let is_routed: bool = outbox.route(key, &message)?;
+    let is_routed = outbox.route(key, &message)?;
     outbox.add(0, message);
     outbox.flush(Some(&receipt));
-    let verdict: Verdict = receipt.verdict().await;
+    let verdict = receipt.verdict().await;
     match (verdict.failed, verdict.refused.is_empty()) {
         (true, _) => Err(Failure::internal("the message could not be stored; the log says why")),
         (false, false) => Err(Failure::bad_request("a queue is at its length limit and refused the message")),
@@ -72,12 +71,12 @@ fn read_message(fields: Fields<'_>) -> Result<Message, Error> {
         Some("base64") => fields.base64("payload")?.ok_or_else(|| absent("payload"))?,
         Some(_) => return Err(Error::invalid("'payload_encoding' must be string or base64")),
     };
-    let mut builder: MessageBuilder = Message::builder(payload);
+    let mut builder = Message::builder(payload);
     let Some(properties) = fields.object("properties")? else { return builder.build() };
     let known =
         || TEXTS.iter().chain(&OCTETS).map(|(name, _)| *name).chain(["headers", "timestamp", "cluster_id"]);
     if let Some(name) = properties.keys().find(|name| !known().any(|known| known == *name)) {
-        let nearest: &str = nearest(name, known());
+        let nearest = nearest(name, known());
         return Err(Error::invalid(format!(
             "'{name}' is not a message property; the nearest is '{nearest}'"
         )));
@@ -124,12 +123,11 @@ impl Drop for Fetched {
 }
 
 pub async fn get(call: Call) -> Reply {
-    let queue: Arc<Queue> = readable_queue(&call)?;
-    let body: Json = call.json().await?;
-    let fields: Fields<'_> = Fields::of(&body)?;
-    let (count, style): (usize, Style) =
-        (read_count(fields)?.ok_or_else(|| absent("count"))?, Style::of(fields)?);
-    let outcome: Outcome = match fields.needed("ackmode")? {
+    let queue = readable_queue(&call)?;
+    let body = call.json().await?;
+    let fields = Fields::of(&body)?;
+    let (count, style) = (read_count(fields)?.ok_or_else(|| absent("count"))?, Style::of(fields)?);
+    let outcome = match fields.needed("ackmode")? {
         "ack_requeue_false" => Outcome::Ack,
         "reject_requeue_false" => Outcome::Reject,
         "ack_requeue_true" => Outcome::Requeue(Cause::Nack),
@@ -140,10 +138,10 @@ pub async fn get(call: Call) -> Reply {
             ));
         }
     };
-    let (mut fetched, mut shown, mut body_bytes): (Fetched, Vec<Json>, u64) = Default::default();
+    let (mut fetched, mut shown, mut body_bytes) = (Fetched::default(), Vec::new(), 0);
     while shown.len() < count && body_bytes < MAX_GET_BYTES {
         let Some(got) = queue.get(false).await.or_missing()? else { break };
-        let remaining: u64 = got.remaining;
+        let remaining = got.remaining;
         let (entry, handle) = got.open();
         body_bytes += entry.body_bytes();
         shown.push(style.describe(&queue, &entry, remaining));
@@ -156,18 +154,18 @@ pub async fn get(call: Call) -> Reply {
 
 /// Like a get, but nothing leaves the queue or is marked.
 pub async fn peek(call: Call) -> Reply {
-    let queue: Arc<Queue> = readable_queue(&call)?;
-    let body: Json = call.json().await?;
-    let fields: Fields<'_> = Fields::of(&body)?;
-    let (offset, style): (usize, Style) = (fields.number("offset", COUNT)?.unwrap_or(0), Style::of(fields)?);
-    let entries: Vec<Entry> = queue.peek(offset, read_count(fields)?.unwrap_or(DEFAULT_PEEK_COUNT)).await?;
-    let ready: u64 = queue.stats().await?.ready.count;
+    let queue = readable_queue(&call)?;
+    let body = call.json().await?;
+    let fields = Fields::of(&body)?;
+    let (offset, style) = (fields.number("offset", COUNT)?.unwrap_or(0), Style::of(fields)?);
+    let entries = queue.peek(offset, read_count(fields)?.unwrap_or(DEFAULT_PEEK_COUNT)).await?;
+    let ready = queue.stats().await?.ready.count;
     let describe = |(entry, place): (&Entry, u64)| style.describe(&queue, entry, ready.saturating_sub(place));
     ok(&entries.iter().zip(offset as u64 + 1..).map(describe).collect())
 }
 
 fn readable_queue(call: &Call) -> Result<Arc<Queue>, Failure> {
-    let vhost: Arc<Vhost> = call.vhost_with(Right::Read, "queue", call.named("queue"))?;
+    let vhost = call.vhost_with(Right::Read, "queue", call.named("queue"))?;
     Ok(Arc::clone(&vhost.queue(call.named("queue"), None).or_missing()?.queue))
 }
 
@@ -184,7 +182,7 @@ struct Style {
 
 impl Style {
     fn of(fields: Fields<'_>) -> Result<Style, Error> {
-        let is_base64: bool = match fields.text("encoding")? {
+        let is_base64 = match fields.text("encoding")? {
             None | Some("auto") => false,
             Some("base64") => true,
             Some(_) => return Err(Error::invalid("'encoding' must be auto or base64")),
@@ -193,7 +191,7 @@ impl Style {
     }
 
     fn describe(&self, queue: &Queue, entry: &Entry, remaining: u64) -> Json {
-        let (message, body): (&Message, &[u8]) = (&entry.message, entry.message.body());
+        let (message, body) = (&entry.message, entry.message.body());
         let (payload, encoding): (String, &str) = match str::from_utf8(body) {
             Ok(text) if !self.is_base64 => {
                 (text[..text.floor_char_boundary(self.max_bytes)].into(), "string")
@@ -218,7 +216,7 @@ pub fn describe_properties(message: &Message) -> Map<String, Json> {
     let texts = TEXTS.map(|(name, property)| (name, message.property(property).map(from_bytes)));
     let octet = |property| message.property(property).and_then(<[u8]>::first).map(|octet| Json::from(*octet));
     let octets = OCTETS.map(|(name, property)| (name, octet(property)));
-    let others: [(&str, Option<Json>); 2] = [
+    let others = [
         ("timestamp", message.timestamp().map(Json::from)),
         ("headers", message.property(Property::Headers).map(|_| from_table(&message.headers()))),
     ];

@@ -3,15 +3,15 @@
 use serde_json::{Value as Json, json};
 
 use super::{connections, health};
+use crate::engine::Alarm;
 use crate::engine::access::Role;
-use crate::engine::{Alarm, Core};
 use crate::management::call::Call;
 use crate::management::failure::{Failure, Reply, ok};
 use crate::management::fields::merged;
 use crate::management::rates::with_details;
-use crate::management::stats::{self, Counts, VhostSummary};
+use crate::management::stats::{self, Counts};
 use crate::management::{Listener, RABBITMQ_VERSION, VERSION, churn, listing, process};
-use crate::store::{Health, Store, Usage};
+use crate::store::{Health, Store};
 
 const EXCHANGE_TYPES: [(&str, &str); 5] = [
     ("direct", "Routes by the whole key"),
@@ -31,11 +31,11 @@ const FEATURE_FLAGS: [(&str, &str); 6] = [
 ];
 
 pub async fn overview(call: Call) -> Reply {
-    let summaries: Vec<VhostSummary> = stats::summarise_with_rates(&call.app, &call.vhosts()?).await;
-    let counts: Counts = Counts::sum(summaries.iter().map(|summary| summary.counts));
+    let summaries = stats::summarise_with_rates(&call.app, &call.vhosts()?).await;
+    let counts = Counts::sum(summaries.iter().map(|summary| summary.counts));
     let queues = || summaries.iter().flat_map(|summary| &summary.queues);
     let (connections, channels) = connections::totals(&call)?;
-    let node: &str = &call.app.node;
+    let node = &call.app.node;
     let listener = |Listener { protocol, addr }: &Listener| {
         json!({
             "node": node, "protocol": protocol, "ip_address": addr.ip().to_string(), "port": addr.port(),
@@ -44,7 +44,7 @@ pub async fn overview(call: Call) -> Reply {
     };
     let shown = call.broker.listeners.iter().filter(|_| call.user.has_role(Role::Monitoring));
     let exchange_type = |(name, text)| json!({ "name": name, "description": text, "enabled": true });
-    let overview: Json = json!({
+    let overview = json!({
         "product_name": "Leveret",
         "product_version": VERSION,
         "management_version": RABBITMQ_VERSION,
@@ -110,11 +110,11 @@ pub async fn node(call: Call) -> Reply {
 }
 
 fn describe_node(call: &Call) -> Result<Json, Failure> {
-    let core: &Core = call.core();
-    let store: Option<&Store> = core.services.store.as_ref();
-    let usage: Option<Usage> = store.map(Store::usage);
-    let max_files: u64 = process::max_open_files().unwrap_or(0);
-    let node: Json = json!({
+    let core = call.core();
+    let store = core.services.store.as_ref();
+    let usage = store.map(Store::usage);
+    let max_files = process::max_open_files().unwrap_or(0);
+    let node = json!({
         "name": call.app.node,
         "type": if store.is_some() { "disc" } else { "ram" },
         "running": health::fault(core).is_none(),
@@ -137,7 +137,7 @@ fn describe_node(call: &Call) -> Result<Json, Failure> {
         "sockets_total": max_files,
     });
     // Tools need these, and divide by the total, though they count parts of Erlang and of clusters.
-    let expected: Json = json!({
+    let expected = json!({
         "proc_used": 0, "proc_total": 1, "run_queue": 0, "rates_mode": "basic", "partitions": [],
         "cluster_links": [], "enabled_plugins": [], "applications": [],
     });

@@ -1,8 +1,5 @@
 //! Policies.
 
-use std::sync::Arc;
-
-use crate::engine::topology::{Policy, Vhost};
 use crate::management::call::Call;
 use crate::management::definitions::{read, write};
 use crate::management::failure::{OrMissing, Reply, done, stored};
@@ -19,8 +16,8 @@ pub async fn get(call: Call) -> Reply {
 }
 
 pub async fn put(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.managed_vhost()?;
-    let policy: Policy = read::policy(call.named("policy"), Fields::of(&call.json().await?)?)?;
+    let vhost = call.managed_vhost()?;
+    let policy = read::policy(call.named("policy"), Fields::of(&call.json().await?)?)?;
     stored(vhost.put_policy(policy).await?)
 }
 

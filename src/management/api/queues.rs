@@ -5,9 +5,9 @@ use std::sync::Arc;
 use serde_json::{Map, Value as Json, json};
 
 use super::connections;
-use crate::dispatch::{ConsumerSpec, ConsumerState, ConsumerStats};
+use crate::dispatch::{ConsumerState, ConsumerStats};
 use crate::engine::access::Right;
-use crate::engine::topology::{Declared, Policy, QueueSpec, Vhost};
+use crate::engine::topology::Policy;
 use crate::management::call::Call;
 use crate::management::definitions::{read, write};
 use crate::management::failure::{OrMissing, Reply, done, stored};
@@ -17,34 +17,33 @@ use crate::management::stats::{self, QueueSample};
 use crate::management::waiting;
 
 pub async fn list(call: Call) -> Reply {
-    let mut listing: Listing<'_> = Listing::of(&call)?;
-    let mut queues: Vec<(Arc<Vhost>, Arc<Declared>)> = stats::queues_of(&call.vhosts()?);
-    let total: usize = queues.len();
+    let mut listing = Listing::of(&call)?;
+    let mut queues = stats::queues_of(&call.vhosts()?);
+    let total = queues.len();
     queues.retain(|(_, declared)| listing.admits(&declared.queue.name));
     listing.narrow(&mut queues);
-    let samples: Vec<QueueSample> = stats::sample_with_rates(&call.app, &queues).await;
+    let samples = stats::sample_with_rates(&call.app, &queues).await;
     listing.reply(total, &samples, |sample, columns| describe(&call, sample, columns))
 }
 
 pub async fn get(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost()?;
-    let declared: Arc<Declared> = vhost.find_queue(call.named("queue")).or_missing()?;
-    let sample: QueueSample =
-        stats::sample_with_rates(&call.app, &[(vhost, declared)]).await.pop().or_missing()?;
+    let vhost = call.vhost()?;
+    let declared = vhost.find_queue(call.named("queue")).or_missing()?;
+    let sample = stats::sample_with_rates(&call.app, &[(vhost, declared)]).await.pop().or_missing()?;
     let consumers = sample.stats.consumers.iter().map(|consumer| describe_consumer(&call, &sample, consumer));
-    let details: Json = json!({ "consumer_details": consumers.collect::<Json>() });
+    let details = json!({ "consumer_details": consumers.collect::<Json>() });
     listing::one(&call, merged(describe(&call, &sample, &Columns::of(&call)?), details))
 }
 
 pub async fn put(call: Call) -> Reply {
-    let (vhost, name): (Arc<Vhost>, &str) = (call.own_vhost()?, call.named("queue"));
-    let spec: QueueSpec = read::queue(Fields::of(&call.json().await?)?)?;
+    let (vhost, name) = (call.own_vhost()?, call.named("queue"));
+    let spec = read::queue(Fields::of(&call.json().await?)?)?;
     call.user.check_queue_declaration(&vhost, name, &spec.arguments)?;
     stored(vhost.declare_queue(name, spec, None).await?.2)
 }
 
 pub async fn delete(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost_with(Right::Configure, "queue", call.named("queue"))?;
+    let vhost = call.vhost_with(Right::Configure, "queue", call.named("queue"))?;
     let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
     vhost
         .queue(call.named("queue"), None)
@@ -57,13 +56,13 @@ pub async fn delete(call: Call) -> Reply {
 }
 
 pub async fn purge(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost_with(Right::Read, "queue", call.named("queue"))?;
+    let vhost = call.vhost_with(Right::Read, "queue", call.named("queue"))?;
     vhost.queue(call.named("queue"), None).or_missing()?.queue.purge().await.or_missing()?;
     done()
 }
 
 pub async fn consumers(call: Call) -> Reply {
-    let samples: Vec<QueueSample> = stats::read(&stats::queues_of(&call.vhosts()?)).await;
+    let samples = stats::read(&stats::queues_of(&call.vhosts()?)).await;
     let all =
         samples.iter().flat_map(|it| it.stats.consumers.iter().map(|one| describe_consumer(&call, it, one)));
     listing::list(&call, all)
@@ -76,7 +75,7 @@ fn describe(call: &Call, sample: &QueueSample, columns: &Columns<'_>) -> Json {
     let tag_of = |test: &dyn Fn(&ConsumerStats) -> bool| {
         stats.consumers.iter().find(|it| test(it)).map(|it| &*it.link.spec.tag).into()
     };
-    let has_room: bool =
+    let has_room =
         stats.ready.count == 0 || stats.consumers.iter().any(|it| it.state == ConsumerState::Ready);
     let capacity = || f64::from(u8::from(has_room && !stats.consumers.is_empty())).into();
     let fields: [(&str, &dyn Fn() -> Json); 21] = [
@@ -107,7 +106,7 @@ fn describe(call: &Call, sample: &QueueSample, columns: &Columns<'_>) -> Json {
     let wanted = fields.into_iter().filter(|(key, _)| columns.want(key));
     let mut row: Map<String, Json> = wanted.map(|(key, value)| (key.into(), value())).collect();
     for (key, depth) in counts.depths() {
-        let details: String = [key, "_details"].concat();
+        let details = [key, "_details"].concat();
         if columns.want(key) || columns.want(&details) {
             row.extend([(key.into(), depth.count.into()), (details, depth.details())]);
         }
@@ -116,16 +115,16 @@ fn describe(call: &Call, sample: &QueueSample, columns: &Columns<'_>) -> Json {
 }
 
 pub fn describe_consumer(call: &Call, sample: &QueueSample, consumer: &ConsumerStats) -> Json {
-    let spec: &ConsumerSpec = &consumer.link.spec;
+    let spec = &consumer.link.spec;
     let rules = sample.declared.queue.rules();
-    let state: &str = match consumer.state {
+    let state = match consumer.state {
         ConsumerState::Ready => "ready",
         ConsumerState::AtPrefetch => "prefetch",
         ConsumerState::Slow => "slow",
         ConsumerState::Paused => "paused",
         ConsumerState::Standby => "standby",
     };
-    let activity: &str = match consumer.state {
+    let activity = match consumer.state {
         ConsumerState::Standby => "waiting",
         _ if rules.single_active => "single_active",
         _ => "up",

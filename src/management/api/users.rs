@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use serde_json::{Value as Json, json};
 
-use crate::engine::access::{Access, Permission, User};
-use crate::engine::topology::Vhost;
+use crate::engine::access::User;
 use crate::error::ErrorKind;
 use crate::management::call::Call;
 use crate::management::definitions::{read, write};
@@ -34,7 +33,7 @@ pub async fn list(call: Call) -> Reply {
 }
 
 pub async fn without_permissions(call: Call) -> Reply {
-    let (vhosts, mut users): (Vec<Arc<Vhost>>, Vec<Arc<User>>) = (call.vhosts()?, call.core().access.users());
+    let (vhosts, mut users) = (call.vhosts()?, call.core().access.users());
     users.retain(|user| vhosts.iter().all(|vhost| user.permission(vhost).is_none()));
     listing::list(&call, users.iter().map(|user| write::user(user)))
 }
@@ -44,10 +43,10 @@ pub async fn get(call: Call) -> Reply {
 }
 
 pub async fn put(call: Call) -> Reply {
-    let body: Json = call.json().await?;
-    let fields: Fields<'_> = Fields::of(&body)?;
-    let tags: Vec<String> = fields.words("tags")?.ok_or_else(|| absent("tags"))?;
-    let access: &Access = &call.core().access;
+    let body = call.json().await?;
+    let fields = Fields::of(&body)?;
+    let tags = fields.words("tags")?.ok_or_else(|| absent("tags"))?;
+    let access = &call.core().access;
     stored(access.put_user(call.named("user"), tags, read::secret(fields)?.hashed(access).await?).await?)
 }
 
@@ -76,16 +75,14 @@ pub async fn permission(call: Call) -> Reply {
 
 pub async fn put_permission(call: Call) -> Reply {
     let unknown = |_| Failure::bad_request("vhost_or_user_not_found");
-    let (vhost, user): (Arc<Vhost>, Arc<User>) =
-        (call.vhost().map_err(unknown)?, named_user(&call).map_err(unknown)?);
-    let permission: Permission = read::permission(Fields::of(&call.json().await?)?)?;
+    let (vhost, user) = (call.vhost().map_err(unknown)?, named_user(&call).map_err(unknown)?);
+    let permission = read::permission(Fields::of(&call.json().await?)?)?;
     stored(!call.core().access.put_permission(&vhost, &user.name, Some(permission)).await?)
 }
 
 pub async fn delete_permission(call: Call) -> Reply {
-    let vhost: Arc<Vhost> = call.vhost()?;
-    let had_one: bool =
-        call.core().access.put_permission(&vhost, call.named("user"), None).await.or_missing()?;
+    let vhost = call.vhost()?;
+    let had_one = call.core().access.put_permission(&vhost, call.named("user"), None).await.or_missing()?;
     if had_one { done() } else { Err(Failure::missing()) }
 }
 
@@ -95,7 +92,7 @@ fn named_user(call: &Call) -> Result<Arc<User>, Failure> {
 
 /// All, or those of the user and the virtual host that the path names.
 fn named_permissions(call: &Call) -> Result<Vec<Json>, Failure> {
-    let users: Vec<Arc<User>> = match call.param("user") {
+    let users = match call.param("user") {
         Some(_) => vec![named_user(call)?],
         None => call.core().access.users(),
     };

@@ -1,11 +1,8 @@
 //! Virtual hosts.
 
-use std::sync::Arc;
-
 use serde_json::{Value as Json, json};
 
 use crate::engine::access::Permission;
-use crate::engine::topology::{Vhost, VhostSpec};
 use crate::management::call::Call;
 use crate::management::definitions::{read, unsupported, write};
 use crate::management::failure::{Failure, OrMissing, Reply, done, stored};
@@ -24,13 +21,13 @@ pub async fn get(call: Call) -> Reply {
 
 /// Whoever makes a virtual host gets every right in it.
 pub async fn put(call: Call) -> Reply {
-    let (name, body): (&str, Json) = (call.named("vhost"), call.json().await?);
-    let fields: Fields<'_> = Fields::of(&body)?;
+    let (name, body) = (call.named("vhost"), call.json().await?);
+    let fields = Fields::of(&body)?;
     if let Some(lack) = unsupported::of_vhost(fields)?.first() {
         return Err(Failure::bad_request(*lack));
     }
-    let current: Option<Arc<Vhost>> = call.core().vhosts.get(name).ok();
-    let spec: VhostSpec = read::vhost(fields, &current.map(|vhost| vhost.spec()).unwrap_or_default())?;
+    let current = call.core().vhosts.get(name).ok();
+    let spec = read::vhost(fields, &current.map(|vhost| vhost.spec()).unwrap_or_default())?;
     let (vhost, is_new) = call.core().vhosts.put(name, spec).await?;
     if is_new {
         call.core().access.put_permission(&vhost, &call.user.name, Some(Permission::all())).await?;
@@ -45,7 +42,7 @@ pub async fn delete(call: Call) -> Reply {
 
 async fn describe_all(call: &Call) -> Result<Vec<Json>, Failure> {
     let describe = |VhostSummary { vhost, counts, queues, .. }: &VhostSummary| {
-        let state: Json = json!({
+        let state = json!({
             "tracing": false,
             "protected_from_deletion": false,
             "cluster_state": { &call.app.node: "running" },

@@ -1,7 +1,6 @@
 //! Applies definitions. They add to what is there, and importing twice changes nothing more.
 
 use futures_util::future::join_all;
-use serde_json::Value as Json;
 
 use super::Report;
 use super::plan::{Change, Plan, Step};
@@ -26,7 +25,7 @@ pub async fn import(
     only: Option<&Vhost>,
     importer: Option<&str>,
 ) -> Result<Report, Error> {
-    let json: Json = fields::parse(text)?;
+    let json = fields::parse(text)?;
     let Plan { stages, skipped, .. } = Plan::of(core, &json, only)?;
     let (mut report, mut failures): (Report, Vec<String>) = (Report { imported: 0, skipped }, Vec::new());
     for mut steps in stages.into_iter().map(Vec::into_iter) {
@@ -53,7 +52,7 @@ pub async fn import(
     if failures.is_empty() {
         return Ok(report);
     }
-    let (count, imported): (usize, usize) = (failures.len(), report.imported);
+    let (count, imported) = (failures.len(), report.imported);
     failures.truncate(MAX_QUOTED_FAILURES);
     Err(Error::invalid(format!(
         "{count} of the definitions failed and {imported} were imported: {}",
@@ -86,7 +85,7 @@ async fn apply(
         Change::Exchange(spec) => vhost()?.declare_exchange(name, spec).await.map(drop),
         Change::Queue(spec) => vhost()?.declare_queue(name, spec, None).await.map(drop),
         Change::Binding { to_queue, destination, key, arguments } => {
-            let target: Target<'_> =
+            let target =
                 if to_queue { Target::Queue(destination, None) } else { Target::Exchange(destination) };
             vhost()?.bind(name, target, key, &arguments).await
         }

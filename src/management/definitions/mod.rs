@@ -18,7 +18,6 @@ use serde_json::{Value as Json, json};
 use super::fields::merged;
 use super::{RABBITMQ_VERSION, VERSION};
 use crate::engine::Core;
-use crate::engine::access::User;
 use crate::engine::topology::{Destination, Vhost};
 use crate::error::Error;
 use crate::sync::block_on;
@@ -44,7 +43,7 @@ pub fn import_file(core: &Core, path: &Path) -> Result<Report, Error> {
     File::open(path)
         .and_then(|file| file.take(MAX_DEFINITIONS_BYTES as u64 + 1).read_to_end(&mut text))
         .map_err(|cause| Error::io(format_args!("cannot read {}", path.display()), &cause))?;
-    let imported: Result<Report, Error> = match text.len() {
+    let imported = match text.len() {
         0..=MAX_DEFINITIONS_BYTES => block_on(import(core, &text, None, None)),
         _ => Err(Error::invalid(format!("definitions are limited to {} MiB", MAX_DEFINITIONS_BYTES >> 20))),
     };
@@ -58,8 +57,8 @@ pub fn import_text(core: &Core, text: &str) -> Result<Report, Error> {
 
 /// The definitions of everything, or of `only` one virtual host, whose name is then left out.
 pub(super) fn export(core: &Core, only: Option<Arc<Vhost>>) -> Json {
-    let vhosts: Vec<Arc<Vhost>> = only.clone().map_or_else(|| core.vhosts.all(), |vhost| vec![vhost]);
-    let mut all: Json = json!({
+    let vhosts = only.clone().map_or_else(|| core.vhosts.all(), |vhost| vec![vhost]);
+    let mut all = json!({
         "rabbit_version": RABBITMQ_VERSION,
         "rabbitmq_version": RABBITMQ_VERSION,
         "product_name": "Leveret",
@@ -67,7 +66,7 @@ pub(super) fn export(core: &Core, only: Option<Arc<Vhost>>) -> Json {
         "rabbitmq_definition_format": if only.is_some() { "single_virtual_host" } else { "cluster" },
         "parameters": [],
     });
-    let users: Vec<Arc<User>> = core.access.users();
+    let users = core.access.users();
     all = merged(
         all,
         match &only {

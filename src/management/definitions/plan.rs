@@ -62,25 +62,25 @@ pub(super) struct Plan<'a> {
 impl<'a> Plan<'a> {
     /// With `only`, everything goes into that virtual host, whatever it names.
     pub(super) fn of(core: &Core, json: &'a Json, only: Option<&'a Vhost>) -> Result<Plan<'a>, Error> {
-        let (all, mut plan): (Fields<'a>, Plan<'a>) = (Fields::of(json)?, Plan::default());
+        let (all, mut plan) = (Fields::of(json)?, Plan::default());
         plan.note_unknown_sections(all);
         // An export of one virtual host names it only once.
-        let home: Option<&str> = all.text("original_vhost_name")?;
+        let home = all.text("original_vhost_name")?;
         if let Some(name) = home.filter(|name| only.is_none() && core.vhosts.get(name).is_err()) {
-            let change: Change<'a> = Change::Vhost(read::vhost(all, &VhostSpec::default())?);
+            let change = Change::Vhost(read::vhost(all, &VhostSpec::default())?);
             plan.stages.push(vec![Step { title: format!("vhost '{name}'"), vhost: name, name, change }]);
             plan.vhosts.insert(name);
         }
         for (order, (section, noun)) in SECTIONS.into_iter().enumerate() {
             if only.is_some() && order < FIRST_OF_A_VHOST {
-                let why: &str = "they are not part of one vhost; import them without naming one";
+                let why = "they are not part of one vhost; import them without naming one";
                 plan.skipped.extend(all.has_content(section).then(|| format!("{section}: {why}")));
                 continue;
             }
             let mut steps: Vec<Step<'a>> = Vec::new();
             for (at, item) in all.list(section)?.iter().enumerate() {
                 let step = Fields::of(item).and_then(|fields| {
-                    let vhost: Option<&str> = only.map(|only| &*only.name).or(fields.text("vhost")?).or(home);
+                    let vhost = only.map(|only| &*only.name).or(fields.text("vhost")?).or(home);
                     plan.step(core, section, noun, vhost, fields)
                 });
                 let place = |error: Error| Error::invalid(format!("item {} of '{section}': {error}", at + 1));
@@ -114,12 +114,12 @@ impl<'a> Plan<'a> {
         vhost: Option<&'a str>,
         fields: Fields<'a>,
     ) -> Result<Option<Step<'a>>, Error> {
-        let name: &str = fields.needed(match section {
+        let name = fields.needed(match section {
             "permissions" | "topic_permissions" => "user",
             "bindings" => "source",
             _ => "name",
         })?;
-        let (vhost, title): (&str, String) = match vhost {
+        let (vhost, title) = match vhost {
             _ if matches!(section, "users" | "vhosts" | "global_parameters") => {
                 (name, format!("{noun} '{name}'"))
             }
@@ -170,7 +170,7 @@ impl<'a> Plan<'a> {
         lacking: &mut Vec<String>,
     ) -> Result<Option<Change<'a>>, Error> {
         let (destination, key) = (fields.needed("destination")?, fields.text("routing_key")?.unwrap_or(""));
-        let to_queue: bool = match fields.text("destination_type")? {
+        let to_queue = match fields.text("destination_type")? {
             None | Some("queue") => true,
             Some("exchange") => false,
             Some(_) => return Err(Error::invalid("'destination_type' must be queue or exchange")),
@@ -217,8 +217,8 @@ fn policy<'a>(
         lacking.push(unsupported::STREAMS.into());
         return Ok(None);
     }
-    let mut policy: Policy = read::policy(name, fields)?;
-    let all: Table = std::mem::take(&mut policy.definition);
+    let mut policy = read::policy(name, fields)?;
+    let all = std::mem::take(&mut policy.definition);
     for (key, value) in all.iter() {
         if Policy::keys().any(|known| known == key) {
             policy.definition.insert(key, value.clone());
@@ -238,8 +238,8 @@ fn exchange<'a>(
     fields: Fields<'_>,
     lacking: &mut Vec<String>,
 ) -> Result<Option<Change<'a>>, Error> {
-    let spec: ExchangeSpec = read::exchange(fields)?;
-    let delayed_type: Option<&str> = spec.arguments.get("x-delayed-type").and_then(Value::as_str);
+    let spec = read::exchange(fields)?;
+    let delayed_type = spec.arguments.get("x-delayed-type").and_then(Value::as_str);
     let is_plugin = |kind: &&str| kind.starts_with("x-") && *kind != "x-delayed-message";
     if let Some(kind) = [spec.kind.as_str()].into_iter().chain(delayed_type).find(is_plugin) {
         lacking.push(format!("Leveret has no exchanges of type '{kind}'"));
@@ -250,7 +250,7 @@ fn exchange<'a>(
 }
 
 fn queue<'a>(name: &str, fields: Fields<'_>, lacking: &mut Vec<String>) -> Result<Option<Change<'a>>, Error> {
-    let spec: QueueSpec = read::queue(fields)?;
+    let spec = read::queue(fields)?;
     if name.is_empty() {
         return Err(Error::invalid("'name' is empty"));
     } else if spec.arguments.get("x-queue-type").and_then(Value::as_str) == Some("stream") {

@@ -23,15 +23,14 @@ impl Secret {
 
 /// With neither a password nor a hash, the user has no password.
 pub fn secret(fields: Fields<'_>) -> Result<Secret, Error> {
-    let password: Option<&str> = fields.text("password")?.filter(|password| !password.is_empty());
+    let password = fields.text("password")?.filter(|password| !password.is_empty());
     match (password, fields.base64("password_hash")?.filter(|hash| !hash.is_empty())) {
         (Some(_), Some(_)) => Err(Error::invalid("give 'password' or 'password_hash', not both")),
         (Some(password), None) => Ok(Secret::Plain(password.into())),
         (None, None) => Ok(Secret::Hashed(None)),
         (None, Some(hash)) => {
-            let named: Option<&str> = fields.text("hashing_algorithm")?.filter(|name| !name.is_empty());
-            let algorithm: Algorithm =
-                named.map_or(Ok(Algorithm::of_length(hash.len())), Algorithm::parse)?;
+            let named = fields.text("hashing_algorithm")?.filter(|name| !name.is_empty());
+            let algorithm = named.map_or(Ok(Algorithm::of_length(hash.len())), Algorithm::parse)?;
             Ok(Secret::Hashed(Some(Password::from_hash(algorithm, &hash)?)))
         }
     }
@@ -83,7 +82,7 @@ pub fn queue(fields: Fields<'_>) -> Result<QueueSpec, Error> {
             "an exclusive queue needs a connection to belong to; declare it over AMQP",
         ));
     }
-    let mut spec: QueueSpec = QueueSpec {
+    let mut spec = QueueSpec {
         durable: Some(fields.flag("durable")?.unwrap_or(false)),
         exclusive: false,
         auto_delete: fields.flag("auto_delete")?.unwrap_or(false),

@@ -14,8 +14,8 @@ pub const STREAMS: &str = "Leveret has no streams";
 /// What a virtual host asks for in vain.
 pub fn of_vhost(fields: Fields<'_>) -> Result<Vec<&'static str>, Error> {
     let is_set = |key: &str| Ok::<bool, Error>(vhost_field(fields, key)?.flag(key)? == Some(true));
-    let queue_type: Option<&str> = vhost_field(fields, "default_queue_type")?.text("default_queue_type")?;
-    let lacks: [(bool, &str); 4] = [
+    let queue_type = vhost_field(fields, "default_queue_type")?.text("default_queue_type")?;
+    let lacks = [
         (fields.has_content("limits"), LIMITS),
         (queue_type == Some("stream"), STREAMS),
         (is_set("tracing")?, "Leveret has no message tracing"),

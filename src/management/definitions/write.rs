@@ -6,11 +6,11 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value as Json, json};
 
 use crate::engine::access::{Algorithm, Password, Right, User};
-use crate::engine::topology::{Binding, Declared, Destination, Exchange, Policy, Vhost, VhostSpec};
+use crate::engine::topology::{Binding, Declared, Destination, Exchange, Policy, Vhost};
 use crate::management::fields::{from_table, merged};
 
 pub fn user(user: &User) -> Json {
-    let password: Option<&Password> = user.password.as_ref();
+    let password = user.password.as_ref();
     json!({
         "name": &*user.name,
         "password_hash": BASE64_STANDARD.encode(password.map(Password::hash).unwrap_or_default()),
@@ -33,8 +33,8 @@ pub fn permissions(users: &[Arc<User>], vhosts: &[Arc<Vhost>]) -> Vec<Json> {
 }
 
 pub fn vhost(vhost: &Vhost) -> Json {
-    let spec: Arc<VhostSpec> = vhost.spec();
-    let metadata: Json = json!({
+    let spec = vhost.spec();
+    let metadata = json!({
         "description": spec.description, "tags": spec.tags, "default_queue_type": queue_type(spec.quorum_by_default),
     });
     merged(merged(json!({ "name": &*vhost.name }), metadata.clone()), json!({ "metadata": metadata }))
@@ -42,7 +42,7 @@ pub fn vhost(vhost: &Vhost) -> Json {
 
 /// The policies of `vhost`, by name.
 pub fn policies(vhost: &Vhost) -> Vec<Json> {
-    let mut policies: Vec<Arc<Policy>> = vhost.policies();
+    let mut policies = vhost.policies();
     policies.sort_by(|one, other| one.name.cmp(&other.name));
     let describe = |policy: &Arc<Policy>| {
         json!({
