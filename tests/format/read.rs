@@ -44,6 +44,7 @@ fn definitions(root: &Vhost, shop: &Vhost) {
     let [policy] = &root.policies()[..] else { panic!("there is one policy") };
     assert_eq!((&*policy.name, policy.pattern.as_str()), ("capped", "^audit$"));
     assert_eq!((policy.apply_to, policy.priority), (ApplyTo::Queues, 7));
+    assert_eq!(policy.dialect.as_str(), "leveret-0.1", "a stored policy keeps its meaning");
     assert_eq!(queue(root, "audit").rules().max_length, Some(100));
 
     let names: Vec<String> = root.queues().iter().map(|declared| declared.queue.name.to_string()).collect();

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leveret::internals::engine::{
-    Algorithm, ApplyTo, Arrival, Cause, ExchangeSpec, Group, Outcome, Owner, Password, Pattern, Permission,
-    Policy, Publisher, Queue, QueueSpec, Settings, Target, Transaction, Vhost, VhostSpec, block_on,
+    Algorithm, ApplyTo, Arrival, Cause, Dialect, ExchangeSpec, Group, Outcome, Owner, Password, Pattern,
+    Permission, Policy, Publisher, Queue, QueueSpec, Settings, Target, Transaction, Vhost, VhostSpec,
+    block_on,
 };
 use leveret::internals::store::{FakeDisk, Store};
 use leveret::{Message, MessageBuilder, Table};
@@ -53,7 +54,9 @@ async fn define(engine: &Owner, root: &Vhost, shop: &Vhost) -> Result<(), levere
     engine.access.put_permission(shop, "worker", Some(Permission::new("", "^out", "^orders$")?)).await?;
     let (name, pattern) = ("capped".into(), Pattern::new("^audit$")?);
     let definition = Table::new().with("max-length", 100);
-    root.put_policy(Policy { name, pattern, apply_to: ApplyTo::Queues, priority: 7, definition }).await?;
+    let dialect = Dialect::Leveret01;
+    root.put_policy(Policy { name, pattern, apply_to: ApplyTo::Queues, priority: 7, definition, dialect })
+        .await?;
 
     let exchanges = [
         ("events", "topic", Table::new().with("alternate-exchange", "amq.fanout")),

@@ -52,7 +52,6 @@ fn what_cannot_be_honoured_is_reported() {
         "global parameter 'team': Leveret has no global parameters",
         "parameter 'limits' in vhost 'shop': Leveret has no limits for a single user or vhost",
         "parameter 'op' in vhost 'shop': Leveret has no operator policies; use an ordinary policy",
-        "policy 'old' in vhost 'shop': Leveret has no policy key 'max-age'",
         "queue 'events' in vhost 'shop': Leveret has no streams",
         "binding from 'orders' in vhost 'shop': it would lead to 'events', but 'events' was not imported",
     ];
@@ -93,7 +92,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         std::fs::write(&file, text).unwrap();
         let engine = Owner::in_memory(Settings::default()).unwrap();
         let report = import_file(&engine, file.path()).unwrap();
-        assert_eq!((report.imported, report.skipped.len()), (19, 8));
+        assert_eq!((report.imported, report.skipped.len()), (19, 7));
     }
 }
 

@@ -132,6 +132,13 @@ impl Vhost {
         self.sync_if(is_durable).await
     }
 
+    /// Whether [`bind`](Vhost::bind) would find the binding there already.
+    pub fn has_binding(&self, source: &str, target: Target<'_>, key: &str, arguments: &Table) -> bool {
+        let Ok((source, destination)) = self.ends(source, target, key, arguments) else { return false };
+        let inbound = Inbound::new(&source.name, key, arguments);
+        lock(&self.index).inbound.get(&destination).is_some_and(|all| all.contains(&inbound))
+    }
+
     /// Takes a binding out. One that is not there is no error.
     pub async fn unbind(
         &self,

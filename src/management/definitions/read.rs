@@ -2,7 +2,7 @@
 
 use crate::engine::Pattern;
 use crate::engine::access::{Access, Algorithm, Password, Permission};
-use crate::engine::topology::{ApplyTo, ExchangeSpec, Policy, QueueSpec, VhostSpec};
+use crate::engine::topology::{ApplyTo, Dialect, ExchangeSpec, Policy, QueueSpec, VhostSpec};
 use crate::error::Error;
 use crate::management::fields::{Fields, absent};
 
@@ -72,6 +72,7 @@ pub fn policy(name: &str, fields: Fields<'_>) -> Result<Policy, Error> {
         apply_to: fields.text("apply-to")?.map_or(Ok(ApplyTo::All), ApplyTo::parse)?,
         priority: fields.number("priority", "a whole number")?.unwrap_or(0),
         definition: fields.table("definition")?,
+        dialect: Dialect::Leveret,
     })
 }
 

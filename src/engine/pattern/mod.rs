@@ -1,0 +1,134 @@
+//! The regular expressions of policies and permissions: PCRE on the bytes of a name, as in RabbitMQ.
+
+mod pcre;
+
+use std::sync::Arc;
+
+use fancy_regex::{BytesMode, Regex, RegexBuilder};
+
+use super::allowance::{Claim, DECLARATIONS};
+use crate::error::Error;
+
+const MAX_PATTERN_BYTES: usize = 4096;
+/// A pattern with look-around that needs more steps than this for a name does not match it.
+const MAX_BACKTRACKS: usize = 100_000;
+/// Roughly the memory of a compiled expression, and what each byte of its text adds.
+const REGEX_BYTES: usize = 4096;
+const BYTES_PER_BYTE: usize = 64;
+
+/// An expression that matches anywhere in a name, unless it is anchored. Look-ahead works, as
+/// patterns such as `^(?!amq\.)` are common.
+#[derive(Clone)]
+pub struct Pattern {
+    text: Arc<str>,
+    /// `None` matches everything.
+    regex: Option<Arc<(Regex, Claim)>>,
+}
+
+impl Pattern {
+    /// Compiles `text` as PCRE on bytes: `\w` and `\d` are ASCII, and `.` is one byte. An expression
+    /// that needs Unicode, such as `\p{L}`, matches on characters.
+    pub fn new(text: &str) -> Result<Pattern, Error> {
+        Pattern::compile(text, || {
+            build(&pcre::translate(text), BytesMode::Ascii).or_else(|_| build(text, BytesMode::Unicode))
+        })
+    }
+
+    /// Compiles `text` in Rust's dialect, on characters, for a policy of [`Dialect::Leveret01`].
+    ///
+    /// [`Dialect::Leveret01`]: super::topology::Dialect::Leveret01
+    pub fn on_characters(text: &str) -> Result<Pattern, Error> {
+        Pattern::compile(text, || build(text, BytesMode::Unicode))
+    }
+
+    fn compile(text: &str, build: impl FnOnce() -> Result<Regex, String>) -> Result<Pattern, Error> {
+        if text.len() > MAX_PATTERN_BYTES {
+            return Err(Error::invalid(format!("a pattern is longer than {MAX_PATTERN_BYTES} bytes")));
+        }
+        let regex = (!matches!(text, "" | ".*")).then(build).transpose();
+        let regex =
+            regex.map_err(|cause| Error::invalid(format!("invalid regular expression '{text}': {cause}")))?;
+        let claim = || DECLARATIONS.claim(REGEX_BYTES + text.len() * BYTES_PER_BYTE);
+        Ok(Pattern { text: text.into(), regex: regex.map(|regex| Arc::new((regex, claim()))) })
+    }
+
+    /// As it was given.
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// Whether `name` matches.
+    pub fn matches(&self, name: &str) -> bool {
+        self.regex.as_deref().is_none_or(|(regex, _)| regex.is_match(name.as_bytes()).unwrap_or(false))
+    }
+}
+
+impl std::fmt::Debug for Pattern {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Pattern").field(&self.text).finish()
+    }
+}
+
+fn build(text: &str, mode: BytesMode) -> Result<Regex, String> {
+    let regex = RegexBuilder::new(text).bytes_mode(mode).backtrack_limit(MAX_BACKTRACKS).build();
+    regex.map_err(|cause| cause.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_means_what_it_does_in_pcre_on_bytes() {
+        for (text, matching, other) in [
+            (r"^\w{1,255}$", "orders_1", "café"),
+            (r"^[\w-.]+$", "shop.my-orders", "a b"),
+            (r"^[.-\d]+$", "1-2.3", "1/2"),
+            (r"^\d+$", "42", "٤٢"),
+            (r"^caf..$", "café", "cafe"),
+            (r"^café$", "café", "cafe"),
+            (r"^[é]+$", "é", "e"),
+            (r"^[^a]{2}$", "é", "b"),
+            (r"(?i)^CAF[A-Z]$", "cafe", "café"),
+            (r"(?i)^[^a]$", "b", "A"),
+            (r"\bab\b", "éab", "cab"),
+            (r"^[[a]+$", "[a", "b"),
+            (r"^[]a]+$", "]a", "b"),
+            (r"^[a&&b]$", "&", "c"),
+            (r"^[a~~b]$", "~", "c"),
+            (r"^[+--]$", ",", "."),
+            (r"^[[:alpha:]_-]+$", "a_B-", "a1"),
+            (r"^[\W\d]+$", "é1", "a"),
+            (r"^\Qa.b\E$", "a.b", "axb"),
+            (r"^[\Qa-c\E]$", "-", "b"),
+            (r"^\<a\>\_\-\/$", "<a>_-/", "a"),
+            (r"^a\hb\H$", "a bc", "a1bc"),
+            (r"^\x41\x{42}\103\0$", "ABC\0", "ABC"),
+            (r"^\xC3\xA9$", "é", "Ã©"),
+            (r"^{a}x{2}$", "{a}xx", "axx"),
+            (r"^(?!amq\.).*", "jobs", "amq.gen"),
+            (r"^(?!amq\.)\w+$", "jobs", "café"),
+            (r"(?<=\.)(a)\1(?#[)$", ".aa", "aa"),
+            (r"^a++b$", "aab", "b"),
+            (r"^\p{L}+$", "café", "a1"),
+        ] {
+            let pattern = Pattern::new(text).unwrap_or_else(|error| panic!("{error}"));
+            assert_eq!((pattern.matches(matching), pattern.matches(other)), (true, false), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_malformed_pattern_is_refused() {
+        for text in ["(", "[a", "[z-a]", "a\\", "*a"] {
+            assert!(
+                Pattern::new(text).unwrap_err().to_string().contains("invalid regular expression"),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_pattern_on_characters_takes_any_letter_for_a_word_character() {
+        assert!(Pattern::on_characters(r"^\w+$").unwrap().matches("café"));
+    }
+}

@@ -1,0 +1,241 @@
+//! One policy: which queues it applies to, and how it combines with a queue's own arguments.
+//!
+//! Where a policy and a queue both give a limit, the lower one holds. For anything else the queue's own
+//! argument does, except as the policy's [`Dialect`] says.
+
+use super::arguments::{Arguments, CHANGEABLE, meaning, nearest};
+use super::check_name;
+use super::exchanges::ALTERNATE;
+use crate::engine::Pattern;
+use crate::error::Error;
+use crate::message::{MAX_TIME_MS, Table, Value};
+
+const LIMITS: [&str; 5] =
+    ["x-message-ttl", "x-expires", "x-max-length", "x-max-length-bytes", "x-delivery-limit"];
+const TIMES: [&str; 3] = ["x-message-ttl", "x-expires", "x-consumer-timeout"];
+
+/// Keys that RabbitMQ has and that set nothing here, each with the only types of queue that RabbitMQ
+/// applies a policy to once it has that key.
+const WITHOUT_EFFECT: [(&str, Types); 8] = [
+    ("max-age", Types::Neither),
+    ("stream-max-segment-size-bytes", Types::Neither),
+    ("initial-cluster-size", Types::Neither),
+    ("stream-filter-size-bytes", Types::Both),
+    ("max-in-memory-length", Types::Quorum),
+    ("max-in-memory-bytes", Types::Quorum),
+    ("target-group-size", Types::Quorum),
+    ("queue-master-locator", Types::Classic),
+];
+/// Keys that Leveret applies to both types of queue, and RabbitMQ to one.
+const NARROWER_ON_RABBITMQ: [(&str, Types); 3] = [
+    ("delivery-limit", Types::Quorum),
+    ("dead-letter-strategy", Types::Quorum),
+    ("queue-mode", Types::Classic),
+];
+
+/// Some of the types of queue.
+#[derive(Clone, Copy)]
+enum Types {
+    Neither,
+    Classic,
+    Quorum,
+    Both,
+}
+
+/// One policy.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// Its name in its virtual host.
+    pub name: String,
+    /// Which names it matches.
+    pub pattern: Pattern,
+    /// Which sort of thing it matches.
+    pub apply_to: ApplyTo,
+    /// The highest wins.
+    pub priority: i64,
+    /// Arguments, named without their `x-`.
+    pub definition: Table,
+    /// Whose rules it is read by.
+    pub dialect: Dialect,
+}
+
+/// Which sort of thing a policy matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ApplyTo {
+    /// Queues and exchanges.
+    All,
+    /// Exchanges.
+    Exchanges,
+    /// Queues of either type.
+    Queues,
+    /// Classic queues.
+    ClassicQueues,
+    /// Quorum queues.
+    QuorumQueues,
+    /// Streams, and so nothing here.
+    Streams,
+}
+
+impl ApplyTo {
+    const ALL: [ApplyTo; 6] = [
+        ApplyTo::All,
+        ApplyTo::Exchanges,
+        ApplyTo::Queues,
+        ApplyTo::ClassicQueues,
+        ApplyTo::QuorumQueues,
+        ApplyTo::Streams,
+    ];
+
+    /// RabbitMQ's word for it.
+    pub fn as_str(self) -> &'static str {
+        ["all", "exchanges", "queues", "classic_queues", "quorum_queues", "streams"][self as usize]
+    }
+
+    /// The reverse of [`as_str`](ApplyTo::as_str).
+    pub fn parse(word: &str) -> Result<ApplyTo, Error> {
+        let words = || ApplyTo::ALL.map(ApplyTo::as_str).join(", ");
+        let found = ApplyTo::ALL.into_iter().find(|choice| choice.as_str() == word);
+        found.ok_or_else(|| Error::invalid(format!("apply-to '{word}' is not one of {}", words())))
+    }
+}
+
+/// Whose rules a policy is read by. A policy keeps the meaning that it had where it was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dialect {
+    /// An `overflow` that refuses messages beats a quorum queue's `drop-head`.
+    #[default]
+    Leveret,
+    /// A key that RabbitMQ has for only one type of queue keeps the whole policy from the other type.
+    /// Any `overflow` beats that of a quorum queue.
+    RabbitMq,
+    /// Of policies stored by Leveret 0.1. The pattern matches characters, not bytes, and a queue's own
+    /// `overflow` always holds.
+    Leveret01,
+}
+
+impl Dialect {
+    const ALL: [Dialect; 3] = [Dialect::Leveret, Dialect::RabbitMq, Dialect::Leveret01];
+
+    /// Its name in definitions and in the store.
+    pub fn as_str(self) -> &'static str {
+        ["leveret", "rabbitmq", "leveret-0.1"][self as usize]
+    }
+
+    /// The reverse of [`as_str`](Dialect::as_str).
+    pub fn parse(word: &str) -> Result<Dialect, Error> {
+        let words = || Dialect::ALL.map(Dialect::as_str).join(", ");
+        let found = Dialect::ALL.into_iter().find(|choice| choice.as_str() == word);
+        found.ok_or_else(|| Error::invalid(format!("dialect '{word}' is not one of {}", words())))
+    }
+
+    /// Compiles a policy's pattern.
+    pub fn pattern(self, text: &str) -> Result<Pattern, Error> {
+        if self == Dialect::Leveret01 { Pattern::on_characters(text) } else { Pattern::new(text) }
+    }
+}
+
+impl Policy {
+    /// The keys that a definition may have.
+    pub fn keys() -> impl Iterator<Item = &'static str> {
+        CHANGEABLE.iter().map(|name| &name[2..]).chain([ALTERNATE]).chain(WITHOUT_EFFECT.map(|(key, _)| key))
+    }
+
+    /// The keys of the definition that are not among [`keys`](Policy::keys). An import keeps such keys,
+    /// which have no effect, so that the policy still outranks lower ones.
+    pub fn unknown_keys(&self) -> impl Iterator<Item = &str> {
+        self.definition.iter().map(|(key, _)| key).filter(|key| !Policy::keys().any(|known| known == *key))
+    }
+
+    /// Refuses a key that is not known.
+    pub fn check_keys(&self) -> Result<(), Error> {
+        let Some(key) = self.unknown_keys().next() else { return Ok(()) };
+        let nearest = nearest(key, Policy::keys());
+        Err(Error::invalid(format!("'{key}' is not a recognised policy setting; the nearest is '{nearest}'")))
+    }
+
+    /// Checks the name and the values.
+    pub fn check(&self) -> Result<(), Error> {
+        check_name("policy", &self.name)?;
+        if self.definition.is_empty() {
+            return Err(Error::invalid(format!("policy '{}' has an empty definition", self.name)));
+        }
+        let owner = format!("policy '{}'", self.name);
+        let arguments = Arguments { table: &self.definition, owner: &owner };
+        arguments.check()?;
+        arguments.name(ALTERNATE)?;
+        Arguments { table: &self.merged_with(&Table::new(), false), owner: &owner }
+            .rules(false, false)
+            .map(drop)
+    }
+
+    /// Whether it means something else in RabbitMQ's dialect than in Leveret's.
+    pub fn depends_on_dialect(&self) -> bool {
+        let mut keys = NARROWER_ON_RABBITMQ.iter().map(|(key, _)| *key).chain(["overflow"]);
+        keys.any(|key| self.definition.get(key).is_some())
+    }
+
+    /// Whether `other` says the same, leaving the dialect aside.
+    pub fn has_text_of(&self, other: &Policy) -> bool {
+        (&self.name, self.pattern.as_str(), self.apply_to, self.priority, &self.definition)
+            == (&other.name, other.pattern.as_str(), other.apply_to, other.priority, &other.definition)
+    }
+
+    /// Whether it can apply to queues of a type, whatever their names.
+    pub fn suits_queues(&self, quorum: bool) -> bool {
+        let own_type = if quorum { ApplyTo::QuorumQueues } else { ApplyTo::ClassicQueues };
+        let allows = |(key, _): (&str, &Value)| match self.types_for(key) {
+            Types::Neither => false,
+            Types::Classic => !quorum,
+            Types::Quorum => quorum,
+            Types::Both => true,
+        };
+        [ApplyTo::All, ApplyTo::Queues, own_type].contains(&self.apply_to)
+            && self.definition.iter().all(allows)
+    }
+
+    fn types_for(&self, key: &str) -> Types {
+        // Mirroring, which only classic queues had. An import keeps these keys.
+        if key.starts_with("ha-") || key == "max-priority" {
+            return Types::Classic;
+        }
+        let narrower = NARROWER_ON_RABBITMQ.iter().filter(|_| self.dialect == Dialect::RabbitMq);
+        WITHOUT_EFFECT.iter().chain(narrower).find(|(known, _)| *known == key).map_or(Types::Both, |it| it.1)
+    }
+
+    /// A queue's `own` arguments combined with this policy's.
+    pub(super) fn merged_with(&self, own: &Table, quorum: bool) -> Table {
+        let mut merged = own.clone();
+        for name in CHANGEABLE {
+            let Some(value) = self.argument(name) else { continue };
+            if meaning(name, own.get(name)).is_none_or(|own| self.overrides(name, &value, &own, quorum)) {
+                merged.insert(*name, value);
+            }
+        }
+        merged
+    }
+
+    /// The value for the argument `name`. RabbitMQ's policies take values that its arguments do not.
+    fn argument(&self, name: &str) -> Option<Value> {
+        let value = meaning(name, self.definition.get(&name[2..]))?.into_owned();
+        let float = || value.as_f64().filter(|float| float.fract() == 0.0).map(|float| float as i64);
+        match value.as_i64().or_else(float) {
+            Some(0) if name == "x-consumer-timeout" => None,
+            Some(time_ms) if TIMES.contains(&name) => Some(time_ms.min(MAX_TIME_MS).into()),
+            Some(number) => Some(number.into()),
+            None => Some(value),
+        }
+    }
+
+    fn overrides(&self, name: &str, value: &Value, own: &Value, quorum: bool) -> bool {
+        if name == "x-overflow" && quorum {
+            return match self.dialect {
+                Dialect::RabbitMq => true,
+                Dialect::Leveret => own.as_str() == Some("drop-head"),
+                Dialect::Leveret01 => false,
+            };
+        }
+        // As an unsigned number, a negative one for "no limit" is above any limit.
+        let number = |value: &Value| value.as_i64().map(i64::cast_unsigned);
+        LIMITS.contains(&name) && number(value) < number(own)
+    }
+}
