@@ -104,9 +104,13 @@ impl Options {
                 .filter(|_| deduplicates),
             timeout: one_in(4, random, |random| 2 * time(random)),
         };
-        // A delayed message that is given room may then join before others are passed over, or after.
-        options.delays &= !(paged && options.is_limited() && options.keys.is_some());
-        // So may a key that is freed once its dead letter is safe, a moment after the rejection.
+        // A delayed message that is given room may then join before a page arrives, or after. With keys or
+        // priorities that changes what happens next. A recovered backup of a duplicate is delayed too.
+        let reorders = options.keys.is_some() || options.max_priority.is_some() || quorum;
+        if paged && options.is_limited() && reorders {
+            (options.delays, options.deduplicates, options.cache) = (false, false, None);
+        }
+        // The same goes for a key that is freed once its dead letter is safe, a moment after the rejection.
         options.dead_letters &= !(paged && options.keys.is_some());
         options
     }
