@@ -5,6 +5,8 @@
 /// A client's capability: what its channels hold when they close goes back to the queue without using
 /// up an attempt or starting a retry's wait.
 pub(crate) const UNCOUNTED_RETURNS: &str = "uncounted_returns";
+/// A client's capability: a message that a queue drops as a duplicate is nacked rather than acked.
+pub(crate) const NACK_DUPLICATES: &str = "nack_duplicates";
 /// The server's capability: passive declarations take [`COUNT_DELAYED`] and [`CHECK_TYPE`].
 pub(crate) const PASSIVE_ARGUMENTS: &str = "passive_arguments";
 /// On a passive `queue.declare`: the count includes messages that wait out a delay or a retry.

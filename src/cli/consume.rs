@@ -1,9 +1,10 @@
 //! `leveret consume`: takes messages from a queue and prints them.
 //!
-//! 1. A message is acked only once it has been written out, so a failure may repeat one but loses none.
-//! 2. With `--count`, no more are fetched than are wanted: the last acks wait for the cancel.
+//! A message is acked only once the [`Output`] has taken it, so a failure may repeat one but loses none.
 
-use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
+mod output;
+
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -11,19 +12,26 @@ use clap::Args;
 use indicatif::ProgressBar;
 use serde_json::{Value as Json, json};
 
-use super::client::{self, Connection, Content, Event, Url};
+use super::client::{self, Connection, Content, Demand, Event, Intake};
 use super::columns::counted;
 use super::target::{OverAmqp, name};
 use super::terminal::{self, Interrupt, TICK};
 use crate::amqp::codec::Method;
-use crate::error::{Error, ErrorKind};
+use crate::amqp::extensions::UNCOUNTED_RETURNS;
+use crate::error::Error;
 use crate::management::describe_properties;
 use crate::message::{Message, Properties};
+use output::Output;
 
 const CHANNEL: u16 = 1;
-const CONSUMER_TAG: &[u8] = b"leveret-consume";
+const DEFAULT_PREFETCH: u16 = 200;
+/// The broker is not read while this much waits for the output.
+const MAX_PENDING_BYTES: usize = 4 << 20;
 
 /// Take messages from a queue and print each body on a line, until Ctrl-C
+///
+/// What the reader of a pipe has not read stays in the queue. So does a body that has a line break,
+/// which stops the command unless --json, --null or --whole is given.
 #[derive(Args)]
 pub(super) struct Options {
     /// The queue to take from
@@ -37,101 +45,194 @@ pub(super) struct Options {
     /// Stop once nothing has come for this long, such as 500ms or 2s
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     idle: Option<Duration>,
-    /// The most messages to hold before they are printed
-    #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u16).range(1..))]
-    prefetch: u16,
+    /// The most messages to hold before they are printed [default: 200, or 1 into a pipe if the broker
+    /// would count their return as a failed attempt]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    prefetch: Option<u16>,
     /// Print each message, with its properties, as a line of JSON
-    #[arg(long)]
+    #[arg(long, group = "format")]
     json: bool,
+    /// End each body with a NUL rather than a line feed, as for `xargs -0`
+    #[arg(long, short = '0', group = "format")]
+    null: bool,
+    /// Take one message, and write its body byte for byte
+    #[arg(long, group = "format", conflicts_with = "count")]
+    whole: bool,
 }
 
-struct Printer {
-    out: BufWriter<StdoutLock<'static>>,
-    as_json: bool,
-    /// A terminal would obey a body's control characters.
-    is_terminal: bool,
-    printed: u64,
-    is_cancelled: bool,
+/// How a message is written.
+#[derive(Clone, Copy)]
+enum Format {
+    Json,
+    /// A line with control characters spelt out, as a terminal would obey them.
+    Escaped,
+    Line,
+    NullTerminated,
+    Whole,
+}
+
+struct Consumer<'a> {
+    intake: Intake<'a>,
+    output: Output,
+    format: Format,
+    /// Whether further deliveries are left for the broker to requeue.
+    is_declining: bool,
+    failure: Option<Error>,
 }
 
 pub(super) fn run(options: &Options) -> Result<(), Error> {
-    let mut url: Url = options.broker.url()?;
-    // While a slow reader holds up the output, no heartbeat could be sent.
-    url.heartbeat_s.get_or_insert(0);
-    let mut connection: Connection = Connection::open(&url, "leveret consume", CHANNEL)?;
-    let interrupt: Interrupt = Interrupt::catch()?;
-    let outcome: Result<(), Error> = consume(options, &mut connection, &interrupt);
-    // The acks have reached the broker once it answers this.
-    outcome.and(connection.close())
+    let mut url = options.broker.url()?;
+    // While a terminal or a socket holds up the output, no heartbeat could be sent.
+    url.options.heartbeat_s.get_or_insert(0);
+    let output = Output::stdout().map_err(cannot_write)?;
+    let mut connection = Connection::open(&url, "leveret consume", CHANNEL)?;
+    // A reader that exits sends back all that was prefetched for it.
+    let are_returns_costly = output.is_pipe() && !connection.supports(UNCOUNTED_RETURNS);
+    let demand = Demand {
+        queue: &options.queue,
+        label: "leveret-consume",
+        messages: if options.whole { 1 } else { options.count.unwrap_or(u64::MAX) },
+        prefetch: options.prefetch.unwrap_or(if are_returns_costly { 1 } else { DEFAULT_PREFETCH }),
+        until_empty: false,
+    };
+    let intake = Intake::new(CHANNEL, demand);
+    let mut consumer =
+        Consumer { intake, output, format: Format::of(options), is_declining: false, failure: None };
+    let outcome = consumer.run(options, &mut connection, &Interrupt::catch()?);
+    // The acks have reached the broker once it answers the close.
+    let outcome = outcome.and_then(|()| connection.close());
+    consumer.failure.map_or(outcome, Err)
 }
 
-fn consume(options: &Options, connection: &mut Connection, interrupt: &Interrupt) -> Result<(), Error> {
-    let wanted: u64 = options.count.unwrap_or(u64::MAX);
-    let window: u64 = wanted.min(options.prefetch.into());
-    connection.subscribe(CHANNEL, &options.queue, CONSUMER_TAG, window as u16)?;
-    let mut printer: Printer = Printer {
-        out: BufWriter::new(io::stdout().lock()),
-        as_json: options.json,
-        is_terminal: io::stdout().is_terminal(),
-        printed: 0,
-        is_cancelled: false,
-    };
-    let bar: ProgressBar = match (printer.is_terminal, options.count) {
-        (true, _) => ProgressBar::hidden(),
-        (false, Some(count)) => terminal::progress_bar(format!("consuming {}", options.queue), count),
-        (false, None) => terminal::spinner(format!("consuming {}", options.queue)),
-    };
-    let (mut acked, mut is_stopping, mut active_at): (u64, bool, Instant) = (0, false, Instant::now());
-    loop {
-        let before: u64 = printer.printed;
-        connection.drain(|event, _| printer.on_event(event))?;
-        printer.out.flush().map_err(cannot_write)?;
-        if printer.printed > before {
-            active_at = Instant::now();
-            bar.set_position(printer.printed);
-            bar.set_message(counted(printer.printed, "message"));
+impl Consumer<'_> {
+    /// Fails only if the connection does. Any other failure ends the run in good order, and is kept.
+    fn run(
+        &mut self,
+        options: &Options,
+        connection: &mut Connection,
+        interrupt: &Interrupt,
+    ) -> Result<(), Error> {
+        self.intake.start(connection)?;
+        let bar = progress_bar(options);
+        let mut active_at = Instant::now();
+        loop {
+            connection.drain(|event, _| {
+                self.on_event(event);
+                Ok(())
+            })?;
+            if self.output.has_pending() {
+                self.flush();
+                active_at = Instant::now();
+                bar.set_position(self.output.taken());
+                bar.set_message(counted(self.output.taken(), "message"));
+            } else if options.idle.is_some_and(|idle| active_at.elapsed() >= idle)
+                || self.output.has_lost_reader()
+            {
+                self.intake.stop();
+            }
+            let is_interrupted = interrupt.check().is_err();
+            if is_interrupted {
+                self.on_interrupt();
+            }
+            self.intake.advance(connection, Instant::now());
+            let must_finish =
+                if is_interrupted { self.output.is_mid_record() } else { self.output.has_pending() };
+            if self.intake.is_over() && !must_finish {
+                self.intake.ack_the_rest(connection);
+                return Ok(());
+            }
+            connection.as_mut().paused =
+                !self.is_declining && self.output.pending_bytes() > MAX_PENDING_BYTES;
+            let timeout = if self.output.has_pending() { Duration::ZERO } else { TICK };
+            client::wait(std::slice::from_mut(connection), timeout)?;
         }
-        // Tags count the deliveries of a channel from 1.
-        let due: u64 =
-            if printer.is_cancelled { printer.printed } else { printer.printed.min(wanted - window) };
-        if due > acked {
-            connection.send(CHANNEL, Method::BasicAck { delivery_tag: due, multiple: true });
-            acked = due;
+    }
+
+    fn on_event(&mut self, event: Event<'_>) {
+        match (self.intake.on_method(event.method), event.method) {
+            (Ok(true), Method::BasicDeliver { redelivered, exchange, routing_key, .. })
+                if !self.is_declining =>
+            {
+                let as_json = || describe(exchange, routing_key, redelivered, event.content);
+                match self.format.record(event.content.body, as_json) {
+                    Ok(record) => self.output.push(record),
+                    Err(cause) => self.fail(cause),
+                }
+            }
+            (Ok(_), _) => {}
+            // The broker has taken back what the consumer held, so others may be working on it.
+            (Err(cause), _) => {
+                self.output.drop_unwritten();
+                self.fail(cause);
+            }
         }
-        if printer.is_cancelled {
-            let unasked: Error = Error::new(
-                ErrorKind::Deleted,
-                "the broker cancelled the consumer; see if the queue was deleted",
-            );
-            return if is_stopping { Ok(()) } else { Err(unasked) };
+    }
+
+    fn flush(&mut self) {
+        let before = self.output.taken();
+        let outcome = self.output.flush(Instant::now() + TICK);
+        (before..self.output.taken()).for_each(|_| self.intake.decide(true));
+        if let Err(cause) = outcome {
+            self.fail(cannot_write(cause));
         }
-        let is_idle: bool = options.idle.is_some_and(|idle| active_at.elapsed() >= idle);
-        if !is_stopping && (printer.printed >= wanted || is_idle || interrupt.check().is_err()) {
-            connection.send(CHANNEL, Method::BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false });
-            is_stopping = true;
+    }
+
+    /// What is on its way is still printed, unless that would mean waiting for a pipe's reader.
+    fn on_interrupt(&mut self) {
+        self.intake.stop();
+        if self.output.is_pipe() {
+            self.output.drop_unwritten();
+            self.is_declining = true;
         }
-        client::wait(std::slice::from_mut(connection), TICK)?;
+    }
+
+    fn fail(&mut self, cause: Error) {
+        self.failure.get_or_insert(cause);
+        self.is_declining = true;
+        self.intake.stop();
     }
 }
 
-impl Printer {
-    fn on_event(&mut self, Event { method, content, .. }: Event<'_>) -> Result<(), Error> {
-        match method {
-            Method::BasicDeliver { redelivered, exchange, routing_key, .. } => {
-                let written: io::Result<()> = if self.as_json {
-                    write!(self.out, "{}", describe(exchange, routing_key, redelivered, content))
-                } else if self.is_terminal {
-                    write!(self.out, "{}", terminal::escaped(&String::from_utf8_lossy(content.body)))
-                } else {
-                    self.out.write_all(content.body)
-                };
-                written.and_then(|()| writeln!(self.out)).map_err(cannot_write)?;
-                self.printed += 1;
-            }
-            Method::BasicCancel { .. } | Method::BasicCancelOk { .. } => self.is_cancelled = true,
-            _ => {}
+impl Format {
+    fn of(options: &Options) -> Format {
+        match options {
+            Options { json: true, .. } => Format::Json,
+            _ if io::stdout().is_terminal() => Format::Escaped,
+            Options { null: true, .. } => Format::NullTerminated,
+            Options { whole: true, .. } => Format::Whole,
+            _ => Format::Line,
         }
-        Ok(())
+    }
+
+    /// The bytes to write for a message. Fails if a reader would take them for several.
+    fn record(self, body: &[u8], as_json: impl FnOnce() -> Json) -> Result<Vec<u8>, Error> {
+        let unfit = |what: &str, flags: &str| {
+            Err(Error::invalid(format!("the next body has {what}, so it stays in the queue; use {flags}")))
+        };
+        match self {
+            Format::Json => Ok(format!("{}\n", as_json()).into()),
+            Format::Escaped => Ok((terminal::escaped(&String::from_utf8_lossy(body)) + "\n").into()),
+            Format::Whole => Ok(body.into()),
+            Format::NullTerminated if body.contains(&0) => unfit("a NUL", "--json or --whole"),
+            Format::NullTerminated => Ok([body, b"\0"].concat()),
+            Format::Line => {
+                // A body that ends in a line break of its own is still one line.
+                let line = body.strip_suffix(b"\n").unwrap_or(body);
+                if line.contains(&b'\n') || line.strip_suffix(b"\r").unwrap_or(line).contains(&b'\r') {
+                    return unfit("a line break", "--json, --null or --whole");
+                }
+                Ok([line, b"\n"].concat())
+            }
+        }
+    }
+}
+
+fn progress_bar(options: &Options) -> ProgressBar {
+    let label = format!("consuming {}", options.queue);
+    match options.count {
+        _ if io::stdout().is_terminal() => ProgressBar::hidden(),
+        Some(count) => terminal::progress_bar(label, count),
+        None => terminal::spinner(label),
     }
 }
 

@@ -1,20 +1,28 @@
 //! `leveret definitions`: users, virtual hosts and topology, out of a broker and into one.
 
-use std::io::Write;
+use std::fs::{OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use indicatif::ProgressBar;
-use serde_json::{Value as Json, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value as Json;
 use tempfile::NamedTempFile;
 
-use super::client::segment;
+use super::client::Api;
 use super::columns::counted;
-use super::target::{OverHttp, explain_missing, name};
+use super::target::{Scope, explain_missing_vhost, scoped_path};
 use super::terminal;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::management::definitions::MAX_DEFINITIONS_BYTES;
 use crate::text_file;
+
+const ROUTE: &str = "/api/definitions";
+/// The feature flag of a broker that knows `dry_run` and `strict`. Any other ignores them, and imports.
+const CHECKED_IMPORT_FLAG: &str = "leveret_import_dry_run";
+/// An export holds password hashes, so only its owner may read it.
+const EXPORT_MODE: u32 = 0o600;
 
 /// Export or import users, virtual hosts, queues, exchanges, bindings and policies
 #[derive(Subcommand)]
@@ -27,81 +35,176 @@ pub(super) enum Command {
         scope: Scope,
     },
     /// Add definitions to a broker, and list any that it cannot honour
-    Import {
-        /// What to read, or - for standard input
-        file: PathBuf,
-        #[command(flatten)]
-        scope: Scope,
-        /// Print the result as JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Import(ImportOptions),
 }
 
 #[derive(Args)]
-pub(super) struct Scope {
+pub(super) struct ImportOptions {
+    /// What to read, or - for standard input
+    file: PathBuf,
     #[command(flatten)]
-    broker: OverHttp,
-    /// Only the topology and policies of this virtual host
-    #[arg(long, value_name = "NAME", value_parser = name)]
-    vhost: Option<String>,
+    scope: Scope,
+    /// Report what an import would do, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Change nothing, and fail, if anything would be left out or anybody would gain rights
+    #[arg(long)]
+    strict: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default)]
+struct ImportReport {
+    dry_run: bool,
+    skipped: Vec<String>,
+    widened: Vec<String>,
+    failed: Vec<String>,
 }
 
 pub(super) fn run(command: &Command) -> Result<(), Error> {
     match command {
         Command::Export { file, scope } => export(file.as_deref().filter(|file| *file != "-"), scope),
-        Command::Import { file, scope, json } => import(file, scope, *json),
-    }
-}
-
-impl Scope {
-    /// Sends `definitions`, or without any asks for them.
-    fn ask(&self, label: &str, definitions: Option<&str>) -> Result<Json, Error> {
-        let _spinner: ProgressBar = terminal::spinner(label.into());
-        let vhost: &str = self.vhost.as_deref().unwrap_or_default();
-        let path: String = format!("/api/definitions/{}", segment(vhost));
-        let (api, path) = (self.broker.api()?, path.trim_end_matches('/'));
-        definitions
-            .map_or_else(|| api.get(path), |text| api.post(path, text))
-            .map_err(|cause| explain_missing(cause, format_args!("vhost '{vhost}'")))
+        Command::Import(options) => import(options),
     }
 }
 
 fn export(file: Option<&Path>, scope: &Scope) -> Result<(), Error> {
-    let definitions: Json = scope.ask("exporting", None)?;
+    let (api, vhost) = scope.resolve()?;
+    let vhost = vhost.as_deref();
+    let spinner = terminal::spinner("exporting".into());
+    let definitions =
+        api.get(&scoped_path(ROUTE, vhost)).map_err(|cause| explain_missing_vhost(cause, vhost))?;
+    drop(spinner);
+    if !definitions["queues"].is_array() {
+        return Err(Error::new(ErrorKind::Io, "the answer holds no definitions; check the port of --url"));
+    }
     let Some(file) = file else { return terminal::print(format_args!("{definitions:#}")) };
-    let text: String = format!("{definitions:#}\n");
-    let write = || {
-        if file.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
-            return std::fs::write(file, &text);
-        }
-        // Only its owner can read it, and an earlier export is replaced only by a whole one.
-        let mut draft: NamedTempFile = NamedTempFile::new_in(std::path::absolute(file)?.with_file_name(""))?;
-        draft.write_all(text.as_bytes())?;
-        draft.as_file().sync_all()?;
-        draft.persist(file).map(drop).map_err(|failure| failure.error)
-    };
-    write().map_err(|cause| Error::io(format_args!("cannot write {}", file.display()), &cause))?;
-    terminal::print(format_args!("Wrote {} to {}.", contents(&definitions), file.display()))
+    write_private(file, &format!("{definitions:#}\n"))
+        .map_err(|cause| Error::io(format_args!("cannot write {}", file.display()), &cause))?;
+    let source = vhost.map(|vhost| format!(" of vhost '{vhost}' alone")).unwrap_or_default();
+    terminal::print(format_args!("Wrote {}{source} to {}.", contents(&definitions), file.display()))
 }
 
-fn import(file: &Path, scope: &Scope, as_json: bool) -> Result<(), Error> {
-    let text: String = match file == "-" {
-        true => text_file::read_from(Ok(std::io::stdin()), "standard input", MAX_DEFINITIONS_BYTES as u64)?,
-        false => text_file::read(file, MAX_DEFINITIONS_BYTES as u64)?,
-    };
-    let definitions: Json = serde_json::from_str(&text)
-        .map_err(|cause| Error::invalid(format!("{} is not JSON: {cause}", file.display())))?;
-    let answer: Json = scope.ask("importing", Some(&text))?;
-    let skipped: Vec<&str> =
-        answer["skipped"].as_array().into_iter().flatten().filter_map(Json::as_str).collect();
-    if as_json {
-        return terminal::print(json!({ "skipped": skipped }));
+/// Writes a file that only its owner can read. A link is followed, and a device or a pipe keeps its mode.
+fn write_private(path: &Path, text: &str) -> io::Result<()> {
+    if path.symlink_metadata().is_ok_and(|existing| !existing.is_file()) {
+        let mut file =
+            OpenOptions::new().write(true).create(true).truncate(false).mode(EXPORT_MODE).open(path)?;
+        if !file.metadata()?.is_file() {
+            return file.write_all(text.as_bytes());
+        }
+        file.set_permissions(Permissions::from_mode(EXPORT_MODE))?;
+        file.set_len(0)?;
+        file.write_all(text.as_bytes())?;
+        return file.sync_all();
     }
-    let (verb, ending): (&str, &str) =
-        if skipped.is_empty() { ("Imported", "") } else { ("Read", " Imported all but:") };
-    terminal::print(format_args!("{verb} {}.{ending}", contents(&definitions)))?;
-    skipped.into_iter().try_for_each(|what| terminal::print(format_args!("- {}", terminal::escaped(what))))
+    // An earlier export is replaced only by a whole one.
+    let mut draft = NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().sync_all()?;
+    draft.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+fn import(options: &ImportOptions) -> Result<(), Error> {
+    let (text, definitions) = read(&options.file)?;
+    let (api, vhost) = options.scope.resolve()?;
+    let vhost = vhost.as_deref();
+    if let Some(vhost) = vhost.filter(|_| options.scope.vhost.is_none()) {
+        check_confined(&definitions, vhost)?;
+    }
+    let mut path = scoped_path(ROUTE, vhost);
+    if options.dry_run || options.strict {
+        check_flags_are_known(&api)?;
+        path += &format!("?dry_run={}&strict={}", options.dry_run, options.strict);
+    }
+    let spinner = terminal::spinner(if options.dry_run { "checking" } else { "importing" }.into());
+    let (answer, failure) = api.post_with_details(&path, &text)?;
+    drop(spinner);
+    let report: ImportReport = serde_json::from_value(answer).unwrap_or_default();
+    print_report(options, &definitions, &report, failure.is_some())?;
+    failure.map_or(Ok(()), |cause| Err(explain_missing_vhost(cause, vhost)))
+}
+
+/// The text of `file`, and the same as JSON.
+fn read(file: &Path) -> Result<(String, Json), Error> {
+    let max_bytes = MAX_DEFINITIONS_BYTES as u64;
+    let (name, text) = match file == "-" {
+        true => {
+            ("standard input".into(), text_file::read_from(Ok(io::stdin()), "standard input", max_bytes)?)
+        }
+        false => (file.display().to_string(), text_file::read(file, max_bytes)?),
+    };
+    let json = serde_json::from_str(&text)
+        .map_err(|cause| Error::invalid(format!("{name} is not JSON: {cause}")))?;
+    Ok((text, json))
+}
+
+/// An import into one virtual host leaves out users, and merges every other virtual host into that one.
+/// A URL alone does not show that this is meant.
+fn check_confined(definitions: &Json, vhost: &str) -> Result<(), Error> {
+    let items = |section: &str| definitions[section].as_array().into_iter().flatten();
+    let is_elsewhere = |item: &Json| item["vhost"].as_str().is_some_and(|own| own != vhost);
+    let is_wider = ["users", "vhosts", "permissions"].into_iter().flat_map(items).next().is_some()
+        || ["queues", "exchanges", "bindings", "policies"].into_iter().flat_map(items).any(is_elsewhere);
+    if is_wider {
+        return Err(Error::invalid(format!(
+            "the URL names vhost '{vhost}', but the definitions go beyond it; add --all-vhosts to import \
+             them as they are, or --vhost to put them all in one"
+        )));
+    }
+    Ok(())
+}
+
+fn check_flags_are_known(api: &Api) -> Result<(), Error> {
+    let flags = match api.get("/api/feature-flags") {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Json::Null,
+        flags => flags?,
+    };
+    if flags.as_array().into_iter().flatten().any(|flag| flag["name"] == CHECKED_IMPORT_FLAG) {
+        return Ok(());
+    }
+    let text =
+        "this broker does not know --dry-run and --strict, and would import regardless; nothing was sent";
+    Err(Error::new(ErrorKind::Unsupported, text))
+}
+
+fn print_report(
+    options: &ImportOptions,
+    definitions: &Json,
+    report: &ImportReport,
+    has_failed: bool,
+) -> Result<(), Error> {
+    let lists = [
+        ("Left out:", &report.skipped),
+        ("Users gain rights:", &report.widened),
+        ("Refused:", &report.failed),
+    ];
+    let is_clean = lists.iter().all(|(_, list)| list.is_empty());
+    if has_failed && is_clean {
+        return Ok(());
+    }
+    if options.json {
+        return terminal::print_json(report);
+    }
+    let contents = contents(definitions);
+    terminal::print(match (options.dry_run, has_failed, report.skipped.is_empty()) {
+        (true, ..) => format!("Checked {contents}, and changed nothing."),
+        (_, true, _) => format!("Read {contents}."),
+        (.., true) => format!("Imported {contents}."),
+        (.., false) => format!("Read {contents}. Imported all but:"),
+    })?;
+    // "Imported all but:" is itself the heading of the first list.
+    let has_first_heading = !options.dry_run && !has_failed;
+    for (index, (heading, list)) in lists.into_iter().enumerate().filter(|(_, (_, list))| !list.is_empty()) {
+        if index > 0 || !has_first_heading {
+            terminal::print(heading)?;
+        }
+        list.iter().try_for_each(|line| terminal::print(format_args!("- {}", terminal::escaped(line))))?;
+    }
+    Ok(())
 }
 
 /// `2 users, 1 queue`.

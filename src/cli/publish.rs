@@ -1,15 +1,17 @@
 //! `leveret publish`: sends an argument, or standard input, and waits for the broker's confirms.
 
+mod input;
+
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, IsTerminal, Read};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
+use std::io::{self, IsTerminal};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use clap::Args;
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::client::{self, Confirms, Connection, MAX_BODY_BYTES};
+use super::client::{self, Confirms, Connection};
 use super::columns::counted;
 use super::target::{OverAmqp, name};
 use super::terminal::{self, Interrupt, TICK};
@@ -17,13 +19,13 @@ use crate::amqp::codec::{Method, put_content};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
 use crate::message::{Message, MessageBuilder};
+use input::{Batch, Format};
 
 const CHANNEL: u16 = 1;
 /// No more is read while this many messages wait for their confirms, or this much for the socket.
 const MAX_UNCONFIRMED: usize = 5000;
 const MAX_UNWRITTEN_BYTES: usize = 4 << 20;
-const INPUT_BUFFER_BYTES: usize = 64 << 10;
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+const DELAYING_TYPE: &str = "x-delayed-message";
 
 /// Send a message, or one for each line of standard input, and wait until the broker has them
 #[derive(Args)]
@@ -44,6 +46,9 @@ pub(super) struct Options {
     /// Send all of standard input as one message, byte for byte
     #[arg(long, conflicts_with = "body")]
     whole: bool,
+    /// Cut standard input at each line feed and send the bytes as they are, even if they are not text
+    #[arg(long, conflicts_with_all = ["body", "whole"])]
+    raw: bool,
     /// Add a header, as text; may be repeated
     #[arg(long, short = 'H', value_name = "NAME=VALUE", value_parser = header)]
     header: Vec<(String, String)>,
@@ -67,9 +72,6 @@ pub(super) struct Options {
     json: bool,
 }
 
-/// Bodies, as many as one read brought.
-type Batch = Result<Vec<Vec<u8>>, Error>;
-
 #[derive(Default)]
 struct Tally {
     confirms: Confirms,
@@ -92,6 +94,9 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     let mut connection: Connection = Connection::open(&options.broker.url()?, "leveret publish", CHANNEL)?;
     if options.declare {
         connection.declare_if_missing(CHANNEL, &options.key)?;
+    }
+    if let (Some(exchange), Some(_)) = (&options.exchange, options.delay) {
+        check_delays(&mut connection, exchange)?;
     }
     connection.call(CHANNEL, Method::ConfirmSelect { no_wait: false })?;
     let mut tally: Tally = Tally::default();
@@ -125,6 +130,22 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
         }
     };
     Err(Error::new(kind, text))
+}
+
+/// Any other exchange would ignore the delay, and deliver at once.
+fn check_delays(connection: &mut Connection, exchange: &str) -> Result<(), Error> {
+    connection.check_exchange_type(CHANNEL, exchange, DELAYING_TYPE).map_err(|cause| {
+        let text = match cause.kind() {
+            ErrorKind::Conflict => {
+                format!("'{exchange}' would deliver at once; --delay needs an exchange of the type {DELAYING_TYPE}")
+            }
+            ErrorKind::Unsupported => {
+                format!("{cause}; if '{exchange}' does delay, use --header x-delay=MILLISECONDS in place of --delay")
+            }
+            _ => return cause,
+        };
+        Error::new(cause.kind(), text)
+    })
 }
 
 /// A message with the properties that all are to have.
@@ -209,47 +230,11 @@ impl Tally {
     }
 }
 
-/// Input is read on a thread of its own, so that heartbeats go on while it is silent.
 fn start_reading(options: &Options) -> Result<Receiver<Batch>, Error> {
-    let (batches, receiver) = sync_channel::<Batch>(1);
-    let is_whole: bool = options.whole;
-    if let Some(body) = &options.body {
-        drop(batches.send(Ok(vec![body.as_encoded_bytes().into()])));
-        return Ok(receiver);
-    }
-    let read = move || {
-        if let Err(cause) = read_input(is_whole, &batches) {
-            drop(batches.send(Err(Error::io("cannot read standard input", &cause))));
-        }
-    };
-    std::thread::Builder::new().spawn(read).map_err(|cause| Error::io("cannot start a thread", &cause))?;
-    Ok(receiver)
-}
-
-fn read_input(is_whole: bool, batches: &SyncSender<Batch>) -> io::Result<()> {
-    let mut input: BufReader<io::Stdin> = BufReader::with_capacity(INPUT_BUFFER_BYTES, io::stdin());
-    let (mut bodies, mut is_first): (Vec<Vec<u8>>, bool) = (Vec::new(), true);
-    loop {
-        let (mut limited, mut read): (io::Take<_>, Vec<u8>) =
-            (input.by_ref().take(MAX_BODY_BYTES as u64 + 1), Vec::new());
-        let length: usize =
-            if is_whole { limited.read_to_end(&mut read)? } else { limited.read_until(b'\n', &mut read)? };
-        if length > MAX_BODY_BYTES {
-            return Err(io::Error::other("a body is over the limit of 512 MiB"));
-        }
-        if is_whole {
-            drop(batches.send(Ok(vec![read])));
-            return Ok(());
-        }
-        let line: &[u8] = read.strip_prefix(BYTE_ORDER_MARK).filter(|_| is_first).unwrap_or(&read);
-        let line: &[u8] = line.strip_suffix(b"\n").unwrap_or(line);
-        if !line.trim_ascii().is_empty() {
-            bodies.push(line.strip_suffix(b"\r").unwrap_or(line).into());
-        }
-        is_first = false;
-        let may_block: bool = !input.buffer().contains(&b'\n');
-        if may_block && batches.send(Ok(std::mem::take(&mut bodies))).is_err() || length == 0 {
-            return Ok(());
-        }
+    match &options.body {
+        Some(body) => Ok(input::only(body.as_encoded_bytes().into())),
+        None if options.whole => input::read_stdin(Format::Whole),
+        None if options.raw => input::read_stdin(Format::RawLines),
+        None => input::read_stdin(Format::Lines),
     }
 }

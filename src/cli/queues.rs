@@ -6,7 +6,7 @@ use serde_json::{Value as Json, json};
 use super::client::{Api, Connection, Url, segment};
 use super::columns::Align::{Left, Right};
 use super::columns::{counted, lined_up, number, text};
-use super::target::{OverAmqp, OverHttp, explain_missing, name};
+use super::target::{OverAmqp, OverHttp, Scope, explain_missing, explain_missing_vhost, name, scoped_path};
 use super::terminal;
 use crate::error::Error;
 
@@ -23,10 +23,7 @@ pub(super) struct ListOptions {
     /// Show only the queues whose names contain this
     filter: Option<String>,
     #[command(flatten)]
-    broker: OverHttp,
-    /// Show only this virtual host
-    #[arg(long, value_name = "NAME", value_parser = name)]
-    vhost: Option<String>,
+    scope: Scope,
     /// Print all that the API says about each queue, as JSON
     #[arg(long)]
     json: bool,
@@ -68,16 +65,12 @@ pub(super) struct PurgeOptions {
 }
 
 pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
-    let vhost: &str = options.vhost.as_deref().unwrap_or_default();
-    let mut path: String = format!("/api/queues/{}", segment(vhost)).trim_end_matches('/').into();
+    let (api, vhost) = options.scope.resolve()?;
+    let mut path = scoped_path("/api/queues", vhost.as_deref());
     if !options.json {
         path += &format!("?columns={COLUMNS}");
     }
-    let answer: Json = options
-        .broker
-        .api()?
-        .get(&path)
-        .map_err(|cause| explain_missing(cause, format_args!("vhost '{vhost}'")))?;
+    let answer = api.get(&path).map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))?;
     let part: String = options.filter.as_deref().unwrap_or_default().to_lowercase();
     let is_wanted = |queue: &Json| text(&queue["name"]).to_lowercase().contains(&part);
     let queues: Vec<Json> = items(answer).into_iter().filter(is_wanted).collect();
@@ -124,7 +117,8 @@ fn waiting_for(reason: &str) -> &str {
 
 pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
     let url: Url = options.broker.url()?;
-    let (vhost, queue): (&str, &str) = (options.vhost.as_ref().unwrap_or(&url.vhost), &options.queue);
+    let (vhost, queue): (&str, &str) =
+        (options.vhost.as_deref().unwrap_or(url.vhost_or_default()), &options.queue);
     let (api, path): (Api, String) =
         (Api::new(&url)?, format!("/api/queues/{}/{}/peek", segment(vhost), segment(queue)));
     let truncate: Option<u64> = (!options.json).then_some(SHOWN_BODY_BYTES);

@@ -2,14 +2,15 @@
 
 use clap::Args;
 
-use super::client::{Api, LOCAL_URL, Url};
+use super::client::{Api, LOCAL_URL, Url, segment};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
 
 /// For a command that speaks AMQP.
 #[derive(Args)]
 pub(super) struct OverAmqp {
-    /// The broker: amqp://user:password@host:port/vhost, or amqps:// for TLS
+    /// The broker: amqp://user@host:port/vhost?password_file=FILE, or amqps:// for TLS. Give a URL that
+    /// holds a password in the variable, as anybody can list arguments
     #[arg(long, env = "LEVERET_URL", hide_env_values = true, default_value = LOCAL_URL)]
     url: String,
     /// The virtual host [default: the URL's]
@@ -20,28 +21,68 @@ pub(super) struct OverAmqp {
 /// For a command that uses the management API.
 #[derive(Args)]
 pub(super) struct OverHttp {
-    /// The broker: http://user:password@host:port, https://, or an AMQP URL, whose port plus 10000 is
-    /// taken [default: LEVERET_URL, or http://127.0.0.1:15672]
+    /// The broker: http://user@host:port?password_file=FILE, https://, or an AMQP URL, whose port plus
+    /// 10000 is taken. Give a URL that holds a password in the variable, as anybody can list arguments
+    /// [default: LEVERET_URL, or http://127.0.0.1:15672]
     #[arg(long, env = "LEVERET_HTTP_URL", hide_env_values = true)]
     url: Option<String>,
+}
+
+/// For a command that uses the management API on one virtual host, or on all.
+#[derive(Args)]
+pub(super) struct Scope {
+    #[command(flatten)]
+    broker: OverHttp,
+    /// Only this virtual host [default: the URL's, if it names one]
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    pub(super) vhost: Option<String>,
+    /// The whole broker, even if the URL names a virtual host
+    #[arg(long, conflicts_with = "vhost")]
+    all_vhosts: bool,
 }
 
 impl OverAmqp {
     pub(super) fn url(&self) -> Result<Url, Error> {
         let mut url: Url = Url::parse(&self.url, "--url")?;
-        url.vhost = self.vhost.clone().unwrap_or(url.vhost);
+        url.vhost = self.vhost.clone().or(url.vhost);
         Ok(url)
     }
 }
 
 impl OverHttp {
     pub(super) fn url(&self) -> Result<Url, Error> {
-        let text: Option<String> = self.url.clone().or_else(|| std::env::var("LEVERET_URL").ok());
-        Url::parse_http(text.as_deref().unwrap_or(LOCAL_URL), "--url")
+        Url::parse_http(&given_or_default(self.url.as_deref()), "--url")
     }
 
     pub(super) fn api(&self) -> Result<Api, Error> {
         Api::new(&self.url()?)
+    }
+}
+
+impl Scope {
+    /// The API, and the one virtual host that is meant, if any.
+    pub(super) fn resolve(&self) -> Result<(Api, Option<String>), Error> {
+        let url = self.broker.url()?;
+        Ok((Api::new(&url)?, self.vhost.clone().or(url.vhost).filter(|_| !self.all_vhosts)))
+    }
+}
+
+/// The URL that was `given`, or else `LEVERET_URL`, or else the local broker's.
+pub(super) fn given_or_default(given: Option<&str>) -> String {
+    let from_variable = || Some(std::env::var_os("LEVERET_URL")?.to_string_lossy().into_owned());
+    given.map(String::from).or_else(from_variable).unwrap_or_else(|| LOCAL_URL.into())
+}
+
+/// `route`, or the part of it for one virtual host.
+pub(super) fn scoped_path(route: &str, vhost: Option<&str>) -> String {
+    vhost.map_or_else(|| route.into(), |vhost| format!("{route}/{}", segment(vhost)))
+}
+
+/// Like [`explain_missing`], for a request to a [`scoped_path`].
+pub(super) fn explain_missing_vhost(cause: Error, vhost: Option<&str>) -> Error {
+    match vhost {
+        Some(vhost) => explain_missing(cause, format_args!("vhost '{vhost}'")),
+        None => cause,
     }
 }
 

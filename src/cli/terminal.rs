@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde::Serialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::error::{Error, ErrorKind};
@@ -17,6 +18,11 @@ pub(super) const TICK: Duration = Duration::from_millis(100);
 /// Writes a line of results. Unlike `println!`, it does not panic when the reader has gone.
 pub(super) fn print(line: impl Display) -> Result<(), Error> {
     writeln!(io::stdout(), "{line}").map_err(|cause| Error::io("cannot write to standard output", &cause))
+}
+
+/// Writes `value` as one line of JSON.
+pub(super) fn print_json(value: &impl Serialize) -> Result<(), Error> {
+    print(serde_json::to_string(value).map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?)
 }
 
 pub(super) fn complain(failure: &impl Display) {

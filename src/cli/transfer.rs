@@ -3,51 +3,53 @@
 //! 1. A message is acked at the source only after the target has confirmed it. A failure can leave a
 //!    message in both queues, but never in neither.
 //! 2. One channel consumes and one publishes, so the order is kept.
-//! 3. No message is fetched that will not be moved, as a requeue would mark it redelivered and could
-//!    move it back in its queue. The last acks are therefore held until the consumer is cancelled.
+//! 3. After a refusal nothing more is published, since it would overtake the refused message.
 
-use std::collections::VecDeque;
+mod forward;
+mod route;
+mod summary;
+
 use std::time::{Duration, Instant};
 
 use clap::Args;
 use indicatif::{HumanCount, ProgressBar};
-use serde_json::json;
 
-use super::client::{self, Confirms, Connection, Content, Event, LOCAL_URL, Url};
+use super::client::{self, Connection, Demand, Event, Intake, Url};
 use super::columns::counted;
-use super::target::name;
+use super::target::{given_or_default, name};
 use super::terminal::{self, Interrupt, TICK};
-use crate::amqp::codec::{Method, put_content};
+use crate::amqp::codec::Method;
+use crate::amqp::extensions::{NACK_DUPLICATES, UNCOUNTED_RETURNS};
 use crate::error::{Error, ErrorKind};
-use crate::message::{CC, Properties, Property, Table};
+use forward::Forwarder;
+use route::Route;
+use summary::Summary;
 
 const CHANNEL: u16 = 1;
-const CONSUMER_TAG: &[u8] = b"leveret-move";
+const TARGET_PURPOSE: &str = "leveret move: target";
 /// The source is not read while this much waits to be written to the target.
 const MAX_UNWRITTEN_BYTES: usize = 4 << 20;
-/// After this long without a delivery the source is asked whether anything is left.
-const LULL: Duration = Duration::from_millis(500);
 /// After this long without a delivery or a confirm the move fails, unless the target says it is blocked.
 const STALL: Duration = Duration::from_secs(60);
 
 /// Move the messages that wait in a queue on any AMQP broker into another queue
 ///
-/// Bodies, properties and order are kept. Each message is acknowledged at the source only once the
+/// Bodies, properties, routing keys and order are kept. Each message is acknowledged at the source only once the
 /// target has confirmed it, so a failure may duplicate messages but loses none. Ctrl-C stops cleanly.
 ///
-/// Messages that arrive after the start stay behind. A moved message shows the default exchange and the
-/// target queue's name as its route, and loses any CC header, which would send out more copies.
+/// Messages that arrive after the start stay behind, as do those that wait out a delay or a retry.
 #[derive(Args)]
 pub(super) struct Options {
     /// The queue to drain
     #[arg(value_parser = name)]
     queue: String,
-    /// The broker to drain it on: amqp://user:password@host:port/vhost
-    #[arg(long, value_name = "URL", env = "LEVERET_FROM", hide_env_values = true, default_value = LOCAL_URL)]
-    from: String,
-    /// The broker to publish to
-    #[arg(long, value_name = "URL", env = "LEVERET_TO", hide_env_values = true, default_value = LOCAL_URL)]
-    to: String,
+    /// The broker to drain it on: amqp://user@host:port/vhost?password_file=FILE [default: LEVERET_URL,
+    /// or amqp://127.0.0.1:5672]
+    #[arg(long, value_name = "URL", env = "LEVERET_FROM", hide_env_values = true)]
+    from: Option<String>,
+    /// The broker to publish to [default: LEVERET_URL, or amqp://127.0.0.1:5672]
+    #[arg(long, value_name = "URL", env = "LEVERET_TO", hide_env_values = true)]
+    to: Option<String>,
     /// The queue to publish to [default: the same name]
     #[arg(long, value_name = "QUEUE", value_parser = name)]
     into: Option<String>,
@@ -63,192 +65,205 @@ pub(super) struct Options {
     /// Remove the user-id property, which a broker refuses unless it names the user of --to
     #[arg(long)]
     drop_user_id: bool,
+    /// Replace each routing key by the target queue's name, and remove any CC header. This needs no
+    /// right to declare an exchange, but changes where a dead letter goes
+    #[arg(long)]
+    drop_routing_key: bool,
+    /// Let a deduplicating target drop its duplicates, rather than stop at the first
+    #[arg(long)]
+    drop_duplicates: bool,
     /// Print the result as one line of JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(super) fn run(options: &Options) -> Result<(), Error> {
-    let (from, to): (Url, Url) = (Url::parse(&options.from, "--from")?, Url::parse(&options.to, "--to")?);
-    let began: Instant = Instant::now();
-    let (mut transfer, mut connections) = Transfer::start(options, &from, &to)?;
-    let outcome: Result<u64, Error> = transfer.run(&mut connections, &Interrupt::catch()?);
-
-    let Transfer { moved, in_doubt, cc_dropped, into, stopped_by, .. } = transfer;
-    let (seconds, left): (f64, Option<u64>) = (began.elapsed().as_secs_f64(), outcome.clone().ok());
-    let failure: Option<Error> = stopped_by.or(outcome.err());
+    let from = Url::parse(&given_or_default(options.from.as_deref()), "--from")?;
+    let to = Url::parse(&given_or_default(options.to.as_deref()), "--to")?;
+    let began = Instant::now();
+    let (mut summary, failure) = move_queue(options, &from, &to, &Interrupt::catch()?)?;
+    summary.seconds = began.elapsed().as_millis() as f64 / 1e3;
+    summary.error = failure.as_ref().map(Error::to_string);
     if options.json {
-        terminal::print(json!({
-            "moved": moved,
-            "left": left,
-            "maybe_in_both": in_doubt,
-            "cc_headers_dropped": cc_dropped,
-            "seconds": (seconds * 1e3).round() / 1e3,
-            "error": failure.as_ref().map(Error::to_string),
-        }))?;
+        terminal::print_json(&summary)?;
     } else {
-        let (queue, count) = (&options.queue, counted(moved, "message"));
-        let mut line: String =
-            format!("Moved {count} from '{queue}' on {from} to '{into}' on {to} in {seconds:.1} s");
-        for (count, fate) in [
-            (left.unwrap_or(0), "left"),
-            (in_doubt, "may be in both queues"),
-            (cc_dropped, "lost a CC header"),
-        ] {
-            if count > 0 {
-                line += &format!("; {} {fate}", HumanCount(count));
-            }
-        }
-        terminal::print(line + ".")?;
+        terminal::print(format_args!(
+            "Moved {} from '{}' on {from} to '{}' on {to} in {:.1} s{}.",
+            counted(summary.moved, "message"),
+            options.queue,
+            options.target_queue(),
+            summary.seconds,
+            summary.remarks(),
+        ))?;
     }
     failure.map_or(Ok(()), Err)
 }
 
+impl Options {
+    fn target_queue(&self) -> &str {
+        self.into.as_ref().unwrap_or(&self.queue)
+    }
+}
+
+/// What a move did, and why it ended early if it did.
+type Outcome = (Summary, Option<Error>);
+
 /// The source's connection, then the target's.
 type Connections = [Connection; 2];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Consumer {
-    Running,
-    Cancelling,
-    Gone,
+/// Fails if the move could not begin.
+fn move_queue(options: &Options, from: &Url, to: &Url, interrupt: &Interrupt) -> Result<Outcome, Error> {
+    let mut source = Connection::open(from, "leveret move: source", CHANNEL)?;
+    let counts = source
+        .count(CHANNEL, &options.queue)
+        .map_err(|cause| advised(cause, ErrorKind::NotFound, "check the name, and the vhost of --from"))?;
+    let mut target = open_target(options, to)?;
+    let route = Route::declare(&mut target, options.target_queue())?;
+    let mut connections = [source, target];
+    let has_same_names = route.queue == options.queue && from.vhost_or_default() == to.vhost_or_default();
+
+    let mut transfer = Transfer::new(options, &route, counts.messages);
+    let outcome =
+        transfer.start(&mut connections, has_same_names).map(|()| transfer.run(&mut connections, interrupt));
+
+    // Every message has its verdict, so a failure from here on leaves at most an idle exchange.
+    let [_, target] = &mut connections;
+    if !transfer.has_lost_target && route.delete(target).is_ok() {
+        _ = target.close();
+    } else if let Ok(mut target) = Connection::open(to, TARGET_PURPOSE, CHANNEL) {
+        _ = route.delete(&mut target).and_then(|()| target.close());
+    }
+    outcome
+}
+
+fn open_target(options: &Options, url: &Url) -> Result<Connection, Error> {
+    let capabilities: &[&str] = if options.drop_duplicates { &[] } else { &[NACK_DUPLICATES] };
+    let mut target = Connection::open_with(url, TARGET_PURPOSE, CHANNEL, capabilities)?;
+    if options.declare {
+        target.declare_if_missing(CHANNEL, options.target_queue())?;
+    } else {
+        target
+            .count(CHANNEL, options.target_queue())
+            .map_err(|cause| advised(cause, ErrorKind::NotFound, "declare the target, or add --declare"))?;
+    }
+    Ok(target)
 }
 
 struct Transfer<'a> {
     options: &'a Options,
-    into: &'a str,
-    /// How many messages are to be moved, and the prefetch.
+    route: &'a Route<'a>,
+    intake: Intake<'a>,
+    forwarder: Forwarder<'a>,
+    /// How many messages were ready at the start, and how many of those are to be moved.
+    ready: u64,
     wanted: u64,
-    window: u64,
-    consumer: Consumer,
-    /// Whether a count of the source queue is on its way.
-    is_counting: bool,
-    forwarded: u64,
-    /// The source's tag for each message that was forwarded, and whose verdict has not been acted on.
-    tags: VecDeque<u64>,
-    confirms: Confirms,
-    moved: u64,
-    /// Whether a delivery has been left unacked, which a cumulative ack would cover.
-    has_gap: bool,
-    /// Messages that are still at the source, and may be at the target too.
-    in_doubt: u64,
-    cc_dropped: u64,
-    /// Why the move is ending early. What is under way is still seen through.
-    stopped_by: Option<Error>,
+    /// Why the move is ending early, other than an interrupt. What is under way is still seen through.
+    fault: Option<Error>,
+    /// Whether the target's connection is unfit for further requests.
+    has_lost_target: bool,
 }
 
 impl<'a> Transfer<'a> {
-    /// Connects, and checks both queues. Nothing is consumed yet.
-    fn start(options: &'a Options, from: &Url, to: &Url) -> Result<(Transfer<'a>, Connections), Error> {
-        let into: &str = options.into.as_ref().unwrap_or(&options.queue);
-        if from.is_same_place(to) && into == options.queue {
-            return Err(Error::invalid("source and target are the same queue; give --from, --to or --into"));
-        }
-        let mut source: Connection = Connection::open(from, "leveret move: source", CHANNEL)?;
-        let ready: u64 = source.count_ready(CHANNEL, &options.queue).map_err(|cause| {
-            advised(cause, ErrorKind::NotFound, "check the name, and the vhost of --from")
-        })?;
-        let target: Connection = open_target(to, into, options.declare)?;
-        let wanted: u64 = ready.min(options.count.unwrap_or(u64::MAX));
-        let transfer: Transfer<'a> = Transfer {
-            options,
-            into,
-            wanted,
-            window: wanted.min(options.window.into()),
-            consumer: Consumer::Gone,
-            is_counting: false,
-            forwarded: 0,
-            tags: VecDeque::new(),
-            confirms: Confirms::default(),
-            moved: 0,
-            has_gap: false,
-            in_doubt: 0,
-            cc_dropped: 0,
-            stopped_by: None,
+    fn new(options: &'a Options, route: &'a Route<'a>, ready: u64) -> Transfer<'a> {
+        let wanted = ready.min(options.count.unwrap_or(u64::MAX));
+        let demand = Demand {
+            queue: &options.queue,
+            label: "leveret-move",
+            messages: wanted,
+            prefetch: options.window,
+            until_empty: true,
         };
-        Ok((transfer, [source, target]))
+        let (intake, forwarder) = (Intake::new(CHANNEL, demand), Forwarder::new(options, route));
+        Transfer { options, route, intake, forwarder, ready, wanted, fault: None, has_lost_target: false }
     }
 
-    /// Returns how many messages are left in the source queue.
-    fn run(&mut self, connections: &mut Connections, interrupt: &Interrupt) -> Result<u64, Error> {
-        let outcome: Result<(), Error> = self.stream(connections, interrupt);
-        let [source, target] = connections;
-        if outcome.is_err() {
-            // If it was the target that failed, what it had confirmed can still be acked.
-            self.give_up_on_target();
-            self.acknowledge(source, u64::MAX);
-        }
-        let left: Result<u64, Error> = outcome.and_then(|()| {
-            if self.has_gap {
-                // The acks went one by one after all, and nothing in the protocol says when they apply.
-                source.count_ready(CHANNEL, &self.options.queue)?;
-                std::thread::sleep(TICK);
+    /// Starts the consumer, unless the source and the target turn out to be one queue.
+    fn start(&mut self, [source, target]: &mut Connections, has_same_names: bool) -> Result<(), Error> {
+        target.call(CHANNEL, Method::ConfirmSelect { no_wait: false })?;
+        let same_queue =
+            || Error::invalid("source and target are the same queue; give --from, --to or --into");
+        match if has_same_names { self.route.is_visible_to(source)? } else { Some(false) } {
+            Some(true) => Err(same_queue()),
+            Some(false) => self.intake.start(source),
+            // A test that needs no rights: the target gains a consumer just as the source does.
+            None => {
+                let before = target.count(CHANNEL, self.route.queue)?.consumers;
+                self.intake.start(source)?;
+                if target.count(CHANNEL, self.route.queue)?.consumers > before {
+                    _ = source.close();
+                    return Err(same_queue());
+                }
+                Ok(())
             }
-            // Closing the channel has the broker act on the acks, and requeue the rest, before it counts.
-            let reply_code: u16 = 200;
-            source.call(
-                CHANNEL,
-                Method::ChannelClose { reply_code, reply_text: b"", class_id: 0, method_id: 0 },
-            )?;
-            source.call(CHANNEL, Method::ChannelOpen)?;
-            source.count_ready(CHANNEL, &self.options.queue)
-        });
-        let is_silent: bool = left.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
-        if (is_silent || source.close().is_err()) && left.is_err() {
-            // The last acks may not have arrived.
-            self.in_doubt = (self.in_doubt + self.moved).min(self.window);
         }
-        if left.is_ok() {
-            // Every message has its verdict, so a failure here changes nothing.
-            _ = target.close();
-        }
-        left
     }
 
-    fn stream(&mut self, connections: &mut Connections, interrupt: &Interrupt) -> Result<(), Error> {
-        if self.wanted > 0 {
-            connections[0].subscribe(CHANNEL, &self.options.queue, CONSUMER_TAG, self.window as u16)?;
-            self.consumer = Consumer::Running;
+    fn run(&mut self, connections: &mut Connections, interrupt: &Interrupt) -> Outcome {
+        let streamed = self.stream(connections, interrupt);
+        let [source, target] = connections;
+        self.has_lost_target = streamed.is_err();
+        // Even if the target has failed, what it had confirmed can be acked. The last acks go as one,
+        // since RabbitMQ may drop a burst of them when the channel closes.
+        self.forwarder.give_up();
+        self.pass_on_verdicts();
+        self.intake.ack_the_rest(source);
+
+        let mut summary = self.forwarder.summary(target);
+        summary.moved = self.intake.acked();
+        if !source.supports(UNCOUNTED_RETURNS) {
+            summary.attempts_used = self.intake.received() - summary.moved;
         }
-        let bar: ProgressBar = terminal::progress_bar(format!("moving {}", self.options.queue), self.wanted);
-        let (mut shown_at, mut active_at): (Instant, Instant) = (Instant::now(), Instant::now());
-        let (mut counted_at, mut activity): (Instant, (u64, usize)) = (Instant::now(), (0, 0));
+        let outcome = streamed.and_then(|()| self.count_left(source, &mut summary));
+        let is_silent = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
+        if (is_silent || source.close().is_err()) && outcome.is_err() {
+            // The last acks may not have arrived.
+            summary.maybe_in_both = (summary.maybe_in_both + summary.moved).min(self.options.window.into());
+        }
+        let is_cut_short = summary.moved < self.wanted;
+        let interrupted = interrupt.check().err().filter(|_| is_cut_short);
+        let failure = match (self.fault.take(), outcome.err()) {
+            (Some(fault), Some(later)) => Some(Error::new(fault.kind(), format!("{fault}; also, {later}"))),
+            (fault, later) => fault.or(later).or(interrupted),
+        };
+        (summary, failure)
+    }
+
+    /// Forwards deliveries until the consumer is cancelled and each has its verdict.
+    fn stream(&mut self, connections: &mut Connections, interrupt: &Interrupt) -> Result<(), Error> {
+        let bar = terminal::progress_bar(format!("moving {}", self.options.queue), self.wanted);
+        let (mut shown_at, mut active_at) = (Instant::now(), Instant::now());
+        let mut last_progress = (0, 0);
         loop {
             let [source, target] = connections;
-            if self.stopped_by.is_none() {
-                self.stopped_by = interrupt.check().err();
-            }
-            target.drain(|event, _| self.on_target(event.method)).map_err(advised_on_publishing)?;
+            let drained = target.drain(|event, _| {
+                let refusal = self.forwarder.on_method(event.method)?;
+                self.fault = self.fault.take().or(refusal);
+                Ok(())
+            });
+            drained.map_err(|cause| self.forwarder.explain(cause))?;
             source.drain(|event, _| {
-                self.on_source(event, target);
+                let failure = self.on_source(event, target).err();
+                self.fault = self.fault.take().or(failure);
                 Ok(())
             })?;
             source.as_mut().paused = target.as_mut().unwritten_bytes() > MAX_UNWRITTEN_BYTES;
 
-            if self.consumer == Consumer::Running
-                && (self.forwarded >= self.wanted || self.stopped_by.is_some())
-            {
-                source.send(CHANNEL, Method::BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false });
-                self.consumer = Consumer::Cancelling;
+            if self.fault.is_some() || interrupt.check().is_err() {
+                self.intake.stop();
             }
-            match self.consumer {
-                Consumer::Running => self.acknowledge(source, self.wanted.saturating_sub(self.window)),
-                // One ack for all the rest: RabbitMQ may drop a burst of them when the channel closes.
-                Consumer::Gone if self.confirms.undecided() == 0 => self.acknowledge(source, u64::MAX),
-                Consumer::Cancelling | Consumer::Gone => {}
-            }
-            if self.consumer == Consumer::Gone && self.tags.is_empty() && !self.is_counting {
+            let now = Instant::now();
+            self.pass_on_verdicts();
+            self.intake.advance(source, now);
+            let unconfirmed = self.forwarder.confirms.undecided();
+            if self.intake.is_over() && unconfirmed == 0 {
                 return Ok(());
             }
 
-            let (now, undecided): (Instant, usize) = (Instant::now(), self.confirms.undecided());
-            if activity != (self.forwarded, undecided) || target.blocked().is_some() {
-                (activity, active_at, counted_at) = ((self.forwarded, undecided), now, now);
+            let progress = (self.forwarder.forwarded(), unconfirmed);
+            if progress != last_progress || target.blocked().is_some() {
+                (last_progress, active_at) = (progress, now);
             } else if now - active_at > STALL {
-                return Err(stalled(undecided));
-            } else if now - counted_at > LULL && self.consumer == Consumer::Running && !self.is_counting {
-                source.ask_count(CHANNEL, &self.options.queue);
-                (self.is_counting, counted_at) = (true, now);
+                return Err(stalled(unconfirmed));
             }
             if now - shown_at > TICK {
                 shown_at = now;
@@ -258,123 +273,59 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    fn on_source(&mut self, event: Event<'_>, target: &mut Connection) {
+    fn on_source(&mut self, event: Event<'_>, target: &mut Connection) -> Result<(), Error> {
+        let is_wanted = self.intake.on_method(event.method)? && self.fault.is_none();
         match event.method {
-            Method::BasicDeliver { delivery_tag, .. } => self.forward(delivery_tag, event.content, target),
-            Method::QueueDeclareOk { message_count, .. } => {
-                self.is_counting = false;
-                // The rest has expired or gone to other consumers.
-                if message_count == 0 {
-                    self.wanted = self.forwarded;
-                }
+            Method::BasicDeliver { routing_key, .. } if is_wanted => {
+                self.forwarder.forward(routing_key, event.content, target)
             }
-            Method::BasicCancelOk { .. } => self.consumer = Consumer::Gone,
-            Method::BasicCancel { .. } => {
-                if self.consumer == Consumer::Running {
-                    self.consumer = Consumer::Gone;
-                }
-                self.stop(
-                    ErrorKind::Deleted,
-                    "the source cancelled the consumer; check that its queue exists",
-                );
-            }
-            _ => {}
+            _ => Ok(()),
         }
     }
 
-    fn on_target(&mut self, method: Method<'_>) -> Result<(), Error> {
-        match method {
-            Method::BasicAck { .. } | Method::BasicNack { .. } if self.is_target_gone() => {}
-            Method::BasicAck { delivery_tag, multiple } => {
-                self.confirms.record(delivery_tag, multiple, true)?
-            }
-            Method::BasicNack { delivery_tag, multiple, .. } => {
-                self.confirms.record(delivery_tag, multiple, false)?;
-                self.stop(
-                    ErrorKind::QueueFull,
-                    "the target queue refused a message; make room and run again",
-                );
-            }
-            // An ack follows, and a return does not say for which message. None can be trusted now.
-            Method::BasicReturn { .. } => {
-                self.give_up_on_target();
-                let text: &str = "the target queue has been deleted; declare it and run again";
-                self.stopped_by = Some(Error::new(ErrorKind::NotFound, text));
-            }
-            _ => {}
+    fn pass_on_verdicts(&mut self) {
+        while let Some(accepted) = self.forwarder.confirms.take() {
+            self.intake.decide(accepted);
         }
+    }
+
+    /// Has the source act on the acks and requeue the rest, and then counts what it holds.
+    fn count_left(&self, source: &mut Connection, summary: &mut Summary) -> Result<(), Error> {
+        let queue = &self.options.queue;
+        let mut count = || {
+            if self.intake.has_gap() {
+                // The acks went one by one, and nothing in the protocol says when they have been applied.
+                source.count(CHANNEL, queue)?;
+                std::thread::sleep(TICK);
+            }
+            source.call(
+                CHANNEL,
+                Method::ChannelClose { reply_code: 200, reply_text: b"", class_id: 0, method_id: 0 },
+            )?;
+            source.call(CHANNEL, Method::ChannelOpen)?;
+            Ok::<_, Error>((
+                source.count_with_delayed(CHANNEL, queue)?,
+                source.count(CHANNEL, queue)?.messages,
+            ))
+        };
+        let (left, ready) = match count() {
+            // An auto-delete queue goes with its last consumer.
+            Err(cause) if cause.kind() == ErrorKind::NotFound && summary.moved >= self.ready => (0, 0),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                let unmoved = counted(self.ready - summary.moved, "message");
+                let text =
+                    format!("the source queue has been deleted, or was auto-delete, with up to {unmoved}");
+                return Err(Error::new(ErrorKind::Deleted, text));
+            }
+            counts => counts?,
+        };
+        summary.left = Some(left);
+        summary.delayed = left.saturating_sub(ready);
         Ok(())
     }
 
-    fn forward(&mut self, tag: u64, content: Content<'_>, target: &mut Connection) {
-        // After a refusal, a later message that got through would overtake the refused one.
-        if self.stopped_by.as_ref().is_some_and(|cause| cause.kind() != ErrorKind::Cancelled) {
-            return;
-        }
-        let edited: Option<Vec<u8>> = self.edited(content.properties);
-        let (routing_key, frame_max): (&[u8], usize) = (self.into.as_bytes(), target.frame_max());
-        target.send(
-            CHANNEL,
-            Method::BasicPublish { exchange: b"", routing_key, mandatory: true, immediate: false },
-        );
-        let properties: &[u8] = edited.as_deref().unwrap_or(content.properties);
-        put_content(target.output(), CHANNEL, properties, content.body, frame_max);
-        self.confirms.expect(1);
-        self.tags.push_back(tag);
-        self.forwarded += 1;
-    }
-
-    /// The properties to publish, if they differ from those that came.
-    fn edited(&mut self, encoded: &[u8]) -> Option<Vec<u8>> {
-        let mut properties: Properties<'_> = Properties::parse(encoded).ok()?;
-        if self.options.drop_user_id {
-            properties = properties.with(Property::UserId, None);
-        }
-        if properties.headers().find(CC).is_some() {
-            self.cc_dropped += 1;
-            let headers: Vec<u8> = properties.headers().edited(&[CC], &Table::new());
-            return Some(properties.with(Property::Headers, Some(&headers)).encode());
-        }
-        self.options.drop_user_id.then(|| properties.encode())
-    }
-
-    /// Acts on the verdicts that have come, until `limit` messages have been moved.
-    fn acknowledge(&mut self, source: &mut Connection, limit: u64) {
-        let mut cumulative: Option<u64> = None;
-        while self.moved < limit
-            && let Some(accepted) = self.confirms.take()
-            && let Some(delivery_tag) = self.tags.pop_front()
-        {
-            self.moved += u64::from(accepted);
-            match (accepted, self.has_gap) {
-                (false, _) => self.has_gap = true,
-                (true, false) => cumulative = Some(delivery_tag),
-                (true, true) => source.send(CHANNEL, Method::BasicAck { delivery_tag, multiple: false }),
-            }
-        }
-        if let Some(delivery_tag) = cumulative {
-            source.send(CHANNEL, Method::BasicAck { delivery_tag, multiple: true });
-        }
-    }
-
-    fn give_up_on_target(&mut self) {
-        self.in_doubt += self.confirms.undecided() as u64;
-        self.confirms.refuse_undecided();
-    }
-
-    fn is_target_gone(&self) -> bool {
-        self.stopped_by.as_ref().is_some_and(|cause| cause.kind() == ErrorKind::NotFound)
-    }
-
-    /// Any fault takes the place of an interrupt, and otherwise the first is kept.
-    fn stop(&mut self, kind: ErrorKind, text: &str) {
-        if self.stopped_by.as_ref().is_none_or(|cause| cause.kind() == ErrorKind::Cancelled) {
-            self.stopped_by = Some(Error::new(kind, text));
-        }
-    }
-
     fn show(&self, bar: &ProgressBar, blocked: Option<&str>) {
-        let confirmed: u64 = self.forwarded - self.confirms.undecided() as u64;
+        let confirmed = self.forwarder.forwarded() - self.forwarder.confirms.undecided() as u64;
         bar.set_position(confirmed);
         let (done, wanted, rate) = (HumanCount(confirmed), HumanCount(self.wanted), bar.per_sec() as u64);
         bar.set_message(match blocked {
@@ -384,35 +335,16 @@ impl<'a> Transfer<'a> {
     }
 }
 
-fn open_target(url: &Url, queue: &str, declare: bool) -> Result<Connection, Error> {
-    let mut target: Connection = Connection::open(url, "leveret move: target", CHANNEL)?;
-    if declare {
-        target.declare_if_missing(CHANNEL, queue)?;
-    } else {
-        let advice: &str = "declare the target, or add --declare";
-        target.count_ready(CHANNEL, queue).map_err(|cause| advised(cause, ErrorKind::NotFound, advice))?;
-    }
-    target.call(CHANNEL, Method::ConfirmSelect { no_wait: false })?;
-    Ok(target)
-}
-
 /// `cause`, followed by `advice` if it is of that `kind`.
 fn advised(cause: Error, kind: ErrorKind, advice: &str) -> Error {
     if cause.kind() == kind { Error::new(kind, format!("{cause}; {advice}")) } else { cause }
 }
 
-fn advised_on_publishing(cause: Error) -> Error {
-    let advice: &str = match cause.to_string().contains("user_id") {
-        true => "log in to the target as that user, or add --drop-user-id",
-        false => "the message is still at the source",
-    };
-    advised(cause, ErrorKind::Conflict, advice)
-}
-
 fn stalled(unconfirmed: usize) -> Error {
     let text: &str = match unconfirmed {
         0 => {
-            "the source delivered nothing for 60 s; stop its other consumers, and check that it is no stream"
+            "the source delivered nothing for 60 s; stop its other consumers, let any retry that holds a key end, \
+             and check that it is no stream"
         }
         _ => "the target confirmed nothing for 60 s; see its log",
     };

@@ -2,14 +2,18 @@
 
 #[path = "../tls/authority.rs"]
 mod authority;
+mod consuming;
 mod definitions;
 mod deploy;
 #[cfg(target_os = "linux")]
 mod memory;
 mod messages;
+mod moving;
 mod process;
+mod publishing;
 mod serving;
 mod settings;
 mod store;
 mod tls;
+mod urls;
 mod users;

@@ -1,15 +1,11 @@
-//! `publish`, `consume`, `peek`, `purge`, `queues` and `move`.
+//! `publish`, `consume`, `peek`, `purge` and `queues`, together.
 
 use std::io::{BufRead, BufReader, Write};
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::process::{Broker, Running};
-
-fn numbers(range: std::ops::Range<u32>) -> String {
-    range.map(|number| format!("{number}\n")).collect()
-}
+use crate::process::{Broker, Running, numbers};
 
 #[test]
 fn lines_come_out_as_they_went_in() {
@@ -143,15 +139,4 @@ fn a_delay_holds_a_message_in_a_delaying_exchange() {
     broker.run("publish key soon --exchange later --delay 1ms").ok();
     assert_eq!(broker.run("consume jobs -n 1").ok(), "soon\n");
     broker.run("publish jobs late --delay 1h").fails(2, "--exchange");
-}
-
-#[test]
-fn move_carries_a_queue_to_another_broker_in_order() {
-    let (old, new) = (Broker::new(), Broker::new());
-    old.feed("publish jobs --declare", numbers(0..2000)).ok();
-    let moved = old
-        .run(&format!("move jobs --declare --json --from {} --to {}", old.url("amqp"), new.url("amqp")))
-        .json();
-    assert_eq!((&moved["moved"], &moved["left"]), (&json!(2000), &json!(0)));
-    assert!(new.run("consume jobs -n 2000").ok() == numbers(0..2000));
 }

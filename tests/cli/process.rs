@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
 /// `line` is split at spaces.
@@ -19,6 +19,11 @@ pub fn leveret(line: &str) -> Command {
 /// A broker on ports of the system's choice.
 pub fn serve(flags: &str) -> Command {
     leveret(&format!("serve --listen 127.0.0.1:0 --http 127.0.0.1:0 {flags}"))
+}
+
+/// A line for each number.
+pub fn numbers(range: std::ops::Range<u32>) -> String {
+    range.map(|number| format!("{number}\n")).collect()
 }
 
 #[derive(Debug)]
@@ -140,6 +145,30 @@ impl Broker {
 
     pub fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Ran {
         run(&mut self.command(line), input.as_ref())
+    }
+
+    /// Declares a durable queue in `/`.
+    pub fn declare(&self, queue: &str, arguments: Json) {
+        let queue = json!({ "vhost": "/", "name": queue, "durable": true, "arguments": arguments });
+        self.import(json!({ "queues": [queue] }));
+    }
+
+    pub fn import(&self, definitions: Json) {
+        self.feed("definitions import -", definitions.to_string()).ok();
+    }
+
+    /// The ready messages of a queue, as `peek` describes them.
+    pub fn ready(&self, queue: &str) -> Vec<Json> {
+        let lines = self.run(&format!("peek {queue} -n 100000 --json")).ok();
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// A line for the body of each ready message.
+    pub fn bodies(&self, queue: &str) -> String {
+        self.ready(queue)
+            .iter()
+            .map(|message| format!("{}\n", message["payload"].as_str().unwrap()))
+            .collect()
     }
 
     /// Stops it as a service manager would, and returns the whole log.

@@ -36,6 +36,20 @@ fn commands_work_over_tls_alone_and_only_with_a_broker_that_they_trust() {
 }
 
 #[test]
+fn verify_and_server_name_indication_mean_what_they_do_in_rabbitmqs_urls() {
+    let (authority, other) = (Authority::new(), Authority::new());
+    let broker = Broker::start(serve(TLS).arg(authority.issue("broker")));
+    for (command, scheme) in [("publish jobs one --declare", "amqps"), ("status", "https")] {
+        let run = |trusted: &Authority, options: &str| {
+            broker.run(&format!("{command} {}&{options}", trusting(trusted, broker.url(scheme))))
+        };
+        run(&authority, "verify=verify_peer&server_name_indication=disable").ok();
+        run(&other, "verify=verify_peer&server_name_indication=disable").fails(1, "add ?cacertfile=FILE");
+        run(&other, "verify=verify_none").ok();
+    }
+}
+
+#[test]
 fn a_client_certificate_is_a_login_for_amqp_and_is_not_asked_of_http() {
     let (authority, other) = (Authority::new(), Authority::new());
     let mut command = serve(&format!("--default-user ann --tls-require-client-cert {TLS}"));

@@ -12,16 +12,24 @@ use super::events::{Assembler, Event, Violation};
 use super::link::{Link, transfer};
 use super::url::Url;
 use crate::amqp::codec::{MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, put_heartbeat};
+use crate::amqp::extensions::UNCOUNTED_RETURNS;
 use crate::cli::terminal::{TICK, one_line};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, TableBytes, Value};
 
 /// The largest frame that is asked for.
 pub(crate) const MAX_FRAME_BYTES: usize = crate::amqp::FRAME_MAX_BYTES;
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// A broker is given up after two heartbeat intervals of silence.
 const SILENT_HALF_INTERVALS: u8 = 4;
+/// What every command tells the broker. None of them works on a message, so none should use up its attempts.
+const CAPABILITIES: [&str; 5] = [
+    "authentication_failure_close",
+    "basic.nack",
+    "connection.blocked",
+    "consumer_cancel_notify",
+    UNCOUNTED_RETURNS,
+];
 
 pub(crate) struct Connection {
     link: Link,
@@ -29,6 +37,9 @@ pub(crate) struct Connection {
     /// Who is at the other end, for errors.
     peer: String,
     product: String,
+    /// The broker's, from its greeting.
+    capabilities: Table,
+    user: String,
     frame_max: usize,
     heartbeat: Option<Heartbeat>,
     blocked: Option<String>,
@@ -50,13 +61,30 @@ pub(crate) fn wait(connections: &mut [Connection], timeout: Duration) -> Result<
 impl Connection {
     /// Logs in, and opens the channels from 1 to `channels`. `purpose` is shown to the broker's operator.
     pub(crate) fn open(url: &Url, purpose: &str, channels: u16) -> Result<Connection, Error> {
-        let (mut socket, peer): (TcpStream, String) = (dial(url)?, url.to_string());
-        let tls = url.tls.as_ref().map(|tls| tls.connect(&mut socket, &url.host, &peer)).transpose()?;
+        Connection::open_with(url, purpose, channels, &[])
+    }
+
+    /// Like [`open`](Connection::open), for a client that has further `capabilities`.
+    pub(crate) fn open_with(
+        url: &Url,
+        purpose: &str,
+        channels: u16,
+        capabilities: &[&str],
+    ) -> Result<Connection, Error> {
+        let (mut socket, peer) = (dial(url)?, url.to_string());
+        let timeout = url.options.connect_timeout;
+        let tls = url
+            .options
+            .tls
+            .as_ref()
+            .map(|tls| tls.connect(&mut socket, &url.host, &peer, timeout))
+            .transpose()?;
         let mut connection: Connection = Connection::over(socket, peer)?;
         connection.link.tls = tls.map(Box::new);
-        connection.log_in(url, purpose)?;
+        connection.user.clone_from(&url.user);
+        connection.log_in(url, purpose, capabilities)?;
         connection.tune(url, channels)?;
-        connection.call(0, Method::ConnectionOpen { virtual_host: url.vhost.as_bytes() })?;
+        connection.call(0, Method::ConnectionOpen { virtual_host: url.vhost_or_default().as_bytes() })?;
         connection.call_each((1..=channels).map(|channel| (channel, Method::ChannelOpen)))?;
         Ok(connection)
     }
@@ -68,6 +96,8 @@ impl Connection {
             assembler: Assembler::default(),
             peer,
             product: String::new(),
+            capabilities: Table::new(),
+            user: String::new(),
             frame_max: MAX_FRAME_BYTES,
             heartbeat: None,
             blocked: None,
@@ -77,6 +107,16 @@ impl Connection {
     /// The broker's name and version, as it gives them.
     pub(crate) fn product(&self) -> &str {
         &self.product
+    }
+
+    /// Whether the broker's greeting listed `capability`.
+    pub(crate) fn supports(&self, capability: &str) -> bool {
+        self.capabilities.get(capability).and_then(Value::as_bool).unwrap_or(false)
+    }
+
+    /// The user in the URL.
+    pub(crate) fn user(&self) -> &str {
+        &self.user
     }
 
     pub(crate) fn frame_max(&self) -> usize {
@@ -138,9 +178,9 @@ impl Connection {
         self.events(|event, output| handle(event, output).map(ControlFlow::<()>::Continue)).map(drop)
     }
 
-    fn log_in(&mut self, url: &Url, purpose: &str) -> Result<(), Error> {
+    fn log_in(&mut self, url: &Url, purpose: &str, capabilities: &[&str]) -> Result<(), Error> {
         self.output().extend_from_slice(&PROTOCOL_HEADER);
-        let is_external: bool = url.tls.as_ref().is_some_and(|tls| tls.is_login_external);
+        let is_external: bool = url.options.tls.as_ref().is_some_and(|tls| tls.is_login_external);
         let mechanism: &[u8] = if is_external { b"EXTERNAL" } else { b"PLAIN" };
         let greeting = self.expect("the greeting", |start| {
             let Method::ConnectionStart { server_properties, mechanisms, .. } = start else { return None };
@@ -148,11 +188,14 @@ impl Connection {
                 |name: &str| server_properties.get(name).as_ref().and_then(Value::as_bytes).map(shown);
             let version = property("leveret_version").or_else(|| property("version"));
             let product: Vec<String> = property("product").into_iter().chain(version).collect();
-            Some((product.join(" "), mechanisms.split(|byte| *byte == b' ').any(|name| name == mechanism)))
+            let capabilities =
+                server_properties.get("capabilities").as_ref().and_then(Value::as_table).cloned();
+            let is_offered = mechanisms.split(|byte| *byte == b' ').any(|name| name == mechanism);
+            Some((product.join(" "), capabilities.unwrap_or_default(), is_offered))
         });
         let is_offered: bool;
-        (self.product, is_offered) = greeting.map_err(|cause| {
-            let advice: &str = match url.tls {
+        (self.product, self.capabilities, is_offered) = greeting.map_err(|cause| {
+            let advice: &str = match url.options.tls {
                 None => "check that this is a port for AMQP 0-9-1 without TLS",
                 Some(_) => "check that this is a port for AMQP 0-9-1, and that it accepts the URL's certfile",
             };
@@ -167,14 +210,13 @@ impl Connection {
             };
             return Err(Error::new(ErrorKind::AccessRefused, text));
         }
-        let capabilities =
-            ["authentication_failure_close", "basic.nack", "connection.blocked", "consumer_cancel_notify"];
+        let capabilities = CAPABILITIES.iter().chain(capabilities).map(|name| (*name, true));
         let mut properties: Vec<u8> = Vec::new();
         Table::new()
             .with("product", "leveret")
             .with("version", env!("CARGO_PKG_VERSION"))
             .with("connection_name", purpose)
-            .with("capabilities", Table::from_iter(capabilities.map(|name| (name, true))))
+            .with("capabilities", Table::from_iter(capabilities))
             .encode(&mut properties);
         let response: String =
             if is_external { String::new() } else { format!("\0{}\0{}", url.user, url.password) };
@@ -196,14 +238,18 @@ impl Connection {
                 }
                 _ => None,
             })?;
+        // In both limits, zero stands for none.
+        let channel_max = [channel_max, url.options.channel_max].into_iter().filter(|max| *max > 0).min();
+        let channel_max = channel_max.unwrap_or(0);
         if (1..channels).contains(&channel_max) {
-            let text: String = format!("{url} allows {channel_max} channels; raise its limit to {channels}");
+            let text =
+                format!("{url} or its URL allows {channel_max} channels; raise channel_max to {channels}");
             return Err(Error::new(ErrorKind::ResourceLimit, text));
         }
-        if frame_max != 0 {
+        if let Some(frame_max) = [frame_max, url.options.frame_max].into_iter().filter(|max| *max > 0).min() {
             self.frame_max = (frame_max as usize).clamp(MIN_FRAME_BYTES, MAX_FRAME_BYTES);
         }
-        let heartbeat: u16 = url.heartbeat_s.unwrap_or(offered_s);
+        let heartbeat = url.options.heartbeat_s.unwrap_or(offered_s);
         let half_interval: Duration = Duration::from_secs(heartbeat.into()) / 2;
         self.heartbeat = (heartbeat > 0).then(|| Heartbeat {
             half_interval,
@@ -267,13 +313,13 @@ impl Connection {
                 }
             };
             match event.method {
-                Method::ConnectionClose { reply_code, reply_text, .. } => {
+                Method::ConnectionClose { reply_code, reply_text, class_id, method_id } => {
                     Method::ConnectionCloseOk.encode(0, output);
-                    break Err(refusal(&self.peer, reply_code, reply_text));
+                    break Err(refusal(&self.peer, reply_code, reply_text, (class_id, method_id)));
                 }
-                Method::ChannelClose { reply_code, reply_text, .. } => {
+                Method::ChannelClose { reply_code, reply_text, class_id, method_id } => {
                     Method::ChannelCloseOk.encode(event.channel, output);
-                    break Err(refusal(&self.peer, reply_code, reply_text));
+                    break Err(refusal(&self.peer, reply_code, reply_text, (class_id, method_id)));
                 }
                 Method::ConnectionBlocked { reason } => self.blocked = Some(shown(reason)),
                 Method::ConnectionUnblocked => self.blocked = None,
@@ -328,7 +374,11 @@ fn dial(url: &Url) -> Result<TcpStream, Error> {
         .map_err(|cause| failed(cause, "check the host's name"))?;
     let mut last: io::Error = io::ErrorKind::AddrNotAvailable.into();
     for address in addresses {
-        match TcpStream::connect_timeout(&address, CONNECT_TIMEOUT) {
+        let connected = match url.options.connect_timeout {
+            Some(timeout) => TcpStream::connect_timeout(&address, timeout),
+            None => TcpStream::connect(address),
+        };
+        match connected {
             Ok(socket) => return Ok(socket),
             Err(cause) => last = cause,
         }
@@ -337,11 +387,14 @@ fn dial(url: &Url) -> Result<TcpStream, Error> {
     Err(failed(last, if is_out_of_files { "raise `ulimit -n`" } else { "check that a broker listens there" }))
 }
 
+/// The error for a close from the broker. `request` is the class and method that it refused, or zeros.
 #[cold]
-fn refusal(peer: &str, reply_code: u16, reply_text: &[u8]) -> Error {
-    let (kind, advice): (ErrorKind, &str) = match reply_code {
-        403 => (ErrorKind::AccessRefused, "; check the URL's user and password, and that user's rights"),
-        530 if shown(reply_text).contains("vhost") => {
+fn refusal(peer: &str, reply_code: u16, reply_text: &[u8], request: (u16, u16)) -> Error {
+    let open = Method::ConnectionOpen { virtual_host: b"" }.ids();
+    let (kind, advice) = match reply_code {
+        403 if request.0 <= open.0 => (ErrorKind::AccessRefused, "; check the URL's user and password"),
+        403 => (ErrorKind::AccessRefused, "; check the user's rights"),
+        530 if request == open => {
             (ErrorKind::AccessRefused, "; check the URL's vhost, and the user's rights in it")
         }
         404 => (ErrorKind::NotFound, ""),

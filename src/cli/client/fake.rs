@@ -24,6 +24,7 @@ pub(crate) fn broker<T: Send + 'static>(
     let url = Url::parse(&format!("amqp://ann:{PASSWORD}@{}", listener.local_addr().unwrap()), "").unwrap();
     let serve = move || {
         let mut socket = listener.accept().unwrap().0;
+        drop(listener);
         socket.set_nodelay(true).unwrap();
         let mut header = [0; 8];
         socket.read_exact(&mut header).unwrap();

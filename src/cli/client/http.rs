@@ -10,15 +10,19 @@ use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::Url;
-use super::secure::Security;
+use super::secure::{Security, certificate_advice};
 use crate::cli::terminal::one_line;
 use crate::error::{Error, ErrorKind};
 use crate::server::tls::{explained, provider};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// An import answers only once all of it is on disk.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(600);
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
+/// A larger body is sent only once the broker has asked for it. One that refuses the request closes the
+/// socket, and its answer would be lost behind the failed write.
+const MAX_UNASKED_BODY_BYTES: usize = 16 << 10;
+/// After this long the body is sent anyway, as a proxy may never ask.
+const CONTINUE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Api {
     agent: Agent,
@@ -40,15 +44,16 @@ impl Api {
             .proxy(None)
             .max_redirects(0)
             .http_status_as_error(false)
-            .timeout_connect(Some(CONNECT_TIMEOUT))
+            .timeout_connect(url.options.connect_timeout)
+            .timeout_await_100(Some(CONTINUE_TIMEOUT))
             .timeout_global(Some(REQUEST_TIMEOUT))
             .user_agent(concat!("leveret/", env!("CARGO_PKG_VERSION")));
-        if let Some(security) = &url.tls {
+        if let Some(security) = &url.options.tls {
             config = config.tls_config(tls_config(security)?);
         }
         Ok(Api {
             agent: config.build().into(),
-            base: format!("http{}://{url}", if url.tls.is_some() { "s" } else { "" }),
+            base: format!("http{}://{url}", if url.options.tls.is_some() { "s" } else { "" }),
             authorization: format!(
                 "Basic {}",
                 BASE64_STANDARD.encode(format!("{}:{}", url.user, url.password))
@@ -57,18 +62,28 @@ impl Api {
     }
 
     pub(crate) fn get(&self, path: &str) -> Result<Json, Error> {
-        self.ask(Method::GET, path, &[])
+        let (answer, refusal) = self.ask(Method::GET, path, &[])?;
+        refusal.map_or(Ok(answer), Err)
     }
 
     /// An empty answer is `null`.
     pub(crate) fn post(&self, path: &str, json: &str) -> Result<Json, Error> {
+        let (answer, refusal) = self.post_with_details(path, json)?;
+        refusal.map_or(Ok(answer), Err)
+    }
+
+    /// Like [`post`](Api::post), but a refusal comes with its body, which may say more than its reason.
+    pub(crate) fn post_with_details(&self, path: &str, json: &str) -> Result<(Json, Option<Error>), Error> {
         self.ask(Method::POST, path, json.as_bytes())
     }
 
-    fn ask(&self, method: Method, path: &str, body: &[u8]) -> Result<Json, Error> {
+    fn ask(&self, method: Method, path: &str, body: &[u8]) -> Result<(Json, Option<Error>), Error> {
         let mut request = Request::builder().method(method).uri(format!("{}{path}", self.base));
         if path.starts_with("/api/") {
             request = request.header("authorization", &self.authorization);
+        }
+        if body.len() > MAX_UNASKED_BODY_BYTES {
+            request = request.header("expect", "100-continue");
         }
         let send = || {
             let mut response: Response<ureq::Body> = match body {
@@ -77,11 +92,18 @@ impl Api {
             };
             Ok((response.status(), response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?))
         };
-        let (status, answer): (StatusCode, Vec<u8>) = send().map_err(|cause| self.unreachable(&cause))?;
+        let (status, answer): (StatusCode, Vec<u8>) = send().map_err(|cause| self.unreachable(cause))?;
         match serde_json::from_slice::<Json>(&answer) {
-            Ok(json) if status.is_success() => Ok(json),
-            Err(_) if status.is_success() && answer.is_empty() => Ok(Json::Null),
-            Ok(json) if json["reason"].is_string() => Err(self.refusal(status, &json)),
+            Ok(json) if status.is_success() => Ok((json, None)),
+            Err(_) if status.is_success() && answer.is_empty() => Ok((Json::Null, None)),
+            Ok(json) if json["reason"].is_string() => {
+                let refusal = self.refusal(status, json["reason"].as_str().unwrap_or_default());
+                Ok((json, Some(refusal)))
+            }
+            // RabbitMQ, or a proxy, may give these with no JSON.
+            _ if matches!(status.as_u16(), 401 | 403 | 404 | 413) => {
+                Err(self.refusal(status, status.canonical_reason().unwrap_or_default()))
+            }
             _ => {
                 let advice: &str = "check that this is the port of a broker's management API";
                 Err(Error::new(ErrorKind::Io, format!("{} answered {status}; {advice}", self.base)))
@@ -89,26 +111,28 @@ impl Api {
         }
     }
 
-    fn unreachable(&self, cause: &ureq::Error) -> Error {
-        let cause: String = one_line(explained(cause).trim_start_matches("io: "));
-        let advice: &str = match (cause.contains("UnknownIssuer"), cause.contains("certificate")) {
-            (true, _) => "add ?cacertfile=FILE to the URL, with the CA that signed its certificate",
-            (_, true) => "check its certificate, and the URL's host",
-            _ => "check that the broker runs, and name its HTTP port with --url http://host:port",
+    fn unreachable(&self, cause: ureq::Error) -> Error {
+        let cause = match cause {
+            ureq::Error::Rustls(cause) => std::io::Error::other(cause),
+            other => other.into_io(),
         };
+        let advice = certificate_advice(&cause)
+            .unwrap_or("check that the broker runs, and name its HTTP port with --url http://host:port");
+        let cause = one_line(&explained(&cause));
         Error::new(ErrorKind::Io, format!("cannot reach {}: {cause}; {advice}", self.base))
     }
 
-    fn refusal(&self, status: StatusCode, body: &Json) -> Error {
+    fn refusal(&self, status: StatusCode, reason: &str) -> Error {
         let (kind, advice): (ErrorKind, &str) = match status.as_u16() {
             401 | 403 => {
                 (ErrorKind::AccessRefused, "; check the URL's user and password, and that user's rights")
             }
-            404 => (ErrorKind::NotFound, ""),
+            404 => (ErrorKind::NotFound, "; check that this is the port of a broker's management API"),
+            413 => (ErrorKind::InvalidInput, "; raise the limit on requests there, or send less at once"),
             400 => (ErrorKind::InvalidInput, ""),
             _ => (ErrorKind::Io, ""),
         };
-        let reason: String = one_line(body["reason"].as_str().unwrap_or_default());
+        let reason = one_line(reason);
         Error::new(kind, format!("{} answered {}: {reason}{advice}", self.base, status.as_u16()))
     }
 }
@@ -121,5 +145,6 @@ fn tls_config(security: &Security) -> Result<TlsConfig, Error> {
     let roots: Vec<Certificate<'static>> =
         security.trusted()?.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
     let roots: RootCerts = RootCerts::new_with_certs(&roots);
-    Ok(TlsConfig::builder().unversioned_rustls_crypto_provider(provider()).root_certs(roots).build())
+    let config = TlsConfig::builder().unversioned_rustls_crypto_provider(provider()).root_certs(roots);
+    Ok(config.use_sni(!security.omits_sni).disable_verification(security.skips_verification).build())
 }

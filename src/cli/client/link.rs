@@ -116,8 +116,13 @@ impl Link {
         match outcome {
             Ok(count) => self.written += count,
             Err(cause) if is_passing(&cause) => {}
-            // The socket is dead, and reading will find that out once it has had the peer's last words.
-            Err(_) => self.written = self.output.len(),
+            Err(cause) => {
+                // If the socket is dead, a read will find that out once it has had what the peer sent before.
+                if !matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
+                    self.failure = Some(cause);
+                }
+                self.written = self.output.len();
+            }
         }
         if self.written >= self.unwritten_bytes() {
             self.output.drain(..self.written);

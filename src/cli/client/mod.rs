@@ -10,14 +10,24 @@ mod events;
 #[cfg(test)]
 pub(super) mod fake;
 mod http;
+mod intake;
 mod link;
 mod requests;
 mod secure;
 mod url;
+mod url_options;
+
+use std::hash::{BuildHasher, RandomState};
 
 pub(super) use confirms::Confirms;
 pub(super) use connection::{Connection, MAX_FRAME_BYTES, wait};
 pub(super) use events::{Content, Event, MAX_BODY_BYTES};
 pub(super) use http::{Api, segment};
+pub(super) use intake::{Demand, Intake};
 pub(super) use link::{Link, transfer};
 pub(super) use url::{LOCAL_URL, Url, without_login};
+
+/// `prefix` and a random ending, for a queue or an exchange that no other run may share.
+pub(super) fn unique_name(prefix: &str) -> String {
+    format!("{prefix}-{:08x}", RandomState::new().hash_one(()) as u32)
+}

@@ -1,31 +1,52 @@
-//! What the commands ask of a queue.
+//! What the commands ask of a queue or an exchange.
 
 use super::Connection;
 use crate::amqp::codec::Method;
+use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED, PASSIVE_ARGUMENTS};
 use crate::error::{Error, ErrorKind};
-use crate::message::TableBytes;
+use crate::message::{Table, TableBytes};
+
+/// A queue's counts, as `queue.declare-ok` gives them.
+#[derive(Clone, Copy)]
+pub(crate) struct Counts {
+    pub(crate) messages: u64,
+    pub(crate) consumers: u32,
+}
 
 impl Connection {
-    /// How many messages are ready in a queue. Fails with `NotFound` if there is no such queue.
-    pub(crate) fn count_ready(&mut self, channel: u16, queue: &str) -> Result<u64, Error> {
+    /// Counts a queue's ready messages and its consumers. Fails with `NotFound` if there is no such queue.
+    pub(crate) fn count(&mut self, channel: u16, queue: &str) -> Result<Counts, Error> {
         self.ask_count(channel, queue);
+        self.expect_counts()
+    }
+
+    /// Counts the ready messages together with those that wait out a delay or a retry. A broker without
+    /// [`PASSIVE_ARGUMENTS`] counts only the ready ones.
+    pub(crate) fn count_with_delayed(&mut self, channel: u16, queue: &str) -> Result<u64, Error> {
+        self.send(channel, queue_declaration(queue, true, &flag(COUNT_DELAYED)));
+        self.expect_counts().map(|counts| counts.messages)
+    }
+
+    /// Asks for a `queue.declare-ok` with the queue's counts, without waiting for it.
+    pub(super) fn ask_count(&mut self, channel: u16, queue: &str) {
+        self.send(channel, queue_declaration(queue, true, &[]));
+    }
+
+    fn expect_counts(&mut self) -> Result<Counts, Error> {
         self.expect("queue.declare", |reply| match reply {
-            Method::QueueDeclareOk { message_count, .. } => Some(message_count.into()),
+            Method::QueueDeclareOk { message_count, consumer_count, .. } => {
+                Some(Counts { messages: message_count.into(), consumers: consumer_count })
+            }
             _ => None,
         })
     }
 
-    /// Asks for a `queue.declare-ok` with the queue's counts, without waiting for it.
-    pub(crate) fn ask_count(&mut self, channel: u16, queue: &str) {
-        self.send(channel, declaration(queue, true));
-    }
-
     /// Declares a durable queue with no arguments, unless there is one of that name, of any sort.
     pub(crate) fn declare_if_missing(&mut self, channel: u16, queue: &str) -> Result<(), Error> {
-        match self.count_ready(channel, queue) {
+        match self.count(channel, queue) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
                 self.call(channel, Method::ChannelOpen)?;
-                self.call(channel, declaration(queue, false))
+                self.call(channel, queue_declaration(queue, false, &[]))
             }
             found => found.map(drop),
         }
@@ -40,29 +61,35 @@ impl Connection {
         })
     }
 
-    /// Starts a consumer that has to ack.
-    pub(crate) fn subscribe(
+    /// Fails with `NotFound` unless the exchange exists. A failure closes the channel.
+    pub(crate) fn check_exchange(&mut self, channel: u16, exchange: &str) -> Result<(), Error> {
+        self.call(channel, passive_exchange(exchange, "", &[]))
+    }
+
+    /// Fails with `Conflict` unless the exchange is of the type `kind`, and with `Unsupported` if the
+    /// broker cannot be asked.
+    pub(crate) fn check_exchange_type(
         &mut self,
         channel: u16,
-        queue: &str,
-        consumer_tag: &[u8],
-        prefetch_count: u16,
+        exchange: &str,
+        kind: &str,
     ) -> Result<(), Error> {
-        self.call(channel, Method::BasicQos { prefetch_size: 0, prefetch_count, global: false })?;
-        let consume: Method<'_> = Method::BasicConsume {
-            queue: queue.as_bytes(),
-            consumer_tag,
-            no_local: false,
-            no_ack: false,
-            exclusive: false,
-            no_wait: false,
-            arguments: TableBytes::default(),
-        };
-        self.call(channel, consume)
+        if !self.supports(PASSIVE_ARGUMENTS) {
+            let text = format!("{} does not tell an exchange's type", self.product());
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        self.call(channel, passive_exchange(exchange, kind, &flag(CHECK_TYPE)))
     }
 }
 
-fn declaration(queue: &str, passive: bool) -> Method<'_> {
+/// An encoded table in which `name` is true.
+fn flag(name: &str) -> Vec<u8> {
+    let mut encoded = Vec::new();
+    Table::new().with(name, true).encode(&mut encoded);
+    encoded
+}
+
+fn queue_declaration<'a>(queue: &'a str, passive: bool, arguments: &'a [u8]) -> Method<'a> {
     Method::QueueDeclare {
         queue: queue.as_bytes(),
         passive,
@@ -70,6 +97,19 @@ fn declaration(queue: &str, passive: bool) -> Method<'_> {
         exclusive: false,
         auto_delete: false,
         no_wait: false,
-        arguments: TableBytes::default(),
+        arguments: TableBytes(arguments),
+    }
+}
+
+fn passive_exchange<'a>(exchange: &'a str, kind: &'a str, arguments: &'a [u8]) -> Method<'a> {
+    Method::ExchangeDeclare {
+        exchange: exchange.as_bytes(),
+        kind: kind.as_bytes(),
+        passive: true,
+        durable: false,
+        auto_delete: false,
+        internal: false,
+        no_wait: false,
+        arguments: TableBytes(arguments),
     }
 }

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{CertificateError, ClientConfig, ClientConnection, RootCertStore};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{
+    CertificateError, ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, SignatureScheme,
+};
 
 use crate::error::{Error, ErrorKind};
 use crate::server::tls::{Session, explained, pem, provider};
-
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The TLS options of a URL.
 #[derive(Clone, Default)]
@@ -25,6 +27,10 @@ pub(crate) struct Security {
     /// The name that the broker's certificate must have, if not the URL's host.
     pub(super) server_name: Option<String>,
     pub(super) is_login_external: bool,
+    /// Whether to keep the broker's name out of the handshake. Its certificate must still have the name.
+    pub(super) omits_sni: bool,
+    /// Whether to take any certificate at all.
+    pub(super) skips_verification: bool,
     /// The files are read once, however many connections there are.
     config: OnceLock<Result<Arc<ClientConfig>, Error>>,
 }
@@ -37,28 +43,28 @@ impl Security {
     }
 
     /// Shakes hands on a socket that blocks. `peer` is for errors.
-    pub(super) fn connect(&self, socket: &mut TcpStream, host: &str, peer: &str) -> Result<Session, Error> {
+    pub(super) fn connect(
+        &self,
+        socket: &mut TcpStream,
+        host: &str,
+        peer: &str,
+        timeout: Option<Duration>,
+    ) -> Result<Session, Error> {
         let name: ServerName<'static> = ServerName::try_from(self.server_name.as_deref().unwrap_or(host))
             .map_err(|_| Error::invalid(format!("{peer} is not a name that a certificate can have")))?
             .to_owned();
         let config: Arc<ClientConfig> = self.config.get_or_init(|| self.configure()).clone()?;
         let shake = || {
             let mut tls: ClientConnection = ClientConnection::new(config, name).map_err(io::Error::other)?;
-            socket.set_read_timeout(Some(HANDSHAKE_TIMEOUT))?;
-            socket.set_write_timeout(Some(HANDSHAKE_TIMEOUT))?;
+            socket.set_read_timeout(timeout)?;
+            socket.set_write_timeout(timeout)?;
             while tls.is_handshaking() {
                 tls.complete_io(socket)?;
             }
             Ok(Session::new(tls.into()))
         };
         shake().map_err(|cause: io::Error| {
-            let advice: &str = match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer)) => {
-                    "add ?cacertfile=FILE to the URL, with the CA that signed its certificate"
-                }
-                Some(rustls::Error::InvalidCertificate(_)) => "check its certificate, and the URL's host",
-                _ => "check that this is a port for TLS",
-            };
+            let advice = certificate_advice(&cause).unwrap_or("check that this is a port for TLS");
             Error::new(ErrorKind::Io, format!("TLS with {peer} failed: {}; {advice}", explained(&cause)))
         })
     }
@@ -70,11 +76,70 @@ impl Security {
             .with_safe_default_protocol_versions()
             .map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?
             .with_root_certificates(roots);
-        let Some(certificate) = &self.certificate else { return Ok(Arc::new(builder.with_no_client_auth())) };
-        let key: &PathBuf = self.key.as_ref().unwrap_or(certificate);
-        builder
-            .with_client_auth_cert(pem::certificates(certificate)?, pem::private_key(key)?)
-            .map(Arc::new)
-            .map_err(|cause| pem::unusable_pair(certificate, key, &cause))
+        let mut config = match &self.certificate {
+            None => builder.with_no_client_auth(),
+            Some(certificate) => {
+                let key = self.key.as_ref().unwrap_or(certificate);
+                builder
+                    .with_client_auth_cert(pem::certificates(certificate)?, pem::private_key(key)?)
+                    .map_err(|cause| pem::unusable_pair(certificate, key, &cause))?
+            }
+        };
+        config.enable_sni = !self.omits_sni;
+        if self.skips_verification {
+            let verifier = AnyCertificate(provider().signature_verification_algorithms);
+            config.dangerous().set_certificate_verifier(Arc::new(verifier));
+        }
+        Ok(Arc::new(config))
+    }
+}
+
+/// What to do, if `cause` is that the broker's certificate was not accepted.
+pub(super) fn certificate_advice(cause: &io::Error) -> Option<&'static str> {
+    match cause.get_ref()?.downcast_ref()? {
+        rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
+            Some("add ?cacertfile=FILE to the URL, with the CA that signed its certificate")
+        }
+        rustls::Error::InvalidCertificate(_) => Some("check its certificate, and the URL's host"),
+        _ => None,
+    }
+}
+
+/// The verifier for `verify=verify_none`. It checks only that the broker holds its certificate's key.
+#[derive(Debug)]
+struct AnyCertificate(WebPkiSupportedAlgorithms);
+
+impl ServerCertVerifier for AnyCertificate {
+    fn verify_server_cert(
+        &self,
+        _certificate: &CertificateDer<'_>,
+        _intermediates: &[CertificateDer<'_>],
+        _name: &ServerName<'_>,
+        _ocsp_response: &[u8],
+        _now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.0)
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls13_signature(message, certificate, signature, &self.0)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.0.supported_schemes()
     }
 }

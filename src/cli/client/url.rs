@@ -1,5 +1,5 @@
-//! `amqp://user:password@host:port/vhost?heartbeat=seconds`, where every part may be left out, and
-//! `amqps://` with the options of TLS.
+//! `amqp://user:password@host:port/vhost?options`, where every part may be left out, and the same with
+//! `amqps`, `http` or `https`.
 //!
 //! No error quotes any of the text: in a malformed URL, the password could be anywhere.
 
@@ -7,9 +7,10 @@ use std::fmt;
 
 use percent_encoding::percent_decode_str;
 
-use super::secure::Security;
+use super::url_options::UrlOptions;
 use crate::error::Error;
 use crate::message::wire::MAX_SHORT_BYTES;
+use crate::text_file;
 
 /// Where `leveret serve` listens unless told otherwise.
 pub(crate) const LOCAL_URL: &str = "amqp://127.0.0.1:5672";
@@ -28,28 +29,29 @@ pub(crate) struct Url {
     pub(super) port: u16,
     pub(super) user: String,
     pub(super) password: String,
-    pub(crate) vhost: String,
-    /// `None` takes what the broker offers, and zero turns heartbeats off.
-    pub(crate) heartbeat_s: Option<u16>,
-    pub(super) tls: Option<Security>,
+    /// `None` if the URL names none.
+    pub(crate) vhost: Option<String>,
+    pub(crate) options: UrlOptions,
 }
 
 impl Url {
     /// `flag` is where the text came from, for the error.
     pub(crate) fn parse(text: &str, flag: &str) -> Result<Url, Error> {
-        Url::read(text.trim(), &AMQP_SCHEMES)
-            .map_err(|advice| Error::invalid(format!("the URL of {flag} {advice}")))
+        Url::complete(Url::read(text.trim(), &AMQP_SCHEMES), flag)
     }
 
-    /// Whether both name one virtual host of one broker, as far as their spelling tells.
-    pub(crate) fn is_same_place(&self, other: &Url) -> bool {
-        (&self.host, self.port, &self.vhost) == (&other.host, other.port, &other.vhost)
+    /// The virtual host to log in to.
+    pub(crate) fn vhost_or_default(&self) -> &str {
+        self.vhost.as_deref().unwrap_or("/")
     }
 
     /// Where the management API is: at an HTTP URL, or beside the port of an AMQP one.
     pub(crate) fn parse_http(text: &str, flag: &str) -> Result<Url, Error> {
         let url: Result<Url, &str> = match text.trim().to_ascii_lowercase().split_once("://") {
-            Some(("http" | "https", _)) => Url::read(text.trim(), &HTTP_SCHEMES),
+            // An address copied from the console ends in a fragment, such as `/#/queues`.
+            Some(("http" | "https", _)) => {
+                Url::read(text.split_once("/#").map_or(text, |(before, _)| before).trim(), &HTTP_SCHEMES)
+            }
             Some(("amqp" | "amqps", _)) => Url::read(text.trim(), &AMQP_SCHEMES).and_then(|url| {
                 let port: u16 = url
                     .port
@@ -59,7 +61,16 @@ impl Url {
             }),
             _ => Err("must have the form http://user:password@host:port, or https:// for TLS"),
         };
-        url.map_err(|fault| Error::invalid(format!("the URL of {flag} {fault}")))
+        Url::complete(url, flag)
+    }
+
+    /// Turns a fault into an error that names `flag`, and reads the password file if there is one.
+    fn complete(url: Result<Url, &str>, flag: &str) -> Result<Url, Error> {
+        let mut url = url.map_err(|fault| Error::invalid(format!("the URL of {flag} {fault}")))?;
+        if let Some(path) = &url.options.password_file {
+            url.password = text_file::read_secret(path)?;
+        }
+        Ok(url)
     }
 
     fn read(text: &str, schemes: &[(&str, bool, u16)]) -> Result<Url, &'static str> {
@@ -69,7 +80,6 @@ impl Url {
         else {
             return Err("must have the form amqp://user:password@host:port/vhost, or amqps:// for TLS");
         };
-        let mut tls: Option<Security> = has_tls.then(Security::default);
         let (login, rest): (&str, &str) = rest.rsplit_once('@').unwrap_or(("guest", rest));
         if login.contains(['/', '?']) {
             return Err("is ambiguous; in a login write / as %2F and ? as %3F, and in a vhost @ as %40");
@@ -78,7 +88,10 @@ impl Url {
         let (rest, query): (&str, &str) = rest.split_once('?').unwrap_or((rest, ""));
         let (address, vhost): (&str, &str) = rest.split_once('/').unwrap_or((rest, ""));
         let (host, port): (&str, u16) = host_and_port(address, *default_port)?;
-        let heartbeat_s: Option<u16> = read_options(query, &mut tls)?;
+        let options = UrlOptions::parse(query, *has_tls)?;
+        if options.password_file.is_some() && login.contains(':') {
+            return Err("has both a password and a password_file; remove one");
+        }
         Ok(Url {
             host: if host.is_empty() { "127.0.0.1".into() } else { host.to_ascii_lowercase() },
             port,
@@ -86,44 +99,11 @@ impl Url {
             password: decoded(password)?,
             vhost: match decoded(vhost)? {
                 vhost if vhost.len() > MAX_SHORT_BYTES => return Err("has a vhost of more than 255 bytes"),
-                vhost if vhost.is_empty() => "/".into(),
-                vhost => vhost,
+                vhost => Some(vhost).filter(|vhost| !vhost.is_empty()),
             },
-            heartbeat_s,
-            tls,
+            options,
         })
     }
-}
-
-/// Returns the heartbeat. The names are those of RabbitMQ's URLs.
-fn read_options(query: &str, tls: &mut Option<Security>) -> Result<Option<u16>, &'static str> {
-    let mut heartbeat_s: Option<u16> = None;
-    for option in query.split('&').filter(|option| !option.is_empty()) {
-        let (name, value): (&str, &str) = option.split_once('=').unwrap_or((option, ""));
-        match (name, decoded(value)?, tls.as_mut()) {
-            ("heartbeat", seconds, _) => {
-                heartbeat_s = Some(seconds.parse().map_err(|_| "needs a heartbeat from 0 to 65535 seconds")?);
-            }
-            ("cacertfile", path, Some(tls)) => tls.authorities = Some(path.into()),
-            ("certfile", path, Some(tls)) => tls.certificate = Some(path.into()),
-            ("keyfile", path, Some(tls)) => tls.key = Some(path.into()),
-            ("server_name_indication", name, Some(tls)) => tls.server_name = Some(name),
-            ("auth_mechanism", name, Some(tls)) if name.eq_ignore_ascii_case("external") => {
-                tls.is_login_external = true;
-            }
-            _ => {
-                return Err("may have the option heartbeat, and with TLS also cacertfile, certfile, \
-                            keyfile, server_name_indication and auth_mechanism=external");
-            }
-        }
-    }
-    if tls
-        .as_ref()
-        .is_some_and(|tls| tls.certificate.is_none() && (tls.key.is_some() || tls.is_login_external))
-    {
-        return Err("needs a certfile to go with its keyfile or auth_mechanism");
-    }
-    Ok(heartbeat_s)
 }
 
 fn host_and_port(address: &str, default_port: u16) -> Result<(&str, u16), &'static str> {
@@ -138,7 +118,7 @@ fn host_and_port(address: &str, default_port: u16) -> Result<(&str, u16), &'stat
     }
 }
 
-fn decoded(part: &str) -> Result<String, &'static str> {
+pub(super) fn decoded(part: &str) -> Result<String, &'static str> {
     match percent_decode_str(part).decode_utf8() {
         Ok(text) if !text.contains('\0') => Ok(text.into_owned()),
         _ => Err("has a % escape that is not text; write % itself as %25"),
@@ -166,7 +146,13 @@ mod tests {
 
     fn parts(text: &str) -> String {
         let url = Url::parse(text, "--url").unwrap();
-        format!("{} {} {url} {} {:?}", url.user, url.password, url.vhost, url.heartbeat_s)
+        format!(
+            "{} {} {url} {} {:?}",
+            url.user,
+            url.password,
+            url.vhost_or_default(),
+            url.options.heartbeat_s
+        )
     }
 
     #[test]
@@ -180,7 +166,7 @@ mod tests {
     fn the_api_is_where_an_http_url_says_or_beside_an_amqp_port() {
         let texts = ["amqp://", "amqps://h", "http://h:81", "HTTPS://h/"];
         let found = texts.map(|text| {
-            Url::parse_http(text, "--url").map(|url| format!("{url} {}", url.tls.is_some())).unwrap()
+            Url::parse_http(text, "--url").map(|url| format!("{url} {}", url.options.tls.is_some())).unwrap()
         });
         assert_eq!(found, ["127.0.0.1:15672 false", "h:15671 true", "h:81 false", "h:443 true"]);
         assert!(Url::parse_http("amqp://h:60000", "--url").is_err());
@@ -195,7 +181,8 @@ mod tests {
     fn a_bad_url_is_refused_without_being_quoted() {
         let bad = "u:hunter2@h http://u:hunter2@h amqp://u:hunter2@h?certfile=x amqps://u:hunter2@h?keyfile=x \
                    amqp://u:hunter2 amqp://u:hunter2/x@h \
-                   amqp://u:hunter2@h:0 amqp://u:hunter2%ff@h amqp://u:hunter2@[::1 amqp://h?password=hunter2";
+                   amqp://u:hunter2@h:0 amqp://u:hunter2%ff@h amqp://u:hunter2@[::1 amqp://h?password=hunter2 \
+                   amqp://u:hunter2@h?password_file=x amqp://u:hunter2@h?verify=verify_peer amqps://h?verify=hunter2";
         for text in bad.split(' ') {
             let refusal = Url::parse(text, "--from").err().expect(text).to_string();
             assert!(refusal.contains("--from") && !refusal.contains("hunter2"), "{refusal}");

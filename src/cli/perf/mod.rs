@@ -44,7 +44,7 @@ pub(super) struct Options {
     /// Run every workload
     #[arg(long, conflicts_with = "workloads")]
     all: bool,
-    /// The broker: amqp://user:password@host:port/vhost
+    /// The broker: amqp://user@host:port/vhost?password_file=FILE
     #[arg(long, env = "LEVERET_URL", hide_env_values = true, default_value = LOCAL_URL)]
     url: String,
     /// How long to measure each workload

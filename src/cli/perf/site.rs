@@ -1,14 +1,12 @@
 //! What a workload needs on the broker: its queues, exchange, bindings and connections.
 
-use std::hash::{BuildHasher, RandomState};
-
 use indicatif::ProgressBar;
 
 use super::audit::fault;
 use super::load::{CONSUMER_TAG, Publisher, Watch};
 use super::workload::{Route, Shape, TOPIC_BINDINGS, topic_pattern};
 use crate::amqp::codec::Method;
-use crate::cli::client::{Connection, Url};
+use crate::cli::client::{self, Connection, Url};
 use crate::cli::terminal;
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, TableBytes};
@@ -33,7 +31,7 @@ pub(super) fn product(url: &Url) -> Result<String, Error> {
 
 /// A name that no other run has, on this machine or another.
 pub(super) fn unique_name() -> String {
-    format!("leveret-perf-{:08x}", RandomState::new().hash_one(()) as u32)
+    client::unique_name("leveret-perf")
 }
 
 impl<'a> Site<'a> {
@@ -100,7 +98,7 @@ impl<'a> Site<'a> {
     pub(super) fn check_empty(&self) -> Result<(), Error> {
         let mut connection: Connection = self.connect(1)?;
         for number in 0..self.shape.queues() {
-            let left: u64 = connection.count_ready(1, &self.queue(number))?;
+            let left: u64 = connection.count(1, &self.queue(number))?.messages;
             if left > 0 {
                 return Err(fault(format_args!("{left} messages are in a queue after all were delivered")));
             }

@@ -3,6 +3,7 @@ use std::collections::BTreeSet;
 use clap::Parser;
 
 use super::*;
+use crate::amqp::codec::put_content;
 use crate::cli::client::fake::{self, Peer};
 
 const PROPERTIES: &[u8] = b"\xb0\0\x04text\0\0\0\x04\x01nb\x07\x02";
@@ -40,6 +41,7 @@ fn body(number: u64) -> Vec<u8> {
 fn source(peer: &mut Peer, mut claimed: Option<u32>, held: u64) -> (u64, Vec<u64>) {
     peer.accept();
     let (mut delivered, mut acked, mut prefetch, mut is_consuming) = (0, BTreeSet::new(), 0, false);
+    let mut tag = Vec::new();
     loop {
         let answer = peer.next(|event| match event.method {
             Method::QueueDeclare { .. } => {
@@ -54,7 +56,12 @@ fn source(peer: &mut Peer, mut claimed: Option<u32>, held: u64) -> (u64, Vec<u64
                 is_consuming = true;
                 Some(Method::BasicConsumeOk { consumer_tag: b"" })
             }
-            Method::BasicCancel { .. } => {
+            Method::ExchangeDeclare { .. } => {
+                Some(Method::ChannelClose { reply_code: 404, reply_text: b"", class_id: 40, method_id: 10 })
+            }
+            Method::ChannelCloseOk => None,
+            Method::BasicCancel { consumer_tag, .. } => {
+                tag = consumer_tag.into();
                 is_consuming = false;
                 Some(Method::BasicCancelOk { consumer_tag: b"" })
             }
@@ -69,6 +76,10 @@ fn source(peer: &mut Peer, mut claimed: Option<u32>, held: u64) -> (u64, Vec<u64
         });
         let Some(answer) = answer else { return (delivered, acked.into_iter().collect()) };
         let mut out = Vec::new();
+        let answer = answer.map(|answer| match answer {
+            Method::BasicCancelOk { .. } => Method::BasicCancelOk { consumer_tag: &tag },
+            other => other,
+        });
         answer.inspect(|answer| answer.encode((answer.ids().0 != 10).into(), &mut out));
         while is_consuming && delivered < held.min(acked.len() as u64 + prefetch) {
             delivered += 1;
@@ -78,7 +89,7 @@ fn source(peer: &mut Peer, mut claimed: Option<u32>, held: u64) -> (u64, Vec<u64
                 delivery_tag,
                 redelivered,
                 exchange: b"",
-                routing_key: b"",
+                routing_key: b"key",
             }
             .encode(1, &mut out);
             put_content(&mut out, 1, PROPERTIES, &body(delivered), 4096);
@@ -93,7 +104,7 @@ fn target(peer: &mut Peer, fate: fn(u64) -> Fate) -> Vec<u64> {
     while let Some(name) = peer.next(|event| {
         if let Method::BasicPublish { routing_key, mandatory, .. } = event.method {
             delivery_tag += 1;
-            assert_eq!((routing_key, mandatory, event.content.properties), (&b"jobs"[..], true, PROPERTIES));
+            assert_eq!((routing_key, mandatory, event.content.properties), (&b"key"[..], true, PROPERTIES));
             assert_eq!(event.content.body, body(delivery_tag));
         }
         event.method.name()
@@ -103,6 +114,9 @@ fn target(peer: &mut Peer, fate: fn(u64) -> Fate) -> Vec<u64> {
             ("queue.declare", _) => {
                 peer.send(1, Method::QueueDeclareOk { queue: b"", message_count: 0, consumer_count: 0 });
             }
+            ("exchange.declare", _) => peer.send(1, Method::ExchangeDeclareOk),
+            ("queue.bind", _) => peer.send(1, Method::QueueBindOk),
+            ("exchange.delete", _) => peer.send(1, Method::ExchangeDeleteOk),
             ("confirm.select", _) => peer.send(1, Method::ConfirmSelectOk),
             ("connection.close", _) => peer.send(0, Method::ConnectionCloseOk),
             (_, Fate::Accept) => {
@@ -130,12 +144,10 @@ fn moving(flags: &str, claimed: u32, held: u64, fate: fn(u64) -> Fate) -> Outcom
     let options = Line::parse_from(format!("move jobs {flags}").split_whitespace()).options;
     let (from, source) = fake::broker(move |peer| source(peer, Some(claimed), held));
     let (to, target) = fake::broker(move |peer| target(peer, fate));
-    let (mut transfer, mut connections) = Transfer::start(&options, &from, &to).unwrap();
-    let outcome = transfer.run(&mut connections, &Interrupt::default());
-    drop(connections);
+    let (summary, failure) = move_queue(&options, &from, &to, &Interrupt::default()).unwrap();
     let (delivered, acked) = source.join().unwrap();
-    assert_eq!(transfer.moved, acked.len() as u64);
-    let failure = transfer.stopped_by.or(outcome.err()).map(|failure| failure.kind());
+    assert_eq!(summary.moved, acked.len() as u64);
+    let failure = failure.map(|failure| failure.kind());
     Outcome { failure, delivered, acked, accepted: target.join().unwrap() }
 }
 
@@ -183,10 +195,4 @@ fn a_target_that_hangs_up_loses_nothing() {
         moving("--window 9", 100, 100, |number| if number < 23 { Fate::Accept } else { Fate::HangUp });
     assert_eq!(failure, Some(ErrorKind::Io));
     assert!(accepted.starts_with(&acked) && acked.len() >= 23 - 9);
-}
-
-#[test]
-fn a_queue_is_not_moved_into_itself() {
-    let (options, url) = (Line::parse_from(["move", "jobs"]).options, Url::parse(LOCAL_URL, "").unwrap());
-    assert_eq!(Transfer::start(&options, &url, &url).err().unwrap().kind(), ErrorKind::InvalidInput);
 }

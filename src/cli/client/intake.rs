@@ -1,0 +1,247 @@
+//! Consumes up to a given number of messages from one queue, and acks them as they are dealt with.
+//!
+//! 1. No more are fetched than are wanted, since a requeue marks a message redelivered and may use up
+//!    one of its attempts. An ack lets the broker send another, so the last `prefetch` acks are
+//!    withheld until the consumer has been cancelled.
+//! 2. A queue that is ordered by key may be waiting for just those acks. So when deliveries pause while
+//!    messages are ready, the consumer is replaced by one with a smaller prefetch, which frees acks.
+//!
+//! The channel must have had no delivery before, as its tags are taken to count from 1.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::Connection;
+use crate::amqp::codec::Method;
+use crate::error::{Error, ErrorKind};
+use crate::message::TableBytes;
+
+/// After this long without a delivery, the queue may be asked whether any message is ready.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// What is to be consumed.
+pub(crate) struct Demand<'a> {
+    pub(crate) queue: &'a str,
+    /// The start of each consumer's tag, which the broker's operator sees.
+    pub(crate) label: &'static str,
+    pub(crate) messages: u64,
+    pub(crate) prefetch: u16,
+    /// Whether to stop short once the queue has no message ready.
+    pub(crate) until_empty: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Running,
+    /// The consumer is to be replaced by one with a smaller prefetch.
+    Stalled,
+    /// The consumer is to be cancelled.
+    Stopping,
+    Cancelling,
+    Cancelled,
+}
+
+pub(crate) struct Intake<'a> {
+    demand: Demand<'a>,
+    channel: u16,
+    state: State,
+    /// The current consumer's prefetch, which is also the end of its tag.
+    prefetch: u16,
+    received: u64,
+    /// The last tag that has been acked or passed over.
+    passed: u64,
+    /// For each later delivery that has been dealt with, whether to ack it.
+    decisions: VecDeque<bool>,
+    acked: u64,
+    /// Whether a count of the queue is on its way.
+    is_counting: bool,
+    /// When the last delivery or count came. `None` if that was since the last call of `advance`.
+    quiet_since: Option<Instant>,
+}
+
+impl<'a> Intake<'a> {
+    /// Sends nothing yet.
+    pub(crate) fn new(channel: u16, demand: Demand<'a>) -> Intake<'a> {
+        Intake {
+            channel,
+            state: State::Cancelled,
+            prefetch: demand.messages.min(demand.prefetch.into()) as u16,
+            demand,
+            received: 0,
+            passed: 0,
+            decisions: VecDeque::new(),
+            acked: 0,
+            is_counting: false,
+            quiet_since: None,
+        }
+    }
+
+    /// Starts the consumer, unless no message is wanted.
+    pub(crate) fn start(&mut self, connection: &mut Connection) -> Result<(), Error> {
+        if self.demand.messages > 0 {
+            let tag = self.tag();
+            self.subscription(&tag)
+                .into_iter()
+                .try_for_each(|method| connection.call(self.channel, method))?;
+            self.state = State::Running;
+        }
+        Ok(())
+    }
+
+    /// Takes note of a method from the broker. Returns whether it is a delivery to deal with.
+    ///
+    /// Fails with `Deleted` if the broker has cancelled the consumer. Acks can still be sent after that.
+    pub(crate) fn on_method(&mut self, method: Method<'_>) -> Result<bool, Error> {
+        match method {
+            Method::BasicDeliver { .. } => {
+                self.received += 1;
+                self.quiet_since = None;
+                // While one consumer replaces another, both have room, so a surplus is possible.
+                return Ok(self.received <= self.demand.messages);
+            }
+            Method::QueueDeclareOk { message_count, .. } => {
+                let is_still_paused = self.quiet_since.take().is_some();
+                self.is_counting = false;
+                if message_count == 0 && self.demand.until_empty {
+                    self.stop();
+                } else if message_count > 0 && is_still_paused && self.is_only_withholding() {
+                    self.state = State::Stalled;
+                }
+            }
+            Method::BasicCancelOk { consumer_tag } if consumer_tag == self.tag().as_bytes() => {
+                self.state = State::Cancelled;
+            }
+            Method::BasicCancel { .. } => {
+                self.stop();
+                let text = "the broker cancelled the consumer; see if the queue was deleted, or has a consumer timeout";
+                return Err(Error::new(ErrorKind::Deleted, text));
+            }
+            _ => {}
+        }
+        Ok(false)
+    }
+
+    /// Says of the oldest delivery that had no decision whether to ack it, or to leave it in the queue.
+    pub(crate) fn decide(&mut self, ack: bool) {
+        self.decisions.push_back(ack);
+    }
+
+    /// Has the consumer cancelled. Deliveries may go on until [`is_over`](Intake::is_over).
+    pub(crate) fn stop(&mut self) {
+        if matches!(self.state, State::Running | State::Stalled) {
+            self.state = State::Stopping;
+        }
+    }
+
+    /// Sends whatever is due: acks, a count, a cancel or a new consumer.
+    pub(crate) fn advance(&mut self, connection: &mut Connection, now: Instant) {
+        if self.received >= self.demand.messages {
+            self.stop();
+        }
+        match self.state {
+            State::Stalled => self.replace_consumer(connection),
+            State::Stopping => {
+                self.cancel(&self.tag(), connection);
+                self.state = State::Cancelling;
+            }
+            _ => {}
+        }
+        if self.state != State::Running {
+            return;
+        }
+        self.send_acks(connection, self.demand.messages - u64::from(self.prefetch));
+        let has_paused = now - *self.quiet_since.get_or_insert(now) >= PAUSE;
+        if has_paused && !self.is_counting && (self.demand.until_empty || self.is_only_withholding()) {
+            connection.ask_count(self.channel, self.demand.queue);
+            self.is_counting = true;
+        }
+    }
+
+    /// Whether the broker will send nothing more on the channel.
+    pub(crate) fn is_over(&self) -> bool {
+        self.state == State::Cancelled && !self.is_counting
+    }
+
+    /// Sends all the acks that were withheld. It is for the end, as it lets a running consumer have more.
+    pub(crate) fn ack_the_rest(&mut self, connection: &mut Connection) {
+        self.send_acks(connection, u64::MAX);
+    }
+
+    pub(crate) fn received(&self) -> u64 {
+        self.received
+    }
+
+    pub(crate) fn acked(&self) -> u64 {
+        self.acked
+    }
+
+    /// Whether a delivery was left unacked, so that later ones had to be acked one by one.
+    pub(crate) fn has_gap(&self) -> bool {
+        self.acked < self.passed
+    }
+
+    /// Whether the consumer holds deliveries, and all of them wait only for a withheld ack.
+    fn is_only_withholding(&self) -> bool {
+        let withheld = self.decisions.len() as u64;
+        self.state == State::Running && withheld > 0 && self.passed + withheld == self.received
+    }
+
+    /// The new consumer starts first, since an auto-delete queue would go with the old one.
+    fn replace_consumer(&mut self, connection: &mut Connection) {
+        let old_tag = self.tag();
+        let most = (self.decisions.len() as u64).min(self.demand.messages - self.received);
+        let prefetch = most.min((self.prefetch / 2).into()) as u16;
+        self.state = State::Running;
+        if prefetch > 0 {
+            self.prefetch = prefetch;
+            self.subscription(&self.tag())
+                .into_iter()
+                .for_each(|method| connection.send(self.channel, method));
+            self.cancel(&old_tag, connection);
+        }
+    }
+
+    /// Acts on the decisions about tags up to `last_tag`.
+    fn send_acks(&mut self, connection: &mut Connection, last_tag: u64) {
+        let mut cumulative = None;
+        while self.passed < last_tag
+            && let Some(ack) = self.decisions.pop_front()
+        {
+            let has_gap = self.has_gap();
+            self.passed += 1;
+            self.acked += u64::from(ack);
+            if ack && has_gap {
+                connection
+                    .send(self.channel, Method::BasicAck { delivery_tag: self.passed, multiple: false });
+            } else if ack {
+                cumulative = Some(self.passed);
+            }
+        }
+        if let Some(delivery_tag) = cumulative {
+            connection.send(self.channel, Method::BasicAck { delivery_tag, multiple: true });
+        }
+    }
+
+    fn tag(&self) -> String {
+        format!("{}-{}", self.demand.label, self.prefetch)
+    }
+
+    fn subscription<'t>(&'t self, tag: &'t str) -> [Method<'t>; 2] {
+        [
+            Method::BasicQos { prefetch_size: 0, prefetch_count: self.prefetch, global: false },
+            Method::BasicConsume {
+                queue: self.demand.queue.as_bytes(),
+                consumer_tag: tag.as_bytes(),
+                no_local: false,
+                no_ack: false,
+                exclusive: false,
+                no_wait: false,
+                arguments: TableBytes::default(),
+            },
+        ]
+    }
+
+    fn cancel(&self, tag: &str, connection: &mut Connection) {
+        connection.send(self.channel, Method::BasicCancel { consumer_tag: tag.as_bytes(), no_wait: false });
+    }
+}
