@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 /// Runs first on each new thread, with the thread's name.
 pub type StartHook = Arc<dyn Fn(&str) + Send + Sync>;
 
-/// See the module's description.
+/// Starts named threads, each of which first runs the user's hook.
 #[derive(Clone, Default)]
 pub struct Threads {
     /// The user's hook.

@@ -20,6 +20,7 @@ use crate::sync::{Latch, lock};
 /// a reading of the clock notices that the wall clock was set.
 const MAX_SLEEP_US: u64 = 1_000_000;
 
+/// The deadlines of all queues of an engine, and the thread that waits for them.
 pub struct Timers {
     clock: Arc<dyn Clock>,
     is_manual: bool,
@@ -27,14 +28,14 @@ pub struct Timers {
     /// A queue's id and a time. `NEVER` takes its request back.
     requests: SegQueue<(u64, u64, Weak<Queue>)>,
     /// Held while timers run, so that moving a manual clock waits for the thread.
-    agenda: Mutex<Agenda>,
+    schedule: Mutex<Schedule>,
     thread: OnceLock<Thread>,
     starting: Mutex<()>,
     stopped: Latch<()>,
 }
 
 #[derive(Default)]
-struct Agenda {
+struct Schedule {
     /// By time, then by order of request, so that busy queues take turns.
     by_time: BTreeMap<(u64, u64), (u64, Weak<Queue>)>,
     by_queue: AHashMap<u64, (u64, u64)>,
@@ -48,7 +49,7 @@ impl Timers {
             is_manual: manual.is_some(),
             threads: threads.clone(),
             requests: SegQueue::new(),
-            agenda: Mutex::default(),
+            schedule: Mutex::default(),
             thread: OnceLock::new(),
             starting: Mutex::new(()),
             stopped: Latch::default(),
@@ -109,26 +110,26 @@ impl Timers {
 
     /// Calls the queues whose time has come, and returns the next deadline.
     pub(super) fn run_due(&self) -> u64 {
-        let mut agenda = lock(&self.agenda);
+        let mut schedule = lock(&self.schedule);
         loop {
             let now_us: u64 = self.clock.now_us();
             while let Some((id, at_us, queue)) = self.requests.pop() {
-                agenda.add(id, at_us.max(now_us), queue);
+                schedule.add(id, at_us.max(now_us), queue);
             }
-            let Some(first) = agenda.by_time.first_entry().filter(|_| self.stopped.get().is_none()) else {
+            let Some(first) = schedule.by_time.first_entry().filter(|_| self.stopped.get().is_none()) else {
                 return NEVER;
             };
             if first.key().0 > self.clock.now_us() {
                 return first.key().0;
             }
             let (id, queue) = first.remove();
-            agenda.by_queue.remove(&id);
+            schedule.by_queue.remove(&id);
             queue.upgrade().inspect(|queue| queue.tick());
         }
     }
 }
 
-impl Agenda {
+impl Schedule {
     fn add(&mut self, id: u64, at_us: u64, queue: Weak<Queue>) {
         if at_us != NEVER && self.by_queue.get(&id).is_some_and(|(earlier_us, _)| *earlier_us <= at_us) {
             return;

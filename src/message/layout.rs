@@ -13,7 +13,7 @@ const PERSISTENT: u8 = 1;
 const TO_QUEUE: u8 = 2;
 /// The properties are one of the three constants below, chosen by the other flags, and are not kept.
 const BARE: u8 = 4;
-/// A bare message says itself that it is transient.
+/// With `BARE`: the properties state the transient delivery mode, as opposed to none.
 const TRANSIENT: u8 = 8;
 
 pub(crate) const NO_PROPERTIES: &[u8] = &[0, 0];
@@ -37,19 +37,19 @@ const ONLY_PERSISTENT: &[u8] = &[0x10, 0, 2];
 #[derive(Clone)]
 pub struct Message(Compact<Split>);
 
-/// The head, and a long body that is still its publisher's own buffer. Otherwise exchange, routing key,
-/// properties and body lie end to end.
+/// A message whose body is long: the head, and the body, which is still its publisher's own buffer. In any
+/// other message the exchange, routing key, properties and body lie end to end.
 type Split = (Box<[u8]>, Bytes);
 
-/// The flags, and where each part of the head stops, as the note of a [`Compact`].
+/// A message's flags, and where each part of its head ends. It is the spare word of the [`Compact`].
 #[derive(Clone, Copy)]
-struct Note(u64);
+struct Layout(u64);
 
-impl Note {
+impl Layout {
     #[inline(always)]
-    fn new(flags: u8, [exchange, key, properties]: [usize; 3]) -> Note {
+    fn new(flags: u8, [exchange, key, properties]: [usize; 3]) -> Layout {
         let (key_end, end): (usize, usize) = (exchange + key, exchange + key + properties);
-        Note(u64::from(flags) | (exchange as u64) << 8 | (key_end as u64) << 16 | (end as u64) << 32)
+        Layout(u64::from(flags) | (exchange as u64) << 8 | (key_end as u64) << 16 | (end as u64) << 32)
     }
 
     #[inline(always)]
@@ -66,9 +66,9 @@ impl Note {
 /// All of a message but its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Head<'a> {
-    /// At most 255 bytes.
+    /// The exchange's name, of at most 255 bytes.
     pub(crate) exchange: &'a [u8],
-    /// At most 255 bytes. `None` stands for the name of the queue that holds the message.
+    /// The routing key, of at most 255 bytes. `None` stands for the name of the queue that holds the message.
     pub(crate) key: Option<&'a [u8]>,
     /// Flags and fields, as in a content header.
     pub(crate) properties: &'a [u8],
@@ -80,7 +80,7 @@ impl<'a> Head<'a> {
 
     /// The flags, and the parts that have to be kept.
     #[inline(always)]
-    fn pack(self) -> (Note, [&'a [u8]; 3]) {
+    fn pack(self) -> (Layout, [&'a [u8]; 3]) {
         let (flags, properties): (u8, &[u8]) = match self.properties {
             NO_PROPERTIES => (BARE, &[]),
             ONLY_TRANSIENT => (BARE | TRANSIENT, &[]),
@@ -89,7 +89,7 @@ impl<'a> Head<'a> {
             other => (0, other),
         };
         let parts: [&[u8]; 3] = [self.exchange, self.key.unwrap_or_default(), properties];
-        (Note::new(flags | if self.key.is_none() { TO_QUEUE } else { 0 }, parts.map(<[u8]>::len)), parts)
+        (Layout::new(flags | if self.key.is_none() { TO_QUEUE } else { 0 }, parts.map(<[u8]>::len)), parts)
     }
 }
 
@@ -137,7 +137,7 @@ impl Message {
 
     #[inline(always)]
     pub(crate) fn head(&self) -> Head<'_> {
-        let note: Note = self.note();
+        let note: Layout = self.note();
         let [exchange_end, key_end, end] = note.ends();
         let [exchange, key, properties]: [&[u8]; 3] = match self.0.view() {
             View::Inline(bytes) | View::Joined(bytes) => {
@@ -154,7 +154,7 @@ impl Message {
         Head { exchange, key: (!note.has(TO_QUEUE)).then_some(key), properties }
     }
 
-    /// Whether all of it lies in its 40 bytes.
+    /// Whether the message lies wholly in its 40 bytes, with no allocation.
     #[inline(always)]
     pub(crate) fn is_small(&self) -> bool {
         matches!(self.0.view(), View::Inline(_))
@@ -208,7 +208,7 @@ impl Message {
         matches!(self.0.view(), View::Boxed(_))
     }
 
-    /// The same for clones of one message while any of them lives, and for no other. `None` for a
+    /// A number that the clones of one message share while any lives, and no other has. `None` for a
     /// message too small to share.
     pub(crate) fn identity(&self) -> Option<(usize, u8)> {
         let address: usize = match self.0.view() {
@@ -220,8 +220,8 @@ impl Message {
     }
 
     #[inline(always)]
-    fn note(&self) -> Note {
-        Note(self.0.note())
+    fn note(&self) -> Layout {
+        Layout(self.0.note())
     }
 }
 

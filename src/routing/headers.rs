@@ -24,7 +24,7 @@ use crate::message::{Table, TableBytes, Value};
 const X_MATCH: &str = "x-match";
 /// A message with more headers that bindings name is sorted on the heap.
 const INLINE_HEADERS: usize = 16;
-/// The same for the length of its facts.
+/// A message whose facts take more bytes keeps them on the heap.
 const INLINE_FACT_BYTES: usize = 1024;
 
 /// Facts that must all hold.
@@ -35,7 +35,7 @@ type Filed<D> = Map<Rule, Destinations<D>>;
 #[derive(Clone)]
 pub(super) struct Rules<D> {
     by_fact: Map<Text, Filed<D>>,
-    /// Of the rule that asks for nothing.
+    /// The destinations of the empty rule, which every message matches.
     always: Destinations<D>,
     /// How often the rules name each header.
     names: Map<Text, usize>,
@@ -62,7 +62,7 @@ impl<D: Clone + Eq + Hash> Rules<D> {
                 let name: &[u8] = Cursor::new(fact.borrow()).short().unwrap_or_default();
                 self.names.alter(Text::new(name), |mentions| change.count(mentions));
             }
-            match self.filing_place(&rule) {
+            match self.index_fact(&rule) {
                 None => self.always.apply(change, destination),
                 Some(fact) => self.by_fact.alter(fact, |filed| {
                     filed.alter(rule, |destinations| destinations.apply(change, destination));
@@ -74,12 +74,12 @@ impl<D: Clone + Eq + Hash> Rules<D> {
 
     /// The fact that `rule` is filed under already, or else the one with the fewest rules, which
     /// keeps a fact that many bindings share from gathering them all.
-    fn filing_place(&self, rule: &Rule) -> Option<Text> {
-        let crowd = |fact: &&Text| match self.by_fact.get(*fact) {
+    fn index_fact(&self, rule: &Rule) -> Option<Text> {
+        let rule_count = |fact: &&Text| match self.by_fact.get(*fact) {
             Some(filed) if filed.get(rule).is_some() => None,
             filed => Some(filed.map_or(0, Map::len)),
         };
-        rule.iter().min_by_key(crowd).cloned()
+        rule.iter().min_by_key(rule_count).cloned()
     }
 }
 
@@ -129,7 +129,7 @@ fn as_text(letter: &mut u8) {
 struct Facts {
     bytes: SmallVec<[u8; INLINE_FACT_BYTES]>,
     /// Where each fact lies in `bytes`, in the order of the facts.
-    places: SmallVec<[Range<usize>; 2 * INLINE_HEADERS]>,
+    spans: SmallVec<[Range<usize>; 2 * INLINE_HEADERS]>,
 }
 
 impl Facts {
@@ -140,14 +140,14 @@ impl Facts {
         entries.sort_by_key(|(name, _)| *name);
         entries.dedup_by_key(|(name, _)| *name);
 
-        let mut facts: Facts = Facts { bytes: SmallVec::new(), places: SmallVec::new() };
+        let mut facts: Facts = Facts { bytes: SmallVec::new(), spans: SmallVec::new() };
         for (name, encoded) in entries {
             facts.state(name, b"V");
             if encoded != b"V" {
                 Value::with_canonical(encoded, |canonical| facts.state(name, canonical));
             }
         }
-        facts.places.sort_unstable_by_key(|place| &facts.bytes[place.clone()]);
+        facts.spans.sort_unstable_by_key(|span| &facts.bytes[span.clone()]);
         facts
     }
 
@@ -157,15 +157,15 @@ impl Facts {
         self.bytes.extend_from_slice(name);
         self.bytes.extend_from_slice(canonical);
         as_text(&mut self.bytes[start + 1 + name.len()]);
-        self.places.push(start..self.bytes.len());
+        self.spans.push(start..self.bytes.len());
     }
 
     fn iter(&self) -> impl Iterator<Item = &[u8]> {
-        self.places.iter().map(|place| &self.bytes[place.clone()])
+        self.spans.iter().map(|span| &self.bytes[span.clone()])
     }
 
     fn contains(&self, fact: &[u8]) -> bool {
-        self.places.binary_search_by_key(&fact, |place| &self.bytes[place.clone()]).is_ok()
+        self.spans.binary_search_by_key(&fact, |span| &self.bytes[span.clone()]).is_ok()
     }
 }
 

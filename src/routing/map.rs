@@ -34,7 +34,7 @@ pub(super) trait Vacant: Default {
 #[derive(Clone)]
 enum Node<K, V> {
     Empty,
-    /// With the [`mark`] of each entry, so that a look seldom reads any but the one that it wants.
+    /// With the [`fingerprint`] of each entry, so that a lookup seldom reads an entry that it does not want.
     Leaf([u8; LEAF_ENTRIES], Arc<[Entry<K, V>]>),
     Branch(Arc<Branch<K, V>>),
 }
@@ -81,9 +81,9 @@ impl<K, V> Map<K, V> {
             node = &branch.children[slot(hash, shift)];
             shift += LEVEL_BITS;
         }
-        let Node::Leaf(marks, entries) = node else { return None };
-        // Only equal hashes make a leaf longer than its marks, and then the first mark stands for all.
-        let from_first: &[Entry<K, V>] = entries.get(first_place(marks, mark(hash))?..)?;
+        let Node::Leaf(fingerprints, entries) = node else { return None };
+        // Only equal hashes make a leaf longer than its fingerprints, and then the first fingerprint stands for all.
+        let from_first: &[Entry<K, V>] = entries.get(position_of(fingerprints, fingerprint(hash))?..)?;
         from_first.iter().find(|entry| entry.hash == hash && is_wanted(&entry.key)).map(|entry| &entry.value)
     }
 
@@ -135,20 +135,21 @@ impl<K, V> Node<K, V> {
     }
 
     /// A node for `entries`, whose hashes agree below bit `shift`.
-    fn holding(entries: Vec<Entry<K, V>>, shift: u32) -> Node<K, V> {
+    fn from_entries(entries: Vec<Entry<K, V>>, shift: u32) -> Node<K, V> {
         let len: usize = entries.len();
         if len == 0 {
             return Node::Empty;
         }
         if len <= LEAF_ENTRIES || shift == u64::BITS {
-            let marks = std::array::from_fn(|at| entries.get(at).map_or(0, |entry| mark(entry.hash)));
-            return Node::Leaf(marks, entries.into());
+            let fingerprints =
+                std::array::from_fn(|at| entries.get(at).map_or(0, |entry| fingerprint(entry.hash)));
+            return Node::Leaf(fingerprints, entries.into());
         }
-        let mut groups: [Vec<Entry<K, V>>; BRANCH_WIDTH] = Default::default();
+        let mut buckets: [Vec<Entry<K, V>>; BRANCH_WIDTH] = Default::default();
         for entry in entries {
-            groups[slot(entry.hash, shift)].push(entry);
+            buckets[slot(entry.hash, shift)].push(entry);
         }
-        let children = groups.map(|group| Node::holding(group, shift + LEVEL_BITS));
+        let children = buckets.map(|bucket| Node::from_entries(bucket, shift + LEVEL_BITS));
         Node::Branch(Arc::new(Branch { len, children }))
     }
 }
@@ -183,7 +184,7 @@ impl<K: Clone + Eq, V: Clone + Vacant> Node<K, V> {
             }
             entries.extend(self.entries().iter().cloned().chain([Entry { hash, key, value }]));
         }
-        *self = Node::holding(entries, shift);
+        *self = Node::from_entries(entries, shift);
     }
 }
 
@@ -194,19 +195,19 @@ impl<K, V> Branch<K, V> {
     }
 }
 
-/// The top of a hash.
+/// The top byte of a hash.
 #[inline]
-fn mark(hash: u64) -> u8 {
+fn fingerprint(hash: u64) -> u8 {
     (hash >> 56) as u8
 }
 
-/// Where `mark` first comes, found without a branch for each byte.
+/// Where `fingerprint` first comes, found without a branch for each byte.
 #[inline]
-fn first_place(marks: &[u8; LEAF_ENTRIES], mark: u8) -> Option<usize> {
+fn position_of(fingerprints: &[u8; LEAF_ENTRIES], fingerprint: u8) -> Option<usize> {
     const ONES: u128 = u128::from_le_bytes([1; 16]) >> 8;
     let mut bytes: [u8; 16] = [0; 16];
-    bytes[..LEAF_ENTRIES].copy_from_slice(marks);
-    let differences: u128 = u128::from_le_bytes(bytes) ^ (ONES * u128::from(mark));
+    bytes[..LEAF_ENTRIES].copy_from_slice(fingerprints);
+    let differences: u128 = u128::from_le_bytes(bytes) ^ (ONES * u128::from(fingerprint));
     let zeros: u128 = differences.wrapping_sub(ONES) & !differences & ONES << 7;
     (zeros != 0).then(|| zeros.trailing_zeros() as usize / 8)
 }
@@ -306,8 +307,11 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut byte = || [0, 1, 127, 128, 129, 255, random.u8(..)][random.usize(..7)];
         for _ in 0..10_000 {
-            let (marks, mark) = (std::array::from_fn(|_| byte()), byte());
-            assert_eq!(first_place(&marks, mark), marks.iter().position(|other| *other == mark));
+            let (fingerprints, fingerprint) = (std::array::from_fn(|_| byte()), byte());
+            assert_eq!(
+                position_of(&fingerprints, fingerprint),
+                fingerprints.iter().position(|other| *other == fingerprint)
+            );
         }
     }
 

@@ -1,9 +1,9 @@
 //! Topic patterns, sorted by where their wildcards stand.
 //!
 //! Applications bind many patterns of few *shapes*, such as `word.*.word.#`. Within one shape, a key's
-//! words in the literal places name the one pattern that can fit, so a shape costs one look in one map.
+//! words in the literal positions name the one pattern that can fit, so a shape costs one lookup in one map.
 //! A trie follows a chain of pointers for each word, and misses the cache at each once it is large.
-//! It takes only what is left: patterns with a `#` before the end, long ones, and those of further shapes.
+//! So the trie takes only what is left: patterns with a `#` before the end, long ones, and those of further shapes.
 
 use std::borrow::Borrow;
 use std::hash::Hash;
@@ -26,11 +26,12 @@ pub(super) struct Patterns<D> {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Shape {
-    /// Without the final `#`.
+    /// How many words the pattern has, not counting a final `#`.
     word_count: usize,
+    /// Whether the pattern ends in `#`.
     is_open: bool,
     /// A bit for each word that is not `*`.
-    literal_places: u16,
+    literal_mask: u16,
 }
 
 impl Shape {
@@ -40,10 +41,10 @@ impl Shape {
         (fixed.len() <= MAX_WORDS && fixed.iter().all(|(_, word)| *word != b"#")).then(|| Shape {
             word_count: fixed.len(),
             is_open,
-            literal_places: fixed
+            literal_mask: fixed
                 .iter()
                 .rev()
-                .fold(0, |places, (_, word)| places << 1 | u16::from(*word != b"*")),
+                .fold(0, |positions, (_, word)| positions << 1 | u16::from(*word != b"*")),
         })
     }
 
@@ -54,8 +55,8 @@ impl Shape {
 
     #[inline]
     fn literals<'w, 'k>(self, words: &'w [Word<'k>]) -> impl Iterator<Item = &'w Word<'k>> {
-        let places = words[..self.word_count].iter().enumerate();
-        places.filter(move |(place, _)| self.literal_places >> place & 1 != 0).map(|(_, word)| word)
+        let positions = words[..self.word_count].iter().enumerate();
+        positions.filter(move |(position, _)| self.literal_mask >> position & 1 != 0).map(|(_, word)| word)
     }
 
     /// The words' own hashes are random and secret, so this need only keep their order.

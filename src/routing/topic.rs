@@ -25,11 +25,11 @@ const INLINE_ENTERED: usize = 16;
 #[derive(Clone)]
 pub(super) struct Trie<D> {
     literal: Map<Text, Arc<Trie<D>>>,
-    /// Behind `*`.
+    /// The patterns that go on with `*`.
     one: Option<Arc<Trie<D>>>,
-    /// Behind `#`.
+    /// The patterns that go on with `#`.
     many: Option<Arc<Trie<D>>>,
-    /// Of the pattern that ends here.
+    /// The destinations of the pattern that ends here.
     destinations: Destinations<D>,
 }
 

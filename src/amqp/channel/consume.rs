@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::declare::decoded;
 use super::{Channel, Cx, infallible};
-use crate::amqp::codec::{Deliver, Method, Pattern, ReplyCode, put_content};
+use crate::amqp::codec::{Deliver, DeliverTemplate, Method, ReplyCode, put_content};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::wire::Wire;
 use crate::engine::access::Right;
@@ -17,7 +17,7 @@ use crate::message::Head;
 use crate::queue::Flag;
 use crate::session::{Delivered, Feed, Origin, Session, WakeKey};
 
-/// How much one consumer may add to the output before the next has its turn.
+/// How much one consumer may add to the output before the next is served.
 const SERVING_BYTES: usize = 64 << 10;
 
 impl Channel {
@@ -154,7 +154,7 @@ impl Channel {
                 && let Some(entry) = subscription.pop()
             {
                 channel.send_delivery(&entry, &origin, cx.wire);
-                channel.keep(entry, &origin, auto_ack, cx);
+                channel.record_sent(entry, &origin, auto_ack, cx);
             }
             cx.session.deliveries.flush_auto_acks(&origin);
             channel.reply_unless(
@@ -193,7 +193,7 @@ impl Channel {
                 Method::BasicGetOk { delivery_tag, redelivered, exchange, routing_key, message_count },
             );
             put_content(&mut cx.wire.out, channel.number, properties, body, cx.wire.frame_max);
-            channel.keep(entry, &origin, no_ack, cx);
+            channel.record_sent(entry, &origin, no_ack, cx);
             cx.session.deliveries.flush_auto_acks(&origin);
             Ok(())
         })
@@ -208,7 +208,7 @@ impl Channel {
         let feed: &Feed = &cx.session.feeds[key];
         let (origin, auto_ack): (Rc<Origin>, bool) =
             (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
-        let enough: usize = cx.wire.out.len() + SERVING_BYTES;
+        let out_limit: usize = cx.wire.out.len() + SERVING_BYTES;
         loop {
             let feed: &mut Feed = &mut cx.session.feeds[key];
             let start: usize = cx.wire.out.len();
@@ -217,15 +217,15 @@ impl Channel {
                 |entry| self.send_delivery(entry, &origin, cx.wire),
             ) {
                 if auto_ack && entry.message.is_small() && feed.subscription.is_ready() {
-                    self.send_alike(&entry, start..enough, feed, &mut cx.wire.out);
+                    self.send_alike(&entry, start..out_limit, feed, &mut cx.wire.out);
                 }
-                self.keep(entry, &origin, auto_ack, cx);
+                self.record_sent(entry, &origin, auto_ack, cx);
             } else if feed.subscription.end().is_some() {
                 break self.announce_end(key, cx);
             } else {
                 break;
             }
-            if cx.wire.out.len() >= enough {
+            if cx.wire.out.len() >= out_limit {
                 break cx.session.feeds.mark_due(key);
             }
         }
@@ -238,10 +238,10 @@ impl Channel {
     fn announce_end(&mut self, key: usize, cx: &mut Cx<'_>) {
         // The method under way may be the delete that ended it, and py-amqp must get its answer first.
         if self.job.is_some() {
-            return self.unannounced.push(key);
+            return self.ended_feeds.push(key);
         }
         let feed: Feed = self.remove_feed(key, cx);
-        if cx.wire.client.hears_cancels {
+        if cx.wire.client.wants_cancel_notices {
             let consumer_tag: &[u8] = feed.subscription.link().spec.tag.as_bytes();
             cx.wire.send(self.number, Method::BasicCancel { consumer_tag, no_wait: true });
         }
@@ -257,7 +257,7 @@ impl Channel {
     /// None is added once `out` has reached `span.end`.
     #[inline(never)]
     fn send_alike(&mut self, first: &Entry, span: Range<usize>, feed: &mut Feed, out: &mut Vec<u8>) {
-        let pattern = Pattern::new(&out[span.start..], first.message.body().len());
+        let template = DeliverTemplate::new(&out[span.start..], first.message.body().len());
         let mut tag = self.last_tag;
         feed.take_alike(
             first,
@@ -267,7 +267,7 @@ impl Channel {
                     return false;
                 }
                 tag += 1;
-                pattern.encode(tag, body, out);
+                template.encode(tag, body, out);
                 true
             },
         );
@@ -292,14 +292,14 @@ impl Channel {
         }
     }
 
-    /// Keeps what was just sent until it is settled, or else gathers its ack.
+    /// Keeps the delivery that was just sent until the client settles it. With `auto_ack`, acks it instead.
     #[inline(always)]
-    fn keep(&mut self, mut entry: Entry, origin: &Rc<Origin>, auto_ack: bool, cx: &mut Cx<'_>) {
+    fn record_sent(&mut self, mut entry: Entry, origin: &Rc<Origin>, auto_ack: bool, cx: &mut Cx<'_>) {
         if auto_ack {
             return cx.session.deliveries.auto_ack(entry);
         }
         if self.info.global_prefetch.get() != 0 && origin.tag.is_some() {
-            // It may have been in the ring since before there was a limit.
+            // A delivery that entered the ring before the shared prefetch was set has not been counted by it.
             self.window.iter().for_each(|window| window.adopt([&mut entry].into_iter()));
         }
         cx.session.deliveries.hold(&entry);

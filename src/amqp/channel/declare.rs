@@ -189,8 +189,8 @@ impl Channel {
         }
     }
 
-    /// Makes a change that is whole once it has been polled, and waits only for the disk. Nobody waits
-    /// for that under `no_wait`.
+    /// Runs `change`, and answers with `ok`. The first poll of `change` must do all but wait for the disk,
+    /// since under `no_wait` it is then dropped.
     fn change(
         &mut self,
         change: impl Future<Output = Result<(), Error>> + 'static,

@@ -26,10 +26,10 @@ use crate::session::{Address, ChannelInfo, Departures, Pending, Session, Transac
 /// The memory of an idle channel.
 const CHANNEL_BYTES: usize = 768;
 
-/// The rest of a method, once what it waited for has come.
+/// The part of a method that runs once the future that it waited for is ready.
 type Finish = Box<dyn FnOnce(&mut Channel, &mut Cx<'_>) -> Result<(), Fault>>;
 
-/// All that a channel works with beside itself.
+/// The parts of its connection that a channel works with.
 pub(super) struct Cx<'a> {
     pub(super) session: &'a mut Session,
     pub(super) wire: &'a mut Wire,
@@ -40,11 +40,13 @@ pub(super) struct Channel {
     state: State,
     info: Arc<ChannelInfo>,
     waker: Waker,
-    /// The method under way, and what it waits for.
+    /// The class and method ids of the method under way, for naming it in an error.
     ids: (u16, u16),
+    /// What that method waits for.
     job: Option<Pending<Result<Finish, Error>>>,
+    /// Whether an alarm holds its next publish.
     is_blocked: bool,
-    /// Frames that came while it was busy, from `held_at` on.
+    /// Frames that came while the channel was busy. Those before `held_at` have been dealt with.
     pub(super) held: Vec<u8>,
     pub(super) held_at: usize,
     incoming: Option<Box<Incoming>>,
@@ -54,11 +56,13 @@ pub(super) struct Channel {
     tx: Option<Box<Transaction>>,
     /// Each consumer's key in the session's feeds.
     consumers: AHashMap<Box<str>, usize>,
-    /// Those that ended while the channel waited. The client hears of it afterwards.
-    unannounced: Vec<usize>,
+    /// The keys of consumers that ended while `job` was pending. The client is told once that is done.
+    ended_feeds: Vec<usize>,
     unacked: Unacked,
     last_tag: u64,
+    /// The count and the bytes that each new consumer may hold.
     prefetch: (u16, u32),
+    /// The prefetch that its consumers share.
     window: Option<Arc<SharedWindow>>,
     is_paused: bool,
     /// What an empty queue name stands for.
@@ -73,17 +77,17 @@ enum State {
     Open,
     /// The server has sent a close, and drops all else until the client answers.
     Closing,
-    Closed(Stragglers),
+    Closed(LateFrames),
 }
 
 /// For how long frames that a client sent before it knew of a channel's end are still expected.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stragglers {
-    /// It has answered the server's close.
+pub(super) enum LateFrames {
+    /// Not at all: the client has answered the server's close.
     None,
-    /// Until the answer to its close is written.
+    /// Until the answer to the client's close is written.
     UntilAnswered,
-    /// The two closes crossed. Not every client answers the server's after that.
+    /// Until the client's `close-ok`, as the two closes crossed. Not every client sends one then.
     UntilCloseOk,
 }
 
@@ -106,7 +110,7 @@ impl Channel {
             confirms: None,
             tx: None,
             consumers: AHashMap::new(),
-            unannounced: Vec::new(),
+            ended_feeds: Vec::new(),
             unacked: Unacked::default(),
             last_tag: 0,
             prefetch: (0, 0),
@@ -118,7 +122,7 @@ impl Channel {
         })
     }
 
-    /// Whether its frames have to be held back.
+    /// Whether the channel waits for something, so that its frames have to be held back.
     #[inline]
     pub(super) fn is_busy(&self) -> bool {
         self.job.is_some() || self.is_blocked
@@ -135,17 +139,17 @@ impl Channel {
     }
 
     #[inline]
-    pub(super) fn closed(&self) -> Option<Stragglers> {
-        if let State::Closed(stragglers) = self.state { Some(stragglers) } else { None }
+    pub(super) fn closed(&self) -> Option<LateFrames> {
+        if let State::Closed(late_frames) = self.state { Some(late_frames) } else { None }
     }
 
-    /// Has it looked at again.
+    /// Has the connection [`poll`](Channel::poll) this channel.
     pub(super) fn wake(&self) {
         self.waker.wake_by_ref();
     }
 
     /// Takes a frame, and perhaps the content that follows it in `rest`. Returns false if an alarm
-    /// keeps it from being taken. An error is for the connection.
+    /// keeps it from being taken. An error closes the connection.
     #[inline(always)]
     pub(super) fn on_frame(
         &mut self,
@@ -196,7 +200,7 @@ impl Channel {
             Method::ChannelClose { .. } => {
                 let released = self.release(cx);
                 self.wait(cx, infallible(released), |channel, cx, ()| {
-                    channel.state = State::Closed(Stragglers::UntilAnswered);
+                    channel.state = State::Closed(LateFrames::UntilAnswered);
                     channel.reply(cx, Method::ChannelCloseOk)
                 })
             }
@@ -219,10 +223,10 @@ impl Channel {
     fn while_closing(&mut self, frame: Frame<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
         match (frame.kind == FrameKind::Method).then(|| Method::parse(frame.payload)).transpose()? {
             Some(Method::ChannelClose { .. }) => {
-                self.state = State::Closed(Stragglers::UntilCloseOk);
+                self.state = State::Closed(LateFrames::UntilCloseOk);
                 return self.reply(cx, Method::ChannelCloseOk);
             }
-            Some(Method::ChannelCloseOk) => self.state = State::Closed(Stragglers::None),
+            Some(Method::ChannelCloseOk) => self.state = State::Closed(LateFrames::None),
             _ => {}
         }
         Ok(())
@@ -259,11 +263,11 @@ impl Channel {
             return Ok(());
         };
         self.job = None;
-        self.unannounced.drain(..).for_each(|key| cx.session.feeds.mark_due(key));
+        self.ended_feeds.drain(..).for_each(|key| cx.session.feeds.mark_due(key));
         finish?(self, cx)
     }
 
-    /// Looks at all that the channel waits for. An error is for the connection.
+    /// Sends the confirms that are due, and finishes `job` if it is ready. An error closes the connection.
     pub(super) fn poll(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.send_verdicts(cx);
         self.poll_job(cx).or_else(|fault| self.fail(fault, cx))

@@ -11,7 +11,7 @@ use crate::session::{Address, Session, holdings};
 /// Messages go on to their queues once this many are gathered, so that they are still in cache.
 const MAX_BATCH: u32 = 256;
 
-/// A publish whose frames did not all come in one read. It is kept for the next such publish.
+/// A publish whose frames did not all come in one read. Its buffers are reused for the next.
 #[derive(Default)]
 pub(super) struct Incoming {
     awaits: Option<FrameKind>,
@@ -121,7 +121,7 @@ impl Channel {
     #[cold]
     fn block(&mut self, alarm: Alarm, cx: &mut Cx<'_>) {
         self.is_blocked = true;
-        if cx.session.intake.block() && cx.wire.client.hears_blocks {
+        if cx.session.intake.block() && cx.wire.client.wants_blocked_notices {
             cx.wire.send(0, Method::ConnectionBlocked { reason: alarm.to_string().as_bytes() });
         }
     }
@@ -190,7 +190,7 @@ impl Channel {
             return Err(Fault::new(ReplyCode::FrameError, "a content body is longer than its header says"));
         }
         if received < *body_bytes || !body.is_empty() {
-            // Room follows what has really come, and never the declared length alone.
+            // The buffer grows with what has really come, so a false header cannot make it large.
             if received > body.capacity() {
                 body.reserve_exact((8 * received).min(*body_bytes) - body.len());
             }

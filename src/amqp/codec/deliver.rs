@@ -53,19 +53,19 @@ impl Deliver<'_> {
 }
 
 /// The frames of one delivery, from which to make others that differ only in their tags and bodies.
-pub struct Pattern {
-    /// Up to the body.
+pub struct DeliverTemplate {
+    /// The bytes of the frames, up to where the body begins.
     frames: SmallVec<[u8; 192]>,
     tag_at: usize,
 }
 
-impl Pattern {
+impl DeliverTemplate {
     /// `frames` are all those of one delivery, whose body fits one frame.
     #[inline(always)]
-    pub fn new(frames: &[u8], body_bytes: usize) -> Pattern {
+    pub fn new(frames: &[u8], body_bytes: usize) -> DeliverTemplate {
         const CONSUMER_TAG_AT: usize = HEAD_BYTES + METHOD_IDS.len();
         let tag_at: usize = CONSUMER_TAG_AT + 1 + usize::from(frames[CONSUMER_TAG_AT]);
-        Pattern { frames: SmallVec::from_slice(&frames[..frames.len() - body_bytes - 1]), tag_at }
+        DeliverTemplate { frames: SmallVec::from_slice(&frames[..frames.len() - body_bytes - 1]), tag_at }
     }
 
     /// Appends a delivery whose body has the length of the first one's.
@@ -100,7 +100,7 @@ mod tests {
 
             if body.len() <= 92 {
                 let (delivery_tag, body) = (random.u64(..), &bytes[300..][..body.len()]);
-                Pattern::new(&at_once[1..], body.len()).encode(delivery_tag, body, &mut at_once);
+                DeliverTemplate::new(&at_once[1..], body.len()).encode(delivery_tag, body, &mut at_once);
                 Deliver { delivery_tag, body, ..deliver }.encode(channel, 100, &mut by_frame);
                 assert_eq!(at_once, by_frame);
             }

@@ -15,7 +15,7 @@ mod reply;
 mod tests;
 
 pub use content::{BASIC_CLASS, ContentHeader, put_content};
-pub use deliver::{Deliver, Pattern};
+pub use deliver::{Deliver, DeliverTemplate};
 pub use frame::{Frame, FrameError, FrameKind, MIN_FRAME_BYTES, PROTOCOL_HEADER, put_heartbeat};
 pub use method::Method;
 pub use reply::ReplyCode;

@@ -81,8 +81,9 @@ impl Handshake {
     }
 
     /// Whether the client would understand a close with `code`.
-    pub(super) fn can_hear(&self, code: ReplyCode, client: Client) -> bool {
-        !matches!(self.awaits, Awaits::Header) && (code != ReplyCode::AccessRefused || client.hears_refusals)
+    pub(super) fn understands_close(&self, code: ReplyCode, client: Client) -> bool {
+        !matches!(self.awaits, Awaits::Header)
+            && (code != ReplyCode::AccessRefused || client.wants_login_refusal)
     }
 
     /// Keeps what the client says of itself, and returns what follows from that.
@@ -94,9 +95,9 @@ impl Handshake {
         let is_py_amqp: bool =
             self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
         Client {
-            hears_cancels: can("consumer_cancel_notify"),
-            hears_blocks: can("connection.blocked"),
-            hears_refusals: can("authentication_failure_close"),
+            wants_cancel_notices: can("consumer_cancel_notify"),
+            wants_blocked_notices: can("connection.blocked"),
+            wants_login_refusal: can("authentication_failure_close"),
             uncounted_returns: can(UNCOUNTED_RETURNS),
             live_prefetch: self.config.live_prefetch == LivePrefetch::Always
                 || (self.config.live_prefetch == LivePrefetch::Auto && is_py_amqp),
@@ -121,7 +122,7 @@ fn not_allowed(text: std::fmt::Arguments<'_>) -> Fault {
 
 impl Connection {
     /// Takes the protocol header, or one frame.
-    pub(super) fn shake_hands(&mut self, rest: &mut &[u8]) -> Result<(), Fault> {
+    pub(super) fn receive_handshake(&mut self, rest: &mut &[u8]) -> Result<(), Fault> {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
         if let Awaits::Header = handshake.awaits {
             if let Some(after) = KNOWN_HEADERS.iter().find_map(|header| rest.strip_prefix(header)) {
@@ -151,7 +152,7 @@ impl Connection {
             (FrameKind::Heartbeat, 0) => Ok(()),
             (FrameKind::Method, 0) => {
                 let method: Method<'_> = Method::parse(frame.payload)?;
-                self.on_greeting(method).map_err(|fault| fault.of(method.ids()))
+                self.on_handshake_method(method).map_err(|fault| fault.of(method.ids()))
             }
             (_, channel) => Err(Fault::new(
                 ReplyCode::ChannelError,
@@ -168,7 +169,7 @@ impl Connection {
         &["PLAIN", "AMQPLAIN", "EXTERNAL"][..2 + usize::from(self.certificate_name().is_some())]
     }
 
-    fn on_greeting(&mut self, method: Method<'_>) -> Result<(), Fault> {
+    fn on_handshake_method(&mut self, method: Method<'_>) -> Result<(), Fault> {
         let (offered, certified) = (self.mechanisms(), self.certificate_name().cloned());
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
         match (method, &handshake.awaits) {

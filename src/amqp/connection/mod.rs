@@ -24,7 +24,7 @@ use crate::sync::ReadyList;
 /// How long a peer has to answer a close, and then to hang up.
 const CLOSE_TIMEOUT_MS: u64 = 3000;
 
-/// See the module's description.
+/// The state machine of one AMQP connection: bytes and time in, bytes out.
 pub struct Connection {
     phase: Phase,
     wire: Wire,
@@ -33,8 +33,9 @@ pub struct Connection {
     peer: Peer,
     /// Wakes the connection itself, and no channel.
     waker: Waker,
+    /// The [`WakeKey`]s that the next poll has to look at.
     keys: Vec<usize>,
-    /// The return of all that the connection held, while that is under way.
+    /// Ends once the queues have taken back all that the connection held.
     teardown: Option<Pending<()>>,
     /// When the handshake or the close has taken too long.
     deadline_ms: u64,
@@ -52,10 +53,11 @@ enum Phase {
     Closing,
     /// The client has sent a close, which is answered after the teardown.
     Leaving,
-    /// That close is answered, and it is for the client to hang up. Go's client takes an end of input
+    /// The client's close is answered, and it is for the client to hang up. Go's client takes an end of input
     /// right behind the answer for a failure.
     Left,
-    /// All is said. Input is dropped until the peer hangs up, so that it can read the last words.
+    /// Nothing more will be sent. Input is dropped until the peer hangs up, so that no reset keeps it from
+    /// reading the last frames.
     HangingUp,
     Over,
 }
@@ -163,7 +165,7 @@ impl Connection {
 
     fn take_some(&mut self, rest: &mut &[u8]) -> Result<(), Fault> {
         match &mut self.phase {
-            Phase::Handshake(_) => return self.shake_hands(rest),
+            Phase::Handshake(_) => return self.receive_handshake(rest),
             Phase::Running(running) => {
                 if running.receive(rest, &mut self.wire, &self.waker)? {
                     self.tear_down(Phase::Leaving);
@@ -282,7 +284,7 @@ impl Connection {
         matches!(&self.phase, Phase::Running(running) if running.session.intake.is_blocked())
     }
 
-    /// Ends the connection without a word to the peer.
+    /// Ends the connection without sending a close, and logs `why`.
     pub fn lose(&mut self, why: &str) {
         match self.phase {
             Phase::Running(_) => {
@@ -308,7 +310,7 @@ impl Connection {
         ));
     }
 
-    /// Whether nothing is left to say once the output is written, so the socket can be half closed.
+    /// Whether nothing is left to send once the output is written, so the socket can be half closed.
     #[inline]
     pub fn is_hanging_up(&self) -> bool {
         matches!(self.phase, Phase::HangingUp) || self.is_over()
@@ -323,7 +325,7 @@ impl Connection {
     #[cold]
     fn fail(&mut self, fault: &Fault) {
         let can_speak: bool = match &self.phase {
-            Phase::Handshake(handshake) => handshake.can_hear(fault.code(), self.wire.client),
+            Phase::Handshake(handshake) => handshake.understands_close(fault.code(), self.wire.client),
             Phase::Running(_) => true,
             _ => return,
         };

@@ -4,21 +4,21 @@ use std::task::Waker;
 
 use ahash::AHashMap;
 
-use crate::amqp::channel::{Channel, Cx, Stragglers};
+use crate::amqp::channel::{Channel, Cx, LateFrames};
 use crate::amqp::codec::{Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Wire;
 use crate::engine::allowance::CLIENTS;
 use crate::session::{Departures, Pending, Session, WakeKey};
 
-/// Input waits once busy channels hold back this much of it.
+/// No input is read while busy channels hold back this many bytes of frames.
 const MAX_HELD_BYTES: usize = 256 << 10;
-/// A call takes no further frame once it has added this much to the output.
+/// One call of `receive` takes no further frame once it has added this much to the output.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 pub(super) struct Running {
     pub(super) session: Session,
-    /// By number.
+    /// The open channels, indexed by number.
     channels: Vec<Option<Box<Channel>>>,
     /// The bytes of frames that channels hold back.
     held_bytes: usize,
@@ -27,9 +27,9 @@ pub(super) struct Running {
     /// Channels that hold frames back until earlier answers are written.
     deferred: Vec<u16>,
     /// Channels that have closed, and whose late frames are dropped.
-    lingering: AHashMap<u16, Stragglers>,
+    lingering: AHashMap<u16, LateFrames>,
     has_unsent_close_ok: bool,
-    /// Whether it ends because its server does.
+    /// Whether the connection ends because its server stops.
     pub(super) is_stopping: bool,
 }
 
@@ -57,7 +57,7 @@ impl Running {
     pub(super) fn sent(&mut self, bytes: usize, wire: &Wire) {
         self.session.info.sent_bytes.bump(bytes as u64);
         if std::mem::take(&mut self.has_unsent_close_ok) {
-            self.lingering.retain(|_, stragglers| *stragglers == Stragglers::UntilCloseOk);
+            self.lingering.retain(|_, late_frames| *late_frames == LateFrames::UntilCloseOk);
         }
         if !self.deferred.is_empty() && wire.answer_room() > 0 {
             let channels =
@@ -81,10 +81,10 @@ impl Running {
         wire: &mut Wire,
         waker: &Waker,
     ) -> Result<bool, Fault> {
-        let (before, enough): (usize, usize) = (rest.len(), wire.out.len() + MAX_ANSWER_BYTES);
+        let (before, out_limit): (usize, usize) = (rest.len(), wire.out.len() + MAX_ANSWER_BYTES);
         let mut is_closed: bool = false;
         while !is_closed
-            && wire.out.len() < enough
+            && wire.out.len() < out_limit
             && self.wants_input()
             && let Some((frame, length)) = Frame::parse(rest, wire.frame_max)?
         {
@@ -95,7 +95,7 @@ impl Running {
                     self.held_bytes += length;
                     *rest = &rest[length..];
                 }
-                Some(_) => self.run_channel(frame.channel, rest, enough, wire)?,
+                Some(_) => self.run_channel(frame.channel, rest, out_limit, wire)?,
                 None => {
                     is_closed = self.without_channel(frame, wire)?;
                     *rest = &rest[if self.has_close_waiting { 0 } else { length }..];
@@ -113,7 +113,7 @@ impl Running {
         &mut self,
         number: u16,
         rest: &mut &[u8],
-        enough: usize,
+        out_limit: usize,
         wire: &mut Wire,
     ) -> Result<(), Fault> {
         let Some(channel) = &mut self.channels[usize::from(number)] else { return Ok(()) };
@@ -131,22 +131,22 @@ impl Running {
             if taken.is_err()
                 || channel.is_busy()
                 || channel.closed().is_some()
-                || cx.wire.out.len() >= enough
+                || cx.wire.out.len() >= out_limit
             {
                 break;
             }
         }
         channel.yield_input(cx);
-        if let Some(stragglers) = channel.closed() {
-            self.retire(number, stragglers);
+        if let Some(late_frames) = channel.closed() {
+            self.retire(number, late_frames);
         }
         taken.map(drop)
     }
 
-    fn retire(&mut self, number: u16, stragglers: Stragglers) {
+    fn retire(&mut self, number: u16, late_frames: LateFrames) {
         self.channels[usize::from(number)] = None;
-        if stragglers != Stragglers::None {
-            self.lingering.insert(number, stragglers);
+        if late_frames != LateFrames::None {
+            self.lingering.insert(number, late_frames);
             self.has_unsent_close_ok = true;
         }
     }
@@ -154,10 +154,10 @@ impl Running {
     /// Takes a frame of the connection itself, or of a channel that is not open. Returns true for a close.
     fn without_channel(&mut self, frame: Frame<'_>, wire: &mut Wire) -> Result<bool, Fault> {
         let number: u16 = frame.channel;
-        let lingers: bool = self.lingering.contains_key(&number);
+        let is_lingering: bool = self.lingering.contains_key(&number);
         let method: Method<'_> = match (frame.kind, number) {
             (FrameKind::Method, _) => Method::parse(frame.payload)?,
-            (FrameKind::Header | FrameKind::Body, _) if lingers => return Ok(false),
+            (FrameKind::Header | FrameKind::Body, _) if is_lingering => return Ok(false),
             (FrameKind::Heartbeat, 0) => return Ok(false),
             (FrameKind::Heartbeat, _) => {
                 return Err(Fault::new(
@@ -194,8 +194,8 @@ impl Running {
             }
             // The answer to a close that crossed the client's own.
             (Method::ChannelCloseOk, _) => drop(self.lingering.remove(&number)),
-            (Method::ChannelClose { .. }, _) if lingers => wire.send(number, Method::ChannelCloseOk),
-            _ if lingers => {}
+            (Method::ChannelClose { .. }, _) if is_lingering => wire.send(number, Method::ChannelCloseOk),
+            _ if is_lingering => {}
             _ => return Err(Fault::new(ReplyCode::ChannelError, "expected 'channel.open'").of(method.ids())),
         }
         Ok(false)
@@ -256,21 +256,21 @@ impl Running {
     fn wake_channel(&mut self, number: u16, wire: &mut Wire) -> Result<(), Fault> {
         let index: usize = usize::from(number);
         let Some(Some(channel)) = self.channels.get_mut(index) else { return Ok(()) };
-        let (before, enough): (usize, usize) = (wire.out.len(), wire.out.len() + wire.answer_room());
+        let (before, out_limit): (usize, usize) = (wire.out.len(), wire.out.len() + wire.answer_room());
         channel.poll(&mut Cx { session: &mut self.session, wire })?;
         let (mut held, held_at): (Vec<u8>, usize) =
             (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
-        if let Some(stragglers) = channel.closed() {
-            self.retire(number, stragglers);
+        if let Some(late_frames) = channel.closed() {
+            self.retire(number, late_frames);
         }
         let mut rest: &[u8] = &held[held_at..];
         while self.channels[index]
             .as_ref()
-            .is_none_or(|channel| !channel.is_busy() && wire.out.len() < enough)
+            .is_none_or(|channel| !channel.is_busy() && wire.out.len() < out_limit)
             && let Some((frame, length)) = Frame::parse(rest, wire.frame_max)?
         {
             if self.channels[index].is_some() {
-                self.run_channel(number, &mut rest, enough, wire)?;
+                self.run_channel(number, &mut rest, out_limit, wire)?;
             } else {
                 self.without_channel(frame, wire)?;
                 rest = &rest[length..];
@@ -300,7 +300,7 @@ impl Running {
         }
         if self.session.intake.unblock() {
             self.channels.iter_mut().flatten().for_each(|channel| channel.unblock());
-            if wire.client.hears_blocks {
+            if wire.client.wants_blocked_notices {
                 wire.send(0, Method::ConnectionUnblocked);
             }
         }

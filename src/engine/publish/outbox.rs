@@ -16,37 +16,44 @@ use crate::queue::Arrival;
 use crate::sync::Receipt;
 
 /// An empty outbox forgets its queues once it knows more than this, or has room for more messages.
-const MAX_KEPT_PARTS: usize = 4096;
+const MAX_KEPT_BATCHES: usize = 4096;
 const MAX_KEPT_MESSAGES: usize = 16_384;
 
-/// See the module's description.
+/// One publisher's messages, sorted by queue until the next [`flush`](Outbox::flush).
 pub struct Outbox {
     vhost: Arc<Vhost>,
+    /// The generation of the topology in which `exchange` was chosen.
     generation: u64,
+    /// What `generation` was at the last flush.
     flushed_generation: u64,
     exchange: Option<Arc<Exchange>>,
-    /// Messages sent to it that it has not been told of.
+    /// Messages that have yet to be added to the counters of `exchange`.
     uncounted: u64,
-    /// Those of them that reached no queue and were not returned.
+    /// How many of the `uncounted` reached no queue and were not returned.
     dropped: u64,
-    /// The key that `route` holds for, if `is_route_kept`.
+    /// The key that `route` holds for, if `is_route_cached`.
     key: Vec<u8>,
-    is_route_kept: bool,
+    is_route_cached: bool,
+    /// The queues of the last message, as indices into `batches`.
     route: SmallVec<[usize; 4]>,
     has_bcc: bool,
     /// Counts routes, so that a queue which is found twice in one is noticed.
     routes: u64,
-    parts: Vec<Part>,
+    batches: Vec<Batch>,
+    /// The index in `batches` for the id of each queue.
     by_id: AHashMap<u64, usize>,
-    /// The parts that hold messages.
+    /// The indices of the batches that hold messages.
     filled: Vec<usize>,
     fan_out: usize,
+    /// About how many messages all batches have room for.
     capacity: usize,
 }
 
-struct Part {
+/// One queue's part of the messages.
+struct Batch {
     queue: Arc<Queue>,
     messages: Vec<(u32, Message)>,
+    /// The value of `Outbox::routes` when a route last led to this queue.
     last_route: u64,
 }
 
@@ -67,11 +74,11 @@ impl Outbox {
             uncounted: 0,
             dropped: 0,
             key: Vec::new(),
-            is_route_kept: false,
+            is_route_cached: false,
             route: SmallVec::new(),
             has_bcc: false,
             routes: 0,
-            parts: Vec::new(),
+            batches: Vec::new(),
             by_id: AHashMap::new(),
             filled: Vec::new(),
             fan_out: 0,
@@ -107,7 +114,7 @@ impl Outbox {
     /// Makes the next message need a [`choose_exchange`](Outbox::choose_exchange).
     pub fn forget_exchange(&mut self) {
         self.count();
-        (self.exchange, self.is_route_kept) = (None, false);
+        (self.exchange, self.is_route_cached) = (None, false);
     }
 
     fn count(&mut self) {
@@ -126,7 +133,7 @@ impl Outbox {
     #[inline(always)]
     pub fn route(&mut self, key: &[u8], message: &Message) -> Result<bool, Error> {
         self.uncounted += 1;
-        if !(self.is_route_kept && is_same(&self.key, key) && !Route::has_copies(message.header_bytes())) {
+        if !(self.is_route_cached && is_same(&self.key, key) && !Route::has_copies(message.header_bytes())) {
             self.find_route(key, message)?;
         }
         if self.route.is_empty() {
@@ -136,41 +143,41 @@ impl Outbox {
     }
 
     fn find_route(&mut self, key: &[u8], message: &Message) -> Result<(), Error> {
-        let Outbox { vhost, exchange, route, routes, parts, by_id, .. } = self;
-        self.is_route_kept = false;
+        let Outbox { vhost, exchange, route, routes, batches, by_id, .. } = self;
+        self.is_route_cached = false;
         route.clear();
         *routes += 1;
         let Some(exchange) = exchange else { return Ok(()) };
         let found: Route = vhost.route(exchange, key, message, &mut |queue| {
             let index: usize = *by_id.entry(queue.id).or_insert_with(|| {
-                parts.push(Part { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
-                parts.len() - 1
+                batches.push(Batch { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
+                batches.len() - 1
             });
-            if std::mem::replace(&mut parts[index].last_route, *routes) != *routes {
+            if std::mem::replace(&mut batches[index].last_route, *routes) != *routes {
                 route.push(index);
             }
         })?;
-        (self.is_route_kept, self.has_bcc) = (!found.used_headers, found.has_bcc);
+        (self.is_route_cached, self.has_bcc) = (!found.used_headers, found.has_bcc);
         key.clone_into(&mut self.key);
         Ok(())
     }
 
-    /// Adds the message that was just routed. `place` names it in a verdict.
+    /// Adds the message that was just routed. `position` names it in a verdict.
     #[inline(always)]
-    pub fn add(&mut self, place: u32, message: Message) {
+    pub fn add(&mut self, position: u32, message: Message) {
         if let ([only], false) = (&self.route[..], self.has_bcc) {
-            return self.push(*only, place, message);
+            return self.push(*only, position, message);
         }
-        self.add_copies(place, message);
+        self.add_copies(position, message);
     }
 
     #[inline(never)]
-    fn add_copies(&mut self, place: u32, message: Message) {
+    fn add_copies(&mut self, position: u32, message: Message) {
         let route: SmallVec<[usize; 4]> = std::mem::take(&mut self.route);
         if self.has_bcc {
-            route.iter().for_each(|index| self.push(*index, place, self.copy_for(*index, &message)));
+            route.iter().for_each(|index| self.push(*index, position, self.copy_for(*index, &message)));
         } else {
-            route.iter().for_each(|index| self.push(*index, place, message.clone()));
+            route.iter().for_each(|index| self.push(*index, position, message.clone()));
         }
         self.route = route;
     }
@@ -178,14 +185,14 @@ impl Outbox {
     /// Whether a message with no headers, sent just as the last one was, goes to the same queues, and to some.
     #[inline]
     pub fn can_repeat(&self) -> bool {
-        self.is_route_kept && !self.route.is_empty()
+        self.is_route_cached && !self.route.is_empty()
     }
 
-    /// Routes and adds such a message.
+    /// Routes and adds a message for which [`can_repeat`](Outbox::can_repeat) holds.
     #[inline(always)]
-    pub fn repeat(&mut self, place: u32, message: Message) {
+    pub fn repeat(&mut self, position: u32, message: Message) {
         self.uncounted += 1;
-        self.add(place, message);
+        self.add(position, message);
     }
 
     /// How many queues the last flush went to.
@@ -196,37 +203,37 @@ impl Outbox {
 
     /// The queues of the message that was just routed.
     pub fn targets(&self) -> Targets {
-        self.route.iter().map(|index| Arc::clone(&self.parts[*index].queue)).collect()
+        self.route.iter().map(|index| Arc::clone(&self.batches[*index].queue)).collect()
     }
 
-    /// How many queues that is.
+    /// How many queues the message that was just routed has.
     pub fn routed_count(&self) -> usize {
         self.route.len()
     }
 
     /// Each queue of `message`, which was just routed, with its copy.
     pub fn copies(&self, message: &Message) -> impl Iterator<Item = (&Arc<Queue>, Message)> {
-        self.route.iter().map(|index| (&self.parts[*index].queue, self.copy_for(*index, message)))
+        self.route.iter().map(|index| (&self.batches[*index].queue, self.copy_for(*index, message)))
     }
 
     #[inline]
     fn copy_for(&self, index: usize, message: &Message) -> Message {
         self.has_bcc
-            .then(|| without_bcc(message, &self.parts[index].queue))
+            .then(|| without_bcc(message, &self.batches[index].queue))
             .flatten()
             .unwrap_or_else(|| message.clone())
     }
 
     #[inline(always)]
-    fn push(&mut self, index: usize, place: u32, message: Message) {
-        let messages: &mut Vec<(u32, Message)> = &mut self.parts[index].messages;
+    fn push(&mut self, index: usize, position: u32, message: Message) {
+        let messages: &mut Vec<(u32, Message)> = &mut self.batches[index].messages;
         if messages.is_empty() {
             self.filled.push(index);
         }
         if messages.len() == messages.capacity() {
             self.capacity += messages.len().max(4);
         }
-        messages.push((place, message));
+        messages.push((position, message));
     }
 
     /// Hands the messages to their queues. Returns one that the publisher should let catch up.
@@ -235,7 +242,7 @@ impl Outbox {
         let mut behind: Option<Arc<Queue>> = None;
         self.fan_out = self.filled.len();
         for index in self.filled.drain(..) {
-            let Part { queue, messages, .. } = &mut self.parts[index];
+            let Batch { queue, messages, .. } = &mut self.batches[index];
             queue.publish(messages.drain(..), Arrival::default(), receipt);
             if is_ahead(&self.vhost.services, queue) {
                 behind = Some(Arc::clone(queue));
@@ -245,10 +252,10 @@ impl Outbox {
         // A queue that has been deleted is let go of here.
         let is_stale: bool =
             std::mem::replace(&mut self.flushed_generation, self.generation) != self.generation;
-        if is_stale || self.parts.len() > MAX_KEPT_PARTS || self.capacity > MAX_KEPT_MESSAGES {
-            self.parts.clear();
+        if is_stale || self.batches.len() > MAX_KEPT_BATCHES || self.capacity > MAX_KEPT_MESSAGES {
+            self.batches.clear();
             self.by_id.clear();
-            (self.is_route_kept, self.capacity) = (false, 0);
+            (self.is_route_cached, self.capacity) = (false, 0);
         }
         behind
     }
