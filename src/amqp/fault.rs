@@ -50,7 +50,7 @@ impl Fault {
 impl From<Error> for Fault {
     #[cold]
     fn from(error: Error) -> Fault {
-        let code: ReplyCode = match error.kind() {
+        let code = match error.kind() {
             ErrorKind::NotFound | ErrorKind::Deleted => ReplyCode::NotFound,
             ErrorKind::AccessRefused => ReplyCode::AccessRefused,
             ErrorKind::Locked => ReplyCode::ResourceLocked,

@@ -51,7 +51,7 @@ impl fmt::Display for Alarm {
 impl Alarm {
     /// For a publisher that cannot be held.
     pub fn to_error(self) -> Error {
-        let advice: &str = match self {
+        let advice = match self {
             Alarm::Memory | Alarm::Disk => "consume or purge messages, or raise the limit",
             Alarm::Store => "mend the fault that the log names, and restart it",
         };

@@ -34,11 +34,11 @@ impl Allowance {
 
     /// Refuses once it is used up.
     pub fn check(&self) -> Result<(), Error> {
-        let (holders, limit): (&str, u64) = (self.holders, memory::available_bytes() / 10 * self.tenths);
+        let (holders, limit) = (self.holders, memory::available_bytes() / 10 * self.tenths);
         if self.used_bytes.get() < limit {
             return Ok(());
         }
-        let text: String =
+        let text =
             format!("{holders} take {limit} bytes of memory, which is the limit; remove some, or add memory");
         Err(Error::new(ErrorKind::ResourceLimit, text))
     }

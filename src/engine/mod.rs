@@ -140,13 +140,12 @@ impl Owner {
             Some(manual) => manual.clone(),
             None => system_clock.clone(),
         };
-        let timers: Arc<Timers> =
-            Timers::new(Arc::clone(&clock), settings.clock.as_deref(), &settings.threads);
-        let memory_limit: u64 = settings.memory_limit.unwrap_or_else(memory::default_limit);
-        let meter: Arc<Meter> = Meter::new(memory_limit, move || on_memory.post());
-        let ids: Counter = Counter::new(next_id);
-        let services: Arc<Services> = Arc::new(Services { clock, store, meter, ids, first_seq });
-        let core: Core = Core {
+        let timers = Timers::new(Arc::clone(&clock), settings.clock.as_deref(), &settings.threads);
+        let memory_limit = settings.memory_limit.unwrap_or_else(memory::default_limit);
+        let meter = Meter::new(memory_limit, move || on_memory.post());
+        let ids = Counter::new(next_id);
+        let services = Arc::new(Services { clock, store, meter, ids, first_seq });
+        let core = Core {
             vhosts: Vhosts::new(&services, &timers, &notices),
             #[cfg(feature = "server")]
             access: access::Access::new(&services, &notices, &settings.threads),
@@ -195,8 +194,8 @@ impl Core {
         if let Some(clock) = self.system_clock.as_ref().filter(|_| !self.is_closed()) {
             clock.stop();
         }
-        let result: Result<(), Error> = self.services.store.as_ref().map_or(Ok(()), Store::close);
-        let result: Result<(), Error> = self.closed.get_or_init(|| result).clone();
+        let result = self.services.store.as_ref().map_or(Ok(()), Store::close);
+        let result = self.closed.get_or_init(|| result).clone();
         self.notices.post();
         result
     }
@@ -214,7 +213,6 @@ pub fn closed() -> Error {
 
 /// A name that nobody else will choose, such as `amq.gen-` and 22 letters and digits.
 pub fn unique_name(prefix: &str) -> String {
-    let mut random: fastrand::Rng =
-        fastrand::Rng::with_seed(ahash::RandomState::new().hash_one(fastrand::u64(..)));
+    let mut random = fastrand::Rng::with_seed(ahash::RandomState::new().hash_one(fastrand::u64(..)));
     prefix.chars().chain(std::iter::repeat_with(|| random.alphanumeric()).take(22)).collect()
 }

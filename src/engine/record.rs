@@ -42,7 +42,7 @@ pub(super) fn delete(scope: u64, letter: u8, name: &[u8]) -> Op {
 }
 
 fn encoded(table: &Table) -> Vec<u8> {
-    let mut bytes: Vec<u8> = Vec::new();
+    let mut bytes = Vec::new();
     table.encode(&mut bytes);
     bytes
 }

@@ -17,7 +17,7 @@ pub struct Threads {
 impl Threads {
     /// Starts a thread. Linux shows the first 15 bytes of `name`.
     pub fn spawn(&self, name: &str, run: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-        let on_start: Option<StartHook> = self.on_start.clone();
+        let on_start = self.on_start.clone();
         thread::Builder::new().name(name.into()).spawn(move || {
             if let Some(hook) = on_start {
                 let call =

@@ -44,7 +44,7 @@ struct Schedule {
 
 impl Timers {
     pub(super) fn new(clock: Arc<dyn Clock>, manual: Option<&Manual>, threads: &Threads) -> Arc<Timers> {
-        let timers: Arc<Timers> = Arc::new(Timers {
+        let timers = Arc::new(Timers {
             clock,
             is_manual: manual.is_some(),
             threads: threads.clone(),
@@ -80,7 +80,7 @@ impl Timers {
     fn start(self: &Arc<Timers>) {
         let _starting = lock(&self.starting);
         if self.thread.get().is_none() && self.stopped.get().is_none() {
-            let timers: Arc<Timers> = Arc::clone(self);
+            let timers = Arc::clone(self);
             match self.threads.spawn("leveret-timer", move || timers.run()) {
                 Ok(handle) => drop(self.thread.set(handle.thread().clone())),
                 // The request stays, and the next one tries again.
@@ -112,7 +112,7 @@ impl Timers {
     pub(super) fn run_due(&self) -> u64 {
         let mut schedule = lock(&self.schedule);
         loop {
-            let now_us: u64 = self.clock.now_us();
+            let now_us = self.clock.now_us();
             while let Some((id, at_us, queue)) = self.requests.pop() {
                 schedule.add(id, at_us.max(now_us), queue);
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::wire::MAX_SHORT_BYTES;
-use super::{MAX_PROPERTY_BYTES, Message, Properties, Property, Table, Value, whole_ms};
+use super::{MAX_PROPERTY_BYTES, Message, Property, Table, Value, whole_ms};
 use crate::error::Error;
 
 /// A [`Message`] whose properties are being set. [`Message::builder`] makes one.
@@ -128,21 +128,21 @@ impl MessageBuilder {
     /// fit in an AMQP frame of 128 KiB.
     pub fn build(self) -> Result<Message, Error> {
         self.headers.check().map_err(|cause| Error::invalid(format!("invalid headers: {cause}")))?;
-        let headers: Vec<u8> = self.base.header_bytes().edited(&[], &self.headers);
-        let mut properties: Properties<'_> = self.base.properties();
+        let headers = self.base.header_bytes().edited(&[], &self.headers);
+        let mut properties = self.base.properties();
         if !headers.is_empty() {
             properties = properties.with(Property::Headers, Some(&headers));
         }
         for (property, field) in &self.fields {
             if field.len() > MAX_SHORT_BYTES {
-                let length: usize = field.len();
+                let length = field.len();
                 return Err(Error::invalid(format!(
                     "property {property:?} has {length} bytes; the limit is 255"
                 )));
             }
             properties = properties.with(*property, Some(field));
         }
-        let message: Message = self.base.with_properties(properties);
+        let message = self.base.with_properties(properties);
         match message.head().properties.len() {
             0..=MAX_PROPERTY_BYTES => Ok(message),
             length => Err(Error::invalid(format!(

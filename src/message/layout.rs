@@ -48,7 +48,7 @@ struct Layout(u64);
 impl Layout {
     #[inline(always)]
     fn new(flags: u8, [exchange, key, properties]: [usize; 3]) -> Layout {
-        let (key_end, end): (usize, usize) = (exchange + key, exchange + key + properties);
+        let (key_end, end) = (exchange + key, exchange + key + properties);
         Layout(u64::from(flags) | (exchange as u64) << 8 | (key_end as u64) << 16 | (end as u64) << 32)
     }
 
@@ -137,7 +137,7 @@ impl Message {
 
     #[inline(always)]
     pub(crate) fn head(&self) -> Head<'_> {
-        let note: Layout = self.note();
+        let note = self.note();
         let [exchange_end, key_end, end] = note.ends();
         let [exchange, key, properties]: [&[u8]; 3] = match self.0.view() {
             View::Inline(bytes) | View::Joined(bytes) => {
@@ -145,7 +145,7 @@ impl Message {
             }
             View::Boxed((head, _)) => [&head[..exchange_end], &head[exchange_end..key_end], &head[key_end..]],
         };
-        let properties: &[u8] = match () {
+        let properties = match () {
             () if !note.has(BARE) => properties,
             () if note.has(PERSISTENT) => ONLY_PERSISTENT,
             () if note.has(TRANSIENT) => ONLY_TRANSIENT,
@@ -211,7 +211,7 @@ impl Message {
     /// A number that the clones of one message share while any lives, and no other has. `None` for a
     /// message too small to share.
     pub(crate) fn identity(&self) -> Option<(usize, u8)> {
-        let address: usize = match self.0.view() {
+        let address = match self.0.view() {
             View::Inline(_) => return None,
             View::Joined(bytes) => bytes.as_ptr().addr(),
             View::Boxed(split) => std::ptr::from_ref(split).addr(),

@@ -45,12 +45,12 @@ impl Property {
     /// This one of the encoded properties. Reads no further than it lies.
     #[inline]
     pub(crate) fn find_in(self, encoded: &[u8]) -> Option<&[u8]> {
-        let mut from: Cursor<'_> = Cursor::new(encoded);
-        let mut flags: u16 = from.u16().ok().filter(|_| self.is_in(encoded))?;
+        let mut from = Cursor::new(encoded);
+        let mut flags = from.u16().ok().filter(|_| self.is_in(encoded))?;
         loop {
-            let index: usize = flags.leading_zeros() as usize;
+            let index = flags.leading_zeros() as usize;
             flags &= !flag(index);
-            let field: &[u8] = take_field(index, &mut from).ok()?;
+            let field = take_field(index, &mut from).ok()?;
             if index == self as usize {
                 return Some(field);
             }
@@ -77,13 +77,13 @@ impl<'a> Properties<'a> {
     /// Splits the flags and fields. Does not look inside the headers.
     #[inline]
     pub(crate) fn parse(encoded: &'a [u8]) -> Result<Properties<'a>, Malformed> {
-        let mut from: Cursor<'a> = Cursor::new(encoded);
-        let mut flags: u16 = from.u16()?;
-        let mut properties: Properties<'a> = Properties::default();
+        let mut from = Cursor::new(encoded);
+        let mut flags = from.u16()?;
+        let mut properties = Properties::default();
         while flags != 0 {
-            let index: usize = flags.leading_zeros() as usize;
+            let index = flags.leading_zeros() as usize;
             flags &= !flag(index);
-            let field: &[u8] = take_field(index, &mut from)?;
+            let field = take_field(index, &mut from)?;
             properties.0[index] = Some(field);
         }
         if from.is_empty() { Ok(properties) } else { Err(Malformed("bytes follow the last property")) }
@@ -105,7 +105,7 @@ impl<'a> Properties<'a> {
     }
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let mut out: Vec<u8> = vec![0; 2];
+        let mut out = vec![0; 2];
         let mut flags: u16 = 0;
         for (index, field) in self.0.iter().enumerate() {
             let Some(field) = field else { continue };

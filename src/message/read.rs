@@ -104,7 +104,7 @@ impl Message {
 
     /// A copy without the headers named in `remove`, and with those of `set`.
     pub(crate) fn with_headers(&self, remove: &[&str], set: &Table) -> Message {
-        let headers: Vec<u8> = self.header_bytes().edited(remove, set);
+        let headers = self.header_bytes().edited(remove, set);
         self.with_properties(self.properties().with(Property::Headers, Some(&headers)))
     }
 
@@ -120,7 +120,7 @@ impl Message {
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN_BYTES: usize = 64;
-        let body: &[u8] = self.body();
+        let body = self.body();
         f.debug_struct("Message")
             .field("body_bytes", &body.len())
             .field("body", &format_args!("\"{}\"", body[..body.len().min(SHOWN_BYTES)].escape_ascii()))

@@ -70,11 +70,11 @@ impl Table {
     }
 
     pub(super) fn decode_at(entries: &[u8], depth: usize) -> Result<Table, Malformed> {
-        let mut table: Table = Table::new();
-        let mut from: Cursor<'_> = Cursor::new(entries);
+        let mut table = Table::new();
+        let mut from = Cursor::new(entries);
         while !from.is_empty() {
-            let name: &[u8] = from.short()?;
-            let mut name: String = String::from_utf8_lossy(name).into_owned();
+            let name = from.short()?;
+            let mut name = String::from_utf8_lossy(name).into_owned();
             name.truncate(name.floor_char_boundary(MAX_SHORT_BYTES));
             table.0.entry(name).or_insert(Value::decode(&mut from, depth)?);
         }
@@ -128,7 +128,7 @@ impl Table {
             match item {
                 Value::Table(entries) => table(entries, deeper(depth)?),
                 Value::Array(items) => {
-                    let depth: usize = deeper(depth)?;
+                    let depth = deeper(depth)?;
                     items.iter().try_for_each(|item| value(item, depth))
                 }
                 _ => Ok(()),
@@ -167,7 +167,7 @@ impl<'a> TableBytes<'a> {
     }
 
     pub(super) fn check_at(entries: &[u8], depth: usize) -> Result<(), Malformed> {
-        let mut from: Cursor<'_> = Cursor::new(entries);
+        let mut from = Cursor::new(entries);
         while !from.is_empty() {
             from.short()?;
             Value::check(Value::skip(&mut from)?, depth)?;
@@ -177,7 +177,7 @@ impl<'a> TableBytes<'a> {
 
     /// Each name with its encoded value, type letter first.
     pub(crate) fn entries(self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
-        let mut from: Cursor<'a> = Cursor::new(self.0);
+        let mut from = Cursor::new(self.0);
         std::iter::from_fn(move || Some((from.short().ok()?, Value::skip(&mut from).ok()?)))
     }
 
@@ -193,7 +193,7 @@ impl<'a> TableBytes<'a> {
     /// These entries without the names in `remove`, and with those of `set`. The others keep their
     /// exact bytes.
     pub(crate) fn edited(self, remove: &[&str], set: &Table) -> Vec<u8> {
-        let mut out: Vec<u8> = Vec::with_capacity(self.0.len() + 32);
+        let mut out = Vec::with_capacity(self.0.len() + 32);
         for (name, value) in self.entries() {
             let dropped = |name: &str| remove.contains(&name) || set.get(name).is_some();
             if !str::from_utf8(name).is_ok_and(dropped) {

@@ -154,7 +154,7 @@ impl Value {
             b'T' => Value::Timestamp(from.u64()?),
             b'A' => {
                 let (mut rest, depth) = (Cursor::new(from.long()?), deeper(depth)?);
-                let mut items: Vec<Value> = Vec::new();
+                let mut items = Vec::new();
                 while !rest.is_empty() {
                     items.push(Value::decode(&mut rest, depth)?);
                 }
@@ -167,7 +167,7 @@ impl Value {
 
     /// Steps over a type letter and its value, without looking inside an array or table.
     pub(super) fn skip<'a>(from: &mut Cursor<'a>) -> Result<&'a [u8], Malformed> {
-        let start: &[u8] = from.rest();
+        let start = from.rest();
         match from.u8()? {
             b'V' => from.take(0),
             b't' | b'b' | b'B' => from.take(1),
@@ -248,7 +248,7 @@ impl Value {
         } else if let Some(truth) = value.as_bool() {
             see(&[b't', truth.into()]);
         } else {
-            let mut canonical: Vec<u8> = Vec::new();
+            let mut canonical = Vec::new();
             value.encode_canonical(&mut canonical);
             see(&canonical);
         }

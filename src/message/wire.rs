@@ -70,14 +70,14 @@ impl<'a> Cursor<'a> {
     /// A string behind a one-byte length.
     #[inline]
     pub(crate) fn short(&mut self) -> Result<&'a [u8], Malformed> {
-        let length: u8 = self.u8()?;
+        let length = self.u8()?;
         self.take(length.into())
     }
 
     /// A string behind a four-byte length.
     #[inline]
     pub(crate) fn long(&mut self) -> Result<&'a [u8], Malformed> {
-        let length: u32 = self.u32()?;
+        let length = self.u32()?;
         self.take(length as usize)
     }
 }
@@ -104,9 +104,9 @@ pub(crate) fn put_long(out: &mut Vec<u8>, text: &[u8]) {
 /// Appends whatever `fill` writes, behind its four-byte length.
 #[inline]
 pub(crate) fn put_sized(out: &mut Vec<u8>, fill: impl FnOnce(&mut Vec<u8>)) {
-    let start: usize = out.len() + 4;
+    let start = out.len() + 4;
     out.extend_from_slice(&[0; 4]);
     fill(out);
-    let length: u32 = (out.len() - start) as u32;
+    let length = (out.len() - start) as u32;
     out[start - 4..start].copy_from_slice(&length.to_be_bytes());
 }

@@ -33,7 +33,7 @@ pub(super) enum Destinations<D> {
 impl<D: Clone + Eq + Hash> Destinations<D> {
     /// Only a destination that was bound may be unbound.
     pub(super) fn apply(&mut self, change: Change, destination: &D) {
-        let mut all: Map<D, usize> = Map::default();
+        let mut all = Map::default();
         match std::mem::take(self) {
             Destinations::Any(none) if none.is_empty() => {
                 return *self = Destinations::One(destination.clone());

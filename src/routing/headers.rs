@@ -44,7 +44,7 @@ pub(super) struct Rules<D> {
 impl<D> Rules<D> {
     pub(super) fn route<'a>(&'a self, headers: TableBytes<'_>, found: &mut impl FnMut(&'a D)) {
         self.always.report(found);
-        let stated: Facts = Facts::of(headers, &self.names);
+        let stated = Facts::of(headers, &self.names);
         for filed in stated.iter().filter_map(|fact| self.by_fact.get(fact)) {
             filed.for_each(&mut |rule, destinations| {
                 if rule.iter().all(|fact| stated.contains(fact.borrow())) {
@@ -59,7 +59,7 @@ impl<D: Clone + Eq + Hash> Rules<D> {
     pub(super) fn apply(&mut self, change: Change, arguments: &Table, destination: &D) -> Result<(), Error> {
         for rule in rules(arguments)? {
             for fact in rule.iter() {
-                let name: &[u8] = Cursor::new(fact.borrow()).short().unwrap_or_default();
+                let name = Cursor::new(fact.borrow()).short().unwrap_or_default();
                 self.names.alter(Text::new(name), |mentions| change.count(mentions));
             }
             match self.index_fact(&rule) {
@@ -85,7 +85,7 @@ impl<D: Clone + Eq + Hash> Rules<D> {
 
 /// The rules of which one must hold for a binding with these arguments to match.
 fn rules(arguments: &Table) -> Result<Vec<Rule>, Error> {
-    let (any, with_x): (bool, bool) = match arguments.get(X_MATCH) {
+    let (any, with_x) = match arguments.get(X_MATCH) {
         None => (false, false),
         Some(Value::String(mode)) => match mode.as_slice() {
             b"all" => (false, false),
@@ -109,7 +109,7 @@ fn rules(arguments: &Table) -> Result<Vec<Rule>, Error> {
     let counted =
         arguments.iter().filter(|(name, _)| *name != X_MATCH && (with_x || !name.starts_with("x-")));
     let facts = counted.map(|(name, value)| {
-        let mut fact: Vec<u8> = Vec::new();
+        let mut fact = Vec::new();
         put_short(&mut fact, name.as_bytes());
         value.encode_canonical(&mut fact);
         as_text(&mut fact[1 + name.len()]);
@@ -140,7 +140,7 @@ impl Facts {
         entries.sort_by_key(|(name, _)| *name);
         entries.dedup_by_key(|(name, _)| *name);
 
-        let mut facts: Facts = Facts { bytes: SmallVec::new(), spans: SmallVec::new() };
+        let mut facts = Facts { bytes: SmallVec::new(), spans: SmallVec::new() };
         for (name, encoded) in entries {
             facts.state(name, b"V");
             if encoded != b"V" {
@@ -152,7 +152,7 @@ impl Facts {
     }
 
     fn state(&mut self, name: &[u8], canonical: &[u8]) {
-        let start: usize = self.bytes.len();
+        let start = self.bytes.len();
         self.bytes.push(name.len() as u8);
         self.bytes.extend_from_slice(name);
         self.bytes.extend_from_slice(canonical);

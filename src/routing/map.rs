@@ -76,14 +76,14 @@ impl<K, V> Map<K, V> {
     /// The value whose key has `hash` and `is_wanted`.
     #[inline]
     pub(super) fn find(&self, hash: u64, mut is_wanted: impl FnMut(&K) -> bool) -> Option<&V> {
-        let (mut node, mut shift): (&Node<K, V>, u32) = (&self.0, 0);
+        let (mut node, mut shift) = (&self.0, 0);
         while let Node::Branch(branch) = node {
             node = &branch.children[slot(hash, shift)];
             shift += LEVEL_BITS;
         }
         let Node::Leaf(fingerprints, entries) = node else { return None };
         // Only equal hashes make a leaf longer than its fingerprints, and then the first fingerprint stands for all.
-        let from_first: &[Entry<K, V>] = entries.get(position_of(fingerprints, fingerprint(hash))?..)?;
+        let from_first = entries.get(position_of(fingerprints, fingerprint(hash))?..)?;
         from_first.iter().find(|entry| entry.hash == hash && is_wanted(&entry.key)).map(|entry| &entry.value)
     }
 
@@ -136,7 +136,7 @@ impl<K, V> Node<K, V> {
 
     /// A node for `entries`, whose hashes agree below bit `shift`.
     fn from_entries(entries: Vec<Entry<K, V>>, shift: u32) -> Node<K, V> {
-        let len: usize = entries.len();
+        let len = entries.len();
         if len == 0 {
             return Node::Empty;
         }
@@ -156,10 +156,10 @@ impl<K, V> Node<K, V> {
 
 impl<K: Clone + Eq, V: Clone + Vacant> Node<K, V> {
     fn alter(&mut self, hash: u64, shift: u32, key: K, edit: impl FnOnce(&mut V)) {
-        let mut entries: Vec<Entry<K, V>> = Vec::new();
+        let mut entries = Vec::new();
         if let Node::Branch(branch) = self {
-            let branch: &mut Branch<K, V> = Arc::make_mut(branch);
-            let child: &mut Node<K, V> = &mut branch.children[slot(hash, shift)];
+            let branch = Arc::make_mut(branch);
+            let child = &mut branch.children[slot(hash, shift)];
             branch.len -= child.len();
             child.alter(hash, shift + LEVEL_BITS, key, edit);
             branch.len += child.len();
@@ -170,14 +170,14 @@ impl<K: Clone + Eq, V: Clone + Vacant> Node<K, V> {
         } else if let Some(at) = self.entries().iter().position(|old| old.hash == hash && old.key == key)
             && let Node::Leaf(_, leaf) = self
         {
-            let value: &mut V = &mut Arc::make_mut(leaf)[at].value;
+            let value = &mut Arc::make_mut(leaf)[at].value;
             edit(value);
             if !value.is_vacant() {
                 return;
             }
             entries = [&leaf[..at], &leaf[at + 1..]].concat();
         } else {
-            let mut value: V = V::default();
+            let mut value = V::default();
             edit(&mut value);
             if value.is_vacant() {
                 return;
@@ -207,8 +207,8 @@ fn position_of(fingerprints: &[u8; LEAF_ENTRIES], fingerprint: u8) -> Option<usi
     const ONES: u128 = u128::from_le_bytes([1; 16]) >> 8;
     let mut bytes: [u8; 16] = [0; 16];
     bytes[..LEAF_ENTRIES].copy_from_slice(fingerprints);
-    let differences: u128 = u128::from_le_bytes(bytes) ^ (ONES * u128::from(fingerprint));
-    let zeros: u128 = differences.wrapping_sub(ONES) & !differences & ONES << 7;
+    let differences = u128::from_le_bytes(bytes) ^ (ONES * u128::from(fingerprint));
+    let zeros = differences.wrapping_sub(ONES) & !differences & ONES << 7;
     (zeros != 0).then(|| zeros.trailing_zeros() as usize / 8)
 }
 

@@ -78,7 +78,7 @@ impl<D> Router<D> {
 impl<D: Clone + Eq + Hash> Bindings<D> {
     /// No bindings.
     pub fn new(matching: Matching) -> Bindings<D> {
-        let index: Index<D> = match matching {
+        let index = match matching {
             Matching::Direct => Index::Direct(Map::default()),
             Matching::Fanout => Index::Fanout(Destinations::default()),
             Matching::Topic => Index::Topic(shapes::Patterns::default()),
@@ -108,7 +108,7 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
 
     /// Takes a binding out, and returns whether it was there.
     pub fn remove(&mut self, key: &str, arguments: &Table, destination: &D) -> bool {
-        let binding: Binding<D> =
+        let binding =
             Binding { key: key.into(), arguments: arguments.clone(), destination: destination.clone() };
         arguments.check().is_ok() && self.apply(Change::Unbind, binding).unwrap_or(false)
     }
@@ -131,7 +131,7 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
 
     /// Returns whether anything changed.
     fn apply(&mut self, change: Change, binding: Binding<D>) -> Result<bool, Error> {
-        let wanted: bool = change == Change::Bind;
+        let wanted = change == Change::Bind;
         if self.bound.contains(&binding) == wanted {
             return Ok(false);
         }
@@ -150,7 +150,7 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
 
 impl<D: Hash> Hash for Binding<D> {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let mut arguments: Vec<u8> = Vec::new();
+        let mut arguments = Vec::new();
         self.arguments.encode_canonical(&mut arguments);
         (&self.key, arguments, &self.destination).hash(state);
     }

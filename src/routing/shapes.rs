@@ -36,7 +36,7 @@ struct Shape {
 
 impl Shape {
     fn of(pattern: &[Word<'_>]) -> Option<Shape> {
-        let is_open: bool = matches!(pattern.last(), Some((_, b"#")));
+        let is_open = matches!(pattern.last(), Some((_, b"#")));
         let fixed: &[Word<'_>] = &pattern[..pattern.len() - usize::from(is_open)];
         (fixed.len() <= MAX_WORDS && fixed.iter().all(|(_, word)| *word != b"#")).then(|| Shape {
             word_count: fixed.len(),
@@ -103,14 +103,14 @@ impl<D: Clone + Eq + Hash> Patterns<D> {
 
     /// `None` if the change is for the trie.
     fn apply_shaped(&mut self, change: Change, pattern: &[Word<'_>], destination: &D) -> Option<()> {
-        let shape: Shape = Shape::of(pattern)?;
-        let at: usize = self.shaped.iter().position(|(known, _)| *known == shape).or_else(|| {
+        let shape = Shape::of(pattern)?;
+        let at = self.shaped.iter().position(|(known, _)| *known == shape).or_else(|| {
             (change == Change::Bind && self.shaped.len() < MAX_SHAPES).then(|| {
                 self.shaped.push((shape, Map::default()));
                 self.shaped.len() - 1
             })
         })?;
-        let patterns: &mut Shaped<D> = &mut self.shaped[at].1;
+        let patterns = &mut self.shaped[at].1;
         if change == Change::Unbind {
             // It may have been bound while there was no room for its shape.
             shape.find(patterns, pattern).filter(|destinations| destinations.contains(destination))?;

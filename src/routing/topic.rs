@@ -50,7 +50,7 @@ impl<D> Trie<D> {
         mut entered: Option<&mut Entered>,
         found: &mut impl FnMut(&'a D),
     ) {
-        let mut node: &Trie<D> = self;
+        let mut node = self;
         loop {
             if let Some(many) = &node.many
                 && entered.as_mut().is_none_or(|entered| entered.insert(Arc::as_ptr(many).addr()))
@@ -78,7 +78,7 @@ impl<D> Trie<D> {
         if self.is_leaf() {
             return self.destinations.report(found);
         }
-        let entered: &mut Entered = match entered {
+        let entered = match entered {
             Some(entered) => entered,
             None => &mut Entered::default(),
         };
@@ -106,7 +106,7 @@ impl<D: Clone + Eq + Hash> Trie<D> {
     ) {
         let Some(word) = words.next() else { return self.destinations.apply(change, destination) };
         let descend = |next: &mut Arc<Trie<D>>| Arc::make_mut(next).apply_below(change, words, destination);
-        let wildcard: &mut Option<Arc<Trie<D>>> = match word {
+        let wildcard = match word {
             b"*" => &mut self.one,
             b"#" => &mut self.many,
             _ => return self.literal.alter(Text::new(word), descend),

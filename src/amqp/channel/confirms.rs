@@ -33,7 +33,7 @@ impl Confirms {
 
     /// Acks all up to `tag`, and returns how many that is.
     fn ack(&mut self, tag: u64, send: &mut impl FnMut(Method<'_>)) -> u64 {
-        let count: u64 = tag - std::mem::replace(&mut self.sent, tag);
+        let count = tag - std::mem::replace(&mut self.sent, tag);
         if count > 0 {
             send(Method::BasicAck { delivery_tag: tag, multiple: count > 1 });
         }
@@ -42,7 +42,7 @@ impl Confirms {
 
     /// Acks all before `first`, and nacks from there to `last`.
     fn nack(&mut self, first: u64, last: u64, send: &mut impl FnMut(Method<'_>)) -> u64 {
-        let acked: u64 = self.ack(first - 1, send);
+        let acked = self.ack(first - 1, send);
         send(Method::BasicNack { delivery_tag: last, multiple: last > first, requeue: false });
         self.sent = last;
         acked
@@ -67,7 +67,7 @@ impl Channel {
             && let Poll::Ready(Verdict { failed, refused, .. }) = receipt.poll(&self.waker)
             && let Some((count, receipt)) = confirms.waiting.pop_front()
         {
-            let first: u64 = confirms.judged + 1;
+            let first = confirms.judged + 1;
             confirms.judged += u64::from(count);
             confirms.waiting_count -= u64::from(count);
             if failed {

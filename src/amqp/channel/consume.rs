@@ -10,7 +10,7 @@ use crate::amqp::codec::{Deliver, DeliverTemplate, Method, ReplyCode, put_conten
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::wire::Wire;
 use crate::engine::access::Right;
-use crate::engine::queues::{Answer, ConsumerSpec, Entry, Got, Handle, Queue, SharedWindow, all_applied};
+use crate::engine::queues::{Answer, ConsumerSpec, Entry, Handle, Queue, all_applied};
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
 use crate::message::Head;
@@ -35,8 +35,8 @@ impl Channel {
             ));
         }
         // As on RabbitMQ, a prefetch for each consumer ends a shared one.
-        let shared: u16 = if global { count } else { 0 };
-        let window: &SharedWindow = self.window.get_or_insert_default();
+        let shared = if global { count } else { 0 };
+        let window = self.window.get_or_insert_default();
         if shared != 0 && window.limit() == 0 {
             window.adopt(self.unacked.consumed());
         }
@@ -83,7 +83,7 @@ impl Channel {
             ));
         }
         cx.session.feeds.check_room()?;
-        let spec: ConsumerSpec = ConsumerSpec {
+        let spec = ConsumerSpec {
             tag,
             auto_ack: no_ack,
             prefetch: self.prefetch.0.into(),
@@ -96,10 +96,10 @@ impl Channel {
             signal: Some(cx.wire.ready.signal(WakeKey::Channel(0).into())),
             ..ConsumerSpec::default()
         };
-        let (queue, spec): (Arc<Queue>, ConsumerSpec) = if queue == REPLY_TO.as_bytes() {
+        let (queue, spec) = if queue == REPLY_TO.as_bytes() {
             (self.open_reply_queue(no_ack, cx)?, spec)
         } else {
-            let queue: Arc<Queue> = self.readable_queue(queue, cx)?;
+            let queue = self.readable_queue(queue, cx)?;
             (Arc::clone(&queue), consumer_options(spec, &queue.to_string())?)
         };
         if queue.rules().quorum && self.info.global_prefetch.get() != 0 {
@@ -109,8 +109,8 @@ impl Channel {
             ));
         }
         self.wait(cx, queue.subscribe(spec), move |channel, cx, subscription| {
-            let tag: Arc<str> = Arc::clone(&subscription.link().spec.tag);
-            let key: usize = cx.session.feeds.add(channel.number, subscription);
+            let tag = Arc::clone(&subscription.link().spec.tag);
+            let key = cx.session.feeds.add(channel.number, subscription);
             channel.consumers.insert(Box::from(&*tag), key);
             channel.info.consumers.set(channel.consumers.len() as u64);
             channel.reply_unless(no_wait, cx, Method::BasicConsumeOk { consumer_tag: tag.as_bytes() })
@@ -128,13 +128,13 @@ impl Channel {
     }
 
     pub(super) fn readable_queue(&self, name: &[u8], cx: &Cx<'_>) -> Result<Arc<Queue>, Fault> {
-        let name: String = self.queue_name(name)?;
+        let name = self.queue_name(name)?;
         cx.session.check(Right::Read, "queue", &name)?;
         Ok(Arc::clone(&cx.session.vhost.queue(&name, cx.session.caller())?.queue))
     }
 
     fn remove_feed(&mut self, key: usize, cx: &mut Cx<'_>) -> Feed {
-        let feed: Feed = cx.session.feeds.remove(key);
+        let feed = cx.session.feeds.remove(key);
         self.consumers.remove(&*feed.subscription.link().spec.tag);
         self.info.consumers.set(self.consumers.len() as u64);
         self.reply_queue.take_if(|queue| queue == feed.origin.handle.queue());
@@ -146,10 +146,10 @@ impl Channel {
             return self.reply_unless(no_wait, cx, Method::BasicCancelOk { consumer_tag: tag });
         };
         let Feed { mut subscription, origin, .. } = self.remove_feed(key, cx);
-        let cancelled: Answer<bool> = origin.handle.cancel();
+        let cancelled = origin.handle.cancel();
         // An error means that the queue has gone, which cancels the consumer as well.
         self.wait(cx, infallible(cancelled), move |channel, cx, _| {
-            let auto_ack: bool = subscription.link().spec.auto_ack;
+            let auto_ack = subscription.link().spec.auto_ack;
             while !channel.is_paused
                 && let Some(entry) = subscription.pop()
             {
@@ -180,12 +180,12 @@ impl Channel {
                 "the connection holds half of the memory limit in unacked messages; ack some first",
             ));
         }
-        let fetched: Answer<Option<Got>> = self.readable_queue(queue, cx)?.get(no_ack);
+        let fetched = self.readable_queue(queue, cx)?.get(no_ack);
         self.wait(cx, fetched, move |channel, cx, got| {
             let Some(got) = got else { return channel.reply(cx, Method::BasicGetEmpty) };
-            let message_count: u32 = u32::try_from(got.remaining).unwrap_or(u32::MAX);
+            let message_count = u32::try_from(got.remaining).unwrap_or(u32::MAX);
             let (entry, handle) = got.open();
-            let origin: Rc<Origin> = Rc::new(Origin { handle, tag: None });
+            let origin = Rc::new(Origin { handle, tag: None });
             let Deliver { delivery_tag, redelivered, exchange, routing_key, properties, body, .. } =
                 channel.next_delivery(&entry, &origin);
             cx.wire.send(
@@ -205,13 +205,12 @@ impl Channel {
         if self.is_paused {
             return;
         }
-        let feed: &Feed = &cx.session.feeds[key];
-        let (origin, auto_ack): (Rc<Origin>, bool) =
-            (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
-        let out_limit: usize = cx.wire.out.len() + SERVING_BYTES;
+        let feed = &cx.session.feeds[key];
+        let (origin, auto_ack) = (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
+        let out_limit = cx.wire.out.len() + SERVING_BYTES;
         loop {
-            let feed: &mut Feed = &mut cx.session.feeds[key];
-            let start: usize = cx.wire.out.len();
+            let feed = &mut cx.session.feeds[key];
+            let start = cx.wire.out.len();
             if let Some(entry) = feed.subscription.pop_after(
                 #[inline(always)]
                 |entry| self.send_delivery(entry, &origin, cx.wire),
@@ -240,9 +239,9 @@ impl Channel {
         if self.job.is_some() {
             return self.ended_feeds.push(key);
         }
-        let feed: Feed = self.remove_feed(key, cx);
+        let feed = self.remove_feed(key, cx);
         if cx.wire.client.wants_cancel_notices {
-            let consumer_tag: &[u8] = feed.subscription.link().spec.tag.as_bytes();
+            let consumer_tag = feed.subscription.link().spec.tag.as_bytes();
             cx.wire.send(self.number, Method::BasicCancel { consumer_tag, no_wait: true });
         }
     }

@@ -49,10 +49,10 @@ struct BindRequest {
 
 impl Channel {
     pub(super) fn on_declaration(&mut self, method: Method<'_>, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        let (vhost, caller): (Arc<Vhost>, Caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
+        let (vhost, caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
         match method {
             Method::ExchangeDeclare { exchange, kind, passive: true, no_wait, arguments, .. } => {
-                let name: String = name_of("exchange name", exchange)?;
+                let name = name_of("exchange name", exchange)?;
                 check_not_default(&name)?;
                 let current = &vhost.exchange(&name)?.spec.kind;
                 if is_set(arguments, CHECK_TYPE) && current.as_bytes() != kind {
@@ -85,7 +85,7 @@ impl Channel {
                 self.change(declared, no_wait, Method::ExchangeDeclareOk, cx)
             }
             Method::ExchangeDelete { exchange, if_unused, no_wait } => {
-                let name: String = name_of("exchange name", exchange)?;
+                let name = name_of("exchange name", exchange)?;
                 cx.session.check(Right::Configure, "exchange", &name)?;
                 self.change(
                     async move { vhost.delete_exchange(&name, None, if_unused).await },
@@ -95,7 +95,7 @@ impl Channel {
                 )
             }
             Method::ExchangeBind { destination, source, routing_key, no_wait, arguments } => {
-                let request: BindRequest = BindRequest::new(
+                let request = BindRequest::new(
                     source,
                     name_of("exchange name", destination)?,
                     false,
@@ -106,7 +106,7 @@ impl Channel {
                 self.change(request.apply(true, vhost, caller), no_wait, Method::ExchangeBindOk, cx)
             }
             Method::ExchangeUnbind { destination, source, routing_key, no_wait, arguments } => {
-                let request: BindRequest = BindRequest::new(
+                let request = BindRequest::new(
                     source,
                     name_of("exchange name", destination)?,
                     false,
@@ -117,15 +117,15 @@ impl Channel {
                 self.change(request.apply(false, vhost, caller), no_wait, Method::ExchangeUnbindOk, cx)
             }
             Method::QueueBind { queue, exchange, routing_key, no_wait, arguments } => {
-                let request: BindRequest = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
+                let request = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
                 self.change(request.apply(true, vhost, caller), no_wait, Method::QueueBindOk, cx)
             }
             Method::QueueUnbind { queue, exchange, routing_key, arguments } => {
-                let request: BindRequest = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
+                let request = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
                 self.change(request.apply(false, vhost, caller), false, Method::QueueUnbindOk, cx)
             }
             Method::QueueDeclare { queue, no_wait, .. } if queue.starts_with(REPLY_TO.as_bytes()) => {
-                let name: String = name_of("queue name", queue)?;
+                let name = name_of("queue name", queue)?;
                 if name != REPLY_TO && !vhost.has_reply_queue(&name) {
                     vhost.find_queue(&name)?;
                 }
@@ -147,7 +147,7 @@ impl Channel {
                 })
             }
             Method::QueueDeclare { queue, durable, exclusive, auto_delete, no_wait, arguments, .. } => {
-                let spec: QueueSpec = QueueSpec {
+                let spec = QueueSpec {
                     durable: Some(durable),
                     exclusive,
                     auto_delete,
@@ -162,7 +162,7 @@ impl Channel {
                 })
             }
             Method::QueueDelete { queue, if_unused, if_empty, no_wait } => {
-                let name: String = self.queue_name(queue)?;
+                let name = self.queue_name(queue)?;
                 cx.session.check(Right::Configure, "queue", &name)?;
                 self.wait(
                     cx,
@@ -210,16 +210,16 @@ impl Channel {
         no_wait: bool,
         cx: &mut Cx<'_>,
     ) -> Result<(), Fault> {
-        let (vhost, caller): (Arc<Vhost>, Caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
-        let checked: String = if name.is_empty() { unique_name("amq.gen-") } else { name.clone() };
+        let (vhost, caller) = (Arc::clone(&cx.session.vhost), cx.session.caller());
+        let checked = if name.is_empty() { unique_name("amq.gen-") } else { name.clone() };
         cx.session.user().check_queue_declaration(&vhost, &checked, &spec.arguments)?;
-        let is_taken: bool = vhost.queue(&name, caller).is_err_and(|error| error.kind() == ErrorKind::Locked);
-        let grace: Option<oneshot::Receiver<()>> = (is_taken && cx.wire.client.has_other_loops).then(|| {
+        let is_taken = vhost.queue(&name, caller).is_err_and(|error| error.kind() == ErrorKind::Locked);
+        let grace = (is_taken && cx.wire.client.has_other_loops).then(|| {
             let (over, grace) = oneshot::channel();
             cx.wire.timers.push((cx.wire.now_ms + OWNER_GRACE_MS, over));
             grace
         });
-        let is_detached: bool = no_wait && grace.is_none() && !name.is_empty();
+        let is_detached = no_wait && grace.is_none() && !name.is_empty();
         let declared = async move {
             if let Some(grace) = grace {
                 let _ = grace.await;
@@ -261,7 +261,7 @@ impl Channel {
         arguments: TableBytes<'_>,
         cx: &Cx<'_>,
     ) -> Result<BindRequest, Fault> {
-        let name: String = self.queue_name(queue)?;
+        let name = self.queue_name(queue)?;
         BindRequest::new(
             exchange,
             name.clone(),
@@ -282,8 +282,8 @@ impl BindRequest {
         arguments: TableBytes<'_>,
         cx: &Cx<'_>,
     ) -> Result<BindRequest, Fault> {
-        let source: String = name_of("exchange name", source)?;
-        let target: Target<'_> =
+        let source = name_of("exchange name", source)?;
+        let target =
             if to_queue { Target::Queue(&destination, None) } else { Target::Exchange(&destination) };
         cx.session.user().check_binding(&cx.session.vhost, &source, target)?;
         Ok(BindRequest {
@@ -297,7 +297,7 @@ impl BindRequest {
 
     async fn apply(self, bind: bool, vhost: Arc<Vhost>, caller: Caller) -> Result<(), Error> {
         let BindRequest { source, destination, to_queue, key, arguments } = &self;
-        let target: Target<'_> =
+        let target =
             if *to_queue { Target::Queue(destination, caller) } else { Target::Exchange(destination) };
         if bind {
             vhost.bind(source, target, key, arguments).await

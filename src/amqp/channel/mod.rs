@@ -157,7 +157,7 @@ impl Channel {
         rest: &mut &[u8],
         cx: &mut Cx<'_>,
     ) -> Result<bool, Fault> {
-        let taken: Result<(), Fault> = match frame.kind {
+        let taken = match frame.kind {
             _ if self.state != State::Open => self.while_closing(frame, cx),
             FrameKind::Method if !self.awaits_content() => {
                 self.on_method(frame, Method::parse(frame.payload)?, rest, cx)
@@ -251,7 +251,7 @@ impl Channel {
         finish: impl FnOnce(&mut Channel, &mut Cx<'_>, T) -> Result<(), Fault> + 'static,
     ) -> Result<(), Fault> {
         self.job = Some(Box::pin(async move {
-            let value: T = future.await?;
+            let value = future.await?;
             Ok(Box::new(move |channel: &mut Channel, cx: &mut Cx<'_>| finish(channel, cx, value)) as Finish)
         }));
         self.poll_job(cx)
@@ -292,7 +292,7 @@ impl Channel {
     /// Closes the channel, or hands the fault on if it is one that closes the connection.
     #[cold]
     fn fail(&mut self, fault: Fault, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        let fault: Fault = fault.of(self.ids);
+        let fault = fault.of(self.ids);
         self.flush(cx);
         if fault.code().closes_connection() {
             return Err(fault);

@@ -29,8 +29,7 @@ pub(super) struct Incoming {
 #[inline(always)]
 fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
     let (header, after) = Frame::expect(rest, FrameKind::Header, channel, frame_max)?;
-    let header: ContentHeader<'a> =
-        ContentHeader::parse(header).ok().filter(|header| header.class_id == BASIC_CLASS)?;
+    let header = ContentHeader::parse(header).ok().filter(|header| header.class_id == BASIC_CLASS)?;
     let (body, after) = if header.body_bytes == 0 {
         (&[][..], after)
     } else {
@@ -93,7 +92,7 @@ impl Channel {
     /// were read together with it, so the rights and the route that it found hold for them too.
     #[inline(never)]
     fn accept_burst(&mut self, method: Frame<'_>, address: Address<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) {
-        let (frame_max, mut input): (usize, &[u8]) = (cx.wire.frame_max, *rest);
+        let (frame_max, mut input) = (cx.wire.frame_max, *rest);
         while self.batched < MAX_BATCH
             && let Some((payload, mut after)) =
                 Frame::expect(input, FrameKind::Method, self.number, frame_max)
@@ -128,7 +127,7 @@ impl Channel {
 
     #[inline(never)]
     fn await_header(&mut self, address: Address<'_>, is_advance: bool) {
-        let incoming: &mut Incoming = self.incoming.get_or_insert_default();
+        let incoming = self.incoming.get_or_insert_default();
         (incoming.awaits, incoming.mandatory) = (Some(FrameKind::Header), address.mandatory);
         incoming.is_advance = is_advance;
         address.exchange.clone_into(&mut incoming.exchange);
@@ -148,7 +147,7 @@ impl Channel {
                 None => unexpected("expected method frame, got non method frame instead").of((0, 0)),
             });
         };
-        let taken: Result<(), Fault> = self.continue_content(&mut incoming, frame, cx);
+        let taken = self.continue_content(&mut incoming, frame, cx);
         self.incoming = Some(incoming);
         taken
     }
@@ -161,9 +160,9 @@ impl Channel {
     ) -> Result<(), Fault> {
         let mut piece: &[u8] = &[];
         if frame.kind == FrameKind::Header {
-            let header: ContentHeader<'_> = ContentHeader::parse(frame.payload)?;
+            let header = ContentHeader::parse(frame.payload)?;
             if header.class_id != BASIC_CLASS {
-                let text: String = format!(
+                let text = format!(
                     "expected content header for class 60, got one for class {} instead",
                     header.class_id
                 );
@@ -185,7 +184,7 @@ impl Channel {
         }
         let Incoming { awaits, mandatory, is_advance, exchange, key, properties, body_bytes, body } =
             incoming;
-        let received: usize = body.len() + piece.len();
+        let received = body.len() + piece.len();
         if received > *body_bytes {
             return Err(Fault::new(ReplyCode::FrameError, "a content body is longer than its header says"));
         }
@@ -202,9 +201,9 @@ impl Channel {
         }
         *awaits = None;
         cx.session.intake.end_body(std::mem::take(body_bytes), body.len());
-        let address: Address<'_> = Address { exchange, key, mandatory: *mandatory };
-        let head: Head<'_> = address.head(properties);
-        let message: Message = if body.is_empty() {
+        let address = Address { exchange, key, mandatory: *mandatory };
+        let head = address.head(properties);
+        let message = if body.is_empty() {
             Message::copied(head, piece)
         } else {
             Message::owned(head, std::mem::take(body))

@@ -22,9 +22,9 @@ impl Channel {
         if self.tx.is_some() {
             return self.settle(tag, multiple, Outcome::Ack, cx);
         }
-        let before: usize = self.unacked.len();
+        let before = self.unacked.len();
         if multiple {
-            let last: u64 = self.last_of(tag)?;
+            let last = self.last_of(tag)?;
             self.unacked.take_up_to(last).for_each(|delivered| cx.session.deliveries.ack(delivered));
         } else {
             cx.session.deliveries.ack(self.unacked.take(tag).ok_or_else(|| unknown(tag))?);

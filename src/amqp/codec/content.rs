@@ -31,12 +31,12 @@ impl<'a> ContentHeader<'a> {
     #[inline]
     fn read(mut from: Cursor<'a>) -> Result<ContentHeader<'a>, Malformed> {
         let [c0, c1, _, _, length @ ..]: [u8; FIXED_BYTES] = from.array()?;
-        let properties: &[u8] = from.rest();
+        let properties = from.rest();
         // No properties, or a delivery mode alone, need no further look.
         if !matches!(properties, NO_PROPERTIES | [0x10, 0, _]) {
             check(properties)?;
         }
-        let class_id: u16 = u16::from_be_bytes([c0, c1]);
+        let class_id = u16::from_be_bytes([c0, c1]);
         Ok(ContentHeader { class_id, body_bytes: u64::from_be_bytes(length), properties })
     }
 
@@ -50,7 +50,7 @@ impl<'a> ContentHeader<'a> {
     #[inline(always)]
     pub(super) fn front(&self, channel: u16) -> [u8; HEAD_BYTES + FIXED_BYTES] {
         let mut front: [u8; HEAD_BYTES + FIXED_BYTES] = [0; _];
-        let payload_bytes: usize = FIXED_BYTES + self.properties.len();
+        let payload_bytes = FIXED_BYTES + self.properties.len();
         front[..HEAD_BYTES].copy_from_slice(&head(FrameKind::Header, channel, payload_bytes));
         front[HEAD_BYTES..HEAD_BYTES + 2].copy_from_slice(&self.class_id.to_be_bytes());
         front[HEAD_BYTES + 4..].copy_from_slice(&self.body_bytes.to_be_bytes());
@@ -81,11 +81,11 @@ pub(super) fn put_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: 
 
 #[inline(never)]
 fn put_pieces(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
-    let piece_bytes: usize = match frame_max.saturating_sub(FRAME_OVERHEAD_BYTES) {
+    let piece_bytes = match frame_max.saturating_sub(FRAME_OVERHEAD_BYTES) {
         0 => u32::MAX as usize,
         room => room,
     };
-    let mut rest: &[u8] = body;
+    let mut rest = body;
     while !rest.is_empty() {
         let payload: &[u8];
         (payload, rest) = rest.split_at(rest.len().min(piece_bytes));

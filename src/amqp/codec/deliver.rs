@@ -27,9 +27,8 @@ impl Deliver<'_> {
     #[inline(always)]
     pub fn encode(self, channel: u16, frame_max: usize, out: &mut Vec<u8>) {
         let Deliver { consumer_tag, exchange, routing_key, properties, body, .. } = self;
-        let method_bytes: usize = FIXED_BYTES + consumer_tag.len() + exchange.len() + routing_key.len();
-        let header: ContentHeader<'_> =
-            ContentHeader { class_id: BASIC_CLASS, body_bytes: body.len() as u64, properties };
+        let method_bytes = FIXED_BYTES + consumer_tag.len() + exchange.len() + routing_key.len();
+        let header = ContentHeader { class_id: BASIC_CLASS, body_bytes: body.len() as u64, properties };
         append(
             out,
             [
@@ -64,14 +63,14 @@ impl DeliverTemplate {
     #[inline(always)]
     pub fn new(frames: &[u8], body_bytes: usize) -> DeliverTemplate {
         const CONSUMER_TAG_AT: usize = HEAD_BYTES + METHOD_IDS.len();
-        let tag_at: usize = CONSUMER_TAG_AT + 1 + usize::from(frames[CONSUMER_TAG_AT]);
+        let tag_at = CONSUMER_TAG_AT + 1 + usize::from(frames[CONSUMER_TAG_AT]);
         DeliverTemplate { frames: SmallVec::from_slice(&frames[..frames.len() - body_bytes - 1]), tag_at }
     }
 
     /// Appends a delivery whose body has the length of the first one's.
     #[inline(always)]
     pub fn encode(&self, delivery_tag: u64, body: &[u8], out: &mut Vec<u8>) {
-        let (before, rest): (&[u8], &[u8]) = self.frames.split_at(self.tag_at);
+        let (before, rest) = self.frames.split_at(self.tag_at);
         append(out, [before, &delivery_tag.to_be_bytes(), &rest[8..], body, &[FRAME_END]]);
     }
 }

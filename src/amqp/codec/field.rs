@@ -35,7 +35,7 @@ impl<'a> Reader<'a> {
         if self.mask == 0 {
             (self.bits, self.mask) = (self.from.u8()?, 1);
         }
-        let set: bool = self.bits & self.mask != 0;
+        let set = self.bits & self.mask != 0;
         self.mask <<= 1;
         Ok(set)
     }
@@ -75,7 +75,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(super) fn table(&mut self) -> Result<TableBytes<'a>, Malformed> {
-        let table: TableBytes<'a> = TableBytes(self.longstr()?);
+        let table = TableBytes(self.longstr()?);
         table.check().map(|()| table)
     }
 
@@ -142,8 +142,7 @@ impl<'a> Writer<'a> {
             return self.shortstr(text);
         }
         let begins_character = |byte: &u8| byte & 0xC0 != 0x80;
-        let end: usize =
-            text[..=MAX_SHORT_BYTES - DOTS.len()].iter().rposition(begins_character).unwrap_or(0);
+        let end = text[..=MAX_SHORT_BYTES - DOTS.len()].iter().rposition(begins_character).unwrap_or(0);
         self.shortstr(&[&text[..end], DOTS].concat());
     }
 

@@ -51,22 +51,22 @@ impl<'a> Frame<'a> {
         let Some((&[kind, c0, c1, length @ ..], rest)) = input.split_first_chunk::<HEAD_BYTES>() else {
             return Ok(None);
         };
-        let kind: FrameKind = match kind {
+        let kind = match kind {
             1 => FrameKind::Method,
             2 => FrameKind::Header,
             3 => FrameKind::Body,
             8 => FrameKind::Heartbeat,
             other => return Err(FrameError::UnknownKind(other)),
         };
-        let payload_bytes: usize = u32::from_be_bytes(length) as usize;
+        let payload_bytes = u32::from_be_bytes(length) as usize;
         if payload_bytes > frame_max {
             return Err(FrameError::TooLarge { payload_bytes, frame_max });
         }
         match rest.get(payload_bytes) {
             None => Ok(None),
             Some(&FRAME_END) => {
-                let channel: u16 = u16::from_be_bytes([c0, c1]);
-                let frame: Frame<'a> = Frame { kind, channel, payload: &rest[..payload_bytes] };
+                let channel = u16::from_be_bytes([c0, c1]);
+                let frame = Frame { kind, channel, payload: &rest[..payload_bytes] };
                 Ok(Some((frame, payload_bytes + FRAME_OVERHEAD_BYTES)))
             }
             Some(&other) => Err(FrameError::BadEnd(other)),
@@ -83,7 +83,7 @@ impl<'a> Frame<'a> {
         frame_max: usize,
     ) -> Option<(&'a [u8], &'a [u8])> {
         let (&[found, c0, c1, length @ ..], rest) = input.split_first_chunk::<HEAD_BYTES>()?;
-        let payload_bytes: usize = u32::from_be_bytes(length) as usize;
+        let payload_bytes = u32::from_be_bytes(length) as usize;
         if found != kind as u8 || [c0, c1] != channel.to_be_bytes() || payload_bytes > frame_max {
             return None;
         }
@@ -107,7 +107,7 @@ pub fn put_heartbeat(out: &mut Vec<u8>) {
 #[inline]
 pub(super) fn head(kind: FrameKind, channel: u16, payload_bytes: usize) -> [u8; HEAD_BYTES] {
     // Built as one word: a wide load of bytes that were stored one by one stalls the processor.
-    let word: u64 = (kind as u64) << 56 | u64::from(channel) << 40 | u64::from(payload_bytes as u32) << 8;
+    let word = (kind as u64) << 56 | u64::from(channel) << 40 | u64::from(payload_bytes as u32) << 8;
     let [head @ .., _]: [u8; 8] = word.to_be_bytes();
     head
 }

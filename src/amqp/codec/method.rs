@@ -12,7 +12,7 @@ impl<'a> Method<'a> {
     #[inline(always)]
     pub fn parse(payload: &'a [u8]) -> Result<Method<'a>, FrameError> {
         let Some((&[c0, c1, m0, m1], fields)) = payload.split_first_chunk() else {
-            let cause: Malformed = Malformed("the frame is too short to name a method");
+            let cause = Malformed("the frame is too short to name a method");
             return Err(FrameError::BadMethod { class_id: 0, method_id: 0, cause });
         };
         Method::read::<true>(u16::from_be_bytes([c0, c1]), u16::from_be_bytes([m0, m1]), fields)
@@ -55,13 +55,13 @@ const fn is_frequent(class_id: u16, method_id: u16) -> bool {
 /// Appends a method frame around the fields that `fill` writes.
 #[inline(always)]
 fn put_method(out: &mut Vec<u8>, channel: u16, ids: (u16, u16), fill: impl FnOnce(&mut Writer<'_>)) {
-    let start: usize = out.len();
+    let start = out.len();
     let mut front: [u8; HEAD_BYTES + 4] = [0; _];
     front[..HEAD_BYTES].copy_from_slice(&head(FrameKind::Method, channel, 0));
     front[HEAD_BYTES..].copy_from_slice(&(u32::from(ids.0) << 16 | u32::from(ids.1)).to_be_bytes());
     out.extend_from_slice(&front);
     fill(&mut Writer::new(out));
-    let payload_bytes: u32 = (out.len() - start - HEAD_BYTES) as u32;
+    let payload_bytes = (out.len() - start - HEAD_BYTES) as u32;
     out[start..][HEAD_BYTES - 4..HEAD_BYTES].copy_from_slice(&payload_bytes.to_be_bytes());
     out.push(FRAME_END);
 }
@@ -121,9 +121,9 @@ macro_rules! methods {
                 fields: &'a [u8],
             ) -> Result<Method<'a>, FrameError> {
                 let bad = |cause: Malformed| FrameError::BadMethod { class_id, method_id, cause };
-                let mut from: Reader<'a> = Reader::new(fields);
+                let mut from = Reader::new(fields);
                 $(if const { is_frequent($class, $id) == FREQUENT } && (class_id, method_id) == ($class, $id) {
-                    let method: Method<'a> = Method::$variant $({$($field: {
+                    let method = Method::$variant $({$($field: {
                         $(from.$before().map_err(bad)?;)?
                         from.$kind().map_err(bad)?
                     }),*})?;

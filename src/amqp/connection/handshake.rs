@@ -35,7 +35,7 @@ const CAPABILITIES: [&str; 11] = [
 ];
 
 static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {
-    let mut encoded: Vec<u8> = Vec::new();
+    let mut encoded = Vec::new();
     Table::new()
         .with("capabilities", Table::from_iter(CAPABILITIES.map(|name| (name, true))))
         .with("cluster_name", "leveret")
@@ -89,11 +89,9 @@ impl Handshake {
     /// Keeps what the client says of itself, and returns what follows from that.
     fn read_client_properties(&mut self, properties: TableBytes<'_>) -> Client {
         self.client_properties = Table::decode(properties.0).unwrap_or_default();
-        let capabilities: Option<&Table> =
-            self.client_properties.get("capabilities").and_then(Value::as_table);
+        let capabilities = self.client_properties.get("capabilities").and_then(Value::as_table);
         let can = |name: &str| capabilities.and_then(|table| table.get(name)?.as_bool()).unwrap_or(false);
-        let is_py_amqp: bool =
-            self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
+        let is_py_amqp = self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
         Client {
             wants_cancel_notices: can("consumer_cancel_notify"),
             wants_blocked_notices: can("connection.blocked"),
@@ -112,7 +110,7 @@ fn credentials(mechanism: &str, response: &[u8]) -> Option<(String, Vec<u8>)> {
         let mut parts = response.splitn(3, |byte| *byte == 0).skip(1);
         return Some((str::from_utf8(parts.next()?).ok()?.into(), parts.next()?.into()));
     }
-    let fields: TableBytes<'_> = TableBytes(response);
+    let fields = TableBytes(response);
     Some((fields.get("LOGIN")?.as_str()?.into(), fields.get("PASSWORD")?.as_bytes()?.into()))
 }
 
@@ -127,7 +125,7 @@ impl Connection {
         if let Awaits::Header = handshake.awaits {
             if let Some(after) = KNOWN_HEADERS.iter().find_map(|header| rest.strip_prefix(header)) {
                 (*rest, handshake.awaits) = (after, Awaits::StartOk);
-                let mechanisms: String = self.mechanisms().join(" ");
+                let mechanisms = self.mechanisms().join(" ");
                 let (server_properties, mechanisms) = (TableBytes(&SERVER_PROPERTIES), mechanisms.as_bytes());
                 self.wire.send(
                     0,
@@ -151,7 +149,7 @@ impl Connection {
         match (frame.kind, frame.channel) {
             (FrameKind::Heartbeat, 0) => Ok(()),
             (FrameKind::Method, 0) => {
-                let method: Method<'_> = Method::parse(frame.payload)?;
+                let method = Method::parse(frame.payload)?;
                 self.on_handshake_method(method).map_err(|fault| fault.of(method.ids()))
             }
             (_, channel) => Err(Fault::new(
@@ -202,7 +200,7 @@ impl Connection {
             }
             (Method::ConnectionTuneOk { channel_max, frame_max, heartbeat }, Awaits::TuneOk(user)) => {
                 // Zero leaves it to the server.
-                let frame_max: usize = if frame_max == 0 { FRAME_MAX_BYTES } else { frame_max as usize };
+                let frame_max = if frame_max == 0 { FRAME_MAX_BYTES } else { frame_max as usize };
                 if !(MIN_FRAME_BYTES..=FRAME_MAX_BYTES).contains(&frame_max) {
                     return Err(not_allowed(format_args!(
                         "negotiated frame_max = {frame_max} is not from {MIN_FRAME_BYTES} to {FRAME_MAX_BYTES}"
@@ -219,7 +217,7 @@ impl Connection {
                 Ok(())
             }
             (Method::ConnectionOpen { virtual_host }, Awaits::Open(user)) => {
-                let user: Arc<User> = Arc::clone(user);
+                let user = Arc::clone(user);
                 self.open(&String::from_utf8_lossy(virtual_host), &user)
             }
             (Method::ConnectionClose { .. }, _) => {
@@ -239,10 +237,9 @@ impl Connection {
         let Poll::Ready(user) = login.as_mut().poll(&mut Context::from_waker(&self.waker)) else {
             return Ok(());
         };
-        let mechanism: &str = handshake.mechanism;
+        let mechanism = handshake.mechanism;
         let refused = |cause: Error| {
-            let text: String =
-                format!("Login was refused using authentication mechanism {mechanism}: {cause}");
+            let text = format!("Login was refused using authentication mechanism {mechanism}: {cause}");
             Fault::new(ReplyCode::AccessRefused, text).of((0, 0))
         };
         handshake.awaits = Awaits::TuneOk(user.map_err(refused)?);

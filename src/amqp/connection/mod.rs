@@ -72,7 +72,7 @@ impl Connection {
         waker: Waker,
         now_ms: u64,
     ) -> Connection {
-        let ready: ReadyList = ReadyList::new(waker);
+        let ready = ReadyList::new(waker);
         Connection {
             phase: Phase::Handshake(Box::new(Handshake::new(config))),
             waker: ready.waker(WakeKey::Channel(0).into()),
@@ -149,10 +149,10 @@ impl Connection {
         (self.wire.now_ms, self.received_ms) = (now_ms, now_ms);
         // This marks the connection as awake, so that what its input causes does not wake it again.
         self.wire.ready.take(&mut self.keys);
-        let mut rest: &[u8] = input;
+        let mut rest = input;
         while !rest.is_empty() && self.wants_input() {
-            let (before, out_before): (usize, usize) = (rest.len(), self.wire.out.len());
-            let taken: Result<(), Fault> = self.take_some(&mut rest);
+            let (before, out_before) = (rest.len(), self.wire.out.len());
+            let taken = self.take_some(&mut rest);
             self.wire.answer_bytes += self.wire.out.len() - out_before;
             if let Err(fault) = taken {
                 self.fail(&fault);
@@ -197,13 +197,13 @@ impl Connection {
     pub fn poll(&mut self, out_bytes: usize, now_ms: u64) -> bool {
         self.wire.now_ms = now_ms;
         self.wire.ready.take(&mut self.keys);
-        let polled: Result<bool, Fault> = match &mut self.phase {
+        let polled = match &mut self.phase {
             Phase::Handshake(_) => self.poll_login().map(|()| false),
             Phase::Running(running) => running.poll(&self.keys, out_bytes, &mut self.wire, &self.waker),
             _ => Ok(false),
         };
         self.keys.clear();
-        let has_more: bool = polled.unwrap_or_else(|fault| {
+        let has_more = polled.unwrap_or_else(|fault| {
             self.fail(&fault);
             false
         });
@@ -215,7 +215,7 @@ impl Connection {
 
     fn poll_end(&mut self) {
         // What the peer sent before it went is carried out first, unless an alarm holds it.
-        let is_working: bool = matches!(&self.phase, Phase::Running(running) if running.has_held_work());
+        let is_working = matches!(&self.phase, Phase::Running(running) if running.has_held_work());
         if self.is_input_over && !is_working && !matches!(self.phase, Phase::Leaving | Phase::Over) {
             self.lose("the peer closed its socket");
         }
@@ -229,7 +229,7 @@ impl Connection {
 
     /// Looks again at alarms and rights, after a notice of the engine. A poll must follow.
     pub fn review(&mut self) {
-        let reviewed: Result<(), Fault> = match &mut self.phase {
+        let reviewed = match &mut self.phase {
             _ if self.core.is_closed() => {
                 Err(Fault::new(ReplyCode::ConnectionForced, "the engine has closed"))
             }
@@ -324,7 +324,7 @@ impl Connection {
 
     #[cold]
     fn fail(&mut self, fault: &Fault) {
-        let can_speak: bool = match &self.phase {
+        let can_speak = match &self.phase {
             Phase::Handshake(handshake) => handshake.understands_close(fault.code(), self.wire.client),
             Phase::Running(_) => true,
             _ => return,

@@ -81,8 +81,8 @@ impl Running {
         wire: &mut Wire,
         waker: &Waker,
     ) -> Result<bool, Fault> {
-        let (before, out_limit): (usize, usize) = (rest.len(), wire.out.len() + MAX_ANSWER_BYTES);
-        let mut is_closed: bool = false;
+        let (before, out_limit) = (rest.len(), wire.out.len() + MAX_ANSWER_BYTES);
+        let mut is_closed = false;
         while !is_closed
             && wire.out.len() < out_limit
             && self.wants_input()
@@ -117,8 +117,8 @@ impl Running {
         wire: &mut Wire,
     ) -> Result<(), Fault> {
         let Some(channel) = &mut self.channels[usize::from(number)] else { return Ok(()) };
-        let cx: &mut Cx<'_> = &mut Cx { session: &mut self.session, wire };
-        let mut taken: Result<bool, Fault> = Ok(true);
+        let cx = &mut Cx { session: &mut self.session, wire };
+        let mut taken = Ok(true);
         while let Ok(Some((frame, length))) = Frame::parse(rest, cx.wire.frame_max)
             && frame.channel == number
             && frame.kind != FrameKind::Heartbeat
@@ -153,9 +153,9 @@ impl Running {
 
     /// Takes a frame of the connection itself, or of a channel that is not open. Returns true for a close.
     fn without_channel(&mut self, frame: Frame<'_>, wire: &mut Wire) -> Result<bool, Fault> {
-        let number: u16 = frame.channel;
-        let is_lingering: bool = self.lingering.contains_key(&number);
-        let method: Method<'_> = match (frame.kind, number) {
+        let number = frame.channel;
+        let is_lingering = self.lingering.contains_key(&number);
+        let method = match (frame.kind, number) {
             (FrameKind::Method, _) => Method::parse(frame.payload)?,
             (FrameKind::Header | FrameKind::Body, _) if is_lingering => return Ok(false),
             (FrameKind::Heartbeat, 0) => return Ok(false),
@@ -181,8 +181,7 @@ impl Running {
             // A client may say that it is blocked itself, which asks nothing of the server.
             (Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked, 0) => {}
             (_, 0) => {
-                let text: String =
-                    format!("unexpected method in connection state running: '{}'", method.name());
+                let text = format!("unexpected method in connection state running: '{}'", method.name());
                 return Err(Fault::new(ReplyCode::ChannelError, text).of(method.ids()));
             }
             (Method::ChannelOpen, _) => {
@@ -203,9 +202,9 @@ impl Running {
 
     /// As on RabbitMQ, `channel_max` limits how many are open, and not their numbers.
     fn check_room_for_channel(&self) -> Result<(), Fault> {
-        let (open, limit): (usize, u16) = (self.session.info.channel_count(), self.session.info.channel_max);
+        let (open, limit) = (self.session.info.channel_count(), self.session.info.channel_max);
         if open >= usize::from(limit) {
-            let text: String = format!(
+            let text = format!(
                 "number of channels opened ({open}) has reached the negotiated channel_max ({limit})"
             );
             return Err(Fault::new(ReplyCode::NotAllowed, text));
@@ -254,12 +253,11 @@ impl Running {
 
     /// Lets a channel finish what it waited for, and then gives it the frames that it held back.
     fn wake_channel(&mut self, number: u16, wire: &mut Wire) -> Result<(), Fault> {
-        let index: usize = usize::from(number);
+        let index = usize::from(number);
         let Some(Some(channel)) = self.channels.get_mut(index) else { return Ok(()) };
-        let (before, out_limit): (usize, usize) = (wire.out.len(), wire.out.len() + wire.answer_room());
+        let (before, out_limit) = (wire.out.len(), wire.out.len() + wire.answer_room());
         channel.poll(&mut Cx { session: &mut self.session, wire })?;
-        let (mut held, held_at): (Vec<u8>, usize) =
-            (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
+        let (mut held, held_at) = (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
         if let Some(late_frames) = channel.closed() {
             self.retire(number, late_frames);
         }
@@ -277,7 +275,7 @@ impl Running {
             }
         }
         self.session.deliveries.flush_acks();
-        let (left, mut done): (usize, usize) = (rest.len(), held.len() - rest.len());
+        let (left, mut done) = (rest.len(), held.len() - rest.len());
         self.held_bytes -= done - held_at;
         wire.answer_bytes += wire.out.len() - before;
         if let Some(channel) = self.channels[index].as_mut().filter(|_| left > 0) {

@@ -37,9 +37,9 @@ impl Manual {
         let all = lock(&self.timers);
         let timers: Vec<Arc<Timers>> = all.iter().filter_map(Weak::upgrade).collect();
         // Far below the end of an entry's time field.
-        let end_us: u64 = self.now_us().saturating_add(whole_us(by)).min(1 << 55);
+        let end_us = self.now_us().saturating_add(whole_us(by)).min(1 << 55);
         loop {
-            let next_us: u64 = timers.iter().map(|timers| timers.run_due()).min().unwrap_or(NEVER);
+            let next_us = timers.iter().map(|timers| timers.run_due()).min().unwrap_or(NEVER);
             if self.now_us() >= end_us {
                 return;
             }

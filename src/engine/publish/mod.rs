@@ -20,7 +20,7 @@ impl Core {
     /// Checks the size of a body.
     #[inline]
     pub fn check_size(&self, body_bytes: u64) -> Result<(), Error> {
-        let limit: usize = self.max_body_bytes;
+        let limit = self.max_body_bytes;
         if body_bytes > limit as u64 {
             return Err(Error::invalid(format!(
                 "message size {body_bytes} is larger than configured max size {limit}"
@@ -41,9 +41,9 @@ impl Core {
     /// the memory limit by itself.
     pub fn check_unwritten(&self) -> Result<(), Error> {
         let Services { store, meter, .. } = &*self.services;
-        let is_over: bool = self.services.is_store_behind()
+        let is_over = self.services.is_store_behind()
             && store.as_ref().is_some_and(|store| store.backlog_bytes() as u64 > meter.limit());
-        let text: &str = "more waits to be written than the memory limit allows: wait for earlier confirms";
+        let text = "more waits to be written than the memory limit allows: wait for earlier confirms";
         if is_over { Err(Error::new(ErrorKind::ResourceLimit, text)) } else { Ok(()) }
     }
 }
@@ -92,8 +92,7 @@ pub fn check_user_id(message: &Message, user: &super::access::User) -> Result<()
 impl Vhost {
     fn check_open(&self, exchange: &Exchange) -> Result<(), Error> {
         if exchange.spec.internal {
-            let text: String =
-                format!("cannot publish to internal {}", self.title("exchange", &exchange.name));
+            let text = format!("cannot publish to internal {}", self.title("exchange", &exchange.name));
             return Err(Error::new(ErrorKind::AccessRefused, text));
         }
         self.check_alive(exchange)

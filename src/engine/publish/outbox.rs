@@ -148,8 +148,8 @@ impl Outbox {
         route.clear();
         *routes += 1;
         let Some(exchange) = exchange else { return Ok(()) };
-        let found: Route = vhost.route(exchange, key, message, &mut |queue| {
-            let index: usize = *by_id.entry(queue.id).or_insert_with(|| {
+        let found = vhost.route(exchange, key, message, &mut |queue| {
+            let index = *by_id.entry(queue.id).or_insert_with(|| {
                 batches.push(Batch { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
                 batches.len() - 1
             });
@@ -226,7 +226,7 @@ impl Outbox {
 
     #[inline(always)]
     fn push(&mut self, index: usize, position: u32, message: Message) {
-        let messages: &mut Vec<(u32, Message)> = &mut self.batches[index].messages;
+        let messages = &mut self.batches[index].messages;
         if messages.is_empty() {
             self.filled.push(index);
         }
@@ -250,8 +250,7 @@ impl Outbox {
         }
         self.count();
         // A queue that has been deleted is let go of here.
-        let is_stale: bool =
-            std::mem::replace(&mut self.flushed_generation, self.generation) != self.generation;
+        let is_stale = std::mem::replace(&mut self.flushed_generation, self.generation) != self.generation;
         if is_stale || self.batches.len() > MAX_KEPT_BATCHES || self.capacity > MAX_KEPT_MESSAGES {
             self.batches.clear();
             self.by_id.clear();

@@ -59,9 +59,9 @@ impl Unacked {
 
     #[inline(always)]
     fn find(&self, tag: u64) -> Option<usize> {
-        let guess: usize = usize::try_from(tag.checked_sub(tag_of(self.slots.front()?))?).ok()?;
-        let is_right: bool = self.slots.get(guess).is_some_and(|slot| tag_of(slot) == tag);
-        let at: usize = if is_right { guess } else { self.slots.binary_search_by_key(&tag, tag_of).ok()? };
+        let guess = usize::try_from(tag.checked_sub(tag_of(self.slots.front()?))?).ok()?;
+        let is_right = self.slots.get(guess).is_some_and(|slot| tag_of(slot) == tag);
+        let at = if is_right { guess } else { self.slots.binary_search_by_key(&tag, tag_of).ok()? };
         self.slots[at].is_ok().then_some(at)
     }
 
@@ -74,7 +74,7 @@ impl Unacked {
     /// Takes out the delivery with `tag`.
     #[inline(always)]
     pub fn take(&mut self, tag: u64) -> Option<Delivered> {
-        let at: usize = self.find(tag)?;
+        let at = self.find(tag)?;
         if at == 0 {
             return self.pop();
         }
@@ -84,7 +84,7 @@ impl Unacked {
 
     #[inline(always)]
     fn pop(&mut self) -> Option<Delivered> {
-        let delivered: Delivered = self.slots.pop_front()?.ok()?;
+        let delivered = self.slots.pop_front()?.ok()?;
         self.live -= 1;
         while self.slots.pop_front_if(|slot| slot.is_err()).is_some() {}
         if self.live == 0 && self.slots.capacity() > KEPT_CAPACITY {
