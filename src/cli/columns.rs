@@ -16,7 +16,7 @@ pub(super) enum Align {
 }
 
 /// A line for each row, with control characters made visible.
-pub(super) fn lined_up<const N: usize>(
+pub(super) fn table<const N: usize>(
     aligns: [Align; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
@@ -58,6 +58,6 @@ mod tests {
     #[test]
     fn wide_letters_line_up_and_control_characters_are_shown() {
         let rows = [["注文", "1"], ["a\x1b\n", "20"]].map(|row| row.map(String::from));
-        assert_eq!(lined_up([Align::Left, Align::Right], rows), "注文        1\na\\u{1b}\\n  20");
+        assert_eq!(table([Align::Left, Align::Right], rows), "注文        1\na\\u{1b}\\n  20");
     }
 }

@@ -62,12 +62,12 @@ pub fn run_command() -> ExitCode {
         Ok(arguments) => arguments,
         Err(usage) if !usage.use_stderr() => usage.exit(),
         Err(usage) if usage.kind() == UsageKind::DisplayHelpOnMissingArgumentOrSubcommand => usage.exit(),
-        Err(usage) => return misused(&one_line(&usage)),
+        Err(usage) => return usage_error(&one_line(&usage)),
     };
     let outcome: Result<(), Error> = match arguments.command {
         Command::Serve(options) => match options.check() {
             Ok(broker) => broker.run(),
-            Err(mistake) if mistake.kind() == ErrorKind::InvalidInput => return misused(&mistake),
+            Err(mistake) if mistake.kind() == ErrorKind::InvalidInput => return usage_error(&mistake),
             Err(failure) => Err(failure),
         },
         Command::Status(options) => status::run(&options),
@@ -83,11 +83,11 @@ pub fn run_command() -> ExitCode {
         Command::Perf(options) => perf::run(&options),
         Command::Completions { shell } => print_completions(shell),
     };
-    outcome.inspect_err(terminal::complain).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome.inspect_err(terminal::print_error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn misused(mistake: &impl Display) -> ExitCode {
-    terminal::complain(mistake);
+fn usage_error(mistake: &impl Display) -> ExitCode {
+    terminal::print_error(mistake);
     ExitCode::from(2)
 }
 

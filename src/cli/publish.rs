@@ -73,7 +73,7 @@ pub(super) struct Options {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Verdicts {
     confirms: Confirms,
     /// The unroutable ones are confirmed too.
     confirmed: u64,
@@ -99,13 +99,13 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
         check_delays(&mut connection, exchange)?;
     }
     connection.call(CHANNEL, Method::ConfirmSelect { no_wait: false })?;
-    let mut tally: Tally = Tally::default();
-    let outcome: Result<(), Error> = send_all(options, &template, &mut connection, &mut tally);
+    let mut verdicts: Verdicts = Verdicts::default();
+    let outcome: Result<(), Error> = send_all(options, &template, &mut connection, &mut verdicts);
     if outcome.is_ok() {
         // Every message has its verdict, so a failure here changes nothing.
         _ = connection.close();
     }
-    let Tally { confirms, confirmed, refused, unroutable } = tally;
+    let Verdicts { confirms, confirmed, refused, unroutable } = verdicts;
     let (published, unconfirmed): (u64, usize) = (confirmed.saturating_sub(unroutable), confirms.undecided());
     if options.json {
         terminal::print(json!({
@@ -164,7 +164,7 @@ fn send_all(
     options: &Options,
     template: &Message,
     connection: &mut Connection,
-    tally: &mut Tally,
+    verdicts: &mut Verdicts,
 ) -> Result<(), Error> {
     let interrupt: Interrupt = Interrupt::catch()?;
     let mut input: Option<Receiver<Batch>> = Some(start_reading(options)?);
@@ -175,17 +175,17 @@ fn send_all(
         (options.exchange.as_deref().unwrap_or_default().as_bytes(), options.key.as_bytes());
     let (frame_max, mut outcome): (usize, Result<(), Error>) = (connection.frame_max(), Ok(()));
     loop {
-        connection.drain(|event, _| tally.on_method(event.method))?;
-        if input.is_some() && (interrupt.check().is_err() || tally.refused + tally.unroutable > 0) {
+        connection.drain(|event, _| verdicts.on_method(event.method))?;
+        if input.is_some() && (interrupt.check().is_err() || verdicts.refused + verdicts.unroutable > 0) {
             (input, outcome) = (None, interrupt.check());
         }
-        let undecided: usize = tally.confirms.undecided();
+        let undecided: usize = verdicts.confirms.undecided();
         if input.is_none() && undecided == 0 {
             return outcome;
         }
         let held: String =
             connection.blocked().map(|why| format!("; waiting, as the broker is {why}")).unwrap_or_default();
-        spinner.set_message(counted(tally.confirmed, "message") + &held);
+        spinner.set_message(counted(verdicts.confirmed, "message") + &held);
         let has_room: bool =
             undecided < MAX_UNCONFIRMED && connection.as_mut().unwritten_bytes() < MAX_UNWRITTEN_BYTES;
         // It sleeps on the socket if a confirm is due, and otherwise on the input.
@@ -200,7 +200,7 @@ fn send_all(
                     );
                     put_content(connection.output(), CHANNEL, template.head().properties, body, frame_max);
                 }
-                tally.confirms.expect(bodies.len());
+                verdicts.confirms.expect(bodies.len());
                 for_socket = Duration::ZERO;
             }
             Some(Ok(Err(failure))) => (input, outcome) = (None, Err(failure)),
@@ -211,7 +211,7 @@ fn send_all(
     }
 }
 
-impl Tally {
+impl Verdicts {
     fn on_method(&mut self, method: Method<'_>) -> Result<(), Error> {
         match method {
             Method::BasicAck { delivery_tag, multiple } => {

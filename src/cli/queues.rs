@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 
 use super::client::{Api, Connection, Url, segment};
 use super::columns::Align::{Left, Right};
-use super::columns::{counted, lined_up, number, text};
+use super::columns::{counted, number, table, text};
 use super::target::{OverAmqp, OverHttp, Scope, explain_missing, explain_missing_vhost, name, scoped_path};
 use super::terminal;
 use crate::error::Error;
@@ -97,7 +97,7 @@ pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
     let head: [&str; 9] =
         ["VHOST", "QUEUE", "READY", "UNACKED", "DELAYED", "CONSUMERS", "IN/S", "OUT/S", "WAITING FOR"];
     let rows = std::iter::once(head.map(String::from)).chain(queues.iter().map(row));
-    terminal::print(lined_up([Left, Left, Right, Right, Right, Right, Right, Right, Left], rows))
+    terminal::print(table([Left, Left, Right, Right, Right, Right, Right, Right, Left], rows))
 }
 
 fn waiting_for(reason: &str) -> &str {
@@ -145,15 +145,15 @@ pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
     match rows.len() {
         _ if options.json => Ok(()),
         1 => terminal::print("No messages."),
-        _ => terminal::print(lined_up([Right, Left, Right, Left], rows)),
+        _ => terminal::print(table([Right, Left, Right, Left], rows)),
     }
 }
 
-fn summary(place: u64, message: &Json) -> [String; 4] {
+fn summary(position: u64, message: &Json) -> [String; 4] {
     let is_cut: bool = message["payload_bytes"].as_u64() > Some(SHOWN_BODY_BYTES);
     let encoding: &str = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
     let body: String = format!("{encoding}{}{}", text(&message["payload"]), if is_cut { "..." } else { "" });
-    [place.to_string(), text(&message["routing_key"]), number(&message["payload_bytes"]), body]
+    [position.to_string(), text(&message["routing_key"]), number(&message["payload_bytes"]), body]
 }
 
 pub(super) fn purge(options: &PurgeOptions) -> Result<(), Error> {

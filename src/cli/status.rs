@@ -7,7 +7,7 @@ use indicatif::HumanBytes;
 use serde_json::{Value as Json, json};
 
 use super::client::Api;
-use super::columns::{Align, lined_up, number, text};
+use super::columns::{Align, number, table, text};
 use super::target::OverHttp;
 use super::terminal;
 use crate::error::{Error, ErrorKind};
@@ -99,5 +99,5 @@ fn describe(overview: &Json, node: &Json) -> String {
         let (protocol, host) = (text(&listener["protocol"]), text(&listener["ip_address"]));
         rows.push(("Listening", format!("{protocol} on {host}, port {}", listener["port"])));
     }
-    lined_up([Align::Left; 2], rows.into_iter().map(|(label, value)| [label.into(), value]))
+    table([Align::Left; 2], rows.into_iter().map(|(label, value)| [label.into(), value]))
 }

@@ -25,7 +25,7 @@ pub(super) fn print_json(value: &impl Serialize) -> Result<(), Error> {
     print(serde_json::to_string(value).map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?)
 }
 
-pub(super) fn complain(failure: &impl Display) {
+pub(super) fn print_error(failure: &impl Display) {
     // If this fails there is nowhere left to say so.
     _ = writeln!(io::stderr(), "error: {}", one_line(&failure.to_string()));
 }

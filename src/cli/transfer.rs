@@ -30,7 +30,7 @@ const TARGET_PURPOSE: &str = "leveret move: target";
 /// The source is not read while this much waits to be written to the target.
 const MAX_UNWRITTEN_BYTES: usize = 4 << 20;
 /// After this long without a delivery or a confirm the move fails, unless the target says it is blocked.
-const STALL: Duration = Duration::from_secs(60);
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Move the messages that wait in a queue on any AMQP broker into another queue
 ///
@@ -114,9 +114,9 @@ type Connections = [Connection; 2];
 /// Fails if the move could not begin.
 fn move_queue(options: &Options, from: &Url, to: &Url, interrupt: &Interrupt) -> Result<Outcome, Error> {
     let mut source = Connection::open(from, "leveret move: source", CHANNEL)?;
-    let counts = source
-        .count(CHANNEL, &options.queue)
-        .map_err(|cause| advised(cause, ErrorKind::NotFound, "check the name, and the vhost of --from"))?;
+    let counts = source.count(CHANNEL, &options.queue).map_err(|cause| {
+        with_advice(cause, ErrorKind::NotFound, "check the name, and the vhost of --from")
+    })?;
     let mut target = open_target(options, to)?;
     let route = Route::declare(&mut target, options.target_queue())?;
     let mut connections = [source, target];
@@ -142,9 +142,9 @@ fn open_target(options: &Options, url: &Url) -> Result<Connection, Error> {
     if options.declare {
         target.declare_if_missing(CHANNEL, options.target_queue())?;
     } else {
-        target
-            .count(CHANNEL, options.target_queue())
-            .map_err(|cause| advised(cause, ErrorKind::NotFound, "declare the target, or add --declare"))?;
+        target.count(CHANNEL, options.target_queue()).map_err(|cause| {
+            with_advice(cause, ErrorKind::NotFound, "declare the target, or add --declare")
+        })?;
     }
     Ok(target)
 }
@@ -262,7 +262,7 @@ impl<'a> Transfer<'a> {
             let progress = (self.forwarder.forwarded(), unconfirmed);
             if progress != last_progress || target.blocked().is_some() {
                 (last_progress, active_at) = (progress, now);
-            } else if now - active_at > STALL {
+            } else if now - active_at > STALL_TIMEOUT {
                 return Err(stalled(unconfirmed));
             }
             if now - shown_at > TICK {
@@ -336,7 +336,7 @@ impl<'a> Transfer<'a> {
 }
 
 /// `cause`, followed by `advice` if it is of that `kind`.
-fn advised(cause: Error, kind: ErrorKind, advice: &str) -> Error {
+fn with_advice(cause: Error, kind: ErrorKind, advice: &str) -> Error {
     if cause.kind() == kind { Error::new(kind, format!("{cause}; {advice}")) } else { cause }
 }
 

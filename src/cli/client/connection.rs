@@ -8,8 +8,8 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
-use super::events::{Assembler, Event, Violation};
-use super::link::{Link, transfer};
+use super::events::{Assembler, Event, ProtocolError};
+use super::socket::{BufferedSocket, poll_sockets};
 use super::url::Url;
 use crate::amqp::codec::{MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, put_heartbeat};
 use crate::amqp::extensions::UNCOUNTED_RETURNS;
@@ -32,7 +32,7 @@ const CAPABILITIES: [&str; 5] = [
 ];
 
 pub(crate) struct Connection {
-    link: Link,
+    socket: BufferedSocket,
     assembler: Assembler,
     /// Who is at the other end, for errors.
     peer: String,
@@ -48,12 +48,12 @@ pub(crate) struct Connection {
 struct Heartbeat {
     half_interval: Duration,
     due: Instant,
-    silences: u8,
+    silent_periods: u8,
 }
 
 /// Sends what has been appended to each connection, and waits up to `timeout` for more to drain.
 pub(crate) fn wait(connections: &mut [Connection], timeout: Duration) -> Result<(), Error> {
-    transfer(connections, timeout)?;
+    poll_sockets(connections, timeout)?;
     let now: Instant = Instant::now();
     connections.iter_mut().try_for_each(|connection| connection.keep_alive(now))
 }
@@ -71,16 +71,16 @@ impl Connection {
         channels: u16,
         capabilities: &[&str],
     ) -> Result<Connection, Error> {
-        let (mut socket, peer) = (dial(url)?, url.to_string());
+        let (mut stream, peer) = (connect(url)?, url.to_string());
         let timeout = url.options.connect_timeout;
         let tls = url
             .options
             .tls
             .as_ref()
-            .map(|tls| tls.connect(&mut socket, &url.host, &peer, timeout))
+            .map(|tls| tls.connect(&mut stream, &url.host, &peer, timeout))
             .transpose()?;
-        let mut connection: Connection = Connection::over(socket, peer)?;
-        connection.link.tls = tls.map(Box::new);
+        let mut connection: Connection = Connection::over(stream, peer)?;
+        connection.socket.tls = tls.map(Box::new);
         connection.user.clone_from(&url.user);
         connection.log_in(url, purpose, capabilities)?;
         connection.tune(url, channels)?;
@@ -90,9 +90,10 @@ impl Connection {
     }
 
     /// A connection with no handshake, to a peer that is not a broker.
-    pub(crate) fn over(socket: TcpStream, peer: String) -> Result<Connection, Error> {
+    pub(crate) fn over(stream: TcpStream, peer: String) -> Result<Connection, Error> {
         Ok(Connection {
-            link: Link::new(socket).map_err(|cause| Error::io("cannot set up a socket", &cause))?,
+            socket: BufferedSocket::new(stream)
+                .map_err(|cause| Error::io("cannot set up a socket", &cause))?,
             assembler: Assembler::default(),
             peer,
             product: String::new(),
@@ -131,7 +132,7 @@ impl Connection {
     /// Where to append whole frames.
     #[inline]
     pub(crate) fn output(&mut self) -> &mut Vec<u8> {
-        self.link.buffers().1
+        self.socket.buffers().1
     }
 
     /// Appends a method, without waiting for it to be written.
@@ -164,7 +165,7 @@ impl Connection {
     /// Returns once the broker has dealt with all that was sent. Deliveries still on their way are
     /// dropped, and the broker requeues those that needed an ack.
     pub(crate) fn close(&mut self) -> Result<(), Error> {
-        self.link.paused = false;
+        self.socket.paused = false;
         self.send(0, Method::ConnectionClose { reply_code: 200, reply_text: b"", class_id: 0, method_id: 0 });
         self.reply("connection.close", |event| Ok((event.method == Method::ConnectionCloseOk).then_some(())))
     }
@@ -185,7 +186,7 @@ impl Connection {
         let greeting = self.expect("the greeting", |start| {
             let Method::ConnectionStart { server_properties, mechanisms, .. } = start else { return None };
             let property =
-                |name: &str| server_properties.get(name).as_ref().and_then(Value::as_bytes).map(shown);
+                |name: &str| server_properties.get(name).as_ref().and_then(Value::as_bytes).map(printable);
             let version = property("leveret_version").or_else(|| property("version"));
             let product: Vec<String> = property("product").into_iter().chain(version).collect();
             let capabilities =
@@ -254,19 +255,19 @@ impl Connection {
         self.heartbeat = (heartbeat > 0).then(|| Heartbeat {
             half_interval,
             due: Instant::now() + half_interval,
-            silences: 0,
+            silent_periods: 0,
         });
         self.send(0, Method::ConnectionTuneOk { channel_max, frame_max: self.frame_max as u32, heartbeat });
         Ok(())
     }
 
-    /// Waits for the next method, which `pick` has to accept as the answer to `request`.
+    /// Waits for the next method, which `select` has to accept as the answer to `request`.
     pub(super) fn expect<T>(
         &mut self,
         request: &str,
-        pick: impl Fn(Method<'_>) -> Option<T>,
+        select: impl Fn(Method<'_>) -> Option<T>,
     ) -> Result<T, Error> {
-        self.reply(request, |Event { method, .. }| match pick(method) {
+        self.reply(request, |Event { method, .. }| match select(method) {
             None => {
                 Err(Error::new(ErrorKind::Damaged, format!("the broker answered {request} with {method:?}")))
             }
@@ -274,16 +275,16 @@ impl Connection {
         })
     }
 
-    /// Waits until `pick` makes something of an event. Later events stay unread.
+    /// Waits until `select` makes something of an event. Later events stay unread.
     fn reply<T>(
         &mut self,
         request: &str,
-        pick: impl Fn(Event<'_>) -> Result<Option<T>, Error>,
+        select: impl Fn(Event<'_>) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
         let asked: Instant = Instant::now();
         while asked.elapsed() < REPLY_TIMEOUT {
             let until_picked = |event: Event<'_>, _: &mut Vec<u8>| {
-                Ok(pick(event)?.map_or(ControlFlow::Continue(()), ControlFlow::Break))
+                Ok(select(event)?.map_or(ControlFlow::Continue(()), ControlFlow::Break))
             };
             if let Some(answer) = self.events(until_picked)? {
                 return Ok(answer);
@@ -299,13 +300,13 @@ impl Connection {
         &mut self,
         mut handle: impl FnMut(Event<'_>, &mut Vec<u8>) -> Result<ControlFlow<T>, Error>,
     ) -> Result<Option<T>, Error> {
-        let (input, output): (&[u8], &mut Vec<u8>) = self.link.buffers();
+        let (input, output): (&[u8], &mut Vec<u8>) = self.socket.buffers();
         let mut rest: &[u8] = input;
         let outcome: Result<Option<T>, Error> = loop {
             let event: Event<'_> = match self.assembler.next(&mut rest) {
                 Ok(Some(event)) => event,
                 Ok(None) => break Ok(None),
-                Err(Violation(cause)) => {
+                Err(ProtocolError(cause)) => {
                     break Err(Error::new(
                         ErrorKind::Damaged,
                         format!("cannot read from {}: {cause}", self.peer),
@@ -321,7 +322,7 @@ impl Connection {
                     Method::ChannelCloseOk.encode(event.channel, output);
                     break Err(refusal(&self.peer, reply_code, reply_text, (class_id, method_id)));
                 }
-                Method::ConnectionBlocked { reason } => self.blocked = Some(shown(reason)),
+                Method::ConnectionBlocked { reason } => self.blocked = Some(printable(reason)),
                 Method::ConnectionUnblocked => self.blocked = None,
                 _ => match handle(event, output) {
                     Ok(ControlFlow::Continue(())) => {}
@@ -330,9 +331,9 @@ impl Connection {
             }
         };
         let used: usize = input.len() - rest.len();
-        self.link.consume(used);
-        self.link.flush();
-        match (outcome, self.link.failure()) {
+        self.socket.consume(used);
+        self.socket.flush();
+        match (outcome, self.socket.failure()) {
             (Ok(None), Some(cause)) => {
                 Err(Error::io(format_args!("lost the connection to {}", self.peer), cause))
             }
@@ -345,27 +346,27 @@ impl Connection {
             return Ok(());
         };
         heartbeat.due = now + heartbeat.half_interval;
-        let is_alive: bool = std::mem::take(&mut self.link.heard) || self.link.paused;
-        heartbeat.silences = if is_alive { 0 } else { heartbeat.silences.saturating_add(1) };
-        if heartbeat.silences >= SILENT_HALF_INTERVALS {
+        let is_alive: bool = std::mem::take(&mut self.socket.has_received) || self.socket.paused;
+        heartbeat.silent_periods = if is_alive { 0 } else { heartbeat.silent_periods.saturating_add(1) };
+        if heartbeat.silent_periods >= SILENT_HALF_INTERVALS {
             let text: String =
                 format!("{} missed two heartbeats; check the broker and the network", self.peer);
             return Err(Error::new(ErrorKind::TimedOut, text));
         }
-        if self.link.unwritten_bytes() == 0 {
+        if self.socket.unwritten_bytes() == 0 {
             put_heartbeat(self.output());
         }
         Ok(())
     }
 }
 
-impl AsMut<Link> for Connection {
-    fn as_mut(&mut self) -> &mut Link {
-        &mut self.link
+impl AsMut<BufferedSocket> for Connection {
+    fn as_mut(&mut self) -> &mut BufferedSocket {
+        &mut self.socket
     }
 }
 
-fn dial(url: &Url) -> Result<TcpStream, Error> {
+fn connect(url: &Url) -> Result<TcpStream, Error> {
     let failed = |cause: io::Error, advice: &str| {
         Error::new(ErrorKind::Io, format!("cannot connect to {url}: {cause}; {advice}"))
     };
@@ -379,7 +380,7 @@ fn dial(url: &Url) -> Result<TcpStream, Error> {
             None => TcpStream::connect(address),
         };
         match connected {
-            Ok(socket) => return Ok(socket),
+            Ok(stream) => return Ok(stream),
             Err(cause) => last = cause,
         }
     }
@@ -404,12 +405,12 @@ fn refusal(peer: &str, reply_code: u16, reply_text: &[u8], request: (u16, u16)) 
     };
     Error::new(
         kind,
-        format!("{peer} answered {reply_code} {}{advice}", shown(reply_text).trim_end_matches('.')),
+        format!("{peer} answered {reply_code} {}{advice}", printable(reply_text).trim_end_matches('.')),
     )
 }
 
 /// A broker's words, made safe for one line of a terminal.
-fn shown(text: &[u8]) -> String {
+fn printable(text: &[u8]) -> String {
     one_line(&String::from_utf8_lossy(text))
 }
 

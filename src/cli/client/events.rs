@@ -42,11 +42,11 @@ struct Partial {
 }
 
 /// How a broker broke the protocol.
-pub(super) struct Violation(pub(super) String);
+pub(super) struct ProtocolError(pub(super) String);
 
-impl From<FrameError> for Violation {
-    fn from(cause: FrameError) -> Violation {
-        Violation(cause.to_string())
+impl From<FrameError> for ProtocolError {
+    fn from(cause: FrameError) -> ProtocolError {
+        ProtocolError(cause.to_string())
     }
 }
 
@@ -57,7 +57,7 @@ impl Assembler {
     pub(super) fn next<'a, 'i: 'a>(
         &'a mut self,
         input: &mut &'i [u8],
-    ) -> Result<Option<Event<'a>>, Violation> {
+    ) -> Result<Option<Event<'a>>, ProtocolError> {
         while let Some(frame) = take_frame(input)? {
             let channel: u16 = frame.channel;
             if frame.kind == FrameKind::Method
@@ -93,15 +93,15 @@ impl Assembler {
 
     /// Returns whether `frame` finished a message.
     #[inline(never)]
-    fn add(&mut self, frame: Frame<'_>) -> Result<bool, Violation> {
+    fn add(&mut self, frame: Frame<'_>) -> Result<bool, ProtocolError> {
         let Frame { kind, channel, payload } = frame;
-        let unexpected = || Violation(format!("an unexpected {kind:?} frame on channel {channel}"));
+        let unexpected = || ProtocolError(format!("an unexpected {kind:?} frame on channel {channel}"));
         let partial: &mut Partial = self.partial.get_mut(&channel).ok_or_else(unexpected)?;
         match (kind, partial.body_bytes) {
             (FrameKind::Header, None) => {
                 let ContentHeader { body_bytes, properties, .. } = ContentHeader::parse(payload)?;
                 if body_bytes > MAX_BODY_BYTES as u64 {
-                    return Err(Violation(format!(
+                    return Err(ProtocolError(format!(
                         "a body of {body_bytes} bytes, over the limit of 512 MiB"
                     )));
                 }
@@ -169,7 +169,7 @@ mod tests {
         while end < bytes.len() {
             end = bytes.len().min(end + read_bytes());
             let mut input = &bytes[start..end];
-            while let Some(event) = assembler.next(&mut input).map_err(|violation| violation.0)? {
+            while let Some(event) = assembler.next(&mut input).map_err(|error| error.0)? {
                 assert_eq!((event.method, event.content.properties), (RETURN, &b"\x10\0\x02"[..]));
                 messages.push((event.channel, event.content.body.to_vec()));
             }

@@ -78,7 +78,7 @@ impl Peer {
         let mut see = Some(see);
         loop {
             let mut rest = &self.input[..];
-            let event = self.assembler.next(&mut rest).map_err(|violation| violation.0).unwrap();
+            let event = self.assembler.next(&mut rest).map_err(|error| error.0).unwrap();
             let seen = event.and_then(|event| Some(see.take()?(event)));
             self.input = rest.to_vec();
             if seen.is_some() {

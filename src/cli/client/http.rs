@@ -10,7 +10,7 @@ use ureq::http::{Method, Request, Response, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::Url;
-use super::secure::{Security, certificate_advice};
+use super::tls::{TlsOptions, certificate_advice};
 use crate::cli::terminal::one_line;
 use crate::error::{Error, ErrorKind};
 use crate::server::tls::{explained, provider};
@@ -137,7 +137,7 @@ impl Api {
     }
 }
 
-fn tls_config(security: &Security) -> Result<TlsConfig, Error> {
+fn tls_config(security: &TlsOptions) -> Result<TlsConfig, Error> {
     if security.is_login_external || security.server_name.is_some() {
         let text: &str = "HTTP needs a password, and a host that the certificate names; give such a URL";
         return Err(Error::invalid(text));

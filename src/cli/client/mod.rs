@@ -11,9 +11,9 @@ mod events;
 pub(super) mod fake;
 mod http;
 mod intake;
-mod link;
 mod requests;
-mod secure;
+mod socket;
+mod tls;
 mod url;
 mod url_options;
 
@@ -24,7 +24,7 @@ pub(super) use connection::{Connection, MAX_FRAME_BYTES, wait};
 pub(super) use events::{Content, Event, MAX_BODY_BYTES};
 pub(super) use http::{Api, segment};
 pub(super) use intake::{Demand, Intake};
-pub(super) use link::{Link, transfer};
+pub(super) use socket::{BufferedSocket, poll_sockets};
 pub(super) use url::{LOCAL_URL, Url, without_login};
 
 /// `prefix` and a random ending, for a queue or an exchange that no other run may share.

@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::secure::Security;
+use super::tls::TlsOptions;
 use super::url::decoded;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,7 +30,7 @@ pub(crate) struct UrlOptions {
     pub(super) channel_max: u16,
     pub(super) frame_max: u32,
     pub(super) password_file: Option<PathBuf>,
-    pub(super) tls: Option<Security>,
+    pub(super) tls: Option<TlsOptions>,
 }
 
 impl UrlOptions {
@@ -42,13 +42,13 @@ impl UrlOptions {
             channel_max: 0,
             frame_max: 0,
             password_file: None,
-            tls: has_tls.then(Security::default),
+            tls: has_tls.then(TlsOptions::default),
         };
         for option in query.split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
             options.set(name, decoded(value)?)?;
         }
-        let needs_certificate = |tls: &Security| tls.key.is_some() || tls.is_login_external;
+        let needs_certificate = |tls: &TlsOptions| tls.key.is_some() || tls.is_login_external;
         if options.tls.as_ref().is_some_and(|tls| tls.certificate.is_none() && needs_certificate(tls)) {
             return Err("needs a certfile to go with its keyfile or auth_mechanism");
         }
@@ -94,7 +94,7 @@ impl UrlOptions {
         Ok(())
     }
 
-    fn tls(&mut self) -> Result<&mut Security, &'static str> {
+    fn tls(&mut self) -> Result<&mut TlsOptions, &'static str> {
         self.tls
             .as_mut()
             .ok_or("has an option for TLS, but would connect without it; use amqps:// or https://")

@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 
-use super::workload::{Route, Shape};
+use super::workload::{Route, Spec};
 use crate::cli::client::Content;
 use crate::error::{Error, ErrorKind};
 use crate::message::Property;
@@ -28,7 +28,7 @@ fn scramble(number: u64) -> u64 {
 
 /// The record of what has been delivered.
 pub(super) struct Audit {
-    shape: Shape,
+    spec: Spec,
     blank: Vec<u8>,
     consumers: Vec<Consumer>,
     queues: Vec<Queue>,
@@ -62,18 +62,18 @@ pub(super) struct Delivery<'a> {
 }
 
 impl Audit {
-    pub(super) fn new(shape: &Shape) -> Audit {
+    pub(super) fn new(spec: &Spec) -> Audit {
         let consumer =
-            |number: usize| Consumer { queue: number % shape.queues(), received: 0, acked: 0, next: 0 };
+            |number: usize| Consumer { queue: number % spec.queues(), received: 0, acked: 0, next: 0 };
         let queue = |number: usize| Queue {
-            oldest: if shape.route == Route::Topic { number as u64 } else { 0 },
+            oldest: if spec.route == Route::Topic { number as u64 } else { 0 },
             overtaken: VecDeque::new(),
         };
         Audit {
-            shape: *shape,
-            blank: blank_body(shape.body_bytes),
-            consumers: (0..shape.consumers()).map(consumer).collect(),
-            queues: (0..shape.queues()).map(queue).collect(),
+            spec: *spec,
+            blank: blank_body(spec.body_bytes),
+            consumers: (0..spec.consumers()).map(consumer).collect(),
+            queues: (0..spec.queues()).map(queue).collect(),
             deliveries: 0,
         }
     }
@@ -85,35 +85,39 @@ impl Audit {
         let is_shared: bool = self.consumers.len() > self.queues.len();
         let consumer: &mut Consumer = &mut self.consumers[delivery.consumer];
         let Some((front, rest)) = body.split_first_chunk::<STAMP_BYTES>() else {
-            return Err(fault(format_args!("a body arrived with only {} bytes", body.len())));
+            return Err(check_failed(format_args!("a body arrived with only {} bytes", body.len())));
         };
         let number: u64 = u128::from_le_bytes(*front) as u64;
         let is_rest_intact: bool =
             body.len() == self.blank.len() && (rest.is_empty() || *rest == self.blank[STAMP_BYTES..]);
         if *front != stamp(number) || !is_rest_intact || number >= published {
-            return Err(fault(format_args!("a body arrived that was not published")));
+            return Err(check_failed(format_args!("a body arrived that was not published")));
         }
         // The properties are not compared whole, as a broker may add headers of its own.
-        if self.shape.durable && !Property::DeliveryMode.is_in(properties) {
-            return Err(fault(format_args!("message {number} lost its delivery mode")));
+        if self.spec.durable && !Property::DeliveryMode.is_in(properties) {
+            return Err(check_failed(format_args!("message {number} lost its delivery mode")));
         }
         if delivery.redelivered {
-            return Err(fault(format_args!("message {number} came marked as redelivered")));
+            return Err(check_failed(format_args!("message {number} came marked as redelivered")));
         }
         consumer.received += 1;
         if tag != consumer.received {
-            return Err(fault(format_args!("delivery {} on a channel has tag {tag}", { consumer.received })));
+            return Err(check_failed(format_args!("delivery {} on a channel has tag {tag}", {
+                consumer.received
+            })));
         }
-        if let Some(prefetch) = self.shape.prefetch
+        if let Some(prefetch) = self.spec.prefetch
             && consumer.received - consumer.acked > prefetch.into()
         {
-            return Err(fault(format_args!("a consumer was sent more than its prefetch of {prefetch}")));
+            return Err(check_failed(format_args!(
+                "a consumer was sent more than its prefetch of {prefetch}"
+            )));
         }
         if number < consumer.next {
-            return Err(fault(format_args!("message {number} came twice or out of order")));
+            return Err(check_failed(format_args!("message {number} came twice or out of order")));
         }
         consumer.next = number + 1;
-        let step: u64 = if self.shape.route == Route::Topic { self.shape.queues() as u64 } else { 1 };
+        let step: u64 = if self.spec.route == Route::Topic { self.spec.queues() as u64 } else { 1 };
         self.queues[consumer.queue].deliver(number, step, is_shared)?;
         self.deliveries += 1;
         Ok(number)
@@ -153,16 +157,18 @@ impl Queue {
         }
         if !is_shared {
             let fate: &str = "lost, misrouted or out of order";
-            return Err(fault(format_args!("message {number} came when {oldest} was due: one is {fate}")));
+            return Err(check_failed(format_args!(
+                "message {number} came when {oldest} was due: one is {fate}"
+            )));
         }
-        let Some(place) = number.checked_sub(oldest).map(|place| place as usize) else {
-            return Err(fault(format_args!("message {number} came twice")));
+        let Some(offset) = number.checked_sub(oldest).map(|offset| offset as usize) else {
+            return Err(check_failed(format_args!("message {number} came twice")));
         };
-        if place >= self.overtaken.len() {
-            self.overtaken.resize(place + 1, false);
+        if offset >= self.overtaken.len() {
+            self.overtaken.resize(offset + 1, false);
         }
-        if std::mem::replace(&mut self.overtaken[place], true) {
-            return Err(fault(format_args!("message {number} came twice")));
+        if std::mem::replace(&mut self.overtaken[offset], true) {
+            return Err(check_failed(format_args!("message {number} came twice")));
         }
         while self.overtaken.pop_front_if(|delivered| *delivered).is_some() {
             self.oldest += 1;
@@ -173,7 +179,7 @@ impl Queue {
 
 /// The broker has broken a promise.
 #[cold]
-pub(super) fn fault(what: std::fmt::Arguments<'_>) -> Error {
+pub(super) fn check_failed(what: std::fmt::Arguments<'_>) -> Error {
     Error::new(ErrorKind::Damaged, format!("check failed: {what}"))
 }
 
@@ -182,10 +188,10 @@ mod tests {
     use super::super::workload::{Pace, Workload};
     use super::*;
 
-    const SHARED: Shape = Shape {
+    const SHARED: Spec = Spec {
         workload: Workload::Work,
         route: Route::Shared,
-        pace: Pace::Flat,
+        pace: Pace::Unthrottled,
         body_bytes: 40,
         connections: 2,
         channels: 1,
@@ -204,12 +210,12 @@ mod tests {
 
     /// Delivers each message to its consumer, and gives the oldest undelivered or the complaint.
     fn audited(route: Route, deliveries: &[(usize, u64)]) -> Result<u64, String> {
-        let (mut audit, mut tags) = (Audit::new(&Shape { route, ..SHARED }), [0; 2]);
+        let (mut audit, mut tags) = (Audit::new(&Spec { route, ..SHARED }), [0; 2]);
         for &(consumer, number) in deliveries {
             tags[consumer] += 1;
             audit
                 .check(delivery(consumer, tags[consumer], &body(number)), 10)
-                .map_err(|fault| fault.to_string())?;
+                .map_err(|check_failed| check_failed.to_string())?;
         }
         Ok(audit.oldest_undelivered())
     }

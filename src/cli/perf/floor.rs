@@ -14,10 +14,10 @@ use std::thread::{self, JoinHandle};
 
 use super::load::{CONSUMER_TAG, Load, Publisher};
 use super::process::{self, Process};
-use super::site;
-use super::workload::Shape;
+use super::topology;
+use super::workload::Spec;
 use crate::amqp::codec::{Frame, Method, put_content};
-use crate::cli::client::{Connection, Link, MAX_FRAME_BYTES, transfer};
+use crate::cli::client::{BufferedSocket, Connection, MAX_FRAME_BYTES, poll_sockets};
 use crate::cli::terminal::TICK;
 use crate::error::{Error, ErrorKind};
 
@@ -34,34 +34,34 @@ pub(super) struct Relay {
 }
 
 /// Starts the relay, which ends when the load is dropped.
-pub(super) fn start(shape: &Shape, folder: &Path, cpu: Option<u16>) -> Result<(Load, Relay), Error> {
+pub(super) fn start(spec: &Spec, folder: &Path, cpu: Option<u16>) -> Result<(Load, Relay), Error> {
     let failed = |cause: io::Error| Error::io("cannot start the floor", &cause);
     let listener: TcpListener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
-    let (mut near, mut far): (Vec<Connection>, Vec<TcpStream>) = (Vec::new(), Vec::new());
-    for _ in 0..=shape.connections {
+    let (mut clients, mut servers): (Vec<Connection>, Vec<TcpStream>) = (Vec::new(), Vec::new());
+    for _ in 0..=spec.connections {
         let (client, server): (TcpStream, TcpStream) = socket_pair(&listener).map_err(failed)?;
-        near.push(Connection::over(client, "the floor".into())?);
-        far.push(server);
+        clients.push(Connection::over(client, "the floor".into())?);
+        servers.push(server);
     }
-    let name: String = site::unique_name() + ".0";
-    let dealer: Option<Dealer> = shape.prefetch.map(|prefetch| Dealer::new(shape, prefetch, &name));
-    let journal: Option<Journal> = shape.durable.then(|| Journal::create(folder)).transpose()?;
+    let name: String = topology::unique_name() + ".0";
+    let ack_relay: Option<AckRelay> = spec.prefetch.map(|prefetch| AckRelay::new(spec, prefetch, &name));
+    let journal: Option<Journal> = spec.durable.then(|| Journal::create(folder)).transpose()?;
 
     let (started, process) = mpsc::channel();
     let relay = move || {
         cpu.map_or(Ok(()), process::pin_this_thread)?;
         _ = started.send(Process::this_thread());
-        match dealer {
-            Some(dealer) => dealer.run(far, journal),
+        match ack_relay {
+            Some(ack_relay) => ack_relay.run(servers, journal),
             None => {
-                copy(&far);
+                copy(&servers);
                 Ok(())
             }
         }
     };
     let thread = thread::Builder::new().name("leveret-floor".into()).spawn(relay).map_err(failed)?;
-    let mut load: Load = Load::new(shape, Publisher { connection: near.remove(0), name, is_relayed: true });
-    load.add_consumers(near);
+    let mut load: Load = Load::new(spec, Publisher { connection: clients.remove(0), name, is_relayed: true });
+    load.add_consumers(clients);
     Ok((load, Relay { thread, process: process.recv().ok().flatten() }))
 }
 
@@ -95,7 +95,7 @@ fn copy(sockets: &[TcpStream]) {
 }
 
 /// With acks: hands out one message for each ack, to the channel that the ack came from.
-struct Dealer {
+struct AckRelay {
     message_bytes: usize,
     /// Where each frame of a message begins.
     frames: Vec<usize>,
@@ -105,8 +105,8 @@ struct Dealer {
     tags: Vec<Vec<u64>>,
 }
 
-impl Dealer {
-    fn new(shape: &Shape, prefetch: u16, queue: &str) -> Dealer {
+impl AckRelay {
+    fn new(spec: &Spec, prefetch: u16, queue: &str) -> AckRelay {
         let (mut message, routing_key): (Vec<u8>, &[u8]) = (Vec::new(), queue.as_bytes());
         let consumer_tag: &[u8] = CONSUMER_TAG;
         Method::BasicDeliver {
@@ -117,31 +117,33 @@ impl Dealer {
             routing_key,
         }
         .encode(1, &mut message);
-        put_content(&mut message, 1, shape.properties(), &vec![0; shape.body_bytes], MAX_FRAME_BYTES);
+        put_content(&mut message, 1, spec.properties(), &vec![0; spec.body_bytes], MAX_FRAME_BYTES);
         let (mut frames, mut at): (Vec<usize>, usize) = (Vec::new(), 0);
         while let Ok(Some((_, used))) = Frame::parse(&message[at..], MAX_FRAME_BYTES) {
             frames.push(at);
             at += used;
         }
-        let on_each_connection = |channel: u16| (0..shape.connections).map(move |sink| (sink, channel));
-        let round: Vec<(usize, u16)> = (1..=shape.channels).flat_map(on_each_connection).collect();
-        Dealer {
+        let on_each_connection = |channel: u16| (0..spec.connections).map(move |sink| (sink, channel));
+        let round: Vec<(usize, u16)> = (1..=spec.channels).flat_map(on_each_connection).collect();
+        AckRelay {
             message_bytes: message.len(),
             frames,
             credits: round.repeat(prefetch.into()).into(),
-            tags: vec![vec![0; usize::from(shape.channels) + 1]; shape.connections],
+            tags: vec![vec![0; usize::from(spec.channels) + 1]; spec.connections],
         }
     }
 
     /// The first socket is the publisher's. Runs until any of them closes.
     fn run(mut self, sockets: Vec<TcpStream>, mut journal: Option<Journal>) -> Result<(), Error> {
-        let links: io::Result<Vec<Link>> = sockets.into_iter().map(Link::new).collect();
-        let mut links: Vec<Link> = links.map_err(|cause| Error::io("cannot start the floor", &cause))?;
+        let buffered: io::Result<Vec<BufferedSocket>> =
+            sockets.into_iter().map(BufferedSocket::new).collect();
+        let mut buffered: Vec<BufferedSocket> =
+            buffered.map_err(|cause| Error::io("cannot start the floor", &cause))?;
         // How much of the publisher's unconsumed input has been synced.
         let mut synced_bytes: usize = 0;
-        while links.iter().all(|link| link.failure().is_none()) {
-            transfer(&mut links, TICK)?;
-            let Some((source, sinks)) = links.split_first_mut() else { break };
+        while buffered.iter().all(|socket| socket.failure().is_none()) {
+            poll_sockets(&mut buffered, TICK)?;
+            let Some((source, sinks)) = buffered.split_first_mut() else { break };
             if let Some(journal) = &mut journal
                 && source.buffers().0.len() > synced_bytes
             {
@@ -150,14 +152,14 @@ impl Dealer {
                 journal.commit(&source.buffers().0[synced_bytes..])?;
             }
             self.collect_acks(sinks);
-            self.deal(source, sinks);
+            self.deliver(source, sinks);
             synced_bytes = source.buffers().0.len();
             source.paused = synced_bytes >= self.message_bytes;
         }
         Ok(())
     }
 
-    fn collect_acks(&mut self, sinks: &mut [Link]) {
+    fn collect_acks(&mut self, sinks: &mut [BufferedSocket]) {
         for (index, sink) in sinks.iter_mut().enumerate() {
             let acks: &[[u8; ACK_BYTES]] = sink.buffers().0.as_chunks().0;
             let channels = acks.iter().map(|ack| u16::from_be_bytes([ack[CHANNEL_AT], ack[CHANNEL_AT + 1]]));
@@ -167,7 +169,7 @@ impl Dealer {
         }
     }
 
-    fn deal(&mut self, source: &mut Link, sinks: &mut [Link]) {
+    fn deliver(&mut self, source: &mut BufferedSocket, sinks: &mut [BufferedSocket]) {
         let messages = source.buffers().0.chunks_exact(self.message_bytes);
         let count: usize = messages.len().min(self.credits.len());
         for (message, (sink, channel)) in messages.zip(self.credits.drain(..count)) {

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use indicatif::ProgressBar;
 
-use super::REST;
-use super::audit::{self, STAMP_BYTES, fault};
-use super::load::{STALL, Watch, unexpected};
+use super::SETTLING_TIME;
+use super::audit::{self, STAMP_BYTES, check_failed};
+use super::load::{Monitor, STALL_TIMEOUT, unexpected};
 use super::report::Figures;
-use super::site::{Site, consume};
+use super::topology::{Topology, consume};
 use crate::amqp::codec::{Method, put_content};
 use crate::cli::client::{self, Connection};
 use crate::cli::terminal::{self, TICK};
@@ -21,15 +21,15 @@ use crate::message::{NO_PROPERTIES, TableBytes};
 /// All heartbeats are seen to each time that this many have been dealt with.
 const CONNECTIONS_BETWEEN_WAITS: usize = 100;
 
-pub(super) fn run(site: &Site<'_>, count: usize, watch: &Watch<'_>) -> Result<Figures, Error> {
+pub(super) fn run(topology: &Topology<'_>, count: usize, monitor: &Monitor<'_>) -> Result<Figures, Error> {
     crate::cli::serve::raise_descriptor_limit();
-    let empty_bytes: Option<u64> = watch.resident_bytes();
-    let bar: ProgressBar = terminal::progress_bar(watch.phase("connecting").label, count as u64);
+    let empty_bytes: Option<u64> = monitor.resident_bytes();
+    let bar: ProgressBar = terminal::progress_bar(monitor.phase("connecting").label, count as u64);
     let began: Instant = Instant::now();
     let mut connections: Vec<Connection> = Vec::new();
     for number in 0..count {
-        watch.interrupt.check()?;
-        connections.push(subscriber(site, &site.queue(number))?);
+        monitor.interrupt.check()?;
+        connections.push(subscriber(topology, &topology.queue(number))?);
         if number % CONNECTIONS_BETWEEN_WAITS == 0 {
             client::wait(&mut connections, Duration::ZERO)?;
         }
@@ -37,32 +37,32 @@ pub(super) fn run(site: &Site<'_>, count: usize, watch: &Watch<'_>) -> Result<Fi
     }
     let seconds: f64 = began.elapsed().as_secs_f64();
 
-    bar.set_prefix(watch.phase("resting").label);
-    connections.push(site.connect(1)?);
-    send_one_to_each(site, &mut connections, watch)?;
-    let (rest_began, cpu_before): (Instant, Option<Duration>) = (Instant::now(), watch.cpu_time());
-    while watch.process.is_some() && rest_began.elapsed() < 2 * REST {
+    bar.set_prefix(monitor.phase("resting").label);
+    connections.push(topology.connect(1)?);
+    send_one_to_each(topology, &mut connections, monitor)?;
+    let (rest_began, cpu_before): (Instant, Option<Duration>) = (Instant::now(), monitor.cpu_time());
+    while monitor.process.is_some() && rest_began.elapsed() < 2 * SETTLING_TIME {
         client::wait(&mut connections, TICK)?;
         connections
             .iter_mut()
             .try_for_each(|idle| idle.drain(|event, _| Err(unexpected(event.method.name()))))?;
     }
     let cpu: Option<Duration> =
-        watch.cpu_time().zip(cpu_before).map(|(after, before)| after.saturating_sub(before));
+        monitor.cpu_time().zip(cpu_before).map(|(after, before)| after.saturating_sub(before));
     let figures: Figures = Figures {
         connections: Some(count),
         seconds,
         broker_cpu_share: cpu.map(|cpu| cpu.div_duration_f64(rest_began.elapsed())),
-        resident_bytes: watch.resident_bytes(),
+        resident_bytes: monitor.resident_bytes(),
         empty_bytes,
         ..Figures::default()
     };
-    bar.set_prefix(watch.phase("closing").label);
+    bar.set_prefix(monitor.phase("closing").label);
     connections.iter_mut().try_for_each(Connection::close).map(|()| figures)
 }
 
-fn subscriber(site: &Site<'_>, queue: &str) -> Result<Connection, Error> {
-    let mut connection: Connection = site.connect(1)?;
+fn subscriber(topology: &Topology<'_>, queue: &str) -> Result<Connection, Error> {
+    let mut connection: Connection = topology.connect(1)?;
     let declaration: Method<'_> = Method::QueueDeclare {
         queue: queue.as_bytes(),
         passive: false,
@@ -78,11 +78,15 @@ fn subscriber(site: &Site<'_>, queue: &str) -> Result<Connection, Error> {
 }
 
 /// The last connection publishes to each of the others, one after another.
-fn send_one_to_each(site: &Site<'_>, connections: &mut [Connection], watch: &Watch<'_>) -> Result<(), Error> {
+fn send_one_to_each(
+    topology: &Topology<'_>,
+    connections: &mut [Connection],
+    monitor: &Monitor<'_>,
+) -> Result<(), Error> {
     let (last, mut body): (usize, Vec<u8>) =
-        (connections.len() - 1, audit::blank_body(site.shape.body_bytes));
+        (connections.len() - 1, audit::blank_body(topology.spec.body_bytes));
     for number in 0..last {
-        let (queue, publisher): (String, &mut Connection) = (site.queue(number), &mut connections[last]);
+        let (queue, publisher): (String, &mut Connection) = (topology.queue(number), &mut connections[last]);
         let (routing_key, frame_max): (&[u8], usize) = (queue.as_bytes(), publisher.frame_max());
         body[..STAMP_BYTES].copy_from_slice(&audit::stamp(number as u64));
         publisher
@@ -91,9 +95,11 @@ fn send_one_to_each(site: &Site<'_>, connections: &mut [Connection], watch: &Wat
 
         let (sent, mut has_come): (Instant, bool) = (Instant::now(), false);
         while !has_come {
-            watch.interrupt.check()?;
-            if sent.elapsed() > STALL {
-                return Err(fault(format_args!("the message for connection {number} is lost or stuck")));
+            monitor.interrupt.check()?;
+            if sent.elapsed() > STALL_TIMEOUT {
+                return Err(check_failed(format_args!(
+                    "the message for connection {number} is lost or stuck"
+                )));
             }
             connections[last].drain(|event, _| Err(unexpected(event.method.name())))?;
             let is_written: bool = connections[last].as_mut().unwritten_bytes() == 0;

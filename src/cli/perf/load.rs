@@ -6,10 +6,10 @@ use hdrhistogram::Histogram;
 use indicatif::{HumanCount, ProgressBar};
 use smallvec::SmallVec;
 
-use super::audit::{self, Audit, Delivery, STAMP_BYTES, fault};
+use super::audit::{self, Audit, Delivery, STAMP_BYTES, check_failed};
 use super::process::Process;
 use super::report::{Figures, PERCENTILES};
-use super::workload::{Pace, Route, Shape, topic_key};
+use super::workload::{Pace, Route, Spec, topic_key};
 use crate::amqp::codec::{Method, put_content};
 use crate::cli::client::{self, Confirms, Connection, Event};
 use crate::cli::terminal::{self, Interrupt, TICK};
@@ -22,15 +22,15 @@ const BATCH_BYTES: usize = 128 << 10;
 const FRAMING_BYTES: usize = 64;
 /// The window starts at this and grows with what is delivered, so that a slow broker is not handed
 /// minutes of work.
-const FIRST_WINDOW: u64 = 64;
+const INITIAL_WINDOW: u64 = 64;
 /// At full speed one message in this many is timed, to keep the cost of timing out of the rate.
-const FLAT_SAMPLING: u64 = 16;
+const UNTHROTTLED_SAMPLING: u64 = 16;
 /// The run fails if the oldest message is still under way after this long.
-pub(super) const STALL: Duration = Duration::from_secs(30);
+pub(super) const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// When publishing stops.
 #[derive(Clone, Copy)]
-pub(super) enum Extent {
+pub(super) enum RunLength {
     Time {
         warmup: Duration,
         measured: Duration,
@@ -40,7 +40,7 @@ pub(super) enum Extent {
 }
 
 /// Who is watching a run, and what is watched besides the messages.
-pub(super) struct Watch<'a> {
+pub(super) struct Monitor<'a> {
     pub(super) label: String,
     pub(super) process: Option<Process>,
     pub(super) interrupt: &'a Interrupt,
@@ -56,7 +56,7 @@ pub(super) struct Publisher {
 }
 
 pub(super) struct Load {
-    shape: Shape,
+    spec: Spec,
     name: String,
     is_relayed: bool,
     /// The publisher's, then the consumers'.
@@ -71,16 +71,16 @@ pub(super) struct Load {
 
 /// The counters at one moment.
 #[derive(Clone, Copy)]
-struct Reading {
+struct Sample {
     at: Duration,
     finished: u64,
     broker_cpu: Option<Duration>,
     own_cpu: Option<Duration>,
 }
 
-impl Watch<'_> {
-    pub(super) fn phase(&self, name: &str) -> Watch<'_> {
-        Watch { label: format!("{}: {name}", self.label), process: self.process.clone(), ..*self }
+impl Monitor<'_> {
+    pub(super) fn phase(&self, name: &str) -> Monitor<'_> {
+        Monitor { label: format!("{}: {name}", self.label), process: self.process.clone(), ..*self }
     }
 
     pub(super) fn resident_bytes(&self) -> Option<u64> {
@@ -93,18 +93,18 @@ impl Watch<'_> {
 }
 
 impl Load {
-    pub(super) fn new(shape: &Shape, publisher: Publisher) -> Load {
+    pub(super) fn new(spec: &Spec, publisher: Publisher) -> Load {
         let Publisher { connection, name, is_relayed } = publisher;
         Load {
-            shape: *shape,
+            spec: *spec,
             name,
             is_relayed,
             connections: vec![connection],
-            body: audit::blank_body(shape.body_bytes),
+            body: audit::blank_body(spec.body_bytes),
             published: 0,
-            confirms: (shape.durable && !is_relayed).then(Confirms::default),
-            audit: Audit::new(shape),
-            due_ns: vec![0; shape.window.next_power_of_two()],
+            confirms: (spec.durable && !is_relayed).then(Confirms::default),
+            audit: Audit::new(spec),
+            due_ns: vec![0; spec.window.next_power_of_two()],
         }
     }
 
@@ -114,40 +114,40 @@ impl Load {
     }
 
     /// Runs until every message that was published is finished.
-    pub(super) fn run(&mut self, extent: Extent, watch: &Watch<'_>) -> Result<Figures, Error> {
-        let (warmup, stop, mut limit): (Duration, Duration, u64) = match extent {
-            Extent::Time { warmup, measured } => (warmup, warmup + measured, u64::MAX),
-            Extent::Count(count) => (Duration::ZERO, Duration::MAX, count),
+    pub(super) fn run(&mut self, run_length: RunLength, monitor: &Monitor<'_>) -> Result<Figures, Error> {
+        let (warmup, stop, mut limit): (Duration, Duration, u64) = match run_length {
+            RunLength::Time { warmup, measured } => (warmup, warmup + measured, u64::MAX),
+            RunLength::Count(count) => (Duration::ZERO, Duration::MAX, count),
         };
-        let mut meter: Meter<'_> = Meter::new(extent, watch);
-        let mut latencies: Latencies = Latencies::new(&self.shape, warmup);
-        let (mut first, mut last): (Option<Reading>, Option<Reading>) = (None, None);
+        let mut progress: Progress<'_> = Progress::new(run_length, monitor);
+        let mut latencies: Latencies = Latencies::new(&self.spec, warmup);
+        let (mut first, mut last): (Option<Sample>, Option<Sample>) = (None, None);
         // The first deliveries from a backlog may have been read with the `consume-ok`.
         self.take_deliveries(Duration::ZERO, &mut latencies)?;
         loop {
-            let (now, finished): (Duration, u64) = (meter.began.elapsed(), self.finished());
+            let (now, finished): (Duration, u64) = (progress.began.elapsed(), self.finished());
             if first.is_none() && now >= warmup {
-                first = Some(meter.read(finished));
+                first = Some(progress.read(finished));
             }
             if last.is_none() && now >= stop {
-                last = Some(meter.read(finished));
+                last = Some(progress.read(finished));
                 // At a steady rate, what was due is still sent: it has the worst latencies.
                 limit = self.due_by(stop).unwrap_or(0).max(self.published);
             }
             if let Some(first) = first.filter(|_| finished == limit) {
-                let last: Reading = last.unwrap_or_else(|| meter.read(finished));
-                return Ok(self.figures(first, last, &latencies, watch));
+                let last: Sample = last.unwrap_or_else(|| progress.read(finished));
+                return Ok(self.figures(first, last, &latencies, monitor));
             }
-            meter.tick(now, finished, self)?;
+            progress.tick(now, finished, self)?;
 
-            let count: u64 = self.allowance(now, finished).min(limit.saturating_sub(self.published));
+            let count: u64 = self.publishable(now, finished).min(limit.saturating_sub(self.published));
             if count > 0 {
-                self.publish(count, meter.began.elapsed());
+                self.publish(count, progress.began.elapsed());
             }
             // A timed message is awaited by spinning, so that waking this thread is no part of its time.
-            let is_busy: bool = count > 0 || self.shape.pace != Pace::Flat;
+            let is_busy: bool = count > 0 || self.spec.pace != Pace::Unthrottled;
             client::wait(&mut self.connections, if is_busy { Duration::ZERO } else { TICK })?;
-            self.take_deliveries(meter.began.elapsed(), &mut latencies)?;
+            self.take_deliveries(progress.began.elapsed(), &mut latencies)?;
             self.take_confirms()?;
         }
     }
@@ -157,7 +157,7 @@ impl Load {
         // A quorum queue on RabbitMQ holds acks back under load. A cancel applies them, and a close does not.
         let cancel: Method<'_> = Method::BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false };
         for consumers in &mut self.connections[1..] {
-            consumers.call_each((1..=self.shape.channels).map(|channel| (channel, cancel)))?;
+            consumers.call_each((1..=self.spec.channels).map(|channel| (channel, cancel)))?;
         }
         self.connections.iter_mut().try_for_each(Connection::close)
     }
@@ -170,32 +170,32 @@ impl Load {
 
     /// At a steady rate, how many messages are due by `time`.
     fn due_by(&self, time: Duration) -> Option<u64> {
-        let Pace::PerSecond(rate) = self.shape.pace else { return None };
+        let Pace::PerSecond(rate) = self.spec.pace else { return None };
         Some((time.as_nanos() * u128::from(rate) / 1_000_000_000) as u64 + 1)
     }
 
     /// How many messages to publish now.
-    fn allowance(&mut self, now: Duration, finished: u64) -> u64 {
+    fn publishable(&mut self, now: Duration, finished: u64) -> u64 {
         if self.connections[0].as_mut().unwritten_bytes() > 0 {
             return 0;
         }
-        let batch: u64 = (BATCH_BYTES / (self.shape.body_bytes + FRAMING_BYTES)).max(1) as u64;
+        let batch: u64 = (BATCH_BYTES / (self.spec.body_bytes + FRAMING_BYTES)).max(1) as u64;
         let room = |window: u64| (finished + window).saturating_sub(self.published).min(batch);
         if let Some(due) = self.due_by(now) {
-            return room(self.shape.window as u64).min(due.saturating_sub(self.published));
+            return room(self.spec.window as u64).min(due.saturating_sub(self.published));
         }
-        let window: u64 = (FIRST_WINDOW + finished / 4).min(self.shape.window as u64);
+        let window: u64 = (INITIAL_WINDOW + finished / 4).min(self.spec.window as u64);
         // Topping the window up message by message would cost both sides a system call for each.
         if room(window) >= batch.min(window / 8) { room(window) } else { 0 }
     }
 
     fn publish(&mut self, count: u64, now: Duration) {
-        let Load { shape, body, due_ns, .. } = self;
+        let Load { spec, body, due_ns, .. } = self;
         let (name, frame_max): (&[u8], usize) = (self.name.as_bytes(), self.connections[0].frame_max());
         let (out, mask): (&mut Vec<u8>, usize) = (self.connections[0].output(), due_ns.len() - 1);
         let now_ns: u64 = now.as_nanos() as u64;
         for number in self.published..self.published + count {
-            let (exchange, routing_key): (&[u8], &[u8]) = match shape.route {
+            let (exchange, routing_key): (&[u8], &[u8]) = match spec.route {
                 Route::Shared => (b"", name),
                 Route::Fanout => (name, b""),
                 Route::Topic => (name, &topic_key(number)),
@@ -215,8 +215,8 @@ impl Load {
                     .encode(1, out);
             }
             body[..STAMP_BYTES].copy_from_slice(&audit::stamp(number));
-            put_content(out, 1, shape.properties(), body, frame_max);
-            due_ns[number as usize & mask] = match shape.pace {
+            put_content(out, 1, spec.properties(), body, frame_max);
+            due_ns[number as usize & mask] = match spec.pace {
                 Pace::PerSecond(rate) => (u128::from(number) * 1_000_000_000 / u128::from(rate)) as u64,
                 _ => now_ns,
             };
@@ -228,13 +228,13 @@ impl Load {
     }
 
     fn take_deliveries(&mut self, now: Duration, latencies: &mut Latencies) -> Result<(), Error> {
-        let Load { shape, audit, due_ns, published, .. } = self;
+        let Load { spec, audit, due_ns, published, .. } = self;
         let (now_ns, mask): (u64, usize) = (now.as_nanos() as u64, due_ns.len() - 1);
         let mut acked: SmallVec<[usize; 256]> = SmallVec::new();
         for (index, connection) in self.connections[1..].iter_mut().enumerate() {
             connection.drain(|Event { channel, method, content }, out| {
                 let (Method::BasicDeliver { delivery_tag, redelivered, .. }, Some(consumer)) =
-                    (method, shape.consumer(index, channel))
+                    (method, spec.consumer(index, channel))
                 else {
                     return Err(unexpected(method.name()));
                 };
@@ -243,7 +243,7 @@ impl Load {
                 if number & latencies.skipped_bits == 0 {
                     latencies.record(due_ns[number as usize & mask], now_ns);
                 }
-                if shape.prefetch.is_some() {
+                if spec.prefetch.is_some() {
                     Method::BasicAck { delivery_tag, multiple: false }.encode(channel, out);
                     if acked.last() != Some(&consumer) {
                         acked.push(consumer);
@@ -268,8 +268,8 @@ impl Load {
         })
     }
 
-    fn figures(&self, first: Reading, last: Reading, latencies: &Latencies, watch: &Watch<'_>) -> Figures {
-        let copies: usize = if self.shape.route == Route::Fanout { self.shape.queues() } else { 1 };
+    fn figures(&self, first: Sample, last: Sample, latencies: &Latencies, monitor: &Monitor<'_>) -> Figures {
+        let copies: usize = if self.spec.route == Route::Fanout { self.spec.queues() } else { 1 };
         let seconds: f64 = (last.at - first.at).as_secs_f64();
         let share = |first: Option<Duration>, last: Option<Duration>| {
             Some(last?.checked_sub(first?)?.as_secs_f64() / seconds)
@@ -277,12 +277,12 @@ impl Load {
         Figures {
             messages: (last.finished - first.finished) * copies as u64,
             seconds,
-            body_bytes: self.shape.body_bytes,
+            body_bytes: self.spec.body_bytes,
             latency_us: latencies.percentiles_us(),
             least_share: self.audit.least_share(),
             broker_cpu_share: share(first.broker_cpu, last.broker_cpu),
             own_cpu_share: share(first.own_cpu, last.own_cpu),
-            resident_bytes: watch.resident_bytes(),
+            resident_bytes: monitor.resident_bytes(),
             ..Figures::default()
         }
     }
@@ -296,7 +296,7 @@ impl Load {
                     "the broker has blocked publishers for 30 s ({reason}); give it room, or lower --count"
                 ),
             ),
-            None => fault(format_args!(
+            None => check_failed(format_args!(
                 "message {finished} is lost or stuck: 30 s on, {published} are published and {deliveries} delivered"
             )),
         }
@@ -305,7 +305,7 @@ impl Load {
 
 #[cold]
 pub(super) fn unexpected(method: &str) -> Error {
-    fault(format_args!("the broker sent an unexpected {method}"))
+    check_failed(format_args!("the broker sent an unexpected {method}"))
 }
 
 struct Latencies {
@@ -316,11 +316,11 @@ struct Latencies {
 }
 
 impl Latencies {
-    fn new(shape: &Shape, warmup: Duration) -> Latencies {
+    fn new(spec: &Spec, warmup: Duration) -> Latencies {
         Latencies {
             // Three significant digits, and a range that grows as needed.
             histogram: Histogram::new(3).ok(),
-            skipped_bits: if shape.pace == Pace::Flat { FLAT_SAMPLING - 1 } else { 0 },
+            skipped_bits: if spec.pace == Pace::Unthrottled { UNTHROTTLED_SAMPLING - 1 } else { 0 },
             warmup_ns: warmup.as_nanos() as u64,
         }
     }
@@ -338,9 +338,9 @@ impl Latencies {
 }
 
 /// Shows progress, and notices an interrupt or a stall.
-struct Meter<'a> {
-    watch: &'a Watch<'a>,
-    extent: Extent,
+struct Progress<'a> {
+    monitor: &'a Monitor<'a>,
+    run_length: RunLength,
     bar: ProgressBar,
     own: Option<Process>,
     began: Instant,
@@ -349,16 +349,16 @@ struct Meter<'a> {
     advanced_at: Duration,
 }
 
-impl<'a> Meter<'a> {
-    fn new(extent: Extent, watch: &'a Watch<'a>) -> Meter<'a> {
-        let length: u64 = match extent {
-            Extent::Time { warmup, measured } => (warmup + measured).as_millis() as u64,
-            Extent::Count(count) => count,
+impl<'a> Progress<'a> {
+    fn new(run_length: RunLength, monitor: &'a Monitor<'a>) -> Progress<'a> {
+        let length: u64 = match run_length {
+            RunLength::Time { warmup, measured } => (warmup + measured).as_millis() as u64,
+            RunLength::Count(count) => count,
         };
-        Meter {
-            watch,
-            extent,
-            bar: terminal::progress_bar(watch.label.clone(), length),
+        Progress {
+            monitor,
+            run_length,
+            bar: terminal::progress_bar(monitor.label.clone(), length),
             own: Process::this_thread(),
             began: Instant::now(),
             ticked: (Duration::ZERO, 0),
@@ -366,9 +366,9 @@ impl<'a> Meter<'a> {
         }
     }
 
-    fn read(&self, finished: u64) -> Reading {
+    fn read(&self, finished: u64) -> Sample {
         let (at, own_cpu) = (self.began.elapsed(), self.own.as_ref().and_then(Process::cpu_time));
-        Reading { at, finished, broker_cpu: self.watch.cpu_time(), own_cpu }
+        Sample { at, finished, broker_cpu: self.monitor.cpu_time(), own_cpu }
     }
 
     #[inline]
@@ -381,11 +381,11 @@ impl<'a> Meter<'a> {
         self.ticked = (now, finished);
         if finished > before {
             self.advanced_at = now;
-        } else if now - self.advanced_at > STALL {
+        } else if now - self.advanced_at > STALL_TIMEOUT {
             return Err(load.stalled(finished));
         }
         let rate: f64 = (finished - before) as f64 / (now - then).as_secs_f64();
-        self.bar.set_position(if let Extent::Count(_) = self.extent {
+        self.bar.set_position(if let RunLength::Count(_) = self.run_length {
             finished
         } else {
             now.as_millis() as u64
@@ -394,6 +394,6 @@ impl<'a> Meter<'a> {
             Some(reason) => format!("waiting, as the broker is {reason}"),
             None => format!("{} messages/s", HumanCount(rate as u64)),
         });
-        self.watch.interrupt.check()
+        self.monitor.interrupt.check()
     }
 }

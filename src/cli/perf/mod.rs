@@ -9,7 +9,7 @@ mod idle;
 mod load;
 mod process;
 mod report;
-mod site;
+mod topology;
 mod workload;
 
 use std::path::PathBuf;
@@ -20,16 +20,16 @@ use clap::{Args, ValueEnum, value_parser};
 use super::client::{LOCAL_URL, MAX_BODY_BYTES, Url};
 use super::terminal::Interrupt;
 use crate::error::{Error, ErrorKind};
-use load::{Extent, Load, Watch};
+use load::{Load, Monitor, RunLength};
 use process::Process;
 use report::{Figures, Printer};
-use site::Site;
-use workload::{Shape, Workload};
+use topology::Topology;
+use workload::{Spec, Workload};
 
 const MAX_SECONDS: f64 = 86_400.0;
 const BACKLOG_MESSAGES: u64 = 50_000;
 /// How long a broker is left alone before its memory is read.
-const REST: Duration = Duration::from_secs(1);
+const SETTLING_TIME: Duration = Duration::from_secs(1);
 
 /// Measure any AMQP broker: rates, latency percentiles and memory, with every message checked
 ///
@@ -114,63 +114,69 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     {
         return Err(Error::invalid(format!("{workload} has no floor; run it against a broker")));
     }
-    let subject: Option<String> = (!options.floor_only).then(|| site::product(&url)).transpose()?;
+    let subject: Option<String> = (!options.floor_only).then(|| topology::product(&url)).transpose()?;
     let interrupt: Interrupt = Interrupt::catch()?;
     let printer: Printer = Printer::new(options.json, subject.as_deref().map(|name| (name, &url)))?;
     for &workload in asked {
-        let shape: Shape = workload.shape(options);
-        let watch = |label: String, process: Option<Process>| Watch { label, process, interrupt: &interrupt };
+        let spec: Spec = workload.spec(options);
+        let monitor =
+            |label: String, process: Option<Process>| Monitor { label, process, interrupt: &interrupt };
         let failed = |cause: Error| Error::new(cause.kind(), format!("{workload}: {cause}"));
         let mut measured: Option<Figures> = None;
         if subject.is_some() {
             let figures: Figures =
-                on_broker(&url, &shape, options, &watch(workload.to_string(), broker.clone()))
+                on_broker(&url, &spec, options, &monitor(workload.to_string(), broker.clone()))
                     .map_err(failed)?;
             printer.broker(workload, &figures)?;
             measured = Some(figures);
         }
         if (options.floor || options.floor_only) && workload.has_floor() {
             let figures: Figures =
-                on_floor(&shape, options, watch(format!("{workload} (floor)"), None)).map_err(failed)?;
+                on_floor(&spec, options, monitor(format!("{workload} (floor)"), None)).map_err(failed)?;
             printer.floor(workload, &figures, measured.as_ref())?;
         }
     }
     Ok(())
 }
 
-fn on_broker(url: &Url, shape: &Shape, options: &Options, watch: &Watch<'_>) -> Result<Figures, Error> {
-    let site: Site<'_> = Site::new(url, shape, options.queue_type.as_deref());
-    if shape.workload == Workload::Idle {
-        return idle::run(&site, options.connections as usize, watch);
+fn on_broker(url: &Url, spec: &Spec, options: &Options, monitor: &Monitor<'_>) -> Result<Figures, Error> {
+    let topology: Topology<'_> = Topology::new(url, spec, options.queue_type.as_deref());
+    if spec.workload == Workload::Idle {
+        return idle::run(&topology, options.connections as usize, monitor);
     }
-    let outcome: Result<Figures, Error> = site.declare(watch).and_then(|()| {
-        let mut load: Load = Load::new(shape, site.publisher()?);
-        let figures: Figures = if shape.workload == Workload::Backlog {
-            backlog(&mut load, &site, options.count.unwrap_or(BACKLOG_MESSAGES), watch)?
+    let outcome: Result<Figures, Error> = topology.declare(monitor).and_then(|()| {
+        let mut load: Load = Load::new(spec, topology.publisher()?);
+        let figures: Figures = if spec.workload == Workload::Backlog {
+            backlog(&mut load, &topology, options.count.unwrap_or(BACKLOG_MESSAGES), monitor)?
         } else {
-            load.add_consumers(site.consumers()?);
-            load.run(extent(options), watch)?
+            load.add_consumers(topology.consumers()?);
+            load.run(run_length(options), monitor)?
         };
         load.close()?;
-        site.check_empty().map(|()| figures)
+        topology.check_empty().map(|()| figures)
     });
     // A broker that has stopped answering would only make the user wait again.
     let is_silent: bool = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
-    let cleared: Result<(), Error> = if is_silent { Ok(()) } else { site.delete() };
+    let cleared: Result<(), Error> = if is_silent { Ok(()) } else { topology.delete() };
     outcome.and_then(|figures| cleared.map(|()| figures))
 }
 
-fn backlog(load: &mut Load, site: &Site<'_>, messages: u64, watch: &Watch<'_>) -> Result<Figures, Error> {
-    let empty_bytes: Option<u64> = watch.resident_bytes();
-    let fill: Figures = load.run(Extent::Count(messages), &watch.phase("filling"))?;
-    if watch.process.is_some() {
-        std::thread::sleep(REST);
+fn backlog(
+    load: &mut Load,
+    topology: &Topology<'_>,
+    messages: u64,
+    monitor: &Monitor<'_>,
+) -> Result<Figures, Error> {
+    let empty_bytes: Option<u64> = monitor.resident_bytes();
+    let fill: Figures = load.run(RunLength::Count(messages), &monitor.phase("filling"))?;
+    if monitor.process.is_some() {
+        std::thread::sleep(SETTLING_TIME);
     }
-    let resident_bytes: Option<u64> = watch.resident_bytes();
+    let resident_bytes: Option<u64> = monitor.resident_bytes();
     // Deliveries begin as soon as there is a consumer, so the time to start one counts.
     let began: Instant = Instant::now();
-    load.add_consumers(site.consumers()?);
-    load.run(Extent::Count(messages), &watch.phase("draining"))?;
+    load.add_consumers(topology.consumers()?);
+    load.run(RunLength::Count(messages), &monitor.phase("draining"))?;
     Ok(Figures {
         messages,
         seconds: began.elapsed().as_secs_f64(),
@@ -182,17 +188,19 @@ fn backlog(load: &mut Load, site: &Site<'_>, messages: u64, watch: &Watch<'_>) -
     })
 }
 
-fn on_floor(shape: &Shape, options: &Options, watch: Watch<'_>) -> Result<Figures, Error> {
-    let (mut load, relay) = floor::start(shape, &options.floor_dir, options.floor_cpu)?;
+fn on_floor(spec: &Spec, options: &Options, monitor: Monitor<'_>) -> Result<Figures, Error> {
+    let (mut load, relay) = floor::start(spec, &options.floor_dir, options.floor_cpu)?;
     let outcome: Result<Figures, Error> =
-        load.run(extent(options), &Watch { process: relay.process(), ..watch });
+        load.run(run_length(options), &Monitor { process: relay.process(), ..monitor });
     drop(load);
     // If the relay failed, that is why the load did.
     relay.join().and(outcome)
 }
 
-fn extent(options: &Options) -> Extent {
-    options.count.map_or(Extent::Time { warmup: options.warmup, measured: options.seconds }, Extent::Count)
+fn run_length(options: &Options) -> RunLength {
+    options
+        .count
+        .map_or(RunLength::Time { warmup: options.warmup, measured: options.seconds }, RunLength::Count)
 }
 
 #[cfg(test)]
@@ -211,8 +219,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let mut options = Line::parse_from(format!("perf {flags}").split(' ')).options;
         options.floor_dir = folder.path().into();
-        let watch = Watch { label: String::new(), process: None, interrupt: &Interrupt::default() };
-        on_floor(&workload.shape(&options), &options, watch)
+        let monitor = Monitor { label: String::new(), process: None, interrupt: &Interrupt::default() };
+        on_floor(&workload.spec(&options), &options, monitor)
             .unwrap_or_else(|cause| panic!("{workload}: {cause}"))
     }
 

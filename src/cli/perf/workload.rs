@@ -54,13 +54,13 @@ pub(super) enum Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pace {
     /// As fast as the window allows.
-    Flat,
+    Unthrottled,
     PerSecond(u32),
     OneAtATime,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Shape {
+pub(super) struct Spec {
     pub(super) workload: Workload,
     pub(super) route: Route,
     pub(super) pace: Pace,
@@ -77,7 +77,7 @@ pub(super) struct Shape {
 }
 
 impl Workload {
-    pub(super) fn shape(self, options: &Options) -> Shape {
+    pub(super) fn spec(self, options: &Options) -> Spec {
         let (route, body_bytes, connections, channels, prefetch): (Route, usize, usize, u16, Option<u16>) =
             match self {
                 Workload::Stream | Workload::Pingpong | Workload::Latency | Workload::Idle => {
@@ -94,7 +94,7 @@ impl Workload {
         let pace: Pace = match self {
             Workload::Pingpong => Pace::OneAtATime,
             Workload::Latency => Pace::PerSecond(options.rate),
-            _ => Pace::Flat,
+            _ => Pace::Unthrottled,
         };
         let durable: bool = matches!(self, Workload::Durable | Workload::Backlog);
         let body_bytes: usize = options.size.map_or(body_bytes, |size| size as usize);
@@ -104,7 +104,7 @@ impl Workload {
             _ if durable => (WINDOW_BYTES / body_bytes).clamp(1, CONFIRMED_WINDOW_MESSAGES),
             _ => (WINDOW_BYTES / body_bytes).clamp(1, WINDOW_MESSAGES),
         };
-        Shape { workload: self, route, pace, body_bytes, connections, channels, prefetch, durable, window }
+        Spec { workload: self, route, pace, body_bytes, connections, channels, prefetch, durable, window }
     }
 
     /// The others measure routing or holding, which a relay does not do.
@@ -119,7 +119,7 @@ impl fmt::Display for Workload {
     }
 }
 
-impl Shape {
+impl Spec {
     pub(super) fn consumers(&self) -> usize {
         self.connections * usize::from(self.channels)
     }

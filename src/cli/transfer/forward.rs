@@ -123,7 +123,7 @@ impl<'a> Forwarder<'a> {
             true => "for a message with another user's user-id, log in as that user or add --drop-user-id",
             false => "the message is still at the source",
         };
-        super::advised(cause, ErrorKind::Conflict, advice)
+        super::with_advice(cause, ErrorKind::Conflict, advice)
     }
 
     /// The counts that only this side knows.

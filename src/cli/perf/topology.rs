@@ -2,9 +2,9 @@
 
 use indicatif::ProgressBar;
 
-use super::audit::fault;
-use super::load::{CONSUMER_TAG, Publisher, Watch};
-use super::workload::{Route, Shape, TOPIC_BINDINGS, topic_pattern};
+use super::audit::check_failed;
+use super::load::{CONSUMER_TAG, Monitor, Publisher};
+use super::workload::{Route, Spec, TOPIC_BINDINGS, topic_pattern};
 use crate::amqp::codec::Method;
 use crate::cli::client::{self, Connection, Url};
 use crate::cli::terminal;
@@ -15,9 +15,9 @@ use crate::message::{Table, TableBytes};
 const BINDING_CHANNELS: u16 = 100;
 const PURPOSE: &str = "leveret perf";
 
-pub(super) struct Site<'a> {
+pub(super) struct Topology<'a> {
     url: &'a Url,
-    pub(super) shape: &'a Shape,
+    pub(super) spec: &'a Spec,
     queue_type: Option<&'a str>,
     /// The exchange's name, and the beginning of each queue's.
     name: String,
@@ -34,9 +34,9 @@ pub(super) fn unique_name() -> String {
     client::unique_name("leveret-perf")
 }
 
-impl<'a> Site<'a> {
-    pub(super) fn new(url: &'a Url, shape: &'a Shape, queue_type: Option<&'a str>) -> Site<'a> {
-        Site { url, shape, queue_type, name: unique_name() }
+impl<'a> Topology<'a> {
+    pub(super) fn new(url: &'a Url, spec: &'a Spec, queue_type: Option<&'a str>) -> Topology<'a> {
+        Topology { url, spec, queue_type, name: unique_name() }
     }
 
     pub(super) fn queue(&self, number: usize) -> String {
@@ -47,23 +47,23 @@ impl<'a> Site<'a> {
         Connection::open(self.url, PURPOSE, channels)
     }
 
-    pub(super) fn declare(&self, watch: &Watch<'_>) -> Result<(), Error> {
-        let channels: u16 = if self.shape.route == Route::Topic { BINDING_CHANNELS } else { 1 };
+    pub(super) fn declare(&self, monitor: &Monitor<'_>) -> Result<(), Error> {
+        let channels: u16 = if self.spec.route == Route::Topic { BINDING_CHANNELS } else { 1 };
         let mut connection: Connection = self.connect(channels)?;
-        for number in 0..self.shape.queues() {
+        for number in 0..self.spec.queues() {
             self.declare_queue(&mut connection, number)?;
         }
-        match self.shape.route {
+        match self.spec.route {
             Route::Shared => {}
             Route::Fanout => {
                 self.declare_exchange(&mut connection, b"fanout")?;
-                for number in 0..self.shape.queues() {
+                for number in 0..self.spec.queues() {
                     connection.call(1, self.bind(&self.queue(number), ""))?;
                 }
             }
             Route::Topic => {
                 self.declare_exchange(&mut connection, b"topic")?;
-                self.bind_topics(&mut connection, watch)?;
+                self.bind_topics(&mut connection, monitor)?;
             }
         }
         connection.close()
@@ -71,16 +71,16 @@ impl<'a> Site<'a> {
 
     pub(super) fn publisher(&self) -> Result<Publisher, Error> {
         let mut connection: Connection = self.connect(1)?;
-        if self.shape.durable {
+        if self.spec.durable {
             connection.call(1, Method::ConfirmSelect { no_wait: false })?;
         }
-        let name: String = if self.shape.route == Route::Shared { self.queue(0) } else { self.name.clone() };
+        let name: String = if self.spec.route == Route::Shared { self.queue(0) } else { self.name.clone() };
         Ok(Publisher { connection, name, is_relayed: false })
     }
 
     pub(super) fn consumers(&self) -> Result<Vec<Connection>, Error> {
-        let Shape { connections, channels, prefetch, .. } = *self.shape;
-        let mut queues = (0..self.shape.queues()).cycle().map(|number| self.queue(number));
+        let Spec { connections, channels, prefetch, .. } = *self.spec;
+        let mut queues = (0..self.spec.queues()).cycle().map(|number| self.queue(number));
         let open = |_| {
             let mut connection: Connection = self.connect(channels)?;
             if let Some(prefetch_count) = prefetch {
@@ -97,10 +97,12 @@ impl<'a> Site<'a> {
     /// Once the consumers have gone, a message in a queue is a duplicate, or one whose ack was lost.
     pub(super) fn check_empty(&self) -> Result<(), Error> {
         let mut connection: Connection = self.connect(1)?;
-        for number in 0..self.shape.queues() {
+        for number in 0..self.spec.queues() {
             let left: u64 = connection.count(1, &self.queue(number))?.messages;
             if left > 0 {
-                return Err(fault(format_args!("{left} messages are in a queue after all were delivered")));
+                return Err(check_failed(format_args!(
+                    "{left} messages are in a queue after all were delivered"
+                )));
             }
         }
         connection.close()
@@ -108,11 +110,11 @@ impl<'a> Site<'a> {
 
     pub(super) fn delete(&self) -> Result<(), Error> {
         let mut connection: Connection = self.connect(1)?;
-        if self.shape.route != Route::Shared {
+        if self.spec.route != Route::Shared {
             let exchange: &[u8] = self.name.as_bytes();
             connection.call(1, Method::ExchangeDelete { exchange, if_unused: false, no_wait: false })?;
         }
-        for queue in (0..self.shape.queues()).map(|number| self.queue(number)) {
+        for queue in (0..self.spec.queues()).map(|number| self.queue(number)) {
             let queue: &[u8] = queue.as_bytes();
             connection
                 .call(1, Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait: false })?;
@@ -123,7 +125,7 @@ impl<'a> Site<'a> {
     fn declare_queue(&self, connection: &mut Connection, number: usize) -> Result<(), Error> {
         let (queue, mut arguments): (String, Vec<u8>) = (self.queue(number), Vec::new());
         Table::from_iter(self.queue_type.map(|kind| ("x-queue-type", kind))).encode(&mut arguments);
-        let durable: bool = self.shape.durable || self.queue_type.is_some();
+        let durable: bool = self.spec.durable || self.queue_type.is_some();
         let declaration: Method<'_> = Method::QueueDeclare {
             queue: queue.as_bytes(),
             passive: false,
@@ -155,12 +157,12 @@ impl<'a> Site<'a> {
         connection.call(1, declaration)
     }
 
-    fn bind_topics(&self, connection: &mut Connection, watch: &Watch<'_>) -> Result<(), Error> {
-        let bar: ProgressBar = terminal::progress_bar(watch.phase("binding").label, TOPIC_BINDINGS as u64);
-        let binding = |number: usize| (self.queue(number % self.shape.queues()), topic_pattern(number));
+    fn bind_topics(&self, connection: &mut Connection, monitor: &Monitor<'_>) -> Result<(), Error> {
+        let bar: ProgressBar = terminal::progress_bar(monitor.phase("binding").label, TOPIC_BINDINGS as u64);
+        let binding = |number: usize| (self.queue(number % self.spec.queues()), topic_pattern(number));
         let bindings: Vec<(String, String)> = (0..TOPIC_BINDINGS).map(binding).collect();
         for group in bindings.chunks(BINDING_CHANNELS.into()) {
-            watch.interrupt.check()?;
+            monitor.interrupt.check()?;
             connection
                 .call_each((1..).zip(group.iter().map(|(queue, pattern)| self.bind(queue, pattern))))?;
             bar.inc(group.len() as u64);

@@ -17,11 +17,11 @@ use crate::server::tls::{MIN_READ_BYTES, Session};
 /// The input buffer starts small, as there may be thousands, and doubles whenever a read fills it.
 const FIRST_INPUT_BYTES: usize = 4096;
 /// Past this it grows only while nothing is being consumed.
-const AMPLE_INPUT_BYTES: usize = 256 << 10;
-const INLINE_LINKS: usize = 16;
+const SOFT_MAX_INPUT_BYTES: usize = 256 << 10;
+const INLINE_SOCKETS: usize = 16;
 
-pub(crate) struct Link {
-    socket: TcpStream,
+pub(crate) struct BufferedSocket {
+    stream: TcpStream,
     pub(super) tls: Option<Box<Session>>,
     /// What has been read and not consumed is `input[start..end]`.
     input: Vec<u8>,
@@ -32,45 +32,48 @@ pub(crate) struct Link {
     written: usize,
     failure: Option<io::Error>,
     /// Set by every read that brings something.
-    pub(super) heard: bool,
+    pub(super) has_received: bool,
     /// Stops reading, so that the peer stops sending.
     pub(crate) paused: bool,
 }
 
 /// Writes what each link can, waits up to `timeout` for any to be ready, and reads once from those
 /// that are. A signal ends the wait early.
-pub(crate) fn transfer(links: &mut [impl AsMut<Link>], timeout: Duration) -> Result<(), Error> {
-    let watch = |link: &mut Link| {
-        link.flush();
+pub(crate) fn poll_sockets(
+    sockets: &mut [impl AsMut<BufferedSocket>],
+    timeout: Duration,
+) -> Result<(), Error> {
+    let watch = |socket: &mut BufferedSocket| {
+        socket.flush();
         let mut wanted: PollFlags = PollFlags::empty();
-        wanted.set(PollFlags::IN, !link.paused);
-        wanted.set(PollFlags::OUT, link.unwritten_bytes() > 0);
+        wanted.set(PollFlags::IN, !socket.paused);
+        wanted.set(PollFlags::OUT, socket.unwritten_bytes() > 0);
         wanted
     };
-    let mut watches: SmallVec<[PollFd<'_>; INLINE_LINKS]> = SmallVec::new();
-    for link in links.iter_mut().map(AsMut::as_mut) {
-        let wanted: PollFlags = watch(link);
-        watches.push(PollFd::new(&link.socket, wanted));
+    let mut watches: SmallVec<[PollFd<'_>; INLINE_SOCKETS]> = SmallVec::new();
+    for socket in sockets.iter_mut().map(AsMut::as_mut) {
+        let wanted: PollFlags = watch(socket);
+        watches.push(PollFd::new(&socket.stream, wanted));
     }
     match poll(&mut watches, Timespec::try_from(timeout).ok().as_ref()) {
         Ok(0) | Err(Errno::INTR) => return Ok(()),
         Ok(_) => {}
         Err(cause) => return Err(Error::io("cannot wait for the network", &cause.into())),
     }
-    let readable: SmallVec<[bool; INLINE_LINKS]> =
+    let readable: SmallVec<[bool; INLINE_SOCKETS]> =
         watches.into_iter().map(|watch| !watch.revents().difference(PollFlags::OUT).is_empty()).collect();
-    for (link, _) in links.iter_mut().zip(readable).filter(|(_, readable)| *readable) {
-        link.as_mut().fill();
+    for (socket, _) in sockets.iter_mut().zip(readable).filter(|(_, readable)| *readable) {
+        socket.as_mut().fill();
     }
     Ok(())
 }
 
-impl Link {
-    pub(crate) fn new(socket: TcpStream) -> io::Result<Link> {
-        socket.set_nodelay(true)?;
-        socket.set_nonblocking(true)?;
-        Ok(Link {
-            socket,
+impl BufferedSocket {
+    pub(crate) fn new(stream: TcpStream) -> io::Result<BufferedSocket> {
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(true)?;
+        Ok(BufferedSocket {
+            stream,
             tls: None,
             input: vec![0; FIRST_INPUT_BYTES],
             start: 0,
@@ -78,7 +81,7 @@ impl Link {
             output: Vec::new(),
             written: 0,
             failure: None,
-            heard: false,
+            has_received: false,
             paused: false,
         })
     }
@@ -110,12 +113,12 @@ impl Link {
         }
         let unwritten: &[u8] = &self.output[self.written..];
         let outcome: io::Result<usize> = match &mut self.tls {
-            None => self.socket.write(unwritten),
-            Some(tls) => tls.write(&mut self.socket, unwritten),
+            None => self.stream.write(unwritten),
+            Some(tls) => tls.write(&mut self.stream, unwritten),
         };
         match outcome {
             Ok(count) => self.written += count,
-            Err(cause) if is_passing(&cause) => {}
+            Err(cause) if is_retryable(&cause) => {}
             Err(cause) => {
                 // If the socket is dead, a read will find that out once it has had what the peer sent before.
                 if !matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
@@ -137,35 +140,35 @@ impl Link {
             self.input.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
         }
-        if was_filled && (self.input.len() < AMPLE_INPUT_BYTES || self.end > self.input.len() / 2) {
+        if was_filled && (self.input.len() < SOFT_MAX_INPUT_BYTES || self.end > self.input.len() / 2) {
             self.input.resize(self.input.len() * 2, 0);
         }
         let outcome: io::Result<usize> = match &mut self.tls {
-            None => self.socket.read(&mut self.input[self.end..]),
+            None => self.stream.read(&mut self.input[self.end..]),
             Some(tls) => {
                 self.input.resize(self.input.len().max(self.end + 2 * MIN_READ_BYTES), 0);
-                tls.read(&mut self.socket, &mut self.input[self.end..]).map(|(count, _)| count)
+                tls.read(&mut self.stream, &mut self.input[self.end..]).map(|(count, _)| count)
             }
         };
         match outcome {
             Ok(0) => self.failure = Some(io::Error::other("it hung up")),
             Ok(count) => {
-                (self.end, self.heard) = (self.end + count, true);
+                (self.end, self.has_received) = (self.end + count, true);
                 return count;
             }
-            Err(cause) if is_passing(&cause) => {}
+            Err(cause) if is_retryable(&cause) => {}
             Err(cause) => self.failure = Some(cause),
         }
         0
     }
 }
 
-fn is_passing(cause: &io::Error) -> bool {
+fn is_retryable(cause: &io::Error) -> bool {
     matches!(cause.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }
 
-impl AsMut<Link> for Link {
-    fn as_mut(&mut self) -> &mut Link {
+impl AsMut<BufferedSocket> for BufferedSocket {
+    fn as_mut(&mut self) -> &mut BufferedSocket {
         self
     }
 }

@@ -18,7 +18,7 @@ use crate::server::tls::{Session, explained, pem, provider};
 
 /// The TLS options of a URL.
 #[derive(Clone, Default)]
-pub(crate) struct Security {
+pub(crate) struct TlsOptions {
     /// In place of the system's authorities.
     pub(super) authorities: Option<PathBuf>,
     pub(super) certificate: Option<PathBuf>,
@@ -35,7 +35,7 @@ pub(crate) struct Security {
     config: OnceLock<Result<Arc<ClientConfig>, Error>>,
 }
 
-impl Security {
+impl TlsOptions {
     /// The authorities to trust.
     pub(crate) fn trusted(&self) -> Result<Vec<CertificateDer<'static>>, Error> {
         let system = || Ok(rustls_native_certs::load_native_certs().certs);
