@@ -26,7 +26,7 @@ pub(super) fn table<const N: usize>(
     });
     let line = |row: &[String; N]| {
         let cells: [String; N] = std::array::from_fn(|at| {
-            let padding: String = " ".repeat(widths[at].saturating_sub(row[at].width()));
+            let padding = " ".repeat(widths[at].saturating_sub(row[at].width()));
             match aligns[at] {
                 Align::Left => row[at].clone() + &padding,
                 Align::Right => padding + &row[at],

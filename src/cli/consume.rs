@@ -242,7 +242,7 @@ fn describe(exchange: &[u8], routing_key: &[u8], redelivered: bool, content: Con
         Ok(text) => (text.into(), "string"),
         Err(_) => (BASE64_STANDARD.encode(content.body), "base64"),
     };
-    let message: Option<Message> = Properties::parse(content.properties)
+    let message = Properties::parse(content.properties)
         .ok()
         .map(|properties| Message::from("").with_properties(properties));
     json!({

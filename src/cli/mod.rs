@@ -58,13 +58,13 @@ enum Command {
 
 /// Runs the command that the process's arguments name. It is here for the binary, and is not stable.
 pub fn run_command() -> ExitCode {
-    let arguments: Arguments = match Arguments::try_parse() {
+    let arguments = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(usage) if !usage.use_stderr() => usage.exit(),
         Err(usage) if usage.kind() == UsageKind::DisplayHelpOnMissingArgumentOrSubcommand => usage.exit(),
         Err(usage) => return usage_error(&one_line(&usage)),
     };
-    let outcome: Result<(), Error> = match arguments.command {
+    let outcome = match arguments.command {
         Command::Serve(options) => match options.check() {
             Ok(broker) => broker.run(),
             Err(mistake) if mistake.kind() == ErrorKind::InvalidInput => return usage_error(&mistake),
@@ -92,7 +92,7 @@ fn usage_error(mistake: &impl Display) -> ExitCode {
 }
 
 fn print_completions(shell: Shell) -> Result<(), Error> {
-    let mut script: Vec<u8> = Vec::new();
+    let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "leveret", &mut script);
     terminal::print(String::from_utf8_lossy(&script).trim_end())
 }
@@ -100,7 +100,7 @@ fn print_completions(shell: Shell) -> Result<(), Error> {
 /// The cause and any tip, without the usage that follows them. clap quotes the argument that it could
 /// not place, which may be a URL with a password.
 fn one_line(usage: &clap::Error) -> String {
-    let text: String = usage.to_string();
+    let text = usage.to_string();
     let parts = text.trim_start_matches("error: ").split("\n\n");
     let parts = parts.take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
     let parts: Vec<String> =

@@ -82,7 +82,7 @@ struct Verdicts {
 }
 
 fn header(text: &str) -> Result<(String, String), &'static str> {
-    let pair: Option<(&str, &str)> = text.split_once('=').filter(|(name, _)| !name.is_empty());
+    let pair = text.split_once('=').filter(|(name, _)| !name.is_empty());
     pair.map(|(name, value)| (name.into(), value.into())).ok_or("a header is written NAME=VALUE")
 }
 
@@ -90,8 +90,8 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     if options.key.len() > MAX_SHORT_BYTES || options.key.is_empty() && options.exchange.is_none() {
         return Err(Error::invalid("a queue's name has 1 to 255 bytes, and a routing key at most 255"));
     }
-    let template: Message = template(options)?;
-    let mut connection: Connection = Connection::open(&options.broker.url()?, "leveret publish", CHANNEL)?;
+    let template = template(options)?;
+    let mut connection = Connection::open(&options.broker.url()?, "leveret publish", CHANNEL)?;
     if options.declare {
         connection.declare_if_missing(CHANNEL, &options.key)?;
     }
@@ -99,14 +99,14 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
         check_delays(&mut connection, exchange)?;
     }
     connection.call(CHANNEL, Method::ConfirmSelect { no_wait: false })?;
-    let mut verdicts: Verdicts = Verdicts::default();
-    let outcome: Result<(), Error> = send_all(options, &template, &mut connection, &mut verdicts);
+    let mut verdicts = Verdicts::default();
+    let outcome = send_all(options, &template, &mut connection, &mut verdicts);
     if outcome.is_ok() {
         // Every message has its verdict, so a failure here changes nothing.
         _ = connection.close();
     }
     let Verdicts { confirms, confirmed, refused, unroutable } = verdicts;
-    let (published, unconfirmed): (u64, usize) = (confirmed.saturating_sub(unroutable), confirms.undecided());
+    let (published, unconfirmed) = (confirmed.saturating_sub(unroutable), confirms.undecided());
     if options.json {
         terminal::print(json!({
             "published": published, "refused": refused, "unroutable": unroutable, "unconfirmed": unconfirmed,
@@ -115,8 +115,8 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
         terminal::print(format_args!("Published {}.", counted(published, "message")))?;
     }
     outcome?;
-    let key: &str = &options.key;
-    let (kind, text): (ErrorKind, String) = match (unroutable, refused, &options.exchange) {
+    let key = &options.key;
+    let (kind, text) = match (unroutable, refused, &options.exchange) {
         (0, 0, _) => return Ok(()),
         (0, ..) => (
             ErrorKind::QueueFull,
@@ -150,7 +150,7 @@ fn check_delays(connection: &mut Connection, exchange: &str) -> Result<(), Error
 
 /// A message with the properties that all are to have.
 fn template(options: &Options) -> Result<Message, Error> {
-    let mut message: MessageBuilder = Message::builder("").persistent(!options.transient);
+    let mut message = Message::builder("").persistent(!options.transient);
     message =
         options.header.iter().fold(message, |message, (name, value)| message.header(name, value.as_str()));
     message = options.content_type.iter().fold(message, MessageBuilder::content_type);
@@ -166,27 +166,26 @@ fn send_all(
     connection: &mut Connection,
     verdicts: &mut Verdicts,
 ) -> Result<(), Error> {
-    let interrupt: Interrupt = Interrupt::catch()?;
-    let mut input: Option<Receiver<Batch>> = Some(start_reading(options)?);
-    let is_typed: bool = options.body.is_none() && io::stdin().is_terminal();
-    let spinner: ProgressBar =
-        if is_typed { ProgressBar::hidden() } else { terminal::spinner("publishing".into()) };
-    let (exchange, routing_key): (&[u8], &[u8]) =
+    let interrupt = Interrupt::catch()?;
+    let mut input = Some(start_reading(options)?);
+    let is_typed = options.body.is_none() && io::stdin().is_terminal();
+    let spinner = if is_typed { ProgressBar::hidden() } else { terminal::spinner("publishing".into()) };
+    let (exchange, routing_key) =
         (options.exchange.as_deref().unwrap_or_default().as_bytes(), options.key.as_bytes());
-    let (frame_max, mut outcome): (usize, Result<(), Error>) = (connection.frame_max(), Ok(()));
+    let (frame_max, mut outcome) = (connection.frame_max(), Ok(()));
     loop {
         connection.drain(|event, _| verdicts.on_method(event.method))?;
         if input.is_some() && (interrupt.check().is_err() || verdicts.refused + verdicts.unroutable > 0) {
             (input, outcome) = (None, interrupt.check());
         }
-        let undecided: usize = verdicts.confirms.undecided();
+        let undecided = verdicts.confirms.undecided();
         if input.is_none() && undecided == 0 {
             return outcome;
         }
-        let held: String =
+        let held =
             connection.blocked().map(|why| format!("; waiting, as the broker is {why}")).unwrap_or_default();
         spinner.set_message(counted(verdicts.confirmed, "message") + &held);
-        let has_room: bool =
+        let has_room =
             undecided < MAX_UNCONFIRMED && connection.as_mut().unwritten_bytes() < MAX_UNWRITTEN_BYTES;
         // It sleeps on the socket if a confirm is due, and otherwise on the input.
         let (for_input, mut for_socket) =

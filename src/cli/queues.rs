@@ -3,7 +3,7 @@
 use clap::Args;
 use serde_json::{Value as Json, json};
 
-use super::client::{Api, Connection, Url, segment};
+use super::client::{Api, Connection, segment};
 use super::columns::Align::{Left, Right};
 use super::columns::{counted, number, table, text};
 use super::target::{OverAmqp, OverHttp, Scope, explain_missing, explain_missing_vhost, name, scoped_path};
@@ -71,7 +71,7 @@ pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
         path += &format!("?columns={COLUMNS}");
     }
     let answer = api.get(&path).map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))?;
-    let part: String = options.filter.as_deref().unwrap_or_default().to_lowercase();
+    let part = options.filter.as_deref().unwrap_or_default().to_lowercase();
     let is_wanted = |queue: &Json| text(&queue["name"]).to_lowercase().contains(&part);
     let queues: Vec<Json> = items(answer).into_iter().filter(is_wanted).collect();
     if options.json {
@@ -94,8 +94,7 @@ pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
             waiting_for(&text(&queue["waiting"]["reason"])).into(),
         ]
     };
-    let head: [&str; 9] =
-        ["VHOST", "QUEUE", "READY", "UNACKED", "DELAYED", "CONSUMERS", "IN/S", "OUT/S", "WAITING FOR"];
+    let head = ["VHOST", "QUEUE", "READY", "UNACKED", "DELAYED", "CONSUMERS", "IN/S", "OUT/S", "WAITING FOR"];
     let rows = std::iter::once(head.map(String::from)).chain(queues.iter().map(row));
     terminal::print(table([Left, Left, Right, Right, Right, Right, Right, Right, Left], rows))
 }
@@ -116,20 +115,18 @@ fn waiting_for(reason: &str) -> &str {
 }
 
 pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
-    let url: Url = options.broker.url()?;
-    let (vhost, queue): (&str, &str) =
-        (options.vhost.as_deref().unwrap_or(url.vhost_or_default()), &options.queue);
-    let (api, path): (Api, String) =
-        (Api::new(&url)?, format!("/api/queues/{}/{}/peek", segment(vhost), segment(queue)));
-    let truncate: Option<u64> = (!options.json).then_some(SHOWN_BODY_BYTES);
-    let mut rows: Vec<[String; 4]> = vec![["#", "ROUTING KEY", "BYTES", "BODY"].map(String::from)];
-    let (mut offset, end): (u64, u64) =
-        (options.offset.into(), u64::from(options.offset) + u64::from(options.count));
+    let url = options.broker.url()?;
+    let (vhost, queue) = (options.vhost.as_deref().unwrap_or(url.vhost_or_default()), &options.queue);
+    let (api, path) = (Api::new(&url)?, format!("/api/queues/{}/{}/peek", segment(vhost), segment(queue)));
+    let truncate = (!options.json).then_some(SHOWN_BODY_BYTES);
+    let mut rows = vec![["#", "ROUTING KEY", "BYTES", "BODY"].map(String::from)];
+    let mut offset = u64::from(options.offset);
+    let end = offset + u64::from(options.count);
     // One answer holds only so many messages and bytes.
-    let mut is_more: bool = true;
+    let mut is_more = true;
     while is_more {
-        let question: Json = json!({ "offset": offset, "count": end - offset, "truncate": truncate });
-        let messages: Vec<Json> =
+        let question = json!({ "offset": offset, "count": end - offset, "truncate": truncate });
+        let messages =
             items(api.post(&path, &question.to_string()).map_err(|cause| {
                 explain_missing(cause, format_args!("queue '{queue}' in vhost '{vhost}'"))
             })?);
@@ -150,15 +147,15 @@ pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
 }
 
 fn summary(position: u64, message: &Json) -> [String; 4] {
-    let is_cut: bool = message["payload_bytes"].as_u64() > Some(SHOWN_BODY_BYTES);
-    let encoding: &str = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
-    let body: String = format!("{encoding}{}{}", text(&message["payload"]), if is_cut { "..." } else { "" });
+    let is_cut = message["payload_bytes"].as_u64() > Some(SHOWN_BODY_BYTES);
+    let encoding = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
+    let body = format!("{encoding}{}{}", text(&message["payload"]), if is_cut { "..." } else { "" });
     [position.to_string(), text(&message["routing_key"]), number(&message["payload_bytes"]), body]
 }
 
 pub(super) fn purge(options: &PurgeOptions) -> Result<(), Error> {
-    let mut connection: Connection = Connection::open(&options.broker.url()?, "leveret purge", CHANNEL)?;
-    let purged: u64 = connection.purge(CHANNEL, &options.queue)?;
+    let mut connection = Connection::open(&options.broker.url()?, "leveret purge", CHANNEL)?;
+    let purged = connection.purge(CHANNEL, &options.queue)?;
     // The work is done, so a failure here changes nothing.
     _ = connection.close();
     match options.json {

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::terminal;
@@ -37,7 +36,7 @@ pub(super) enum Command {
 pub(super) fn run(command: &Command) -> Result<(), Error> {
     let (Command::Check { dir, json } | Command::Salvage { dir, json, .. }) = command;
     let report: Report = {
-        let _spinner: ProgressBar = terminal::spinner(format!("reading {}", dir.display()));
+        let _spinner = terminal::spinner(format!("reading {}", dir.display()));
         match command {
             Command::Check { .. } => store::check(dir)?,
             Command::Salvage { new_dir, .. } => store::salvage(dir, new_dir)?,
@@ -57,6 +56,6 @@ pub(super) fn run(command: &Command) -> Result<(), Error> {
     if report.is_sound() || report.copy.is_some() {
         return Ok(());
     }
-    let text: String = format!("{0} is damaged; run `leveret store salvage {0} NEWDIR`", dir.display());
+    let text = format!("{0} is damaged; run `leveret store salvage {0} NEWDIR`", dir.display());
     Err(Error::new(ErrorKind::Damaged, text))
 }

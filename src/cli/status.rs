@@ -6,7 +6,6 @@ use clap::Args;
 use indicatif::HumanBytes;
 use serde_json::{Value as Json, json};
 
-use super::client::Api;
 use super::columns::{Align, number, table, text};
 use super::target::OverHttp;
 use super::terminal;
@@ -37,9 +36,9 @@ pub(super) fn health(options: &HealthOptions) -> Result<(), Error> {
 }
 
 pub(super) fn run(options: &Options) -> Result<(), Error> {
-    let api: Api = options.broker.api()?;
-    let overview: Json = api.get("/api/overview")?;
-    let node: Json = match api.get("/api/nodes") {
+    let api = options.broker.api()?;
+    let overview = api.get("/api/overview")?;
+    let node = match api.get("/api/nodes") {
         // Only a user who may monitor sees the node.
         Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Json::Null,
         nodes => nodes?[0].clone(),
@@ -48,7 +47,7 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
         true => terminal::print(json!({ "overview": overview, "node": node }))?,
         false => terminal::print(describe(&overview, &node))?,
     }
-    let fault: Option<String> = overview["fault"].as_str().map(terminal::one_line);
+    let fault = overview["fault"].as_str().map(terminal::one_line);
     fault.map_or(Ok(()), |fault| Err(Error::new(ErrorKind::Io, fault)))
 }
 
@@ -56,7 +55,7 @@ fn describe(overview: &Json, node: &Json) -> String {
     let list = |numbers: &[(&Json, &str)]| {
         numbers.iter().map(|(value, noun)| format!("{} {noun}", number(value))).collect::<Vec<_>>().join(", ")
     };
-    let (totals, held): (&Json, &Json) = (&overview["object_totals"], &overview["queue_totals"]);
+    let (totals, held) = (&overview["object_totals"], &overview["queue_totals"]);
     let rate = |name: &str| &overview["message_stats"][format!("{name}_details")]["rate"];
     let bytes = |name: &str| HumanBytes(node[name].as_u64().unwrap_or(0));
     let state: String = match (overview["fault"].as_str(), overview["alarm"].as_str()) {
@@ -66,14 +65,13 @@ fn describe(overview: &Json, node: &Json) -> String {
     };
     let [product, version, name] =
         ["product_name", "product_version", "node"].map(|key| text(&overview[key]));
-    let messages: [(&Json, &str); 3] = [
+    let messages = [
         (&held["messages_ready"], "ready"),
         (&held["messages_unacknowledged"], "unacked"),
         (&held["messages_delayed"], "delayed"),
     ];
-    let rates: [(&Json, &str); 3] =
-        [(rate("publish"), "published"), (rate("deliver_get"), "delivered"), (rate("ack"), "acked")];
-    let mut rows: Vec<(&str, String)> = vec![
+    let rates = [(rate("publish"), "published"), (rate("deliver_get"), "delivered"), (rate("ack"), "acked")];
+    let mut rows = vec![
         ("Broker", format!("{product} {version}, {name}")),
         ("State", state),
         ("Connections", number(&totals["connections"])),

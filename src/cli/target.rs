@@ -43,7 +43,7 @@ pub(super) struct Scope {
 
 impl OverAmqp {
     pub(super) fn url(&self) -> Result<Url, Error> {
-        let mut url: Url = Url::parse(&self.url, "--url")?;
+        let mut url = Url::parse(&self.url, "--url")?;
         url.vhost = self.vhost.clone().or(url.vhost);
         Ok(url)
     }

@@ -44,7 +44,7 @@ pub(super) fn escaped(text: &str) -> String {
 
 /// A bar on standard error, if that is a terminal. It is wiped when dropped.
 pub(super) fn progress_bar(label: String, length: u64) -> ProgressBar {
-    let style: ProgressStyle = ProgressStyle::with_template("{prefix} [{bar:24}] {percent:>3}% {wide_msg}")
+    let style = ProgressStyle::with_template("{prefix} [{bar:24}] {percent:>3}% {wide_msg}")
         .unwrap_or_else(|_| ProgressStyle::default_bar())
         .progress_chars("=> ");
     ProgressBar::new(length).with_style(style).with_prefix(label).with_finish(ProgressFinish::AndClear)
@@ -52,10 +52,10 @@ pub(super) fn progress_bar(label: String, length: u64) -> ProgressBar {
 
 /// Like [`progress_bar`], for work whose length is not known.
 pub(super) fn spinner(label: String) -> ProgressBar {
-    let style: ProgressStyle = ProgressStyle::with_template("{spinner} {prefix} [{elapsed}] {wide_msg}")
+    let style = ProgressStyle::with_template("{spinner} {prefix} [{elapsed}] {wide_msg}")
         .unwrap_or_else(|_| ProgressStyle::default_spinner())
         .tick_chars("|/-\\ ");
-    let spinner: ProgressBar =
+    let spinner =
         ProgressBar::new_spinner().with_style(style).with_prefix(label).with_finish(ProgressFinish::AndClear);
     spinner.enable_steady_tick(TICK);
     spinner
@@ -68,7 +68,7 @@ pub(super) struct Interrupt(Arc<AtomicBool>);
 impl Interrupt {
     /// From now on the first SIGINT or SIGTERM only raises the flag, and a second ends the process.
     pub(super) fn catch() -> Result<Interrupt, Error> {
-        let raised: Arc<AtomicBool> = Arc::default();
+        let raised = Arc::new(AtomicBool::new(false));
         for signal in [SIGINT, SIGTERM] {
             signal_hook::flag::register_conditional_default(signal, raised.clone())
                 .and_then(|_| signal_hook::flag::register(signal, raised.clone()))

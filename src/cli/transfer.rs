@@ -341,7 +341,7 @@ fn with_advice(cause: Error, kind: ErrorKind, advice: &str) -> Error {
 }
 
 fn stalled(unconfirmed: usize) -> Error {
-    let text: &str = match unconfirmed {
+    let text = match unconfirmed {
         0 => {
             "the source delivered nothing for 60 s; stop its other consumers, let any retry that holds a key end, \
              and check that it is no stream"

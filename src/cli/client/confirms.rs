@@ -22,14 +22,14 @@ impl Confirms {
 
     /// Records a `basic.ack` or a `basic.nack`. A second verdict on one message is an error.
     pub(crate) fn record(&mut self, tag: u64, multiple: bool, accepted: bool) -> Result<(), Error> {
-        let published: u64 = self.taken + self.verdicts.len() as u64;
-        let last: u64 = if multiple && tag == 0 { published } else { tag };
-        let count: usize = last.saturating_sub(self.taken) as usize;
+        let published = self.taken + self.verdicts.len() as u64;
+        let last = if multiple && tag == 0 { published } else { tag };
+        let count = last.saturating_sub(self.taken) as usize;
         if last > published || !multiple && (count == 0 || self.verdicts[count - 1].is_some()) {
-            let text: String = format!("the broker confirmed message {tag} twice, or before it was sent");
+            let text = format!("the broker confirmed message {tag} twice, or before it was sent");
             return Err(Error::new(ErrorKind::Damaged, text));
         }
-        let first: usize = if multiple { self.decided.min(count) } else { count - 1 };
+        let first = if multiple { self.decided.min(count) } else { count - 1 };
         for verdict in self.verdicts.range_mut(first..count) {
             verdict.get_or_insert(accepted);
         }
@@ -46,7 +46,7 @@ impl Confirms {
 
     /// The verdict on the oldest message, if it has come.
     pub(crate) fn take(&mut self) -> Option<bool> {
-        let accepted: bool = (*self.verdicts.front()?)?;
+        let accepted = (*self.verdicts.front()?)?;
         self.verdicts.pop_front();
         (self.taken, self.decided) = (self.taken + 1, self.decided - 1);
         Some(accepted)

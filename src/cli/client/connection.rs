@@ -54,7 +54,7 @@ struct Heartbeat {
 /// Sends what has been appended to each connection, and waits up to `timeout` for more to drain.
 pub(crate) fn wait(connections: &mut [Connection], timeout: Duration) -> Result<(), Error> {
     poll_sockets(connections, timeout)?;
-    let now: Instant = Instant::now();
+    let now = Instant::now();
     connections.iter_mut().try_for_each(|connection| connection.keep_alive(now))
 }
 
@@ -79,7 +79,7 @@ impl Connection {
             .as_ref()
             .map(|tls| tls.connect(&mut stream, &url.host, &peer, timeout))
             .transpose()?;
-        let mut connection: Connection = Connection::over(stream, peer)?;
+        let mut connection = Connection::over(stream, peer)?;
         connection.socket.tls = tls.map(Box::new);
         connection.user.clone_from(&url.user);
         connection.log_in(url, purpose, capabilities)?;
@@ -181,7 +181,7 @@ impl Connection {
 
     fn log_in(&mut self, url: &Url, purpose: &str, capabilities: &[&str]) -> Result<(), Error> {
         self.output().extend_from_slice(&PROTOCOL_HEADER);
-        let is_external: bool = url.options.tls.as_ref().is_some_and(|tls| tls.is_login_external);
+        let is_external = url.options.tls.as_ref().is_some_and(|tls| tls.is_login_external);
         let mechanism: &[u8] = if is_external { b"EXTERNAL" } else { b"PLAIN" };
         let greeting = self.expect("the greeting", |start| {
             let Method::ConnectionStart { server_properties, mechanisms, .. } = start else { return None };
@@ -196,14 +196,14 @@ impl Connection {
         });
         let is_offered: bool;
         (self.product, self.capabilities, is_offered) = greeting.map_err(|cause| {
-            let advice: &str = match url.options.tls {
+            let advice = match url.options.tls {
                 None => "check that this is a port for AMQP 0-9-1 without TLS",
                 Some(_) => "check that this is a port for AMQP 0-9-1, and that it accepts the URL's certfile",
             };
             Error::new(cause.kind(), format!("no greeting came from {url}; {advice} ({cause})"))
         })?;
         if !is_offered {
-            let text: String = match is_external {
+            let text = match is_external {
                 true => {
                     format!("{url} takes no login by certificate; have it verify clients, and offer EXTERNAL")
                 }
@@ -212,16 +212,15 @@ impl Connection {
             return Err(Error::new(ErrorKind::AccessRefused, text));
         }
         let capabilities = CAPABILITIES.iter().chain(capabilities).map(|name| (*name, true));
-        let mut properties: Vec<u8> = Vec::new();
+        let mut properties = Vec::new();
         Table::new()
             .with("product", "leveret")
             .with("version", env!("CARGO_PKG_VERSION"))
             .with("connection_name", purpose)
             .with("capabilities", Table::from_iter(capabilities))
             .encode(&mut properties);
-        let response: String =
-            if is_external { String::new() } else { format!("\0{}\0{}", url.user, url.password) };
-        let start_ok: Method<'_> = Method::ConnectionStartOk {
+        let response = if is_external { String::new() } else { format!("\0{}\0{}", url.user, url.password) };
+        let start_ok = Method::ConnectionStartOk {
             client_properties: TableBytes(&properties),
             mechanism,
             response: response.as_bytes(),
@@ -232,13 +231,12 @@ impl Connection {
     }
 
     fn tune(&mut self, url: &Url, channels: u16) -> Result<(), Error> {
-        let (channel_max, frame_max, offered_s): (u16, u32, u16) =
-            self.expect("the login", |tune| match tune {
-                Method::ConnectionTune { channel_max, frame_max, heartbeat } => {
-                    Some((channel_max, frame_max, heartbeat))
-                }
-                _ => None,
-            })?;
+        let (channel_max, frame_max, offered_s) = self.expect("the login", |tune| match tune {
+            Method::ConnectionTune { channel_max, frame_max, heartbeat } => {
+                Some((channel_max, frame_max, heartbeat))
+            }
+            _ => None,
+        })?;
         // In both limits, zero stands for none.
         let channel_max = [channel_max, url.options.channel_max].into_iter().filter(|max| *max > 0).min();
         let channel_max = channel_max.unwrap_or(0);
@@ -251,7 +249,7 @@ impl Connection {
             self.frame_max = (frame_max as usize).clamp(MIN_FRAME_BYTES, MAX_FRAME_BYTES);
         }
         let heartbeat = url.options.heartbeat_s.unwrap_or(offered_s);
-        let half_interval: Duration = Duration::from_secs(heartbeat.into()) / 2;
+        let half_interval = Duration::from_secs(heartbeat.into()) / 2;
         self.heartbeat = (heartbeat > 0).then(|| Heartbeat {
             half_interval,
             due: Instant::now() + half_interval,
@@ -281,7 +279,7 @@ impl Connection {
         request: &str,
         select: impl Fn(Event<'_>) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
-        let asked: Instant = Instant::now();
+        let asked = Instant::now();
         while asked.elapsed() < REPLY_TIMEOUT {
             let until_picked = |event: Event<'_>, _: &mut Vec<u8>| {
                 Ok(select(event)?.map_or(ControlFlow::Continue(()), ControlFlow::Break))
@@ -291,7 +289,7 @@ impl Connection {
             }
             wait(std::slice::from_mut(self), TICK)?;
         }
-        let text: String = format!("{} did not answer {request} within 60 s; see its log", self.peer);
+        let text = format!("{} did not answer {request} within 60 s; see its log", self.peer);
         Err(Error::new(ErrorKind::TimedOut, text))
     }
 
@@ -300,10 +298,10 @@ impl Connection {
         &mut self,
         mut handle: impl FnMut(Event<'_>, &mut Vec<u8>) -> Result<ControlFlow<T>, Error>,
     ) -> Result<Option<T>, Error> {
-        let (input, output): (&[u8], &mut Vec<u8>) = self.socket.buffers();
-        let mut rest: &[u8] = input;
-        let outcome: Result<Option<T>, Error> = loop {
-            let event: Event<'_> = match self.assembler.next(&mut rest) {
+        let (input, output) = self.socket.buffers();
+        let mut rest = input;
+        let outcome = loop {
+            let event = match self.assembler.next(&mut rest) {
                 Ok(Some(event)) => event,
                 Ok(None) => break Ok(None),
                 Err(ProtocolError(cause)) => {
@@ -330,7 +328,7 @@ impl Connection {
                 },
             }
         };
-        let used: usize = input.len() - rest.len();
+        let used = input.len() - rest.len();
         self.socket.consume(used);
         self.socket.flush();
         match (outcome, self.socket.failure()) {
@@ -346,11 +344,10 @@ impl Connection {
             return Ok(());
         };
         heartbeat.due = now + heartbeat.half_interval;
-        let is_alive: bool = std::mem::take(&mut self.socket.has_received) || self.socket.paused;
+        let is_alive = std::mem::take(&mut self.socket.has_received) || self.socket.paused;
         heartbeat.silent_periods = if is_alive { 0 } else { heartbeat.silent_periods.saturating_add(1) };
         if heartbeat.silent_periods >= SILENT_HALF_INTERVALS {
-            let text: String =
-                format!("{} missed two heartbeats; check the broker and the network", self.peer);
+            let text = format!("{} missed two heartbeats; check the broker and the network", self.peer);
             return Err(Error::new(ErrorKind::TimedOut, text));
         }
         if self.socket.unwritten_bytes() == 0 {
@@ -384,7 +381,7 @@ fn connect(url: &Url) -> Result<TcpStream, Error> {
             Err(cause) => last = cause,
         }
     }
-    let is_out_of_files: bool = rustix::io::Errno::from_io_error(&last) == Some(rustix::io::Errno::MFILE);
+    let is_out_of_files = rustix::io::Errno::from_io_error(&last) == Some(rustix::io::Errno::MFILE);
     Err(failed(last, if is_out_of_files { "raise `ulimit -n`" } else { "check that a broker listens there" }))
 }
 

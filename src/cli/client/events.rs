@@ -59,12 +59,12 @@ impl Assembler {
         input: &mut &'i [u8],
     ) -> Result<Option<Event<'a>>, ProtocolError> {
         while let Some(frame) = take_frame(input)? {
-            let channel: u16 = frame.channel;
+            let channel = frame.channel;
             if frame.kind == FrameKind::Method
                 && (self.partial.is_empty() || !self.partial.contains_key(&channel))
             {
-                let method: Method<'i> = Method::parse(frame.payload)?;
-                let content: Option<Content<'i>> = if method.has_content() {
+                let method = Method::parse(frame.payload)?;
+                let content = if method.has_content() {
                     take_content(input, channel)
                 } else {
                     Some(Content::default())
@@ -75,7 +75,7 @@ impl Assembler {
                 self.begin(frame);
             } else if frame.kind != FrameKind::Heartbeat && self.add(frame)? {
                 let Partial { method, properties, body, .. } = &self.finished;
-                let content: Content<'a> = Content { properties, body };
+                let content = Content { properties, body };
                 return Ok(Some(Event { channel, method: Method::parse(method)?, content }));
             }
         }
@@ -84,7 +84,7 @@ impl Assembler {
 
     #[inline(never)]
     fn begin(&mut self, method: Frame<'_>) {
-        let mut partial: Partial = std::mem::take(&mut self.finished);
+        let mut partial = std::mem::take(&mut self.finished);
         method.payload.clone_into(&mut partial.method);
         partial.body_bytes = None;
         partial.body.clear();
@@ -96,7 +96,7 @@ impl Assembler {
     fn add(&mut self, frame: Frame<'_>) -> Result<bool, ProtocolError> {
         let Frame { kind, channel, payload } = frame;
         let unexpected = || ProtocolError(format!("an unexpected {kind:?} frame on channel {channel}"));
-        let partial: &mut Partial = self.partial.get_mut(&channel).ok_or_else(unexpected)?;
+        let partial = self.partial.get_mut(&channel).ok_or_else(unexpected)?;
         match (kind, partial.body_bytes) {
             (FrameKind::Header, None) => {
                 let ContentHeader { body_bytes, properties, .. } = ContentHeader::parse(payload)?;
@@ -113,7 +113,7 @@ impl Assembler {
             }
             _ => return Err(unexpected()),
         }
-        let is_whole: bool = partial.body_bytes == Some(partial.body.len());
+        let is_whole = partial.body_bytes == Some(partial.body.len());
         if is_whole {
             self.finished = self.partial.remove(&channel).unwrap_or_default();
         }
@@ -131,15 +131,14 @@ fn take_frame<'i>(input: &mut &'i [u8]) -> Result<Option<Frame<'i>>, FrameError>
 /// The usual case, which needs no copy: a header and one frame with all of the body come next.
 #[inline(always)]
 fn take_content<'i>(input: &mut &'i [u8], channel: u16) -> Option<Content<'i>> {
-    let mut rest: &[u8] = input;
-    let (first, second): (Frame<'i>, Frame<'i>) =
-        (take_frame(&mut rest).ok()??, take_frame(&mut rest).ok()??);
+    let mut rest = *input;
+    let (first, second) = (take_frame(&mut rest).ok()??, take_frame(&mut rest).ok()??);
     if (first.kind, first.channel, second.kind, second.channel)
         != (FrameKind::Header, channel, FrameKind::Body, channel)
     {
         return None;
     }
-    let header: ContentHeader<'i> = ContentHeader::parse(first.payload).ok()?;
+    let header = ContentHeader::parse(first.payload).ok()?;
     (header.body_bytes == second.payload.len() as u64).then(|| {
         *input = rest;
         Content { properties: header.properties, body: second.payload }

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value as Json;
 use ureq::Agent;
-use ureq::http::{Method, Request, Response, StatusCode};
+use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
 use super::Url;
@@ -86,13 +86,13 @@ impl Api {
             request = request.header("expect", "100-continue");
         }
         let send = || {
-            let mut response: Response<ureq::Body> = match body {
+            let mut response = match body {
                 [] => self.agent.run(request.body(())?)?,
                 _ => self.agent.run(request.header("content-type", "application/json").body(body)?)?,
             };
             Ok((response.status(), response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?))
         };
-        let (status, answer): (StatusCode, Vec<u8>) = send().map_err(|cause| self.unreachable(cause))?;
+        let (status, answer) = send().map_err(|cause| self.unreachable(cause))?;
         match serde_json::from_slice::<Json>(&answer) {
             Ok(json) if status.is_success() => Ok((json, None)),
             Err(_) if status.is_success() && answer.is_empty() => Ok((Json::Null, None)),
@@ -105,7 +105,7 @@ impl Api {
                 Err(self.refusal(status, status.canonical_reason().unwrap_or_default()))
             }
             _ => {
-                let advice: &str = "check that this is the port of a broker's management API";
+                let advice = "check that this is the port of a broker's management API";
                 Err(Error::new(ErrorKind::Io, format!("{} answered {status}; {advice}", self.base)))
             }
         }
@@ -123,7 +123,7 @@ impl Api {
     }
 
     fn refusal(&self, status: StatusCode, reason: &str) -> Error {
-        let (kind, advice): (ErrorKind, &str) = match status.as_u16() {
+        let (kind, advice) = match status.as_u16() {
             401 | 403 => {
                 (ErrorKind::AccessRefused, "; check the URL's user and password, and that user's rights")
             }
@@ -139,12 +139,12 @@ impl Api {
 
 fn tls_config(security: &TlsOptions) -> Result<TlsConfig, Error> {
     if security.is_login_external || security.server_name.is_some() {
-        let text: &str = "HTTP needs a password, and a host that the certificate names; give such a URL";
+        let text = "HTTP needs a password, and a host that the certificate names; give such a URL";
         return Err(Error::invalid(text));
     }
     let roots: Vec<Certificate<'static>> =
         security.trusted()?.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
-    let roots: RootCerts = RootCerts::new_with_certs(&roots);
+    let roots = RootCerts::new_with_certs(&roots);
     let config = TlsConfig::builder().unversioned_rustls_crypto_provider(provider()).root_certs(roots);
     Ok(config.use_sni(!security.omits_sni).disable_verification(security.skips_verification).build())
 }

@@ -45,14 +45,14 @@ pub(crate) fn poll_sockets(
 ) -> Result<(), Error> {
     let watch = |socket: &mut BufferedSocket| {
         socket.flush();
-        let mut wanted: PollFlags = PollFlags::empty();
+        let mut wanted = PollFlags::empty();
         wanted.set(PollFlags::IN, !socket.paused);
         wanted.set(PollFlags::OUT, socket.unwritten_bytes() > 0);
         wanted
     };
     let mut watches: SmallVec<[PollFd<'_>; INLINE_SOCKETS]> = SmallVec::new();
     for socket in sockets.iter_mut().map(AsMut::as_mut) {
-        let wanted: PollFlags = watch(socket);
+        let wanted = watch(socket);
         watches.push(PollFd::new(&socket.stream, wanted));
     }
     match poll(&mut watches, Timespec::try_from(timeout).ok().as_ref()) {
@@ -111,8 +111,8 @@ impl BufferedSocket {
         if self.unwritten_bytes() == 0 {
             return;
         }
-        let unwritten: &[u8] = &self.output[self.written..];
-        let outcome: io::Result<usize> = match &mut self.tls {
+        let unwritten = &self.output[self.written..];
+        let outcome = match &mut self.tls {
             None => self.stream.write(unwritten),
             Some(tls) => tls.write(&mut self.stream, unwritten),
         };
@@ -135,7 +135,7 @@ impl BufferedSocket {
 
     /// Reads once, and returns how many bytes came.
     pub(crate) fn fill(&mut self) -> usize {
-        let was_filled: bool = self.end == self.input.len();
+        let was_filled = self.end == self.input.len();
         if self.start > 0 {
             self.input.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);
@@ -143,7 +143,7 @@ impl BufferedSocket {
         if was_filled && (self.input.len() < SOFT_MAX_INPUT_BYTES || self.end > self.input.len() / 2) {
             self.input.resize(self.input.len() * 2, 0);
         }
-        let outcome: io::Result<usize> = match &mut self.tls {
+        let outcome = match &mut self.tls {
             None => self.stream.read(&mut self.input[self.end..]),
             Some(tls) => {
                 self.input.resize(self.input.len().max(self.end + 2 * MIN_READ_BYTES), 0);

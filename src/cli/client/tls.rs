@@ -50,12 +50,12 @@ impl TlsOptions {
         peer: &str,
         timeout: Option<Duration>,
     ) -> Result<Session, Error> {
-        let name: ServerName<'static> = ServerName::try_from(self.server_name.as_deref().unwrap_or(host))
+        let name = ServerName::try_from(self.server_name.as_deref().unwrap_or(host))
             .map_err(|_| Error::invalid(format!("{peer} is not a name that a certificate can have")))?
             .to_owned();
-        let config: Arc<ClientConfig> = self.config.get_or_init(|| self.configure()).clone()?;
+        let config = self.config.get_or_init(|| self.configure()).clone()?;
         let shake = || {
-            let mut tls: ClientConnection = ClientConnection::new(config, name).map_err(io::Error::other)?;
+            let mut tls = ClientConnection::new(config, name).map_err(io::Error::other)?;
             socket.set_read_timeout(timeout)?;
             socket.set_write_timeout(timeout)?;
             while tls.is_handshaking() {
@@ -70,7 +70,7 @@ impl TlsOptions {
     }
 
     fn configure(&self) -> Result<Arc<ClientConfig>, Error> {
-        let mut roots: RootCertStore = RootCertStore::empty();
+        let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(self.trusted()?);
         let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()

@@ -47,13 +47,13 @@ impl Url {
 
     /// Where the management API is: at an HTTP URL, or beside the port of an AMQP one.
     pub(crate) fn parse_http(text: &str, flag: &str) -> Result<Url, Error> {
-        let url: Result<Url, &str> = match text.trim().to_ascii_lowercase().split_once("://") {
+        let url = match text.trim().to_ascii_lowercase().split_once("://") {
             // An address copied from the console ends in a fragment, such as `/#/queues`.
             Some(("http" | "https", _)) => {
                 Url::read(text.split_once("/#").map_or(text, |(before, _)| before).trim(), &HTTP_SCHEMES)
             }
             Some(("amqp" | "amqps", _)) => Url::read(text.trim(), &AMQP_SCHEMES).and_then(|url| {
-                let port: u16 = url
+                let port = url
                     .port
                     .checked_add(HTTP_PORT_OFFSET)
                     .ok_or("must name the HTTP port, as http://host:port")?;
@@ -74,20 +74,20 @@ impl Url {
     }
 
     fn read(text: &str, schemes: &[(&str, bool, u16)]) -> Result<Url, &'static str> {
-        let (scheme, rest): (&str, &str) = text.split_once("://").unwrap_or_default();
+        let (scheme, rest) = text.split_once("://").unwrap_or_default();
         let Some((_, has_tls, default_port)) =
             schemes.iter().find(|(name, ..)| name.eq_ignore_ascii_case(scheme))
         else {
             return Err("must have the form amqp://user:password@host:port/vhost, or amqps:// for TLS");
         };
-        let (login, rest): (&str, &str) = rest.rsplit_once('@').unwrap_or(("guest", rest));
+        let (login, rest) = rest.rsplit_once('@').unwrap_or(("guest", rest));
         if login.contains(['/', '?']) {
             return Err("is ambiguous; in a login write / as %2F and ? as %3F, and in a vhost @ as %40");
         }
-        let (user, password): (&str, &str) = login.split_once(':').unwrap_or((login, "guest"));
-        let (rest, query): (&str, &str) = rest.split_once('?').unwrap_or((rest, ""));
-        let (address, vhost): (&str, &str) = rest.split_once('/').unwrap_or((rest, ""));
-        let (host, port): (&str, u16) = host_and_port(address, *default_port)?;
+        let (user, password) = login.split_once(':').unwrap_or((login, "guest"));
+        let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (address, vhost) = rest.split_once('/').unwrap_or((rest, ""));
+        let (host, port) = host_and_port(address, *default_port)?;
         let options = UrlOptions::parse(query, *has_tls)?;
         if options.password_file.is_some() && login.contains(':') {
             return Err("has both a password and a password_file; remove one");

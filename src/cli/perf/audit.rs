@@ -82,13 +82,13 @@ impl Audit {
     #[inline]
     pub(super) fn check(&mut self, delivery: Delivery<'_>, published: u64) -> Result<u64, Error> {
         let Delivery { tag, content: Content { properties, body }, .. } = delivery;
-        let is_shared: bool = self.consumers.len() > self.queues.len();
-        let consumer: &mut Consumer = &mut self.consumers[delivery.consumer];
+        let is_shared = self.consumers.len() > self.queues.len();
+        let consumer = &mut self.consumers[delivery.consumer];
         let Some((front, rest)) = body.split_first_chunk::<STAMP_BYTES>() else {
             return Err(check_failed(format_args!("a body arrived with only {} bytes", body.len())));
         };
-        let number: u64 = u128::from_le_bytes(*front) as u64;
-        let is_rest_intact: bool =
+        let number = u128::from_le_bytes(*front) as u64;
+        let is_rest_intact =
             body.len() == self.blank.len() && (rest.is_empty() || *rest == self.blank[STAMP_BYTES..]);
         if *front != stamp(number) || !is_rest_intact || number >= published {
             return Err(check_failed(format_args!("a body arrived that was not published")));
@@ -117,7 +117,7 @@ impl Audit {
             return Err(check_failed(format_args!("message {number} came twice or out of order")));
         }
         consumer.next = number + 1;
-        let step: u64 = if self.spec.route == Route::Topic { self.spec.queues() as u64 } else { 1 };
+        let step = if self.spec.route == Route::Topic { self.spec.queues() as u64 } else { 1 };
         self.queues[consumer.queue].deliver(number, step, is_shared)?;
         self.deliveries += 1;
         Ok(number)
@@ -140,7 +140,7 @@ impl Audit {
 
     /// Where consumers share a queue, what the least served of them got, over the mean.
     pub(super) fn least_share(&self) -> Option<f64> {
-        let least: u64 = self.consumers.iter().map(|consumer| consumer.received).min()?;
+        let least = self.consumers.iter().map(|consumer| consumer.received).min()?;
         (self.consumers.len() > self.queues.len() && self.deliveries > 0)
             .then(|| least as f64 * self.consumers.len() as f64 / self.deliveries as f64)
     }
@@ -150,13 +150,13 @@ impl Queue {
     /// The queue's messages are `step` apart. They can overtake only if it `is_shared` by consumers.
     #[inline]
     fn deliver(&mut self, number: u64, step: u64, is_shared: bool) -> Result<(), Error> {
-        let oldest: u64 = self.oldest;
+        let oldest = self.oldest;
         if number == oldest && self.overtaken.is_empty() {
             self.oldest += step;
             return Ok(());
         }
         if !is_shared {
-            let fate: &str = "lost, misrouted or out of order";
+            let fate = "lost, misrouted or out of order";
             return Err(check_failed(format_args!(
                 "message {number} came when {oldest} was due: one is {fate}"
             )));

@@ -36,16 +36,16 @@ pub(super) struct Relay {
 /// Starts the relay, which ends when the load is dropped.
 pub(super) fn start(spec: &Spec, folder: &Path, cpu: Option<u16>) -> Result<(Load, Relay), Error> {
     let failed = |cause: io::Error| Error::io("cannot start the floor", &cause);
-    let listener: TcpListener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
-    let (mut clients, mut servers): (Vec<Connection>, Vec<TcpStream>) = (Vec::new(), Vec::new());
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
+    let (mut clients, mut servers) = (Vec::new(), Vec::new());
     for _ in 0..=spec.connections {
-        let (client, server): (TcpStream, TcpStream) = socket_pair(&listener).map_err(failed)?;
+        let (client, server) = socket_pair(&listener).map_err(failed)?;
         clients.push(Connection::over(client, "the floor".into())?);
         servers.push(server);
     }
-    let name: String = topology::unique_name() + ".0";
-    let ack_relay: Option<AckRelay> = spec.prefetch.map(|prefetch| AckRelay::new(spec, prefetch, &name));
-    let journal: Option<Journal> = spec.durable.then(|| Journal::create(folder)).transpose()?;
+    let name = topology::unique_name() + ".0";
+    let ack_relay = spec.prefetch.map(|prefetch| AckRelay::new(spec, prefetch, &name));
+    let journal = spec.durable.then(|| Journal::create(folder)).transpose()?;
 
     let (started, process) = mpsc::channel();
     let relay = move || {
@@ -60,7 +60,7 @@ pub(super) fn start(spec: &Spec, folder: &Path, cpu: Option<u16>) -> Result<(Loa
         }
     };
     let thread = thread::Builder::new().name("leveret-floor".into()).spawn(relay).map_err(failed)?;
-    let mut load: Load = Load::new(spec, Publisher { connection: clients.remove(0), name, is_relayed: true });
+    let mut load = Load::new(spec, Publisher { connection: clients.remove(0), name, is_relayed: true });
     load.add_consumers(clients);
     Ok((load, Relay { thread, process: process.recv().ok().flatten() }))
 }
@@ -76,7 +76,7 @@ impl Relay {
 }
 
 fn socket_pair(listener: &TcpListener) -> io::Result<(TcpStream, TcpStream)> {
-    let client: TcpStream = TcpStream::connect(listener.local_addr()?)?;
+    let client = TcpStream::connect(listener.local_addr()?)?;
     loop {
         let (server, peer) = listener.accept()?;
         if peer == client.local_addr()? {
@@ -88,7 +88,7 @@ fn socket_pair(listener: &TcpListener) -> io::Result<(TcpStream, TcpStream)> {
 
 /// Without acks: writes whatever the first socket brings to each of the others, until one closes.
 fn copy(sockets: &[TcpStream]) {
-    let mut buffer: Vec<u8> = vec![0; COPY_BYTES];
+    let mut buffer = vec![0; COPY_BYTES];
     while let Ok(count @ 1..) = (&sockets[0]).read(&mut buffer)
         && sockets[1..].iter().all(|mut sink| sink.write_all(&buffer[..count]).is_ok())
     {}
@@ -107,8 +107,8 @@ struct AckRelay {
 
 impl AckRelay {
     fn new(spec: &Spec, prefetch: u16, queue: &str) -> AckRelay {
-        let (mut message, routing_key): (Vec<u8>, &[u8]) = (Vec::new(), queue.as_bytes());
-        let consumer_tag: &[u8] = CONSUMER_TAG;
+        let (mut message, routing_key) = (Vec::new(), queue.as_bytes());
+        let consumer_tag = CONSUMER_TAG;
         Method::BasicDeliver {
             consumer_tag,
             delivery_tag: 0,
@@ -118,7 +118,7 @@ impl AckRelay {
         }
         .encode(1, &mut message);
         put_content(&mut message, 1, spec.properties(), &vec![0; spec.body_bytes], MAX_FRAME_BYTES);
-        let (mut frames, mut at): (Vec<usize>, usize) = (Vec::new(), 0);
+        let (mut frames, mut at) = (Vec::new(), 0);
         while let Ok(Some((_, used))) = Frame::parse(&message[at..], MAX_FRAME_BYTES) {
             frames.push(at);
             at += used;
@@ -137,10 +137,9 @@ impl AckRelay {
     fn run(mut self, sockets: Vec<TcpStream>, mut journal: Option<Journal>) -> Result<(), Error> {
         let buffered: io::Result<Vec<BufferedSocket>> =
             sockets.into_iter().map(BufferedSocket::new).collect();
-        let mut buffered: Vec<BufferedSocket> =
-            buffered.map_err(|cause| Error::io("cannot start the floor", &cause))?;
+        let mut buffered = buffered.map_err(|cause| Error::io("cannot start the floor", &cause))?;
         // How much of the publisher's unconsumed input has been synced.
-        let mut synced_bytes: usize = 0;
+        let mut synced_bytes = 0;
         while buffered.iter().all(|socket| socket.failure().is_none()) {
             poll_sockets(&mut buffered, TICK)?;
             let Some((source, sinks)) = buffered.split_first_mut() else { break };
@@ -161,25 +160,25 @@ impl AckRelay {
 
     fn collect_acks(&mut self, sinks: &mut [BufferedSocket]) {
         for (index, sink) in sinks.iter_mut().enumerate() {
-            let acks: &[[u8; ACK_BYTES]] = sink.buffers().0.as_chunks().0;
+            let acks = sink.buffers().0.as_chunks::<ACK_BYTES>().0;
             let channels = acks.iter().map(|ack| u16::from_be_bytes([ack[CHANNEL_AT], ack[CHANNEL_AT + 1]]));
             self.credits.extend(channels.map(|channel| (index, channel)));
-            let used: usize = size_of_val(acks);
+            let used = size_of_val(acks);
             sink.consume(used);
         }
     }
 
     fn deliver(&mut self, source: &mut BufferedSocket, sinks: &mut [BufferedSocket]) {
         let messages = source.buffers().0.chunks_exact(self.message_bytes);
-        let count: usize = messages.len().min(self.credits.len());
+        let count = messages.len().min(self.credits.len());
         for (message, (sink, channel)) in messages.zip(self.credits.drain(..count)) {
-            let out: &mut Vec<u8> = sinks[sink].buffers().1;
-            let start: usize = out.len();
+            let out = sinks[sink].buffers().1;
+            let start = out.len();
             out.extend_from_slice(message);
             for frame in &self.frames {
                 out[start + frame + CHANNEL_AT..][..2].copy_from_slice(&channel.to_be_bytes());
             }
-            let tag: &mut u64 = &mut self.tags[sink][usize::from(channel)];
+            let tag = &mut self.tags[sink][usize::from(channel)];
             *tag += 1;
             out[start + TAG_AT..][..8].copy_from_slice(&tag.to_be_bytes());
         }
@@ -200,7 +199,7 @@ impl Journal {
             file.sync_all().map(|()| Journal { file, position: JOURNAL_BYTES })
         });
         filled.map_err(|cause| {
-            let text: String = format!("cannot write in {}: {cause}; set --floor-dir", folder.display());
+            let text = format!("cannot write in {}: {cause}; set --floor-dir", folder.display());
             Error::new(ErrorKind::Io, text)
         })
     }

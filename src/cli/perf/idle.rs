@@ -5,8 +5,6 @@
 
 use std::time::{Duration, Instant};
 
-use indicatif::ProgressBar;
-
 use super::SETTLING_TIME;
 use super::audit::{self, STAMP_BYTES, check_failed};
 use super::load::{Monitor, STALL_TIMEOUT, unexpected};
@@ -23,10 +21,10 @@ const CONNECTIONS_BETWEEN_WAITS: usize = 100;
 
 pub(super) fn run(topology: &Topology<'_>, count: usize, monitor: &Monitor<'_>) -> Result<Figures, Error> {
     crate::cli::serve::raise_descriptor_limit();
-    let empty_bytes: Option<u64> = monitor.resident_bytes();
-    let bar: ProgressBar = terminal::progress_bar(monitor.phase("connecting").label, count as u64);
-    let began: Instant = Instant::now();
-    let mut connections: Vec<Connection> = Vec::new();
+    let empty_bytes = monitor.resident_bytes();
+    let bar = terminal::progress_bar(monitor.phase("connecting").label, count as u64);
+    let began = Instant::now();
+    let mut connections = Vec::new();
     for number in 0..count {
         monitor.interrupt.check()?;
         connections.push(subscriber(topology, &topology.queue(number))?);
@@ -35,21 +33,20 @@ pub(super) fn run(topology: &Topology<'_>, count: usize, monitor: &Monitor<'_>) 
         }
         bar.inc(1);
     }
-    let seconds: f64 = began.elapsed().as_secs_f64();
+    let seconds = began.elapsed().as_secs_f64();
 
     bar.set_prefix(monitor.phase("resting").label);
     connections.push(topology.connect(1)?);
     send_one_to_each(topology, &mut connections, monitor)?;
-    let (rest_began, cpu_before): (Instant, Option<Duration>) = (Instant::now(), monitor.cpu_time());
+    let (rest_began, cpu_before) = (Instant::now(), monitor.cpu_time());
     while monitor.process.is_some() && rest_began.elapsed() < 2 * SETTLING_TIME {
         client::wait(&mut connections, TICK)?;
         connections
             .iter_mut()
             .try_for_each(|idle| idle.drain(|event, _| Err(unexpected(event.method.name()))))?;
     }
-    let cpu: Option<Duration> =
-        monitor.cpu_time().zip(cpu_before).map(|(after, before)| after.saturating_sub(before));
-    let figures: Figures = Figures {
+    let cpu = monitor.cpu_time().zip(cpu_before).map(|(after, before)| after.saturating_sub(before));
+    let figures = Figures {
         connections: Some(count),
         seconds,
         broker_cpu_share: cpu.map(|cpu| cpu.div_duration_f64(rest_began.elapsed())),
@@ -62,8 +59,8 @@ pub(super) fn run(topology: &Topology<'_>, count: usize, monitor: &Monitor<'_>) 
 }
 
 fn subscriber(topology: &Topology<'_>, queue: &str) -> Result<Connection, Error> {
-    let mut connection: Connection = topology.connect(1)?;
-    let declaration: Method<'_> = Method::QueueDeclare {
+    let mut connection = topology.connect(1)?;
+    let declaration = Method::QueueDeclare {
         queue: queue.as_bytes(),
         passive: false,
         durable: false,
@@ -83,17 +80,16 @@ fn send_one_to_each(
     connections: &mut [Connection],
     monitor: &Monitor<'_>,
 ) -> Result<(), Error> {
-    let (last, mut body): (usize, Vec<u8>) =
-        (connections.len() - 1, audit::blank_body(topology.spec.body_bytes));
+    let (last, mut body) = (connections.len() - 1, audit::blank_body(topology.spec.body_bytes));
     for number in 0..last {
-        let (queue, publisher): (String, &mut Connection) = (topology.queue(number), &mut connections[last]);
-        let (routing_key, frame_max): (&[u8], usize) = (queue.as_bytes(), publisher.frame_max());
+        let (queue, publisher) = (topology.queue(number), &mut connections[last]);
+        let (routing_key, frame_max) = (queue.as_bytes(), publisher.frame_max());
         body[..STAMP_BYTES].copy_from_slice(&audit::stamp(number as u64));
         publisher
             .send(1, Method::BasicPublish { exchange: b"", routing_key, mandatory: false, immediate: false });
         put_content(publisher.output(), 1, NO_PROPERTIES, &body, frame_max);
 
-        let (sent, mut has_come): (Instant, bool) = (Instant::now(), false);
+        let (sent, mut has_come) = (Instant::now(), false);
         while !has_come {
             monitor.interrupt.check()?;
             if sent.elapsed() > STALL_TIMEOUT {
@@ -102,8 +98,8 @@ fn send_one_to_each(
                 )));
             }
             connections[last].drain(|event, _| Err(unexpected(event.method.name())))?;
-            let is_written: bool = connections[last].as_mut().unwritten_bytes() == 0;
-            let watched: usize = if is_written { number } else { last };
+            let is_written = connections[last].as_mut().unwritten_bytes() == 0;
+            let watched = if is_written { number } else { last };
             client::wait(&mut connections[watched..=watched], TICK)?;
             connections[number].drain(|event, _| match event.method {
                 Method::BasicDeliver { .. } if event.content.body == body && !has_come => {

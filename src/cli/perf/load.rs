@@ -115,17 +115,17 @@ impl Load {
 
     /// Runs until every message that was published is finished.
     pub(super) fn run(&mut self, run_length: RunLength, monitor: &Monitor<'_>) -> Result<Figures, Error> {
-        let (warmup, stop, mut limit): (Duration, Duration, u64) = match run_length {
+        let (warmup, stop, mut limit) = match run_length {
             RunLength::Time { warmup, measured } => (warmup, warmup + measured, u64::MAX),
             RunLength::Count(count) => (Duration::ZERO, Duration::MAX, count),
         };
-        let mut progress: Progress<'_> = Progress::new(run_length, monitor);
-        let mut latencies: Latencies = Latencies::new(&self.spec, warmup);
-        let (mut first, mut last): (Option<Sample>, Option<Sample>) = (None, None);
+        let mut progress = Progress::new(run_length, monitor);
+        let mut latencies = Latencies::new(&self.spec, warmup);
+        let (mut first, mut last) = (None, None);
         // The first deliveries from a backlog may have been read with the `consume-ok`.
         self.take_deliveries(Duration::ZERO, &mut latencies)?;
         loop {
-            let (now, finished): (Duration, u64) = (progress.began.elapsed(), self.finished());
+            let (now, finished) = (progress.began.elapsed(), self.finished());
             if first.is_none() && now >= warmup {
                 first = Some(progress.read(finished));
             }
@@ -135,17 +135,17 @@ impl Load {
                 limit = self.due_by(stop).unwrap_or(0).max(self.published);
             }
             if let Some(first) = first.filter(|_| finished == limit) {
-                let last: Sample = last.unwrap_or_else(|| progress.read(finished));
+                let last = last.unwrap_or_else(|| progress.read(finished));
                 return Ok(self.figures(first, last, &latencies, monitor));
             }
             progress.tick(now, finished, self)?;
 
-            let count: u64 = self.publishable(now, finished).min(limit.saturating_sub(self.published));
+            let count = self.publishable(now, finished).min(limit.saturating_sub(self.published));
             if count > 0 {
                 self.publish(count, progress.began.elapsed());
             }
             // A timed message is awaited by spinning, so that waking this thread is no part of its time.
-            let is_busy: bool = count > 0 || self.spec.pace != Pace::Unthrottled;
+            let is_busy = count > 0 || self.spec.pace != Pace::Unthrottled;
             client::wait(&mut self.connections, if is_busy { Duration::ZERO } else { TICK })?;
             self.take_deliveries(progress.began.elapsed(), &mut latencies)?;
             self.take_confirms()?;
@@ -155,7 +155,7 @@ impl Load {
     /// Closes the connections, so that the broker requeues whatever it holds to be unacked.
     pub(super) fn close(&mut self) -> Result<(), Error> {
         // A quorum queue on RabbitMQ holds acks back under load. A cancel applies them, and a close does not.
-        let cancel: Method<'_> = Method::BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false };
+        let cancel = Method::BasicCancel { consumer_tag: CONSUMER_TAG, no_wait: false };
         for consumers in &mut self.connections[1..] {
             consumers.call_each((1..=self.spec.channels).map(|channel| (channel, cancel)))?;
         }
@@ -164,7 +164,7 @@ impl Load {
 
     /// How many messages, from the first on, have been both delivered and confirmed.
     fn finished(&self) -> u64 {
-        let confirmed: u64 = self.published - self.confirms.as_ref().map_or(0, Confirms::undecided) as u64;
+        let confirmed = self.published - self.confirms.as_ref().map_or(0, Confirms::undecided) as u64;
         if self.connections.len() == 1 { confirmed } else { confirmed.min(self.audit.oldest_undelivered()) }
     }
 
@@ -179,21 +179,21 @@ impl Load {
         if self.connections[0].as_mut().unwritten_bytes() > 0 {
             return 0;
         }
-        let batch: u64 = (BATCH_BYTES / (self.spec.body_bytes + FRAMING_BYTES)).max(1) as u64;
+        let batch = (BATCH_BYTES / (self.spec.body_bytes + FRAMING_BYTES)).max(1) as u64;
         let room = |window: u64| (finished + window).saturating_sub(self.published).min(batch);
         if let Some(due) = self.due_by(now) {
             return room(self.spec.window as u64).min(due.saturating_sub(self.published));
         }
-        let window: u64 = (INITIAL_WINDOW + finished / 4).min(self.spec.window as u64);
+        let window = (INITIAL_WINDOW + finished / 4).min(self.spec.window as u64);
         // Topping the window up message by message would cost both sides a system call for each.
         if room(window) >= batch.min(window / 8) { room(window) } else { 0 }
     }
 
     fn publish(&mut self, count: u64, now: Duration) {
         let Load { spec, body, due_ns, .. } = self;
-        let (name, frame_max): (&[u8], usize) = (self.name.as_bytes(), self.connections[0].frame_max());
-        let (out, mask): (&mut Vec<u8>, usize) = (self.connections[0].output(), due_ns.len() - 1);
-        let now_ns: u64 = now.as_nanos() as u64;
+        let (name, frame_max) = (self.name.as_bytes(), self.connections[0].frame_max());
+        let (out, mask) = (self.connections[0].output(), due_ns.len() - 1);
+        let now_ns = now.as_nanos() as u64;
         for number in self.published..self.published + count {
             let (exchange, routing_key): (&[u8], &[u8]) = match spec.route {
                 Route::Shared => (b"", name),
@@ -201,7 +201,7 @@ impl Load {
                 Route::Topic => (name, &topic_key(number)),
             };
             if self.is_relayed {
-                let (consumer_tag, delivery_tag): (&[u8], u64) = (CONSUMER_TAG, number + 1);
+                let (consumer_tag, delivery_tag) = (CONSUMER_TAG, number + 1);
                 Method::BasicDeliver {
                     consumer_tag,
                     delivery_tag,
@@ -229,7 +229,7 @@ impl Load {
 
     fn take_deliveries(&mut self, now: Duration, latencies: &mut Latencies) -> Result<(), Error> {
         let Load { spec, audit, due_ns, published, .. } = self;
-        let (now_ns, mask): (u64, usize) = (now.as_nanos() as u64, due_ns.len() - 1);
+        let (now_ns, mask) = (now.as_nanos() as u64, due_ns.len() - 1);
         let mut acked: SmallVec<[usize; 256]> = SmallVec::new();
         for (index, connection) in self.connections[1..].iter_mut().enumerate() {
             connection.drain(|Event { channel, method, content }, out| {
@@ -238,8 +238,8 @@ impl Load {
                 else {
                     return Err(unexpected(method.name()));
                 };
-                let delivery: Delivery<'_> = Delivery { consumer, tag: delivery_tag, redelivered, content };
-                let number: u64 = audit.check(delivery, *published)?;
+                let delivery = Delivery { consumer, tag: delivery_tag, redelivered, content };
+                let number = audit.check(delivery, *published)?;
                 if number & latencies.skipped_bits == 0 {
                     latencies.record(due_ns[number as usize & mask], now_ns);
                 }
@@ -269,8 +269,8 @@ impl Load {
     }
 
     fn figures(&self, first: Sample, last: Sample, latencies: &Latencies, monitor: &Monitor<'_>) -> Figures {
-        let copies: usize = if self.spec.route == Route::Fanout { self.spec.queues() } else { 1 };
-        let seconds: f64 = (last.at - first.at).as_secs_f64();
+        let copies = if self.spec.route == Route::Fanout { self.spec.queues() } else { 1 };
+        let seconds = (last.at - first.at).as_secs_f64();
         let share = |first: Option<Duration>, last: Option<Duration>| {
             Some(last?.checked_sub(first?)?.as_secs_f64() / seconds)
         };
@@ -288,7 +288,7 @@ impl Load {
     }
 
     fn stalled(&self, finished: u64) -> Error {
-        let (published, deliveries): (u64, u64) = (self.published, self.audit.deliveries());
+        let (published, deliveries) = (self.published, self.audit.deliveries());
         match self.connections[0].blocked() {
             Some(reason) => Error::new(
                 ErrorKind::ResourceLimit,
@@ -332,7 +332,7 @@ impl Latencies {
     }
 
     fn percentiles_us(&self) -> Option<[f64; PERCENTILES.len()]> {
-        let histogram: &Histogram<u64> = self.histogram.as_ref().filter(|histogram| !histogram.is_empty())?;
+        let histogram = self.histogram.as_ref().filter(|histogram| !histogram.is_empty())?;
         Some(PERCENTILES.map(|(_, quantile)| histogram.value_at_quantile(quantile) as f64 / 1e3))
     }
 }
@@ -351,7 +351,7 @@ struct Progress<'a> {
 
 impl<'a> Progress<'a> {
     fn new(run_length: RunLength, monitor: &'a Monitor<'a>) -> Progress<'a> {
-        let length: u64 = match run_length {
+        let length = match run_length {
             RunLength::Time { warmup, measured } => (warmup + measured).as_millis() as u64,
             RunLength::Count(count) => count,
         };
@@ -373,7 +373,7 @@ impl<'a> Progress<'a> {
 
     #[inline]
     fn tick(&mut self, now: Duration, finished: u64, load: &Load) -> Result<(), Error> {
-        let (then, before): (Duration, u64) = self.ticked;
+        let (then, before) = self.ticked;
         // Drawing holds up the messages that are under way, so it is done seldom.
         if now - then < 5 * TICK {
             return Ok(());
@@ -384,7 +384,7 @@ impl<'a> Progress<'a> {
         } else if now - self.advanced_at > STALL_TIMEOUT {
             return Err(load.stalled(finished));
         }
-        let rate: f64 = (finished - before) as f64 / (now - then).as_secs_f64();
+        let rate = (finished - before) as f64 / (now - then).as_secs_f64();
         self.bar.set_position(if let RunLength::Count(_) = self.run_length {
             finished
         } else {

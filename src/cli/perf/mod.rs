@@ -105,8 +105,8 @@ fn measuring_time(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub(super) fn run(options: &Options) -> Result<(), Error> {
-    let url: Url = Url::parse(&options.url, "--url")?;
-    let broker: Option<Process> = options.pid.map(Process::find).transpose()?;
+    let url = Url::parse(&options.url, "--url")?;
+    let broker = options.pid.map(Process::find).transpose()?;
     let asked: &[Workload] = if options.all { Workload::value_variants() } else { &options.workloads };
     if options.floor_only
         && !options.all
@@ -114,24 +114,23 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     {
         return Err(Error::invalid(format!("{workload} has no floor; run it against a broker")));
     }
-    let subject: Option<String> = (!options.floor_only).then(|| topology::product(&url)).transpose()?;
-    let interrupt: Interrupt = Interrupt::catch()?;
-    let printer: Printer = Printer::new(options.json, subject.as_deref().map(|name| (name, &url)))?;
+    let subject = (!options.floor_only).then(|| topology::product(&url)).transpose()?;
+    let interrupt = Interrupt::catch()?;
+    let printer = Printer::new(options.json, subject.as_deref().map(|name| (name, &url)))?;
     for &workload in asked {
-        let spec: Spec = workload.spec(options);
+        let spec = workload.spec(options);
         let monitor =
             |label: String, process: Option<Process>| Monitor { label, process, interrupt: &interrupt };
         let failed = |cause: Error| Error::new(cause.kind(), format!("{workload}: {cause}"));
-        let mut measured: Option<Figures> = None;
+        let mut measured = None;
         if subject.is_some() {
-            let figures: Figures =
-                on_broker(&url, &spec, options, &monitor(workload.to_string(), broker.clone()))
-                    .map_err(failed)?;
+            let figures = on_broker(&url, &spec, options, &monitor(workload.to_string(), broker.clone()))
+                .map_err(failed)?;
             printer.broker(workload, &figures)?;
             measured = Some(figures);
         }
         if (options.floor || options.floor_only) && workload.has_floor() {
-            let figures: Figures =
+            let figures =
                 on_floor(&spec, options, monitor(format!("{workload} (floor)"), None)).map_err(failed)?;
             printer.floor(workload, &figures, measured.as_ref())?;
         }
@@ -140,13 +139,13 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
 }
 
 fn on_broker(url: &Url, spec: &Spec, options: &Options, monitor: &Monitor<'_>) -> Result<Figures, Error> {
-    let topology: Topology<'_> = Topology::new(url, spec, options.queue_type.as_deref());
+    let topology = Topology::new(url, spec, options.queue_type.as_deref());
     if spec.workload == Workload::Idle {
         return idle::run(&topology, options.connections as usize, monitor);
     }
-    let outcome: Result<Figures, Error> = topology.declare(monitor).and_then(|()| {
-        let mut load: Load = Load::new(spec, topology.publisher()?);
-        let figures: Figures = if spec.workload == Workload::Backlog {
+    let outcome = topology.declare(monitor).and_then(|()| {
+        let mut load = Load::new(spec, topology.publisher()?);
+        let figures = if spec.workload == Workload::Backlog {
             backlog(&mut load, &topology, options.count.unwrap_or(BACKLOG_MESSAGES), monitor)?
         } else {
             load.add_consumers(topology.consumers()?);
@@ -156,8 +155,8 @@ fn on_broker(url: &Url, spec: &Spec, options: &Options, monitor: &Monitor<'_>) -
         topology.check_empty().map(|()| figures)
     });
     // A broker that has stopped answering would only make the user wait again.
-    let is_silent: bool = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
-    let cleared: Result<(), Error> = if is_silent { Ok(()) } else { topology.delete() };
+    let is_silent = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
+    let cleared = if is_silent { Ok(()) } else { topology.delete() };
     outcome.and_then(|figures| cleared.map(|()| figures))
 }
 
@@ -167,14 +166,14 @@ fn backlog(
     messages: u64,
     monitor: &Monitor<'_>,
 ) -> Result<Figures, Error> {
-    let empty_bytes: Option<u64> = monitor.resident_bytes();
-    let fill: Figures = load.run(RunLength::Count(messages), &monitor.phase("filling"))?;
+    let empty_bytes = monitor.resident_bytes();
+    let fill = load.run(RunLength::Count(messages), &monitor.phase("filling"))?;
     if monitor.process.is_some() {
         std::thread::sleep(SETTLING_TIME);
     }
-    let resident_bytes: Option<u64> = monitor.resident_bytes();
+    let resident_bytes = monitor.resident_bytes();
     // Deliveries begin as soon as there is a consumer, so the time to start one counts.
-    let began: Instant = Instant::now();
+    let began = Instant::now();
     load.add_consumers(topology.consumers()?);
     load.run(RunLength::Count(messages), &monitor.phase("draining"))?;
     Ok(Figures {
@@ -190,8 +189,7 @@ fn backlog(
 
 fn on_floor(spec: &Spec, options: &Options, monitor: Monitor<'_>) -> Result<Figures, Error> {
     let (mut load, relay) = floor::start(spec, &options.floor_dir, options.floor_cpu)?;
-    let outcome: Result<Figures, Error> =
-        load.run(run_length(options), &Monitor { process: relay.process(), ..monitor });
+    let outcome = load.run(run_length(options), &Monitor { process: relay.process(), ..monitor });
     drop(load);
     // If the relay failed, that is why the load did.
     relay.join().and(outcome)

@@ -16,9 +16,8 @@ pub(super) struct Process {
 
 impl Process {
     pub(super) fn find(pid: u32) -> Result<Process, Error> {
-        let process: Process = Process { folder: format!("/proc/{pid}").into(), is_thread: false };
-        let text: String =
-            format!("cannot read /proc/{pid}; --pid needs Linux, and a broker on this machine");
+        let process = Process { folder: format!("/proc/{pid}").into(), is_thread: false };
+        let text = format!("cannot read /proc/{pid}; --pid needs Linux, and a broker on this machine");
         process.cpu_time().map(|_| process).ok_or_else(|| Error::new(ErrorKind::NotFound, text))
     }
 
@@ -28,12 +27,12 @@ impl Process {
 
     /// User and system time together.
     pub(super) fn cpu_time(&self) -> Option<Duration> {
-        let ticks: u64 = cpu_ticks(&fs::read_to_string(self.folder.join("stat")).ok()?)?;
+        let ticks = cpu_ticks(&fs::read_to_string(self.folder.join("stat")).ok()?)?;
         (ticks * 1000).checked_div(rustix::param::clock_ticks_per_second()).map(Duration::from_millis)
     }
 
     pub(super) fn resident_bytes(&self) -> Option<u64> {
-        let statm: String = fs::read_to_string(self.folder.join("statm")).ok().filter(|_| !self.is_thread)?;
+        let statm = fs::read_to_string(self.folder.join("statm")).ok().filter(|_| !self.is_thread)?;
         Some(statm.split(' ').nth(1)?.parse::<u64>().ok()? * rustix::param::page_size() as u64)
     }
 }
@@ -48,7 +47,7 @@ fn cpu_ticks(stat: &str) -> Option<u64> {
 pub(super) fn pin_this_thread(cpu: u16) -> Result<(), Error> {
     use rustix::thread::{CpuSet, sched_setaffinity};
 
-    let mut only: CpuSet = CpuSet::new();
+    let mut only = CpuSet::new();
     if usize::from(cpu) < CpuSet::MAX_CPU {
         only.set(cpu.into());
     }

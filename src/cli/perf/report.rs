@@ -41,7 +41,7 @@ impl Figures {
 
     /// The memory that each idle connection or waiting message added.
     fn bytes_each(&self) -> Option<f64> {
-        let count: u64 = self.connections.map_or(self.messages, |connections| connections as u64);
+        let count = self.connections.map_or(self.messages, |connections| connections as u64);
         Some(self.resident_bytes?.saturating_sub(self.empty_bytes?) as f64 / count as f64)
     }
 
@@ -49,7 +49,7 @@ impl Figures {
     fn named(&self) -> impl Iterator<Item = (String, f64)> {
         let (is_idle, connections) = (self.connections.is_some(), self.connections.map(|count| count as f64));
         let of_messages = |figure: f64| (!is_idle).then_some(figure);
-        let busy_share: Option<f64> = self.broker_cpu_share.filter(|share| *share > 0.0 && !is_idle);
+        let busy_share = self.broker_cpu_share.filter(|share| *share > 0.0 && !is_idle);
         let figures = [
             ("messages", of_messages(self.messages as f64)),
             ("connections", connections),
@@ -74,7 +74,7 @@ impl Figures {
     /// What the table has no column for.
     fn notes(&self, workload: Workload) -> Vec<String> {
         let count = |figure: f64| HumanCount(figure as u64);
-        let is_saturated: bool = self.own_cpu_share.is_some_and(|share| share > SATURATED_SHARE);
+        let is_saturated = self.own_cpu_share.is_some_and(|share| share > SATURATED_SHARE);
         let notes = [
             self.connections.map(|open| {
                 format!(
@@ -133,10 +133,9 @@ impl Printer {
         floor: &Figures,
         broker: Option<&Figures>,
     ) -> Result<(), Error> {
-        let rate: Option<f64> = broker.map(|broker| broker.per_s() / floor.per_s());
-        let median: Option<f64> =
-            broker.and_then(|broker| Some(broker.latency_us?[0] / floor.latency_us?[0]));
-        let (name, ratio, words): (&str, Option<f64>, &str) = match is_timed(workload) {
+        let rate = broker.map(|broker| broker.per_s() / floor.per_s());
+        let median = broker.and_then(|broker| Some(broker.latency_us?[0] / floor.latency_us?[0]));
+        let (name, ratio, words) = match is_timed(workload) {
             true => ("broker_p50_over_floor", median, "the broker's p50 is"),
             false => ("broker_rate_over_floor", rate, "the broker's rate is"),
         };
@@ -144,7 +143,7 @@ impl Printer {
             let compared = floor.named().chain(ratio.map(|ratio| (name.to_owned(), ratio)));
             return terminal::print(json_line(workload, "floor", compared));
         }
-        let mut notes: Vec<String> = floor.notes(workload);
+        let mut notes = floor.notes(workload);
         notes.extend(ratio.map(|ratio| format!("{words} {} times this", significant(ratio))));
         let label: String = if broker.is_some() { "  floor".into() } else { workload.to_string() };
         terminal::print(row(&label, cells(floor), &notes.join(", ")))
@@ -152,7 +151,7 @@ impl Printer {
 }
 
 fn json_line(workload: Workload, subject: &str, figures: impl Iterator<Item = (String, f64)>) -> String {
-    let mut line: Map<String, Value> = Map::new();
+    let mut line = Map::new();
     line.insert("workload".into(), workload.to_string().into());
     line.insert("subject".into(), subject.into());
     line.extend(figures.map(|(name, figure)| match figure {
@@ -190,7 +189,7 @@ fn duration(micros: f64) -> String {
 
 /// To three significant digits, but with no more than four after the point, and all of those before it.
 fn significant(figure: f64) -> String {
-    let decimals: usize = (2.0 - figure.log10().floor()).clamp(0.0, 4.0) as usize;
+    let decimals = (2.0 - figure.log10().floor()).clamp(0.0, 4.0) as usize;
     format!("{figure:.decimals$}")
 }
 

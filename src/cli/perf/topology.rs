@@ -1,7 +1,5 @@
 //! What a workload needs on the broker: its queues, exchange, bindings and connections.
 
-use indicatif::ProgressBar;
-
 use super::audit::check_failed;
 use super::load::{CONSUMER_TAG, Monitor, Publisher};
 use super::workload::{Route, Spec, TOPIC_BINDINGS, topic_pattern};
@@ -25,7 +23,7 @@ pub(super) struct Topology<'a> {
 
 /// Checks the login, and returns the broker's name and version.
 pub(super) fn product(url: &Url) -> Result<String, Error> {
-    let mut connection: Connection = Connection::open(url, PURPOSE, 0)?;
+    let mut connection = Connection::open(url, PURPOSE, 0)?;
     connection.close().map(|()| connection.product().to_owned())
 }
 
@@ -48,8 +46,8 @@ impl<'a> Topology<'a> {
     }
 
     pub(super) fn declare(&self, monitor: &Monitor<'_>) -> Result<(), Error> {
-        let channels: u16 = if self.spec.route == Route::Topic { BINDING_CHANNELS } else { 1 };
-        let mut connection: Connection = self.connect(channels)?;
+        let channels = if self.spec.route == Route::Topic { BINDING_CHANNELS } else { 1 };
+        let mut connection = self.connect(channels)?;
         for number in 0..self.spec.queues() {
             self.declare_queue(&mut connection, number)?;
         }
@@ -70,11 +68,11 @@ impl<'a> Topology<'a> {
     }
 
     pub(super) fn publisher(&self) -> Result<Publisher, Error> {
-        let mut connection: Connection = self.connect(1)?;
+        let mut connection = self.connect(1)?;
         if self.spec.durable {
             connection.call(1, Method::ConfirmSelect { no_wait: false })?;
         }
-        let name: String = if self.spec.route == Route::Shared { self.queue(0) } else { self.name.clone() };
+        let name = if self.spec.route == Route::Shared { self.queue(0) } else { self.name.clone() };
         Ok(Publisher { connection, name, is_relayed: false })
     }
 
@@ -82,9 +80,9 @@ impl<'a> Topology<'a> {
         let Spec { connections, channels, prefetch, .. } = *self.spec;
         let mut queues = (0..self.spec.queues()).cycle().map(|number| self.queue(number));
         let open = |_| {
-            let mut connection: Connection = self.connect(channels)?;
+            let mut connection = self.connect(channels)?;
             if let Some(prefetch_count) = prefetch {
-                let qos: Method<'_> = Method::BasicQos { prefetch_size: 0, prefetch_count, global: false };
+                let qos = Method::BasicQos { prefetch_size: 0, prefetch_count, global: false };
                 connection.call_each((1..=channels).map(|channel| (channel, qos)))?;
             }
             let queues: Vec<String> = queues.by_ref().take(channels.into()).collect();
@@ -96,9 +94,9 @@ impl<'a> Topology<'a> {
 
     /// Once the consumers have gone, a message in a queue is a duplicate, or one whose ack was lost.
     pub(super) fn check_empty(&self) -> Result<(), Error> {
-        let mut connection: Connection = self.connect(1)?;
+        let mut connection = self.connect(1)?;
         for number in 0..self.spec.queues() {
-            let left: u64 = connection.count(1, &self.queue(number))?.messages;
+            let left = connection.count(1, &self.queue(number))?.messages;
             if left > 0 {
                 return Err(check_failed(format_args!(
                     "{left} messages are in a queue after all were delivered"
@@ -109,13 +107,13 @@ impl<'a> Topology<'a> {
     }
 
     pub(super) fn delete(&self) -> Result<(), Error> {
-        let mut connection: Connection = self.connect(1)?;
+        let mut connection = self.connect(1)?;
         if self.spec.route != Route::Shared {
-            let exchange: &[u8] = self.name.as_bytes();
+            let exchange = self.name.as_bytes();
             connection.call(1, Method::ExchangeDelete { exchange, if_unused: false, no_wait: false })?;
         }
         for queue in (0..self.spec.queues()).map(|number| self.queue(number)) {
-            let queue: &[u8] = queue.as_bytes();
+            let queue = queue.as_bytes();
             connection
                 .call(1, Method::QueueDelete { queue, if_unused: false, if_empty: false, no_wait: false })?;
         }
@@ -123,10 +121,10 @@ impl<'a> Topology<'a> {
     }
 
     fn declare_queue(&self, connection: &mut Connection, number: usize) -> Result<(), Error> {
-        let (queue, mut arguments): (String, Vec<u8>) = (self.queue(number), Vec::new());
+        let (queue, mut arguments) = (self.queue(number), Vec::new());
         Table::from_iter(self.queue_type.map(|kind| ("x-queue-type", kind))).encode(&mut arguments);
-        let durable: bool = self.spec.durable || self.queue_type.is_some();
-        let declaration: Method<'_> = Method::QueueDeclare {
+        let durable = self.spec.durable || self.queue_type.is_some();
+        let declaration = Method::QueueDeclare {
             queue: queue.as_bytes(),
             passive: false,
             durable,
@@ -144,7 +142,7 @@ impl<'a> Topology<'a> {
     }
 
     fn declare_exchange(&self, connection: &mut Connection, kind: &[u8]) -> Result<(), Error> {
-        let declaration: Method<'_> = Method::ExchangeDeclare {
+        let declaration = Method::ExchangeDeclare {
             exchange: self.name.as_bytes(),
             kind,
             passive: false,
@@ -158,7 +156,7 @@ impl<'a> Topology<'a> {
     }
 
     fn bind_topics(&self, connection: &mut Connection, monitor: &Monitor<'_>) -> Result<(), Error> {
-        let bar: ProgressBar = terminal::progress_bar(monitor.phase("binding").label, TOPIC_BINDINGS as u64);
+        let bar = terminal::progress_bar(monitor.phase("binding").label, TOPIC_BINDINGS as u64);
         let binding = |number: usize| (self.queue(number % self.spec.queues()), topic_pattern(number));
         let bindings: Vec<(String, String)> = (0..TOPIC_BINDINGS).map(binding).collect();
         for group in bindings.chunks(BINDING_CHANNELS.into()) {

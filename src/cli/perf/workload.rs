@@ -78,27 +78,26 @@ pub(super) struct Spec {
 
 impl Workload {
     pub(super) fn spec(self, options: &Options) -> Spec {
-        let (route, body_bytes, connections, channels, prefetch): (Route, usize, usize, u16, Option<u16>) =
-            match self {
-                Workload::Stream | Workload::Pingpong | Workload::Latency | Workload::Idle => {
-                    (Route::Shared, 16, 1, 1, None)
-                }
-                Workload::Work => (Route::Shared, 1024, 4, 1, Some(100)),
-                Workload::Fair => (Route::Shared, 16, 4, 1, Some(1)),
-                Workload::Fanout => (Route::Fanout, 16, 10, 1, None),
-                Workload::Topic => (Route::Topic, 16, 1, 10, None),
-                Workload::Crowd => (Route::Shared, 16, 4, 250, Some(1)),
-                Workload::Durable | Workload::Backlog => (Route::Shared, 1024, 1, 1, Some(1000)),
-                Workload::Large => (Route::Shared, 1 << 20, 1, 1, Some(8)),
-            };
-        let pace: Pace = match self {
+        let (route, body_bytes, connections, channels, prefetch) = match self {
+            Workload::Stream | Workload::Pingpong | Workload::Latency | Workload::Idle => {
+                (Route::Shared, 16, 1, 1, None)
+            }
+            Workload::Work => (Route::Shared, 1024, 4, 1, Some(100)),
+            Workload::Fair => (Route::Shared, 16, 4, 1, Some(1)),
+            Workload::Fanout => (Route::Fanout, 16, 10, 1, None),
+            Workload::Topic => (Route::Topic, 16, 1, 10, None),
+            Workload::Crowd => (Route::Shared, 16, 4, 250, Some(1)),
+            Workload::Durable | Workload::Backlog => (Route::Shared, 1024, 1, 1, Some(1000)),
+            Workload::Large => (Route::Shared, 1 << 20, 1, 1, Some(8)),
+        };
+        let pace = match self {
             Workload::Pingpong => Pace::OneAtATime,
             Workload::Latency => Pace::PerSecond(options.rate),
             _ => Pace::Unthrottled,
         };
-        let durable: bool = matches!(self, Workload::Durable | Workload::Backlog);
-        let body_bytes: usize = options.size.map_or(body_bytes, |size| size as usize);
-        let window: usize = match (pace, options.window) {
+        let durable = matches!(self, Workload::Durable | Workload::Backlog);
+        let body_bytes = options.size.map_or(body_bytes, |size| size as usize);
+        let window = match (pace, options.window) {
             (Pace::OneAtATime, _) => 1,
             (_, Some(window)) => window as usize,
             _ if durable => (WINDOW_BYTES / body_bytes).clamp(1, CONFIRMED_WINDOW_MESSAGES),
@@ -143,7 +142,7 @@ impl Spec {
 
 /// The pattern of a binding, which leads to queue `binding % 10`.
 pub(super) fn topic_pattern(binding: usize) -> String {
-    let (zone, rack): (usize, usize) = (binding / 100, binding % 100);
+    let (zone, rack) = (binding / 100, binding % 100);
     match binding / 10 % 4 {
         0 => format!("z{zone:02}.r{rack:02}.*.*"),
         1 => format!("z{zone:02}.r{rack:02}.#"),
@@ -156,16 +155,16 @@ pub(super) fn topic_pattern(binding: usize) -> String {
 /// bindings far apart, and the last word changes on each round, so a cache of routes is of no use.
 #[inline]
 pub(super) fn topic_key(number: u64) -> [u8; 18] {
-    let bindings: u64 = TOPIC_BINDINGS as u64;
+    let bindings = TOPIC_BINDINGS as u64;
     // The factor ends in 1, so the last digit is kept, and every binding has its turn.
-    let [a, b, c, d]: [u8; 4] = four_digits(number % bindings * 3571);
-    let [e, f, g, h]: [u8; 4] = four_digits(number / bindings);
+    let [a, b, c, d] = four_digits(number % bindings * 3571);
+    let [e, f, g, h] = four_digits(number / bindings);
     [b'z', a, b, b'.', b'r', c, d, b'.', b's', a, b, c, d, b'.', e, f, g, h]
 }
 
 #[inline]
 fn four_digits(number: u64) -> [u8; 4] {
-    let number: u16 = (number % 10_000) as u16;
+    let number = (number % 10_000) as u16;
     [number / 1000, number / 100 % 10, number / 10 % 10, number % 10].map(|digit| b'0' + digit as u8)
 }
 
