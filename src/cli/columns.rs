@@ -6,7 +6,7 @@ use unicode_width::UnicodeWidthStr;
 
 use super::terminal::escaped;
 
-/// One long name does not push every other row aside by more than this.
+/// Cells are padded to at most this width, so that one long name does not widen every row.
 const MAX_PADDED_WIDTH: usize = 60;
 
 #[derive(Clone, Copy)]

@@ -75,7 +75,7 @@ pub(super) struct Options {
 #[derive(Default)]
 struct Verdicts {
     confirms: Confirms,
-    /// The unroutable ones are confirmed too.
+    /// Includes the unroutable messages, which the broker returns and then acks.
     confirmed: u64,
     refused: u64,
     unroutable: u64,
@@ -132,7 +132,7 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     Err(Error::new(kind, text))
 }
 
-/// Any other exchange would ignore the delay, and deliver at once.
+/// Fails unless `exchange` is a delaying one, as any other would deliver at once.
 fn check_delays(connection: &mut Connection, exchange: &str) -> Result<(), Error> {
     connection.check_exchange_type(CHANNEL, exchange, DELAYING_TYPE).map_err(|cause| {
         let text = match cause.kind() {
@@ -148,7 +148,7 @@ fn check_delays(connection: &mut Connection, exchange: &str) -> Result<(), Error
     })
 }
 
-/// A message with the properties that all are to have.
+/// An empty message with the properties that every published message gets.
 fn template(options: &Options) -> Result<Message, Error> {
     let mut message = Message::builder("").persistent(!options.transient);
     message =
@@ -187,7 +187,7 @@ fn send_all(
         spinner.set_message(counted(verdicts.confirmed, "message") + &held);
         let has_room =
             undecided < MAX_UNCONFIRMED && connection.as_mut().unwritten_bytes() < MAX_UNWRITTEN_BYTES;
-        // It sleeps on the socket if a confirm is due, and otherwise on the input.
+        // Block on the socket while a confirm is due, and otherwise on the input.
         let (for_input, mut for_socket) =
             if undecided == 0 { (TICK, Duration::ZERO) } else { (Duration::ZERO, TICK) };
         match input.as_ref().filter(|_| has_room).map(|input| input.recv_timeout(for_input)) {

@@ -91,7 +91,7 @@ pub(super) fn name(text: &str) -> Result<String, &'static str> {
     (1..=MAX_SHORT_BYTES).contains(&text.len()).then(|| text.into()).ok_or("a name has 1 to 255 bytes")
 }
 
-/// The API says only "Not Found", so this says what was looked for.
+/// Replaces the API's bare "Not Found" by an error that names `what` was looked for.
 pub(super) fn explain_missing(cause: Error, what: std::fmt::Arguments<'_>) -> Error {
     match cause.kind() {
         ErrorKind::NotFound => Error::new(cause.kind(), format!("there is no {what}; check the name")),

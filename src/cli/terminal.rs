@@ -1,4 +1,4 @@
-//! The person or script at the other end: results, complaints, progress and Ctrl-C.
+//! Standard output and error: results, error messages, progress bars and Ctrl-C.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -30,7 +30,7 @@ pub(super) fn print_error(failure: &impl Display) {
     _ = writeln!(io::stderr(), "error: {}", one_line(&failure.to_string()));
 }
 
-/// Somebody else's words, made safe for one line of a terminal.
+/// Untrusted text with its control characters replaced by spaces, to fit one line of a terminal.
 pub(super) fn one_line(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
@@ -61,7 +61,7 @@ pub(super) fn spinner(label: String) -> ProgressBar {
     spinner
 }
 
-/// Whether the user has asked to stop. The default is never raised.
+/// Whether the user has asked to stop. `Interrupt::default()` is never raised, which suits tests.
 #[derive(Clone, Default)]
 pub(super) struct Interrupt(Arc<AtomicBool>);
 

@@ -1,5 +1,5 @@
-//! A publisher's record of what the broker has said about each message. Verdicts come in any order,
-//! and are handed on in the order of publishing.
+//! Tracks publisher confirms. A *verdict* is the broker's ack or nack of one message. Verdicts come in any
+//! order, and [`Confirms::take`] returns them in the order of publishing.
 
 use std::collections::VecDeque;
 
@@ -7,15 +7,16 @@ use crate::error::{Error, ErrorKind};
 
 #[derive(Default)]
 pub(crate) struct Confirms {
-    /// How many verdicts have been handed on.
+    /// How many verdicts `take` has returned.
     taken: u64,
-    /// For each later message, whether it was accepted.
+    /// For each message after those, whether it was acked. `None` until its verdict has come.
     verdicts: VecDeque<Option<bool>>,
-    /// How many of those are known to have a verdict, counting from the front.
+    /// The length of the prefix of `verdicts` that has no `None`.
     decided: usize,
 }
 
 impl Confirms {
+    /// Notes that this many more messages have been published.
     pub(crate) fn expect(&mut self, messages: usize) {
         self.verdicts.resize(self.verdicts.len() + messages, None);
     }

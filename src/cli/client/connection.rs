@@ -1,4 +1,4 @@
-//! One connection to a broker: logging in, asking and being answered, heartbeats and closing.
+//! One connection to a broker: logging in, requests and replies, heartbeats and closing.
 //!
 //! The commands have no use for a connection on which a channel has failed, so either kind of close
 //! is simply an error.
@@ -34,7 +34,7 @@ const CAPABILITIES: [&str; 5] = [
 pub(crate) struct Connection {
     socket: BufferedSocket,
     assembler: Assembler,
-    /// Who is at the other end, for errors.
+    /// The broker's address, for error messages.
     peer: String,
     product: String,
     /// The broker's, from its greeting.
@@ -170,7 +170,7 @@ impl Connection {
         self.reply("connection.close", |event| Ok((event.method == Method::ConnectionCloseOk).then_some(())))
     }
 
-    /// Hands `handle` each event that has been read, with the buffer for its answers, and sends those.
+    /// Calls `handle` with each event that has been read and with the output buffer, then flushes that buffer.
     #[inline]
     pub(crate) fn drain(
         &mut self,
@@ -259,7 +259,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Waits for the next method, which `select` has to accept as the answer to `request`.
+    /// Waits for the next method. Fails unless `select` accepts it as the reply to `request`.
     pub(super) fn expect<T>(
         &mut self,
         request: &str,
@@ -273,7 +273,7 @@ impl Connection {
         })
     }
 
-    /// Waits until `select` makes something of an event. Later events stay unread.
+    /// Waits until `select` returns `Some` for an event. Later events stay unread.
     fn reply<T>(
         &mut self,
         request: &str,
@@ -281,10 +281,10 @@ impl Connection {
     ) -> Result<T, Error> {
         let asked = Instant::now();
         while asked.elapsed() < REPLY_TIMEOUT {
-            let until_picked = |event: Event<'_>, _: &mut Vec<u8>| {
+            let until_selected = |event: Event<'_>, _: &mut Vec<u8>| {
                 Ok(select(event)?.map_or(ControlFlow::Continue(()), ControlFlow::Break))
             };
-            if let Some(answer) = self.events(until_picked)? {
+            if let Some(answer) = self.events(until_selected)? {
                 return Ok(answer);
             }
             wait(std::slice::from_mut(self), TICK)?;
@@ -339,6 +339,7 @@ impl Connection {
         }
     }
 
+    /// Sends a heartbeat if one is due. Fails if the broker has been silent for two intervals.
     fn keep_alive(&mut self, now: Instant) -> Result<(), Error> {
         let Some(heartbeat) = self.heartbeat.as_mut().filter(|heartbeat| heartbeat.due <= now) else {
             return Ok(());
@@ -406,7 +407,7 @@ fn refusal(peer: &str, reply_code: u16, reply_text: &[u8], request: (u16, u16)) 
     )
 }
 
-/// A broker's words, made safe for one line of a terminal.
+/// Text from the broker, made safe for one line of a terminal.
 fn printable(text: &[u8]) -> String {
     one_line(&String::from_utf8_lossy(text))
 }

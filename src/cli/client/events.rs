@@ -24,11 +24,11 @@ pub(crate) struct Content<'a> {
     pub(crate) body: &'a [u8],
 }
 
-/// The messages of which only a part has come, by channel.
+/// Joins frames into events, keeping at most one incomplete message for each channel.
 #[derive(Default)]
 pub(super) struct Assembler {
     partial: AHashMap<u16, Partial>,
-    /// The last message that was put together. Its buffers serve the next.
+    /// The last message that was completed. Its buffers are reused for the next one.
     finished: Partial,
 }
 
@@ -52,7 +52,7 @@ impl From<FrameError> for ProtocolError {
 
 impl Assembler {
     /// Takes frames off the front of `input` until they make an event, or there is no whole one left.
-    // Returned through memory, an event costs more than parsing it.
+    // Inlined because copying an `Event` out of a call costs more than parsing it.
     #[inline(always)]
     pub(super) fn next<'a, 'i: 'a>(
         &'a mut self,
@@ -128,7 +128,8 @@ fn take_frame<'i>(input: &mut &'i [u8]) -> Result<Option<Frame<'i>>, FrameError>
     Ok(Some(frame))
 }
 
-/// The usual case, which needs no copy: a header and one frame with all of the body come next.
+/// Borrows the content from `input` if its header and its whole body, in one frame, come next. That is
+/// the usual case, and needs no copy.
 #[inline(always)]
 fn take_content<'i>(input: &mut &'i [u8], channel: u16) -> Option<Content<'i>> {
     let mut rest = *input;

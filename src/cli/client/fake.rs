@@ -35,7 +35,7 @@ pub(crate) fn broker<T: Send + 'static>(
 }
 
 impl Peer {
-    /// Goes as far as reading the login.
+    /// Sends `connection.start`, and reads the login.
     pub(crate) fn greet(&mut self) {
         let start = Method::ConnectionStart {
             version_major: 0,
@@ -51,7 +51,7 @@ impl Peer {
         });
     }
 
-    /// Goes as far as an open channel.
+    /// Completes the handshake, and lets the client open channel 1.
     pub(crate) fn accept(&mut self) {
         self.greet();
         self.send(0, Method::ConnectionTune { channel_max: 0, frame_max: 4096, heartbeat: 60 });
@@ -73,7 +73,7 @@ impl Peer {
         _ = self.socket.write_all(bytes);
     }
 
-    /// Shows `see` the next event. `None` means that the client has gone.
+    /// Calls `see` with the next event. `None` means that the client has gone.
     pub(crate) fn next<T>(&mut self, see: impl FnOnce(Event<'_>) -> T) -> Option<T> {
         let mut see = Some(see);
         loop {

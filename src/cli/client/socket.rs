@@ -1,7 +1,7 @@
 //! A socket that never blocks, with a buffer each way.
 //!
-//! A failure is kept rather than returned: what the peer sent before it went usually says why, and
-//! has to be read first.
+//! A failure is stored rather than returned, because the input that came before it usually gives the
+//! reason, and has to be handled first.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -16,7 +16,7 @@ use crate::server::tls::{MIN_READ_BYTES, Session};
 
 /// The input buffer starts small, as there may be thousands, and doubles whenever a read fills it.
 const FIRST_INPUT_BYTES: usize = 4096;
-/// Past this it grows only while nothing is being consumed.
+/// Past this size the input buffer grows only if more than half of it is unconsumed.
 const SOFT_MAX_INPUT_BYTES: usize = 256 << 10;
 const INLINE_SOCKETS: usize = 16;
 
@@ -31,13 +31,13 @@ pub(crate) struct BufferedSocket {
     output: Vec<u8>,
     written: usize,
     failure: Option<io::Error>,
-    /// Set by every read that brings something.
+    /// Set by every read that brings bytes, and cleared by the heartbeat check.
     pub(super) has_received: bool,
     /// Stops reading, so that the peer stops sending.
     pub(crate) paused: bool,
 }
 
-/// Writes what each link can, waits up to `timeout` for any to be ready, and reads once from those
+/// Flushes each socket, waits up to `timeout` for any to be ready, and reads once from those
 /// that are. A signal ends the wait early.
 pub(crate) fn poll_sockets(
     sockets: &mut [impl AsMut<BufferedSocket>],

@@ -1,4 +1,4 @@
-//! The client's side of TLS: whom it trusts, who it says it is, and the handshake.
+//! The client's side of TLS: trusted authorities, the client's certificate, and the handshake.
 
 use std::io;
 use std::net::TcpStream;
@@ -19,10 +19,10 @@ use crate::server::tls::{Session, explained, pem, provider};
 /// The TLS options of a URL.
 #[derive(Clone, Default)]
 pub(crate) struct TlsOptions {
-    /// In place of the system's authorities.
+    /// A PEM file of authorities to trust, in place of the system's.
     pub(super) authorities: Option<PathBuf>,
     pub(super) certificate: Option<PathBuf>,
-    /// By default it is in the certificate's file.
+    /// The private key's file. By default the key is in `certificate`.
     pub(super) key: Option<PathBuf>,
     /// The name that the broker's certificate must have, if not the URL's host.
     pub(super) server_name: Option<String>,
@@ -31,7 +31,7 @@ pub(crate) struct TlsOptions {
     pub(super) omits_sni: bool,
     /// Whether to take any certificate at all.
     pub(super) skips_verification: bool,
-    /// The files are read once, however many connections there are.
+    /// Cached, so that the files are read once however many connections there are.
     config: OnceLock<Result<Arc<ClientConfig>, Error>>,
 }
 
@@ -42,7 +42,7 @@ impl TlsOptions {
         self.authorities.as_deref().map_or_else(system, pem::certificates)
     }
 
-    /// Shakes hands on a socket that blocks. `peer` is for errors.
+    /// Performs the handshake on a blocking socket. `peer` names the broker in error messages.
     pub(super) fn connect(
         &self,
         socket: &mut TcpStream,

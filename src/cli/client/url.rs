@@ -18,7 +18,7 @@ const DEFAULT_PORT: u16 = 5672;
 const TLS_PORT: u16 = 5671;
 /// How far a broker's HTTP port is above its AMQP port, by custom.
 const HTTP_PORT_OFFSET: u16 = 10_000;
-/// Each scheme, whether it has TLS, and its port.
+/// Each scheme, whether it has TLS, and its default port.
 const AMQP_SCHEMES: [(&str, bool, u16); 2] = [("amqp", false, DEFAULT_PORT), ("amqps", true, TLS_PORT)];
 const HTTP_SCHEMES: [(&str, bool, u16); 2] = [("http", false, 80), ("https", true, 443)];
 
@@ -35,7 +35,7 @@ pub(crate) struct Url {
 }
 
 impl Url {
-    /// `flag` is where the text came from, for the error.
+    /// Parses an AMQP URL. An error names `flag` as the source of the text.
     pub(crate) fn parse(text: &str, flag: &str) -> Result<Url, Error> {
         Url::complete(Url::read(text.trim(), &AMQP_SCHEMES), flag)
     }
@@ -45,7 +45,7 @@ impl Url {
         self.vhost.as_deref().unwrap_or("/")
     }
 
-    /// Where the management API is: at an HTTP URL, or beside the port of an AMQP one.
+    /// Parses the address of the management API: an HTTP URL, or an AMQP URL with 10000 added to its port.
     pub(crate) fn parse_http(text: &str, flag: &str) -> Result<Url, Error> {
         let url = match text.trim().to_ascii_lowercase().split_once("://") {
             // An address copied from the console ends in a fragment, such as `/#/queues`.

@@ -11,7 +11,7 @@ use crate::message::Property;
 
 pub(super) const STAMP_BYTES: usize = 16;
 
-/// A body whose stamp is still to be set. No two stretches of it are alike, so frames cannot be swapped.
+/// A body whose stamp is still to be set. No two of its words are equal, so swapped frames are noticed.
 pub(super) fn blank_body(bytes: usize) -> Vec<u8> {
     (0..).flat_map(|word| scramble(word).to_le_bytes()).take(bytes).collect()
 }
@@ -39,7 +39,7 @@ pub(super) struct Audit {
 struct Consumer {
     queue: usize,
     received: u64,
-    /// How many of those the broker can have had an ack for.
+    /// How many of `received` have had their acks written to the socket.
     acked: u64,
     /// The least number that its next message may have.
     next: u64,
@@ -48,7 +48,7 @@ struct Consumer {
 struct Queue {
     /// The number of the oldest message that this queue has yet to deliver.
     oldest: u64,
-    /// For that one and those after it, whether it has overtaken on its way to another consumer.
+    /// For each message from `oldest` on, whether it has been delivered ahead of `oldest`.
     overtaken: VecDeque<bool>,
 }
 
@@ -147,7 +147,7 @@ impl Audit {
 }
 
 impl Queue {
-    /// The queue's messages are `step` apart. They can overtake only if it `is_shared` by consumers.
+    /// The queue's messages are `step` apart. They may arrive out of order only if it `is_shared` by several consumers.
     #[inline]
     fn deliver(&mut self, number: u64, step: u64, is_shared: bool) -> Result<(), Error> {
         let oldest = self.oldest;
@@ -177,7 +177,7 @@ impl Queue {
     }
 }
 
-/// The broker has broken a promise.
+/// The error for a delivery or a confirm that breaks one of the checks.
 #[cold]
 pub(super) fn check_failed(what: std::fmt::Arguments<'_>) -> Error {
     Error::new(ErrorKind::Damaged, format!("check failed: {what}"))

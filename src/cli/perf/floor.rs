@@ -24,7 +24,7 @@ use crate::error::{Error, ErrorKind};
 const COPY_BYTES: usize = 256 << 10;
 const JOURNAL_BYTES: u64 = 32 << 20;
 const ACK_BYTES: usize = 21;
-/// Where a frame has its channel, and a delivery its tag.
+/// The offset of the channel in a frame, and of the tag in a `basic.deliver` frame.
 const CHANNEL_AT: usize = 1;
 const TAG_AT: usize = 12 + CONSUMER_TAG.len();
 
@@ -86,7 +86,7 @@ fn socket_pair(listener: &TcpListener) -> io::Result<(TcpStream, TcpStream)> {
     }
 }
 
-/// Without acks: writes whatever the first socket brings to each of the others, until one closes.
+/// The relay for consumers that do not ack: writes whatever the first socket brings to each of the others, until one closes.
 fn copy(sockets: &[TcpStream]) {
     let mut buffer = vec![0; COPY_BYTES];
     while let Ok(count @ 1..) = (&sockets[0]).read(&mut buffer)
@@ -94,7 +94,7 @@ fn copy(sockets: &[TcpStream]) {
     {}
 }
 
-/// With acks: hands out one message for each ack, to the channel that the ack came from.
+/// The relay for consumers that ack: sends one message for each ack, to the channel that the ack came from.
 struct AckRelay {
     message_bytes: usize,
     /// Where each frame of a message begins.
@@ -186,7 +186,7 @@ impl AckRelay {
     }
 }
 
-/// A file that is written once and then overwritten round and round, so a sync has no metadata to write.
+/// A file that is written once and then overwritten in a circle, so a sync has no metadata to write.
 struct Journal {
     file: File,
     position: u64,

@@ -16,7 +16,7 @@ use crate::cli::terminal::{self, TICK};
 use crate::error::Error;
 use crate::message::{NO_PROPERTIES, TableBytes};
 
-/// All heartbeats are seen to each time that this many have been dealt with.
+/// After every this many connections, all of them are polled so that their heartbeats go on.
 const CONNECTIONS_BETWEEN_WAITS: usize = 100;
 
 pub(super) fn run(topology: &Topology<'_>, count: usize, monitor: &Monitor<'_>) -> Result<Figures, Error> {

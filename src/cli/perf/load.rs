@@ -16,7 +16,7 @@ use crate::cli::terminal::{self, Interrupt, TICK};
 use crate::error::{Error, ErrorKind};
 
 pub(super) const CONSUMER_TAG: &[u8] = b"c";
-/// How much is published between two looks at the consumers.
+/// The most that is published before the consumers' sockets are read again.
 const BATCH_BYTES: usize = 128 << 10;
 /// About what the frames around a body take.
 const FRAMING_BYTES: usize = 64;
@@ -35,11 +35,11 @@ pub(super) enum RunLength {
         warmup: Duration,
         measured: Duration,
     },
-    /// At this many messages, earlier runs of the same load included.
+    /// Once this many messages have been published, counting earlier runs of the same `Load`.
     Count(u64),
 }
 
-/// Who is watching a run, and what is watched besides the messages.
+/// A run's progress label, the process whose memory and CPU time are sampled, and the Ctrl-C flag.
 pub(super) struct Monitor<'a> {
     pub(super) label: String,
     pub(super) process: Option<Process>,
@@ -49,9 +49,9 @@ pub(super) struct Monitor<'a> {
 /// The publisher's connection, and where it sends.
 pub(super) struct Publisher {
     pub(super) connection: Connection,
-    /// The exchange, or for a shared queue that queue.
+    /// The exchange's name, or with `Route::Shared` the queue's.
     pub(super) name: String,
-    /// The floor cannot turn a publish into a delivery, so it is sent deliveries, and sends no confirms.
+    /// Whether the peer is the floor, which is sent ready-made `basic.deliver` frames and sends no confirms.
     pub(super) is_relayed: bool,
 }
 
@@ -65,7 +65,8 @@ pub(super) struct Load {
     published: u64,
     confirms: Option<Confirms>,
     audit: Audit,
-    /// When each message in the window was due, in nanoseconds of the run, by its number modulo the length.
+    /// When each message in the window was due, in nanoseconds since the run began. The index is the
+    /// message's number modulo the length.
     due_ns: Vec<u64>,
 }
 
@@ -108,7 +109,7 @@ impl Load {
         }
     }
 
-    /// Until there are consumers, a message is finished when it is confirmed.
+    /// Adds connections that consume. Before any are added, a message is finished once it is confirmed.
     pub(super) fn add_consumers(&mut self, connections: Vec<Connection>) {
         self.connections.extend(connections);
     }

@@ -22,11 +22,11 @@ pub(super) struct Figures {
     /// From publish to delivery. At full speed it is mostly time spent queued behind the window.
     pub(super) latency_us: Option<[f64; PERCENTILES.len()]>,
     pub(super) least_share: Option<f64>,
-    /// Of a backlog. Its other figures are those of draining.
+    /// The rate at which `backlog` filled its queue. Its other figures describe the draining.
     pub(super) fill_per_s: Option<f64>,
-    /// Of the idle workload, whose `seconds` is the time taken to open them.
+    /// How many connections `idle` opened. Its `seconds` is the time that took.
     pub(super) connections: Option<usize>,
-    /// Of one core.
+    /// CPU time over elapsed time, so 1 is one whole core.
     pub(super) broker_cpu_share: Option<f64>,
     pub(super) own_cpu_share: Option<f64>,
     /// The broker's memory under the load, and before it.
@@ -45,7 +45,7 @@ impl Figures {
         Some(self.resident_bytes?.saturating_sub(self.empty_bytes?) as f64 / count as f64)
     }
 
-    /// The figures that there are, under their names in JSON.
+    /// The figures that were measured, under their names in JSON.
     fn named(&self) -> impl Iterator<Item = (String, f64)> {
         let (is_idle, connections) = (self.connections.is_some(), self.connections.map(|count| count as f64));
         let of_messages = |figure: f64| (!is_idle).then_some(figure);

@@ -12,7 +12,7 @@ const WINDOW_MESSAGES: usize = 5000;
 const CONFIRMED_WINDOW_MESSAGES: usize = 1000;
 const WINDOW_BYTES: usize = 16 << 20;
 
-/// Each has one publisher, on a connection of its own.
+/// A kind of load. Each has one publisher, on a connection of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(super) enum Workload {
     /// 16 B to one consumer, without acks
@@ -59,13 +59,14 @@ pub(super) enum Pace {
     OneAtATime,
 }
 
+/// A workload's parameters, with the flags applied.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Spec {
     pub(super) workload: Workload,
     pub(super) route: Route,
     pub(super) pace: Pace,
     pub(super) body_bytes: usize,
-    /// Of the consumers. Each has `channels` channels, with one consumer on each.
+    /// How many connections consume. Each has `channels` channels, with one consumer on each.
     pub(super) connections: usize,
     pub(super) channels: u16,
     /// `None` for consumers that do not ack.
@@ -106,7 +107,7 @@ impl Workload {
         Spec { workload: self, route, pace, body_bytes, connections, channels, prefetch, durable, window }
     }
 
-    /// The others measure routing or holding, which a relay does not do.
+    /// Whether the floor can run this workload. It does no routing, and holds no backlog.
     pub(super) fn has_floor(self) -> bool {
         !matches!(self, Workload::Topic | Workload::Backlog | Workload::Idle)
     }
