@@ -17,16 +17,16 @@ const SURPLUS_SOCKETS: u64 = 16;
 const ACCEPTS_AT_ONCE: usize = 64;
 /// The pause after a failure, such as having no descriptor left.
 const RETRY_MS: u64 = 100;
-const COMPLAINT_INTERVAL_MS: u64 = 10_000;
+const WARNING_INTERVAL_MS: u64 = 10_000;
 
 pub(super) struct Acceptor {
     listeners: Vec<(TcpListener, Option<Tls>)>,
     mailboxes: Vec<Arc<Mailbox>>,
-    dealt: usize,
+    accepted: usize,
     max_connections: u64,
     /// When to accept again without being told. A listener that was not drained never signals again.
-    pub(super) due_ms: u64,
-    quiet_until_ms: u64,
+    pub(super) next_accept_ms: u64,
+    next_warning_ms: u64,
 }
 
 impl Acceptor {
@@ -44,14 +44,21 @@ impl Acceptor {
             poll.registry().register(listener, LISTENERS, Interest::READABLE)
         })?;
         let max_connections: u64 = max_connections + SURPLUS_SOCKETS;
-        Ok(Acceptor { listeners, mailboxes, dealt: 0, max_connections, due_ms: u64::MAX, quiet_until_ms: 0 })
+        Ok(Acceptor {
+            listeners,
+            mailboxes,
+            accepted: 0,
+            max_connections,
+            next_accept_ms: u64::MAX,
+            next_warning_ms: 0,
+        })
     }
 
     pub(super) fn accept(&mut self, shared: &Shared, now_ms: u64) {
-        self.due_ms = u64::MAX;
+        self.next_accept_ms = u64::MAX;
         for index in 0..self.listeners.len() {
-            let due_ms: u64 = self.accept_from(index, shared, now_ms);
-            self.due_ms = self.due_ms.min(due_ms);
+            let next_accept_ms: u64 = self.accept_from(index, shared, now_ms);
+            self.next_accept_ms = self.next_accept_ms.min(next_accept_ms);
         }
     }
 
@@ -62,7 +69,7 @@ impl Acceptor {
             match listener.accept().and_then(|(stream, _)| Transport::new(stream, tls.as_ref())) {
                 Ok(_) if shared.connections.get() >= self.max_connections => {
                     let limit: u64 = self.max_connections - SURPLUS_SOCKETS;
-                    self.complain(
+                    self.warn_rate_limited(
                         now_ms,
                         format_args!(
                             "there are {limit}, which is the limit; raise it, and the limit on open files"
@@ -71,8 +78,8 @@ impl Acceptor {
                 }
                 Ok(transport) => {
                     shared.connections.add(1);
-                    self.mailboxes[self.dealt % self.mailboxes.len()].hand(transport);
-                    self.dealt += 1;
+                    self.mailboxes[self.accepted % self.mailboxes.len()].send_socket(transport);
+                    self.accepted += 1;
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return u64::MAX,
                 Err(error)
@@ -81,7 +88,7 @@ impl Acceptor {
                         io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted
                     ) => {}
                 Err(error) => {
-                    self.complain(now_ms, format_args!("{error}"));
+                    self.warn_rate_limited(now_ms, format_args!("{error}"));
                     return now_ms + RETRY_MS;
                 }
             }
@@ -89,9 +96,9 @@ impl Acceptor {
         now_ms
     }
 
-    fn complain(&mut self, now_ms: u64, why: std::fmt::Arguments<'_>) {
-        if now_ms >= self.quiet_until_ms {
-            self.quiet_until_ms = now_ms + COMPLAINT_INTERVAL_MS;
+    fn warn_rate_limited(&mut self, now_ms: u64, why: std::fmt::Arguments<'_>) {
+        if now_ms >= self.next_warning_ms {
+            self.next_warning_ms = now_ms + WARNING_INTERVAL_MS;
             tracing::warn!("cannot accept connections: {why}");
         }
     }

@@ -29,7 +29,7 @@ const EVENTS_AT_ONCE: usize = 256;
 /// How other threads reach a loop.
 pub(super) struct Mailbox {
     waker: mio::Waker,
-    arrivals: SegQueue<Transport>,
+    new_sockets: SegQueue<Transport>,
     stopped: Latch<()>,
 }
 
@@ -40,26 +40,26 @@ pub(super) struct EventLoop {
     acceptor: Option<Acceptor>,
     sockets: Slab<Box<Socket>>,
     ready: ReadyList,
-    keys: Vec<usize>,
+    woken: Vec<usize>,
     /// Sockets with something to do.
-    due: VecDeque<usize>,
+    run_queue: VecDeque<usize>,
     /// Each socket's earliest deadline. One that has moved later is found out when it comes.
     timers: BTreeSet<(u64, usize)>,
     buffers: Buffers,
     started: Instant,
     now_ms: u64,
     /// When the connections that are left are dropped, once the server is stopping.
-    stop_ms: u64,
+    stop_deadline_ms: u64,
 }
 
 impl Mailbox {
     pub(super) fn new(poll: &Poll) -> io::Result<Arc<Mailbox>> {
         let waker: mio::Waker = mio::Waker::new(poll.registry(), WAKE)?;
-        Ok(Arc::new(Mailbox { waker, arrivals: SegQueue::new(), stopped: Latch::default() }))
+        Ok(Arc::new(Mailbox { waker, new_sockets: SegQueue::new(), stopped: Latch::default() }))
     }
 
-    pub(super) fn hand(self: &Arc<Mailbox>, transport: Transport) {
-        self.arrivals.push(transport);
+    pub(super) fn send_socket(self: &Arc<Mailbox>, transport: Transport) {
+        self.new_sockets.push(transport);
         self.wake_by_ref();
     }
 
@@ -93,13 +93,13 @@ impl EventLoop {
             shared,
             acceptor,
             sockets: Slab::new(),
-            keys: Vec::new(),
-            due: VecDeque::new(),
+            woken: Vec::new(),
+            run_queue: VecDeque::new(),
             timers: BTreeSet::new(),
             buffers: Buffers::default(),
             started: Instant::now(),
             now_ms: 0,
-            stop_ms: u64::MAX,
+            stop_deadline_ms: u64::MAX,
         }
     }
 
@@ -107,31 +107,33 @@ impl EventLoop {
         let on_notice: Waker = self.ready.waker(NOTICE);
         self.shared.core.notices.listen(&on_notice);
         let mut events: Events = Events::with_capacity(EVENTS_AT_ONCE);
-        while self.stop_ms == u64::MAX || (self.now_ms < self.stop_ms && !self.sockets.is_empty()) {
+        while self.stop_deadline_ms == u64::MAX
+            || (self.now_ms < self.stop_deadline_ms && !self.sockets.is_empty())
+        {
             let timeout: Option<Duration> = self.timeout();
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                     tracing::error!("an event loop has stopped: {error}");
                     break;
                 }
-                _ => self.turn(&events),
+                _ => self.run_once(&events),
             }
         }
         self.shared.core.notices.unlisten(&on_notice);
     }
 
     fn timeout(&mut self) -> Option<Duration> {
-        if !self.due.is_empty() || !self.ready.doze() {
+        if !self.run_queue.is_empty() || !self.ready.doze() {
             return Some(Duration::ZERO);
         }
         let timer_ms: u64 = self.timers.first().map_or(u64::MAX, |(at_ms, _)| *at_ms);
         let next_ms: u64 = timer_ms
-            .min(self.stop_ms)
-            .min(self.acceptor.as_ref().map_or(u64::MAX, |acceptor| acceptor.due_ms));
+            .min(self.stop_deadline_ms)
+            .min(self.acceptor.as_ref().map_or(u64::MAX, |acceptor| acceptor.next_accept_ms));
         (next_ms != u64::MAX).then(|| Duration::from_millis(next_ms.saturating_sub(self.now_ms)))
     }
 
-    fn turn(&mut self, events: &Events) {
+    fn run_once(&mut self, events: &Events) {
         self.now_ms = self.started.elapsed().as_millis() as u64;
         // This also marks the loop as awake, so that its own work wakes it without a system call.
         self.take_wakes();
@@ -139,80 +141,83 @@ impl EventLoop {
         for event in events {
             match event.token() {
                 WAKE => has_mail = true,
-                LISTENERS => self.acceptor.iter_mut().for_each(|acceptor| acceptor.due_ms = 0),
+                LISTENERS => self.acceptor.iter_mut().for_each(|acceptor| acceptor.next_accept_ms = 0),
                 Token(key) => {
-                    self.sockets.get_mut(key).into_iter().for_each(|socket| socket.note(event));
-                    self.mark_due(key);
+                    self.sockets.get_mut(key).into_iter().for_each(|socket| socket.on_event(event));
+                    self.schedule(key);
                 }
             }
         }
-        if let Some(acceptor) = self.acceptor.as_mut().filter(|acceptor| acceptor.due_ms <= self.now_ms) {
+        if let Some(acceptor) =
+            self.acceptor.as_mut().filter(|acceptor| acceptor.next_accept_ms <= self.now_ms)
+        {
             acceptor.accept(&self.shared, self.now_ms);
         }
         self.run_timers();
-        self.serve_due();
+        self.serve_scheduled();
         if has_mail {
-            self.open_mail();
+            self.check_mailbox();
         }
         // What those reads published goes out before the loop waits again.
         if self.take_wakes() {
-            self.serve_due();
+            self.serve_scheduled();
         }
     }
 
     /// Returns whether there were any.
     #[inline]
     fn take_wakes(&mut self) -> bool {
-        self.ready.take(&mut self.keys);
-        for at in 0..self.keys.len() {
-            match self.keys[at] {
+        self.ready.take(&mut self.woken);
+        for at in 0..self.woken.len() {
+            match self.woken[at] {
                 NOTICE => self.for_all(Connection::review),
-                key => self.mark_due(key),
+                key => self.schedule(key),
             }
         }
-        self.keys.drain(..).len() > 0
+        self.woken.drain(..).len() > 0
     }
 
     fn for_all(&mut self, mut act: impl FnMut(&mut Connection)) {
         for (key, socket) in &mut self.sockets {
             act(&mut socket.connection);
-            if !std::mem::replace(&mut socket.is_due, true) {
-                self.due.push_back(key);
+            if !std::mem::replace(&mut socket.is_scheduled, true) {
+                self.run_queue.push_back(key);
             }
         }
     }
 
     #[inline]
-    fn mark_due(&mut self, key: usize) {
-        if self.sockets.get_mut(key).is_some_and(|socket| !std::mem::replace(&mut socket.is_due, true)) {
-            self.due.push_back(key);
+    fn schedule(&mut self, key: usize) {
+        if self.sockets.get_mut(key).is_some_and(|socket| !std::mem::replace(&mut socket.is_scheduled, true))
+        {
+            self.run_queue.push_back(key);
         }
     }
 
-    fn serve_due(&mut self) {
-        for _ in 0..self.due.len() {
-            let Some(key) = self.due.pop_front() else { break };
+    fn serve_scheduled(&mut self) {
+        for _ in 0..self.run_queue.len() {
+            let Some(key) = self.run_queue.pop_front() else { break };
             let Some(socket) = self.sockets.get_mut(key) else { continue };
-            socket.is_due = false;
+            socket.is_scheduled = false;
             let served = catch_unwind(AssertUnwindSafe(|| socket.serve(&mut self.buffers, self.now_ms)));
             if served.is_err() || socket.connection.is_over() {
                 self.remove(key);
                 continue;
             }
             let deadline_ms: u64 = socket.connection.deadline_ms();
-            if deadline_ms < socket.armed_ms {
-                self.timers.remove(&(std::mem::replace(&mut socket.armed_ms, deadline_ms), key));
+            if deadline_ms < socket.timer_ms {
+                self.timers.remove(&(std::mem::replace(&mut socket.timer_ms, deadline_ms), key));
                 self.timers.insert((deadline_ms, key));
             }
             if matches!(served, Ok(true)) {
-                self.mark_due(key);
+                self.schedule(key);
             }
         }
     }
 
     fn remove(&mut self, key: usize) {
         let socket: Box<Socket> = self.sockets.remove(key);
-        self.timers.remove(&(socket.armed_ms, key));
+        self.timers.remove(&(socket.timer_ms, key));
         self.shared.connections.sub(1);
         // A connection that has panicked may do so again as it gives back what it holds.
         drop(catch_unwind(AssertUnwindSafe(|| drop(socket))));
@@ -221,25 +226,25 @@ impl EventLoop {
     fn run_timers(&mut self) {
         while let Some(&(at_ms, key)) = self.timers.first().filter(|(at_ms, _)| *at_ms <= self.now_ms) {
             self.timers.remove(&(at_ms, key));
-            self.sockets[key].note_deadline();
-            self.mark_due(key);
+            self.sockets[key].on_deadline();
+            self.schedule(key);
         }
     }
 
-    fn open_mail(&mut self) {
-        if self.mailbox.stopped.get().is_some() && self.stop_ms == u64::MAX {
-            (self.stop_ms, self.acceptor) = (self.now_ms + STOP_TIMEOUT_MS, None);
+    fn check_mailbox(&mut self) {
+        if self.mailbox.stopped.get().is_some() && self.stop_deadline_ms == u64::MAX {
+            (self.stop_deadline_ms, self.acceptor) = (self.now_ms + STOP_TIMEOUT_MS, None);
             self.for_all(Connection::stop);
         }
-        while let Some(transport) = self.mailbox.arrivals.pop() {
-            if self.stop_ms != u64::MAX || self.adopt(transport).is_err() {
+        while let Some(transport) = self.mailbox.new_sockets.pop() {
+            if self.stop_deadline_ms != u64::MAX || self.add_socket(transport).is_err() {
                 self.shared.connections.sub(1);
             }
         }
     }
 
     /// Fails if the peer has gone already.
-    fn adopt(&mut self, mut transport: Transport) -> io::Result<()> {
+    fn add_socket(&mut self, mut transport: Transport) -> io::Result<()> {
         let key: usize = self.sockets.vacant_key();
         let peer: Peer =
             Peer { remote: transport.stream.peer_addr()?, local: transport.stream.local_addr()?, tls: None };
@@ -255,7 +260,7 @@ impl EventLoop {
         let connection: Connection =
             Connection::new(core, config, registry, peer, self.ready.waker(key), self.now_ms);
         self.sockets.insert(Box::new(Socket::new(connection, transport)));
-        self.mark_due(key);
+        self.schedule(key);
         Ok(())
     }
 }

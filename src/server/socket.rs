@@ -14,8 +14,8 @@ use crate::amqp::{Connection, FRAME_MAX_BYTES};
 /// The most that one read takes. Small enough that its messages are still in cache when they go out.
 const READ_BYTES: usize = 128 << 10;
 /// A client whose messages go to several queues gets that much less, down to this.
-const LEAST_READ_BYTES: usize = 40 << 10;
-const _: () = assert!(LEAST_READ_BYTES >= super::tls::MIN_READ_BYTES);
+const MIN_FAN_OUT_READ_BYTES: usize = 40 << 10;
+const _: () = assert!(MIN_FAN_OUT_READ_BYTES >= super::tls::MIN_READ_BYTES);
 /// Deliveries are gathered up to this size for one write.
 const WRITE_BYTES: usize = 256 << 10;
 /// How many such writes a connection gets before the others have their turn.
@@ -37,7 +37,7 @@ pub(super) struct Socket {
     /// What was read and not taken.
     unread: Vec<u8>,
     /// Whether `unread` may hold a whole frame, as the connection stopped taking input.
-    has_backlog: bool,
+    has_unread_frames: bool,
     /// How much of the connection's output is written.
     written: usize,
     // The poll is edge-triggered, so what it has said is remembered until a call says otherwise.
@@ -46,13 +46,13 @@ pub(super) struct Socket {
     has_peer_closed: bool,
     is_input_over: bool,
     is_output_over: bool,
-    has_deadline_come: bool,
+    is_deadline_reached: bool,
     /// Whether the connection has been closed because its TLS key is nearly used up.
-    is_renewing_key: bool,
+    is_closing_for_key: bool,
     /// Whether it is on the loop's run list.
-    pub(super) is_due: bool,
+    pub(super) is_scheduled: bool,
     /// The deadline under which the loop's timers hold it.
-    pub(super) armed_ms: u64,
+    pub(super) timer_ms: u64,
 }
 
 impl Default for Buffers {
@@ -67,22 +67,22 @@ impl Socket {
             connection,
             transport,
             unread: Vec::new(),
-            has_backlog: false,
+            has_unread_frames: false,
             written: 0,
             is_readable: false,
             is_writable: true,
             has_peer_closed: false,
             is_input_over: false,
             is_output_over: false,
-            has_deadline_come: false,
-            is_renewing_key: false,
-            is_due: false,
-            armed_ms: u64::MAX,
+            is_deadline_reached: false,
+            is_closing_for_key: false,
+            is_scheduled: false,
+            timer_ms: u64::MAX,
         }
     }
 
     #[inline]
-    pub(super) fn note(&mut self, event: &Event) {
+    pub(super) fn on_event(&mut self, event: &Event) {
         self.has_peer_closed |= event.is_read_closed() || event.is_error();
         self.is_readable |= event.is_readable() || self.has_peer_closed || self.transport.has_unsent();
         self.is_writable |= (event.is_writable() || event.is_error()) && !self.is_output_over;
@@ -91,8 +91,8 @@ impl Socket {
     /// Notes that the connection's deadline has come. One more read is tried first, so that a loop which was
     /// held up does not take its own delay for the peer's silence. A write is tried too: progress in writing is
     /// a sign of life, and the poll reports room only once a third of the socket's buffer is free.
-    pub(super) fn note_deadline(&mut self) {
-        (self.armed_ms, self.has_deadline_come) = (u64::MAX, true);
+    pub(super) fn on_deadline(&mut self) {
+        (self.timer_ms, self.is_deadline_reached) = (u64::MAX, true);
         self.is_readable |= !self.is_input_over;
         self.is_writable |= !self.is_output_over;
     }
@@ -104,7 +104,7 @@ impl Socket {
             mem::swap(self.connection.output(), &mut buffers.output);
         }
         self.read(&mut buffers.input, now_ms);
-        if mem::take(&mut self.has_deadline_come) {
+        if mem::take(&mut self.is_deadline_reached) {
             self.connection.tick(now_ms);
         }
         let was_output_over = self.is_output_over;
@@ -112,9 +112,9 @@ impl Socket {
         for _ in 0..WRITES_AT_ONCE {
             has_output = self.connection.poll(if self.is_writable { WRITE_BYTES } else { 0 }, now_ms);
             self.write();
-            if self.transport.is_key_nearly_exhausted() && !self.is_renewing_key {
+            if self.transport.is_key_nearly_exhausted() && !self.is_closing_for_key {
                 has_output = true;
-                self.close_for_new_key();
+                self.close_for_key();
             }
             if !(has_output && self.is_writable) {
                 break;
@@ -130,7 +130,7 @@ impl Socket {
         let has_just_ended = self.is_output_over && !was_output_over;
         has_output
             || has_just_ended
-            || ((self.is_readable || self.has_backlog) && self.connection.wants_input())
+            || ((self.is_readable || self.has_unread_frames) && self.connection.wants_input())
     }
 
     #[inline]
@@ -142,17 +142,17 @@ impl Socket {
             }
             return;
         }
-        if self.has_backlog {
+        if self.has_unread_frames {
             let taken: usize = self.connection.receive(&self.unread, now_ms);
             self.unread.drain(..taken);
-            self.has_backlog = !self.unread.is_empty() && !self.connection.wants_input();
+            self.has_unread_frames = !self.unread.is_empty() && !self.connection.wants_input();
             return;
         }
         if !self.is_readable {
             return;
         }
         let kept: usize = self.unread.len();
-        let room: usize = (READ_BYTES / self.connection.fan_out().max(1)).max(LEAST_READ_BYTES);
+        let room: usize = (READ_BYTES / self.connection.fan_out().max(1)).max(MIN_FAN_OUT_READ_BYTES);
         match self.transport.read(&mut buffer[kept..kept + room], |facts| self.connection.secure(facts)) {
             Ok((0, _)) => self.end_input(),
             Ok((length, is_drained)) => {
@@ -164,7 +164,7 @@ impl Socket {
                     self.unread = Vec::new();
                 }
                 rest.clone_into(&mut self.unread);
-                self.has_backlog = !rest.is_empty() && !self.connection.wants_input();
+                self.has_unread_frames = !rest.is_empty() && !self.connection.wants_input();
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -173,7 +173,7 @@ impl Socket {
     }
 
     fn end_input(&mut self) {
-        (self.is_readable, self.has_backlog, self.has_peer_closed) = (false, false, false);
+        (self.is_readable, self.has_unread_frames, self.has_peer_closed) = (false, false, false);
         self.is_input_over = true;
         self.connection.end_input();
     }
@@ -222,8 +222,8 @@ impl Socket {
 
     /// Closes the connection in good order, so that no delivery is lost and the client reconnects.
     #[cold]
-    fn close_for_new_key(&mut self) {
-        self.is_renewing_key = true;
+    fn close_for_key(&mut self) {
+        self.is_closing_for_key = true;
         let peer = self.transport.peer_name();
         tracing::warn!(%peer, "closing a connection, as its TLS 1.2 key is used up; TLS 1.3 has no such limit");
         self.connection.stop();

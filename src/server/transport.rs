@@ -20,16 +20,16 @@ impl Transport {
 
     /// Returns how much was read, zero at the end, and whether that was all that had arrived. A short
     /// read of a stream socket says so, which saves the call that would only report `WouldBlock`.
-    /// `secure` hears of a TLS handshake before any of what followed it is returned.
+    /// `on_handshake` hears of a TLS handshake before any of what followed it is returned.
     #[inline]
     pub(super) fn read(
         &mut self,
         buffer: &mut [u8],
-        secure: impl FnOnce(TlsFacts),
+        on_handshake: impl FnOnce(TlsFacts),
     ) -> io::Result<(usize, bool)> {
         match &mut self.session {
             None => self.stream.read(buffer).map(|length| (length, length < buffer.len())),
-            Some(session) => read_secured(session, &mut self.stream, buffer, secure),
+            Some(session) => read_tls(session, &mut self.stream, buffer, on_handshake),
         }
     }
 
@@ -73,15 +73,15 @@ fn peer_name(stream: &TcpStream) -> String {
 }
 
 #[inline(never)]
-fn read_secured(
+fn read_tls(
     session: &mut Session,
     stream: &mut TcpStream,
     buffer: &mut [u8],
-    secure: impl FnOnce(TlsFacts),
+    on_handshake: impl FnOnce(TlsFacts),
 ) -> io::Result<(usize, bool)> {
     let outcome: io::Result<(usize, bool)> = session.read(stream, buffer);
     if let Some(facts) = session.take_facts() {
-        secure(facts);
+        on_handshake(facts);
     }
     if let Err(cause) = &outcome
         && cause.kind() == io::ErrorKind::InvalidData

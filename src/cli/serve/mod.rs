@@ -1,6 +1,6 @@
 //! `leveret serve`: runs the broker until it is told to stop.
 
-mod known;
+mod catalog;
 mod notify;
 mod settings;
 mod signals;
@@ -12,7 +12,7 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
 
-use known::Known;
+use catalog::Setting;
 use settings::{Address, Settings};
 use signals::Signals;
 use sources::Sources;
@@ -72,7 +72,7 @@ impl Broker {
         }
         signals.finish_start();
         let server: Server = http.into_iter().fold(settings.server(&engine).serve(amqp)?, Server::managed_by);
-        warn_of_surprises(settings, &engine.owner().access, is_public);
+        warn_about_setup(settings, &engine.owner().access, is_public);
         tracing::info!("Leveret {} is listening on {}", env!("CARGO_PKG_VERSION"), urls.join(" and "));
         notify::send("READY=1");
 
@@ -105,8 +105,8 @@ fn urls<'a>(scheme: &'a str, listeners: &'a [Listener]) -> impl Iterator<Item = 
         .map(move |it| format!("{scheme}{}://{}", if it.tls.is_some() { "s" } else { "" }, it.addr))
 }
 
-fn warn_of_surprises(settings: &Settings, access: &Access, is_public: bool) {
-    for name in &settings.doubtful_variables {
+fn warn_about_setup(settings: &Settings, access: &Access, is_public: bool) {
+    for name in &settings.ignored_variables {
         tracing::warn!(
             "{} is ignored; ports are part of LEVERET_LISTEN and LEVERET_HTTP",
             name.escape_debug()
@@ -151,7 +151,7 @@ impl Args for Options {
         command
             .about("Run the broker")
             .after_help(AFTER_HELP)
-            .args(known::ALL.iter().filter_map(Known::argument))
+            .args(catalog::ALL.iter().filter_map(Setting::argument))
     }
 
     fn augment_args_for_update(command: Command) -> Command {

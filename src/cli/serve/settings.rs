@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use tracing::level_filters::LevelFilter;
 
-use super::sources::{Given, Rank, Sources};
+use super::sources::{Rank, RawValue, Sources};
 use crate::engine::MAX_MAX_BODY_BYTES;
 use crate::engine::access::GUEST;
 use crate::error::{Error, ErrorKind};
@@ -30,7 +30,7 @@ pub(super) struct Settings {
     pub(super) definitions: Option<PathBuf>,
     pub(super) engine: EngineBuilder,
     pub(super) default_user: Option<String>,
-    pub(super) doubtful_variables: Vec<String>,
+    pub(super) ignored_variables: Vec<String>,
     threads: Option<usize>,
     max_connections: Option<usize>,
     heartbeat: Option<Duration>,
@@ -70,7 +70,7 @@ impl Settings {
             live_prefetch: sources
                 .parse("live_prefetch", "auto, always or never", |text| choose(text, &live_prefetch))?
                 .unwrap_or_default(),
-            doubtful_variables: sources.doubtful,
+            ignored_variables: sources.ignored_variables,
         })
     }
 
@@ -134,9 +134,9 @@ fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
         return Err(Error::invalid("--listen and --amqps are both off; give one an address"));
     }
     let is_required: bool = switch(sources, "tls_require_client_cert")?;
-    let of_clients: Option<&Given> =
+    let client_option: Option<&RawValue> =
         sources.get("tls_require_client_cert").filter(|_| is_required).or(sources.get("tls_client_ca"));
-    if let (Some(unused), None) = (of_clients, &amqps) {
+    if let (Some(unused), None) = (client_option, &amqps) {
         return Err(Error::invalid(format!("{unused} needs an address for TLS; add --amqps ADDR")));
     }
     if is_required && sources.get("tls_client_ca").is_none() {
@@ -150,9 +150,9 @@ fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
         )));
     }
     let files = |address: &Address| {
-        let lacking =
+        let no_certificate =
             || Error::invalid(format!("{} needs a certificate; add --tls-cert FILE", address.origin));
-        let certificate: PathBuf = sources.path("tls_cert").ok_or_else(lacking)?;
+        let certificate: PathBuf = sources.path("tls_cert").ok_or_else(no_certificate)?;
         Ok::<TlsBuilder, Error>(Tls::builder(
             &certificate,
             sources.path("tls_key").unwrap_or(certificate.clone()),

@@ -10,7 +10,7 @@ use clap::ArgMatches;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::known::{ALL, Form, Known};
+use super::catalog::{ALL, Kind, Setting};
 use crate::cli::client::without_login;
 use crate::engine::topology::nearest;
 use crate::error::Error;
@@ -33,7 +33,7 @@ pub(super) enum Rank {
 }
 
 /// The text of one setting. Printing it says where it came from.
-pub(super) struct Given {
+pub(super) struct RawValue {
     pub(super) text: String,
     pub(super) rank: Rank,
     origin: String,
@@ -41,11 +41,11 @@ pub(super) struct Given {
 
 #[derive(Default)]
 pub(super) struct Sources {
-    given: AHashMap<&'static str, Given>,
+    given: AHashMap<&'static str, RawValue>,
     /// The base file's `data_dir`, even if a stronger source overrides it.
     pub(super) base_data_dir: Option<PathBuf>,
     /// Variables that may have been meant as settings, and cannot be refused.
-    pub(super) doubtful: Vec<String>,
+    pub(super) ignored_variables: Vec<String>,
 }
 
 impl Sources {
@@ -54,12 +54,12 @@ impl Sources {
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Sources, Error> {
         let mut sources: Sources = Sources::default();
-        for known in ALL {
-            if let Some(text) = known.default {
-                sources.offer(known, text, Rank::Default, format!("--{}", known.flag()))?;
+        for setting in ALL {
+            if let Some(text) = setting.default {
+                sources.add(setting, text, Rank::Default, format!("--{}", setting.flag()))?;
             }
-            if let Ok(Some(text)) = flags.try_get_one::<String>(known.name) {
-                sources.offer(known, text, Rank::Flag, format!("--{}", known.flag()))?;
+            if let Ok(Some(text)) = flags.try_get_one::<String>(setting.name) {
+                sources.add(setting, text, Rank::Flag, format!("--{}", setting.flag()))?;
             }
         }
         for (name, value) in variables {
@@ -73,8 +73,8 @@ impl Sources {
         Ok(sources)
     }
 
-    pub(super) fn get(&self, name: &str) -> Option<&Given> {
-        debug_assert!(ALL.iter().any(|known| known.name == name), "{name} is not a setting");
+    pub(super) fn get(&self, name: &str) -> Option<&RawValue> {
+        debug_assert!(ALL.iter().any(|setting| setting.name == name), "{name} is not a setting");
         self.given.get(name)
     }
 
@@ -89,7 +89,7 @@ impl Sources {
         expected: &str,
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<Option<T>, Error> {
-        let read = |given: &Given| {
+        let read = |given: &RawValue| {
             let shown: String = without_login(&given.text);
             parse(&given.text)
                 .ok_or_else(|| Error::invalid(format!("{given} must be {expected}, not {shown:?}")))
@@ -97,12 +97,12 @@ impl Sources {
         self.get(name).map(read).transpose()
     }
 
-    fn offer(&mut self, known: &Known, text: &str, rank: Rank, origin: String) -> Result<(), Error> {
+    fn add(&mut self, setting: &Setting, text: &str, rank: Rank, origin: String) -> Result<(), Error> {
         // A file of variables may have been saved with CRLF. A password keeps its spaces.
         let text: &str =
-            if known.form == Form::Secret { text.trim_end_matches(['\r', '\n']) } else { text.trim() };
-        let given: Given = Given { text: text.into(), rank, origin };
-        match self.given.get(known.name) {
+            if setting.kind == Kind::Secret { text.trim_end_matches(['\r', '\n']) } else { text.trim() };
+        let given: RawValue = RawValue { text: text.into(), rank, origin };
+        match self.given.get(setting.name) {
             // Compose and its like pass on a variable that is not set as an empty one.
             _ if text.is_empty() && matches!(rank, Rank::Variable | Rank::RabbitVariable) => {}
             _ if text.is_empty() => return Err(Error::invalid(format!("{given} is empty; leave it out"))),
@@ -110,7 +110,7 @@ impl Sources {
                 return Err(Error::invalid(format!("{other} and {given} are the same setting; keep one")));
             }
             Some(other) if other.rank > rank => {}
-            _ => drop(self.given.insert(known.name, given)),
+            _ => drop(self.given.insert(setting.name, given)),
         }
         Ok(())
     }
@@ -121,9 +121,9 @@ impl Sources {
             None if name.starts_with("LEVERET_") => (Rank::Variable, name.into()),
             None => return Ok(()),
         };
-        if let Some(known) = ALL.iter().find(|known| known.variable() == own_name) {
+        if let Some(setting) = ALL.iter().find(|setting| setting.variable() == own_name) {
             let text: &str = value.to_str().ok_or_else(|| Error::invalid(format!("{name} is not UTF-8")))?;
-            return self.offer(known, text, rank, name.into());
+            return self.add(setting, text, rank, name.into());
         }
         if rank == Rank::RabbitVariable || CLIENT_VARIABLES.contains(&name) {
             return Ok(());
@@ -134,11 +134,11 @@ impl Sources {
                 && !["_SERVICE_", "_PORT_"].iter().any(|part| name.contains(part))
                 && !value.to_string_lossy().contains("://")
             {
-                self.doubtful.push(name.into());
+                self.ignored_variables.push(name.into());
             }
             return Ok(());
         }
-        let names: Vec<String> = ALL.iter().map(Known::variable).collect();
+        let names: Vec<String> = ALL.iter().map(Setting::variable).collect();
         let nearest: &str = nearest(name, names.iter().map(String::as_str).chain(CLIENT_VARIABLES));
         let name = name.escape_debug();
         Err(Error::invalid(format!("the variable {name} is not a setting; the nearest is {nearest}")))
@@ -147,47 +147,47 @@ impl Sources {
     /// No error quotes the file, which may hold a password.
     fn read_file(&mut self, path: &Path, rank: Rank) -> Result<(), Error> {
         let text: String = text_file::read(path, MAX_FILE_BYTES)?;
-        let place = |offset: usize| {
+        let location = |offset: usize| {
             let line: usize = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
             format!("on line {line} of {}", path.display())
         };
         let table: Spanned<DeTable<'_>> = DeTable::parse(&text).map_err(|cause| {
-            let (place, cause): (String, &str) =
-                (place(cause.span().unwrap_or_default().start), cause.message());
+            let (location, cause): (String, &str) =
+                (location(cause.span().unwrap_or_default().start), cause.message());
             Error::invalid(format!(
-                "not TOML {place}: {cause}; a line looks like listen = \"127.0.0.1:5672\""
+                "not TOML {location}: {cause}; a line looks like listen = \"127.0.0.1:5672\""
             ))
         })?;
-        let keys = || ALL.iter().filter(|known| !matches!(known.name, "config" | "base_config"));
+        let keys = || ALL.iter().filter(|setting| !matches!(setting.name, "config" | "base_config"));
         for (key, value) in table.get_ref() {
-            let origin: String = format!("'{}' {}", key.get_ref().escape_debug(), place(key.span().start));
+            let origin: String = format!("'{}' {}", key.get_ref().escape_debug(), location(key.span().start));
             let name: String = key.get_ref().replace('-', "_");
             if value.get_ref().is_table() {
                 return Err(Error::invalid(format!(
                     "{origin} starts a table; write each setting at the top level"
                 )));
             }
-            let Some(known) = keys().find(|known| known.name == name) else {
-                let nearest: &str = nearest(&name.to_ascii_lowercase(), keys().map(|known| known.name));
+            let Some(setting) = keys().find(|setting| setting.name == name) else {
+                let nearest: &str = nearest(&name.to_ascii_lowercase(), keys().map(|setting| setting.name));
                 return Err(Error::invalid(format!("{origin} is not a setting; the nearest is '{nearest}'")));
             };
-            let written: String = match (value.get_ref(), known.form) {
-                (DeValue::String(relative), Form::Path(_)) if !relative.trim().is_empty() => {
+            let written: String = match (value.get_ref(), setting.kind) {
+                (DeValue::String(relative), Kind::Path(_)) if !relative.trim().is_empty() => {
                     path.with_file_name(relative.trim()).display().to_string()
                 }
                 (DeValue::String(written), _) => written.to_string(),
-                (_, Form::Path(_) | Form::Secret) => {
+                (_, Kind::Path(_) | Kind::Secret) => {
                     return Err(Error::invalid(format!("{origin} must be text in quotes")));
                 }
                 (DeValue::Integer(number), _) => number.to_string(),
                 (DeValue::Float(number), _) => number.to_string(),
-                (DeValue::Boolean(truth), _) => truth.to_string(),
+                (DeValue::Boolean(boolean), _) => boolean.to_string(),
                 _ => return Err(Error::invalid(format!("{origin} takes one text, number or truth value"))),
             };
-            if rank == Rank::BaseFile && known.name == "data_dir" {
+            if rank == Rank::BaseFile && setting.name == "data_dir" {
                 self.base_data_dir = Some(written.clone().into());
             }
-            self.offer(known, &written, rank, origin)?;
+            self.add(setting, &written, rank, origin)?;
         }
         Ok(())
     }
@@ -200,7 +200,7 @@ fn describes_a_service(name: &str) -> bool {
         || name == "LEVERET_NAME"
 }
 
-impl fmt::Display for Given {
+impl fmt::Display for RawValue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.origin)
     }

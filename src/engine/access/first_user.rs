@@ -64,7 +64,7 @@ impl Setup {
 impl Access {
     /// Deletes a provisional `guest` if there are other users. Call it after a start's definitions are imported.
     pub fn drop_provisional_guest(&self) {
-        let mut setup = lock(&self.changing);
+        let mut setup = lock(&self.setup);
         if *setup == Setup::Provisional
             && self.users.load().size() > 1
             && let Ok(guest) = self.user(GUEST)
@@ -79,7 +79,7 @@ impl Access {
 
     /// Makes a provisional `guest` permanent. Call it before clients are served.
     pub fn finish_setup(&self) {
-        let mut setup = lock(&self.changing);
+        let mut setup = lock(&self.setup);
         self.services.record(setup.keep_guest().into_iter().collect());
     }
 
@@ -91,7 +91,7 @@ impl Access {
         given: Option<&(String, String)>,
     ) -> Result<(), Error> {
         let stored = Setup::stored(global)?;
-        let mut setup = lock(&self.changing);
+        let mut setup = lock(&self.setup);
         *setup = stored.unwrap_or_default();
         let chosen = given.filter(|(name, password)| name != GUEST || password != GUEST);
         // One batch, so that a crash cannot leave the folder between two administrators.
@@ -106,9 +106,9 @@ impl Access {
             (_, Some((name, password))) => {
                 check_name("user", name)?;
                 if stored.is_none() {
-                    ops = self.add_administrator(name, Password::slow(password)?, vhosts);
+                    ops = self.add_administrator(name, Password::argon2(password)?, vhosts);
                 } else if let Some(guest) = self.well_known_administrator() {
-                    ops = self.replace_guest(&guest, name, Password::slow(password)?, vhosts);
+                    ops = self.replace_guest(&guest, name, Password::argon2(password)?, vhosts);
                 }
                 ops.push(setup.advance(Setup::Chosen));
             }

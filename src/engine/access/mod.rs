@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use rpds::RedBlackTreeMapSync;
 
 use first_user::Setup;
-use password::Checker;
+use password::HashWorker;
 pub use password::{Algorithm, Password};
 pub use permission::{Permission, Right, Role};
 
@@ -54,8 +54,8 @@ pub struct User {
 pub struct Access {
     users: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<User>>>,
     /// Held for every change to `users`, so that the store sees changes in the same order.
-    changing: Mutex<Setup>,
-    checker: Checker,
+    setup: Mutex<Setup>,
+    hash_worker: HashWorker,
     services: Arc<Services>,
     notices: Arc<Notices>,
 }
@@ -83,13 +83,13 @@ impl User {
     }
 
     /// Checks one right to the queue or exchange `name`.
-    pub fn check(&self, vhost: &Vhost, right: Right, noun: &str, name: &str) -> Result<(), Error> {
-        let name: &str = if name.is_empty() && noun == "exchange" { "amq.default" } else { name };
+    pub fn check(&self, vhost: &Vhost, right: Right, kind: &str, name: &str) -> Result<(), Error> {
+        let name: &str = if name.is_empty() && kind == "exchange" { "amq.default" } else { name };
         if self.permission(vhost).is_some_and(|permission| permission.allows(right, name)) {
             return Ok(());
         }
         let text: String =
-            format!("{right} access to {} refused for user '{}'", vhost.title(noun, name), self.name);
+            format!("{right} access to {} refused for user '{}'", vhost.title(kind, name), self.name);
         Err(Error::new(ErrorKind::AccessRefused, text))
     }
 
@@ -111,14 +111,14 @@ impl User {
     fn check_declaration(
         &self,
         vhost: &Vhost,
-        noun: &str,
+        kind: &str,
         name: &str,
-        onward: Option<&Value>,
+        forwards_to: Option<&Value>,
     ) -> Result<(), Error> {
-        self.check(vhost, Right::Configure, noun, name)?;
-        let Some(onward) = onward.and_then(Value::as_str) else { return Ok(()) };
-        self.check(vhost, Right::Read, noun, name)?;
-        self.check(vhost, Right::Write, "exchange", onward)
+        self.check(vhost, Right::Configure, kind, name)?;
+        let Some(forwards_to) = forwards_to.and_then(Value::as_str) else { return Ok(()) };
+        self.check(vhost, Right::Read, kind, name)?;
+        self.check(vhost, Right::Write, "exchange", forwards_to)
     }
 
     /// Checks the rights to add or remove a binding.
@@ -167,8 +167,8 @@ impl Access {
     pub(super) fn new(services: &Arc<Services>, notices: &Arc<Notices>, threads: &Threads) -> Access {
         Access {
             users: Snapshot::default(),
-            changing: Mutex::default(),
-            checker: Checker::new(threads.clone()),
+            setup: Mutex::default(),
+            hash_worker: HashWorker::new(threads.clone()),
             services: Arc::clone(services),
             notices: Arc::clone(notices),
         }
@@ -197,7 +197,7 @@ impl Access {
     pub async fn login(&self, name: &str, password: &[u8], is_loopback: bool) -> Result<Arc<User>, Error> {
         let user: Option<Arc<User>> = self.user(name).ok();
         let is_right: bool =
-            self.checker.verify(user.as_ref().and_then(|user| user.password.as_ref()), password).await?;
+            self.hash_worker.verify(user.as_ref().and_then(|user| user.password.as_ref()), password).await?;
         let checked: Arc<User> = user.filter(|_| is_right).ok_or_else(refused)?;
         // The password may have been replaced while the check waited its turn.
         let now: Arc<User> = self.admit(name, is_loopback)?;
@@ -214,7 +214,7 @@ impl Access {
 
     /// Hashes a new password, slowly, on a thread of its own.
     pub async fn hash(&self, password: &str) -> Result<Password, Error> {
-        self.checker.hash(password).await
+        self.hash_worker.hash(password).await
     }
 
     /// Adds a user or replaces one's tags and password, and returns whether the user is new.
@@ -244,7 +244,7 @@ impl Access {
         if tags.len() > MAX_TAGS {
             return Err(Error::invalid(format!("a user has at most {MAX_TAGS} tags")));
         }
-        let mut setup = lock(&self.changing);
+        let mut setup = lock(&self.setup);
         let old: Option<Arc<User>> = self.user(name).ok();
         if old.is_none() && self.users.load().size() >= MAX_USERS {
             return Err(Error::new(
@@ -274,7 +274,7 @@ impl Access {
     /// Deletes a user, whose connections are closed.
     pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
         {
-            let _changing = lock(&self.changing);
+            let _setup = lock(&self.setup);
             self.services.record(self.user(name)?.deletion());
             self.users.edit(|users| users.remove_mut(name));
         }
@@ -290,8 +290,8 @@ impl Access {
         name: &str,
         permission: Option<Permission>,
     ) -> Result<bool, Error> {
-        let had_one: bool = self.set_permission(vhost, name, permission, true)?;
-        self.services.sync().await.map(|()| had_one)
+        let had_rights: bool = self.set_permission(vhost, name, permission, true)?;
+        self.services.sync().await.map(|()| had_rights)
     }
 
     fn set_permission(
@@ -301,14 +301,14 @@ impl Access {
         permission: Option<Permission>,
         store: bool,
     ) -> Result<bool, Error> {
-        let mut setup = lock(&self.changing);
+        let mut setup = lock(&self.setup);
         let mut user = User::clone(&*self.user(name)?);
-        let had_one = user.permissions.remove_mut(&vhost.id);
+        let had_rights = user.permissions.remove_mut(&vhost.id);
         if let Some(permission) = permission {
             user.permissions.insert_mut(vhost.id, Arc::new(permission));
         }
         self.install(&mut setup, store.then(|| user.permission_record(vhost.id)), user);
-        Ok(had_one)
+        Ok(had_rights)
     }
 
     /// Takes back what is stored, and makes the first user if there never was one.

@@ -46,12 +46,12 @@ struct Hashed {
     algorithm: Algorithm,
     /// The salt, then the digest.
     hash: Vec<u8>,
-    passed: OnceLock<Vec<u8>>,
+    cached_digest: OnceLock<Vec<u8>>,
 }
 
 type Job = Box<dyn FnOnce() + Send>;
 
-pub(super) struct Checker {
+pub(super) struct HashWorker {
     threads: Threads,
     jobs: Mutex<Option<SyncSender<Job>>>,
 }
@@ -112,11 +112,11 @@ impl Password {
         if hash.len() > MAX_HASH_BYTES {
             return Err(Error::invalid(format!("a password hash has at most {MAX_HASH_BYTES} bytes")));
         }
-        Ok(Password(Arc::new(Hashed { algorithm, hash: hash.into(), passed: OnceLock::new() })))
+        Ok(Password(Arc::new(Hashed { algorithm, hash: hash.into(), cached_digest: OnceLock::new() })))
     }
 
     /// Hashes a new password on this thread.
-    pub(super) fn slow(password: &str) -> Result<Password, Error> {
+    pub(super) fn argon2(password: &str) -> Result<Password, Error> {
         if !(1..=MAX_PASSWORD_BYTES).contains(&password.len()) {
             return Err(Error::invalid(format!("a password must have 1 to {MAX_PASSWORD_BYTES} bytes")));
         }
@@ -131,7 +131,7 @@ impl Password {
     pub(super) fn well_known(password: &str) -> Password {
         let salt: [u8; 4] = fastrand::u32(..).to_be_bytes();
         let hash: Vec<u8> = [&salt, &Algorithm::Sha256.digest(&salt, password.as_bytes())[..]].concat();
-        Password(Arc::new(Hashed { algorithm: Algorithm::Sha256, hash, passed: OnceLock::new() }))
+        Password(Arc::new(Hashed { algorithm: Algorithm::Sha256, hash, cached_digest: OnceLock::new() }))
     }
 
     /// How it was hashed.
@@ -162,17 +162,20 @@ impl Password {
         Algorithm::Sha256.digest(self.hash(), attempt)
     }
 
-    fn has_passed(&self, attempt: &[u8]) -> bool {
-        self.0.passed.get().is_some_and(|passed| passed.ct_eq(&self.quick_digest(attempt)).into())
+    fn is_cached(&self, attempt: &[u8]) -> bool {
+        self.0
+            .cached_digest
+            .get()
+            .is_some_and(|cached_digest| cached_digest.ct_eq(&self.quick_digest(attempt)).into())
     }
 
     /// Checks `attempt` on this thread.
     pub(super) fn matches(&self, attempt: &[u8]) -> bool {
         let Some((salt, digest)) = self.salt_and_digest() else { return false };
         let matches: bool =
-            self.has_passed(attempt) || self.algorithm().digest(salt, attempt).ct_eq(digest).into();
+            self.is_cached(attempt) || self.algorithm().digest(salt, attempt).ct_eq(digest).into();
         if matches {
-            self.0.passed.get_or_init(|| self.quick_digest(attempt));
+            self.0.cached_digest.get_or_init(|| self.quick_digest(attempt));
         }
         matches
     }
@@ -184,17 +187,15 @@ impl fmt::Debug for Password {
     }
 }
 
-impl Checker {
-    pub(super) fn new(threads: Threads) -> Checker {
-        Checker { threads, jobs: Mutex::new(None) }
+impl HashWorker {
+    pub(super) fn new(threads: Threads) -> HashWorker {
+        HashWorker { threads, jobs: Mutex::new(None) }
     }
 
     /// Whether `attempt` is the password. An empty one never is, whatever the hash says.
     pub(super) async fn verify(&self, password: Option<&Password>, attempt: &[u8]) -> Result<bool, Error> {
         match password.filter(|_| (1..=MAX_PASSWORD_BYTES).contains(&attempt.len())).cloned() {
-            Some(password)
-                if password.algorithm() == Algorithm::Argon2id && !password.has_passed(attempt) =>
-            {
+            Some(password) if password.algorithm() == Algorithm::Argon2id && !password.is_cached(attempt) => {
                 let attempt: Vec<u8> = attempt.into();
                 self.run(move || password.matches(&attempt)).await
             }
@@ -204,7 +205,7 @@ impl Checker {
 
     pub(super) async fn hash(&self, password: &str) -> Result<Password, Error> {
         let password: String = password.into();
-        self.run(move || Password::slow(&password)).await?
+        self.run(move || Password::argon2(&password)).await?
     }
 
     async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
@@ -243,7 +244,7 @@ mod tests {
     }
 
     fn logs_in(password: &Password, attempt: &[u8]) -> bool {
-        block_on(Checker::new(Threads::default()).verify(Some(password), attempt)).unwrap()
+        block_on(HashWorker::new(Threads::default()).verify(Some(password), attempt)).unwrap()
     }
 
     #[test]

@@ -6,7 +6,7 @@
 //!    will make the socket readable.
 //! 2. Bytes count as written only once the kernel has their records. Until then a write fails with
 //!    `WouldBlock`, and the caller must offer the same bytes again. A stalled peer thus stalls its
-//!    writer as on a plain socket, with at most `SEAL_BYTES` held here.
+//!    writer as on a plain socket, with at most `ENCRYPT_AHEAD_BYTES` held here.
 //! 3. What TLS says for itself, such as the handshake, goes out during reads. While
 //!    [`has_unsent`](Session::has_unsent), a socket that becomes writable is due a read.
 
@@ -25,15 +25,15 @@ const RECORD_BYTES: usize = FRAGMENT_BYTES + 2048 + 5;
 /// The smallest buffer to read into.
 pub const MIN_READ_BYTES: usize = 2 * RECORD_BYTES;
 /// The most that is encrypted ahead of the socket.
-const SEAL_BYTES: usize = 128 << 10;
+const ENCRYPT_AHEAD_BYTES: usize = 128 << 10;
 
 /// See the module's description.
 pub struct Session {
     tls: Connection,
     /// How many of the caller's bytes are encrypted, and not yet reported as written.
-    sealed: usize,
+    encrypted_bytes: usize,
     records_written: u64,
-    has_told_facts: bool,
+    has_reported_facts: bool,
     is_input_over: bool,
     /// What ended the input, to be reported after the plaintext that came before it.
     failure: Option<rustls::Error>,
@@ -42,12 +42,12 @@ pub struct Session {
 impl Session {
     /// Takes a connection at any point of its handshake.
     pub fn new(mut tls: Connection) -> Session {
-        tls.set_buffer_limit(Some(SEAL_BYTES));
+        tls.set_buffer_limit(Some(ENCRYPT_AHEAD_BYTES));
         Session {
             tls,
-            sealed: 0,
+            encrypted_bytes: 0,
             records_written: 0,
-            has_told_facts: false,
+            has_reported_facts: false,
             is_input_over: false,
             failure: None,
         }
@@ -70,31 +70,31 @@ impl Session {
             // Many clients hang up with no `close_notify`. AMQP's own close shows whether all was said.
             return Ok((0, true));
         }
-        let (mut opened, mut at): (usize, usize) = (0, RECORD_BYTES);
+        let (mut decrypted, mut at): (usize, usize) = (0, RECORD_BYTES);
         while at < end && !self.is_input_over {
             at += self.tls.read_tls(&mut &buffer[at..end])?;
             match self.tls.process_new_packets() {
                 Ok(state) => self.is_input_over = state.peer_has_closed(),
                 Err(cause) => (self.is_input_over, self.failure) = (true, Some(cause)),
             }
-            opened += self.tls.reader().read(&mut buffer[opened..at]).unwrap_or(0);
+            decrypted += self.tls.reader().read(&mut buffer[decrypted..at]).unwrap_or(0);
         }
         drop(self.flush(socket));
-        match opened {
+        match decrypted {
             0 => Err(ErrorKind::Interrupted.into()),
-            _ => Ok((opened, end < buffer.len() && !self.is_input_over)),
+            _ => Ok((decrypted, end < buffer.len() && !self.is_input_over)),
         }
     }
 
     /// Writes some of `bytes`, once the handshake is done. See rule 2.
     pub fn write(&mut self, socket: &mut impl Write, bytes: &[u8]) -> io::Result<usize> {
-        if self.sealed == 0 {
+        if self.encrypted_bytes == 0 {
             self.flush(socket)?;
-            self.sealed = self.tls.writer().write(bytes)?;
-            self.records_written += self.sealed.div_ceil(FRAGMENT_BYTES) as u64;
+            self.encrypted_bytes = self.tls.writer().write(bytes)?;
+            self.records_written += self.encrypted_bytes.div_ceil(FRAGMENT_BYTES) as u64;
         }
         self.flush(socket)?;
-        match mem::take(&mut self.sealed) {
+        match mem::take(&mut self.encrypted_bytes) {
             0 => Err(ErrorKind::WriteZero.into()),
             length => Ok(length),
         }
@@ -123,13 +123,13 @@ impl Session {
 
     /// What was agreed, the first time that this is called after the handshake.
     pub fn take_facts(&mut self) -> Option<TlsFacts> {
-        if self.tls.is_handshaking() || mem::replace(&mut self.has_told_facts, true) {
+        if self.tls.is_handshaking() || mem::replace(&mut self.has_reported_facts, true) {
             return None;
         }
-        let is_old: bool = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
+        let is_tls12: bool = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
         let cipher: Option<&str> = self.tls.negotiated_cipher_suite().and_then(|it| it.suite().as_str());
         Some(TlsFacts {
-            protocol: if is_old { "tlsv1.2" } else { "tlsv1.3" }.into(),
+            protocol: if is_tls12 { "tlsv1.2" } else { "tlsv1.3" }.into(),
             cipher: cipher.unwrap_or_default().into(),
             certificate_name: self
                 .tls
@@ -229,7 +229,7 @@ mod tests {
                         Err(cause) => break assert_eq!(cause.kind(), ErrorKind::WouldBlock),
                     }
                 }
-                assert!((written..=written + SEAL_BYTES).contains(&received.len()), "room {room}");
+                assert!((written..=written + ENCRYPT_AHEAD_BYTES).contains(&received.len()), "room {room}");
                 if written == sent.len() {
                     break;
                 }

@@ -2,17 +2,17 @@
 
 use clap::{Arg, ArgAction};
 
-pub(super) struct Known {
+pub(super) struct Setting {
     /// The key in a file.
     pub(super) name: &'static str,
-    pub(super) form: Form,
+    pub(super) kind: Kind,
     /// What it is when nothing says, if that can be written down.
     pub(super) default: Option<&'static str>,
     help: &'static str,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum Kind {
     /// With what the help calls its value.
     Value(&'static str),
     /// Like a value. In a file, it is relative to that file.
@@ -23,28 +23,28 @@ pub(super) enum Form {
     Secret,
 }
 
-const ADDR: Form = Form::Value("ADDR");
-const FILE: Form = Form::Path("FILE");
-const SIZE: Form = Form::Value("SIZE");
-const NAME: Form = Form::Value("NAME");
+const ADDR: Kind = Kind::Value("ADDR");
+const FILE: Kind = Kind::Path("FILE");
+const SIZE: Kind = Kind::Value("SIZE");
+const NAME: Kind = Kind::Value("NAME");
 
-macro_rules! known {
-    ($($name:ident: $form:expr, $default:expr, $help:literal;)*) => {
-        &[$(Known { name: stringify!($name), form: $form, default: $default, help: $help },)*]
+macro_rules! settings {
+    ($($name:ident: $kind:expr, $default:expr, $help:literal;)*) => {
+        &[$(Setting { name: stringify!($name), kind: $kind, default: $default, help: $help },)*]
     };
 }
 
-pub(super) static ALL: &[Known] = known! {
+pub(super) static ALL: &[Setting] = settings! {
     config: FILE, None, "A TOML file of these settings";
     base_config: FILE, None, "Another such file, which everything else overrides; for an image's defaults";
     listen: ADDR, Some("127.0.0.1:5672"), "Where to listen for AMQP, or off";
     http: ADDR, Some("127.0.0.1:15672"), "Where to serve the console, the management API and metrics, or off";
-    data_dir: Form::Path("DIR"), Some("./leveret-data"), "Where to keep data";
-    in_memory: Form::Switch, None, "Keep nothing on disk";
-    threads: Form::Value("N"), None, "Event loops [default: one for each core]";
+    data_dir: Kind::Path("DIR"), Some("./leveret-data"), "Where to keep data";
+    in_memory: Kind::Switch, None, "Keep nothing on disk";
+    threads: Kind::Value("N"), None, "Event loops [default: one for each core]";
     definitions: FILE, None, "Users, vhosts and topology in RabbitMQ's JSON, to import at each start";
     default_user: NAME, None, "The first administrator, in place of guest";
-    default_pass: Form::Secret, None, "";
+    default_pass: Kind::Secret, None, "";
     default_pass_file: FILE, None, "Holds that user's password; or set LEVERET_DEFAULT_PASS";
     default_vhost: NAME, Some("/"), "The virtual host that a new broker starts with";
     amqps: ADDR, Some("off"), "Where to listen for AMQP over TLS";
@@ -52,18 +52,18 @@ pub(super) static ALL: &[Known] = known! {
     tls_cert: FILE, None, "The broker's certificate and any intermediate ones, in PEM form";
     tls_key: FILE, None, "Its private key [default: in the certificate's file]";
     tls_client_ca: FILE, None, "Who signs the certificates that AMQP clients may log in with";
-    tls_require_client_cert: Form::Switch, None, "Refuse a client of --amqps that shows no certificate";
+    tls_require_client_cert: Kind::Switch, None, "Refuse a client of --amqps that shows no certificate";
     memory_limit: SIZE, None, "Hold publishers when messages take more, such as 2GiB [default: 40% of memory]";
     free_disk_limit: SIZE, None, "Hold publishers when less is free [default: 256MiB, less on a small disk]";
     max_body_size: SIZE, None, "The largest body of a message [default: 16MiB]";
-    max_connections: Form::Value("N"), None, "The most AMQP connections [default: as open files allow]";
-    heartbeat: Form::Value("SECONDS"), None, "The interval proposed to clients; 0 for none [default: 60]";
-    live_prefetch: Form::Value("WHEN"), Some("auto"),
+    max_connections: Kind::Value("N"), None, "The most AMQP connections [default: as open files allow]";
+    heartbeat: Kind::Value("SECONDS"), None, "The interval proposed to clients; 0 for none [default: 60]";
+    live_prefetch: Kind::Value("WHEN"), Some("auto"),
         "Whether a new prefetch reaches running consumers: auto, always or never";
-    log_level: Form::Value("LEVEL"), Some("info"), "off, error, warn, info or debug";
+    log_level: Kind::Value("LEVEL"), Some("info"), "off, error, warn, info or debug";
 };
 
-impl Known {
+impl Setting {
     pub(super) fn variable(&self) -> String {
         format!("LEVERET_{}", self.name.to_ascii_uppercase())
     }
@@ -79,12 +79,12 @@ impl Known {
         let help: String = format!("{}{default}", self.help);
         let long: &'static str = self.flag().leak();
         let flag: Arg = Arg::new(self.name).long(long).help(help).action(ArgAction::Set);
-        match self.form {
-            Form::Value(name) | Form::Path(name) => Some(flag.value_name(name)),
-            Form::Switch => Some(
+        match self.kind {
+            Kind::Value(name) | Kind::Path(name) => Some(flag.value_name(name)),
+            Kind::Switch => Some(
                 flag.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
             ),
-            Form::Secret => None,
+            Kind::Secret => None,
         }
     }
 }
@@ -94,8 +94,8 @@ mod tests {
     #[test]
     fn the_manual_has_a_row_for_every_setting() {
         let manual = include_str!("../../../docs/operations.md");
-        for known in super::ALL {
-            assert!(manual.contains(&format!("\n| `{}` |", known.name)), "{}", known.name);
+        for setting in super::ALL {
+            assert!(manual.contains(&format!("\n| `{}` |", setting.name)), "{}", setting.name);
         }
     }
 }
