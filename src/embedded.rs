@@ -228,7 +228,7 @@ impl ServerBuilder {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an option that is out of range, or
     /// definitions that are malformed.
     pub fn bind(self, address: impl ToSocketAddrs) -> Result<Server, Error> {
-        let mut listeners: Vec<Listener> = vec![server::bind(address, None)?];
+        let mut listeners = vec![server::bind(address, None)?];
         listeners.extend(self.amqps.as_ref().map(Address::bind).transpose()?);
         #[cfg(feature = "management")]
         {
@@ -241,7 +241,7 @@ impl ServerBuilder {
                 self.engine.owner().access.drop_provisional_guest();
             }
             if !sockets.is_empty() {
-                let http: Management = Management::start(sockets, &self.engine.owner().threads)?;
+                let http = Management::start(sockets, &self.engine.owner().threads)?;
                 return Ok(self.serve(listeners)?.managed_by(http));
             }
         }
@@ -254,16 +254,14 @@ impl ServerBuilder {
         let none = || Error::invalid("a server needs at least one thread");
         options.loops = threads.map(|count| NonZeroUsize::new(count).ok_or_else(none)).transpose()?;
         if let Some(interval) = heartbeat {
-            let seconds: Option<u16> =
-                u16::try_from(interval.as_secs()).ok().filter(|_| interval.subsec_nanos() == 0);
+            let seconds = u16::try_from(interval.as_secs()).ok().filter(|_| interval.subsec_nanos() == 0);
             options.amqp.heartbeat_s = seconds
                 .ok_or_else(|| Error::invalid("a heartbeat interval is whole seconds, up to 65535"))?;
         }
-        let addresses: Vec<(SocketAddr, bool)> =
-            listeners.iter().map(|it| (it.addr, it.tls.is_some())).collect();
-        let registry: Arc<Registry> = Arc::default();
+        let addresses = listeners.iter().map(|it| (it.addr, it.tls.is_some())).collect();
+        let registry = Arc::new(Registry::default());
         engine.owner().access.finish_setup();
-        let loops: Loops = Loops::start(engine.owner().core(), &registry, listeners, options)?;
+        let loops = Loops::start(engine.owner().core(), &registry, listeners, options)?;
         Ok(Server {
             #[cfg(feature = "management")]
             management: None,

@@ -20,15 +20,15 @@ pub(super) fn default_limit() -> u64 {
 
 fn total_bytes(root: &Path) -> u64 {
     let read = |path: &Path| fs::read_to_string(root.join(path)).unwrap_or_default();
-    let machine: Option<u64> = read("proc/meminfo".as_ref())
+    let machine = read("proc/meminfo".as_ref())
         .lines()
         .find_map(|line| line.strip_prefix("MemTotal:")?.trim_end_matches("kB").trim().parse::<u64>().ok())
         .map(|kib| kib * 1024);
-    let groups: String = read("proc/self/cgroup".as_ref());
+    let groups = read("proc/self/cgroup".as_ref());
     let caps = groups.lines().flat_map(cap_files).filter_map(|path| read(&path).trim().parse::<u64>().ok());
-    let limits: String = read("proc/self/limits".as_ref());
+    let limits = read("proc/self/limits".as_ref());
     let own_caps = limits.lines().filter_map(|line| {
-        let values: &str = line.strip_prefix("Max data size").or(line.strip_prefix("Max address space"))?;
+        let values = line.strip_prefix("Max data size").or(line.strip_prefix("Max address space"))?;
         values.split_whitespace().next()?.parse::<u64>().ok()
     });
     caps.chain(own_caps).chain(machine).min().unwrap_or(UNKNOWN_TOTAL_BYTES)

@@ -36,14 +36,14 @@ impl Acceptor {
         mailboxes: Vec<Arc<Mailbox>>,
         max_connections: u64,
     ) -> io::Result<Acceptor> {
-        let mut listeners: Vec<(TcpListener, Option<Tls>)> = listeners
+        let mut listeners: Vec<_> = listeners
             .into_iter()
             .map(|Listener { socket, tls, .. }| (TcpListener::from_std(socket), tls))
             .collect();
         listeners.iter_mut().try_for_each(|(listener, _)| {
             poll.registry().register(listener, LISTENERS, Interest::READABLE)
         })?;
-        let max_connections: u64 = max_connections + SURPLUS_SOCKETS;
+        let max_connections = max_connections + SURPLUS_SOCKETS;
         Ok(Acceptor {
             listeners,
             mailboxes,
@@ -57,7 +57,7 @@ impl Acceptor {
     pub(super) fn accept(&mut self, shared: &Shared, now_ms: u64) {
         self.next_accept_ms = u64::MAX;
         for index in 0..self.listeners.len() {
-            let next_accept_ms: u64 = self.accept_from(index, shared, now_ms);
+            let next_accept_ms = self.accept_from(index, shared, now_ms);
             self.next_accept_ms = self.next_accept_ms.min(next_accept_ms);
         }
     }
@@ -68,7 +68,7 @@ impl Acceptor {
             let (listener, tls) = &self.listeners[index];
             match listener.accept().and_then(|(stream, _)| Transport::new(stream, tls.as_ref())) {
                 Ok(_) if shared.connections.get() >= self.max_connections => {
-                    let limit: u64 = self.max_connections - SURPLUS_SOCKETS;
+                    let limit = self.max_connections - SURPLUS_SOCKETS;
                     self.warn_rate_limited(
                         now_ms,
                         format_args!(

@@ -20,7 +20,7 @@ pub fn http_connection_limit() -> u64 {
 
 /// How many AMQP connections may be open on `loops` loops, if `wanted` are asked for.
 pub(super) fn connection_limit(wanted: Option<usize>, loops: usize) -> u64 {
-    let others: u64 = RESERVED + FOR_EACH_LOOP * loops as u64 + http_connection_limit();
-    let room: u64 = total().saturating_sub(others).clamp(1, MAX_AMQP_CONNECTIONS);
+    let others = RESERVED + FOR_EACH_LOOP * loops as u64 + http_connection_limit();
+    let room = total().saturating_sub(others).clamp(1, MAX_AMQP_CONNECTIONS);
     wanted.map_or(room, |max| room.min(max as u64))
 }

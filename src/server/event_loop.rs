@@ -54,7 +54,7 @@ pub(super) struct EventLoop {
 
 impl Mailbox {
     pub(super) fn new(poll: &Poll) -> io::Result<Arc<Mailbox>> {
-        let waker: mio::Waker = mio::Waker::new(poll.registry(), WAKE)?;
+        let waker = mio::Waker::new(poll.registry(), WAKE)?;
         Ok(Arc::new(Mailbox { waker, new_sockets: SegQueue::new(), stopped: Latch::default() }))
     }
 
@@ -104,13 +104,13 @@ impl EventLoop {
     }
 
     pub(super) fn run(mut self) {
-        let on_notice: Waker = self.ready.waker(NOTICE);
+        let on_notice = self.ready.waker(NOTICE);
         self.shared.core.notices.listen(&on_notice);
-        let mut events: Events = Events::with_capacity(EVENTS_AT_ONCE);
+        let mut events = Events::with_capacity(EVENTS_AT_ONCE);
         while self.stop_deadline_ms == u64::MAX
             || (self.now_ms < self.stop_deadline_ms && !self.sockets.is_empty())
         {
-            let timeout: Option<Duration> = self.timeout();
+            let timeout = self.timeout();
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => {
                     tracing::error!("an event loop has stopped: {error}");
@@ -126,8 +126,8 @@ impl EventLoop {
         if !self.run_queue.is_empty() || !self.ready.doze() {
             return Some(Duration::ZERO);
         }
-        let timer_ms: u64 = self.timers.first().map_or(u64::MAX, |(at_ms, _)| *at_ms);
-        let next_ms: u64 = timer_ms
+        let timer_ms = self.timers.first().map_or(u64::MAX, |(at_ms, _)| *at_ms);
+        let next_ms = timer_ms
             .min(self.stop_deadline_ms)
             .min(self.acceptor.as_ref().map_or(u64::MAX, |acceptor| acceptor.next_accept_ms));
         (next_ms != u64::MAX).then(|| Duration::from_millis(next_ms.saturating_sub(self.now_ms)))
@@ -137,7 +137,7 @@ impl EventLoop {
         self.now_ms = self.started.elapsed().as_millis() as u64;
         // This also marks the loop as awake, so that its own work wakes it without a system call.
         self.take_wakes();
-        let mut has_mail: bool = false;
+        let mut has_mail = false;
         for event in events {
             match event.token() {
                 WAKE => has_mail = true,
@@ -204,7 +204,7 @@ impl EventLoop {
                 self.remove(key);
                 continue;
             }
-            let deadline_ms: u64 = socket.connection.deadline_ms();
+            let deadline_ms = socket.connection.deadline_ms();
             if deadline_ms < socket.timer_ms {
                 self.timers.remove(&(std::mem::replace(&mut socket.timer_ms, deadline_ms), key));
                 self.timers.insert((deadline_ms, key));
@@ -216,7 +216,7 @@ impl EventLoop {
     }
 
     fn remove(&mut self, key: usize) {
-        let socket: Box<Socket> = self.sockets.remove(key);
+        let socket = self.sockets.remove(key);
         self.timers.remove(&(socket.timer_ms, key));
         self.shared.connections.sub(1);
         // A connection that has panicked may do so again as it gives back what it holds.
@@ -245,8 +245,8 @@ impl EventLoop {
 
     /// Fails if the peer has gone already.
     fn add_socket(&mut self, mut transport: Transport) -> io::Result<()> {
-        let key: usize = self.sockets.vacant_key();
-        let peer: Peer =
+        let key = self.sockets.vacant_key();
+        let peer =
             Peer { remote: transport.stream.peer_addr()?, local: transport.stream.local_addr()?, tls: None };
         transport.stream.set_nodelay(true)?;
         // Finds a dead peer that has turned heartbeats off.
@@ -257,8 +257,7 @@ impl EventLoop {
             Interest::READABLE | Interest::WRITABLE,
         )?;
         let Shared { core, config, registry, .. } = &*self.shared;
-        let connection: Connection =
-            Connection::new(core, config, registry, peer, self.ready.waker(key), self.now_ms);
+        let connection = Connection::new(core, config, registry, peer, self.ready.waker(key), self.now_ms);
         self.sockets.insert(Box::new(Socket::new(connection, transport)));
         self.schedule(key);
         Ok(())

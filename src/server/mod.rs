@@ -66,15 +66,15 @@ struct Shared {
 
 /// Starts to listen. Clients can connect from now on, and are served once the loops run.
 pub fn bind(address: impl ToSocketAddrs, tls: Option<&tls::Tls>) -> Result<Listener, Error> {
-    let addresses: Vec<SocketAddr> = resolve(address)?;
+    let addresses = resolve(address)?;
     let listen = || {
-        let socket: TcpListener = TcpListener::bind(&addresses[..])?;
+        let socket = TcpListener::bind(&addresses[..])?;
         rustix::net::listen(&socket, LISTEN_BACKLOG)?;
         socket.set_nonblocking(true)?;
         Ok(Listener { addr: socket.local_addr()?, socket, tls: tls.cloned() })
     };
     listen().map_err(|cause: io::Error| {
-        let shown: String = addresses.first().map(SocketAddr::to_string).unwrap_or_default();
+        let shown = addresses.first().map(SocketAddr::to_string).unwrap_or_default();
         match cause.kind() {
             io::ErrorKind::AddrInUse => Error::new(
                 ErrorKind::Io,
@@ -100,15 +100,14 @@ impl Loops {
         listeners: Vec<Listener>,
         options: Options,
     ) -> Result<Loops, Error> {
-        let count: usize =
+        let count =
             options.loops.or_else(|| thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get);
         if count > MAX_LOOPS {
             return Err(Error::invalid(format!("a server has at most {MAX_LOOPS} threads")));
         }
-        let max_connections: u64 = descriptors::connection_limit(options.max_connections, count);
-        let config: Arc<Config> =
-            Arc::new(Config { has_other_loops: count > 1, max_connections, ..options.amqp });
-        let shared: Arc<Shared> = Arc::new(Shared {
+        let max_connections = descriptors::connection_limit(options.max_connections, count);
+        let config = Arc::new(Config { has_other_loops: count > 1, max_connections, ..options.amqp });
+        let shared = Arc::new(Shared {
             core: Arc::clone(core),
             config,
             registry: Arc::clone(registry),
@@ -119,10 +118,10 @@ impl Loops {
             (0..count).map(|_| mio::Poll::new()).collect::<io::Result<_>>().map_err(failed)?;
         let mailboxes: Vec<Arc<Mailbox>> =
             polls.iter().map(Mailbox::new).collect::<io::Result<_>>().map_err(failed)?;
-        let acceptor: Acceptor =
+        let acceptor =
             Acceptor::new(listeners, &polls[0], mailboxes.clone(), max_connections).map_err(failed)?;
-        let mut acceptor: Option<Acceptor> = Some(acceptor);
-        let mut loops: Loops = Loops { mailboxes, threads: Vec::new() };
+        let mut acceptor = Some(acceptor);
+        let mut loops = Loops { mailboxes, threads: Vec::new() };
         for (index, poll) in polls.into_iter().enumerate() {
             let (shared, mailbox, acceptor) =
                 (Arc::clone(&shared), Arc::clone(&loops.mailboxes[index]), acceptor.take());

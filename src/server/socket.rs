@@ -108,7 +108,7 @@ impl Socket {
             self.connection.tick(now_ms);
         }
         let was_output_over = self.is_output_over;
-        let mut has_output: bool = true;
+        let mut has_output = true;
         for _ in 0..WRITES_AT_ONCE {
             has_output = self.connection.poll(if self.is_writable { WRITE_BYTES } else { 0 }, now_ms);
             self.write();
@@ -121,7 +121,7 @@ impl Socket {
             }
         }
         if self.connection.output().is_empty() {
-            let spare: Vec<u8> = mem::take(self.connection.output());
+            let spare = mem::take(self.connection.output());
             if (buffers.output.capacity()..=KEPT_OUTPUT_BYTES).contains(&spare.capacity()) {
                 buffers.output = spare;
             }
@@ -143,7 +143,7 @@ impl Socket {
             return;
         }
         if self.has_unread_frames {
-            let taken: usize = self.connection.receive(&self.unread, now_ms);
+            let taken = self.connection.receive(&self.unread, now_ms);
             self.unread.drain(..taken);
             self.has_unread_frames = !self.unread.is_empty() && !self.connection.wants_input();
             return;
@@ -151,15 +151,15 @@ impl Socket {
         if !self.is_readable {
             return;
         }
-        let kept: usize = self.unread.len();
-        let room: usize = (READ_BYTES / self.connection.fan_out().max(1)).max(MIN_FAN_OUT_READ_BYTES);
+        let kept = self.unread.len();
+        let room = (READ_BYTES / self.connection.fan_out().max(1)).max(MIN_FAN_OUT_READ_BYTES);
         match self.transport.read(&mut buffer[kept..kept + room], |facts| self.connection.secure(facts)) {
             Ok((0, _)) => self.end_input(),
             Ok((length, is_drained)) => {
                 self.is_readable = !is_drained || self.has_peer_closed;
                 buffer[..kept].copy_from_slice(&self.unread);
-                let input: &[u8] = &buffer[..kept + length];
-                let rest: &[u8] = &input[self.connection.receive(input, now_ms)..];
+                let input = &buffer[..kept + length];
+                let rest = &input[self.connection.receive(input, now_ms)..];
                 if rest.is_empty() && self.unread.capacity() > KEPT_INPUT_BYTES {
                     self.unread = Vec::new();
                 }
@@ -180,7 +180,7 @@ impl Socket {
 
     #[inline]
     fn write(&mut self) {
-        let before: usize = self.written;
+        let before = self.written;
         while self.is_writable && !self.is_output_over && self.written < self.connection.output().len() {
             match self.transport.write(&self.connection.output()[self.written..]) {
                 Ok(length) => self.written += length,
@@ -195,7 +195,7 @@ impl Socket {
         if self.written > before {
             self.connection.sent(self.written - before);
         }
-        let output: &mut Vec<u8> = self.connection.output();
+        let output = self.connection.output();
         if self.written == output.len() {
             output.clear();
             self.written = 0;

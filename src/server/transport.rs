@@ -79,7 +79,7 @@ fn read_tls(
     buffer: &mut [u8],
     on_handshake: impl FnOnce(TlsFacts),
 ) -> io::Result<(usize, bool)> {
-    let outcome: io::Result<(usize, bool)> = session.read(stream, buffer);
+    let outcome = session.read(stream, buffer);
     if let Some(facts) = session.take_facts() {
         on_handshake(facts);
     }

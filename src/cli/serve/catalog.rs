@@ -75,10 +75,10 @@ impl Setting {
 
     /// It has no default of its own, which would hide variables and the file.
     pub(super) fn argument(&self) -> Option<Arg> {
-        let default: String = self.default.map(|value| format!(" [default: {value}]")).unwrap_or_default();
-        let help: String = format!("{}{default}", self.help);
+        let default = self.default.map(|value| format!(" [default: {value}]")).unwrap_or_default();
+        let help = format!("{}{default}", self.help);
         let long: &'static str = self.flag().leak();
-        let flag: Arg = Arg::new(self.name).long(long).help(help).action(ArgAction::Set);
+        let flag = Arg::new(self.name).long(long).help(help).action(ArgAction::Set);
         match self.kind {
             Kind::Value(name) | Kind::Path(name) => Some(flag.value_name(name)),
             Kind::Switch => Some(

@@ -22,7 +22,7 @@ use crate::engine::access::{Access, GUEST, Role};
 use crate::error::{Error, ErrorKind};
 use crate::management::{Management, definitions};
 use crate::server::Listener;
-use crate::{Engine, EngineBuilder, Server, Tls};
+use crate::{Server, Tls};
 
 const AFTER_HELP: &str = "Each setting is also a variable and a key in the --config file: --data-dir is \
     LEVERET_DATA_DIR and data_dir.\nA flag overrides a variable, and a variable the file.";
@@ -53,16 +53,15 @@ impl Broker {
         raise_descriptor_limit();
         // First, so that a port in use is reported before a long recovery, and early clients wait.
         let bind = |all: &[Address]| all.iter().map(Address::bind).collect::<Result<Vec<Listener>, Error>>();
-        let (amqp, http): (Vec<Listener>, Vec<Listener>) = (bind(&settings.amqp)?, bind(&settings.http)?);
+        let (amqp, http) = (bind(&settings.amqp)?, bind(&settings.http)?);
         urls("http", &http).for_each(|url| tracing::info!("the console is at {url}"));
         let urls: Vec<String> = urls("amqp", &amqp).collect();
-        let is_public: bool = amqp.iter().any(|listener| !listener.addr.ip().is_loopback());
+        let is_public = amqp.iter().any(|listener| !listener.addr.ip().is_loopback());
         // Its health route fails until recovery is over and the definitions are in.
-        let http: Option<Management> =
-            (!http.is_empty()).then(|| Management::start(http, &Threads::default())).transpose()?;
+        let http = (!http.is_empty()).then(|| Management::start(http, &Threads::default())).transpose()?;
 
-        let builder: EngineBuilder = settings.engine.clone();
-        let engine: Engine = match &settings.data_dir {
+        let builder = settings.engine.clone();
+        let engine = match &settings.data_dir {
             Some(dir) => builder.open(dir).map_err(|cause| advise_salvage(cause, dir))?,
             None => builder.in_memory()?,
         };
@@ -71,7 +70,7 @@ impl Broker {
             engine.owner().access.drop_provisional_guest();
         }
         signals.finish_start();
-        let server: Server = http.into_iter().fold(settings.server(&engine).serve(amqp)?, Server::managed_by);
+        let server = http.into_iter().fold(settings.server(&engine).serve(amqp)?, Server::managed_by);
         warn_about_setup(settings, &engine.owner().access, is_public);
         tracing::info!("Leveret {} is listening on {}", env!("CARGO_PKG_VERSION"), urls.join(" and "));
         notify::send("READY=1");
@@ -91,7 +90,7 @@ fn start_log(level: LevelFilter) {
 }
 
 fn advise_salvage(cause: Error, dir: &Path) -> Error {
-    let advice: String = format!("restore a backup, or run `leveret store salvage {} NEWDIR`", dir.display());
+    let advice = format!("restore a backup, or run `leveret store salvage {} NEWDIR`", dir.display());
     if cause.kind() == ErrorKind::Damaged {
         Error::new(cause.kind(), format!("{cause}; {advice}"))
     } else {
@@ -140,7 +139,7 @@ fn reload_certificates(settings: &Settings) {
 
 /// The usual soft limit of 1,024 is there for programs that use `select`.
 pub(super) fn raise_descriptor_limit() {
-    let maximum: Option<u64> = getrlimit(Resource::Nofile).maximum;
+    let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {
         tracing::debug!("cannot raise the limit on open files: {error}");
     }

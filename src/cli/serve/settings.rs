@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use tracing::level_filters::LevelFilter;
 
-use super::sources::{Rank, RawValue, Sources};
+use super::sources::{Rank, Sources};
 use crate::engine::MAX_MAX_BODY_BYTES;
 use crate::engine::access::GUEST;
 use crate::error::{Error, ErrorKind};
@@ -50,8 +50,8 @@ impl Settings {
         let [amqp, http] = addresses(&sources)?;
         let data_dir = data_dir(&sources)?;
         let login = login(&sources, data_dir.as_deref())?;
-        let loops: String = format!("a number from 1 to {MAX_LOOPS}");
-        let live_prefetch: [(&str, LivePrefetch); 3] =
+        let loops = format!("a number from 1 to {MAX_LOOPS}");
+        let live_prefetch =
             [("auto", LivePrefetch::Auto), ("always", LivePrefetch::Always), ("never", LivePrefetch::Never)];
         Ok(Settings {
             amqp,
@@ -75,9 +75,9 @@ impl Settings {
     }
 
     pub(super) fn server(&self, engine: &Engine) -> ServerBuilder {
-        let builder: ServerBuilder = Server::builder(engine).live_prefetch(self.live_prefetch);
-        let builder: ServerBuilder = self.threads.into_iter().fold(builder, ServerBuilder::threads);
-        let builder: ServerBuilder = self.heartbeat.into_iter().fold(builder, ServerBuilder::heartbeat);
+        let builder = Server::builder(engine).live_prefetch(self.live_prefetch);
+        let builder = self.threads.into_iter().fold(builder, ServerBuilder::threads);
+        let builder = self.heartbeat.into_iter().fold(builder, ServerBuilder::heartbeat);
         self.max_connections.into_iter().fold(builder, ServerBuilder::max_connections)
     }
 }
@@ -133,8 +133,8 @@ fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
     if plain.is_none() && amqps.is_none() {
         return Err(Error::invalid("--listen and --amqps are both off; give one an address"));
     }
-    let is_required: bool = switch(sources, "tls_require_client_cert")?;
-    let client_option: Option<&RawValue> =
+    let is_required = switch(sources, "tls_require_client_cert")?;
+    let client_option =
         sources.get("tls_require_client_cert").filter(|_| is_required).or(sources.get("tls_client_ca"));
     if let (Some(unused), None) = (client_option, &amqps) {
         return Err(Error::invalid(format!("{unused} needs an address for TLS; add --amqps ADDR")));
@@ -152,15 +152,14 @@ fn addresses(sources: &Sources) -> Result<[Vec<Address>; 2], Error> {
     let files = |address: &Address| {
         let no_certificate =
             || Error::invalid(format!("{} needs a certificate; add --tls-cert FILE", address.origin));
-        let certificate: PathBuf = sources.path("tls_cert").ok_or_else(no_certificate)?;
+        let certificate = sources.path("tls_cert").ok_or_else(no_certificate)?;
         Ok::<TlsBuilder, Error>(Tls::builder(
             &certificate,
             sources.path("tls_key").unwrap_or(certificate.clone()),
         ))
     };
     if let Some(address) = &mut amqps {
-        let files: TlsBuilder =
-            sources.path("tls_client_ca").into_iter().fold(files(address)?, TlsBuilder::client_ca);
+        let files = sources.path("tls_client_ca").into_iter().fold(files(address)?, TlsBuilder::client_ca);
         address.tls = Some(files.require_client_certificate(is_required).load().map_err(retryable)?);
     }
     if let Some(address) = &mut https {
@@ -219,7 +218,7 @@ fn read_password(path: &Path) -> Result<String, Error> {
 }
 
 fn engine(sources: &Sources, login: Option<(String, String)>) -> Result<EngineBuilder, Error> {
-    let mut engine: EngineBuilder = Engine::builder();
+    let mut engine = Engine::builder();
     let memory = |text: &str| size(text).filter(|bytes| *bytes >= MIN_MEMORY_BYTES);
     if let Some(bytes) = sources.parse("memory_limit", "a size such as 2GiB, of at least 64KiB", memory)? {
         engine = engine.memory_limit(bytes);
@@ -248,8 +247,7 @@ fn outranks(sources: &Sources, first: &str, second: &str) -> Result<bool, Error>
 }
 
 fn switch(sources: &Sources, name: &str) -> Result<bool, Error> {
-    let words: [(&str, bool); 6] =
-        [("true", true), ("yes", true), ("1", true), ("false", false), ("no", false), ("0", false)];
+    let words = [("true", true), ("yes", true), ("1", true), ("false", false), ("no", false), ("0", false)];
     Ok(sources.parse(name, "true or false", |text| choose(text, &words))?.unwrap_or(false))
 }
 
@@ -259,12 +257,11 @@ fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
 
 /// A fraction with no unit is refused: to RabbitMQ it means a share of the machine.
 fn size(text: &str) -> Option<u64> {
-    let has_unit: bool = text.ends_with(|last: char| last.is_ascii_alphabetic());
+    let has_unit = text.ends_with(|last: char| last.is_ascii_alphabetic());
     if has_unit { text.parse::<ByteSize>().ok().map(|size| size.as_u64()) } else { text.parse().ok() }
 }
 
 fn heartbeat(text: &str) -> Option<Duration> {
-    let interval: Duration =
-        text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok()?;
+    let interval = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok()?;
     (interval.subsec_nanos() == 0 && interval.as_secs() <= u16::MAX.into()).then_some(interval)
 }

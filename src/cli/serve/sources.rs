@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use ahash::AHashMap;
 use clap::ArgMatches;
-use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::catalog::{ALL, Kind, Setting};
@@ -53,7 +52,7 @@ impl Sources {
         flags: &ArgMatches,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Sources, Error> {
-        let mut sources: Sources = Sources::default();
+        let mut sources = Sources::default();
         for setting in ALL {
             if let Some(text) = setting.default {
                 sources.add(setting, text, Rank::Default, format!("--{}", setting.flag()))?;
@@ -90,7 +89,7 @@ impl Sources {
         parse: impl FnOnce(&str) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         let read = |given: &RawValue| {
-            let shown: String = without_login(&given.text);
+            let shown = without_login(&given.text);
             parse(&given.text)
                 .ok_or_else(|| Error::invalid(format!("{given} must be {expected}, not {shown:?}")))
         };
@@ -99,9 +98,9 @@ impl Sources {
 
     fn add(&mut self, setting: &Setting, text: &str, rank: Rank, origin: String) -> Result<(), Error> {
         // A file of variables may have been saved with CRLF. A password keeps its spaces.
-        let text: &str =
+        let text =
             if setting.kind == Kind::Secret { text.trim_end_matches(['\r', '\n']) } else { text.trim() };
-        let given: RawValue = RawValue { text: text.into(), rank, origin };
+        let given = RawValue { text: text.into(), rank, origin };
         match self.given.get(setting.name) {
             // Compose and its like pass on a variable that is not set as an empty one.
             _ if text.is_empty() && matches!(rank, Rank::Variable | Rank::RabbitVariable) => {}
@@ -116,13 +115,13 @@ impl Sources {
     }
 
     fn read_variable(&mut self, name: &str, value: OsString) -> Result<(), Error> {
-        let (rank, own_name): (Rank, String) = match name.strip_prefix("RABBITMQ_DEFAULT_") {
+        let (rank, own_name) = match name.strip_prefix("RABBITMQ_DEFAULT_") {
             Some(rest) => (Rank::RabbitVariable, format!("LEVERET_DEFAULT_{rest}")),
             None if name.starts_with("LEVERET_") => (Rank::Variable, name.into()),
             None => return Ok(()),
         };
         if let Some(setting) = ALL.iter().find(|setting| setting.variable() == own_name) {
-            let text: &str = value.to_str().ok_or_else(|| Error::invalid(format!("{name} is not UTF-8")))?;
+            let text = value.to_str().ok_or_else(|| Error::invalid(format!("{name} is not UTF-8")))?;
             return self.add(setting, text, rank, name.into());
         }
         if rank == Rank::RabbitVariable || CLIENT_VARIABLES.contains(&name) {
@@ -139,39 +138,38 @@ impl Sources {
             return Ok(());
         }
         let names: Vec<String> = ALL.iter().map(Setting::variable).collect();
-        let nearest: &str = nearest(name, names.iter().map(String::as_str).chain(CLIENT_VARIABLES));
+        let nearest = nearest(name, names.iter().map(String::as_str).chain(CLIENT_VARIABLES));
         let name = name.escape_debug();
         Err(Error::invalid(format!("the variable {name} is not a setting; the nearest is {nearest}")))
     }
 
     /// No error quotes the file, which may hold a password.
     fn read_file(&mut self, path: &Path, rank: Rank) -> Result<(), Error> {
-        let text: String = text_file::read(path, MAX_FILE_BYTES)?;
+        let text = text_file::read(path, MAX_FILE_BYTES)?;
         let location = |offset: usize| {
-            let line: usize = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
+            let line = 1 + text.bytes().take(offset).filter(|byte| *byte == b'\n').count();
             format!("on line {line} of {}", path.display())
         };
-        let table: Spanned<DeTable<'_>> = DeTable::parse(&text).map_err(|cause| {
-            let (location, cause): (String, &str) =
-                (location(cause.span().unwrap_or_default().start), cause.message());
+        let table = DeTable::parse(&text).map_err(|cause| {
+            let (location, cause) = (location(cause.span().unwrap_or_default().start), cause.message());
             Error::invalid(format!(
                 "not TOML {location}: {cause}; a line looks like listen = \"127.0.0.1:5672\""
             ))
         })?;
         let keys = || ALL.iter().filter(|setting| !matches!(setting.name, "config" | "base_config"));
         for (key, value) in table.get_ref() {
-            let origin: String = format!("'{}' {}", key.get_ref().escape_debug(), location(key.span().start));
-            let name: String = key.get_ref().replace('-', "_");
+            let origin = format!("'{}' {}", key.get_ref().escape_debug(), location(key.span().start));
+            let name = key.get_ref().replace('-', "_");
             if value.get_ref().is_table() {
                 return Err(Error::invalid(format!(
                     "{origin} starts a table; write each setting at the top level"
                 )));
             }
             let Some(setting) = keys().find(|setting| setting.name == name) else {
-                let nearest: &str = nearest(&name.to_ascii_lowercase(), keys().map(|setting| setting.name));
+                let nearest = nearest(&name.to_ascii_lowercase(), keys().map(|setting| setting.name));
                 return Err(Error::invalid(format!("{origin} is not a setting; the nearest is '{nearest}'")));
             };
-            let written: String = match (value.get_ref(), setting.kind) {
+            let written = match (value.get_ref(), setting.kind) {
                 (DeValue::String(relative), Kind::Path(_)) if !relative.trim().is_empty() => {
                     path.with_file_name(relative.trim()).display().to_string()
                 }

@@ -13,7 +13,7 @@ use password::HashWorker;
 pub use password::{Algorithm, Password};
 pub use permission::{Permission, Right, Role};
 
-use super::record::{self, Record};
+use super::record;
 use super::topology::{Target, Vhost, Vhosts, check_name};
 use super::{Settings, Threads};
 use crate::dispatch::Services;
@@ -84,12 +84,11 @@ impl User {
 
     /// Checks one right to the queue or exchange `name`.
     pub fn check(&self, vhost: &Vhost, right: Right, kind: &str, name: &str) -> Result<(), Error> {
-        let name: &str = if name.is_empty() && kind == "exchange" { "amq.default" } else { name };
+        let name = if name.is_empty() && kind == "exchange" { "amq.default" } else { name };
         if self.permission(vhost).is_some_and(|permission| permission.allows(right, name)) {
             return Ok(());
         }
-        let text: String =
-            format!("{right} access to {} refused for user '{}'", vhost.title(kind, name), self.name);
+        let text = format!("{right} access to {} refused for user '{}'", vhost.title(kind, name), self.name);
         Err(Error::new(ErrorKind::AccessRefused, text))
     }
 
@@ -131,7 +130,7 @@ impl User {
     }
 
     fn record(&self) -> Op {
-        let mut fields: Table = Table::new().with("name", &*self.name).with("tags", record::list(&self.tags));
+        let mut fields = Table::new().with("name", &*self.name).with("tags", record::list(&self.tags));
         fields
             .insert("algorithm", self.password.as_ref().map_or("", |password| password.algorithm().as_str()));
         fields.insert(
@@ -195,12 +194,12 @@ impl Access {
 
     /// Checks a login. A slow hash is checked on a thread of its own.
     pub async fn login(&self, name: &str, password: &[u8], is_loopback: bool) -> Result<Arc<User>, Error> {
-        let user: Option<Arc<User>> = self.user(name).ok();
-        let is_right: bool =
+        let user = self.user(name).ok();
+        let is_right =
             self.hash_worker.verify(user.as_ref().and_then(|user| user.password.as_ref()), password).await?;
-        let checked: Arc<User> = user.filter(|_| is_right).ok_or_else(refused)?;
+        let checked = user.filter(|_| is_right).ok_or_else(refused)?;
         // The password may have been replaced while the check waited its turn.
-        let now: Arc<User> = self.admit(name, is_loopback)?;
+        let now = self.admit(name, is_loopback)?;
         if now.has_login_of(&checked) { Ok(now) } else { Err(refused()) }
     }
 
@@ -225,7 +224,7 @@ impl Access {
         password: Option<Password>,
     ) -> Result<bool, Error> {
         let is_unusable = password.as_ref().is_some_and(|password| !password.is_usable());
-        let is_new: bool = self.set_user(name, tags, password, true)?;
+        let is_new = self.set_user(name, tags, password, true)?;
         if is_unusable {
             tracing::warn!(user = ?name, "no password can log in with this user's hash");
         }
@@ -245,16 +244,16 @@ impl Access {
             return Err(Error::invalid(format!("a user has at most {MAX_TAGS} tags")));
         }
         let mut setup = lock(&self.setup);
-        let old: Option<Arc<User>> = self.user(name).ok();
+        let old = self.user(name).ok();
         if old.is_none() && self.users.load().size() >= MAX_USERS {
             return Err(Error::new(
                 ErrorKind::ResourceLimit,
                 format!("there are {MAX_USERS} users, which is the limit"),
             ));
         }
-        let id: u64 = old.as_ref().map_or_else(|| self.services.ids.add(1), |old| old.id);
+        let id = old.as_ref().map_or_else(|| self.services.ids.add(1), |old| old.id);
         let permissions = old.as_ref().map(|old| old.permissions.clone()).unwrap_or_default();
-        let user: User = User { name: name.into(), tags, password, id, permissions };
+        let user = User { name: name.into(), tags, password, id, permissions };
         self.install(&mut setup, store.then(|| user.record()), user);
         Ok(old.is_none())
     }
@@ -290,7 +289,7 @@ impl Access {
         name: &str,
         permission: Option<Permission>,
     ) -> Result<bool, Error> {
-        let had_rights: bool = self.set_permission(vhost, name, permission, true)?;
+        let had_rights = self.set_permission(vhost, name, permission, true)?;
         self.services.sync().await.map(|()| had_rights)
     }
 
@@ -321,8 +320,8 @@ impl Access {
         let entries_of =
             |id: u64| scopes.binary_search_by_key(&id, |(id, _)| *id).map_or(&[][..], |at| &scopes[at].1);
         for stored in record::all(entries_of(0), USER) {
-            let stored: Record = stored?;
-            let password: Option<Password> = match stored.text("algorithm")? {
+            let stored = stored?;
+            let password = match stored.text("algorithm")? {
                 "" => None,
                 name => Some(
                     Password::from_hash(Algorithm::parse(name)?, stored.bytes("hash")?)
@@ -333,7 +332,7 @@ impl Access {
         }
         for vhost in vhosts.all() {
             for stored in record::all(entries_of(vhost.id), PERMISSION) {
-                let stored: Record = stored?;
+                let stored = stored?;
                 let permission =
                     Permission::new(stored.text("configure")?, stored.text("write")?, stored.text("read")?);
                 // Only a salvaged store can lack the user.

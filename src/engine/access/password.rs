@@ -71,8 +71,7 @@ impl Algorithm {
 
     /// The reverse of [`as_str`](Algorithm::as_str).
     pub fn parse(name: &str) -> Result<Algorithm, Error> {
-        let found: Option<Algorithm> =
-            Algorithm::ALL.into_iter().find(|algorithm| algorithm.as_str() == name);
+        let found = Algorithm::ALL.into_iter().find(|algorithm| algorithm.as_str() == name);
         found.ok_or_else(|| Error::invalid(format!("unknown hashing algorithm '{name}'")))
     }
 
@@ -94,7 +93,7 @@ impl Algorithm {
             Algorithm::Sha512 => Sha512::digest(salted()).to_vec(),
             Algorithm::Md5 => md5::Md5::digest(salted()).to_vec(),
             Algorithm::Argon2id => {
-                let mut digest: Vec<u8> = vec![0; self.sizes().1];
+                let mut digest = vec![0; self.sizes().1];
                 Params::new(ARGON2_MEMORY_KIB, ARGON2_PASSES, 1, None)
                     .map(|costs| Argon2::new(argon2::Algorithm::Argon2id, Version::V0x13, costs))
                     .and_then(|argon2| argon2.hash_password_into(password, salt, &mut digest))
@@ -120,17 +119,17 @@ impl Password {
         if !(1..=MAX_PASSWORD_BYTES).contains(&password.len()) {
             return Err(Error::invalid(format!("a password must have 1 to {MAX_PASSWORD_BYTES} bytes")));
         }
-        let mut salt: [u8; 16] = [0; 16];
+        let mut salt = [0; 16];
         getrandom::fill(&mut salt)
             .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get a random salt: {cause}")))?;
-        let digest: Vec<u8> = Algorithm::Argon2id.digest(&salt, password.as_bytes());
+        let digest = Algorithm::Argon2id.digest(&salt, password.as_bytes());
         Password::from_hash(Algorithm::Argon2id, &[&salt, &digest[..]].concat())
     }
 
     /// For a password that is no secret, so that a start and a first login need not wait for it.
     pub(super) fn well_known(password: &str) -> Password {
-        let salt: [u8; 4] = fastrand::u32(..).to_be_bytes();
-        let hash: Vec<u8> = [&salt, &Algorithm::Sha256.digest(&salt, password.as_bytes())[..]].concat();
+        let salt = fastrand::u32(..).to_be_bytes();
+        let hash = [&salt, &Algorithm::Sha256.digest(&salt, password.as_bytes())[..]].concat();
         Password(Arc::new(Hashed { algorithm: Algorithm::Sha256, hash, cached_digest: OnceLock::new() }))
     }
 
@@ -196,7 +195,7 @@ impl HashWorker {
     pub(super) async fn verify(&self, password: Option<&Password>, attempt: &[u8]) -> Result<bool, Error> {
         match password.filter(|_| (1..=MAX_PASSWORD_BYTES).contains(&attempt.len())).cloned() {
             Some(password) if password.algorithm() == Algorithm::Argon2id && !password.is_cached(attempt) => {
-                let attempt: Vec<u8> = attempt.into();
+                let attempt = attempt.to_vec();
                 self.run(move || password.matches(&attempt)).await
             }
             password => Ok(password.is_some_and(|password| password.matches(attempt))),
@@ -204,13 +203,13 @@ impl HashWorker {
     }
 
     pub(super) async fn hash(&self, password: &str) -> Result<Password, Error> {
-        let password: String = password.into();
+        let password = password.to_owned();
         self.run(move || Password::argon2(&password)).await?
     }
 
     async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
         let (sender, result) = oneshot::channel();
-        let job: Job = Box::new(move || {
+        let job = Box::new(move || {
             if !sender.is_canceled() {
                 drop(sender.send(work()));
             }

@@ -14,7 +14,7 @@ use std::time::SystemTime;
 
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{ClientCertVerifierBuilder, NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{ServerConfig, ServerConnection};
 
 use certificate::Validity;
@@ -156,7 +156,7 @@ impl TlsBuilder {
                 false => Ok(WebPkiClientVerifier::no_client_auth()),
             };
         };
-        let strict: ClientCertVerifierBuilder =
+        let strict =
             WebPkiClientVerifier::builder_with_provider(Arc::new(pem::authorities(path)?), provider());
         (if self.is_client_certificate_required { strict } else { strict.allow_unauthenticated() })
             .build()

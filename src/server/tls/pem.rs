@@ -13,7 +13,7 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 
 /// All of the file's certificates, in order. There is at least one.
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let text: String = text_file::read(path, MAX_FILE_BYTES)?;
+    let text = text_file::read(path, MAX_FILE_BYTES)?;
     let found: Option<Vec<CertificateDer<'static>>> =
         CertificateDer::pem_slice_iter(text.as_bytes()).collect::<Result<_, _>>().ok();
     found.filter(|found| !found.is_empty()).ok_or_else(|| {
@@ -30,7 +30,7 @@ pub fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
 
 /// The file's certificates, as authorities to trust.
 pub fn authorities(path: &Path) -> Result<RootCertStore, Error> {
-    let mut roots: RootCertStore = RootCertStore::empty();
+    let mut roots = RootCertStore::empty();
     certificates(path)?
         .into_iter()
         .try_for_each(|certificate| roots.add(certificate))

@@ -65,12 +65,12 @@ impl Session {
         }
         // rustls would read 4 KiB a call. So records are read into the buffer's far part, and opened into
         // its front. Plaintext is shorter than its records, and gains at most the one that was incomplete.
-        let end: usize = RECORD_BYTES + socket.read(&mut buffer[RECORD_BYTES..])?;
+        let end = RECORD_BYTES + socket.read(&mut buffer[RECORD_BYTES..])?;
         if end == RECORD_BYTES {
             // Many clients hang up with no `close_notify`. AMQP's own close shows whether all was said.
             return Ok((0, true));
         }
-        let (mut decrypted, mut at): (usize, usize) = (0, RECORD_BYTES);
+        let (mut decrypted, mut at) = (0, RECORD_BYTES);
         while at < end && !self.is_input_over {
             at += self.tls.read_tls(&mut &buffer[at..end])?;
             match self.tls.process_new_packets() {
@@ -126,8 +126,8 @@ impl Session {
         if self.tls.is_handshaking() || mem::replace(&mut self.has_reported_facts, true) {
             return None;
         }
-        let is_tls12: bool = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
-        let cipher: Option<&str> = self.tls.negotiated_cipher_suite().and_then(|it| it.suite().as_str());
+        let is_tls12 = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
+        let cipher = self.tls.negotiated_cipher_suite().and_then(|it| it.suite().as_str());
         Some(TlsFacts {
             protocol: if is_tls12 { "tlsv1.2" } else { "tlsv1.3" }.into(),
             cipher: cipher.unwrap_or_default().into(),
