@@ -1,4 +1,4 @@
-//! The public face of the server: an engine's queues, offered over the network.
+//! The public [`Server`], which offers an engine's queues over the network.
 
 use std::fmt;
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -31,7 +31,7 @@ use crate::server::{self, Listener, Loops};
 /// ```
 #[must_use = "dropping a server stops it"]
 pub struct Server {
-    // The threads stop before the engine is let go of.
+    // Fields drop in order, so the threads stop before `engine` is released.
     #[cfg(feature = "management")]
     management: Option<Management>,
     _loops: Loops,
@@ -51,14 +51,14 @@ pub struct ServerBuilder {
     heartbeat: Option<Duration>,
     options: server::Options,
     amqps: Option<Address>,
-    /// Without TLS, and with it.
+    /// The address for HTTP, then the one for HTTPS.
     #[cfg(feature = "management")]
     http: [Option<Address>; 2],
     #[cfg(feature = "management")]
     definitions: Vec<String>,
 }
 
-/// Where to listen.
+/// An address to listen on. A failure to resolve it is kept until `bind`.
 #[derive(Clone)]
 struct Address {
     resolved: Result<Vec<SocketAddr>, Error>,
@@ -119,7 +119,7 @@ impl Server {
         self.management.as_ref()?.listeners().iter().find(|it| it.protocol == protocol).map(|it| it.addr)
     }
 
-    /// Hands this server to an HTTP server that is listening already.
+    /// Attaches this server to an HTTP server that is listening already.
     pub(crate) fn managed_by(mut self, http: Management) -> Server {
         let amqp = self.addresses.iter().map(|&(addr, has_tls)| management::Listener {
             protocol: if has_tls { "amqp/ssl" } else { "amqp" },
@@ -280,7 +280,7 @@ impl Address {
     }
 }
 
-/// It leaves out the definitions, which may hold passwords.
+/// Leaves out the definitions, which may hold passwords.
 impl fmt::Debug for ServerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerBuilder")

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-/// Assumed where the system does not tell.
+/// The total that is assumed where there is no `/proc`.
 const UNKNOWN_TOTAL_BYTES: u64 = 4 << 30;
 
 /// The machine's memory, or the container's or the process's cap if that is less.
@@ -13,7 +13,8 @@ pub(super) fn available_bytes() -> u64 {
     *TOTAL_BYTES
 }
 
-/// Two fifths of what there is. The rest is for declarations, connections and the allocator's slack.
+/// The default memory limit: 40% of [`available_bytes`]. The rest is for declarations, connections and
+/// fragmentation.
 pub(super) fn default_limit() -> u64 {
     available_bytes() / 5 * 2
 }

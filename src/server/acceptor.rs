@@ -1,4 +1,4 @@
-//! Accepts connections, within a limit, and deals them to the loops in turn.
+//! Accepts connections, up to a limit, and hands them to the event loops round robin.
 
 use std::io;
 use std::sync::Arc;
@@ -11,9 +11,10 @@ use super::tls::Tls;
 use super::transport::Transport;
 use super::{Listener, Shared};
 
-/// Sockets past the limit that are accepted to be told of it. Any more are closed without a word.
+/// How many sockets past the connection limit are accepted so that AMQP can refuse them. Any more are just
+/// closed.
 const SURPLUS_SOCKETS: u64 = 16;
-/// How many connections are accepted before the loop serves its others.
+/// How many connections are accepted before the loop goes back to its open ones.
 const ACCEPTS_AT_ONCE: usize = 64;
 /// The pause after a failure, such as having no descriptor left.
 const RETRY_MS: u64 = 100;
@@ -24,7 +25,8 @@ pub(super) struct Acceptor {
     mailboxes: Vec<Arc<Mailbox>>,
     accepted: usize,
     max_connections: u64,
-    /// When to accept again without being told. A listener that was not drained never signals again.
+    /// When to accept without waiting for an event. The poll is edge-triggered, so an undrained listener gets no
+    /// more.
     pub(super) next_accept_ms: u64,
     next_warning_ms: u64,
 }
@@ -62,7 +64,7 @@ impl Acceptor {
         }
     }
 
-    /// Returns when to try again.
+    /// Accepts from one listener. Returns when to try again, or `u64::MAX` if it is drained.
     fn accept_from(&mut self, index: usize, shared: &Shared, now_ms: u64) -> u64 {
         for _ in 0..ACCEPTS_AT_ONCE {
             let (listener, tls) = &self.listeners[index];

@@ -2,9 +2,9 @@
 
 use rustix::process::{Resource, getrlimit};
 
-/// For the store, the listeners, the standard streams and sockets that are being refused.
+/// Descriptors kept for the store, the listeners, the standard streams and sockets that are being refused.
 const RESERVED: u64 = 64;
-/// A poll and its waker.
+/// Each event loop has a poll and a waker.
 const FOR_EACH_LOOP: u64 = 2;
 const MAX_AMQP_CONNECTIONS: u64 = 1_000_000;
 const MAX_HTTP_CONNECTIONS: u64 = 1024;
@@ -13,7 +13,8 @@ fn total() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// How many HTTP connections may be open. Each of two listeners needs one to wait with.
+/// How many HTTP connections may be open. At least 2, since `http` and `https` each hold a permit while they
+/// wait.
 pub fn http_connection_limit() -> u64 {
     (total() / 8).clamp(2, MAX_HTTP_CONNECTIONS)
 }

@@ -1,4 +1,4 @@
-//! One thread's loop: waits for sockets, wakes and deadlines, and serves the connections concerned.
+//! One thread's event loop: waits for sockets, wake-ups and deadlines, and serves the connections concerned.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
@@ -20,7 +20,7 @@ use crate::sync::{Latch, ReadyList};
 
 const WAKE: Token = Token(usize::MAX);
 pub(super) const LISTENERS: Token = Token(usize::MAX - 1);
-/// On the ready list: the engine has posted a notice.
+/// The key on `ready` that means that the engine has posted a notice. Every other key is a socket's.
 const NOTICE: usize = usize::MAX;
 /// How long clients have to answer the close when the server stops.
 const STOP_TIMEOUT_MS: u64 = 1000;
@@ -41,14 +41,15 @@ pub(super) struct EventLoop {
     sockets: Slab<Box<Socket>>,
     ready: ReadyList,
     woken: Vec<usize>,
-    /// Sockets with something to do.
+    /// The keys of the sockets that have work to do.
     run_queue: VecDeque<usize>,
-    /// Each socket's earliest deadline. One that has moved later is found out when it comes.
+    /// Each socket's deadline and key. A deadline that moves later is not updated: it fires early, and is set
+    /// again.
     timers: BTreeSet<(u64, usize)>,
     buffers: Buffers,
     started: Instant,
     now_ms: u64,
-    /// When the connections that are left are dropped, once the server is stopping.
+    /// When the remaining connections are dropped. `u64::MAX` until the server is told to stop.
     stop_deadline_ms: u64,
 }
 
@@ -158,13 +159,13 @@ impl EventLoop {
         if has_mail {
             self.check_mailbox();
         }
-        // What those reads published goes out before the loop waits again.
+        // Deliver what those reads have published, before the loop waits again.
         if self.take_wakes() {
             self.serve_scheduled();
         }
     }
 
-    /// Returns whether there were any.
+    /// Schedules the sockets whose wakers have fired. Returns whether there were any.
     #[inline]
     fn take_wakes(&mut self) -> bool {
         self.ready.take(&mut self.woken);
@@ -219,7 +220,7 @@ impl EventLoop {
         let socket = self.sockets.remove(key);
         self.timers.remove(&(socket.timer_ms, key));
         self.shared.connections.sub(1);
-        // A connection that has panicked may do so again as it gives back what it holds.
+        // A connection that has panicked may panic again while it requeues its deliveries.
         drop(catch_unwind(AssertUnwindSafe(|| drop(socket))));
     }
 
@@ -243,13 +244,13 @@ impl EventLoop {
         }
     }
 
-    /// Fails if the peer has gone already.
+    /// Registers a new socket and makes its connection. Fails if the peer has disconnected already.
     fn add_socket(&mut self, mut transport: Transport) -> io::Result<()> {
         let key = self.sockets.vacant_key();
         let peer =
             Peer { remote: transport.stream.peer_addr()?, local: transport.stream.local_addr()?, tls: None };
         transport.stream.set_nodelay(true)?;
-        // Finds a dead peer that has turned heartbeats off.
+        // TCP keepalive detects a dead peer that has turned heartbeats off.
         rustix::net::sockopt::set_socket_keepalive(&transport.stream, true)?;
         self.poll.registry().register(
             &mut transport.stream,

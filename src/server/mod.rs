@@ -1,4 +1,4 @@
-//! Sockets and the loops that serve them. What the bytes mean is for `amqp` to say.
+//! Sockets and the event loops that serve them. `amqp` interprets the bytes.
 
 mod acceptor;
 mod descriptors;
@@ -24,7 +24,7 @@ use crate::engine::Core;
 use crate::error::{Error, ErrorKind};
 use crate::sync::Counter;
 
-/// The most loops of one server.
+/// The most event loops that one server may have.
 pub const MAX_LOOPS: usize = 1024;
 /// How many connections may wait to be accepted. The system may lower it.
 const LISTEN_BACKLOG: i32 = 4096;
@@ -42,15 +42,15 @@ pub struct Options {
 
 /// A listening socket, from [`bind`].
 pub struct Listener {
-    /// It does not block.
+    /// The socket, in non-blocking mode.
     pub socket: TcpListener,
     /// Where it listens.
     pub addr: SocketAddr,
-    /// What its connections are secured with.
+    /// The TLS settings of its connections, if they use TLS.
     pub tls: Option<tls::Tls>,
 }
 
-/// Running loops. Dropping them closes their connections with 320 and waits for that.
+/// The running event loops. Dropping this closes their connections with 320, and waits for the threads to end.
 pub struct Loops {
     mailboxes: Vec<Arc<Mailbox>>,
     threads: Vec<JoinHandle<()>>,
@@ -85,7 +85,7 @@ pub fn bind(address: impl ToSocketAddrs, tls: Option<&tls::Tls>) -> Result<Liste
     })
 }
 
-/// The addresses that `address` stands for.
+/// Resolves `address`, which may hold a host name.
 pub fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>, Error> {
     address.to_socket_addrs().map(Iterator::collect).map_err(|cause| {
         Error::invalid(format!("not an address to listen on, such as 127.0.0.1:5672: {cause}"))
@@ -93,7 +93,7 @@ pub fn resolve(address: impl ToSocketAddrs) -> Result<Vec<SocketAddr>, Error> {
 }
 
 impl Loops {
-    /// Starts the loops. The first also accepts connections, and deals them out.
+    /// Starts the loops. The first also accepts connections, and hands them out round robin.
     pub fn start(
         core: &Arc<Core>,
         registry: &Arc<Registry>,
@@ -136,7 +136,7 @@ impl Drop for Loops {
     fn drop(&mut self) {
         self.mailboxes.iter().for_each(|mailbox| mailbox.stop());
         for handle in self.threads.drain(..).filter(|handle| handle.thread().id() != thread::current().id()) {
-            // A loop that panicked has said so.
+            // The panic hook has reported a loop that panicked.
             drop(handle.join());
         }
     }

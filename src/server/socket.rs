@@ -13,34 +13,35 @@ use crate::amqp::{Connection, FRAME_MAX_BYTES};
 
 /// The most that one read takes. Small enough that its messages are still in cache when they go out.
 const READ_BYTES: usize = 128 << 10;
-/// A client whose messages go to several queues gets that much less, down to this.
+/// `READ_BYTES` is divided by the number of queues that a client publishes to, but not below this.
 const MIN_FAN_OUT_READ_BYTES: usize = 40 << 10;
 const _: () = assert!(MIN_FAN_OUT_READ_BYTES >= super::tls::MIN_READ_BYTES);
 /// Deliveries are gathered up to this size for one write.
 const WRITE_BYTES: usize = 256 << 10;
-/// How many such writes a connection gets before the others have their turn.
+/// How many writes a connection gets before the loop moves on to the next.
 const WRITES_AT_ONCE: usize = 4;
 /// The loop keeps no output buffer that a large message has grown past this.
 const KEPT_OUTPUT_BYTES: usize = 4 << 20;
 /// A socket keeps this much room for incomplete frames, so that a stream of them allocates nothing.
 const KEPT_INPUT_BYTES: usize = 4 << 10;
 
-/// The loop's buffers.
+/// The buffers that all of a loop's sockets share.
 pub(super) struct Buffers {
     input: Box<[u8]>,
     output: Vec<u8>,
 }
 
+/// One client: its transport, its AMQP connection, and the bytes and readiness between them.
 pub(super) struct Socket {
     pub(super) connection: Connection,
     pub(super) transport: Transport,
-    /// What was read and not taken.
+    /// Bytes that were read, and that the connection has not consumed yet.
     unread: Vec<u8>,
-    /// Whether `unread` may hold a whole frame, as the connection stopped taking input.
+    /// Whether `unread` may hold whole frames, because the connection paused its input.
     has_unread_frames: bool,
     /// How much of the connection's output is written.
     written: usize,
-    // The poll is edge-triggered, so what it has said is remembered until a call says otherwise.
+    // The poll is edge-triggered, so readiness is remembered until a read or write shows that it is over.
     is_readable: bool,
     is_writable: bool,
     has_peer_closed: bool,
@@ -49,9 +50,9 @@ pub(super) struct Socket {
     is_deadline_reached: bool,
     /// Whether the connection has been closed because its TLS key is nearly used up.
     is_closing_for_key: bool,
-    /// Whether it is on the loop's run list.
+    /// Whether the socket is in the loop's `run_queue`.
     pub(super) is_scheduled: bool,
-    /// The deadline under which the loop's timers hold it.
+    /// The deadline of this socket's entry in the loop's `timers`, or `u64::MAX` if it has none.
     pub(super) timer_ms: u64,
 }
 
@@ -136,7 +137,7 @@ impl Socket {
     #[inline]
     fn read(&mut self, buffer: &mut [u8], now_ms: u64) {
         if !self.connection.wants_input() {
-            // Nothing would ever find the end of the input behind an alarm.
+            // A connection that an alarm has blocked is not read, so it would never see that the peer has closed.
             if self.has_peer_closed && self.connection.is_blocked() {
                 self.end_input();
             }
@@ -200,7 +201,7 @@ impl Socket {
             output.clear();
             self.written = 0;
             if self.connection.is_hanging_up() && !mem::replace(&mut self.is_output_over, true) {
-                // If this fails, the read that follows does too.
+                // A failure here also fails the next read, which ends the connection.
                 drop(self.transport.finish());
             }
         } else if self.written > output.len() / 2 {

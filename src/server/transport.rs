@@ -1,4 +1,4 @@
-//! The bytes of one socket, through TLS or not.
+//! One TCP stream, with or without TLS.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
@@ -20,7 +20,7 @@ impl Transport {
 
     /// Returns how much was read, zero at the end, and whether that was all that had arrived. A short
     /// read of a stream socket says so, which saves the call that would only report `WouldBlock`.
-    /// `on_handshake` hears of a TLS handshake before any of what followed it is returned.
+    /// `on_handshake` is called when a TLS handshake ends, before any plaintext is returned.
     #[inline]
     pub(super) fn read(
         &mut self,
@@ -42,7 +42,7 @@ impl Transport {
         }
     }
 
-    /// Whether TLS has something of its own to send, which the next read will do.
+    /// Whether TLS has records of its own to send. The next read sends them.
     #[inline]
     pub(super) fn has_unsent(&self) -> bool {
         self.session.as_ref().is_some_and(|session| session.has_unsent())
@@ -59,7 +59,7 @@ impl Transport {
         peer_name(&self.stream)
     }
 
-    /// Says that nothing more will be written.
+    /// Shuts down the writing half, after a `close_notify` under TLS.
     pub(super) fn finish(&mut self) -> io::Result<()> {
         if let Some(session) = &mut self.session {
             session.finish(&mut self.stream);

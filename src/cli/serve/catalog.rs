@@ -1,21 +1,21 @@
-//! Every setting of `leveret serve`, once. Its flag, variable and key are all made from its name.
+//! Every setting of `leveret serve`. A setting's flag, variable and TOML key are all derived from its name.
 
 use clap::{Arg, ArgAction};
 
 pub(super) struct Setting {
-    /// The key in a file.
+    /// The key in a settings file.
     pub(super) name: &'static str,
     pub(super) kind: Kind,
-    /// What it is when nothing says, if that can be written down.
+    /// The default, unless it has to be worked out when the broker starts.
     pub(super) default: Option<&'static str>,
     help: &'static str,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
-    /// With what the help calls its value.
+    /// Plain text. The field is its placeholder in `--help`.
     Value(&'static str),
-    /// Like a value. In a file, it is relative to that file.
+    /// Like `Value`, but in a settings file it is relative to that file.
     Path(&'static str),
     /// `true` or `false`.
     Switch,
@@ -68,12 +68,12 @@ impl Setting {
         format!("LEVERET_{}", self.name.to_ascii_uppercase())
     }
 
-    /// Without its dashes.
+    /// The flag's name, without the leading dashes.
     pub(super) fn flag(&self) -> String {
         self.name.replace('_', "-")
     }
 
-    /// It has no default of its own, which would hide variables and the file.
+    /// The clap argument, or `None` for a secret. It has no default, which would override variables and files.
     pub(super) fn argument(&self) -> Option<Arg> {
         let default = self.default.map(|value| format!(" [default: {value}]")).unwrap_or_default();
         let help = format!("{}{default}", self.help);

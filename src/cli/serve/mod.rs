@@ -27,7 +27,7 @@ use crate::{Server, Tls};
 const AFTER_HELP: &str = "Each setting is also a variable and a key in the --config file: --data-dir is \
     LEVERET_DATA_DIR and data_dir.\nA flag overrides a variable, and a variable the file.";
 
-/// The flags. They are only one of the sources of settings.
+/// The flags of `leveret serve`. [`Sources`] merges them with variables and files.
 pub(super) struct Options(ArgMatches);
 
 /// A broker whose settings have been checked.
@@ -51,13 +51,14 @@ impl Broker {
     pub(super) fn run(self) -> Result<(), Error> {
         let (settings, mut signals) = (&self.settings, self.signals);
         raise_descriptor_limit();
-        // First, so that a port in use is reported before a long recovery, and early clients wait.
+        // Bound before recovery, so that a port in use is reported at once, and early clients wait in the
+        // backlog.
         let bind = |all: &[Address]| all.iter().map(Address::bind).collect::<Result<Vec<Listener>, Error>>();
         let (amqp, http) = (bind(&settings.amqp)?, bind(&settings.http)?);
         urls("http", &http).for_each(|url| tracing::info!("the console is at {url}"));
         let urls: Vec<String> = urls("amqp", &amqp).collect();
         let is_public = amqp.iter().any(|listener| !listener.addr.ip().is_loopback());
-        // Its health route fails until recovery is over and the definitions are in.
+        // HTTP starts early, so that `/health` can answer 503 until recovery and the import are over.
         let http = (!http.is_empty()).then(|| Management::start(http, &Threads::default())).transpose()?;
 
         let builder = settings.engine.clone();
@@ -137,7 +138,7 @@ fn reload_certificates(settings: &Settings) {
     }
 }
 
-/// The usual soft limit of 1,024 is there for programs that use `select`.
+/// Raises the soft limit on open files to the hard one. The usual 1,024 only protects programs that use `select`.
 pub(super) fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }) {

@@ -17,12 +17,12 @@ use crate::error::{Error, ErrorKind};
 use crate::server::{self, Listener, MAX_LOOPS};
 use crate::{Engine, EngineBuilder, LivePrefetch, Server, ServerBuilder, Tls, TlsBuilder, text_file};
 
-/// Less is surely a number that lacks its unit.
+/// A smaller `memory_limit` is almost certainly a number whose unit was forgotten.
 const MIN_MEMORY_BYTES: u64 = 64 << 10;
 const MAX_PASSWORD_FILE_BYTES: u64 = 64 << 10;
 
 pub(super) struct Settings {
-    /// At least one.
+    /// Never empty.
     pub(super) amqp: Vec<Address>,
     pub(super) http: Vec<Address>,
     /// `None` keeps nothing on disk.
@@ -41,7 +41,7 @@ pub(super) struct Settings {
 pub(super) struct Address {
     resolved: Vec<SocketAddr>,
     pub(super) tls: Option<Tls>,
-    /// The flag, variable or key that says so.
+    /// The flag, variable or key that set this address, for errors.
     origin: String,
 }
 
@@ -89,7 +89,7 @@ impl Address {
     }
 }
 
-/// Read apart from the others, so that the log is running while they are checked.
+/// Reads `log_level` apart from the other settings, so that the log is running while they are checked.
 pub(super) fn log_level(sources: &Sources) -> Result<LevelFilter, Error> {
     let levels = [
         ("off", LevelFilter::OFF),
@@ -255,7 +255,7 @@ fn choose<T: Copy>(text: &str, choices: &[(&str, T)]) -> Option<T> {
     choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|(_, choice)| *choice)
 }
 
-/// A fraction with no unit is refused: to RabbitMQ it means a share of the machine.
+/// Parses a size in bytes. A fraction with no unit is refused, since to RabbitMQ it means a share of the machine.
 fn size(text: &str) -> Option<u64> {
     let has_unit = text.ends_with(|last: char| last.is_ascii_alphabetic());
     if has_unit { text.parse::<ByteSize>().ok().map(|size| size.as_u64()) } else { text.parse().ok() }

@@ -16,11 +16,11 @@ use crate::error::Error;
 use crate::text_file;
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
-/// They share the broker's prefix, and may well be set in its shell or container.
+/// The variables of the other commands. They start with `LEVERET_` too, and must not stop the broker.
 pub(super) const CLIENT_VARIABLES: [&str; 4] =
     ["LEVERET_URL", "LEVERET_HTTP_URL", "LEVERET_FROM", "LEVERET_TO"];
 
-/// The weakest first.
+/// Where a value came from. A later variant overrides an earlier one.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
     Default,
@@ -31,7 +31,7 @@ pub(super) enum Rank {
     Flag,
 }
 
-/// The text of one setting. Printing it says where it came from.
+/// The unparsed text of one setting. It displays as its origin, never as its text, which may be a password.
 pub(super) struct RawValue {
     pub(super) text: String,
     pub(super) rank: Rank,
@@ -43,7 +43,8 @@ pub(super) struct Sources {
     given: AHashMap<&'static str, RawValue>,
     /// The base file's `data_dir`, even if a stronger source overrides it.
     pub(super) base_data_dir: Option<PathBuf>,
-    /// Variables that may have been meant as settings, and cannot be refused.
+    /// Variables such as `LEVERET_PORT=5673`, to warn about. They look like settings, but Kubernetes uses the
+    /// same names.
     pub(super) ignored_variables: Vec<String>,
 }
 
@@ -81,7 +82,7 @@ impl Sources {
         self.get(name).map(|given| PathBuf::from(&given.text))
     }
 
-    /// The setting as `parse` reads it. `expected` finishes the sentence "it must be".
+    /// Parses the setting `name`, if it is set. `expected` finishes the error "it must be ...".
     pub(super) fn parse<T>(
         &self,
         name: &str,
@@ -102,7 +103,7 @@ impl Sources {
             if setting.kind == Kind::Secret { text.trim_end_matches(['\r', '\n']) } else { text.trim() };
         let given = RawValue { text: text.into(), rank, origin };
         match self.given.get(setting.name) {
-            // Compose and its like pass on a variable that is not set as an empty one.
+            // Docker Compose passes an unset variable on as an empty one.
             _ if text.is_empty() && matches!(rank, Rank::Variable | Rank::RabbitVariable) => {}
             _ if text.is_empty() => return Err(Error::invalid(format!("{given} is empty; leave it out"))),
             Some(other) if other.rank == rank => {
@@ -128,7 +129,8 @@ impl Sources {
             return Ok(());
         }
         if describes_a_service(name) {
-            // Those of a platform that end so hold a URL.
+            // A `_PORT` variable from Kubernetes or Docker holds a URL, so a bare number was probably set by
+            // hand.
             if name.ends_with("_PORT")
                 && !["_SERVICE_", "_PORT_"].iter().any(|part| name.contains(part))
                 && !value.to_string_lossy().contains("://")
@@ -143,7 +145,7 @@ impl Sources {
         Err(Error::invalid(format!("the variable {name} is not a setting; the nearest is {nearest}")))
     }
 
-    /// No error quotes the file, which may hold a password.
+    /// Reads a TOML file. No error quotes its text, which may hold a password.
     fn read_file(&mut self, path: &Path, rank: Rank) -> Result<(), Error> {
         let text = text_file::read(path, MAX_FILE_BYTES)?;
         let location = |offset: usize| {
@@ -191,7 +193,7 @@ impl Sources {
     }
 }
 
-/// Kubernetes and Docker's links set these for any service whose name starts with `leveret`.
+/// Whether Kubernetes or Docker's links would set this variable for a service whose name starts with `leveret`.
 fn describes_a_service(name: &str) -> bool {
     name.split('_').any(|word| matches!(word, "PORT" | "ENV"))
         || name.ends_with("_SERVICE_HOST")

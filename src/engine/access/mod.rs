@@ -22,12 +22,12 @@ use crate::message::{Table, Value};
 use crate::store::Op;
 use crate::sync::{Notices, Snapshot, lock};
 
-/// In scope 0, then the user's name.
+/// A user's key in scope 0 of the store is this letter, followed by the user's name.
 const USER: u8 = b'u';
-/// In a virtual host's scope, then the user's name.
+/// A permission's key in its virtual host's scope is this letter, followed by the user's name.
 const PERMISSION: u8 = b'p';
 
-/// The user whom everybody knows, and who can therefore log in only from the same machine.
+/// The default user. Its password is well known, so it can log in only from the same machine.
 pub const GUEST: &str = "guest";
 const MAX_USERS: usize = 100_000;
 const MAX_TAGS: usize = 64;
@@ -35,22 +35,22 @@ const MAX_TAGS: usize = 64;
 /// The id of a scope in the store, with its keys and values.
 type Scope = (u64, Vec<(Vec<u8>, Vec<u8>)>);
 
-/// One user. A change makes a new one.
+/// One user. It is immutable: a change replaces it, and [`Access::refresh`] finds the replacement.
 #[derive(Clone, Debug)]
 pub struct User {
     /// The login name.
     pub name: Arc<str>,
     /// `administrator`, `monitoring`, `policymaker`, `management`, `impersonator`, and any others.
     pub tags: Vec<String>,
-    /// `None` if only a client certificate will do.
+    /// `None` if the user can log in only with a client certificate.
     pub password: Option<Password>,
     /// Tells this user from one of the same name who was deleted.
     id: u64,
-    /// By the id of the virtual host.
+    /// The user's rights, keyed by the id of the virtual host.
     permissions: RedBlackTreeMapSync<u64, Arc<Permission>>,
 }
 
-/// See the module's description.
+/// An engine's users. Logins and checks of rights read a snapshot, and take no lock.
 pub struct Access {
     users: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<User>>>,
     /// Held for every change to `users`, so that the store sees changes in the same order.
@@ -77,12 +77,12 @@ impl User {
         self.id == earlier.id && hashes[0] == hashes[1]
     }
 
-    /// What the user may do in `vhost`. Without one, the user may not enter it.
+    /// What the user may do in `vhost`. `None` means that the user may not open it.
     pub fn permission(&self, vhost: &Vhost) -> Option<&Arc<Permission>> {
         self.permissions.get(&vhost.id)
     }
 
-    /// Checks one right to the queue or exchange `name`.
+    /// Checks that the user has `right` to `name`. `kind` is `queue` or `exchange`.
     pub fn check(&self, vhost: &Vhost, right: Right, kind: &str, name: &str) -> Result<(), Error> {
         let name = if name.is_empty() && kind == "exchange" { "amq.default" } else { name };
         if self.permission(vhost).is_some_and(|permission| permission.allows(right, name)) {
@@ -92,12 +92,12 @@ impl User {
         Err(Error::new(ErrorKind::AccessRefused, text))
     }
 
-    /// Checks the rights to declare a queue, and to have its dead letters sent on.
+    /// Checks the rights to declare a queue, and to publish to its dead-letter exchange.
     pub fn check_queue_declaration(&self, vhost: &Vhost, name: &str, arguments: &Table) -> Result<(), Error> {
         self.check_declaration(vhost, "queue", name, arguments.get("x-dead-letter-exchange"))
     }
 
-    /// Checks the rights to declare an exchange, and to have what it cannot route sent on.
+    /// Checks the rights to declare an exchange, and to publish to its alternate exchange.
     pub fn check_exchange_declaration(
         &self,
         vhost: &Vhost,
@@ -187,23 +187,23 @@ impl Access {
         self.users.load().values().cloned().collect()
     }
 
-    /// A user who has logged in, as things stand now. `None` once that user is deleted.
+    /// The current version of `user`, who logged in earlier. `None` once that user is deleted.
     pub fn refresh(&self, user: &User) -> Option<Arc<User>> {
         self.users.load().get(&user.name).filter(|now| now.id == user.id).cloned()
     }
 
-    /// Checks a login. A slow hash is checked on a thread of its own.
+    /// Checks a name and password. An Argon2 hash is checked on the login thread.
     pub async fn login(&self, name: &str, password: &[u8], is_loopback: bool) -> Result<Arc<User>, Error> {
         let user = self.user(name).ok();
         let is_right =
             self.hash_worker.verify(user.as_ref().and_then(|user| user.password.as_ref()), password).await?;
         let checked = user.filter(|_| is_right).ok_or_else(refused)?;
-        // The password may have been replaced while the check waited its turn.
+        // The password may have changed while the check was queued.
         let now = self.admit(name, is_loopback)?;
         if now.has_login_of(&checked) { Ok(now) } else { Err(refused()) }
     }
 
-    /// Lets in a user who has proved the name some other way.
+    /// Logs in a user who is authenticated already, by a client certificate or a console session.
     pub fn admit(&self, name: &str, is_loopback: bool) -> Result<Arc<User>, Error> {
         if name == GUEST && !is_loopback {
             return Err(Error::new(ErrorKind::AccessRefused, "user 'guest' can only connect via localhost"));
@@ -211,7 +211,7 @@ impl Access {
         self.user(name).map_err(|_| refused())
     }
 
-    /// Hashes a new password, slowly, on a thread of its own.
+    /// Hashes a new password with Argon2, on the login thread.
     pub async fn hash(&self, password: &str) -> Result<Password, Error> {
         self.hash_worker.hash(password).await
     }
@@ -310,7 +310,7 @@ impl Access {
         Ok(had_rights)
     }
 
-    /// Takes back what is stored, and makes the first user if there never was one.
+    /// Loads the stored users and permissions, and then sets up the first user.
     pub(super) fn restore(
         &self,
         scopes: &[Scope],
@@ -335,7 +335,7 @@ impl Access {
                 let stored = stored?;
                 let permission =
                     Permission::new(stored.text("configure")?, stored.text("write")?, stored.text("read")?);
-                // Only a salvaged store can lack the user.
+                // This fails if the user does not exist, which happens only in a salvaged store.
                 drop(self.set_permission(
                     &vhost,
                     stored.text("user")?,

@@ -17,12 +17,12 @@ use crate::engine::Threads;
 use crate::error::{Error, ErrorKind};
 use crate::sync::lock;
 
-/// The costs are part of the algorithm's name in the store, so they never change under it.
+/// Stored hashes do not record these two costs, so changing either needs a new [`Algorithm`].
 const ARGON2_MEMORY_KIB: u32 = 19 * 1024;
 const ARGON2_PASSES: u32 = 2;
 const MAX_PASSWORD_BYTES: usize = 4096;
 const MAX_HASH_BYTES: usize = 1024;
-/// How many slow checks may wait.
+/// How many Argon2 jobs may wait for the login thread.
 const MAX_WAITING: usize = 1024;
 
 /// How a password was hashed.
@@ -46,11 +46,13 @@ struct Hashed {
     algorithm: Algorithm,
     /// The salt, then the digest.
     hash: Vec<u8>,
+    /// A fast digest of the password once it has matched, so that later logins skip Argon2.
     cached_digest: OnceLock<Vec<u8>>,
 }
 
 type Job = Box<dyn FnOnce() + Send>;
 
+/// Runs Argon2 on the thread `leveret-login`, which starts with the first job.
 pub(super) struct HashWorker {
     threads: Threads,
     jobs: Mutex<Option<SyncSender<Job>>>,
@@ -75,7 +77,7 @@ impl Algorithm {
         found.ok_or_else(|| Error::invalid(format!("unknown hashing algorithm '{name}'")))
     }
 
-    /// Which of RabbitMQ's made a hash of `length` bytes. Its older exports do not say.
+    /// Which of RabbitMQ's algorithms makes a hash of `length` bytes. Its older exports do not name one.
     pub fn of_length(length: usize) -> Algorithm {
         let fits = |algorithm: &Algorithm| algorithm.sizes().0 + algorithm.sizes().1 == length;
         [Algorithm::Sha512, Algorithm::Md5].into_iter().find(fits).unwrap_or(Algorithm::Sha256)
@@ -97,7 +99,7 @@ impl Algorithm {
                 Params::new(ARGON2_MEMORY_KIB, ARGON2_PASSES, 1, None)
                     .map(|costs| Argon2::new(argon2::Algorithm::Argon2id, Version::V0x13, costs))
                     .and_then(|argon2| argon2.hash_password_into(password, salt, &mut digest))
-                    // An empty digest equals no stored one.
+                    // On failure, an empty digest: it matches no stored one.
                     .map_or_else(|_| Vec::new(), |()| digest)
             }
         }
@@ -114,7 +116,7 @@ impl Password {
         Ok(Password(Arc::new(Hashed { algorithm, hash: hash.into(), cached_digest: OnceLock::new() })))
     }
 
-    /// Hashes a new password on this thread.
+    /// Hashes a new password with Argon2, on the calling thread.
     pub(super) fn argon2(password: &str) -> Result<Password, Error> {
         if !(1..=MAX_PASSWORD_BYTES).contains(&password.len()) {
             return Err(Error::invalid(format!("a password must have 1 to {MAX_PASSWORD_BYTES} bytes")));
@@ -126,7 +128,8 @@ impl Password {
         Password::from_hash(Algorithm::Argon2id, &[&salt, &digest[..]].concat())
     }
 
-    /// For a password that is no secret, so that a start and a first login need not wait for it.
+    /// Hashes a password that is no secret with SHA-256, which spares the start and the first login an Argon2
+    /// run.
     pub(super) fn well_known(password: &str) -> Password {
         let salt = fastrand::u32(..).to_be_bytes();
         let hash = [&salt, &Algorithm::Sha256.digest(&salt, password.as_bytes())[..]].concat();

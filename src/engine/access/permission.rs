@@ -5,7 +5,7 @@ use std::fmt;
 use crate::engine::Pattern;
 use crate::error::Error;
 
-/// A sort of operation on a queue or exchange.
+/// A kind of operation on a queue or exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Right {
     /// Declaring and deleting it.
@@ -16,7 +16,7 @@ pub enum Right {
     Read,
 }
 
-/// For each right, the names that it covers.
+/// A user's rights in one virtual host: for each [`Right`], a pattern of the names that it covers.
 #[derive(Clone, Debug)]
 pub struct Permission([Pattern; 3]);
 
@@ -34,7 +34,7 @@ pub enum Role {
 }
 
 impl Role {
-    /// The tags that give it.
+    /// The tags that grant this role.
     pub(super) fn tags(self) -> &'static [&'static str] {
         match self {
             Role::Management => &["management", "policymaker", "monitoring", "administrator"],
@@ -57,7 +57,7 @@ impl fmt::Display for Right {
 }
 
 impl Permission {
-    /// From three regular expressions. An empty one covers nothing.
+    /// Compiles one regular expression for each right. An empty one covers no name.
     pub fn new(configure: &str, write: &str, read: &str) -> Result<Permission, Error> {
         Ok(Permission([Pattern::new(configure)?, Pattern::new(write)?, Pattern::new(read)?]))
     }

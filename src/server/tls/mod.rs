@@ -177,7 +177,7 @@ pub fn explained(cause: &impl fmt::Display) -> String {
     }
 }
 
-/// Named each time, since the process's default belongs to the application.
+/// The crypto provider. It is passed to every configuration, since the process-wide default is the application's.
 #[expect(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds in a fraction of AWS-LC's time"

@@ -38,7 +38,7 @@ pub fn authorities(path: &Path) -> Result<RootCertStore, Error> {
     Ok(roots)
 }
 
-/// Why a certificate and a key cannot be used together.
+/// The error for a certificate and a key that cannot be used together.
 pub fn unusable_pair(certificate: &Path, key: &Path, cause: &rustls::Error) -> Error {
     let (certificate, key) = (certificate.display(), key.display());
     Error::invalid(match cause {

@@ -7,8 +7,8 @@
 //! 2. Bytes count as written only once the kernel has their records. Until then a write fails with
 //!    `WouldBlock`, and the caller must offer the same bytes again. A stalled peer thus stalls its
 //!    writer as on a plain socket, with at most `ENCRYPT_AHEAD_BYTES` held here.
-//! 3. What TLS says for itself, such as the handshake, goes out during reads. While
-//!    [`has_unsent`](Session::has_unsent), a socket that becomes writable is due a read.
+//! 3. TLS's own records, such as the handshake, go out during reads. While
+//!    [`has_unsent`](Session::has_unsent) is true, the caller must read when the socket becomes writable.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem;
@@ -27,7 +27,7 @@ pub const MIN_READ_BYTES: usize = 2 * RECORD_BYTES;
 /// The most that is encrypted ahead of the socket.
 const ENCRYPT_AHEAD_BYTES: usize = 128 << 10;
 
-/// See the module's description.
+/// A rustls connection, with the rules in the module's header.
 pub struct Session {
     tls: Connection,
     /// How many of the caller's bytes are encrypted, and not yet reported as written.
@@ -57,17 +57,17 @@ impl Session {
     /// socket is drained. Fails with `Interrupted` if what came held none, and with `InvalidData` if the
     /// peer breaks the protocol, refuses this end or is refused.
     pub fn read(&mut self, socket: &mut (impl Read + Write), buffer: &mut [u8]) -> io::Result<(usize, bool)> {
-        // A dead socket is found by reading it, after the peer's last words.
+        // The error is ignored, so that the peer's last data is still read. The read then finds the socket dead.
         drop(self.flush(socket));
         if self.is_input_over {
             let failure = self.failure.take().map(|cause| io::Error::new(ErrorKind::InvalidData, cause));
             return failure.map_or(Ok((0, true)), Err);
         }
-        // rustls would read 4 KiB a call. So records are read into the buffer's far part, and opened into
+        // rustls would read only 4 KiB a call. So records are read into the back of `buffer`, and decrypted into
         // its front. Plaintext is shorter than its records, and gains at most the one that was incomplete.
         let end = RECORD_BYTES + socket.read(&mut buffer[RECORD_BYTES..])?;
         if end == RECORD_BYTES {
-            // Many clients hang up with no `close_notify`. AMQP's own close shows whether all was said.
+            // Many clients hang up with no `close_notify`. That is no error: AMQP's own close detects truncation.
             return Ok((0, true));
         }
         let (mut decrypted, mut at) = (0, RECORD_BYTES);
@@ -110,7 +110,7 @@ impl Session {
         self.records_written >= limit - limit / 128
     }
 
-    /// Says that nothing more will be written, if the socket has room for that.
+    /// Sends `close_notify`, if the socket has room for it.
     pub fn finish(&mut self, socket: &mut impl Write) {
         self.tls.send_close_notify();
         drop(self.flush(socket));
@@ -121,7 +121,7 @@ impl Session {
         self.tls.wants_write()
     }
 
-    /// What was agreed, the first time that this is called after the handshake.
+    /// The protocol, cipher and client name. `Some` only at the first call after the handshake.
     pub fn take_facts(&mut self) -> Option<TlsFacts> {
         if self.tls.is_handshaking() || mem::replace(&mut self.has_reported_facts, true) {
             return None;
