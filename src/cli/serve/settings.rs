@@ -19,7 +19,6 @@ use crate::{Engine, EngineBuilder, LivePrefetch, Server, ServerBuilder, Tls, Tls
 
 /// A smaller `memory_limit` is almost certainly a number whose unit was forgotten.
 const MIN_MEMORY_BYTES: u64 = 64 << 10;
-const MAX_PASSWORD_FILE_BYTES: u64 = 64 << 10;
 
 pub(super) struct Settings {
     /// Never empty.
@@ -194,7 +193,7 @@ fn holds_store(dir: &Path) -> bool {
 fn login(sources: &Sources, data_dir: Option<&Path>) -> Result<Option<(String, String)>, Error> {
     let password = match sources.path("default_pass_file") {
         Some(path) if outranks(sources, "default_pass_file", "default_pass")? => {
-            Some(read_password(&path).map_err(retryable)?)
+            Some(text_file::read_secret(&path).map_err(retryable)?)
         }
         _ => sources.get("default_pass").map(|given| given.text.clone()),
     };
@@ -206,14 +205,6 @@ fn login(sources: &Sources, data_dir: Option<&Path>) -> Result<Option<(String, S
             "{user} needs a password; set LEVERET_DEFAULT_PASS, or add --default-pass-file FILE"
         ))),
         (_, None) => Ok(None),
-    }
-}
-
-fn read_password(path: &Path) -> Result<String, Error> {
-    let text = text_file::read(path, MAX_PASSWORD_FILE_BYTES)?;
-    match text.split(['\r', '\n']).filter(|line| !line.trim().is_empty()).collect::<Vec<_>>()[..] {
-        [password] => Ok(password.into()),
-        _ => Err(Error::invalid(format!("{} must hold one line, the password", path.display()))),
     }
 }
 
