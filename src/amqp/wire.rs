@@ -29,6 +29,7 @@ pub(super) struct Client {
     pub(super) wants_blocked_notices: bool,
     pub(super) wants_login_refusal: bool,
     pub(super) uncounted_returns: bool,
+    pub(super) nack_duplicates: bool,
     pub(super) live_prefetch: bool,
     pub(super) has_other_loops: bool,
 }

@@ -62,3 +62,21 @@ fn one_full_queue_makes_a_nack_and_the_others_keep_their_copies() {
     );
     assert_eq!([client.drain("roomy"), client.drain("tight")], ["a b", "a"]);
 }
+
+#[test]
+fn a_duplicate_is_nacked_only_for_a_client_that_asks() {
+    let broker = Broker::new();
+    for (capabilities, is_acked) in [(&[][..], true), (&["nack_duplicates"][..], false)] {
+        let mut client = broker.client_as(&crate::client::Login { capabilities, ..Default::default() });
+        let queue = client.declare("", "", &one("x-message-deduplication", true));
+        let keyed = crate::client::Properties::with(one("x-deduplication-header", "a"));
+        client.confirm_select();
+
+        client
+            .publish_with("", &queue, &keyed, "1")
+            .publish_with("", &queue, &keyed, "2")
+            .publish("", &queue, "3");
+
+        assert_eq!(client.verdicts(0, 3), [true, is_acked, true]);
+    }
+}

@@ -12,7 +12,6 @@ use std::task::{Context, Poll, Waker};
 
 use ahash::AHashMap;
 
-use confirms::Confirms;
 use publish::Incoming;
 
 use super::codec::{Frame, FrameKind, Method, ReplyCode};
@@ -21,7 +20,9 @@ use super::wire::Wire;
 use crate::engine::allowance::{CLIENTS, Claim};
 use crate::engine::queues::{Queue, SharedWindow};
 use crate::error::Error;
-use crate::session::{Address, ChannelInfo, Departures, Pending, Session, Transaction, Unacked, WakeKey};
+use crate::session::{
+    Address, ChannelInfo, Confirms, Departures, Pending, Session, Transaction, Unacked, WakeKey,
+};
 
 /// The memory of an idle channel.
 const CHANNEL_BYTES: usize = 768;

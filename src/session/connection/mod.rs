@@ -1,5 +1,6 @@
 //! One connection's session, and the parts that it and its channels are made of.
 
+mod confirms;
 mod deliveries;
 mod departures;
 mod feeds;
@@ -13,6 +14,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Waker;
 
+pub use confirms::{Confirm, Confirms};
 pub use deliveries::{Delivered, Deliveries, Origin};
 pub use departures::Departures;
 pub use feeds::{Feed, Feeds, WakeKey};

@@ -29,6 +29,8 @@ pub struct Client {
 
 pub struct Login {
     pub product: &'static str,
+    /// Beside the usual ones.
+    pub capabilities: &'static [&'static str],
     pub user: &'static str,
     pub password: &'static str,
     pub mechanism: &'static str,
@@ -61,6 +63,7 @@ impl Default for Login {
     fn default() -> Login {
         Login {
             product: "test",
+            capabilities: &[],
             user: "guest",
             password: "guest",
             mechanism: "PLAIN",
@@ -95,7 +98,10 @@ impl Client {
         self.out.extend(b"AMQP\x00\x00\x09\x01");
         let start = self.expect("connection.start");
         let can = ["consumer_cancel_notify", "connection.blocked", "authentication_failure_close"];
-        let about = Table::new().with("capabilities", Table::from_iter(can.map(|name| (name, true))));
+        let about = Table::new().with(
+            "capabilities",
+            Table::from_iter(can.iter().chain(login.capabilities).map(|name| (*name, true))),
+        );
         let response = match login.mechanism {
             "AMQPLAIN" => {
                 table::encode(&Table::from_iter([("LOGIN", login.user), ("PASSWORD", login.password)]))
