@@ -12,6 +12,7 @@ use crate::dispatch::{self, Targets};
 use crate::engine::Core;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
+use crate::session::Publisher;
 use crate::sync::{self, Verdict, block_on, park_until};
 
 /// Completes once a message is safe in every queue that it reached, or is known not to be.
@@ -40,7 +41,8 @@ impl Receipt {
         copies: Result<impl IntoIterator<Item = (Arc<dispatch::Queue>, Message)>, Error>,
     ) -> Receipt {
         let mut queues: Targets = Targets::new();
-        let copies = match copies.and_then(|copies| core.check_unwritten().map(|()| copies)) {
+        let copies = match copies.and_then(|copies| Publisher::local(core).check_unwritten().map(|()| copies))
+        {
             Ok(copies) => copies,
             Err(error) => return Receipt { queues, state: State::Done(Err(error)), duplicates: 0 },
         };

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use super::publish::arrival;
 use super::{Delivery, Exchange, Queue};
-use crate::engine::{Owner, closed, publish};
+use crate::engine::queues::{Cause, Outcome};
+use crate::engine::{Owner, closed, detach, publish};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Cause, Outcome};
+use crate::session::Publisher;
 use crate::sync::block_on;
 
 /// Publishes and settlements that all take effect or none does, across queues and across a crash.
@@ -49,14 +50,14 @@ impl Transaction {
     ///
     /// # Errors
     ///
-    /// As for [`Queue::publish`], though a full queue refuses only at the commit.
+    /// As for [`Queue::publish`], though a full queue and the memory limit refuse only at the commit.
     /// [`InvalidInput`](ErrorKind::InvalidInput) also if the queue is of another engine, or the
     /// transaction's messages would take more than 1 GiB or half of the memory limit. After any error
     /// from any step, the commit fails too.
     pub fn publish(&mut self, queue: &Queue, message: impl Into<Message>) -> Result<(), Error> {
         let mut message: Message = message.into();
         self.step(&queue.owner, |inner| {
-            queue.prepare(&mut message)?;
+            queue.prepare_for(Publisher::local(&queue.owner).in_transaction(), &mut message)?;
             inner.publish(&queue.queue, message)
         })
     }
@@ -73,9 +74,13 @@ impl Transaction {
         message: impl Into<Message>,
     ) -> Result<usize, Error> {
         self.step(&exchange.owner, |inner| {
-            let mut copies = exchange.address(routing_key, message.into())?.into_iter();
-            let count: usize = copies.len();
-            copies.try_for_each(|(queue, copy)| inner.publish(&queue, copy)).map(|()| count)
+            let (publisher, mut added) = (Publisher::local(&exchange.owner).in_transaction(), Ok(()));
+            let count = exchange.route(publisher, routing_key, message.into(), |queue, copy| {
+                if added.is_ok() {
+                    added = inner.publish(queue, copy);
+                }
+            })?;
+            added.map(|()| count)
         })
     }
 
@@ -138,6 +143,7 @@ impl Transaction {
     ///
     /// # Errors
     ///
+    /// [`ResourceLimit`](ErrorKind::ResourceLimit) at the memory limit, unless it acks as much as it publishes;
     /// [`QueueFull`](ErrorKind::QueueFull) if a queue lacks room for its part, or the error of a step
     /// that failed; [`Deleted`](ErrorKind::Deleted) if a queue that it publishes to has gone, and
     /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut) if one of its deliveries has gone to another
@@ -146,21 +152,32 @@ impl Transaction {
     /// [`Closed`](ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
     /// none.
     pub fn commit(self) -> Result<(), Error> {
-        block_on(self.commit_async())
+        let (inner, _owner) = self.checked()?;
+        block_on(inner.commit_whole())
     }
 
     /// Like [`commit`](Transaction::commit), but yields to the runtime where that would park the thread.
-    /// If the future is dropped unfinished, either all of it takes effect or none does.
+    /// The commit begins at the first poll, and then runs to its end even if the future is dropped or
+    /// never polled again.
     ///
     /// # Errors
     ///
     /// As for [`commit`](Transaction::commit).
     pub async fn commit_async(self) -> Result<(), Error> {
-        match self.failure {
-            Some(error) => Err(error),
-            None if self.owner.is_closed() => Err(closed()),
-            None => self.inner.commit_whole().await,
+        // The engine stays open until the commit is over, and is never closed by the thread that ends it.
+        let (inner, _owner) = self.checked()?;
+        let panicked = || Err(Error::new(ErrorKind::Internal, "the commit has panicked"));
+        detach(inner.commit_whole()).await.unwrap_or_else(panicked)
+    }
+
+    fn checked(mut self) -> Result<(publish::Transaction, Arc<Owner>), Error> {
+        self.failure.map_or(Ok(()), Err)?;
+        if self.owner.is_closed() {
+            return Err(closed());
         }
+        let checked = Publisher::local(&self.owner).check_commit(&self.inner);
+        checked.inspect_err(|_| self.inner.spare_deliveries())?;
+        Ok((self.inner, self.owner))
     }
 
     /// Rolls it back, as dropping it does.

@@ -8,6 +8,7 @@ pub mod access;
 mod alarms;
 pub mod allowance;
 mod clock;
+mod detach;
 mod memory;
 mod pattern;
 pub mod publish;
@@ -25,6 +26,7 @@ use std::sync::{Arc, OnceLock};
 
 pub use alarms::Alarm;
 pub use clock::Manual;
+pub use detach::detach;
 pub use pattern::Pattern;
 pub use threads::Threads;
 use timers::Timers;

@@ -9,7 +9,7 @@ use super::Backlog;
 use super::notes::BCC_KEYS;
 use super::step::Step;
 use crate::message::wire::{Cursor, Malformed};
-use crate::message::{BCC, Message, Table, Value};
+use crate::message::{BCC, Message, Value};
 
 /// Roughly what one message costs here, beside its header.
 const ENTRY_BYTES: u64 = 64;
@@ -89,7 +89,7 @@ impl Backlog {
                 step.note(BCC_KEYS, &seq.to_be_bytes(), value.into());
             }
         }
-        let hidden = message.with_headers(&[BCC], &Table::new());
+        let hidden = message.without_bcc();
         step.drop_later(std::mem::replace(message, hidden));
         is_kept
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::holdings::{self, cost_of};
 #[cfg(feature = "server")]
 use crate::engine::access::{Right, User};
+use crate::engine::publish::Transaction;
 use crate::engine::queues::Queue;
 use crate::engine::topology::{Exchange, Vhost};
 use crate::engine::{Alarm, Core};
@@ -39,7 +40,8 @@ impl<'a> Publisher<'a> {
         }
     }
 
-    /// The same publisher in a transaction, which may yet ack more than it publishes.
+    /// The same publisher in a transaction, which may yet ack more than it publishes. The memory limit is
+    /// then left to [`check_commit`](Publisher::check_commit).
     pub fn in_transaction(self) -> Publisher<'a> {
         Publisher { is_transactional: true, ..self }
     }
@@ -75,6 +77,16 @@ impl<'a> Publisher<'a> {
             holdings::count_copies_on_thread(copies);
         }
         Ok(copies)
+    }
+
+    /// Refuses a transaction that has grown past the memory limit, unless it frees as much as it adds or
+    /// the alarm has ended.
+    pub fn check_commit(self, transaction: &Transaction) -> Result<(), Error> {
+        let added = || transaction.published().map(cost_of).sum::<u64>();
+        let freed = || transaction.acked().map(|message| message.weight() as u64).sum::<u64>();
+        let is_refused =
+            transaction.grew_past_limit() && self.core.services.meter.is_over() && added() > freed();
+        if is_refused { Err(Alarm::Memory.to_error()) } else { Ok(()) }
     }
 
     /// For a publisher that nothing paces: fails once what waits to be written is past the memory limit

@@ -36,16 +36,6 @@ impl Core {
         check_properties(message)?;
         self.alarm().map_or(Ok(()), |alarm| Err(alarm.to_error()))
     }
-
-    /// For a publisher that cannot be made to [`catch_up`]: fails once what waits to be written is past
-    /// the memory limit by itself.
-    pub fn check_unwritten(&self) -> Result<(), Error> {
-        let Services { store, meter, .. } = &*self.services;
-        let is_over = self.services.is_store_behind()
-            && store.as_ref().is_some_and(|store| store.backlog_bytes() as u64 > meter.limit());
-        let text = "more waits to be written than the memory limit allows: wait for earlier confirms";
-        if is_over { Err(Error::new(ErrorKind::ResourceLimit, text)) } else { Ok(()) }
-    }
 }
 
 /// Checks a key that did not come over AMQP, which cannot express a longer one.

@@ -1,7 +1,8 @@
 //! Publishes and settlements that take effect together or not at all, across queues and a crash.
 //!
 //! A commit first stops the consumer timeouts of its deliveries, and has every queue that it publishes to
-//! promise room. Nothing can refuse after that, so it then sends each queue its part as one group, and waits for the group's commit record.
+//! promise room. Nothing can refuse after that, so it then sends each queue its part as one group, and
+//! waits for the group's commit record.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,7 +26,10 @@ pub struct Transaction {
     settlements: Vec<PendingSettlement>,
     /// Why the deliveries go back, if there is no commit.
     cause: Cause,
+    /// The memory that its messages take.
     weight: u64,
+    /// Whether a message was added while the engine was past its memory limit.
+    grew_past_limit: bool,
     gauge: Gauge,
 }
 
@@ -39,6 +43,7 @@ impl Transaction {
             settlements: Vec::new(),
             cause: Cause::Failure,
             weight: 0,
+            grew_past_limit: false,
             gauge: Gauge::new(&services.meter),
         }
     }
@@ -46,6 +51,22 @@ impl Transaction {
     /// Whether it holds no message.
     pub fn is_empty(&self) -> bool {
         self.weight == 0
+    }
+
+    /// Whether a message was added while the engine was past its memory limit.
+    pub fn grew_past_limit(&self) -> bool {
+        self.grew_past_limit
+    }
+
+    /// The messages that it publishes, each once for every queue.
+    pub fn published(&self) -> impl Iterator<Item = &Message> {
+        self.publishes.values().flatten()
+    }
+
+    /// The messages that it acks.
+    pub fn acked(&self) -> impl Iterator<Item = &Message> {
+        let acks = self.settlements.iter().filter(|settlement| settlement.outcome == Outcome::Ack);
+        acks.flat_map(|settlement| &settlement.entries).map(|entry| &entry.message)
     }
 
     /// Adds a message.
@@ -65,6 +86,7 @@ impl Transaction {
             )));
         }
         self.weight = weight;
+        self.grew_past_limit |= self.services.meter.is_over();
         self.gauge.set(weight);
         Ok(())
     }
