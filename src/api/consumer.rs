@@ -122,13 +122,24 @@ impl Consumer {
         }
     }
 
-    /// The next delivery, if it is there already.
+    /// The next delivery, or `None` if the queue has no message for this consumer now.
+    ///
+    /// It never waits for a publisher. It does wait for a message that is the consumer's already: one that
+    /// another thread is handing over, or that is being read back from disk.
     ///
     /// # Errors
     ///
     /// As for [`recv`](Consumer::recv).
     #[inline]
     pub fn try_recv(&mut self) -> Result<Option<Delivery>, Error> {
+        if !self.subscription.has_news() {
+            self.source.handle.catch_up().map(block_on);
+        }
+        self.take_arrived()
+    }
+
+    #[inline]
+    fn take_arrived(&mut self) -> Result<Option<Delivery>, Error> {
         self.subscription.try_next().transpose().map(|next| self.open(next)).transpose()
     }
 
@@ -142,7 +153,7 @@ impl Consumer {
         let deadline: Option<Instant> = Instant::now().checked_add(timeout);
         let late = || Error::new(ErrorKind::TimedOut, format!("no delivery came within {timeout:?}"));
         self.wait_for_delivery(deadline)?;
-        self.try_recv()?.ok_or_else(late)
+        self.take_arrived()?.ok_or_else(late)
     }
 
     /// Awaits the next delivery. Dropping the future loses nothing, so it is safe in a `select!`.

@@ -210,7 +210,7 @@ impl Exchange {
 
     /// Like [`Queue::publish_confirmed`], for [`publish`](Exchange::publish).
     pub fn publish_confirmed(&self, routing_key: &str, message: impl Into<Message>) -> Receipt {
-        Receipt::send(&self.owner, self.address(routing_key, message.into()))
+        Receipt::send(&self.owner, super::publish::routed(), self.address(routing_key, message.into()))
     }
 
     /// Hands each queue its copy, without waiting for any.

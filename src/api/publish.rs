@@ -60,10 +60,16 @@ impl<T> From<Refused<T>> for Error {
     }
 }
 
-/// In the library, any publish can carry a delay.
+/// How a message comes through an exchange. In the library, any publish can carry a delay.
 #[inline]
-pub(super) fn arrival() -> Arrival {
+pub(super) fn routed() -> Arrival {
     Arrival { may_wait: true, ..Arrival::default() }
+}
+
+/// How a message comes straight to a queue.
+#[inline]
+pub(super) fn unrouted() -> Arrival {
+    Arrival { is_unrouted: true, ..routed() }
 }
 
 /// In an engine with a store, a message is persistent unless it says otherwise.
@@ -86,7 +92,7 @@ pub(super) async fn offer(
     messages: impl ExactSizeIterator<Item = (u32, Message)>,
 ) -> Result<Vec<u32>, Error> {
     let mut receipt: sync::Receipt = sync::Receipt::default();
-    queue.publish(messages, arrival(), Some(&receipt));
+    queue.publish(messages, unrouted(), Some(&receipt));
     refusals(&mut receipt, std::slice::from_ref(queue)).await
 }
 
@@ -133,7 +139,7 @@ impl Sent {
         if queue.can_refuse() {
             return self.publish_refusable(core, queue, copy);
         }
-        queue.publish_one(copy, arrival());
+        queue.publish_one(copy, routed());
         if is_ahead(&core.services, queue) {
             self.awaited.push(Arc::clone(queue));
         }
@@ -141,7 +147,7 @@ impl Sent {
 
     #[inline(never)]
     fn publish_refusable(&mut self, core: &Core, queue: &Arc<dispatch::Queue>, copy: Message) {
-        match queue.try_publish(copy, arrival()) {
+        match queue.try_publish(copy, routed()) {
             Ok(()) if !is_ahead(&core.services, queue) => return,
             Ok(()) => {}
             Err((ErrorKind::QueueFull, _)) => {
@@ -150,11 +156,7 @@ impl Sent {
             }
             Err((_, copy)) => {
                 let indexed = (self.awaited.len() as u32, copy);
-                queue.publish(
-                    std::iter::once(indexed),
-                    arrival(),
-                    Some(self.receipt.get_or_insert_default()),
-                );
+                queue.publish(std::iter::once(indexed), routed(), Some(self.receipt.get_or_insert_default()));
             }
         }
         self.awaited.push(Arc::clone(queue));

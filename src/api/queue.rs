@@ -5,7 +5,7 @@ use std::iter::once;
 use std::sync::Arc;
 
 use super::delivery::Source;
-use super::publish::{arrival, full, offer, pace, set_defaults};
+use super::publish::{full, offer, pace, set_defaults, unrouted};
 use super::{ConsumerBuilder, Delivery, Receipt, Refused};
 use crate::dispatch::{self, Got};
 use crate::engine::Owner;
@@ -75,7 +75,7 @@ impl Queue {
         if self.queue.can_refuse() {
             return self.wait_for_verdict(message);
         }
-        self.queue.publish_one(message, arrival());
+        self.queue.publish_one(message, unrouted());
         if is_ahead(&self.owner.services, &self.queue) {
             self.wait_a_moment();
         }
@@ -107,7 +107,7 @@ impl Queue {
     }
 
     async fn send(&self, message: Message) -> Result<(), Error> {
-        let is_taken: bool = match self.queue.try_publish(message, arrival()) {
+        let is_taken: bool = match self.queue.try_publish(message, unrouted()) {
             Ok(()) => true,
             Err((ErrorKind::QueueFull, _)) => false,
             Err((_, message)) => offer(&self.queue, once((0, message))).await?.is_empty(),
@@ -128,7 +128,7 @@ impl Queue {
         }
         let sent: Result<(), (ErrorKind, Message)> = match self.owner.services.is_store_behind() {
             true => Err((ErrorKind::WouldBlock, message)),
-            false => self.queue.try_publish(message, arrival()),
+            false => self.queue.try_publish(message, unrouted()),
         };
         sent.map_err(|(kind, unsent)| match kind {
             ErrorKind::QueueFull => Refused { error: full(&self.queue), unsent },
@@ -163,7 +163,7 @@ impl Queue {
         }
         let places = 0..messages.len() as u32;
         if !self.queue.can_refuse() {
-            self.queue.publish(places.zip(messages), arrival(), None);
+            self.queue.publish(places.zip(messages), unrouted(), None);
             self.wait_a_moment();
             return Ok(());
         }
@@ -202,7 +202,7 @@ impl Queue {
     pub fn publish_confirmed(&self, message: impl Into<Message>) -> Receipt {
         let mut message: Message = message.into();
         let copy = self.prepare(&mut message).map(|()| once((Arc::clone(&self.queue), message)));
-        Receipt::send(&self.owner, copy)
+        Receipt::send(&self.owner, unrouted(), copy)
     }
 
     #[inline]

@@ -34,6 +34,8 @@ use crate::sync::block_on;
 pub struct QueueBuilder {
     name: String,
     spec: QueueSpec,
+    /// Whether `max_length` or `max_length_bytes` was called.
+    is_bounded: bool,
     engine: Engine,
 }
 
@@ -76,7 +78,7 @@ fn count(count: u64) -> i64 {
 
 impl QueueBuilder {
     pub(super) fn new(engine: &Engine, name: String) -> QueueBuilder {
-        QueueBuilder { name, spec: QueueSpec::default(), engine: engine.clone() }
+        QueueBuilder { name, spec: QueueSpec::default(), is_bounded: false, engine: engine.clone() }
     }
 
     /// Says whether the queue and its persistent messages are to outlive a restart. Unset, a new queue
@@ -111,15 +113,16 @@ impl QueueBuilder {
 
     /// Limits how many messages may be ready: `x-max-length`.
     pub fn max_length(self, messages: u64) -> QueueBuilder {
-        self.argument("x-max-length", count(messages))
+        QueueBuilder { is_bounded: true, ..self }.argument("x-max-length", count(messages))
     }
 
     /// Limits the sum of the bodies that are ready: `x-max-length-bytes`.
     pub fn max_length_bytes(self, bytes: u64) -> QueueBuilder {
-        self.argument("x-max-length-bytes", count(bytes))
+        QueueBuilder { is_bounded: true, ..self }.argument("x-max-length-bytes", count(bytes))
     }
 
-    /// Chooses what happens at either length limit: `x-overflow`. By default the oldest message goes.
+    /// Chooses what happens at either length limit: `x-overflow`. By default a queue that this builder
+    /// makes refuses, as a bounded channel does. One that was made without `x-overflow` drops its oldest.
     pub fn overflow(self, overflow: Overflow) -> QueueBuilder {
         let word: &str = match overflow {
             Overflow::DropHead => "drop-head",
@@ -227,8 +230,14 @@ impl QueueBuilder {
     /// [`Conflict`](crate::ErrorKind::Conflict) if the queue exists with other settings,
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with the name of an argument that is out of
     /// range, and [`AccessRefused`](crate::ErrorKind::AccessRefused) for a name that starts with `amq.`.
-    pub fn declare(self) -> Result<Queue, Error> {
+    pub fn declare(mut self) -> Result<Queue, Error> {
         let vhost: Arc<Vhost> = self.engine.ensure_vhost()?;
+        let has_overflow = |spec: &QueueSpec| spec.arguments.get("x-overflow").is_some();
+        // A queue that exists without the argument, as AMQP clients declare theirs, is taken as it is.
+        let existing = vhost.find_queue(&self.name).ok();
+        if self.is_bounded && !has_overflow(&self.spec) && existing.is_none_or(|it| has_overflow(&it.spec)) {
+            self = self.overflow(Overflow::RejectPublish);
+        }
         let (declared, ..) = block_on(vhost.declare_queue(&self.name, self.spec, None))?;
         Ok(Queue::new(&declared, &vhost, self.engine.owner()))
     }

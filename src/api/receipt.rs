@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
-use super::publish::{arrival, full};
+use super::publish::full;
 use crate::dispatch::{self, Targets};
 use crate::engine::Core;
+use crate::engine::queues::Arrival;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::session::Publisher;
@@ -38,6 +39,7 @@ impl Receipt {
     /// Hands each queue its copy, unless the message has failed already.
     pub(super) fn send(
         core: &Core,
+        arrival: Arrival,
         copies: Result<impl IntoIterator<Item = (Arc<dispatch::Queue>, Message)>, Error>,
     ) -> Receipt {
         let mut queues: Targets = Targets::new();
@@ -48,7 +50,7 @@ impl Receipt {
         };
         let receipt: sync::Receipt = sync::Receipt::default();
         for (place, (queue, message)) in (0..).zip(copies) {
-            queue.publish(once((place, message)), arrival(), Some(&receipt));
+            queue.publish(once((place, message)), arrival, Some(&receipt));
             queues.push(queue);
         }
         if queues.is_empty() {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::publish::arrival;
+use super::publish::routed;
 use super::{Delivery, Exchange, Queue};
 use crate::engine::queues::{Cause, Outcome};
 use crate::engine::{Owner, closed, detach, publish};
@@ -42,7 +42,7 @@ pub struct Transaction {
 
 impl Transaction {
     pub(super) fn new(owner: &Arc<Owner>) -> Transaction {
-        let inner: publish::Transaction = publish::Transaction::new(&owner.services, arrival());
+        let inner: publish::Transaction = publish::Transaction::new(&owner.services, routed());
         Transaction { inner, failure: None, owner: Arc::clone(owner) }
     }
 

@@ -41,6 +41,10 @@ impl Bitmap {
         }
     }
 
+    pub(super) fn contains(&self, index: usize) -> bool {
+        first_in_word(&self.words, index) == Some(index)
+    }
+
     /// The first member at or after `from`, going round to the start if need be.
     #[inline(always)]
     pub(super) fn next_around(&self, from: usize) -> Option<usize> {

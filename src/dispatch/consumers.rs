@@ -17,7 +17,8 @@ use super::bitmap::Bitmap;
 use super::link::{Link, Place};
 use super::services::Services;
 use super::slot::Slot;
-use crate::sync::Counter;
+use crate::queue::Rules;
+use crate::sync::{Counter, Want};
 
 pub(super) struct Consumers {
     pub(super) slots: Slab<Slot>,
@@ -39,6 +40,8 @@ struct Tier {
     priority: i64,
     members: u32,
     ready: Bitmap,
+    /// Those that left `ready` with credit to spare, as their rings were full.
+    full_rings: Bitmap,
     next: Counter,
 }
 
@@ -46,6 +49,8 @@ struct Tier {
 #[derive(Default)]
 struct Single {
     active: Option<u32>,
+    /// Whether a consumer of a higher priority takes over, as on RabbitMQ's quorum queues.
+    is_preemptive: bool,
     /// The best priority first, then the longest waiting.
     standby: BTreeSet<(Reverse<i64>, u64, u32)>,
 }
@@ -55,7 +60,7 @@ fn standing(link: &Link) -> (Reverse<i64>, u64, u32) {
 }
 
 impl Consumers {
-    pub(super) fn new(single_active: bool) -> Consumers {
+    pub(super) fn new(rules: &Rules) -> Consumers {
         Consumers {
             slots: Slab::new(),
             tiers: SmallVec::new(),
@@ -65,13 +70,19 @@ impl Consumers {
             has_exclusive: false,
             ring_bytes: 0,
             tags: AHashMap::new(),
-            single: single_active.then(Single::default),
+            single: rules.single_active.then(|| Single { is_preemptive: rules.quorum, ..Single::default() }),
         }
     }
 
-    /// Claims room for a body of that size with the next consumer that has any.
+    /// Claims room for a body of that size with the next consumer that has any. If the message
+    /// `is_at_risk` of being dropped while it waits, credit is room enough.
     #[inline(always)]
-    pub(super) fn choose(&mut self, body_bytes: u64, queue: &Arc<Queue>) -> Option<&mut Slot> {
+    pub(super) fn choose(
+        &mut self,
+        body_bytes: u64,
+        is_at_risk: bool,
+        queue: &Arc<Queue>,
+    ) -> Option<&mut Slot> {
         for tier in &mut self.tiers {
             while let Some(index) = tier.ready.next_around(tier.next.get() as usize) {
                 if self.slots[index].claim(body_bytes, queue) {
@@ -79,9 +90,47 @@ impl Consumers {
                     return Some(&mut self.slots[index]);
                 }
                 tier.ready.remove(index);
+                if self.slots[index].lacks(body_bytes) != Some(Want::Credit) {
+                    tier.full_rings.insert(index);
+                }
+            }
+        }
+        if is_at_risk { self.choose_overflow(body_bytes, queue) } else { None }
+    }
+
+    #[cold]
+    fn choose_overflow(&mut self, body_bytes: u64, queue: &Arc<Queue>) -> Option<&mut Slot> {
+        if queue.services.meter.is_pressed() {
+            return None;
+        }
+        for tier in &mut self.tiers {
+            while let Some(index) = tier.full_rings.next_around(tier.next.get() as usize) {
+                let spec = &self.slots[index].link.spec;
+                // A refusal loses nothing, and it is all that paces a publisher whose consumer in this
+                // process never acks.
+                let is_pacing = spec.auto_ack && spec.signal.is_none() && queue.can_refuse();
+                if !is_pacing && self.slots[index].claim_overflow(body_bytes, queue) {
+                    tier.next.set(index as u64 + 1);
+                    return Some(&mut self.slots[index]);
+                }
+                tier.full_rings.remove(index);
             }
         }
         None
+    }
+
+    /// Whether the consumer at `place` has room, and so would get the next message if it were at hand.
+    pub(super) fn is_waiting(&mut self, place: Place) -> bool {
+        let Some(slot) = self.at(place) else { return false };
+        let priority = slot.link.spec.priority;
+        slot.taken() == slot.delivered
+            && self.tier_of(priority).is_ok_and(|tier| self.tiers[tier].ready.contains(place.slot as usize))
+    }
+
+    /// Whether any consumer may have room.
+    #[inline]
+    pub(super) fn any_ready(&self) -> bool {
+        self.tiers.iter().any(|tier| tier.ready.next_around(0).is_some())
     }
 
     /// The one consumer that may have room, if it is plain to see that there is no other.
@@ -133,7 +182,13 @@ impl Consumers {
         let tier: usize = self.tier_of(priority).unwrap_or_else(|place| {
             self.tiers.insert(
                 place,
-                Tier { priority, members: 0, ready: Bitmap::default(), next: Counter::default() },
+                Tier {
+                    priority,
+                    members: 0,
+                    ready: Bitmap::default(),
+                    full_rings: Bitmap::default(),
+                    next: Counter::default(),
+                },
             );
             place
         });
@@ -148,7 +203,7 @@ impl Consumers {
     /// Takes a consumer out of the rotation for good. Its slot stays until it has settled everything.
     pub(super) fn cancel(&mut self, link: &Link) {
         let index: u32 = link.place.slot;
-        self.slots[index as usize].ring = None;
+        self.slots[index as usize].close();
         self.review(index);
         self.count -= 1;
         self.timed -= u32::from(link.spec.timeout_ms.is_some());
@@ -170,13 +225,30 @@ impl Consumers {
         self.elect();
     }
 
-    fn elect(&mut self) {
+    /// Makes a consumer the active one, if there is none or an outranked one has settled everything.
+    pub(super) fn elect(&mut self) {
+        if let Some(outranked) = self.outranked() {
+            self.review(outranked);
+            let slot = &mut self.slots[outranked as usize];
+            if let (true, Some(single)) = (slot.is_settled(), &mut self.single) {
+                single.standby.insert(standing(&slot.link));
+                single.active = None;
+            }
+        }
         if let Some(single) = self.single.as_mut().filter(|single| single.active.is_none())
             && let Some((.., index)) = single.standby.pop_first()
         {
             single.active = Some(index);
             self.review(index);
         }
+    }
+
+    /// The active consumer, if it is to make way for one of a higher priority.
+    #[inline]
+    fn outranked(&self) -> Option<u32> {
+        let single = self.single.as_ref().filter(|single| single.is_preemptive)?;
+        let (Reverse(best), ..) = single.standby.first()?;
+        single.active.filter(|active| self.slots[*active as usize].link.spec.priority < *best)
     }
 
     #[inline]
@@ -189,7 +261,8 @@ impl Consumers {
     pub(super) fn review(&mut self, index: u32) {
         let Some(slot) = self.slots.get(index as usize) else { return };
         let Ok(tier) = self.tier_of(slot.link.spec.priority) else { return };
-        if slot.ring.is_some() && !slot.paused && !self.is_standby(index) {
+        self.tiers[tier].full_rings.remove(index as usize);
+        if slot.ring.is_some() && !slot.paused && !self.is_standby(index) && self.outranked().is_none() {
             self.tiers[tier].ready.insert(index as usize);
         } else {
             self.tiers[tier].ready.remove(index as usize);

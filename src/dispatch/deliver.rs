@@ -6,6 +6,7 @@ use futures_channel::oneshot;
 use smallvec::SmallVec;
 
 use super::Queue;
+use super::effects::Deed;
 use super::group::Member;
 use super::link::{Place, resume_all};
 use super::run::{Core, Run};
@@ -13,6 +14,7 @@ use super::slot::Slot;
 use super::stats::Totals;
 use super::subscription::Handle;
 use crate::error::Error;
+use crate::message::Message;
 use crate::queue::{Backlog, Cause, Entry, Flag, Outcome, Step};
 
 /// A fetch that waits for its answer.
@@ -96,23 +98,34 @@ fn push_marked(
     if let Some(timeout_ms) = timeout_ms.filter(|_| !slot.link.spec.auto_ack) {
         let deadline_us: u64 = step.after_ms(timeout_ms);
         step.wake_us = step.wake_us.min(deadline_us);
-        slot.ledger.add(&mut entry, deadline_us);
+        slot.ledger.add(&mut entry, deadline_us, slot.delivered);
     }
     slot.push(entry);
 }
 
 impl Run<'_> {
+    /// To be called before `message` is admitted. If it expires, those ahead of it go to any consumer with
+    /// credit now, so that it does not wait behind them for nothing.
+    pub(super) fn make_way_for(&mut self, message: &Message) {
+        if !self.core.has_expiring && !self.core.backlog.is_clear() && message.expiration().is_some() {
+            self.core.has_expiring = true;
+            self.pump_backlog();
+        }
+    }
+
     /// Hands an entry just admitted to a consumer, or else to the backlog.
     pub(super) fn accept(&mut self, entry: Entry) {
         let is_next: bool = self.core.backlog.offer(&entry);
+        self.core.has_expiring |= entry.expires_us().is_some();
         self.place(entry, is_next);
     }
 
     /// `is_next` says whether the entry may pass by the line.
     #[inline(always)]
     pub(super) fn place(&mut self, entry: Entry, is_next: bool) {
-        let Core { backlog, step, consumers, totals, touched, stirred, .. } = &mut *self.core;
-        if is_next && let Some(slot) = consumers.choose(entry.body_bytes(), self.queue) {
+        let Core { backlog, step, consumers, totals, touched, stirred, has_expiring, .. } = &mut *self.core;
+        let is_at_risk = *has_expiring || backlog.rules().is_limited();
+        if is_next && let Some(slot) = consumers.choose(entry.body_bytes(), is_at_risk, self.queue) {
             return push(slot, entry, backlog, step, totals, touched);
         }
         backlog.enqueue(entry, step);
@@ -132,12 +145,13 @@ impl Run<'_> {
     fn pump_backlog(&mut self) {
         self.core.backlog.wake(&mut self.core.step);
         loop {
-            let Core { backlog, step, consumers, totals, touched, gets, .. } = &mut *self.core;
+            let Core { backlog, step, consumers, totals, touched, gets, has_expiring, .. } = &mut *self.core;
+            let is_at_risk = *has_expiring || backlog.rules().is_limited();
             backlog.trim(step);
             while gets.is_empty()
                 && let Some(body_bytes) = backlog.front(step)
                 && step.fuel > 0
-                && let Some(slot) = consumers.choose(body_bytes, self.queue)
+                && let Some(slot) = consumers.choose(body_bytes, is_at_risk, self.queue)
             {
                 step.fuel -= 1;
                 push(slot, backlog.take().expect("`front` has shown it"), backlog, step, totals, touched);
@@ -156,11 +170,26 @@ impl Run<'_> {
             }
         }
         self.core.stirred = self.core.step.fuel == 0;
+        self.core.has_expiring &= self.core.backlog.ready().count > 0;
+    }
+
+    /// Tells those who wait in [`Handle::catch_up`] once the queue has nothing more for their consumers.
+    #[inline(always)]
+    pub(super) fn answer_pollers(&mut self) {
+        let Core { backlog, consumers, pollers, .. } = &mut *self.core;
+        let is_behind = !backlog.is_clear() && consumers.any_ready();
+        if self.queue.is_behind.get() != u64::from(is_behind) {
+            self.queue.is_behind.set(is_behind.into());
+        }
+        if !pollers.is_empty() {
+            let served = pollers.extract_if(.., |(place, _)| !(is_behind && consumers.is_waiting(*place)));
+            self.after.push(Deed::Drop(Box::new(served.collect::<Vec<_>>())));
+        }
     }
 
     /// Returns false if the first fetch has to wait.
     fn answer_get(&mut self) -> bool {
-        let Core { backlog, step, totals, gets, got, .. } = &mut *self.core;
+        let Core { backlog, step, totals, gets, got, got_bytes, .. } = &mut *self.core;
         let entry: Option<Entry> = backlog.front(step).and_then(|_| backlog.take());
         let Some(Get { auto_ack, reply }) = gets.pop_front_if(|_| entry.is_some() || backlog.is_clear())
         else {
@@ -170,6 +199,7 @@ impl Run<'_> {
             backlog.hand_out(&mut entry);
             entry.mark(Flag::Tracked, true);
             *got += 1;
+            *got_bytes += entry.body_bytes();
             *(if auto_ack { &mut totals.got_auto_ack } else { &mut totals.got }) += 1;
             totals.redelivered += u64::from(entry.is(Flag::Redelivered));
             Got { queue: Arc::clone(self.queue), entry: Some(entry), remaining: backlog.ready().count }
@@ -196,7 +226,7 @@ impl Run<'_> {
         entries: impl IntoIterator<Item = Entry>,
     ) {
         let has_ended: bool = self.queue.ended().is_some();
-        let Core { backlog, step, consumers, totals, got, stirred, .. } = &mut *self.core;
+        let Core { backlog, step, consumers, totals, got, got_bytes, stirred, .. } = &mut *self.core;
         let mut slot: Option<&mut Slot> = holder.and_then(|place| consumers.at(place));
         let mut windowed: u64 = 0;
         for entry in entries {
@@ -206,7 +236,8 @@ impl Run<'_> {
             }
             match &mut slot {
                 Some(slot) => slot.take_back(&entry),
-                None => *got -= u64::from(holder.is_none()),
+                None if holder.is_none() => (*got, *got_bytes) = (*got - 1, *got_bytes - entry.body_bytes()),
+                None => {}
             }
             windowed += u64::from(entry.is(Flag::Windowed));
             if has_ended {

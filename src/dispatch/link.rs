@@ -80,7 +80,6 @@ impl Link {
         prefetch::<true, _>(&raw const self.credit);
         prefetch::<false, _>(&raw const self.ended);
         prefetch::<false, _>(&raw const self.spec.auto_ack);
-        prefetch::<false, _>(&raw const self.spec.prefetch_bytes);
     }
 
     /// Ends the consumer and wakes it. Not to be called in a turn.

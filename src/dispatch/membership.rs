@@ -9,7 +9,7 @@ use super::consumers::Consumers;
 use super::effects::Deed;
 use super::link::{ConsumerSpec, End, Link, Place};
 use super::run::Run;
-use super::slot::Slot;
+use super::slot::{Slot, Timed};
 use super::subscription::{Departure, Subscription};
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Backlog, Cause, Entry, NEVER, Outcome, Storage};
@@ -77,6 +77,7 @@ impl Run<'_> {
         link.ended.set(end);
         self.core.touched.push(place.slot);
         self.core.consumers.cancel(&link);
+        self.return_overflow(place);
         self.queue.roster.edit(|roster| roster.remove_mut(&place.order));
         if self.core.consumers.count == 0 {
             if deletes_if_last {
@@ -87,12 +88,20 @@ impl Run<'_> {
         true
     }
 
+    /// Puts back the deliveries that never reached a consumer's ring.
+    fn return_overflow(&mut self, place: Place) {
+        if let Some(overflow) = self.core.consumers.at(place).map(Slot::take_overflow) {
+            self.settle(Some(place), Outcome::Requeue(Cause::Unseen), overflow);
+        }
+    }
+
     /// Takes back the rings and the deliveries of consumers that have gone. All are cancelled before
     /// anything is handed out again, so nothing goes to one that is leaving.
     pub(super) fn release(&mut self, departures: Vec<Departure>) {
         for Departure { holder, reader, held, cause } in departures {
             self.settle(holder, Outcome::Requeue(cause), held);
             let (Some(place), Some(mut reader)) = (holder, reader) else { continue };
+            self.return_overflow(place);
             self.settle(holder, Outcome::Requeue(Cause::Unseen), std::iter::from_fn(|| reader.pop()));
             let is_spared: bool = cause == Cause::Stop && self.queue.storage == Storage::Durable;
             self.dismiss(place, End::Cancelled, self.core.backlog.rules().auto_delete && !is_spared);
@@ -107,6 +116,10 @@ impl Run<'_> {
     #[inline]
     pub(super) fn resume_slot(&mut self, index: u32) {
         let consumers: &mut Consumers = &mut self.core.consumers;
+        if consumers.slots.get_mut(index as usize).is_some_and(Slot::drain_overflow) {
+            self.core.touched.push(index);
+        }
+        consumers.elect();
         consumers.review(index);
         consumers.weigh_if(index, Slot::is_heavy, &self.queue.services);
         self.core.stirred = true;
@@ -122,13 +135,21 @@ impl Run<'_> {
         let is_late =
             |slot: &&Slot| slot.ledger.deadline_us().is_some_and(|deadline_us| step.has_come(deadline_us));
         let slots = self.core.consumers.slots.iter().map(|(_, slot)| slot).filter(is_late);
-        let late: Vec<(Arc<Link>, Vec<Entry>)> =
-            slots.map(|slot| (Arc::clone(&slot.link), slot.ledger.entries())).collect();
-        for (link, entries) in late {
+        let late: Vec<(Arc<Link>, u64, Vec<Timed>)> =
+            slots.map(|slot| (Arc::clone(&slot.link), slot.taken(), slot.ledger.deliveries())).collect();
+        for (link, taken, mut held) in late {
             let (queue, tag): (&str, &str) = (&self.queue.name, &link.spec.tag);
             tracing::warn!(?queue, ?tag, "a consumer held a delivery past its timeout, and is cancelled");
             self.cancel(link.place, End::TimedOut);
-            self.settle(Some(link.place), Outcome::Requeue(Cause::Failure), entries);
+            // Only what the consumer has received can have failed. A client's socket receives ahead of
+            // its application, so there that is known only of the oldest.
+            let most = if link.spec.signal.is_some() { 1 } else { held.len() };
+            let has_failed = |timed: &&Timed| timed.position < taken;
+            let blameless = held.split_off(held.iter().take(most).take_while(has_failed).count());
+            for (cause, deliveries) in [(Cause::Failure, held), (Cause::Stop, blameless)] {
+                let entries = deliveries.into_iter().map(|timed| timed.entry);
+                self.settle(Some(link.place), Outcome::Requeue(cause), entries);
+            }
         }
     }
 
@@ -182,14 +203,17 @@ impl Run<'_> {
     /// Stops the queue and all who wait for it. Returns false if it had stopped already.
     pub(super) fn end(&mut self, error: Error) -> bool {
         self.forward_letters(None);
+        self.queue.final_totals.set(Box::new(self.stats().totals));
         if !self.queue.ended.set(error.clone()) {
             return false;
         }
+        let places: Vec<Place> = self.core.consumers.slots.iter().map(|(_, slot)| slot.link.place).collect();
+        places.into_iter().for_each(|place| self.return_overflow(place));
         let core = &mut *self.core;
         // The slots stay until they have settled, as they owe their shared prefetch to other queues.
         let slots = core.consumers.slots.iter_mut();
         let consumers: Vec<(Arc<Link>, Option<Writer<Entry>>)> =
-            slots.map(|(_, slot)| (Arc::clone(&slot.link), slot.ring.take())).collect();
+            slots.map(|(_, slot)| (Arc::clone(&slot.link), slot.close())).collect();
         let empty: Backlog = Backlog::new(Arc::default(), Storage::Memory, 0, &mut core.step);
         let remains = (std::mem::replace(&mut core.backlog, empty), std::mem::take(&mut core.gets));
         self.queue.roster.store(Default::default());

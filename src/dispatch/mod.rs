@@ -59,6 +59,7 @@ pub struct Queue {
     host: Weak<dyn Host>,
     /// Why it takes no more commands.
     ended: Latch<Error>,
+    final_totals: Latch<Box<Totals>>,
     rules: Snapshot<Arc<Rules>>,
     /// Repeats `Rules::can_refuse`, which every publish from the library asks.
     can_refuse: Counter,
@@ -66,6 +67,8 @@ pub struct Queue {
     roster: Snapshot<RedBlackTreeMapSync<u64, Arc<Link>>>,
     /// The weight of the messages that wait in the inbox.
     inbox_bytes: Counter,
+    /// Whether messages waited at the last release although a consumer had room: they were being read back.
+    is_behind: Counter,
 }
 
 impl Queue {
@@ -92,10 +95,12 @@ impl Queue {
             services: Arc::clone(services),
             host,
             ended: Latch::default(),
+            final_totals: Latch::default(),
             can_refuse: Counter::new(rules.can_refuse().into()),
             rules: Snapshot::new(rules),
             roster: Snapshot::default(),
             inbox_bytes: Counter::default(),
+            is_behind: Counter::default(),
         })
     }
 
@@ -103,6 +108,11 @@ impl Queue {
     #[inline]
     pub fn ended(&self) -> Option<&Error> {
         self.ended.get()
+    }
+
+    /// All that the queue did, once it has stopped.
+    pub fn final_totals(&self) -> Option<Totals> {
+        self.final_totals.get().map(|totals| **totals)
     }
 
     /// The rules in force.

@@ -87,12 +87,13 @@ impl Queue {
             && backlog.rules().consumer_timeout_ms.is_none()
             && backlog.is_simple(&message, arrival)
             && self.ended().is_none()
-            && let Some(slot) = consumers.choose(message.body().len() as u64, self)
+            && let Some(slot) = consumers.choose(message.body().len() as u64, false, self)
         {
             let mut entry: Entry = backlog.number(message);
             entry.mark(Flag::Windowed, slot.windowed);
             slot.push(entry);
             totals.published += 1;
+            totals.published_directly += u64::from(arrival.is_unrouted);
             totals.count_deliveries(slot.link.spec.auto_ack, 1);
             if slot.has_gained() {
                 let index: u32 = slot.link.place.slot;
@@ -215,6 +216,11 @@ impl Run<'_> {
     pub(super) fn open(&mut self, parcel: Parcel) {
         let Parcel { messages, arrival, share, member, weight } = parcel;
         self.queue.inbox_bytes.sub(weight);
+        if member.is_some() && arrival.may_wait {
+            // A library's transaction mixes both kinds, and only an exchange gives a message a routing key.
+            let unrouted = messages.iter().filter(|(_, message)| message.head().key.is_none());
+            self.core.totals.published_directly += unrouted.count() as u64;
+        }
         let publish = |run: &mut Self, share: Option<&Share>| {
             run.publish(messages.into_iter(), arrival, || share.map(Share::split));
         };
@@ -241,6 +247,7 @@ impl Run<'_> {
         }
         self.pump();
         self.core.totals.published += messages.len() as u64;
+        self.core.totals.published_directly += if arrival.is_unrouted { messages.len() as u64 } else { 0 };
         self.core.step.needs_sync = false;
         let mut untaken = Untaken::default();
         while let Some((place, message)) = messages.next() {
@@ -285,6 +292,7 @@ impl Run<'_> {
 
     #[inline(never)]
     fn admit(&mut self, place: u32, message: Message, arrival: Arrival, untaken: &mut Untaken) {
+        self.make_way_for(&message);
         match self.core.backlog.admit(message, arrival, &mut self.core.step) {
             Admission::Ready(entry) => self.accept(entry),
             Admission::Held => self.core.stirred = true,

@@ -221,7 +221,8 @@ impl Queue {
 
 impl Run<'_> {
     fn delete_if(&mut self, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
-        let count: u64 = self.core.backlog.ready().count + self.core.backlog.delayed();
+        let overflow: u64 = self.core.consumers.slots.iter().map(|(_, slot)| slot.overflow_count()).sum();
+        let count = self.core.backlog.ready().count + self.core.backlog.delayed() + overflow;
         let conflict = |why: &str| Err(Error::new(ErrorKind::Conflict, format!("{} {why}", self.queue)));
         if if_empty && (count > 0 || self.core.backlog.has_reservations()) {
             return conflict("not empty");

@@ -5,12 +5,14 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+use futures_channel::oneshot;
 use smallvec::SmallVec;
 
 use super::Queue;
 use super::consumers::Consumers;
 use super::deliver::{Get, Settlement};
 use super::effects::After;
+use super::link::Place;
 use super::publish::Parcel;
 use super::services::Services;
 use super::stats::Totals;
@@ -47,6 +49,11 @@ pub(super) struct Core {
     pub(super) gets: VecDeque<Get>,
     /// Fetched messages that are not settled.
     pub(super) got: u64,
+    pub(super) got_bytes: u64,
+    /// Consumers that found their rings empty, and wait to hear whether a message is on its way.
+    pub(super) pollers: Vec<(Place, oneshot::Sender<()>)>,
+    /// Whether a message that expires has come since the backlog was last empty.
+    pub(super) has_expiring: bool,
     /// What goes to the store at the end of this hold, ahead of the step's records.
     pub(super) batch: Batch,
     /// When the log may next say that a message from this queue reached no other.
@@ -86,12 +93,15 @@ impl Core {
     pub(super) fn new(id: u64, rules: Arc<Rules>, storage: Storage, services: &Services) -> Core {
         let mut step: Step = Step::new(Arc::clone(&services.clock), id);
         Core {
-            consumers: Consumers::new(rules.single_active),
+            consumers: Consumers::new(&rules),
             backlog: Backlog::new(rules, storage, services.first_seq, &mut step),
             step,
             touched: SmallVec::new(),
             gets: VecDeque::new(),
             got: 0,
+            got_bytes: 0,
+            pollers: Vec::new(),
+            has_expiring: false,
             batch: Batch::default(),
             next_warning_us: 0,
             was_deleted_as_empty: false,
@@ -240,6 +250,7 @@ impl Run<'_> {
         let text: String = format!("queue '{}' has stopped after a panic", self.queue.name);
         self.abandon_part();
         self.fail(Error::new(ErrorKind::Internal, text));
+        self.answer_pollers();
         // Publishers of earlier steps wait for records that are still here.
         self.flush();
     }
@@ -247,6 +258,7 @@ impl Run<'_> {
     #[inline(always)]
     fn wind_up(&mut self) {
         self.pump();
+        self.answer_pollers();
         self.flush();
     }
 }

@@ -1,23 +1,31 @@
 //! The turn's own account of one consumer: what it was sent, and whether it has room for more.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::Queue;
 use super::link::{Link, Waiter};
 use crate::queue::{Entry, Flag};
-use crate::sync::{Returned, Want, Writer};
+use crate::sync::{MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Returned, Want, Writer};
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
 const RING_BYTES: u64 = if cfg!(leveret_loom) { 2 << 10 } else { 1 << 20 };
 /// A ring that holds more than this is *heavy*: it counts against the memory limit, and once that is passed
 /// it takes nothing more. A ring is weighed each time that it has been sent this much.
 const LIGHT_BYTES: u64 = if cfg!(leveret_loom) { 1 << 10 } else { 32 << 10 };
+/// The most that waits in the overflow of a consumer with no prefetch: about what a socket would buffer.
+const UNLIMITED_OVERFLOW_BYTES: u64 = 8 << 20;
 
 pub(super) struct Slot {
     pub(super) link: Arc<Link>,
     /// Gone once the consumer is cancelled.
     pub(super) ring: Option<Writer<Entry>>,
+    /// Deliveries that have spent credit and wait for space in the ring, since the backlog might have
+    /// dropped them.
+    overflow: VecDeque<Entry>,
+    overflow_bytes: u64,
+    /// How many deliveries the reader had taken when the ring was given up.
+    taken_at_end: u64,
     limit: u64,
     byte_limit: u64,
     /// Deliveries that need an ack, less those that were settled through the turn.
@@ -46,8 +54,17 @@ pub(super) struct Slot {
 /// Copies of the deliveries that have a timeout running.
 #[derive(Default)]
 pub(super) struct Ledger {
-    held: BTreeMap<u64, (u64, Entry)>,
+    held: BTreeMap<u64, Timed>,
     deadlines: BTreeSet<(u64, u64)>,
+}
+
+/// A delivery in a [`Ledger`].
+#[derive(Clone)]
+pub(super) struct Timed {
+    pub(super) entry: Entry,
+    deadline_us: u64,
+    /// How many deliveries its consumer was sent before it.
+    pub(super) position: u64,
 }
 
 /// Marks the entry if the ring could be found full or heavy after it. Only then need its reader look
@@ -63,8 +80,15 @@ impl Slot {
     pub(super) fn new(link: Arc<Link>, ring: Writer<Entry>) -> Slot {
         let mut slot: Slot = Slot {
             ring: Some(ring),
-            limit: u64::MAX,
-            byte_limit: if link.spec.auto_ack { 0 } else { link.spec.prefetch_bytes },
+            overflow: VecDeque::new(),
+            overflow_bytes: 0,
+            taken_at_end: 0,
+            limit: MAX_UNSETTLED,
+            byte_limit: if link.spec.auto_ack {
+                0
+            } else {
+                link.spec.prefetch_bytes.min(MAX_UNSETTLED_BYTES / 2)
+            },
             sent: 0,
             sent_bytes: 0,
             pushed_bytes: 0,
@@ -86,23 +110,30 @@ impl Slot {
     }
 
     pub(super) fn set_prefetch(&mut self, prefetch: u32) {
-        self.limit = if prefetch == 0 || self.link.spec.auto_ack { u64::MAX } else { prefetch.into() };
+        let is_limited = prefetch != 0 && !self.link.spec.auto_ack;
+        self.limit = if is_limited { MAX_UNSETTLED.min(prefetch.into()) } else { MAX_UNSETTLED };
     }
 
     /// Zero for none.
     pub(super) fn prefetch(&self) -> u32 {
-        u32::try_from(self.limit).unwrap_or(0)
+        if self.limit == MAX_UNSETTLED { 0 } else { self.limit as u32 }
     }
 
     /// Unsettled deliveries, as of the last look at the credit.
     #[inline]
     pub(super) fn in_flight(&self) -> u64 {
-        self.sent - self.seen.acks
+        self.seen.acked.unsettled(self.sent)
+    }
+
+    /// Their body bytes.
+    #[inline]
+    pub(super) fn bytes_in_flight(&self) -> u64 {
+        self.seen.acked.unsettled_bytes(self.sent, self.sent_bytes)
     }
 
     /// Acks that did not go through the turn, as of the last look.
     pub(super) fn acks(&self) -> u64 {
-        self.seen.acks
+        self.sent - self.in_flight()
     }
 
     #[inline]
@@ -115,15 +146,71 @@ impl Slot {
     pub(super) fn lacks(&mut self, body_bytes: u64) -> Option<Want> {
         let in_flight: u64 = self.in_flight();
         // A body larger than the whole limit goes out alone, or it would never go.
-        let over_bytes: bool = self.byte_limit != 0
-            && in_flight > 0
-            && self.sent_bytes - self.seen.acked_bytes + body_bytes > self.byte_limit;
+        let over_bytes: bool =
+            self.byte_limit != 0 && in_flight > 0 && self.bytes_in_flight() + body_bytes > self.byte_limit;
         if in_flight >= self.limit || over_bytes {
             return Some(Want::Credit);
         }
-        let has_space: bool = self.pushed_bytes - self.seen.taken_bytes <= self.space_bytes
-            && self.ring.as_mut().is_some_and(Writer::has_room);
-        (!has_space).then_some(Want::Space)
+        (!(self.overflow.is_empty() && self.has_space())).then_some(Want::Space)
+    }
+
+    #[inline(always)]
+    fn has_space(&mut self) -> bool {
+        self.pushed_bytes - self.seen.taken_bytes <= self.space_bytes
+            && self.ring.as_mut().is_some_and(Writer::has_room)
+    }
+
+    /// Like [`claim`](Slot::claim), for a consumer whose ring is full: the delivery waits in the overflow.
+    pub(super) fn claim_overflow(&mut self, body_bytes: u64, queue: &Arc<Queue>) -> bool {
+        let is_bounded = self.limit < MAX_UNSETTLED || self.byte_limit != 0;
+        if !is_bounded && self.overflow_bytes >= UNLIMITED_OVERFLOW_BYTES {
+            return false;
+        }
+        self.refresh();
+        if self.lacks(body_bytes) == Some(Want::Credit) {
+            self.seen = self.link.credit.starve(Want::Credit);
+        }
+        self.lacks(body_bytes) != Some(Want::Credit) && self.claim_window(queue)
+    }
+
+    /// Moves what it can from the overflow to the ring. If some is left, a resume will come. Returns
+    /// whether any moved.
+    pub(super) fn drain_overflow(&mut self) -> bool {
+        let before = self.overflow.len();
+        while !self.overflow.is_empty() {
+            if !self.has_space() {
+                self.seen = self.link.credit.starve(Want::Space);
+            }
+            let (true, Some(ring)) = (self.has_space(), &mut self.ring) else { break };
+            let Some(entry) = self.overflow.pop_front() else { break };
+            self.overflow_bytes -= entry.message.weight() as u64;
+            push_weighed(ring, entry, &mut self.pushed_bytes, self.seen.taken_bytes);
+        }
+        if self.overflow.is_empty() {
+            self.overflow.shrink_to_fit();
+        }
+        self.overflow.len() < before
+    }
+
+    pub(super) fn overflow_count(&self) -> u64 {
+        self.overflow.len() as u64
+    }
+
+    /// Takes back the deliveries that have not reached the ring.
+    pub(super) fn take_overflow(&mut self) -> VecDeque<Entry> {
+        self.overflow_bytes = 0;
+        std::mem::take(&mut self.overflow)
+    }
+
+    /// Gives up the ring.
+    pub(super) fn close(&mut self) -> Option<Writer<Entry>> {
+        self.taken_at_end = self.taken();
+        self.ring.take()
+    }
+
+    /// How many deliveries the consumer has taken from its ring.
+    pub(super) fn taken(&self) -> u64 {
+        self.ring.as_ref().map_or(self.taken_at_end, Writer::taken)
     }
 
     /// Claims room for one delivery, which must then be pushed. If there is none, a resume will come
@@ -133,6 +220,11 @@ impl Slot {
         if self.lacks(body_bytes).is_some() && !self.look_again(body_bytes) {
             return false;
         }
+        self.claim_window(queue)
+    }
+
+    #[inline(always)]
+    fn claim_window(&mut self, queue: &Arc<Queue>) -> bool {
         self.windowed = self.link.spec.window.as_ref().is_some_and(|window| window.limit() != 0);
         !self.windowed || self.claim_shared(queue)
     }
@@ -164,11 +256,15 @@ impl Slot {
     /// Delivers into room that was claimed.
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry) {
-        self.sent += u64::from(!self.link.spec.auto_ack);
-        if self.byte_limit != 0 {
+        if !self.link.spec.auto_ack {
+            self.sent += 1;
             self.sent_bytes += entry.body_bytes();
         }
         self.delivered += 1;
+        if !(self.overflow.is_empty() && self.has_space()) {
+            self.overflow_bytes += entry.message.weight() as u64;
+            return self.overflow.push_back(entry);
+        }
         let ring: &mut Writer<Entry> = self.ring.as_mut().expect("room is claimed only in a ring");
         push_weighed(ring, entry, &mut self.pushed_bytes, self.seen.taken_bytes);
     }
@@ -178,27 +274,31 @@ impl Slot {
     #[inline(always)]
     pub(super) fn pour(&mut self, mut entries: impl Iterator<Item = Entry>) -> u64 {
         let credit: u64 = self.limit.saturating_sub(self.in_flight());
-        let is_marked: bool = self.link.spec.timeout_ms.is_some() || self.windowed;
+        let is_marked = self.link.spec.timeout_ms.is_some() || self.windowed || !self.overflow.is_empty();
         let Some(ring) = self.ring.as_mut().filter(|_| !is_marked && self.byte_limit == 0) else { return 0 };
         let (mut pushed_bytes, taken_bytes): (u64, u64) = (self.pushed_bytes, self.seen.taken_bytes);
         let (most, most_bytes): (u64, u64) = (credit.min(ring.known_room()), taken_bytes + self.space_bytes);
-        let mut count: u64 = 0;
+        let (mut count, mut body_bytes) = (0, 0);
         while count < most
             && pushed_bytes < most_bytes
             && let Some(entry) = entries.next()
         {
+            body_bytes += entry.body_bytes();
             push_weighed(ring, entry, &mut pushed_bytes, taken_bytes);
             count += 1;
         }
         self.pushed_bytes = pushed_bytes;
-        self.sent += if self.link.spec.auto_ack { 0 } else { count };
+        if !self.link.spec.auto_ack {
+            self.sent += count;
+            self.sent_bytes += body_bytes;
+        }
         self.delivered += count;
         count
     }
 
     #[inline(always)]
     pub(super) fn has_gained(&self) -> bool {
-        self.pushed_bytes - self.weighed_at > LIGHT_BYTES
+        self.pushed_bytes - self.weighed_at > LIGHT_BYTES || self.overflow_bytes != 0
     }
 
     #[inline(always)]
@@ -217,19 +317,20 @@ impl Slot {
         if heavy(self).is_some() {
             self.seen = self.link.credit.starve(Want::Space);
         }
-        (self.weighed_at, self.heavy_bytes) = (self.pushed_bytes, heavy(self).unwrap_or(0));
+        (self.weighed_at, self.heavy_bytes) =
+            (self.pushed_bytes, heavy(self).unwrap_or(0) + self.overflow_bytes);
         self.space_bytes = if is_memory_short { LIGHT_BYTES } else { RING_BYTES };
     }
 
     /// Takes back the credit of a delivery that was settled through the turn.
     pub(super) fn take_back(&mut self, entry: &Entry) {
-        self.sent -= u64::from(!self.link.spec.auto_ack);
-        if self.byte_limit != 0 {
+        if !self.link.spec.auto_ack {
+            self.sent -= 1;
             self.sent_bytes -= entry.body_bytes();
         }
     }
 
-    /// Whether a detached consumer has settled everything. If not, its next ack resumes the queue.
+    /// Whether the consumer has settled everything. If not, its next ack resumes the queue.
     pub(super) fn is_settled(&mut self) -> bool {
         self.seen = self.link.credit.starve(Want::Credit);
         self.in_flight() == 0
@@ -238,23 +339,26 @@ impl Slot {
 
 impl Ledger {
     /// Keeps a copy until the delivery is settled.
-    pub(super) fn add(&mut self, entry: &mut Entry, deadline_us: u64) {
+    pub(super) fn add(&mut self, entry: &mut Entry, deadline_us: u64, position: u64) {
         entry.mark(Flag::Timed, true);
         entry.mark(Flag::Tracked, true);
-        self.held.insert(entry.seq, (deadline_us, entry.clone()));
+        self.held.insert(entry.seq, Timed { entry: entry.clone(), deadline_us, position });
         self.deadlines.insert((deadline_us, entry.seq));
     }
 
     /// Returns false if the delivery's timeout has taken it already.
     pub(super) fn remove(&mut self, seq: u64) -> bool {
-        self.held.remove(&seq).is_some_and(|(deadline_us, _)| self.deadlines.remove(&(deadline_us, seq)))
+        self.held.remove(&seq).is_some_and(|timed| self.deadlines.remove(&(timed.deadline_us, seq)))
     }
 
     pub(super) fn deadline_us(&self) -> Option<u64> {
         self.deadlines.first().map(|(deadline_us, _)| *deadline_us)
     }
 
-    pub(super) fn entries(&self) -> Vec<Entry> {
-        self.held.values().map(|(_, entry)| entry.clone()).collect()
+    /// In the order in which they were sent.
+    pub(super) fn deliveries(&self) -> Vec<Timed> {
+        let mut deliveries: Vec<Timed> = self.held.values().cloned().collect();
+        deliveries.sort_unstable_by_key(|timed| timed.position);
+        deliveries
     }
 }

@@ -22,6 +22,8 @@ pub struct Stats {
     pub dead_letters_waiting: u64,
     /// Messages that are out and not settled.
     pub unacked: u64,
+    /// Their body bytes.
+    pub unacked_bytes: u64,
     /// Roughly the memory that the queue takes.
     pub resident_bytes: u64,
     /// Since the engine started.
@@ -35,6 +37,8 @@ pub struct Stats {
 pub struct Totals {
     /// Messages sent to the queue, taken or not.
     pub published: u64,
+    /// Those of them that the library sent with no exchange.
+    pub published_directly: u64,
     /// Deliveries to consumers that ack.
     pub delivered: u64,
     /// Deliveries to consumers that do not.
@@ -97,14 +101,15 @@ impl Queue {
 }
 
 impl Run<'_> {
-    fn stats(&mut self) -> Stats {
-        let Core { backlog, consumers, totals, got, .. } = &mut *self.core;
+    pub(super) fn stats(&mut self) -> Stats {
+        let Core { backlog, consumers, totals, got, got_bytes, .. } = &mut *self.core;
         let mut stats: Stats = Stats {
             ready: backlog.ready(),
             behind_key: backlog.behind_key(),
             delayed: backlog.delayed(),
             dead_letters_waiting: backlog.unrouted().count,
             unacked: *got,
+            unacked_bytes: *got_bytes,
             resident_bytes: backlog.resident_bytes(),
             totals: Totals { dropped: backlog.dropped(), ..*totals },
             consumers: Vec::with_capacity(consumers.count as usize),
@@ -112,6 +117,7 @@ impl Run<'_> {
         for (_, slot) in &mut consumers.slots {
             slot.refresh();
             stats.unacked += slot.in_flight();
+            stats.unacked_bytes += slot.bytes_in_flight();
             stats.totals.acked += slot.acks();
             if slot.ring.is_none() {
                 continue;

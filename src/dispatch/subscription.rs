@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
+use futures_channel::oneshot;
+
 use super::Queue;
 use super::deliver::Settlement;
 use super::group::Member;
@@ -290,6 +292,17 @@ impl Handle {
         self.link.as_ref().map(|link| link.place)
     }
 
+    /// For a consumer whose ring is empty. `None` if the queue has nothing for it now. Otherwise the
+    /// queue is at work or is reading its backlog, and the future ends once it has sent what it can.
+    #[inline]
+    pub fn catch_up(&self) -> Option<impl Future + use<>> {
+        let place =
+            self.holder().filter(|_| !self.queue.turn.is_idle() || self.queue.is_behind.get() != 0)?;
+        let (sender, served) = oneshot::channel::<()>();
+        self.queue.tell(move |run| run.core.pollers.push((place, sender)));
+        Some(served)
+    }
+
     /// Says that an ack will soon come. See [`Subscription::warm`].
     #[inline]
     pub fn warm(&self) {
@@ -332,7 +345,7 @@ impl Handle {
     #[inline(always)]
     fn give_back(&self, count: u64, body_bytes: u64, windowed: u64) -> Option<u32> {
         let link: &Link = self.link.as_ref().filter(|link| !link.spec.auto_ack)?;
-        let then: Then = link.credit.ack(count, if link.spec.prefetch_bytes == 0 { 0 } else { body_bytes });
+        let then: Then = link.credit.ack(count, body_bytes);
         if windowed > 0
             && let Some(window) = &link.spec.window
         {

@@ -15,6 +15,8 @@ use crate::store::Op;
 pub struct Arrival {
     /// Whether its `x-delay` header counts.
     pub may_wait: bool,
+    /// Whether the library sent it straight to the queue, so that no exchange has counted it.
+    pub is_unrouted: bool,
     /// Whether it may not be refused, as its sender has let go of it. On a full queue it waits for room.
     pub is_letter: bool,
     /// Whether [`Backlog::reserve`] has promised it room.

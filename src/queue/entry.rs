@@ -66,7 +66,7 @@ impl Entry {
 
     /// When it expires, in microseconds since 1970.
     #[inline]
-    pub(super) fn expires_us(&self) -> Option<u64> {
+    pub fn expires_us(&self) -> Option<u64> {
         expires_us(self.state)
     }
 }

@@ -108,7 +108,9 @@ impl Rules {
         self.is_limited() && self.overflow != Overflow::DropHead
     }
 
-    pub(super) fn is_limited(&self) -> bool {
+    /// Whether the queue has a length limit.
+    #[inline]
+    pub fn is_limited(&self) -> bool {
         self.max_length.is_some() || self.max_bytes.is_some()
     }
 

@@ -30,7 +30,7 @@ pub use bell::{Bell, Published};
 pub use cells::{Counter, Generation, Latch, Snapshot};
 pub(crate) use compact::{Compact, View};
 pub use contain::contain;
-pub use credit::{Credit, Returned, Then, Want};
+pub use credit::{Credit, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Returned, Then, Want};
 pub(crate) use join::append;
 pub use loan::{Lender, Loan};
 pub use lock::lock;

@@ -161,6 +161,11 @@ impl<T> Writer<T> {
         self.room_until - self.at.count
     }
 
+    /// How many values the reader had taken a moment ago.
+    pub fn taken(&self) -> u64 {
+        self.shared.taken.load(Relaxed)
+    }
+
     /// Adds a value.
     ///
     /// # Panics

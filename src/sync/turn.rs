@@ -94,6 +94,13 @@ impl<S, C> Turn<S, C> {
         self.word.load(Relaxed).addr() & HELD != 0
     }
 
+    /// Whether every command that was sent before this call has run.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        // Acquire pairs with the Release in `Held::release`: what those commands did is seen.
+        self.word.load(Acquire).is_null()
+    }
+
     /// Leaves a command, and wins the turn as well if nobody holds it.
     pub fn submit(&self, command: C, spares: &mut Spares<C>) -> Option<Held<'_, S, C>> {
         if self.push(command, spares, HELD) & HELD == 0 { Some(Held(self)) } else { None }

@@ -173,3 +173,29 @@ fn a_consumer_that_times_out_is_cancelled_and_its_late_ack_is_harmless() {
     assert_eq!(client.expect("basic.cancel").consumer(), "slow");
     assert_eq!(client.ack(1, false).drain("jobs"), "a*");
 }
+
+#[test]
+fn a_timeout_uses_up_an_attempt_only_of_the_oldest_delivery_that_a_client_holds() {
+    let clock = ManualClock::new();
+    let broker = Broker::with_clock(&clock);
+    let mut client = broker.client();
+    client.declare("jobs", "", &one("x-delivery-limit", 0));
+    client.send_consume("jobs", "slow", "", &one("x-consumer-timeout", 1000)).ok("basic.consume");
+    client.publish_all("jobs", "stuck b c").take(3);
+    clock.advance(2 * SECOND);
+    client.expect("basic.cancel");
+    assert_eq!(client.drain("jobs"), "b* c*");
+}
+
+#[test]
+fn a_burst_that_expires_at_once_reaches_a_consumer_with_credit_for_it() {
+    let bodies = Vec::from_iter((0..1000).map(|number| number.to_string())).join(" ");
+    for flags in ["", "no-ack"] {
+        let broker = Broker::new();
+        let mut client = broker.client();
+        client.declare("jobs", "", &one("x-message-ttl", 0));
+        client.qos(1000, false);
+        client.send_consume("jobs", "", flags, &Table::new()).ok("basic.consume");
+        assert_eq!(client.publish_all("jobs", &bodies).take(1000), bodies);
+    }
+}

@@ -320,3 +320,122 @@ fn consumers_that_come_go_and_fail_lose_nothing() -> Test {
     assert!(acked.into_iter().eq(0..COUNT));
     Ok(())
 }
+
+#[test]
+fn a_burst_that_a_consumer_has_credit_for_is_neither_dropped_nor_refused() -> Test {
+    let engine = Engine::in_memory();
+    let builders = [
+        engine.queue("expiring").message_ttl(Duration::ZERO),
+        engine.queue("dropping").max_length(5).overflow(leveret::Overflow::DropHead),
+        engine.queue("refusing").max_length(5),
+    ];
+    for (builder, body_bytes) in builders.iter().flat_map(|builder| [(builder, 4), (builder, 20_000)]) {
+        let jobs = builder.clone().declare()?;
+        let mut worker = jobs.consumer().prefetch(1000).start()?;
+        for count in 0..1000_u32 {
+            jobs.publish([&count.to_le_bytes()[..], &vec![0; body_bytes - 4]].concat())?;
+        }
+        assert_eq!((jobs.counts()?.ready, jobs.counts()?.unacked), (0, 1000));
+        let all = arrived(&mut worker);
+        assert!(all.iter().map(|delivery| number(delivery.body())).eq(0..1000), "{jobs:?}");
+        all.into_iter().for_each(Delivery::ack);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_message_that_expires_at_once_reaches_a_consumer_with_credit_behind_a_burst() -> Test {
+    let jobs = plain_queue();
+    let mut worker = jobs.consumer().prefetch(0).start()?;
+    jobs.publish_batch(vec!["patient"; 500])?;
+    jobs.publish(Message::builder("now or never").expiration(Duration::ZERO).build()?)?;
+    assert_eq!((jobs.counts()?.ready, arrived(&mut worker).len()), (0, 501));
+    Ok(())
+}
+
+#[test]
+fn a_burst_goes_back_whole_when_its_consumer_leaves_and_is_counted_by_a_delete() -> Test {
+    let jobs = Engine::in_memory().queue("jobs").max_length(1000).declare()?;
+    let start = || jobs.consumer().prefetch(1000).start();
+    let worker = start()?;
+    jobs.publish_batch((0..1000_u32).map(|count| count.to_le_bytes().to_vec()))?;
+    drop(worker);
+    let mut worker = start()?;
+    worker.cancel();
+    assert_eq!(jobs.counts()?.ready, 1000 - 256);
+    assert_eq!(number(next(&mut worker).body()), 0);
+    drop(worker);
+
+    let _worker = start()?;
+    assert_eq!(jobs.delete()?, 1000 - 256);
+    Ok(())
+}
+
+#[test]
+fn a_consumer_with_no_prefetch_that_takes_nothing_leaves_a_length_limit_in_force() -> Test {
+    let jobs = Engine::in_memory().queue("jobs").max_length(5).declare()?;
+    let _stuck = jobs.consumer().prefetch(0).start()?;
+    let taken = (0..1000).take_while(|_| jobs.publish(vec![0; 1 << 16]).is_ok()).count();
+    assert!((128..160).contains(&taken), "{taken}");
+    Ok(())
+}
+
+#[test]
+fn a_timeout_uses_up_an_attempt_only_of_what_was_received() -> Test {
+    let (engine, clock) = clocked();
+    let jobs = engine.queue("jobs").delivery_limit(0).consumer_timeout(SECOND).declare()?;
+    let mut worker = jobs.consumer().start()?;
+    jobs.publish_batch((0..50).map(|count| count.to_string()))?;
+    let _stuck = next(&mut worker);
+
+    clock.advance(SECOND);
+
+    assert_eq!(drain(&jobs), Vec::from_iter((1..50).map(|count| count.to_string())));
+    Ok(())
+}
+
+#[test]
+fn a_better_consumer_of_a_quorum_queue_takes_over_once_the_active_one_has_settled() -> Test {
+    let jobs = Engine::in_memory().queue("jobs").quorum(true).single_active_consumer(true).declare()?;
+    let mut first = jobs.consumer().start()?;
+    jobs.publish("held")?;
+    let held = next(&mut first);
+    let mut better = jobs.consumer().priority(9).start()?;
+    jobs.publish("later")?;
+    assert!(arrived(&mut first).is_empty() && arrived(&mut better).is_empty());
+
+    held.ack();
+
+    assert_eq!(bodies(&arrived(&mut better)), ["later"]);
+    drop(better);
+    assert_eq!(bodies(&arrived(&mut first)), ["later"]);
+    Ok(())
+}
+
+#[test]
+fn try_recv_finds_a_message_whose_publish_has_returned() -> Test {
+    let jobs = plain_queue();
+    let mut worker = jobs.consumer().start()?;
+    let (rival, (_running, stopped)) = (jobs.clone(), std::sync::mpsc::channel::<()>());
+    std::thread::spawn(move || {
+        while stopped.try_recv() == Err(std::sync::mpsc::TryRecvError::Empty) {
+            rival.purge().unwrap();
+            rival.counts().unwrap();
+        }
+    });
+    for _ in 0..20_000 {
+        jobs.publish("job")?;
+        worker.try_recv()?.expect("it has been published").ack();
+    }
+    Ok(())
+}
+
+#[test]
+fn try_recv_drains_a_stored_backlog_without_a_gap() -> Test {
+    let folder = tempfile::tempdir().unwrap();
+    let jobs = Engine::open(folder.path())?.queue("jobs").declare()?;
+    (0..300).try_for_each(|_| jobs.publish(vec![0; 100_000]))?;
+    let mut worker = jobs.consumer().start()?;
+    assert_eq!(std::iter::from_fn(|| worker.try_recv().unwrap()).map(Delivery::ack).count(), 300);
+    Ok(())
+}

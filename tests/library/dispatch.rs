@@ -202,8 +202,9 @@ fn a_priority_never_lets_a_message_overtake_its_own_key() -> Test {
 #[test]
 fn messages_behind_a_key_expire_and_count_towards_the_length_limit() -> Test {
     let (engine, clock) = clocked();
-    let (jobs, dead) =
-        with_dead_letters(&engine, |queue| queue.order_by_header("key").message_ttl(SECOND).max_length(1));
+    let (jobs, dead) = with_dead_letters(&engine, |queue| {
+        queue.order_by_header("key").message_ttl(SECOND).max_length(1).overflow(leveret::Overflow::DropHead)
+    });
     jobs.publish(keyed("a1"))?;
     let _out = fetch(&jobs);
 

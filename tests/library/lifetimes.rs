@@ -5,7 +5,7 @@ use leveret::{Overflow, QueueBuilder};
 use crate::*;
 
 /// A queue with `settings`, and the one that its dead letters go to.
-pub fn with_dead_letters(engine: &Engine, settings: fn(QueueBuilder) -> QueueBuilder) -> (Queue, Queue) {
+pub fn with_dead_letters(engine: &Engine, settings: impl Fn(QueueBuilder) -> QueueBuilder) -> (Queue, Queue) {
     let jobs = settings(engine.queue("jobs").dead_letter_queue("dead")).declare().unwrap();
     (jobs, engine.queue("dead").declare().unwrap())
 }
@@ -66,10 +66,11 @@ fn a_queue_expires_only_once_it_is_unused() -> Test {
 }
 
 #[test]
-fn past_a_length_limit_the_oldest_goes_by_default() -> Test {
+fn past_a_length_limit_that_drops_the_oldest_goes() -> Test {
     for limit in [|queue: QueueBuilder| queue.max_length(2), |queue: QueueBuilder| queue.max_length_bytes(4)]
     {
-        let (jobs, dead) = with_dead_letters(&Engine::in_memory(), limit);
+        let (jobs, dead) =
+            with_dead_letters(&Engine::in_memory(), |queue| limit(queue).overflow(Overflow::DropHead));
 
         jobs.publish_batch(["aa", "bb", "cc"])?;
 

@@ -156,3 +156,20 @@ fn a_receipt_keeps_its_outcome() -> Test {
     assert_eq!(kind(refused.wait()), ErrorKind::QueueFull);
     taken.wait()
 }
+
+#[test]
+fn a_length_limit_refuses_unless_the_queue_was_made_to_drop() -> Test {
+    let engine = Engine::in_memory();
+    for builder in [engine.queue("by count").max_length(1), engine.queue("by size").max_length_bytes(5)] {
+        let jobs = builder.clone().declare()?;
+        jobs.publish("first")?;
+        assert_eq!(kind(builder.declare()?.publish("later")), ErrorKind::QueueFull);
+        assert_eq!(drain(&jobs), ["first"]);
+    }
+
+    engine.queue("stored").argument("x-max-length", 1).declare()?;
+    let stored = engine.queue("stored").max_length(1).declare()?;
+    stored.publish_batch(["first", "later"])?;
+    assert_eq!(drain(&stored), ["later"]);
+    Ok(())
+}
