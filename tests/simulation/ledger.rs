@@ -134,7 +134,10 @@ impl Ledger {
     }
 
     fn can_last(&self, (id, queue): Name) -> bool {
-        self.sent[id].note.persistent && self.plan.queues[queue].durable
+        let plan = &self.plan.queues[queue];
+        // A classic dead-letter queue goes by the delivery mode, wherever the message came from.
+        let ignores_mode = plan.is_quorum && (!plan.dead_letters || self.plan.queues[DEAD].is_quorum);
+        plan.durable && (self.sent[id].note.persistent || ignores_mode)
     }
 
     pub fn next_id(&self) -> usize {
@@ -217,7 +220,12 @@ impl Ledger {
             self.now_ms >= at_ms + u64::from(note.delay_ms.unwrap_or(0)),
             "{name:?} comes before its time"
         );
-        assert!(note.persistent || !is_recovered, "{name:?} is transient, and has outlived a restart");
+        // A quorum queue and a delaying exchange keep a message whatever its delivery mode.
+        let may_outlive = note.persistent
+            || note.delay_ms.is_some()
+            || self.plan.queues[home].is_quorum
+            || self.plan.queues[queue].is_quorum;
+        assert!(may_outlive || !is_recovered, "{name:?} is transient, and has outlived a restart");
         if queue == DEAD {
             self.check_death(name, &text("x-first-death-reason"));
         }
