@@ -300,6 +300,7 @@ impl Vhost {
             }
             self.cut_outbound(index, &exchange, &mut ops);
             self.exchanges.edit(|names| names.remove_mut(&exchange.name));
+            self.past.add_exchange(&exchange);
             self.cut_inbound(index, &Destination::Exchange(Arc::clone(&exchange.name)), &mut doomed);
             ops.extend(exchange.is_durable().then_some(Op::Drop { scope: exchange.id }));
             orphans.extend(exchange.holding.clone());

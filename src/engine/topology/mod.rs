@@ -11,6 +11,7 @@ mod policies;
 mod policy;
 mod queues;
 mod route;
+mod traffic;
 mod vhosts;
 
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
@@ -24,6 +25,7 @@ pub use exchanges::{Exchange, ExchangeSpec, check_not_default};
 pub use policy::{ApplyTo, Dialect, Policy};
 pub use queues::{Declared, QueueSpec, REPLY_TO, is_direct_reply};
 pub use route::{Route, without_bcc};
+pub use traffic::{PastTraffic, Traffic};
 pub use vhosts::{VhostSpec, Vhosts};
 
 use super::timers::Timers;
@@ -55,6 +57,8 @@ pub struct Vhost {
     pub name: Arc<str>,
     /// What its queues share with all others.
     pub services: Arc<Services>,
+    /// What its deleted queues and exchanges did.
+    pub past: PastTraffic,
     spec: Snapshot<VhostSpec>,
     timers: Arc<Timers>,
     churn: Arc<Churn>,
@@ -108,6 +112,7 @@ impl Vhost {
             id,
             name: name.into(),
             services: Arc::clone(services),
+            past: PastTraffic::default(),
             spec: Snapshot::new(spec),
             timers: Arc::clone(timers),
             churn: Arc::clone(churn),
@@ -232,6 +237,7 @@ impl Host for Vhost {
     fn forget(&self, queue: &Arc<Queue>) {
         self.timers.forget(queue);
         let orphans: Vec<Arc<Queue>> = self.forget_queue(&mut lock(&self.index), queue);
+        self.past.add_queue(queue);
         exchanges::discard(orphans);
     }
 }

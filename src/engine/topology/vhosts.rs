@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use rpds::RedBlackTreeMapSync;
 
-use super::{Churn, Vhost, check_name};
+use super::{Churn, PastTraffic, Vhost, check_name};
 use crate::dispatch::{Services, all_applied};
 use crate::engine::allowance::DECLARATIONS;
 use crate::engine::closed;
@@ -34,6 +34,8 @@ pub struct VhostSpec {
 pub struct Vhosts {
     /// How queues come and go.
     pub churn: Arc<Churn>,
+    /// What the virtual hosts that were deleted did.
+    pub past: PastTraffic,
     by_name: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<Vhost>>>,
     /// The lock for changes, and whether the engine is closed.
     is_closed: Mutex<bool>,
@@ -50,6 +52,7 @@ impl Vhosts {
     ) -> Vhosts {
         Vhosts {
             churn: Arc::default(),
+            past: PastTraffic::default(),
             by_name: Snapshot::default(),
             is_closed: Mutex::new(false),
             services: Arc::clone(services),
@@ -159,8 +162,10 @@ impl Vhosts {
             (vhost, queues)
         };
         self.notices.post();
-        let why: Option<&Error> = vhost.ended();
-        why.into_iter().for_each(|why| queues.iter().for_each(|queue| drop(queue.close(why.clone()))));
+        if let Some(why) = vhost.ended() {
+            all_applied(queues.iter().map(|queue| queue.close(why.clone())).collect()).await;
+        }
+        self.past.add_vhost(&vhost);
         self.services.sync().await
     }
 

@@ -1,0 +1,81 @@
+//! What deleted queues and exchanges did, so that the totals of a virtual host and of the engine keep it.
+
+use std::sync::{Arc, Mutex};
+
+use super::{Declared, Exchange, Vhost};
+use crate::dispatch::{Queue, Totals};
+use crate::sync::lock;
+
+/// The counters of some queues and exchanges, summed.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    /// Of the queues.
+    pub queues: Totals,
+    /// Messages published to the exchanges.
+    pub published: u64,
+    /// Published messages that reached no queue and were dropped.
+    pub dropped: u64,
+    /// Published messages that reached no queue and were returned.
+    pub returned: u64,
+}
+
+/// A sum that a queue or exchange joins once it has stopped.
+#[derive(Default)]
+pub struct PastTraffic(Mutex<Traffic>);
+
+impl PastTraffic {
+    /// The sum so far.
+    pub fn get(&self) -> Traffic {
+        *lock(&self.0)
+    }
+
+    pub(super) fn add_queue(&self, queue: &Queue) {
+        // What a delaying exchange holds is counted on the exchange, and by the queues that it reaches.
+        if let Some(queues) = queue.final_totals().filter(|_| !queue.rules().forwards) {
+            self.add(&Traffic { queues, ..Traffic::default() });
+        }
+    }
+
+    pub(super) fn add_exchange(&self, exchange: &Exchange) {
+        let [published, dropped, returned] =
+            [&exchange.published, &exchange.dropped, &exchange.returned].map(|counter| counter.get());
+        self.add(&Traffic { queues: Totals::default(), published, dropped, returned });
+    }
+
+    /// Adds all that `vhost` ever did. Its queues must have stopped.
+    pub(super) fn add_vhost(&self, vhost: &Vhost) {
+        self.add(&vhost.past.get());
+        vhost.all_queues().iter().for_each(|declared| self.add_queue(&declared.queue));
+        vhost.exchanges().iter().for_each(|exchange| self.add_exchange(exchange));
+    }
+
+    fn add(&self, more: &Traffic) {
+        let sum = &mut *lock(&self.0);
+        sum.published += more.published;
+        sum.dropped += more.dropped;
+        sum.returned += more.returned;
+        let (sum, more) = (&mut sum.queues, &more.queues);
+        *sum = Totals {
+            published: sum.published + more.published,
+            published_directly: sum.published_directly + more.published_directly,
+            delivered: sum.delivered + more.delivered,
+            delivered_auto_ack: sum.delivered_auto_ack + more.delivered_auto_ack,
+            got: sum.got + more.got,
+            got_auto_ack: sum.got_auto_ack + more.got_auto_ack,
+            got_nothing: sum.got_nothing + more.got_nothing,
+            redelivered: sum.redelivered + more.redelivered,
+            acked: sum.acked + more.acked,
+            dead_lettered: sum.dead_lettered + more.dead_lettered,
+            unroutable: sum.unroutable + more.unroutable,
+            dropped: sum.dropped + more.dropped,
+            duplicates: sum.duplicates + more.duplicates,
+        };
+    }
+}
+
+impl Vhost {
+    /// Every queue whose counters are not yet in [`Vhost::past`], reply queues included, in no order.
+    pub fn counted_queues(&self) -> Vec<Arc<Declared>> {
+        self.all_queues()
+    }
+}
