@@ -36,7 +36,7 @@ pub struct Server {
     management: Option<Management>,
     _loops: Loops,
     /// Each AMQP address, and whether it has TLS. There is at least one.
-    addresses: Vec<(SocketAddr, bool)>,
+    addresses: Vec<(SocketAddr, Option<server::tls::Tls>)>,
     #[cfg(feature = "management")]
     registry: Arc<Registry>,
     engine: Engine,
@@ -98,7 +98,7 @@ impl Server {
     /// Where it listens for AMQP over TLS, if [`ServerBuilder::amqps`] was set.
     #[cfg(feature = "tls")]
     pub fn amqps_addr(&self) -> Option<SocketAddr> {
-        self.addresses.iter().find(|(_, has_tls)| *has_tls).map(|(addr, _)| *addr)
+        self.addresses.iter().find(|(_, tls)| tls.is_some()).map(|(addr, _)| *addr)
     }
 }
 
@@ -121,14 +121,16 @@ impl Server {
 
     /// Attaches this server to an HTTP server that is listening already.
     pub(crate) fn managed_by(mut self, http: Management) -> Server {
-        let amqp = self.addresses.iter().map(|&(addr, has_tls)| management::Listener {
-            protocol: if has_tls { "amqp/ssl" } else { "amqp" },
-            addr,
+        let amqp = self.addresses.iter().map(|(addr, tls)| management::Listener {
+            protocol: if tls.is_some() { "amqp/ssl" } else { "amqp" },
+            addr: *addr,
+            tls: tls.clone(),
         });
         http.attach(Broker {
             core: Arc::clone(self.engine.owner().core()),
             registry: Arc::clone(&self.registry),
-            listeners: amqp.chain(http.listeners().iter().copied()).collect(),
+            listeners: amqp.chain(http.listeners().iter().cloned()).collect(),
+            max_connections: self._loops.max_connections,
         });
         self.management = Some(http);
         self
@@ -258,7 +260,7 @@ impl ServerBuilder {
             options.amqp.heartbeat_s = seconds
                 .ok_or_else(|| Error::invalid("a heartbeat interval is whole seconds, up to 65535"))?;
         }
-        let addresses = listeners.iter().map(|it| (it.addr, it.tls.is_some())).collect();
+        let addresses = listeners.iter().map(|it| (it.addr, it.tls.clone())).collect();
         let registry = Arc::new(Registry::default());
         engine.owner().access.finish_setup();
         let loops = Loops::start(engine.owner().core(), &registry, listeners, options)?;

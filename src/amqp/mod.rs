@@ -13,7 +13,7 @@ mod wire;
 
 use std::time::Duration;
 
-pub use crate::session::{ChannelInfo, ConnectionInfo, Flow, Peer, Registry, TlsFacts};
+pub use crate::session::{Peer, Registry, TlsFacts};
 pub use connection::Connection;
 
 /// The release of RabbitMQ whose behaviour Leveret follows. Clients choose features by it.

@@ -8,4 +8,4 @@ pub use crate::dispatch::{
     Answer, ConsumerSpec, ConsumerState, ConsumerStats, Depth, End, Got, Handle, Queue, SharedWindow, Stats,
     Subscription, Targets, Totals, all_applied,
 };
-pub use crate::queue::{Arrival, Cause, Entry, Outcome, Overflow, RetryOn};
+pub use crate::queue::{Arrival, Cause, Entry, Outcome, Overflow, RetryOn, Rules};

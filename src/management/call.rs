@@ -1,58 +1,86 @@
 //! One request that has passed the guard, and what its path, query and body say.
 
-use std::sync::Arc;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody, to_bytes};
+use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
 use axum::http::{HeaderMap, StatusCode};
-use bytes::Bytes;
+use futures_util::StreamExt;
 use serde_json::Value as Json;
 
+use super::app::{App, AppCell};
+use super::budget::Reservation;
 use super::failure::{Failure, OrMissing};
-use super::listen::Peer;
-use super::{App, Broker, fields, guard};
+use super::guard;
+use super::output::{Output, Responder};
+use super::raw::{self, MAX_TREE_TEXT_BYTES, Raw, TREE_FACTOR};
 use crate::engine::Core;
 use crate::engine::access::{Right, Role, User};
 use crate::engine::topology::Vhost;
+use crate::sync::lock;
 
-/// For any body but a message or definitions.
-const MAX_BODY_BYTES: usize = 1 << 20;
 /// A script that sees the port open asks at once, and most starts take far less than this.
 const START_TIMEOUT: Duration = Duration::from_secs(5);
 const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+/// For a body to make any progress, since it holds memory that others may be waiting for.
+const BODY_PAUSE: Duration = Duration::from_secs(30);
+/// A body of unknown length is first given this much memory.
+const FIRST_BODY_BYTES: usize = 1 << 10;
+
+/// Where a request came from.
+#[derive(Clone, Copy)]
+pub(super) struct Peer(pub(super) SocketAddr);
 
 pub(super) struct Call {
     pub(super) app: Arc<App>,
-    pub(super) broker: Arc<Broker>,
     pub(super) user: Arc<User>,
     pub(super) headers: HeaderMap,
     params: RawPathParams,
     query: Vec<(String, String)>,
+    responder: Arc<Responder>,
     /// In a lock only so that a `Call` can be borrowed across an `await`.
-    body: std::sync::Mutex<Body>,
+    body: Mutex<Body>,
+    /// For the body and what is made from it.
+    body_memory: Mutex<Option<Reservation>>,
 }
 
 impl Call {
     /// Checks a request. Nothing of its body is read before that.
-    pub(super) async fn admit(app: Arc<App>, role: Role, request: Request) -> Result<Call, Failure> {
+    pub(super) async fn admit(
+        app: &AppCell,
+        role: Role,
+        request: Request,
+        responder: Arc<Responder>,
+    ) -> Result<Call, Failure> {
         let (mut parts, body) = request.into_parts();
         guard::check_site(&parts.headers)?;
-        let started = tokio::time::timeout(START_TIMEOUT, app.broker.wait()).await;
-        let broker = started.cloned().map_err(|_| Failure::unavailable("the broker is starting"))?;
+        let started = tokio::time::timeout(START_TIMEOUT, app.wait()).await;
+        let app = started.cloned().map_err(|_| Failure::unavailable("the broker is starting"))?;
         let Peer(peer) = *parts.extensions.get().ok_or_else(|| Failure::internal("the peer is unknown"))?;
-        let user = guard::identify(&app, &broker.core, &parts.headers, peer.ip()).await?;
+        let user = guard::identify(&app, &parts.headers, peer.ip()).await?;
         guard::check_role(&user, role)?;
         let params = RawPathParams::from_request_parts(&mut parts, &())
             .await
             .map_err(|cause| Failure::bad_request(cause.body_text()))?;
         let Query(query) =
             Query::try_from_uri(&parts.uri).map_err(|it| Failure::bad_request(it.body_text()))?;
-        Ok(Call { app, broker, user, headers: parts.headers, params, query, body: body.into() })
+        let (headers, body) = (parts.headers, body.into());
+        Ok(Call { app, user, headers, params, query, responder, body, body_memory: Mutex::default() })
+    }
+
+    /// For an answer that may be long.
+    pub(super) fn output(&self, content_type: &'static str) -> Output<'_> {
+        Output::new(&self.responder, content_type)
+    }
+
+    pub(super) fn json_output(&self) -> Output<'_> {
+        self.output("application/json")
     }
 
     pub(super) fn core(&self) -> &Core {
-        &self.broker.core
+        &self.app.core
     }
 
     /// A part of the path, if the route has it.
@@ -89,26 +117,61 @@ impl Call {
         }
     }
 
-    pub(super) async fn bytes(&self, max_bytes: usize) -> Result<Bytes, Failure> {
-        let body = std::mem::take(&mut *crate::sync::lock(&self.body));
-        let announced = body.size_hint().lower();
-        if announced > max_bytes as u64 {
+    /// Reads a body of at most `max_bytes`. `need` says how much memory handling a body of some length
+    /// takes, and that stays reserved until the call ends or [`release_body`](Call::release_body).
+    pub(super) async fn bytes(&self, max_bytes: usize, need: fn(usize) -> usize) -> Result<Vec<u8>, Failure> {
+        let body = std::mem::take(&mut *lock(&self.body));
+        let announced = body.size_hint().exact();
+        if let Some(bytes) = announced.filter(|bytes| *bytes > max_bytes as u64) {
             return Err(Failure::bad_request(format!(
-                "the body has {announced} bytes; the limit is {max_bytes}"
+                "the body has {bytes} bytes; the limit is {max_bytes}"
             )));
         }
+        let mut room = announced.map_or(FIRST_BODY_BYTES.min(max_bytes), |bytes| bytes as usize);
+        let mut reservation = self.app.budget.reserve(need(room)).await?;
+        let (mut bytes, mut chunks) = (Vec::with_capacity(room), body.into_data_stream());
+        let deadline = tokio::time::Instant::now() + BODY_TIMEOUT;
         let late =
             |_| Failure::new(StatusCode::REQUEST_TIMEOUT, "timeout", "the body took too long to arrive");
-        let read = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, max_bytes)).await.map_err(late)?;
-        read.map_err(|cause| {
-            Failure::bad_request(format!("cannot read a body of at most {max_bytes} bytes: {cause}"))
-        })
+        let next_deadline = || deadline.min(tokio::time::Instant::now() + BODY_PAUSE);
+        while let Some(chunk) = tokio::time::timeout_at(next_deadline(), chunks.next()).await.map_err(late)? {
+            let chunk =
+                chunk.map_err(|cause| Failure::bad_request(format!("cannot read the body: {cause}")))?;
+            if bytes.len() + chunk.len() > max_bytes {
+                return Err(Failure::bad_request(format!(
+                    "the body is too large; the limit is {max_bytes} bytes"
+                )));
+            }
+            if bytes.len() + chunk.len() > room {
+                room = max_bytes;
+                drop(reservation);
+                reservation = self.app.budget.reserve(need(room)).await?;
+            }
+            bytes.extend_from_slice(&chunk);
+        }
+        reservation.shrink_to(need(bytes.len()));
+        *lock(&self.body_memory) = Some(reservation);
+        Ok(bytes)
+    }
+
+    /// For a handler that is done with the body, and is about to reserve memory for its answer.
+    pub(super) fn release_body(&self) {
+        *lock(&self.body_memory) = None;
     }
 
     /// The body, where none at all counts as `{}`.
     pub(super) async fn json(&self) -> Result<Json, Failure> {
-        let bytes = self.bytes(MAX_BODY_BYTES).await?;
-        Ok(fields::parse(if bytes.is_empty() { b"{}" } else { &bytes })?)
+        let bytes = self.bytes(MAX_TREE_TEXT_BYTES, |length| length * TREE_FACTOR).await?;
+        Ok(Raw::new(&raw::decode(if bytes.is_empty() { b"{}" } else { &bytes })?)?.parse()?)
+    }
+
+    /// Refuses a path that names another node than this one.
+    pub(super) fn check_node(&self) -> Result<(), Failure> {
+        if self.param("node").is_none_or(|node| node == self.app.node) {
+            Ok(())
+        } else {
+            Err(Failure::missing())
+        }
     }
 
     /// The virtual host in the path, if the user has a permission there or has the role `anywhere`.

@@ -2,8 +2,9 @@
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value as Json, json};
+use serde::Serialize;
 
+use super::json;
 use crate::error::{Error, ErrorKind};
 
 /// What a handler gives.
@@ -17,9 +18,9 @@ pub(super) struct Failure {
     asks_for_login: bool,
 }
 
-/// 200, with a body.
-pub(super) fn ok(body: &Json) -> Reply {
-    Ok(encoded(StatusCode::OK, body.to_string()))
+/// 200, with a short body.
+pub(super) fn ok(body: &impl Serialize) -> Reply {
+    Ok(with_status(StatusCode::OK, body))
 }
 
 /// 201 for something new, and otherwise 204.
@@ -32,9 +33,13 @@ pub(super) fn done() -> Reply {
     stored(false)
 }
 
-/// A response whose body is JSON already.
-pub(super) fn encoded(status: StatusCode, body: String) -> Response {
-    (status, [(header::CONTENT_TYPE, "application/json")], body).into_response()
+/// A response with a short body.
+pub(super) fn with_status(status: StatusCode, body: &impl Serialize) -> Response {
+    (status, [(header::CONTENT_TYPE, "application/json")], to_json(body)).into_response()
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("the API's types have only string keys")
 }
 
 impl Failure {
@@ -96,8 +101,8 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let challenge =
             self.asks_for_login.then_some([(header::WWW_AUTHENTICATE, "Basic realm=\"Leveret\"")]);
-        let body = json!({ "error": self.error, "reason": self.reason });
-        (challenge, encoded(self.status, body.to_string())).into_response()
+        let body = json::Failure { error: self.error.into(), reason: self.reason };
+        (challenge, with_status(self.status, &body)).into_response()
     }
 }
 

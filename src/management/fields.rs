@@ -3,17 +3,9 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value as Json};
 
+use super::json::Object;
 use crate::error::Error;
 use crate::message::{Table, Value};
-
-/// Parses UTF-8, or whatever a byte-order mark announces.
-pub(super) fn parse(bytes: &[u8]) -> Result<Json, Error> {
-    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
-    if is_damaged {
-        return Err(Error::invalid(format!("the text is not valid {}; save it as UTF-8", encoding.name())));
-    }
-    serde_json::from_str(&text).map_err(|cause| Error::invalid(format!("the text is not JSON: {cause}")))
-}
 
 /// The fields of one object. `null` counts as absent. An error names a field but never quotes its value,
 /// which may be a secret.
@@ -22,7 +14,9 @@ pub(super) struct Fields<'a>(&'a Map<String, Json>);
 
 impl<'a> Fields<'a> {
     pub(super) fn of(json: &'a Json) -> Result<Fields<'a>, Error> {
-        json.as_object().map(Fields).ok_or_else(|| Error::invalid("expected a JSON object"))
+        json.as_object()
+            .map(Fields)
+            .ok_or_else(|| Error::invalid(format!("expected a JSON object, not {}", type_of(json))))
     }
 
     pub(super) fn get(self, key: &str) -> Option<&'a Json> {
@@ -44,12 +38,22 @@ impl<'a> Fields<'a> {
         expected: &str,
         read: impl FnOnce(&'a Json) -> Option<T>,
     ) -> Result<Option<T>, Error> {
-        let wrong = || Error::invalid(format!("'{key}' must be {expected}"));
-        self.get(key).map(|value| read(value).ok_or_else(wrong)).transpose()
+        let wrong = |value| Error::invalid(format!("'{key}' must be {expected}; it is {}", type_of(value)));
+        self.get(key).map(|value| read(value).ok_or_else(|| wrong(value))).transpose()
     }
 
     pub(super) fn text(self, key: &str) -> Result<Option<&'a str>, Error> {
         self.read(key, "a string", Json::as_str)
+    }
+
+    /// A string, or a number in its digits. People write `"expiration": 60000`.
+    pub(super) fn text_or_number(self, key: &str) -> Result<Option<String>, Error> {
+        self.read(key, "a string", |value| match value {
+            Json::Number(number) => {
+                Some(whole(value).map_or_else(|| number.to_string(), |it| it.to_string()))
+            }
+            other => other.as_str().map(String::from),
+        })
     }
 
     pub(super) fn needed(self, key: &str) -> Result<&'a str, Error> {
@@ -63,10 +67,10 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// Command-line tools send `"5"`.
+    /// Command-line tools send `"5"`, and languages with one type of number send `5.0`.
     pub(super) fn number<T: TryFrom<i64>>(self, key: &str, expected: &str) -> Result<Option<T>, Error> {
         self.read(key, expected, |value| {
-            value.as_i64().or_else(|| value.as_str()?.parse().ok())?.try_into().ok()
+            whole(value).or_else(|| value.as_str()?.trim().parse().ok())?.try_into().ok()
         })
     }
 
@@ -75,10 +79,6 @@ impl<'a> Fields<'a> {
         let read =
             |value: &'a Json| if is_empty(value) { Some(None) } else { Fields::of(value).ok().map(Some) };
         Ok(self.read(key, "an object", read)?.flatten())
-    }
-
-    pub(super) fn list(self, key: &str) -> Result<&'a [Json], Error> {
-        Ok(self.read(key, "a list", Json::as_array)?.map_or(&[], Vec::as_slice))
     }
 
     pub(super) fn table(self, key: &str) -> Result<Table, Error> {
@@ -108,6 +108,22 @@ pub(super) fn absent(key: &str) -> Error {
     Error::invalid(format!("'{key}' is missing"))
 }
 
+fn whole(value: &Json) -> Option<i64> {
+    let float = || value.as_f64().filter(|float| float.fract() == 0.0 && float.abs() < i64::MAX as f64);
+    value.as_i64().or_else(|| float().map(|float| float as i64))
+}
+
+fn type_of(value: &Json) -> &'static str {
+    match value {
+        Json::Null => "null",
+        Json::Bool(_) => "a boolean",
+        Json::Number(_) => "a number",
+        Json::String(_) => "a string",
+        Json::Array(_) => "a list",
+        Json::Object(_) => "an object",
+    }
+}
+
 fn is_empty(value: &Json) -> bool {
     value.as_array().is_some_and(Vec::is_empty) || value.as_object().is_some_and(Map::is_empty)
 }
@@ -129,33 +145,23 @@ fn to_value(json: &Json) -> Result<Value, Error> {
     })
 }
 
-pub(super) fn from_table(table: &Table) -> Json {
-    table.iter().map(|(key, value)| (key, from_value(value))).collect()
+pub(super) fn from_table(table: &Table) -> Object {
+    table.iter().map(|(key, value)| (key.to_owned(), from_value(value))).collect()
 }
 
 /// Bytes that are not text are marked and encoded, in RabbitMQ's words.
-pub(super) fn from_bytes(bytes: &[u8]) -> Json {
-    str::from_utf8(bytes).map_or_else(
-        |_| format!("Not UTF-8, base64 is: {}", BASE64_STANDARD.encode(bytes)).into(),
-        Json::from,
-    )
+pub(super) fn from_bytes(bytes: &[u8]) -> String {
+    str::from_utf8(bytes)
+        .map_or_else(|_| format!("Not UTF-8, base64 is: {}", BASE64_STANDARD.encode(bytes)), String::from)
 }
 
 fn from_value(value: &Value) -> Json {
     match value {
         Value::Bool(truth) => (*truth).into(),
-        Value::String(bytes) | Value::Bytes(bytes) => from_bytes(bytes),
+        Value::String(bytes) | Value::Bytes(bytes) => from_bytes(bytes).into(),
         Value::Timestamp(seconds) => (*seconds).into(),
         Value::Array(items) => items.iter().map(from_value).collect(),
-        Value::Table(table) => from_table(table),
+        Value::Table(table) => from_table(table).into(),
         other => other.as_i64().map_or_else(|| other.as_f64().into(), Json::from),
     }
-}
-
-/// The fields of `base`, with those of `more` added or put in their place.
-pub(super) fn merged(mut base: Json, more: Json) -> Json {
-    if let (Json::Object(base), Json::Object(more)) = (&mut base, more) {
-        base.extend(more);
-    }
-    base
 }

@@ -7,11 +7,27 @@ use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use super::App;
+use super::app::App;
 use super::failure::Failure;
-use crate::engine::Core;
 use crate::engine::access::{Role, User};
 use crate::error::ErrorKind;
+
+/// Headers that a proxy adds, whole or by the start of their names.
+const PROXY_HEADERS: [&str; 13] = [
+    "forwarded",
+    "via",
+    "x-forwarded",
+    "x-real-ip",
+    "x-client-ip",
+    "x-cluster-client-ip",
+    "x-original-",
+    "x-envoy-",
+    "true-client-ip",
+    "cf-connecting-ip",
+    "cdn-loop",
+    "fastly-client-ip",
+    "fly-client-ip",
+];
 
 fn text(headers: &HeaderMap, name: impl header::AsHeaderName) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
@@ -37,7 +53,8 @@ pub(super) fn check_site(headers: &HeaderMap) -> Result<(), Failure> {
 /// Whether the request comes from this machine. One that a proxy passed on does not. Nor does a
 /// browser's under a public name: any site can point its own name at loopback, and knows `guest`.
 fn is_local(headers: &HeaderMap, peer: IpAddr) -> bool {
-    let is_proxied = ["forwarded", "x-forwarded-for", "x-real-ip"].iter().any(|it| headers.contains_key(*it));
+    let is_proxied =
+        headers.keys().any(|name| PROXY_HEADERS.iter().any(|start| name.as_str().starts_with(start)));
     let is_browser = headers.contains_key(header::ORIGIN)
         || text(headers, header::USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
     let is_own_name = |authority: Authority| {
@@ -59,25 +76,23 @@ pub(super) fn token(headers: &HeaderMap) -> Option<&str> {
 }
 
 /// The user whose password or token the request has.
-pub(super) async fn identify(
-    app: &App,
-    core: &Core,
-    headers: &HeaderMap,
-    peer: IpAddr,
-) -> Result<Arc<User>, Failure> {
+pub(super) async fn identify(app: &App, headers: &HeaderMap, peer: IpAddr) -> Result<Arc<User>, Failure> {
     // The console has a form of its own, which the browser's dialogue must not cover.
     let refuse = |reason: &str| Failure::no_login(reason, !headers.contains_key("x-requested-with"));
     let is_local = is_local(headers, peer);
     let login = if let Some(token) = token(headers) {
-        let user = app.sessions.user(token, &core.access).ok_or_else(|| refuse("the session has ended"))?;
-        core.access.admit(&user.name, is_local)
+        let user =
+            app.sessions.user(token, &app.core.access).ok_or_else(|| refuse("the session has ended"))?;
+        app.core.access.admit(&user.name, is_local)
     } else {
         let pair = credentials(headers, "Basic").and_then(|it| BASE64_STANDARD.decode(it).ok());
         let pair = pair.ok_or_else(|| refuse("a user name and password are needed"))?;
         let mut parts = pair.splitn(2, |byte| *byte == b':');
         let name = parts.next().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
-        core.access.login(name, parts.next().unwrap_or_default(), is_local).await
+        app.core.access.login(name, parts.next().unwrap_or_default(), is_local).await
     };
+    let attempts = if login.is_ok() { &app.logins_accepted } else { &app.logins_refused };
+    attempts.add(1);
     login.map_err(|error| match error.kind() {
         ErrorKind::AccessRefused => {
             // Not the name: people type passwords into that field.

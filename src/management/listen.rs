@@ -1,14 +1,16 @@
 //! Accepts connections and speaks HTTP/1.1 on each.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::{HeaderName, HeaderValue, Request, Uri, header};
-use axum::response::Response;
-use futures_util::TryFutureExt;
-use hyper::body::Incoming;
+use axum::response::{IntoResponse, Response};
+use futures_util::future::{Either, select};
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -16,12 +18,23 @@ use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{App, routes};
+use super::call::Peer;
+use super::failure::Failure;
+use super::slots::{Slot, Slots};
+use super::socket::{WriteTimeout, linger};
 use crate::server::tls::Tls;
 
 const MAX_HEAD_BYTES: usize = 64 << 10;
+/// After refusing a larger body the server closes the connection, and does not read on to the next request.
+const SMALL_BODY_BYTES: u64 = 8 << 10;
 /// For the head of a request, and so also for a connection that sits idle.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(60);
+/// For a client that reads nothing of its answer.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a client to finish sending a body that has been refused.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(120);
+/// In place of the timeouts for a head and for lingering, on a connection that has no working slot.
+const SPARE_TIMEOUT: Duration = Duration::from_secs(1);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// On every response. The console needs nothing but its own files.
@@ -37,22 +50,35 @@ const HEADERS: [(HeaderName, &str); 5] = [
     (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
 ];
 
-/// Where a request came from.
-#[derive(Clone, Copy)]
-pub(super) struct Peer(pub(super) SocketAddr);
+/// One client's connection.
+struct Connection {
+    peer: SocketAddr,
+    router: TowerToHyperService<Router>,
+    slots: Arc<Slots>,
+    working: OnceLock<Slot>,
+    /// Set once it has had an answer.
+    served: OnceLock<()>,
+    /// Set once a request has had a body.
+    may_have_unread: OnceLock<()>,
+    _open: Slot,
+}
 
-pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, app: Arc<App>) {
-    let router = routes::router(&app);
-    while let Ok(place) = Arc::clone(&app.slots).acquire_owned().await {
+pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, router: Router, slots: Arc<Slots>) {
+    while let Some(open) = slots.open().await {
         match listener.accept().await {
             Ok((socket, peer)) => {
                 // It fails only if the peer has gone, which the first read will find too.
                 drop(socket.set_nodelay(true));
-                let (router, tls) = (router.clone(), tls.clone());
-                tokio::spawn(async move {
-                    serve(socket, tls, peer, router).await;
-                    drop(place);
-                });
+                let connection = Connection {
+                    peer,
+                    router: TowerToHyperService::new(router.clone()),
+                    slots: Arc::clone(&slots),
+                    working: slots.try_work().map(OnceLock::from).unwrap_or_default(),
+                    served: OnceLock::new(),
+                    may_have_unread: OnceLock::new(),
+                    _open: open,
+                };
+                tokio::spawn(connection.serve(socket, tls.clone()));
             }
             Err(cause) => {
                 tracing::debug!("cannot accept an HTTP connection: {cause}");
@@ -62,40 +88,82 @@ pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, app: Arc<App
     }
 }
 
-async fn serve(socket: TcpStream, tls: Option<Tls>, peer: SocketAddr, router: Router) {
-    match tls {
-        None => serve_requests(socket, peer, router).await,
-        #[cfg(feature = "tls")]
-        Some(tls) => {
-            let handshake = tokio_rustls::TlsAcceptor::from(tls.config()).accept(socket);
-            match tokio::time::timeout(HEAD_TIMEOUT, handshake).await {
-                Ok(Ok(stream)) => serve_requests(stream, peer, router).await,
-                Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => {
-                    tracing::warn!(%peer, "TLS failed: {}", crate::server::tls::explained(&cause));
+impl Connection {
+    fn timeout(&self, usual: Duration) -> Duration {
+        if self.working.get().is_some() { usual } else { SPARE_TIMEOUT }
+    }
+
+    async fn serve(self, socket: TcpStream, tls: Option<Tls>) {
+        let socket = WriteTimeout::new(socket, WRITE_TIMEOUT);
+        match tls {
+            None => self.serve_requests(socket).await,
+            #[cfg(feature = "tls")]
+            Some(tls) => {
+                let (peer, handshake) =
+                    (self.peer, tokio_rustls::TlsAcceptor::from(tls.config()).accept(socket));
+                match tokio::time::timeout(self.timeout(HEAD_TIMEOUT), handshake).await {
+                    Ok(Ok(stream)) => self.serve_requests(stream).await,
+                    Ok(Err(cause)) if cause.kind() == std::io::ErrorKind::InvalidData => {
+                        tracing::warn!(%peer, "TLS failed: {}", crate::server::tls::explained(&cause));
+                    }
+                    _ => tracing::debug!(%peer, "an HTTP connection ended in its TLS handshake"),
                 }
-                _ => tracing::debug!(%peer, "an HTTP connection ended in its TLS handshake"),
             }
         }
     }
-}
 
-/// Answers the requests on one stream of bytes.
-async fn serve_requests(stream: impl AsyncRead + AsyncWrite + Unpin, peer: SocketAddr, router: Router) {
-    let router = TowerToHyperService::new(router);
-    let service = service_fn(move |mut request: Request<Incoming>| {
-        request.extensions_mut().insert(Peer(peer));
+    async fn serve_requests(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin) {
+        let ended = {
+            let mut http = http1::Builder::new();
+            http.timer(TokioTimer::new()).header_read_timeout(self.timeout(HEAD_TIMEOUT));
+            http.max_buf_size(MAX_HEAD_BYTES).half_close(true).keep_alive(self.working.get().is_some());
+            let service = service_fn(|request| self.answer(request));
+            let mut requests = pin!(http.serve_connection(TokioIo::new(&mut stream), service));
+            loop {
+                match select(requests.as_mut(), pin!(self.slots.shortage.notified())).await {
+                    Either::Left((ended, _)) => break ended,
+                    Either::Right(_) if self.served.get().is_none() => continue,
+                    Either::Right(_) => {}
+                }
+                requests.as_mut().graceful_shutdown();
+            }
+        };
+        match ended {
+            Err(cause) if !cause.is_parse() => {
+                tracing::debug!(peer = %self.peer, "an HTTP connection ended: {cause}")
+            }
+            Ok(()) if self.may_have_unread.get().is_none() => {}
+            _ => linger(stream, self.timeout(LINGER_TIMEOUT)).await,
+        }
+    }
+
+    async fn answer(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
+        request.extensions_mut().insert(Peer(self.peer));
         if let Some(uri) = normalised(request.uri()) {
             *request.uri_mut() = uri;
         }
-        router.call(request).map_ok(|mut response: Response| {
-            response.headers_mut().extend(HEADERS.map(|(name, text)| (name, HeaderValue::from_static(text))));
-            response
-        })
-    });
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
-    if let Err(cause) = http.half_close(true).serve_connection(TokioIo::new(stream), service).await {
-        tracing::debug!(%peer, "an HTTP connection ended: {cause}");
+        let has_body = !request.body().is_end_stream();
+        let is_small = request.body().size_hint().upper().is_some_and(|bytes| bytes <= SMALL_BODY_BYTES);
+        let mut response = match request.uri().path() == "/health" || self.get_working_slot().await {
+            true => self.router.call(request).await?,
+            false => Failure::unavailable("too many HTTP connections are open; try again").into_response(),
+        };
+        let headers = HEADERS.map(|(name, text)| (name, HeaderValue::from_static(text)));
+        response.headers_mut().extend(headers);
+        // A refusal, or a route that takes no body, leaves the body unread.
+        if has_body {
+            self.may_have_unread.get_or_init(|| ());
+        }
+        if !is_small && !response.status().is_success() {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        self.served.get_or_init(|| ());
+        Ok(response)
+    }
+
+    async fn get_working_slot(&self) -> bool {
+        self.working.get().is_some()
+            || self.slots.work().await.is_some_and(|slot| self.working.set(slot).is_ok())
     }
 }
 

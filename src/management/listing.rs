@@ -1,30 +1,60 @@
 //! What the query does to any list: filter by name, sort, page, and cut to columns.
+//!
+//! A list is a vector of handles, whose memory is reserved. Rows are rendered one at a time as the client
+//! reads, so a row shows its object as it is then, and one that has been deleted meanwhile is left out.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 
 use axum::http::StatusCode;
+use serde::Serialize;
 use serde_json::{Map, Value as Json};
+use tokio::task::coop::consume_budget;
 
+use super::budget::Reservation;
 use super::call::Call;
-use super::failure::{Failure, Reply, encoded, ok};
+use super::failure::{Failure, Reply, to_json};
+use super::raw::Raw;
 use crate::engine::Pattern;
 
 const DEFAULT_PAGE_SIZE: usize = 100;
 const MAX_PAGE_SIZE: usize = 500;
 const MAX_COLUMNS: usize = 256;
+/// A sort compares only this much of a text.
+const MAX_KEY_BYTES: usize = 256;
+
+/// A handle to one row of a list.
+pub(super) trait Item {
+    /// What the `name` filter looks at. A row without a name passes any filter.
+    fn name(&self) -> Option<Cow<'_, str>> {
+        None
+    }
+
+    /// The memory that the handle owns beside its own size.
+    fn heap_bytes(&self) -> usize {
+        0
+    }
+}
 
 /// The fields that are asked for, as dotted paths. None means all.
-pub(super) struct Columns<'a>(Vec<&'a str>);
+struct Columns<'a>(Vec<&'a str>);
 
 pub(super) struct Listing<'a> {
+    call: &'a Call,
     columns: Columns<'a>,
     filter: Filter,
     sort: Option<&'a str>,
     is_reversed: bool,
     /// The number of the page, from 1, and its size.
     page: Option<(usize, usize)>,
-    /// How many items passed the filter, if they were cut down to the page already.
-    narrowed_from: Option<usize>,
+}
+
+/// The items that passed the filter.
+pub(super) struct Selection<T> {
+    pub(super) items: Vec<T>,
+    /// How many there were before the filter.
+    total: usize,
+    _reservation: Reservation,
 }
 
 enum Filter {
@@ -34,22 +64,51 @@ enum Filter {
     Pattern(Pattern),
 }
 
-/// Answers with a list that is cheap to build in full.
-pub(super) fn list(call: &Call, items: impl IntoIterator<Item = Json>) -> Reply {
+/// The value that a row is sorted by. The variants are in their sort order.
+#[derive(PartialEq, PartialOrd)]
+enum SortKey {
+    Absent,
+    Bool(bool),
+    Number(f64),
+    Text(Box<str>),
+}
+
+/// Answers with the items from `gather`, each as `describe` shows it.
+pub(super) async fn list<T: Item, R: Serialize>(
+    call: &Call,
+    gather: impl Fn() -> Result<Vec<T>, Failure>,
+    describe: impl Fn(&T) -> R,
+) -> Reply {
     let listing = Listing::of(call)?;
-    let mut items: Vec<Json> = items.into_iter().collect();
-    let total = items.len();
-    items.retain(|item| item["name"].as_str().is_none_or(|name| listing.admits(name)));
-    listing.reply(total, &items, |item, _| item.clone())
+    let selection = listing.select(gather).await?;
+    listing.reply(&selection, |at| std::future::ready(Some(describe(&selection.items[at])))).await
 }
 
 /// Answers with one object.
-pub(super) fn one(call: &Call, item: Json) -> Reply {
-    ok(&Columns::of(call)?.cut(item))
+pub(super) async fn one(call: &Call, item: impl Serialize) -> Reply {
+    let text = to_json(&Columns::of(call)?.cut(item));
+    let mut output = call.json_output();
+    output.write(&text).await?;
+    output.finish().await
+}
+
+/// A row, whole or cut to its columns.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Cut<R> {
+    Whole(R),
+    Part(Json),
+}
+
+impl<T> Selection<T> {
+    /// For rows that have no name to filter by, and whose memory the caller has reserved.
+    pub(super) fn unfiltered(items: Vec<T>, reservation: Reservation) -> Selection<T> {
+        Selection { total: items.len(), items, _reservation: reservation }
+    }
 }
 
 impl<'a> Columns<'a> {
-    pub(super) fn of(call: &'a Call) -> Result<Columns<'a>, Failure> {
+    fn of(call: &'a Call) -> Result<Columns<'a>, Failure> {
         let paths: Vec<&str> = call.query("columns").into_iter().flat_map(|all| all.split(',')).collect();
         if paths.len() > MAX_COLUMNS {
             return Err(Failure::bad_request(format!("at most {MAX_COLUMNS} columns can be named")));
@@ -57,13 +116,11 @@ impl<'a> Columns<'a> {
         Ok(Columns(paths.into_iter().map(str::trim).collect()))
     }
 
-    /// Whether the field `key`, or anything inside it, is asked for.
-    pub(super) fn want(&self, key: &str) -> bool {
-        self.0.is_empty() || self.0.iter().any(|path| path.split('.').next() == Some(key))
-    }
-
-    fn cut(&self, item: Json) -> Json {
-        if self.0.is_empty() { item } else { cut(item, &self.0) }
+    fn cut<R: Serialize>(&self, row: R) -> Cut<R> {
+        if self.0.is_empty() {
+            return Cut::Whole(row);
+        }
+        Cut::Part(cut(serde_json::to_value(row).expect("the API's types have only string keys"), &self.0))
     }
 }
 
@@ -102,86 +159,129 @@ impl<'a> Listing<'a> {
         };
         let size = number("page_size", MAX_PAGE_SIZE)?.unwrap_or(DEFAULT_PAGE_SIZE);
         Ok(Listing {
+            call,
             columns: Columns::of(call)?,
             filter,
             sort: call.query("sort"),
             is_reversed: call.query_flag("sort_reverse")?,
             page: number("page", i32::MAX as usize)?.map(|page| (page, size)),
-            narrowed_from: None,
         })
     }
 
-    /// Whether the filter lets `name` through.
-    pub(super) fn admits(&self, name: &str) -> bool {
+    fn admits(&self, item: &impl Item) -> bool {
         match &self.filter {
             Filter::All => true,
-            Filter::Part(part) => name.to_lowercase().contains(part),
-            Filter::Pattern(pattern) => pattern.matches(name),
+            Filter::Part(part) => item.name().is_none_or(|name| name.to_lowercase().contains(part)),
+            Filter::Pattern(pattern) => item.name().is_none_or(|name| pattern.matches(&name)),
         }
     }
 
-    /// Cuts what passed the filter down to the page, unless a sort needs all of it. So a page of a long
-    /// list asks only its own queues for their counts.
-    pub(super) fn narrow<T>(&mut self, items: &mut Vec<T>) {
-        if let (Some((page, size)), None, false) = (self.page, self.sort, self.is_reversed) {
-            self.narrowed_from = Some(items.len());
-            items.drain(..items.len().min((page - 1).saturating_mul(size)));
-            items.truncate(size);
-        }
+    /// The memory that putting one row in order takes.
+    pub(super) fn order_bytes(&self) -> usize {
+        size_of::<usize>() + self.sort.map_or(0, |_| size_of::<SortKey>() + MAX_KEY_BYTES)
     }
 
-    /// Answers with `items`, which are those of `total` that passed the filter. Only the rows on the
-    /// page are rendered in full, one at a time; `render` may leave out what the columns do not want.
-    pub(super) fn reply<T>(
+    /// Gathers and filters the items, once there is memory for them.
+    pub(super) async fn select<T: Item>(
         &self,
-        total: usize,
-        items: &[T],
-        render: impl Fn(&T, &Columns<'_>) -> Json,
+        gather: impl Fn() -> Result<Vec<T>, Failure>,
+    ) -> Result<Selection<T>, Failure> {
+        let build = || {
+            let mut items = gather()?;
+            let total = items.len();
+            items.retain(|item| self.admits(item));
+            items.shrink_to_fit();
+            let bytes =
+                items.iter().map(|item| size_of::<T>() + item.heap_bytes() + self.order_bytes()).sum();
+            Ok(((items, total), bytes))
+        };
+        let ((items, total), _reservation) = self.call.app.budget.hold(build).await?;
+        Ok(Selection { items, total, _reservation })
+    }
+
+    /// The items that an answer may show: those of the page, unless a sort needs all.
+    pub(super) fn candidates<'s, T>(&self, selection: &'s Selection<T>) -> &'s [T] {
+        match (self.page, self.sort, self.is_reversed) {
+            (Some((page, size)), None, false) => {
+                selection.items.chunks(size).nth(page - 1).unwrap_or_default()
+            }
+            _ => &selection.items,
+        }
+    }
+
+    /// Answers with `selection`. `row` renders the item at an index, or finds that it has gone.
+    pub(super) async fn reply<T, R: Serialize, F: Future<Output = Option<R>>>(
+        &self,
+        selection: &Selection<T>,
+        row: impl Fn(usize) -> F,
     ) -> Reply {
-        let mut order: Vec<(Json, &T)> = items.iter().map(|item| (Json::Null, item)).collect();
-        if let Some(path) = self.sort {
-            let only = Columns(vec![path]);
-            let pointer = format!("/{}", path.replace('.', "/"));
-            for (key, item) in &mut order {
-                *key = render(item, &only).pointer_mut(&pointer).map(Json::take).unwrap_or_default();
+        let (filtered, total) = (selection.items.len(), selection.total);
+        let order = self.order(filtered, &row).await;
+        let shown = match self.page {
+            None => &order[..],
+            Some((page, size)) if page > filtered.div_ceil(size) && filtered > 0 => {
+                let reason = format!("Page out of range, page: {page} page size: {size}, len: {filtered}");
+                return Err(Failure::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
+            }
+            Some((page, size)) => order.chunks(size).nth(page - 1).unwrap_or_default(),
+        };
+        let (mut output, mut written) = (self.call.json_output(), 0);
+        output.write(if self.page.is_some() { b"{\"items\":[" } else { b"[" }).await?;
+        for at in shown {
+            consume_budget().await;
+            if let Some(row) = row(*at).await {
+                output.element(&mut written, self.columns.cut(row)).await?;
             }
         }
-        match (self.sort, self.is_reversed) {
-            (None, false) => {}
-            (None, true) => order.reverse(),
-            (Some(_), false) => order.sort_by(|one, other| compare(&one.0, &other.0)),
-            (Some(_), true) => order.sort_by(|one, other| compare(&other.0, &one.0)),
-        }
-        let rows = |part: &[(Json, &T)]| {
-            let row = |(_, item): &(Json, &T)| self.columns.cut(render(item, &self.columns)).to_string();
-            part.iter().map(row).collect::<Vec<String>>().join(",")
-        };
-        let Some((page, size)) = self.page else {
-            return Ok(encoded(StatusCode::OK, format!("[{}]", rows(&order))));
-        };
-        let filtered = self.narrowed_from.unwrap_or(order.len());
-        let pages = filtered.div_ceil(size);
-        if page > pages && filtered > 0 {
-            let reason = format!("Page out of range, page: {page} page size: {size}, len: {filtered}");
-            return Err(Failure::new(StatusCode::BAD_REQUEST, "page_out_of_range", reason));
-        }
-        let part = order
-            .chunks(size)
-            .nth(if self.narrowed_from.is_some() { 0 } else { page - 1 })
-            .unwrap_or_default();
-        let (count, items) = (part.len(), rows(part));
-        let body = format!(
-            "{{\"filtered_count\":{filtered},\"item_count\":{count},\"items\":[{items}],\"page\":{page},\
-             \"page_count\":{pages},\"page_size\":{size},\"total_count\":{total}}}"
+        let end = self.page.map_or_else(
+            || "]".to_owned(),
+            |(page, size)| {
+                let pages = filtered.div_ceil(size);
+                format!(
+                    "],\"filtered_count\":{filtered},\"item_count\":{written},\"page\":{page},\
+                     \"page_count\":{pages},\"page_size\":{size},\"total_count\":{total}}}"
+                )
+            },
         );
-        Ok(encoded(StatusCode::OK, body))
+        output.write(end.as_bytes()).await?;
+        output.finish().await
+    }
+
+    /// The indices of `count` rows, in the order that the query asks for.
+    async fn order<R: Serialize, F: Future<Output = Option<R>>>(
+        &self,
+        count: usize,
+        row: &impl Fn(usize) -> F,
+    ) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..count).collect();
+        let Some(path) = self.sort else {
+            if self.is_reversed {
+                order.reverse();
+            }
+            return order;
+        };
+        let mut keys = Vec::with_capacity(count);
+        for at in 0..count {
+            consume_budget().await;
+            keys.push(row(at).await.and_then(|row| SortKey::of(&row, path)).unwrap_or(SortKey::Absent));
+        }
+        order.sort_by(|one, other| {
+            let ordering = keys[*one].partial_cmp(&keys[*other]).unwrap_or(Ordering::Equal);
+            if self.is_reversed { ordering.reverse() } else { ordering }
+        });
+        order
     }
 }
 
-/// What is absent comes first, then truth values, numbers and text.
-fn compare(one: &Json, other: &Json) -> Ordering {
-    let number = |json: &Json| json.as_f64().unwrap_or(f64::NEG_INFINITY);
-    (one.as_str().cmp(&other.as_str()))
-        .then_with(|| number(one).total_cmp(&number(other)))
-        .then_with(|| one.as_bool().cmp(&other.as_bool()))
+impl SortKey {
+    /// The field of `row` at a dotted `path`.
+    fn of(row: &impl Serialize, path: &str) -> Option<SortKey> {
+        let text = serde_json::to_string(row).ok()?;
+        match path.split('.').try_fold(Raw::new(&text).ok()?, Raw::get)?.parse().ok()? {
+            Json::Bool(truth) => Some(SortKey::Bool(truth)),
+            Json::Number(number) => number.as_f64().map(SortKey::Number),
+            Json::String(text) => Some(SortKey::Text(text[..text.floor_char_boundary(MAX_KEY_BYTES)].into())),
+            _ => None,
+        }
+    }
 }

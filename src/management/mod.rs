@@ -4,86 +4,62 @@
 //! the health route can fail during recovery, and gets its [`Broker`] afterwards.
 //!
 //! A request goes from `listen` to its line in `routes`, through `guard`, and on to its handler as a
-//! `Call`.
+//! `Call`. A handler reserves memory from the `budget`, and writes the types of `json` to an `Output`.
 
 mod api;
+mod app;
+mod budget;
 mod call;
 mod churn;
 mod console;
+mod counts;
 pub mod definitions;
 mod failure;
 mod fields;
 mod guard;
+pub mod json;
 mod listen;
 mod listing;
 mod metrics;
+mod output;
 mod process;
 mod rates;
+mod raw;
+mod resources;
 mod routes;
 mod sessions;
+mod slots;
+mod socket;
 mod stats;
+mod totals;
+mod version;
 mod waiting;
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
 use futures_channel::oneshot;
 use tokio::runtime::{Builder, Runtime};
-use tokio::sync::{Semaphore, SetOnce};
 
 #[cfg(feature = "cli")]
-pub use api::messages::describe_properties;
+pub use api::properties::describe_properties;
+use app::{App, AppCell};
+pub use app::{Broker, Listener};
 #[cfg(feature = "internals")]
 pub use routes::guarded_routes;
+use slots::Slots;
 
-use crate::amqp::Registry;
-use crate::engine::{Core, Threads};
+use crate::engine::Threads;
 use crate::error::Error;
 use crate::server;
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-/// The release of RabbitMQ whose API this one follows. Tools refuse a broker that names none.
-const RABBITMQ_VERSION: &str = "4.2.0";
-
 /// The HTTP server. Dropping it closes its connections and ends its thread.
 pub struct Management {
-    app: Arc<App>,
+    app: Arc<AppCell>,
+    started: Instant,
     listeners: Vec<Listener>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
-}
-
-/// What is managed.
-pub struct Broker {
-    /// The engine.
-    pub core: Arc<Core>,
-    /// The open AMQP connections.
-    pub registry: Arc<Registry>,
-    /// Every listening socket, this server's included.
-    pub listeners: Vec<Listener>,
-}
-
-/// A listening socket, for listings and health checks.
-#[derive(Clone, Copy, Debug)]
-pub struct Listener {
-    /// `amqp`, `amqp/ssl`, `http` or `https`.
-    pub protocol: &'static str,
-    /// Where it listens.
-    pub addr: SocketAddr,
-}
-
-/// What all requests share.
-struct App {
-    broker: SetOnce<Arc<Broker>>,
-    /// `leveret@` and the machine's name.
-    node: String,
-    started: Instant,
-    sessions: sessions::Sessions,
-    rates: rates::Rates,
-    totals: stats::RunningTotals,
-    /// One for each connection, on any listener. Further ones wait in the kernel's queue.
-    slots: Arc<Semaphore>,
 }
 
 impl Management {
@@ -91,29 +67,23 @@ impl Management {
     /// request to the API waits a few seconds and then gets 503.
     pub fn start(sockets: Vec<server::Listener>, threads: &Threads) -> Result<Management, Error> {
         let failed = |cause: std::io::Error| Error::io("cannot start the HTTP server", &cause);
-        let app = Arc::new(App {
-            broker: SetOnce::new(),
-            node: format!("leveret@{}", process::host_name()),
-            started: Instant::now(),
-            sessions: sessions::Sessions::default(),
-            rates: rates::Rates::default(),
-            totals: stats::RunningTotals::default(),
-            slots: Arc::new(Semaphore::new(crate::server::http_connection_limit() as usize)),
-        });
+        let app = Arc::new(AppCell::new());
+        let slots = Arc::new(Slots::new(server::http_connection_limit() as usize));
         let describe = |socket: &server::Listener| Listener {
             protocol: if socket.tls.is_some() { "https" } else { "http" },
             addr: socket.addr,
+            tls: socket.tls.clone(),
         };
         let listeners: Vec<Listener> = sockets.iter().map(describe).collect();
         let (stop, stopped) = oneshot::channel::<()>();
         let (report, started) = std::sync::mpsc::channel::<std::io::Result<()>>();
-        let served = Arc::clone(&app);
+        let router = routes::router(&app);
         // The runtime is made and dropped on its own thread, as the caller's may be in another one.
         let run = move || {
             let started = Builder::new_current_thread().enable_all().build().and_then(|runtime: Runtime| {
                 for server::Listener { socket, tls, .. } in sockets {
                     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(socket) })?;
-                    runtime.spawn(listen::accept(listener, tls, Arc::clone(&served)));
+                    runtime.spawn(listen::accept(listener, tls, router.clone(), Arc::clone(&slots)));
                 }
                 Ok(runtime)
             });
@@ -124,7 +94,7 @@ impl Management {
         };
         let thread = threads.spawn("leveret-http", run).map_err(failed)?;
         started.recv().unwrap_or_else(|lost| Err(std::io::Error::other(lost))).map_err(failed)?;
-        Ok(Management { app, listeners, running: Some((stop, thread)) })
+        Ok(Management { app, started: Instant::now(), listeners, running: Some((stop, thread)) })
     }
 
     /// Where it listens.
@@ -134,7 +104,7 @@ impl Management {
 
     /// Gives it what it is to manage. Only the first call counts.
     pub fn attach(&self, broker: Broker) {
-        drop(self.app.broker.set(Arc::new(broker)));
+        drop(self.app.set(Arc::new(App::new(broker, self.started))));
     }
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::sync::lock;
 use ahash::AHashMap;
-use serde_json::{Map, Value as Json, json};
+
+use crate::sync::lock;
 
 /// For a frequent asker, a rate covers one to two of these. For a rare one, the time since the last ask.
 const WINDOW: Duration = Duration::from_millis(2500);
@@ -14,9 +14,13 @@ const MAX_AGE: Duration = Duration::from_secs(300);
 /// A shorter time gives noise.
 pub(super) const MIN_SPAN: Duration = Duration::from_millis(200);
 
+/// Roughly what the two samples of one subject take.
+const SUBJECT_BYTES: usize = 576;
+
 /// What has counts.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Subject {
+    Broker,
     Registry,
     Queue(u64),
     Exchange(u64),
@@ -26,8 +30,11 @@ pub(super) enum Subject {
     Channel(u64, u16),
 }
 
-#[derive(Default)]
-pub(super) struct Rates(Mutex<Samples>);
+pub(super) struct Rates {
+    samples: Mutex<Samples>,
+    /// Further subjects are not remembered, and have a rate of zero.
+    max_subjects: usize,
+}
 
 #[derive(Default)]
 struct Samples {
@@ -51,6 +58,10 @@ pub(super) struct Rated {
 }
 
 impl Rates {
+    pub(super) fn new(max_bytes: usize) -> Rates {
+        Rates { samples: Mutex::default(), max_subjects: max_bytes / SUBJECT_BYTES }
+    }
+
     /// Notes the counts of `subject` at `now`, and returns them with their rates.
     pub(super) fn observe<const N: usize>(
         &self,
@@ -58,10 +69,15 @@ impl Rates {
         now: Instant,
         counts: [u64; N],
     ) -> [Rated; N] {
-        let mut samples = lock(&self.0);
+        let mut samples = lock(&self.samples);
         if samples.swept.is_none_or(|swept| now - swept > MAX_AGE) {
             samples.by_subject.retain(|_, [_, newer]| now - newer.at <= MAX_AGE);
             samples.swept = Some(now);
+        }
+        let is_full = samples.by_subject.len() >= self.max_subjects;
+        let is_total = matches!(subject, Subject::Broker | Subject::Registry | Subject::Vhost(_));
+        if is_full && !is_total && !samples.by_subject.contains_key(&subject) {
+            return counts.map(|count| Rated { count, rate: 0.0 });
         }
         let sample = || Sample { at: now, counts: counts.into() };
         let [older, newer] = samples.by_subject.entry(subject).or_insert_with(|| [sample(), sample()]);
@@ -77,18 +93,28 @@ impl Rates {
         })
     }
 
-    /// Whether a request should take two samples of its own, as there is none of `subjects` to compare
-    /// with. Only one request in a window is told to, so that a script is not slowed at every step.
-    pub(super) fn should_pause(&self, now: Instant, mut subjects: impl Iterator<Item = Subject>) -> bool {
-        let mut samples = lock(&self.0);
-        let is_known =
-            |subject| samples.by_subject.get(&subject).is_some_and(|[_, it]| now - it.at <= MAX_AGE);
-        let should = samples.paused.is_none_or(|paused| now - paused >= WINDOW)
-            && subjects.next().is_some_and(|first| !is_known(first) && !subjects.any(is_known));
-        if should {
-            samples.paused = Some(now);
-        }
-        should
+    pub(super) fn is_half_full(&self) -> bool {
+        lock(&self.samples).by_subject.len() >= self.max_subjects / 2
+    }
+
+    /// Whether there is a recent sample of `subject` to work out a rate from.
+    pub(super) fn knows(&self, subject: Subject, now: Instant) -> bool {
+        lock(&self.samples).by_subject.get(&subject).is_some_and(|[_, newer]| now - newer.at <= MAX_AGE)
+    }
+
+    /// Whether a request may wait to take two samples of its own. Only one in a window may, so that a
+    /// script is not slowed at every step.
+    pub(super) fn may_pause(&self, now: Instant) -> bool {
+        lock(&self.samples).paused.is_none_or(|paused| now - paused >= WINDOW)
+    }
+
+    pub(super) fn note_pause(&self, now: Instant) {
+        lock(&self.samples).paused = Some(now);
+    }
+
+    /// Forgets every sample.
+    pub(super) fn reset(&self) {
+        *lock(&self.samples) = Samples::default();
     }
 }
 
@@ -100,22 +126,6 @@ impl std::ops::Add for Rated {
     }
 }
 
-impl Rated {
-    /// `{"rate": 1.5}`.
-    pub(super) fn details(self) -> Json {
-        // Adding zero turns -0.0 into 0.0.
-        json!({ "rate": (self.rate * 10.0).round() / 10.0 + 0.0 })
-    }
-}
-
-/// Each count under its name, with its rate under the name and `_details`.
-pub(super) fn with_details<'a>(all: impl IntoIterator<Item = (&'a str, Rated)>) -> Json {
-    let pair = |(name, rated): (&str, Rated)| {
-        [(name.to_owned(), rated.count.into()), (format!("{name}_details"), rated.details())]
-    };
-    all.into_iter().flat_map(pair).collect::<Map<String, Json>>().into()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -123,7 +133,7 @@ mod tests {
     const QUEUE: Subject = Subject::Queue(1);
 
     fn rates_at(samples: &[(u64, u64)]) -> Vec<f64> {
-        let (rates, start) = (Rates::default(), Instant::now());
+        let (rates, start) = (Rates::new(1 << 20), Instant::now());
         samples
             .iter()
             .map(|(s, count)| rates.observe(QUEUE, start + Duration::from_secs(*s), [*count])[0].rate)
@@ -147,12 +157,20 @@ mod tests {
     }
 
     #[test]
-    fn only_one_request_in_a_window_pauses_and_only_for_what_was_never_seen() {
-        let (rates, now) = (Rates::default(), Instant::now());
-        assert!(!rates.should_pause(now, [].into_iter()));
-        assert!(rates.should_pause(now, [QUEUE].into_iter()));
-        assert!(!rates.should_pause(now, [Subject::Queue(2)].into_iter()));
-        rates.observe(QUEUE, now, [1]);
-        assert!(!rates.should_pause(now + WINDOW, [Subject::Queue(2), QUEUE].into_iter()));
+    fn only_one_request_in_a_window_pauses() {
+        let (rates, now) = (Rates::new(1 << 20), Instant::now());
+        assert!(rates.may_pause(now));
+        rates.note_pause(now);
+        assert_eq!([rates.may_pause(now), rates.may_pause(now + WINDOW)], [false, true]);
+    }
+
+    #[test]
+    fn samples_stay_within_their_memory_and_totals_keep_their_rates() {
+        let (rates, now) = (Rates::new(SUBJECT_BYTES), Instant::now());
+        let subjects = [QUEUE, Subject::Queue(2), Subject::Vhost(3)];
+        for subject in subjects {
+            rates.observe(subject, now, [1]);
+        }
+        assert_eq!(subjects.map(|subject| rates.knows(subject, now)), [true, false, true]);
     }
 }

@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::Request;
-use axum::http::Method;
+use axum::http::{Method, StatusCode};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodFilter, get, on};
 use futures_util::future::BoxFuture;
 
 use super::api::{
-    bindings, connections, exchanges, health, messages, overview, policies, queues, unsupported, users,
-    vhosts,
+    auth, bindings, connections, consumers, exchanges, export, feature_flags, fetch, health, import, nodes,
+    overview, policies, publish, queues, unsupported, users, vhosts,
 };
+use super::app::AppCell;
 use super::call::Call;
 use super::failure::{Failure, Reply};
-use super::{App, api, console, metrics};
+use super::output::Responder;
+use super::{console, metrics};
 use crate::engine::access::Role;
 
 type Handler = fn(Call) -> BoxFuture<'static, Reply>;
@@ -31,15 +34,16 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/vhosts/{vhost}/overview" overview::overview,
         GET "/api/version" overview::version,
         GET "/api/cluster-name" overview::cluster_name,
-        GET "/api/feature-flags" overview::feature_flags,
+        GET "/api/feature-flags" feature_flags::list,
         GET "/api/extensions" unsupported::none,
         GET "/api/deprecated-features" unsupported::none,
         GET "/api/deprecated-features/used" unsupported::none,
-        GET "/api/whoami" users::whoami,
-        POST "/api/session" users::log_in,
-        DELETE "/api/session" users::log_out,
+        GET "/api/whoami" auth::whoami,
+        POST "/api/session" auth::log_in,
+        DELETE "/api/session" auth::log_out,
+        POST "/api/login" unsupported::cookie_login,
 
-        GET "/api/aliveness-test/{vhost}" health::vhost,
+        GET "/api/aliveness-test/{vhost}" health::running,
         GET "/api/health/checks/alarms" health::alarms,
         GET "/api/health/checks/local-alarms" health::alarms,
         GET "/api/health/checks/virtual-hosts" health::running,
@@ -49,6 +53,14 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/health/checks/metadata-store/initialized/with-data" health::running,
         GET "/api/health/checks/node-is-quorum-critical" health::running,
         GET "/api/healthchecks/node" health::running,
+        GET "/api/healthchecks/node/{node}" health::running,
+        GET "/api/health/checks/reached-target-cluster-size" health::running,
+        GET "/api/health/checks/quorum-queues-without-elected-leaders/all-vhosts" health::running,
+        GET "/api/health/checks/quorum-queues-without-elected-leaders/all-vhosts/pattern/{pattern}" health::running,
+        GET "/api/health/checks/quorum-queues-without-elected-leaders/vhost/{vhost}" health::running,
+        GET "/api/health/checks/quorum-queues-without-elected-leaders/vhost/{vhost}/pattern/{pattern}" health::running,
+        GET "/api/health/checks/below-node-connection-limit" health::connection_limit,
+        GET "/api/health/checks/certificate-expiration/{within}/{unit}" health::certificates,
         GET "/api/health/checks/port-listener/{port}" health::port,
         GET "/api/health/checks/protocol-listener/{protocols}" health::protocols,
 
@@ -56,14 +68,15 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/connections/{connection}" connections::get,
         DELETE "/api/connections/{connection}" connections::close,
         GET "/api/connections/{connection}/channels" connections::channels,
+        GET "/api/connections/{connection}/sessions" connections::sessions,
         GET "/api/connections/username/{user}" connections::list,
         DELETE "/api/connections/username/{user}" connections::close,
         GET "/api/vhosts/{vhost}/connections" connections::list,
         GET "/api/vhosts/{vhost}/channels" connections::channels,
         GET "/api/channels" connections::channels,
         GET "/api/channels/{channel}" connections::channel,
-        GET "/api/consumers" queues::consumers,
-        GET "/api/consumers/{vhost}" queues::consumers,
+        GET "/api/consumers" consumers::list,
+        GET "/api/consumers/{vhost}" consumers::list,
 
         GET "/api/exchanges" exchanges::list,
         GET "/api/exchanges/{vhost}" exchanges::list,
@@ -72,7 +85,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         DELETE "/api/exchanges/{vhost}/{exchange}" exchanges::delete,
         GET "/api/exchanges/{vhost}/{exchange}/bindings/source" bindings::from_exchange,
         GET "/api/exchanges/{vhost}/{exchange}/bindings/destination" bindings::to_exchange,
-        POST "/api/exchanges/{vhost}/{exchange}/publish" messages::publish,
+        POST "/api/exchanges/{vhost}/{exchange}/publish" publish::publish,
 
         GET "/api/queues" queues::list,
         GET "/api/queues/detailed" queues::list,
@@ -82,8 +95,9 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         DELETE "/api/queues/{vhost}/{queue}" queues::delete,
         GET "/api/queues/{vhost}/{queue}/bindings" bindings::to_queue,
         DELETE "/api/queues/{vhost}/{queue}/contents" queues::purge,
-        POST "/api/queues/{vhost}/{queue}/get" messages::get,
-        POST "/api/queues/{vhost}/{queue}/peek" messages::peek,
+        POST "/api/queues/{vhost}/{queue}/get" fetch::get,
+        POST "/api/queues/{vhost}/{queue}/peek" fetch::peek,
+        GET "/api/queues/quorum/{vhost}/{queue}/status" queues::replicas,
 
         GET "/api/bindings" bindings::list,
         GET "/api/bindings/{vhost}" bindings::list,
@@ -100,6 +114,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/policies/{vhost}/{policy}" policies::get,
         GET "/api/operator-policies" unsupported::none,
         GET "/api/operator-policies/{vhost}" unsupported::none,
+        GET "/api/operator-policies/{vhost}/{name}" unsupported::missing,
     ]
     Policymaker: [
         PUT "/api/policies/{vhost}/{policy}" policies::put,
@@ -108,12 +123,26 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/parameters/{component}" unsupported::none,
         GET "/api/parameters/{component}/{vhost}" unsupported::none,
         PUT "/api/parameters/{component}/{vhost}/{name}" unsupported::parameters,
+        GET "/api/parameters/{component}/{vhost}/{name}" unsupported::missing,
+        DELETE "/api/parameters/{component}/{vhost}/{name}" unsupported::missing,
         GET "/api/global-parameters" unsupported::none,
-        PUT "/api/global-parameters/{name}" unsupported::parameters,
+        PUT "/api/global-parameters/{name}" unsupported::global_parameters,
+        GET "/api/global-parameters/{name}" unsupported::missing,
+        DELETE "/api/global-parameters/{name}" unsupported::missing,
     ]
     Monitoring: [
-        GET "/api/nodes" overview::nodes,
-        GET "/api/nodes/{node}" overview::node,
+        GET "/api/nodes" nodes::list,
+        GET "/api/nodes/{node}" nodes::get,
+        GET "/api/nodes/{node}/memory" nodes::memory,
+        GET "/api/nodes/{node}/memory/relative" nodes::relative_memory,
+        GET "/api/nodes/{node}/memory/ets" nodes::table_memory,
+        GET "/api/nodes/{node}/memory/ets/relative" nodes::table_memory,
+        GET "/api/nodes/{node}/memory/ets/{filter}" nodes::table_memory,
+        GET "/api/nodes/{node}/memory/ets/{filter}/relative" nodes::table_memory,
+        GET "/api/auth/attempts/{node}" auth::attempts,
+        DELETE "/api/auth/attempts/{node}" auth::reset_attempts,
+        GET "/api/auth/attempts/{node}/source" unsupported::none,
+        DELETE "/api/auth/attempts/{node}/source" auth::reset_attempts,
         GET "/metrics" metrics::per_queue,
         GET "/metrics/per-object" metrics::per_queue,
         GET "/metrics/aggregated" metrics::aggregated,
@@ -123,6 +152,9 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/vhosts/{vhost}" vhosts::get,
         PUT "/api/vhosts/{vhost}" vhosts::put,
         DELETE "/api/vhosts/{vhost}" vhosts::delete,
+        POST "/api/vhosts/{vhost}/start/{node}" unsupported::already_so,
+        POST "/api/vhosts/{vhost}/deletion/protection" unsupported::protection,
+        DELETE "/api/vhosts/{vhost}/deletion/protection" unsupported::already_so,
         GET "/api/vhosts/{vhost}/permissions" users::permissions,
         GET "/api/vhosts/{vhost}/topic-permissions" unsupported::none,
         GET "/api/users" users::list,
@@ -139,15 +171,37 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         DELETE "/api/permissions/{vhost}/{user}" users::delete_permission,
         GET "/api/topic-permissions" unsupported::none,
         PUT "/api/topic-permissions/{vhost}/{user}" unsupported::topic_permissions,
+        GET "/api/topic-permissions/{vhost}/{user}" unsupported::missing,
+        DELETE "/api/topic-permissions/{vhost}/{user}" unsupported::missing,
+        GET "/api/topic-permissions/{vhost}/{user}/{exchange}" unsupported::missing,
+        DELETE "/api/topic-permissions/{vhost}/{user}/{exchange}" unsupported::missing,
+        PUT "/api/topic-permissions/{vhost}/{user}/{exchange}" unsupported::topic_permissions,
         GET "/api/user-limits" unsupported::none,
         GET "/api/user-limits/{user}" unsupported::none,
         PUT "/api/user-limits/{user}/{name}" unsupported::limits,
+        DELETE "/api/user-limits/{user}/{name}" unsupported::already_so,
         PUT "/api/vhost-limits/{vhost}/{name}" unsupported::limits,
+        DELETE "/api/vhost-limits/{vhost}/{name}" unsupported::already_so,
         PUT "/api/operator-policies/{vhost}/{name}" unsupported::operator_policies,
-        GET "/api/definitions" api::definitions::export,
-        POST "/api/definitions" api::definitions::import,
-        GET "/api/definitions/{vhost}" api::definitions::export,
-        POST "/api/definitions/{vhost}" api::definitions::import,
+        DELETE "/api/operator-policies/{vhost}/{name}" unsupported::missing,
+        GET "/api/definitions" export::export,
+        POST "/api/definitions" import::import,
+        GET "/api/definitions/{vhost}" export::export,
+        POST "/api/definitions/{vhost}" import::import,
+        GET "/api/all-configuration" export::export,
+        POST "/api/all-configuration" import::import,
+        PUT "/api/cluster-name" overview::put_cluster_name,
+        PUT "/api/feature-flags/{name}/enable" feature_flags::enable,
+        GET "/api/auth/hash_password/{password}" auth::hash_password,
+        GET "/api/config/effective" unsupported::erlang_settings,
+        DELETE "/api/reset" nodes::reset_rates,
+        DELETE "/api/reset/{node}" nodes::reset_rates,
+        POST "/api/rebalance/queues" unsupported::already_so,
+        POST "/api/queues/{vhost}/{queue}/actions" unsupported::queue_actions,
+        POST "/api/queues/quorum/{vhost}/{queue}/replicas/add" unsupported::replicas,
+        DELETE "/api/queues/quorum/{vhost}/{queue}/replicas/delete" unsupported::replicas,
+        POST "/api/queues/quorum/replicas/on/{node}/grow" unsupported::replicas,
+        DELETE "/api/queues/quorum/replicas/on/{node}/shrink" unsupported::replicas,
     ]
 };
 
@@ -157,21 +211,33 @@ pub fn guarded_routes() -> impl Iterator<Item = (&'static str, &'static str)> {
     ROUTES.iter().map(|(_, method, path, _)| (method.as_str(), *path))
 }
 
-pub(super) fn router(app: &Arc<App>) -> Router {
+pub(super) fn router(app: &Arc<AppCell>) -> Router {
     let probed = Arc::clone(app);
-    let mut router = console::router().route("/health", get(async move || health::probe(&probed)));
+    let mut router = console::router()
+        .route("/health", get(async move || health::probe(&probed)))
+        .route("/api/auth", get(auth::settings));
     for (role, method, path, handler) in ROUTES {
         let app = Arc::clone(app);
         let filter: MethodFilter = method.clone().try_into().expect("the table has only standard methods");
         router = router.route(path, on(filter, move |request| answer(app, *role, *handler, request)));
     }
-    router.fallback(async || Failure::missing())
+    router.fallback(async || Failure::missing()).method_not_allowed_fallback(other_method)
 }
 
-async fn answer(app: Arc<App>, role: Role, handler: Handler, request: Request) -> Reply {
-    let call = Call::admit(app, role, request).await?;
+async fn answer(app: Arc<AppCell>, role: Role, handler: Handler, request: Request) -> Reply {
+    let (responder, response) = Responder::new();
+    let responder = Arc::new(responder);
+    let call = Call::admit(&app, role, request, Arc::clone(&responder)).await?;
     // As a task of its own, a change is finished even if its client hangs up.
-    tokio::spawn(handler(call))
-        .await
-        .map_err(|_| Failure::internal("the request failed; the log says why"))?
+    tokio::spawn(async move { responder.send(handler(call).await.into_response()) });
+    response.await.map_err(|_| Failure::internal("the request failed; the log says why"))
+}
+
+/// For a method that the path does not take. The router adds the `Allow` header.
+async fn other_method(method: Method) -> Response {
+    if method == Method::OPTIONS {
+        return StatusCode::OK.into_response();
+    }
+    let reason = format!("this path does not take {method}");
+    Failure::new(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", reason).into_response()
 }

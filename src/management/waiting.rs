@@ -1,18 +1,16 @@
 //! Says in one sentence why a queue's messages are waiting.
 
-use serde_json::{Value as Json, json};
-
-use crate::dispatch::{ConsumerState, Stats};
+use super::json::Waiting;
 use crate::engine::Alarm;
+use crate::engine::queues::{ConsumerState, Stats};
 use crate::error::Error;
 
-/// `{"reason": a word for programs, "text": a sentence for people}`.
-pub(super) fn why(stats: &Stats, ended: Option<&Error>, alarm: Option<Alarm>) -> Json {
+pub(super) fn why(stats: &Stats, ended: Option<&Error>, alarm: Option<Alarm>) -> Waiting {
     let (reason, text) = match ended {
         Some(error) => ("stopped", format!("The queue has stopped: {error}.")),
         None => explain(stats, alarm),
     };
-    json!({ "reason": reason, "text": text })
+    Waiting { reason: reason.into(), text }
 }
 
 fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {

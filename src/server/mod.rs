@@ -52,6 +52,9 @@ pub struct Listener {
 
 /// The running event loops. Dropping this closes their connections with 320, and waits for the threads to end.
 pub struct Loops {
+    /// How many connections may be open.
+    #[cfg_attr(not(feature = "management"), allow(dead_code))]
+    pub max_connections: u64,
     mailboxes: Vec<Arc<Mailbox>>,
     threads: Vec<JoinHandle<()>>,
 }
@@ -121,7 +124,7 @@ impl Loops {
         let acceptor =
             Acceptor::new(listeners, &polls[0], mailboxes.clone(), max_connections).map_err(failed)?;
         let mut acceptor = Some(acceptor);
-        let mut loops = Loops { mailboxes, threads: Vec::new() };
+        let mut loops = Loops { max_connections, mailboxes, threads: Vec::new() };
         for (index, poll) in polls.into_iter().enumerate() {
             let (shared, mailbox, acceptor) =
                 (Arc::clone(&shared), Arc::clone(&loops.mailboxes[index]), acceptor.take());

@@ -160,6 +160,12 @@ describe("the console", () => {
     await page.keyboard.press("Escape");
   });
 
+  it("says when a queue's dead-letter exchange is missing", async () => {
+    await api("PUT", "queues/%2F/orphan", { arguments: { "x-dead-letter-exchange": "gone" } });
+    await open("queues", "/", "orphan");
+    await sees("#why", "The dead-letter exchange does not exist");
+  });
+
   it("cannot be driven by another site's page, though the browser remembers a login", async () => {
     const other = createServer((_, response) => response.setHeader("content-type", "text/html").end("<body>"));
     await once(other.listen(0, "127.0.0.1").unref(), "listening");

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use crate::{Broker, column};
 
 /// A real export. The password of `ana` is `pässword:1`, and that of `bo` is `second`.
-const RABBITMQ: &str = include_str!("rabbitmq-4.2.5.json");
+pub const RABBITMQ: &str = include_str!("rabbitmq-4.2.5.json");
 
 fn imported(text: &[u8]) -> (Broker, Json) {
     let broker = Broker::new();
@@ -55,7 +55,8 @@ fn what_cannot_be_honoured_is_reported() {
         "queue 'events' in vhost 'shop': Leveret has no streams",
         "binding from 'orders' in vhost 'shop': it would lead to 'events', but 'events' was not imported",
     ];
-    assert_eq!(imported(RABBITMQ.as_bytes()).1, json!({ "imported": 19, "skipped": skipped }));
+    let report = imported(RABBITMQ.as_bytes()).1;
+    assert_eq!([&report["imported"], &report["skipped"]], [&json!(19), &json!(skipped)]);
 }
 
 #[test]
@@ -73,7 +74,7 @@ fn a_queue_with_an_unknown_argument_is_imported_and_reported() {
     let queue = json!({ "vhost": "/", "name": "jobs", "arguments": { "x-owner": "ana", "team": "a" } });
     let (_, report) = imported(json!({ "queues": [queue] }).to_string().as_bytes());
     let skipped = ["queue 'jobs' in vhost '/': its argument 'x-owner' is kept, but has no effect"];
-    assert_eq!(report, json!({ "imported": 1, "skipped": skipped }));
+    assert_eq!([&report["imported"], &report["skipped"]], [&json!(1), &json!(skipped)]);
 }
 
 #[test]

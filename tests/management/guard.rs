@@ -8,6 +8,8 @@ use crate::{Broker, EVERYTHING, Http, PASSWORD, column};
 /// What a path's parts are filled with. Any other is `x`.
 type Names<'a> = &'a [(&'a str, &'a str)];
 
+const TAKE_NO_BODY: [&str; 3] = ["/session", "/rebalance/queues", "/start/{node}"];
+
 fn fill(route: &str, names: Names<'_>) -> String {
     let part = |part: &str| match part.strip_prefix('{').and_then(|part| part.strip_suffix('}')) {
         Some("kind") => "q".to_owned(),
@@ -20,13 +22,15 @@ fn fill(route: &str, names: Names<'_>) -> String {
 /// The rule of docs/management.md, apart from the table. What it does not name is for administrators.
 fn tag_needed(method: &str, route: &str) -> &'static str {
     match route.split('/').skip(1).collect::<Vec<_>>()[..] {
-        ["metrics", ..] | ["api", "nodes", ..] => "monitoring",
+        ["metrics", ..] | ["api", "nodes", ..] | ["api", "auth", "attempts", ..] => "monitoring",
+        ["api", "queues", .., "actions" | "add" | "delete" | "grow" | "shrink"] => "administrator",
+        ["api", "cluster-name" | "feature-flags", ..] if method == "PUT" => "administrator",
         ["api", "parameters" | "global-parameters", ..] => "policymaker",
         ["api", "policies", ..] if method != "GET" => "policymaker",
         ["api", "policies" | "operator-policies" | "vhost-limits", ..] if method == "GET" => "management",
         ["api", "vhosts"] | ["api", "vhosts", _, "overview" | "connections" | "channels"] => "management",
         ["api", "queues" | "exchanges" | "bindings" | "connections" | "channels" | "consumers", ..]
-        | ["api", "health" | "healthchecks" | "aliveness-test" | "whoami" | "session", ..]
+        | ["api", "health" | "healthchecks" | "aliveness-test" | "whoami" | "session" | "login", ..]
         | ["api", "overview" | "version" | "cluster-name" | "extensions"]
         | ["api", "feature-flags" | "deprecated-features", ..] => "management",
         _ => "administrator",
@@ -133,7 +137,9 @@ fn every_change_to_queues_exchanges_and_bindings_needs_its_right() {
     broker.filled("x", 1);
     let client = broker.user("ana", "management");
     let is_change = |(method, route): &(&str, &str)| {
-        *method != "GET" && ["queues", "exchanges", "bindings"].contains(&route.split('/').nth(2).unwrap())
+        *method != "GET"
+            && ["queues", "exchanges", "bindings"].contains(&route.split('/').nth(2).unwrap())
+            && tag_needed(method, route) == "management"
     };
     for (at, right) in ["configure", "write", "read"].into_iter().enumerate() {
         let mut patterns = EVERYTHING;
@@ -212,6 +218,11 @@ fn guest_is_refused_through_a_proxy_and_under_another_sites_name() {
     for client in [broker.admin.with("x-forwarded-for", "192.0.2.1"), browser.with("host", "other.example")] {
         client.get("/api/whoami").fails(401, "only connect via localhost");
     }
+    for header in
+        ["via", "x-forwarded-proto", "x-forwarded-host", "forwarded", "x-real-ip", "cf-connecting-ip"]
+    {
+        broker.admin.with(header, "1").get("/api/whoami").fails(401, "only connect via localhost");
+    }
     browser.with("host", "localhost:15672").get("/api/whoami").ok();
     broker.user("ana", "management").with("x-forwarded-for", "192.0.2.1").get("/api/whoami").ok();
 }
@@ -227,7 +238,7 @@ fn no_route_fails_on_a_body_or_query_of_the_wrong_shape() {
         if method == "GET" {
             let answer = broker.admin.get(&format!("{path}?page=0&name=(&use_regex=true&columns=,.&sort=~"));
             assert_ne!(answer.status, 500, "{route}: {answer:?}");
-        } else if route != "/api/session" {
+        } else if !TAKE_NO_BODY.iter().any(|end| route.ends_with(end)) {
             for body in [&b"[]"[..], b"{", b"\xFF", deep.as_bytes(), odd] {
                 let answer = broker.admin.send(method, &path, body);
                 assert_eq!(answer.status, 400, "{method} {route}: {answer:?}");

@@ -22,7 +22,12 @@ fn health_fails_during_recovery_and_once_the_store_has_stopped() {
     let open = |options| Store::open_on(Arc::new(disk.clone()), options).map(Some);
     let engine = Owner::start(Settings::default(), open).unwrap();
     let core = Arc::clone(engine.core());
-    http.attach(internals::Broker { core, registry: Arc::default(), listeners: Vec::new() });
+    http.attach(internals::Broker {
+        core,
+        registry: Arc::default(),
+        listeners: Vec::new(),
+        max_connections: 1,
+    });
     assert_eq!(anybody.get("/health").ok(), json!({ "status": "ok" }));
 
     let admin = anybody.login("guest", "guest");

@@ -64,10 +64,12 @@ impl Http {
         let mut socket = TcpStream::connect(self.addr).unwrap();
         socket.set_read_timeout(Some(crate::PATIENCE)).unwrap();
         socket.write_all(&[head.as_bytes(), body].concat()).unwrap();
-        let mut all = String::new();
-        socket.read_to_string(&mut all).unwrap();
-        let (head, text) = all.split_once("\r\n\r\n").unwrap();
-        Answer { status: head[9..12].parse().unwrap(), head: head.into(), text: text.into() }
+        let mut all = Vec::new();
+        socket.read_to_end(&mut all).unwrap();
+        let (head, body) = all.split_at(all.windows(4).position(|it| it == b"\r\n\r\n").unwrap() + 4);
+        let head = String::from_utf8(head.into()).unwrap();
+        let body = if head.contains("transfer-encoding: chunked") { joined(body) } else { body.into() };
+        Answer { status: head[9..12].parse().unwrap(), head, text: String::from_utf8(body).unwrap() }
     }
 }
 
@@ -86,5 +88,20 @@ impl Answer {
     #[track_caller]
     pub fn fails(&self, status: u16, words: &str) {
         assert!(self.status == status && self.text.contains(words), "{} {}", self.status, self.text);
+    }
+}
+
+/// The data of a body that was sent in chunks. It panics unless the last chunk is there.
+fn joined(mut rest: &[u8]) -> Vec<u8> {
+    let mut data = Vec::new();
+    loop {
+        let (size, after) = rest.split_at(rest.iter().position(|byte| *byte == b'\r').unwrap());
+        match usize::from_str_radix(str::from_utf8(size).unwrap(), 16).unwrap() {
+            0 => return data,
+            size => {
+                data.extend(&after[2..2 + size]);
+                rest = &after[size + 4..];
+            }
+        }
     }
 }

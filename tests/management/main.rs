@@ -6,11 +6,15 @@ mod definitions;
 mod guard;
 mod health;
 mod http;
+mod imports;
+mod large;
 mod messages;
 mod metrics;
 mod policies;
 mod process;
 mod queues;
+mod routes;
+mod totals;
 
 use std::time::{Duration, Instant};
 

@@ -70,7 +70,6 @@ fn a_publish_that_cannot_be_honoured_says_why() {
     publish("jobs", "large", json!({})).fails(400, "larger");
     publish(&"k".repeat(256), "", json!({})).fails(400, "the limit is 255");
     publish("jobs", "", json!({ "message_id": "m".repeat(256) })).fails(400, "255");
-    publish("jobs", "", json!({ "priorty": 1 })).fails(400, "the nearest is 'priority'");
     publish("jobs", "", json!({ "user_id": "ana" })).fails(400, "user_id");
     assert_eq!(broker.queue("jobs")["messages"], 0);
 }

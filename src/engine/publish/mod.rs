@@ -13,7 +13,6 @@ use super::topology::{Exchange, Vhost, without_bcc};
 use super::visited::Visited;
 use crate::dispatch::{Queue, Services};
 use crate::error::{Error, ErrorKind};
-use crate::message::wire::MAX_SHORT_BYTES;
 use crate::message::{BCC, MAX_TIME_MS, Message, Property, whole_ms};
 
 impl Core {
@@ -28,22 +27,6 @@ impl Core {
         }
         Ok(())
     }
-
-    /// Checks a whole message, for a publisher that cannot be held during an alarm.
-    #[inline]
-    pub fn check_publish(&self, message: &Message) -> Result<(), Error> {
-        self.check_size(message.body().len() as u64)?;
-        check_properties(message)?;
-        self.alarm().map_or(Ok(()), |alarm| Err(alarm.to_error()))
-    }
-}
-
-/// Checks a key that did not come over AMQP, which cannot express a longer one.
-pub fn check_routing_key(key: &[u8]) -> Result<(), Error> {
-    if key.len() > MAX_SHORT_BYTES {
-        return Err(Error::invalid(format!("a routing key has {} bytes; the limit is 255", key.len())));
-    }
-    Ok(())
 }
 
 /// Checks the properties that the engine acts on.
@@ -63,31 +46,7 @@ fn check_expiration(message: &Message) -> Result<(), Error> {
     }
 }
 
-/// Checks that a message which names its user names the one who publishes it.
-#[cfg(feature = "server")]
-#[inline]
-pub fn check_user_id(message: &Message, user: &super::access::User) -> Result<(), Error> {
-    match message.property(Property::UserId) {
-        Some(named) if named != user.name.as_bytes() && !user.has_tag("impersonator") => {
-            Err(Error::invalid(format!(
-                "user_id property set to '{}' but authenticated user was '{}'",
-                String::from_utf8_lossy(named),
-                user.name
-            )))
-        }
-        _ => Ok(()),
-    }
-}
-
 impl Vhost {
-    fn check_open(&self, exchange: &Exchange) -> Result<(), Error> {
-        if exchange.spec.internal {
-            let text = format!("cannot publish to internal {}", self.title("exchange", &exchange.name));
-            return Err(Error::new(ErrorKind::AccessRefused, text));
-        }
-        self.check_alive(exchange)
-    }
-
     /// Fails if `exchange` or this virtual host has ended.
     pub fn check_alive(&self, exchange: &Exchange) -> Result<(), Error> {
         if exchange.is_deleted() {

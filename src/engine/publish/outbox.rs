@@ -104,13 +104,6 @@ impl Outbox {
         Ok(())
     }
 
-    /// Chooses the exchange called `exchange`.
-    pub fn aim(&mut self, exchange: &str) -> Result<(), Error> {
-        self.choose_exchange(|vhost| {
-            vhost.exchange(exchange).and_then(|it| vhost.check_open(&it).map(|()| it))
-        })
-    }
-
     /// Makes the next message need a [`choose_exchange`](Outbox::choose_exchange).
     pub fn forget_exchange(&mut self) {
         self.count();

@@ -6,55 +6,55 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
-use serde_json::{Value as Json, json};
 use sha2::{Digest, Sha256};
 
-use crate::dispatch::Queue;
+use crate::engine::queues::Queue;
 use crate::engine::topology::{Binding, Destination, Exchange, Target, Vhost};
 use crate::error::Error;
 use crate::management::call::Call;
 use crate::management::definitions::write;
 use crate::management::failure::{Failure, OrMissing, Reply, done};
-use crate::management::fields::{Fields, merged};
-use crate::management::listing::{self, Listing};
+use crate::management::fields::Fields;
+use crate::management::json;
+use crate::management::listing::{self, Item};
 use crate::message::Table;
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
-pub async fn list(call: Call) -> Reply {
-    let vhosts = call.vhosts()?;
-    let mut all: Vec<(&Vhost, Binding)> = Vec::new();
-    for vhost in &vhosts {
-        let bindings = vhost.exchanges().into_iter().flat_map(|exchange| leading_from(vhost, &exchange));
-        all.extend(bindings.map(|binding| (&**vhost, binding)));
+/// A binding with the name of its virtual host.
+struct Row(Arc<str>, Binding);
+
+impl Item for Row {
+    fn heap_bytes(&self) -> usize {
+        write::binding_heap_bytes(&self.1)
     }
-    Listing::of(&call)?.reply(all.len(), &all, |(vhost, binding), _| describe(vhost, binding))
+}
+
+pub async fn list(call: Call) -> Reply {
+    reply(&call, |vhost| Ok(vhost.exchanges().iter().flat_map(|it| leading_from(vhost, it)).collect())).await
 }
 
 pub async fn from_exchange(call: Call) -> Reply {
-    let vhost = call.vhost()?;
-    let exchange = vhost.exchange(call.exchange_named("exchange")).or_missing()?;
-    reply(&call, &vhost, &leading_from(&vhost, &exchange))
+    let name = call.exchange_named("exchange");
+    reply(&call, |vhost| Ok(leading_from(vhost, &*vhost.exchange(name).or_missing()?))).await
 }
 
 pub async fn to_exchange(call: Call) -> Reply {
-    let vhost = call.vhost()?;
-    reply(&call, &vhost, &leading_to(&vhost, Target::Exchange(call.exchange_named("exchange"))).or_missing()?)
+    reply(&call, |vhost| leading_to(vhost, Target::Exchange(call.exchange_named("exchange"))).or_missing())
+        .await
 }
 
 pub async fn to_queue(call: Call) -> Reply {
-    let vhost = call.vhost()?;
-    reply(&call, &vhost, &leading_to(&vhost, Target::Queue(call.named("queue"), None)).or_missing()?)
+    reply(&call, |vhost| leading_to(vhost, Target::Queue(call.named("queue"), None)).or_missing()).await
 }
 
 pub async fn between(call: Call) -> Reply {
-    let vhost = call.vhost()?;
-    reply(&call, &vhost, &named_pair(&call, &vhost)?)
+    reply(&call, |vhost| named_pair(&call, vhost)).await
 }
 
 pub async fn get(call: Call) -> Reply {
     let vhost = call.vhost()?;
-    listing::one(&call, describe(&vhost, &named_binding(&call, &vhost)?))
+    listing::one(&call, describe(&Row(Arc::clone(&vhost.name), named_binding(&call, &vhost)?))).await
 }
 
 pub async fn post(call: Call) -> Reply {
@@ -62,9 +62,10 @@ pub async fn post(call: Call) -> Reply {
     call.user.check_binding(&vhost, source, target)?;
     let body = call.json().await?;
     let fields = Fields::of(&body)?;
-    let (key, arguments) = (fields.text("routing_key")?.unwrap_or(""), fields.table("arguments")?);
-    vhost.bind(source, target, key, &arguments).await?;
-    let parts = [call.named("destination"), &properties_key(key, &arguments)]
+    let (key, arguments) =
+        (fields.text_or_number("routing_key")?.unwrap_or_default(), fields.table("arguments")?);
+    vhost.bind(source, target, &key, &arguments).await?;
+    let parts = [call.named("destination"), &properties_key(&key, &arguments)]
         .map(|part| utf8_percent_encode(part, ESCAPED).to_string().replace("%7E", "~"));
     Ok((StatusCode::CREATED, [(header::LOCATION, parts.join("/"))]).into_response())
 }
@@ -137,11 +138,21 @@ fn properties_key(key: &str, arguments: &Table) -> String {
     format!("{key}~{}", BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(encoded)[..9]))
 }
 
-fn describe(vhost: &Vhost, binding: &Binding) -> Json {
-    let key = properties_key(&binding.key, &binding.arguments);
-    merged(write::binding(vhost, binding), json!({ "properties_key": key }))
+fn describe(Row(vhost, binding): &Row) -> json::Binding {
+    let properties_key = Some(properties_key(&binding.key, &binding.arguments));
+    json::Binding { properties_key, ..write::binding(Some(vhost), binding) }
 }
 
-fn reply(call: &Call, vhost: &Vhost, bindings: &[Binding]) -> Reply {
-    Listing::of(call)?.reply(bindings.len(), bindings, |binding, _| describe(vhost, binding))
+/// Lists what `bindings_of` finds in the virtual host of the path, or in all that the user may see.
+async fn reply(call: &Call, bindings_of: impl Fn(&Vhost) -> Result<Vec<Binding>, Failure>) -> Reply {
+    let gather = || {
+        let mut rows = Vec::new();
+        for vhost in call.vhosts()? {
+            rows.extend(
+                bindings_of(&vhost)?.into_iter().map(|binding| Row(Arc::clone(&vhost.name), binding)),
+            );
+        }
+        Ok(rows)
+    };
+    listing::list(call, gather, describe).await
 }

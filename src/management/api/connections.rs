@@ -1,32 +1,48 @@
 //! Connections and channels. A user sees and closes their own; a monitor sees all, and an administrator
 //! closes any.
 
+use std::borrow::Cow;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use serde_json::{Value as Json, json};
-
-use super::queues::describe_consumer;
-use crate::amqp::{ChannelInfo, ConnectionInfo, Flow};
-use crate::dispatch::ConsumerSpec;
+use super::consumers::{self, channel_name};
 use crate::engine::access::Role;
+use crate::management::app::App;
 use crate::management::call::Call;
 use crate::management::failure::{Failure, OrMissing, Reply, done};
-use crate::management::fields::{from_table, merged};
-use crate::management::listing::{self, Listing};
-use crate::management::rates::{Rated, Subject, with_details};
-use crate::management::stats;
+use crate::management::fields::from_table;
+use crate::management::json;
+use crate::management::listing::{self, Item};
+use crate::management::rates::{Rated, Subject};
+use crate::session::{ChannelInfo, ConnectionInfo, Flow};
+
+struct ChannelRow(Arc<ConnectionInfo>, Arc<ChannelInfo>);
+
+impl Item for Arc<ConnectionInfo> {
+    fn name(&self) -> Option<Cow<'_, str>> {
+        Some(Cow::Borrowed(&self.name))
+    }
+}
+
+impl Item for ChannelRow {
+    fn name(&self) -> Option<Cow<'_, str>> {
+        Some(channel_name(&self.0, &self.1).into())
+    }
+}
 
 pub async fn list(call: Call) -> Reply {
-    let (listing, mut all) = (Listing::of(&call)?, named(&call)?);
-    let total = all.len();
-    all.retain(|connection| listing.admits(&connection.name));
-    listing.reply(total, &all, |connection, _| describe(&call, connection))
+    listing::list(&call, || named(&call), |connection| describe(&call.app, connection)).await
 }
 
 pub async fn get(call: Call) -> Reply {
-    listing::one(&call, describe(&call, named(&call)?.first().or_missing()?))
+    listing::one(&call, describe(&call.app, named(&call)?.first().or_missing()?)).await
+}
+
+/// Only a connection of AMQP 1.0 has sessions.
+pub async fn sessions(call: Call) -> Reply {
+    named(&call)?;
+    Err(Failure::bad_request("connection does not use AMQP 1.0"))
 }
 
 pub async fn close(call: Call) -> Reply {
@@ -40,68 +56,38 @@ pub async fn close(call: Call) -> Reply {
 }
 
 pub async fn channels(call: Call) -> Reply {
-    let (listing, connections) = (Listing::of(&call)?, named(&call)?);
-    let mut all: Vec<(&ConnectionInfo, Arc<ChannelInfo>)> = connections
-        .iter()
-        .flat_map(|it| it.channels().into_iter().map(move |channel| (&**it, channel)))
-        .collect();
-    let total = all.len();
-    all.retain(|(connection, channel)| listing.admits(&channel_name(connection, channel)));
-    listing.reply(total, &all, |(connection, channel), _| describe_channel(&call, connection, channel))
+    let rows_of =
+        |it: Arc<ConnectionInfo>| it.channels().into_iter().map(move |own| ChannelRow(Arc::clone(&it), own));
+    let gather = || Ok(named(&call)?.into_iter().flat_map(rows_of).collect());
+    listing::list(&call, gather, |ChannelRow(connection, channel)| {
+        describe_channel(&call.app, connection, channel)
+    })
+    .await
 }
 
 pub async fn channel(call: Call) -> Reply {
-    let name = call.named("channel");
-    let mut connections = call.broker.registry.connections().into_iter();
-    let connection: Arc<ConnectionInfo> = connections
-        .find(|it| name.rsplit_once(" (").is_some_and(|(own, _)| *own == *it.name))
-        .or_missing()?;
+    let (app, name) = (&call.app, call.named("channel"));
+    let (connection_name, _) = name.rsplit_once(" (").or_missing()?;
+    let connection =
+        app.registry.connections().into_iter().find(|it| *it.name == *connection_name).or_missing()?;
     check_visible(&call, &connection.user)?;
     let channel =
         connection.channels().into_iter().find(|it| channel_name(&connection, it) == name).or_missing()?;
-    let is_own = |spec: &ConsumerSpec| origin(spec).is_some_and(|origin| std::ptr::eq(origin, &*channel));
-    let mut queues = stats::queues_of(&[call.core().vhosts.get(&connection.vhost).or_missing()?]);
-    queues.retain(|(_, declared)| declared.queue.consumers().iter().any(|link| is_own(&link.spec)));
-    let mut consumers: Vec<Json> = Vec::new();
-    for sample in stats::read(&queues).await {
-        let own = sample.stats.consumers.iter().filter(|consumer| is_own(&consumer.link.spec));
-        consumers.extend(own.map(|consumer| describe_consumer(&call, &sample, consumer)));
-    }
-    listing::one(
-        &call,
-        merged(describe_channel(&call, &connection, &channel), json!({ "consumer_details": consumers })),
-    )
+    let vhosts = [app.core.vhosts.get(&connection.vhost).or_missing()?];
+    let (own, _reservation) = consumers::gather(app, &vhosts, consumers::DETAILS_BYTES, |spec| {
+        consumers::channel_of(spec).is_some_and(|origin| std::ptr::eq(origin, &*channel))
+    })
+    .await?;
+    let details = own.iter().map(|(queue, consumer)| consumers::describe(app, queue, consumer)).collect();
+    let described =
+        json::Channel { consumer_details: Some(details), ..describe_channel(app, &connection, &channel) };
+    listing::one(&call, described).await
 }
 
 /// How many connections and channels the user can see.
-pub fn totals(call: &Call) -> Result<(usize, usize), Failure> {
+pub fn totals(call: &Call) -> Result<(u64, u64), Failure> {
     let all = named(call)?;
-    Ok((all.len(), all.iter().map(|connection| connection.channels().len()).sum()))
-}
-
-/// The channel of a consumer. One in the library has none, and gets the same fields with nothing in them.
-pub fn channel_details(call: &Call, spec: &ConsumerSpec) -> Json {
-    let found = origin(spec)
-        .and_then(|channel| Some((call.broker.registry.connection(channel.connection_id)?, channel)));
-    let Some((connection, channel)) = found else {
-        return json!({
-            "name": "", "number": 0, "connection_name": "", "user": "", "peer_host": "", "peer_port": 0,
-            "node": call.app.node,
-        });
-    };
-    json!({
-        "name": channel_name(&connection, channel),
-        "number": channel.number,
-        "connection_name": &*connection.name,
-        "user": &*connection.user,
-        "peer_host": host(connection.peer.remote),
-        "peer_port": connection.peer.remote.port(),
-        "node": call.app.node,
-    })
-}
-
-fn origin(spec: &ConsumerSpec) -> Option<&ChannelInfo> {
-    spec.origin.as_deref()?.downcast_ref()
+    Ok((all.len() as u64, all.iter().map(|connection| connection.channel_count() as u64).sum()))
 }
 
 fn check_visible(call: &Call, user: &str) -> Result<(), Failure> {
@@ -113,7 +99,7 @@ fn check_visible(call: &Call, user: &str) -> Result<(), Failure> {
 
 /// The connections that the user can see, narrowed to the virtual host, user or name in the path.
 fn named(call: &Call) -> Result<Vec<Arc<ConnectionInfo>>, Failure> {
-    let mut all = call.broker.registry.connections();
+    let mut all = call.app.registry.connections();
     if let Some(name) = call.param("connection") {
         all.retain(|connection| *connection.name == *name);
         check_visible(call, &all.first().or_missing()?.user)?;
@@ -133,10 +119,6 @@ fn host(addr: SocketAddr) -> String {
     addr.ip().to_canonical().to_string()
 }
 
-fn channel_name(connection: &ConnectionInfo, channel: &ChannelInfo) -> String {
-    format!("{} ({})", connection.name, channel.number)
-}
-
 fn state(connection: &ConnectionInfo) -> &'static str {
     match connection.flow() {
         Flow::Running => "running",
@@ -145,64 +127,73 @@ fn state(connection: &ConnectionInfo) -> &'static str {
     }
 }
 
-fn describe(call: &Call, connection: &ConnectionInfo) -> Json {
+fn describe(app: &App, connection: &ConnectionInfo) -> json::Connection {
     let (peer, tls) = (&connection.peer, connection.peer.tls.as_ref());
     let bytes = [connection.received_bytes.get(), connection.sent_bytes.get()];
-    let rated = call.app.rates.observe(Subject::Connection(connection.id), Instant::now(), bytes);
-    let mut facts = json!({
-        "name": &*connection.name,
-        "vhost": &*connection.vhost,
-        "user": &*connection.user,
-        "node": call.app.node,
-        "type": "network",
-        "protocol": "AMQP 0-9-1",
-        "state": state(connection),
-        "host": host(peer.local),
-        "port": peer.local.port(),
-        "peer_host": host(peer.remote),
-        "peer_port": peer.remote.port(),
-        "auth_mechanism": connection.mechanism,
-        "ssl": tls.is_some(),
-        "ssl_protocol": tls.map(|tls| &tls.protocol),
-        "ssl_cipher": tls.map(|tls| &tls.cipher),
-        "peer_cert_subject": tls.and_then(|tls| tls.certificate_name.as_ref()),
-        "connected_at": connection.connected_at_ms,
-        "timeout": connection.heartbeat_s,
-        "frame_max": connection.frame_max,
-        "channel_max": connection.channel_max,
-        "channels": connection.channels().len(),
-        "client_properties": from_table(&connection.client_properties),
-    });
-    if let Some(name) = connection.client_properties.get("connection_name").and_then(|name| name.as_str()) {
-        facts["user_provided_name"] = name.into();
+    let [received, sent] = app.rates.observe(Subject::Connection(connection.id), Instant::now(), bytes);
+    let own_name = connection.client_properties.get("connection_name").and_then(|name| name.as_str());
+    json::Connection {
+        name: connection.name.to_string(),
+        vhost: connection.vhost.to_string(),
+        user: connection.user.to_string(),
+        node: app.node.clone(),
+        kind: "network".into(),
+        protocol: "AMQP 0-9-1".into(),
+        state: state(connection).into(),
+        host: host(peer.local),
+        port: peer.local.port(),
+        peer_host: host(peer.remote),
+        peer_port: peer.remote.port(),
+        auth_mechanism: connection.mechanism.into(),
+        ssl: tls.is_some(),
+        ssl_protocol: tls.map(|tls| tls.protocol.clone()),
+        ssl_cipher: tls.map(|tls| tls.cipher.clone()),
+        peer_cert_subject: tls.and_then(|tls| tls.certificate_name.clone()),
+        connected_at: connection.connected_at_ms,
+        timeout: connection.heartbeat_s,
+        frame_max: connection.frame_max as u64,
+        channel_max: connection.channel_max,
+        channels: connection.channel_count() as u64,
+        client_properties: from_table(&connection.client_properties),
+        user_provided_name: own_name.map(String::from),
+        octets: json::Octets::default().recv_oct(received).send_oct(sent),
     }
-    merged(facts, with_details(["recv_oct", "send_oct"].into_iter().zip(rated)))
 }
 
-fn describe_channel(call: &Call, connection: &ConnectionInfo, channel: &ChannelInfo) -> Json {
-    let names = ["publish", "confirm", "return_unroutable", "deliver_get", "ack"];
+fn describe_channel(app: &App, connection: &ConnectionInfo, channel: &ChannelInfo) -> json::Channel {
     let counts =
         [&channel.published, &channel.confirmed, &channel.returned, &channel.delivered, &channel.acked];
     let subject = Subject::Channel(connection.id, channel.number);
-    let rated = call.app.rates.observe(subject, Instant::now(), counts.map(|count| count.get()));
+    let rated = app.rates.observe(subject, Instant::now(), counts.map(|count| count.get()));
     // A channel that is opened again under the same number starts from zero.
-    let rated = rated.map(|it| Rated { rate: it.rate.max(0.0), ..it });
+    let [published, confirmed, returned, delivered, acked] =
+        rated.map(|it| Rated { rate: it.rate.max(0.0), ..it });
     let remote = connection.peer.remote;
-    json!({
-        "name": channel_name(connection, channel),
-        "number": channel.number,
-        "vhost": &*connection.vhost,
-        "user": &*connection.user,
-        "node": call.app.node,
-        "state": state(connection),
-        "connection_details": { "name": &*connection.name, "peer_host": host(remote), "peer_port": remote.port() },
-        "confirm": channel.confirms.get().is_some(),
-        "transactional": channel.transactional.get().is_some(),
-        "prefetch_count": channel.prefetch.get(),
-        "global_prefetch_count": channel.global_prefetch.get(),
-        "consumer_count": channel.consumers.get(),
-        "messages_unacknowledged": channel.unacked.get(),
-        "messages_unconfirmed": channel.unconfirmed.get(),
-        "message_stats": with_details(names.into_iter().zip(rated)),
-    })
+    json::Channel {
+        name: channel_name(connection, channel),
+        number: channel.number,
+        vhost: connection.vhost.to_string(),
+        user: connection.user.to_string(),
+        node: app.node.clone(),
+        state: state(connection).into(),
+        connection_details: json::ConnectionDetails {
+            name: connection.name.to_string(),
+            peer_host: host(remote),
+            peer_port: remote.port(),
+        },
+        confirm: channel.confirms.get().is_some(),
+        transactional: channel.transactional.get().is_some(),
+        prefetch_count: channel.prefetch.get(),
+        global_prefetch_count: channel.global_prefetch.get(),
+        consumer_count: channel.consumers.get(),
+        messages_unacknowledged: channel.unacked.get(),
+        messages_unconfirmed: channel.unconfirmed.get(),
+        message_stats: json::ChannelStats::default()
+            .publish(published)
+            .confirm(confirmed)
+            .return_unroutable(returned)
+            .deliver_get(delivered)
+            .ack(acked),
+        consumer_details: None,
+    }
 }

@@ -1,13 +1,20 @@
 //! The handlers under `/api`, a file for each sort of thing.
 
+pub(super) mod auth;
 pub(super) mod bindings;
 pub(super) mod connections;
-pub(super) mod definitions;
+pub(super) mod consumers;
 pub(super) mod exchanges;
+pub(super) mod export;
+pub(super) mod feature_flags;
+pub(super) mod fetch;
 pub(super) mod health;
-pub(super) mod messages;
+pub(super) mod import;
+pub(super) mod nodes;
 pub(super) mod overview;
 pub(super) mod policies;
+pub(super) mod properties;
+pub(super) mod publish;
 pub(super) mod queues;
 pub(super) mod unsupported;
 pub(super) mod users;

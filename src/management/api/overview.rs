@@ -1,17 +1,16 @@
-//! The broker as a whole, which is one node.
+//! The broker as a whole.
 
-use serde_json::{Value as Json, json};
-
-use super::{connections, health};
+use super::connections;
 use crate::engine::Alarm;
 use crate::engine::access::Role;
+use crate::management::app::Listener;
 use crate::management::call::Call;
-use crate::management::failure::{Failure, Reply, ok};
-use crate::management::fields::merged;
-use crate::management::rates::with_details;
-use crate::management::stats::{self, Counts};
-use crate::management::{Listener, RABBITMQ_VERSION, VERSION, churn, listing, process};
-use crate::store::{Health, Store};
+use crate::management::counts::{Count, RatedCounts};
+use crate::management::failure::{Failure, Reply, done, ok};
+use crate::management::fields::Fields;
+use crate::management::rates::Subject;
+use crate::management::version::{RABBITMQ_VERSION, VERSION};
+use crate::management::{churn, json, listing, resources, stats};
 
 const EXCHANGE_TYPES: [(&str, &str); 5] = [
     ("direct", "Routes by the whole key"),
@@ -20,126 +19,74 @@ const EXCHANGE_TYPES: [(&str, &str); 5] = [
     ("topic", "Routes by a pattern of words"),
     ("x-delayed-message", "Holds a message for its x-delay, then routes as its x-delayed-type"),
 ];
-/// Those of RabbitMQ's that tools look for before they use something that Leveret has.
-const FEATURE_FLAGS: [(&str, &str); 6] = [
-    ("detailed_queues_endpoint", "GET /api/queues/detailed"),
-    ("drop_unroutable_metric", "Unroutable messages are counted"),
-    ("empty_basic_get_metric", "Fetches from an empty queue are counted"),
-    ("implicit_default_bindings", "Every queue is bound to the default exchange"),
-    ("quorum_queue", "Queues may be declared with the quorum type"),
-    ("virtual_host_metadata", "Virtual hosts have a description and tags"),
-];
 
 pub async fn overview(call: Call) -> Reply {
-    let summaries = stats::summarise_with_rates(&call.app, &call.vhosts()?).await;
-    let counts = Counts::sum(summaries.iter().map(|summary| summary.counts));
-    let queues = || summaries.iter().flat_map(|summary| &summary.queues);
+    let app = &call.app;
+    let of_deleted = stats::of_deleted_vhosts(app);
+    let summaries = stats::summarise_with_rates(app, &call.vhosts()?).await?;
+    let mut counts = RatedCounts::default();
+    summaries.iter().for_each(|summary| counts.add(&summary.counts));
+    let is_monitor = call.user.has_role(Role::Monitoring);
+    if is_monitor && call.param("vhost").is_none() {
+        let mut sum = counts.without_rates();
+        sum.add(&of_deleted);
+        counts.set_counts(app.totals.raise(Subject::Broker, sum));
+    }
     let (connections, channels) = connections::totals(&call)?;
-    let node = &call.app.node;
-    let listener = |Listener { protocol, addr }: &Listener| {
-        json!({
-            "node": node, "protocol": protocol, "ip_address": addr.ip().to_string(), "port": addr.port(),
-            "tls": matches!(*protocol, "amqp/ssl" | "https"),
-        })
+    let listener = |Listener { protocol, addr, .. }: &Listener| json::Listener {
+        node: app.node.clone(),
+        protocol: protocol.to_string(),
+        ip_address: addr.ip().to_string(),
+        port: addr.port(),
+        tls: matches!(*protocol, "amqp/ssl" | "https"),
     };
-    let shown = call.broker.listeners.iter().filter(|_| call.user.has_role(Role::Monitoring));
-    let exchange_type = |(name, text)| json!({ "name": name, "description": text, "enabled": true });
-    let overview = json!({
-        "product_name": "Leveret",
-        "product_version": VERSION,
-        "management_version": RABBITMQ_VERSION,
-        "rabbitmq_version": RABBITMQ_VERSION,
-        "erlang_version": "none",
-        "erlang_full_version": "none",
-        "cluster_name": node,
-        "cluster_tags": {},
-        "node": node,
-        "node_tags": {},
-        "rates_mode": "basic",
-        "disable_stats": false,
-        "enable_queue_totals": false,
-        "default_queue_type": "classic",
-        "is_op_policy_updating_enabled": false,
-        "statistics_db_event_queue": 0,
-        "exchange_types": EXCHANGE_TYPES.map(exchange_type),
-        "message_stats": counts.of_many(),
-        "queue_totals": with_details(counts.depths()),
-        "churn_rates": churn::rated(&call),
-        "object_totals": {
-            "connections": connections,
-            "channels": channels,
-            "exchanges": summaries.iter().map(|summary| summary.exchange_count).sum::<usize>(),
-            "queues": queues().count(),
-            "consumers": queues().map(|sample| sample.stats.consumers.len()).sum::<usize>(),
+    let exchange_type = |(name, text): (&str, &str)| json::ExchangeType {
+        name: name.into(),
+        description: text.into(),
+        enabled: true,
+    };
+    let overview = json::Overview {
+        product_name: "Leveret".into(),
+        product_version: VERSION.into(),
+        management_version: RABBITMQ_VERSION.into(),
+        rabbitmq_version: RABBITMQ_VERSION.into(),
+        erlang_version: "none".into(),
+        erlang_full_version: "none".into(),
+        cluster_name: app.node.clone(),
+        node: app.node.clone(),
+        rates_mode: "basic".into(),
+        default_queue_type: "classic".into(),
+        exchange_types: EXCHANGE_TYPES.map(exchange_type).into(),
+        max_message_size: app.core.max_body_bytes as u64,
+        message_stats: counts.total_stats(),
+        queue_totals: counts.depths(),
+        churn_rates: churn::rates(app),
+        object_totals: json::ObjectTotals {
+            connections,
+            channels,
+            exchanges: summaries.iter().map(|summary| summary.exchanges).sum(),
+            queues: summaries.iter().map(|summary| summary.queues).sum(),
+            consumers: counts[Count::Consumers].count,
         },
-        "listeners": shown.map(listener).collect::<Json>(),
-        "contexts": [],
-        "alarm": call.core().alarm().as_ref().map(Alarm::to_string),
-        "fault": health::fault(call.core()),
-    });
-    listing::one(&call, overview)
+        listeners: app.listeners.iter().filter(|_| is_monitor).map(listener).collect(),
+        alarm: app.core.alarm().as_ref().map(Alarm::to_string),
+        fault: resources::fault(&app.core).map(String::from),
+        ..json::Overview::default()
+    };
+    listing::one(&call, overview).await
 }
 
 pub async fn version(_: Call) -> Reply {
-    ok(&RABBITMQ_VERSION.into())
+    ok(&RABBITMQ_VERSION)
 }
 
 pub async fn cluster_name(call: Call) -> Reply {
-    ok(&json!({ "name": call.app.node }))
+    ok(&json::ClusterName { name: call.app.node.clone() })
 }
 
-pub async fn feature_flags(call: Call) -> Reply {
-    let flag = |(name, text)| {
-        json!({
-            "name": name, "desc": text, "doc_url": "", "state": "enabled", "stability": "required",
-            "provided_by": "leveret",
-        })
-    };
-    listing::list(&call, FEATURE_FLAGS.map(flag))
-}
-
-pub async fn nodes(call: Call) -> Reply {
-    listing::list(&call, [describe_node(&call)?])
-}
-
-pub async fn node(call: Call) -> Reply {
-    if call.named("node") != call.app.node {
-        return Err(Failure::missing());
+pub async fn put_cluster_name(call: Call) -> Reply {
+    if Fields::of(&call.json().await?)?.needed("name")? == call.app.node {
+        return done();
     }
-    listing::one(&call, describe_node(&call)?)
-}
-
-fn describe_node(call: &Call) -> Result<Json, Failure> {
-    let core = call.core();
-    let store = core.services.store.as_ref();
-    let usage = store.map(Store::usage);
-    let max_files = process::max_open_files().unwrap_or(0);
-    let node = json!({
-        "name": call.app.node,
-        "type": if store.is_some() { "disc" } else { "ram" },
-        "running": health::fault(core).is_none(),
-        "being_drained": false,
-        "os_pid": std::process::id().to_string(),
-        "uptime": call.app.started.elapsed().as_millis() as u64,
-        "processors": std::thread::available_parallelism().map_or(1, usize::from),
-        "rabbitmq_version": RABBITMQ_VERSION,
-        "mem_used": core.services.meter.used(),
-        "mem_limit": core.services.meter.limit(),
-        "mem_alarm": core.services.meter.is_over(),
-        "mem_resident": process::resident_bytes(),
-        "disk_used": usage.as_ref().map_or(0, |usage| usage.log_bytes),
-        "disk_free": usage.as_ref().map_or(0, |usage| usage.free_bytes),
-        "disk_free_limit": usage.as_ref().map_or(0, |usage| usage.free_limit),
-        "disk_free_alarm": store.is_some_and(|store| store.health() == Health::LowOnSpace),
-        "fd_used": process::open_files().unwrap_or(0),
-        "fd_total": max_files,
-        "sockets_used": connections::totals(call)?.0,
-        "sockets_total": max_files,
-    });
-    // Tools need these, and divide by the total, though they count parts of Erlang and of clusters.
-    let expected = json!({
-        "proc_used": 0, "proc_total": 1, "run_queue": 0, "rates_mode": "basic", "partitions": [],
-        "cluster_links": [], "enabled_plugins": [], "applications": [],
-    });
-    Ok(merged(node, expected))
+    Err(Failure::bad_request("the cluster's name is that of its one node, and cannot be changed"))
 }

@@ -1,43 +1,69 @@
-//! Queues and their consumers.
+//! Queues.
 
-use std::sync::Arc;
+use std::borrow::Cow;
 
-use serde_json::{Map, Value as Json, json};
-
-use super::connections;
-use crate::dispatch::{ConsumerState, ConsumerStats};
+use super::consumers;
 use crate::engine::access::Right;
-use crate::engine::topology::Policy;
+use crate::engine::queues::{ConsumerState, ConsumerStats, Overflow, Rules, Stats};
+use crate::management::app::App;
 use crate::management::call::Call;
+use crate::management::counts::Count;
 use crate::management::definitions::{read, write};
-use crate::management::failure::{OrMissing, Reply, done, stored};
-use crate::management::fields::{Fields, from_table, merged};
-use crate::management::listing::{self, Columns, Listing};
-use crate::management::stats::{self, QueueSample};
+use crate::management::failure::{Failure, OrMissing, Reply, done, ok, stored};
+use crate::management::fields::{Fields, from_table};
+use crate::management::json::{self, Limit};
+use crate::management::listing::{self, Item, Listing};
+use crate::management::rates::Subject;
+use crate::management::stats::{self, QueueRef};
 use crate::management::waiting;
 
+impl Item for QueueRef {
+    fn name(&self) -> Option<Cow<'_, str>> {
+        Some(Cow::Borrowed(&self.declared.queue.name))
+    }
+}
+
 pub async fn list(call: Call) -> Reply {
-    let mut listing = Listing::of(&call)?;
-    let mut queues = stats::queues_of(&call.vhosts()?);
-    let total = queues.len();
-    queues.retain(|(_, declared)| listing.admits(&declared.queue.name));
-    listing.narrow(&mut queues);
-    let samples = stats::sample_with_rates(&call.app, &queues).await;
-    listing.reply(total, &samples, |sample, columns| describe(&call, sample, columns))
+    let listing = Listing::of(&call)?;
+    let selection = listing.select(|| Ok(stats::queues_of(&call.vhosts()?))).await?;
+    stats::prime_rates(&call.app, listing.candidates(&selection)).await;
+    listing.reply(&selection, |at| row(&call.app, &selection.items[at])).await
+}
+
+async fn row(app: &App, queue: &QueueRef) -> Option<json::Queue> {
+    Some(describe(app, queue, &stats::sample(&queue.declared).await?))
 }
 
 pub async fn get(call: Call) -> Reply {
     let vhost = call.vhost()?;
-    let declared = vhost.find_queue(call.named("queue")).or_missing()?;
-    let sample = stats::sample_with_rates(&call.app, &[(vhost, declared)]).await.pop().or_missing()?;
-    let consumers = sample.stats.consumers.iter().map(|consumer| describe_consumer(&call, &sample, consumer));
-    let details = json!({ "consumer_details": consumers.collect::<Json>() });
-    listing::one(&call, merged(describe(&call, &sample, &Columns::of(&call)?), details))
+    let queue = QueueRef { declared: vhost.find_queue(call.named("queue")).or_missing()?, vhost };
+    stats::prime_rates(&call.app, std::slice::from_ref(&queue)).await;
+    let count = stats::sample(&queue.declared).await.or_missing()?.consumers.len();
+    let _reservation = call.app.budget.reserve(count * consumers::DETAILS_BYTES).await?;
+    let stats = stats::sample(&queue.declared).await.or_missing()?;
+    let details = stats.consumers.iter().map(|it| consumers::describe(&call.app, &queue, it)).collect();
+    listing::one(
+        &call,
+        json::Queue { consumer_details: Some(details), ..describe(&call.app, &queue, &stats) },
+    )
+    .await
+}
+
+/// The members of a quorum queue, of which there is one.
+pub async fn replicas(call: Call) -> Reply {
+    if !call.vhost()?.find_queue(call.named("queue")).or_missing()?.quorum {
+        return Err(Failure::unavailable("classic_queue_not_supported"));
+    }
+    ok(&[json::ReplicaStatus {
+        node: call.app.node.clone(),
+        state: "leader".into(),
+        membership: "voter".into(),
+    }])
 }
 
 pub async fn put(call: Call) -> Reply {
     let (vhost, name) = (call.own_vhost()?, call.named("queue"));
-    let spec = read::queue(Fields::of(&call.json().await?)?)?;
+    let spec = read::queue(Fields::of(&call.json().await?)?, false)?;
     call.user.check_queue_declaration(&vhost, name, &spec.arguments)?;
     stored(vhost.declare_queue(name, spec, None).await?.2)
 }
@@ -61,87 +87,78 @@ pub async fn purge(call: Call) -> Reply {
     done()
 }
 
-pub async fn consumers(call: Call) -> Reply {
-    let samples = stats::read(&stats::queues_of(&call.vhosts()?)).await;
-    let all =
-        samples.iter().flat_map(|it| it.stats.consumers.iter().map(|one| describe_consumer(&call, it, one)));
-    listing::list(&call, all)
-}
-
-/// Builds only the fields that `columns` want, as a sort renders one field of every queue.
-fn describe(call: &Call, sample: &QueueSample, columns: &Columns<'_>) -> Json {
-    let QueueSample { vhost, declared, stats, counts } = sample;
-    let policy = || vhost.queue_policy(&declared.queue.name, declared.quorum);
+fn describe(app: &App, queue: &QueueRef, stats: &Stats) -> json::Queue {
+    let QueueRef { vhost, declared } = queue;
+    let (rules, counts) = (declared.queue.rules(), queue.counts(stats));
+    let rated = stats::with_rates(app, Subject::Queue(declared.queue.id), counts);
+    let (depths, policy) = (rated.depths(), vhost.queue_policy(&declared.queue.name, declared.quorum));
     let tag_of = |test: &dyn Fn(&ConsumerStats) -> bool| {
-        stats.consumers.iter().find(|it| test(it)).map(|it| &*it.link.spec.tag).into()
+        stats.consumers.iter().find(|it| test(it)).map(|it| it.link.spec.tag.to_string())
     };
     let has_room =
         stats.ready.count == 0 || stats.consumers.iter().any(|it| it.state == ConsumerState::Ready);
-    let capacity = || f64::from(u8::from(has_room && !stats.consumers.is_empty())).into();
-    let fields: [(&str, &dyn Fn() -> Json); 21] = [
-        ("name", &|| (*declared.queue.name).into()),
-        ("vhost", &|| (*vhost.name).into()),
-        ("type", &|| write::queue_type(declared.quorum).into()),
-        ("durable", &|| declared.is_durable().into()),
-        ("auto_delete", &|| declared.spec.auto_delete.into()),
-        ("exclusive", &|| declared.spec.exclusive.into()),
-        ("arguments", &|| write::queue_arguments(declared)),
-        ("node", &|| call.app.node.as_str().into()),
-        ("state", &|| if declared.queue.ended().is_some() { "crashed" } else { "running" }.into()),
-        ("policy", &|| policy().map(|policy: Arc<Policy>| policy.name.clone()).into()),
-        ("effective_policy_definition", &|| policy().map_or(json!({}), |it| from_table(&it.definition))),
-        ("consumers", &|| stats.consumers.len().into()),
-        ("consumer_capacity", &capacity),
-        ("consumer_utilisation", &capacity),
-        ("exclusive_consumer_tag", &|| tag_of(&|it| it.link.spec.exclusive)),
-        ("single_active_consumer_tag", &|| {
-            tag_of(&|it| declared.queue.rules().single_active && it.state != ConsumerState::Standby)
-        }),
-        ("memory", &|| stats.resident_bytes.into()),
-        ("message_bytes", &|| stats.ready.body_bytes.into()),
-        ("message_bytes_ready", &|| stats.ready.body_bytes.into()),
-        ("message_stats", &|| counts.of_queue()),
-        ("waiting", &|| waiting::why(stats, declared.queue.ended(), call.core().alarm())),
-    ];
-    let wanted = fields.into_iter().filter(|(key, _)| columns.want(key));
-    let mut row: Map<String, Json> = wanted.map(|(key, value)| (key.into(), value())).collect();
-    for (key, depth) in counts.depths() {
-        let details = [key, "_details"].concat();
-        if columns.want(key) || columns.want(&details) {
-            row.extend([(key.into(), depth.count.into()), (details, depth.details())]);
-        }
+    let capacity = f64::from(u8::from(has_room && !stats.consumers.is_empty()));
+    let unlimited = || declared.quorum.then(|| Limit::Word("unlimited".into()));
+    let replicas = || json::Replicas {
+        leader: app.node.clone(),
+        members: vec![app.node.clone()],
+        online: vec![app.node.clone()],
+    };
+    json::Queue {
+        name: declared.queue.name.to_string(),
+        vhost: vhost.name.to_string(),
+        kind: write::queue_type(declared.quorum).into(),
+        durable: declared.is_durable(),
+        auto_delete: declared.spec.auto_delete,
+        exclusive: declared.spec.exclusive,
+        arguments: write::queue_arguments(declared),
+        node: app.node.clone(),
+        state: if declared.queue.ended().is_some() { "crashed" } else { "running" }.into(),
+        policy: policy.as_ref().map(|policy| policy.name.clone()),
+        effective_policy_definition: policy.map(|policy| from_table(&policy.definition)).unwrap_or_default(),
+        delivery_limit: rules.delivery_limit.map(Limit::Number).or_else(unlimited),
+        limits: limits(&rules),
+        replicas: declared.quorum.then(replicas),
+        consumers: counts[Count::Consumers],
+        consumer_capacity: capacity,
+        consumer_utilisation: capacity,
+        exclusive_consumer_tag: tag_of(&|it| it.link.spec.exclusive),
+        single_active_consumer_tag: tag_of(&|it| rules.single_active && it.state != ConsumerState::Standby),
+        memory: counts[Count::MemoryBytes],
+        message_bytes: counts[Count::ReadyBytes] + counts[Count::UnackedBytes],
+        message_bytes_ready: counts[Count::ReadyBytes],
+        message_bytes_unacknowledged: counts[Count::UnackedBytes],
+        message_stats: rated.queue_stats(),
+        waiting: waiting::why(stats, declared.queue.ended(), app.core.alarm()),
+        dead_letter_exchange_missing: counts[Count::MissingDeadLetterExchange] > 0,
+        dead_letters_waiting: counts[Count::DeadLettersWaiting],
+        messages: depths.messages,
+        messages_details: depths.messages_details,
+        messages_ready: depths.messages_ready,
+        messages_ready_details: depths.messages_ready_details,
+        messages_unacknowledged: depths.messages_unacknowledged,
+        messages_unacknowledged_details: depths.messages_unacknowledged_details,
+        messages_delayed: depths.messages_delayed,
+        messages_delayed_details: depths.messages_delayed_details,
+        consumer_details: None,
     }
-    row.into()
 }
 
-pub fn describe_consumer(call: &Call, sample: &QueueSample, consumer: &ConsumerStats) -> Json {
-    let spec = &consumer.link.spec;
-    let rules = sample.declared.queue.rules();
-    let state = match consumer.state {
-        ConsumerState::Ready => "ready",
-        ConsumerState::AtPrefetch => "prefetch",
-        ConsumerState::Slow => "slow",
-        ConsumerState::Paused => "paused",
-        ConsumerState::Standby => "standby",
+fn limits(rules: &Rules) -> json::QueueLimits {
+    let overflow = match rules.overflow {
+        Overflow::DropHead => "drop-head",
+        Overflow::RejectPublish => "reject-publish",
+        Overflow::RejectPublishDeadLetter => "reject-publish-dlx",
     };
-    let activity = match consumer.state {
-        ConsumerState::Standby => "waiting",
-        _ if rules.single_active => "single_active",
-        _ => "up",
-    };
-    json!({
-        "consumer_tag": &*spec.tag,
-        "queue": { "name": &*sample.declared.queue.name, "vhost": &*sample.vhost.name },
-        "channel_details": connections::channel_details(call, spec),
-        "arguments": from_table(&spec.arguments),
-        "ack_required": !spec.auto_ack,
-        "exclusive": spec.exclusive,
-        "active": consumer.state != ConsumerState::Standby,
-        "activity_status": activity,
-        "prefetch_count": consumer.prefetch,
-        "consumer_timeout": spec.timeout_ms.or(rules.consumer_timeout_ms).unwrap_or(0),
-        "state": state,
-        "messages_unacknowledged": consumer.unacked,
-        "messages_delivered": consumer.delivered,
-    })
+    json::QueueLimits {
+        max_length: rules.max_length,
+        max_length_bytes: rules.max_bytes,
+        overflow: rules.max_length.or(rules.max_bytes).map(|_| overflow.into()),
+        message_ttl: rules.message_ttl_ms,
+        expires: rules.expires_ms,
+        delivery_limit: rules.delivery_limit,
+        consumer_timeout: rules.consumer_timeout_ms,
+        cache_ttl: rules.deduplication.map(|it| it.cache_ttl_ms),
+        cache_size: rules.deduplication.map(|it| it.cache_size).filter(|size| *size != u64::MAX),
+    }
 }

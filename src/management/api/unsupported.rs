@@ -1,27 +1,60 @@
-//! What RabbitMQ has and Leveret does not. A list of them is empty, and making one is refused.
+//! The routes for what RabbitMQ has and Leveret does not.
+//!
+//! Each answers as a RabbitMQ with none of that thing would: a list is empty, one by name is not found,
+//! and removing a limit succeeds. A request to make one is refused, with the reason.
 
 use crate::management::call::Call;
 use crate::management::definitions::unsupported;
-use crate::management::failure::{Failure, Reply};
-use crate::management::listing;
+use crate::management::failure::{Failure, OrMissing, Reply, done};
+use crate::management::listing::{self, Item};
+
+impl Item for () {}
+
+/// Checks that the node, virtual host and user in the path are there.
+fn check_path(call: &Call) -> Result<(), Failure> {
+    call.check_node()?;
+    call.vhosts()?;
+    call.param("user").map_or(Ok(()), |user| call.core().access.user(user).map(drop).or_missing())
+}
 
 pub async fn none(call: Call) -> Reply {
-    call.vhosts()?;
-    listing::list(&call, [])
+    check_path(&call)?;
+    listing::list(&call, || Ok(Vec::new()), |&()| ()).await
 }
 
-pub async fn parameters(_: Call) -> Reply {
-    Err(Failure::bad_request(unsupported::PARAMETERS))
+pub async fn missing(call: Call) -> Reply {
+    check_path(&call)?;
+    Err(Failure::missing())
 }
 
-pub async fn topic_permissions(_: Call) -> Reply {
-    Err(Failure::bad_request(unsupported::TOPIC_PERMISSIONS))
+/// For a request whose aim holds already, such as to remove a limit or to start a virtual host.
+pub async fn already_so(call: Call) -> Reply {
+    check_path(&call).and_then(|()| done())
 }
 
-pub async fn limits(_: Call) -> Reply {
-    Err(Failure::bad_request(unsupported::LIMITS))
+/// The settings of RabbitMQ's Erlang applications, as an Erlang list.
+pub async fn erlang_settings(call: Call) -> Reply {
+    let mut output = call.output("text/plain");
+    output.write(b"[]\n").await?;
+    output.finish().await
 }
 
-pub async fn operator_policies(_: Call) -> Reply {
-    Err(Failure::bad_request(unsupported::OPERATOR_POLICIES))
+macro_rules! refusals {
+    ($($name:ident: $reason:expr,)*) => {$(
+        pub async fn $name(_: Call) -> Reply {
+            Err(Failure::bad_request($reason))
+        }
+    )*};
+}
+
+refusals! {
+    parameters: unsupported::PARAMETERS,
+    global_parameters: unsupported::GLOBAL_PARAMETERS,
+    topic_permissions: unsupported::TOPIC_PERMISSIONS,
+    limits: unsupported::LIMITS,
+    operator_policies: unsupported::OPERATOR_POLICIES,
+    protection: unsupported::PROTECTION,
+    replicas: "Leveret runs on one node, so a quorum queue has exactly one member",
+    queue_actions: "a queue has no actions",
+    cookie_login: "Leveret sets no cookies; POST /api/session gives a token",
 }

@@ -1,53 +1,68 @@
-//! Users, their permissions, and the console's sessions.
+//! Users and their permissions.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use serde_json::{Value as Json, json};
-
-use crate::engine::access::User;
+use crate::engine::access::{Permission, User};
 use crate::error::ErrorKind;
 use crate::management::call::Call;
-use crate::management::definitions::{read, write};
-use crate::management::failure::{Failure, OrMissing, Reply, done, ok, stored};
+use crate::management::definitions::{read, unsupported, write};
+use crate::management::failure::{Failure, OrMissing, Reply, done, stored};
 use crate::management::fields::{Fields, absent};
-use crate::management::{guard, listing};
+use crate::management::json;
+use crate::management::listing::{self, Item};
 
-pub async fn whoami(call: Call) -> Reply {
-    ok(&json!({ "name": &*call.user.name, "tags": call.user.tags, "is_internal_user": true }))
+/// What one user may do in one virtual host.
+struct Grant {
+    user: Arc<str>,
+    vhost: Arc<str>,
+    permission: Arc<Permission>,
 }
 
-pub async fn log_in(call: Call) -> Reply {
-    if guard::token(&call.headers).is_some() {
-        return Err(Failure::no_right("a new session needs the password"));
+impl Item for Grant {}
+
+impl Item for Arc<User> {
+    fn name(&self) -> Option<Cow<'_, str>> {
+        Some(Cow::Borrowed(&self.name))
     }
-    ok(&json!({ "token": call.app.sessions.open(&call.user)? }))
-}
-
-pub async fn log_out(call: Call) -> Reply {
-    guard::token(&call.headers).into_iter().for_each(|token| call.app.sessions.close(token));
-    done()
 }
 
 pub async fn list(call: Call) -> Reply {
-    listing::list(&call, call.core().access.users().iter().map(|user| write::user(user)))
+    listing::list(&call, || Ok(call.core().access.users()), |user| write::user(user)).await
 }
 
 pub async fn without_permissions(call: Call) -> Reply {
-    let (vhosts, mut users) = (call.vhosts()?, call.core().access.users());
-    users.retain(|user| vhosts.iter().all(|vhost| user.permission(vhost).is_none()));
-    listing::list(&call, users.iter().map(|user| write::user(user)))
+    let gather = || {
+        let (vhosts, mut users) = (call.vhosts()?, call.core().access.users());
+        users.retain(|user| vhosts.iter().all(|vhost| user.permission(vhost).is_none()));
+        Ok(users)
+    };
+    listing::list(&call, gather, |user| write::user(user)).await
 }
 
 pub async fn get(call: Call) -> Reply {
-    listing::one(&call, write::user(&*named_user(&call)?))
+    listing::one(&call, write::user(&*named_user(&call)?)).await
 }
 
+/// Replaces the user, so as on RabbitMQ a body with no password takes the password away.
 pub async fn put(call: Call) -> Reply {
-    let body = call.json().await?;
+    let (body, name, access) = (call.json().await?, call.named("user"), &call.core().access);
     let fields = Fields::of(&body)?;
-    let tags = fields.words("tags")?.ok_or_else(|| absent("tags"))?;
-    let access = &call.core().access;
-    stored(access.put_user(call.named("user"), tags, read::secret(fields)?.hashed(access).await?).await?)
+    let tags = read::tags(fields)?.ok_or_else(|| absent("tags"))?;
+    if fields.has_content("limits") {
+        return Err(Failure::bad_request(unsupported::LIMITS));
+    }
+    let mut permissions = Vec::new();
+    for (vhost, fields) in read::permissions_of_user(fields)? {
+        let vhost = call.core().vhosts.get(vhost).map_err(|error| Failure::bad_request(error.to_string()))?;
+        permissions.push((vhost, read::permission(fields)?));
+    }
+    let password = read::secret(fields)?.unwrap_or(read::Secret::Hashed(None)).hashed(access).await?;
+    let is_new = access.put_user(name, tags, password).await?;
+    for (vhost, permission) in permissions {
+        access.put_permission(&vhost, name, Some(permission)).await?;
+    }
+    stored(is_new)
 }
 
 pub async fn delete(call: Call) -> Reply {
@@ -66,11 +81,11 @@ pub async fn delete_many(call: Call) -> Reply {
 }
 
 pub async fn permissions(call: Call) -> Reply {
-    listing::list(&call, named_permissions(&call)?)
+    listing::list(&call, || named_grants(&call), describe).await
 }
 
 pub async fn permission(call: Call) -> Reply {
-    listing::one(&call, named_permissions(&call)?.pop().or_missing()?)
+    listing::one(&call, describe(&named_grants(&call)?.pop().or_missing()?)).await
 }
 
 pub async fn put_permission(call: Call) -> Reply {
@@ -91,10 +106,21 @@ fn named_user(call: &Call) -> Result<Arc<User>, Failure> {
 }
 
 /// All, or those of the user and the virtual host that the path names.
-fn named_permissions(call: &Call) -> Result<Vec<Json>, Failure> {
+fn named_grants(call: &Call) -> Result<Vec<Grant>, Failure> {
     let users = match call.param("user") {
         Some(_) => vec![named_user(call)?],
         None => call.core().access.users(),
     };
-    Ok(write::permissions(&users, &call.vhosts()?))
+    let mut grants = Vec::new();
+    for vhost in call.vhosts()? {
+        grants.extend(users.iter().filter_map(|user| {
+            let permission = Arc::clone(user.permission(&vhost)?);
+            Some(Grant { user: Arc::clone(&user.name), vhost: Arc::clone(&vhost.name), permission })
+        }));
+    }
+    Ok(grants)
+}
+
+fn describe(grant: &Grant) -> json::Permission {
+    write::permission(&grant.user, &grant.vhost, &grant.permission)
 }

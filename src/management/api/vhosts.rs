@@ -1,30 +1,54 @@
 //! Virtual hosts.
 
-use serde_json::{Value as Json, json};
+use std::borrow::Cow;
+use std::sync::Arc;
 
 use crate::engine::access::Permission;
+use crate::engine::topology::Vhost;
+use crate::management::app::App;
 use crate::management::call::Call;
+use crate::management::counts::RatedCounts;
 use crate::management::definitions::{read, unsupported, write};
 use crate::management::failure::{Failure, OrMissing, Reply, done, stored};
-use crate::management::fields::{Fields, merged};
-use crate::management::listing;
-use crate::management::rates::with_details;
+use crate::management::fields::Fields;
+use crate::management::json;
+use crate::management::listing::{self, Item};
 use crate::management::stats::{self, VhostSummary};
 
+impl Item for Arc<Vhost> {
+    fn name(&self) -> Option<Cow<'_, str>> {
+        Some(Cow::Borrowed(&self.name))
+    }
+}
+
+impl Item for VhostSummary<RatedCounts> {
+    fn name(&self) -> Option<Cow<'_, str>> {
+        Some(Cow::Borrowed(&self.vhost.name))
+    }
+}
+
 pub async fn list(call: Call) -> Reply {
-    listing::list(&call, describe_all(&call).await?)
+    if call.query_flag("disable_stats")? {
+        return listing::list(&call, || call.vhosts(), |vhost| write::vhost(vhost)).await;
+    }
+    let summaries = stats::summarise_with_rates(&call.app, &call.vhosts()?).await?;
+    listing::list(&call, || Ok(summaries.clone()), |summary| describe(&call.app, summary)).await
 }
 
 pub async fn get(call: Call) -> Reply {
-    listing::one(&call, describe_all(&call).await?.pop().or_missing()?)
+    if call.query_flag("disable_stats")? {
+        return listing::one(&call, write::vhost(&*call.vhost()?)).await;
+    }
+    let summary = stats::summarise_with_rates(&call.app, &call.vhosts()?).await?.pop().or_missing()?;
+    listing::one(&call, describe(&call.app, &summary)).await
 }
 
 /// Whoever makes a virtual host gets every right in it.
 pub async fn put(call: Call) -> Reply {
     let (name, body) = (call.named("vhost"), call.json().await?);
     let fields = Fields::of(&body)?;
-    if let Some(lack) = unsupported::of_vhost(fields)?.first() {
-        return Err(Failure::bad_request(*lack));
+    if let Some(reason) = unsupported::of_vhost(fields)?.first() {
+        return Err(Failure::bad_request(*reason));
     }
     let current = call.core().vhosts.get(name).ok();
     let spec = read::vhost(fields, &current.map(|vhost| vhost.spec()).unwrap_or_default())?;
@@ -40,19 +64,14 @@ pub async fn delete(call: Call) -> Reply {
     done()
 }
 
-async fn describe_all(call: &Call) -> Result<Vec<Json>, Failure> {
-    let describe = |VhostSummary { vhost, counts, queues, .. }: &VhostSummary| {
-        let state = json!({
-            "tracing": false,
-            "protected_from_deletion": false,
-            "cluster_state": { &call.app.node: "running" },
-            "queues": queues.len(),
-            "message_stats": counts.of_many(),
-        });
-        merged(merged(write::vhost(vhost), state), with_details(counts.depths()))
-    };
-    if call.query_flag("disable_stats")? {
-        return Ok(call.vhosts()?.iter().map(|vhost| write::vhost(vhost)).collect());
+fn describe(app: &App, summary: &VhostSummary<RatedCounts>) -> json::Vhost {
+    json::Vhost {
+        definition: write::vhost(&summary.vhost),
+        tracing: false,
+        protected_from_deletion: false,
+        cluster_state: [(app.node.clone(), "running".into())].into(),
+        queues: summary.queues,
+        message_stats: summary.counts.total_stats(),
+        depths: summary.counts.depths(),
     }
-    Ok(stats::summarise_with_rates(&call.app, &call.vhosts()?).await.iter().map(describe).collect())
 }

@@ -123,7 +123,8 @@ export function importDefinitions(page) {
     const report = await call("POST", path("definitions", page.vhost), file);
     await page.reload();
     if (!report) return toast("Everything was imported.");
-    const skipped = h("ul", report.skipped.map((line) => h("li", line)));
-    ask("Imported, except for these", skipped, "Close", () => {}, { cancel: false });
+    const lines = (title, all) => all.length > 0 && [h("p", title), h("ul", all.map((line) => h("li", line)))];
+    const notes = h("div", lines("Users have gained rights:", report.widened), lines("Not honoured:", report.skipped));
+    ask(report.skipped.length ? "Imported, except for these" : "Imported", notes, "Close", () => {}, { cancel: false });
   });
 }

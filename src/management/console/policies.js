@@ -30,12 +30,12 @@ function edit(page, old) {
   const fields = [
     !old && [text("name", "Name", { required: true }), vhostField(page)],
     text("pattern", "Pattern", { value: old?.pattern, placeholder: "^orders\\.", hint: "A regular expression for names." }),
-    choice("sort", "Applies to", ["queues", "classic_queues", "quorum_queues", "exchanges", "all"], old?.["apply-to"]),
+    choice("sort", "Applies to", ["queues", "classic_queues", "quorum_queues", "streams", "exchanges", "all"], old?.["apply-to"]),
     text("priority", "Priority", { type: "number", required: true, value: old?.priority ?? 0, hint: "Only the highest that matches applies." }),
     table("definition", "Definition", "max-length = 10000\nmessage-ttl = 60000", old?.definition),
   ];
   ask(old ? `Edit ${old.name}` : "New policy", fields, "Save", ({ name, vhost, pattern, sort, priority, definition }) => {
-    const policy = { pattern, "apply-to": sort, priority, definition: readTable(definition) };
+    const policy = { pattern, "apply-to": sort, priority, definition: readTable(definition), dialect: old?.dialect };
     return old ? call("PUT", path("policies", old.vhost, old.name), policy) : create(path("policies", vhost, name), policy);
   });
 }

@@ -32,7 +32,7 @@ export function queuePage(page, vhost, name) {
     const [into, out] = charts.add(queue, queue.message_stats);
     const lasting = queue.durable ? "durable" : "transient";
     fill(marks, badges(queue.type, lasting, queue.exclusive && "exclusive", queue.auto_delete && "auto-delete"));
-    fill(why, notice(standing(queue)[0], queue.waiting.text));
+    fill(why, notice(standing(queue)[0], queue.waiting.text), queue.dead_letter_exchange_missing && notice("bad", missingExchange(queue)));
     fill(figures, tiles([
       ["Ready", count(queue.messages_ready), bytes(queue.message_bytes_ready)],
       ["Unacked", count(queue.messages_unacknowledged), `with ${plural(queue.consumers, "consumer")}`],
@@ -70,6 +70,11 @@ export function queuePage(page, vhost, name) {
   ];
 }
 
+function missingExchange({ dead_letters_waiting: waiting }) {
+  const fate = waiting ? `${plural(waiting, "dead letter")} cannot go on` : "dead letters reach no queue";
+  return `The dead-letter exchange does not exist, so ${fate}.`;
+}
+
 function outlook(ready, drainRate) {
   if (!ready) return ["–", "no backlog"];
   if (drainRate > 0) return [duration(Math.max(1, ready / drainRate)), `falling by ${rate(drainRate)}/s`];
@@ -84,6 +89,9 @@ function describe(queue) {
     ...Object.entries(queue.arguments).filter(([key]) => key !== "x-queue-type").map(([key, value]) => [key, code(value)]),
     ["Memory", bytes(queue.memory)],
     ["Dead-lettered", count(queue.message_stats.dead_letter)],
+    ["Dead letters dropped", count(queue.message_stats.drop_dead_letter)],
+    ["Discarded", count(queue.message_stats.discard)],
+    ["Duplicates dropped", count(queue.message_stats.drop_duplicate)],
   ]);
 }
 

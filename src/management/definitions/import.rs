@@ -1,93 +1,195 @@
-//! Applies definitions. They add to what is there, and importing twice changes nothing more.
+//! Imports definitions. They add to what is there, and what is there already is not touched.
+
+use std::collections::BTreeMap;
+use std::task::Poll;
 
 use futures_util::future::join_all;
 
-use super::Report;
-use super::plan::{Change, Plan, Step};
+use super::apply::apply;
+use super::document::{Document, Section};
+use super::plan::Planner;
+use super::report::{self, note};
+use super::scratch::Scratch;
+use super::step::{Change, Step, Subject};
 use crate::engine::Core;
-use crate::engine::access::Permission;
-use crate::engine::topology::{Target, Vhost};
+use crate::engine::topology::{Policy, Vhost};
 use crate::error::{Error, ErrorKind};
-use crate::management::fields;
+use crate::management::json::{ImportFailure, ImportReport};
+use crate::management::raw;
 
-/// How many steps share a wait for the disk.
-const BATCH: usize = 256;
-const MAX_QUOTED_FAILURES: usize = 5;
-const MAX_LOGGED_SKIPS: usize = 100;
+/// The most items, and the most bytes of their text, that share a wait for the disk.
+const BATCH_ITEMS: usize = 256;
+const BATCH_BYTES: usize = 256 << 10;
 
-/// Imports `text`, into `only` if that is given. `importer` gets every right in each new virtual host.
-///
-/// Malformed text changes nothing. A value that the engine refuses fails the import, after all else has
-/// been applied. What Leveret lacks, or has already in another form, is only reported.
-pub async fn import(
-    core: &Core,
-    text: &[u8],
-    only: Option<&Vhost>,
-    importer: Option<&str>,
-) -> Result<Report, Error> {
-    let json = fields::parse(text)?;
-    let Plan { stages, skipped, .. } = Plan::of(core, &json, only)?;
-    let (mut report, mut failures): (Report, Vec<String>) = (Report { imported: 0, skipped }, Vec::new());
-    for mut steps in stages.into_iter().map(Vec::into_iter) {
-        while steps.len() > 0 {
-            let batch = steps.by_ref().take(BATCH).map(async |Step { title, vhost, name, change }| {
-                (title, apply(core, vhost, name, change, importer).await)
-            });
-            for (title, outcome) in join_all(batch.collect::<Vec<_>>()).await {
-                match outcome.map_err(|error| (error.kind(), error)) {
-                    Ok(()) => report.imported += 1,
-                    Err((ErrorKind::Conflict | ErrorKind::Locked, error)) => {
-                        report.skipped.push(format!("{title}: the one that exists is kept: {error}"));
+pub struct Import<'a> {
+    pub core: &'a Core,
+    /// The virtual host that everything goes into.
+    pub only: Option<&'a Vhost>,
+    /// The user who gets every right in each new virtual host.
+    pub importer: Option<&'a str>,
+    /// Whether to report and change nothing.
+    pub dry_run: bool,
+    /// Whether to change nothing unless all can be honoured and no user gains a right.
+    pub strict: bool,
+}
+
+pub enum Outcome {
+    Done(ImportReport),
+    Failed(ImportFailure),
+}
+
+/// One application of a file, to the real engine or to a scratch one.
+struct Pass<'a> {
+    import: &'a Import<'a>,
+    scratch: Option<&'a Scratch>,
+    report: ImportReport,
+}
+
+impl Import<'_> {
+    /// Malformed text is an error, and changes nothing. A value that the engine refuses fails the import
+    /// after all else has been applied. What Leveret lacks, or has in another form, is only reported.
+    pub async fn run(&self, text: &[u8]) -> Result<Outcome, Error> {
+        let text = raw::decode(text)?;
+        let document = Document::read(&text)?;
+        let notes = self.check(&document).await?;
+        if self.dry_run || self.strict {
+            let scratch = Scratch::new().await?;
+            let report = ImportReport { dry_run: true, ..notes.clone() };
+            let report = Pass { import: self, scratch: Some(&scratch), report }.run(&document).await?;
+            let faults = report::quote(&[&report.failed, &report.widened, &report.skipped]);
+            if self.strict && !faults.is_empty() {
+                let reason = format!("the import is strict, so nothing was changed: {faults}");
+                return Ok(Outcome::Failed(ImportFailure {
+                    error: "strict_import_refused".into(),
+                    reason,
+                    report,
+                }));
+            } else if self.dry_run {
+                return Ok(outcome_of(report));
+            }
+        }
+        let report = Pass { import: self, scratch: None, report: notes }.run(&document).await?;
+        // What was found unchanged may have been declared by somebody who still waits for the disk.
+        self.core.services.sync().await?;
+        report::log(&report);
+        Ok(outcome_of(report))
+    }
+
+    /// Reads every item, and returns what would be skipped or widened.
+    async fn check(&self, document: &Document<'_>) -> Result<ImportReport, Error> {
+        let mut planner = Planner::new(self.core, document, self.only)?;
+        planner.home()?;
+        for section in Section::ALL {
+            if planner.enter(section) {
+                for (index, item) in document.items(section).enumerate() {
+                    planner.plan(section, index, item)?;
+                    if index % BATCH_ITEMS == 0 {
+                        yield_now().await;
                     }
-                    Err((ErrorKind::Io | ErrorKind::Closed, error)) => return Err(error),
-                    Err((_, error)) => failures.push(format!("{title}: {error}")),
                 }
             }
         }
+        Ok(planner.notes)
     }
-    for what in report.skipped.iter().take(MAX_LOGGED_SKIPS) {
-        tracing::warn!(?what, "a definition was not honoured");
-    }
-    tracing::info!(imported = report.imported, skipped = report.skipped.len(), "read definitions");
-    if failures.is_empty() {
-        return Ok(report);
-    }
-    let (count, imported) = (failures.len(), report.imported);
-    failures.truncate(MAX_QUOTED_FAILURES);
-    Err(Error::invalid(format!(
-        "{count} of the definitions failed and {imported} were imported: {}",
-        failures.join("; ")
-    )))
 }
 
-async fn apply(
-    core: &Core,
-    vhost: &str,
-    name: &str,
-    change: Change<'_>,
-    importer: Option<&str>,
-) -> Result<(), Error> {
-    let vhost = || core.vhosts.get(vhost);
-    match change {
-        Change::User(tags, secret) => {
-            core.access.put_user(name, tags, secret.hashed(&core.access).await?).await.map(drop)
-        }
-        Change::Vhost(spec) => match (core.vhosts.put(name, spec).await?, importer) {
-            ((vhost, true), Some(user)) => {
-                core.access.put_permission(&vhost, user, Some(Permission::all())).await.map(drop)
-            }
-            _ => Ok(()),
-        },
-        Change::Permission(permission) => {
-            core.access.put_permission(&*vhost()?, name, Some(permission)).await.map(drop)
-        }
-        Change::Policy(policy) => vhost()?.put_policy(policy).await.map(drop),
-        Change::Exchange(spec) => vhost()?.declare_exchange(name, spec).await.map(drop),
-        Change::Queue(spec) => vhost()?.declare_queue(name, spec, None).await.map(drop),
-        Change::Binding { to_queue, destination, key, arguments } => {
-            let target =
-                if to_queue { Target::Queue(destination, None) } else { Target::Exchange(destination) };
-            vhost()?.bind(name, target, key, &arguments).await
-        }
+impl Pass<'_> {
+    fn core(&self) -> &Core {
+        self.scratch.map_or(self.import.core, Scratch::core)
     }
+
+    async fn run(mut self, document: &Document<'_>) -> Result<ImportReport, Error> {
+        let mut planner = Planner::new(self.import.core, document, self.import.only)?;
+        self.apply_all(Vec::from_iter(planner.home()?)).await?;
+        for section in Section::ALL {
+            if !planner.enter(section) {
+                continue;
+            }
+            let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+            for (index, item) in document.items(section).enumerate() {
+                batch.extend(planner.plan(section, index, item)?);
+                batch_bytes += item.as_str().len();
+                if section != Section::Policies && (batch.len() >= BATCH_ITEMS || batch_bytes >= BATCH_BYTES)
+                {
+                    self.apply_all(std::mem::take(&mut batch)).await?;
+                    batch_bytes = 0;
+                }
+            }
+            self.apply_all(batch).await?;
+        }
+        Ok(self.report)
+    }
+
+    async fn apply_all(&mut self, steps: Vec<Step>) -> Result<(), Error> {
+        let mut policies: BTreeMap<String, Vec<Policy>> = BTreeMap::new();
+        let mut others = Vec::new();
+        for step in steps {
+            if let Some(scratch) = self.scratch.filter(|_| !matches!(step.change, Change::Nothing))
+                && let Err(error) = scratch.prepare(self.import.core, &step).await
+            {
+                self.count(&step.subject, Err(error))?;
+            } else if let Change::Policy(policy) = step.change {
+                policies.entry(step.subject.vhost().into()).or_default().push(policy);
+            } else {
+                others.push(step);
+            }
+        }
+        // A virtual host's policies take effect together. If they cannot, its queues must not be made.
+        for (vhost, policies) in policies {
+            self.report.imported += policies.len() as u64;
+            self.core().vhosts.get(&vhost)?.put_policies(policies).await?;
+        }
+        let (core, importer) = (self.core(), self.import.importer.filter(|_| self.scratch.is_none()));
+        let applying: Vec<_> = others.into_iter().map(|step| apply_step(core, step, importer)).collect();
+        for (subject, outcome) in join_all(applying).await {
+            self.count(&subject, outcome)?;
+        }
+        yield_now().await;
+        Ok(())
+    }
+
+    /// Fails only if the engine can take no more.
+    fn count(&mut self, subject: &Subject, has_changed: Result<bool, Error>) -> Result<(), Error> {
+        let report = &mut self.report;
+        match has_changed.map_err(|error| (error.kind(), error)) {
+            Ok(has_changed) => {
+                report.imported += 1;
+                report.unchanged += u64::from(!has_changed);
+            }
+            Err((ErrorKind::Conflict | ErrorKind::Locked, error)) => {
+                note(&mut report.skipped, format!("{subject}: the one that exists is kept: {error}"));
+            }
+            Err((ErrorKind::Io | ErrorKind::Closed, error)) => return Err(error),
+            Err((_, error)) => note(&mut report.failed, format!("{subject}: {error}")),
+        }
+        Ok(())
+    }
+}
+
+async fn apply_step(core: &Core, step: Step, importer: Option<&str>) -> (Subject, Result<bool, Error>) {
+    let outcome = apply(core, &step.subject, step.change, importer).await;
+    (step.subject, outcome)
+}
+
+fn outcome_of(report: ImportReport) -> Outcome {
+    if report.failed.is_empty() {
+        return Outcome::Done(report);
+    }
+    let [failed, were] = if report.dry_run { ["would fail", "would be"] } else { ["failed", "were"] };
+    let (count, imported, quoted) = (report.failed.len(), report.imported, report::quote(&[&report.failed]));
+    let reason = format!("{count} of the definitions {failed} and {imported} {were} imported: {quoted}");
+    Outcome::Failed(ImportFailure { error: "bad_request".into(), reason, report })
+}
+
+/// Lets the thread's other tasks run, on any executor.
+async fn yield_now() {
+    let mut has_yielded = false;
+    std::future::poll_fn(|context| {
+        if std::mem::replace(&mut has_yielded, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
 }

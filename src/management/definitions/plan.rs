@@ -1,267 +1,350 @@
-//! Reads a whole file of definitions into steps, so that a malformed one changes nothing.
+//! Turns each item of a file into steps, and notes what of it cannot be honoured.
 
-use ahash::AHashSet;
-use serde_json::Value as Json;
+use ahash::{AHashSet, RandomState};
 
-use super::read::Secret;
-use super::{read, unsupported};
+use super::document::{Document, Section};
+use super::read::{self, Secret};
+use super::report::note;
+use super::step::{Binding, Change, Step, Subject};
+use super::{rights, unsupported};
 use crate::engine::Core;
-use crate::engine::access::Permission;
-use crate::engine::topology::{
-    ExchangeSpec, Policy, QueueSpec, Vhost, VhostSpec, nearest, unknown_queue_arguments,
-};
+use crate::engine::access::Right;
+use crate::engine::topology::unknown_queue_arguments;
+use crate::engine::topology::{Declared, Dialect, Policy, QueueSpec, Vhost, VhostSpec, nearest};
 use crate::error::Error;
 use crate::management::fields::Fields;
+use crate::management::json::ImportReport;
+use crate::management::raw::Raw;
 use crate::message::{Table, Value};
 
-/// In the order in which they are applied, with what one item is called.
-const SECTIONS: [(&str, &str); 10] = [
-    ("users", "user"),
-    ("vhosts", "vhost"),
-    ("permissions", "permission of"),
-    ("topic_permissions", "topic permission of"),
-    ("global_parameters", "global parameter"),
-    ("parameters", "parameter"),
-    ("policies", "policy"),
-    ("exchanges", "exchange"),
-    ("queues", "queue"),
-    ("bindings", "binding from"),
-];
-/// The sections before this one are about the whole broker.
-const FIRST_OF_A_VHOST: usize = 5;
+/// A policy key this few edits from a known one is taken for a slip.
+const MAX_SLIP_EDITS: usize = 2;
 
-/// One change.
-pub(super) struct Step<'a> {
-    /// `queue 'jobs' in vhost '/'`, and the like.
-    pub(super) title: String,
-    pub(super) vhost: &'a str,
-    pub(super) name: &'a str,
-    pub(super) change: Change<'a>,
+/// Goes through a file once, in the order of [`Section::ALL`].
+pub(super) struct Planner<'a> {
+    core: &'a Core,
+    document: &'a Document<'a>,
+    /// The virtual host that everything goes into.
+    only: Option<&'a Vhost>,
+    /// Whether items that name another virtual host than `only` are left out.
+    is_filtered: bool,
+    dialect: Dialect,
+    /// Hashes of the names of the file's virtual hosts, and of the queues and exchanges that are left out.
+    vhosts: AHashSet<u64>,
+    left_out: AHashSet<u64>,
+    hasher: RandomState,
+    /// Only its `skipped` and `widened` are filled in.
+    pub(super) notes: ImportReport,
 }
 
-pub(super) enum Change<'a> {
-    User(Vec<String>, Secret),
-    Vhost(VhostSpec),
-    Permission(Permission),
-    Policy(Policy),
-    Exchange(ExchangeSpec),
-    Queue(QueueSpec),
-    Binding { to_queue: bool, destination: &'a str, key: &'a str, arguments: Table },
-}
-
-#[derive(Default)]
-pub(super) struct Plan<'a> {
-    /// The steps of a stage need only those of earlier stages.
-    pub(super) stages: Vec<Vec<Step<'a>>>,
-    pub(super) skipped: Vec<String>,
-    vhosts: AHashSet<&'a str>,
-    /// The virtual host and name of what is skipped, and whether that is a queue.
-    left_out: AHashSet<(&'a str, &'a str, bool)>,
-}
-
-impl<'a> Plan<'a> {
-    /// With `only`, everything goes into that virtual host, whatever it names.
-    pub(super) fn of(core: &Core, json: &'a Json, only: Option<&'a Vhost>) -> Result<Plan<'a>, Error> {
-        let (all, mut plan) = (Fields::of(json)?, Plan::default());
-        plan.note_unknown_sections(all);
-        // An export of one virtual host names it only once.
-        let home = all.text("original_vhost_name")?;
-        if let Some(name) = home.filter(|name| only.is_none() && core.vhosts.get(name).is_err()) {
-            let change = Change::Vhost(read::vhost(all, &VhostSpec::default())?);
-            plan.stages.push(vec![Step { title: format!("vhost '{name}'"), vhost: name, name, change }]);
-            plan.vhosts.insert(name);
-        }
-        for (order, (section, noun)) in SECTIONS.into_iter().enumerate() {
-            if only.is_some() && order < FIRST_OF_A_VHOST {
-                let why = "they are not part of one vhost; import them without naming one";
-                plan.skipped.extend(all.has_content(section).then(|| format!("{section}: {why}")));
-                continue;
-            }
-            let mut steps: Vec<Step<'a>> = Vec::new();
-            for (at, item) in all.list(section)?.iter().enumerate() {
-                let step = Fields::of(item).and_then(|fields| {
-                    let vhost = only.map(|only| &*only.name).or(fields.text("vhost")?).or(home);
-                    plan.step(core, section, noun, vhost, fields)
-                });
-                let place = |error: Error| Error::invalid(format!("item {} of '{section}': {error}", at + 1));
-                steps.extend(step.map_err(place)?);
-            }
-            plan.stages.push(steps);
-        }
-        Ok(plan)
-    }
-
-    fn note_unknown_sections(&mut self, all: Fields<'a>) {
-        let known = || SECTIONS.iter().map(|(section, _)| *section);
-        let is_list = |key: &&str| all.has_content(key) && all.get(key).is_some_and(Json::is_array);
-        for key in all.keys().filter(is_list).filter(|key| !known().any(|section| section == *key)) {
-            self.skipped.push(match key {
-                "limits" => format!("limits: {}", unsupported::LIMITS),
-                _ => format!(
-                    "'{key}' is not a section of definitions; the nearest is '{}'",
-                    nearest(key, known())
-                ),
-            });
-        }
-    }
-
-    /// The step for one item, if any of it can be honoured.
-    fn step(
-        &mut self,
-        core: &Core,
-        section: &str,
-        noun: &str,
-        vhost: Option<&'a str>,
-        fields: Fields<'a>,
-    ) -> Result<Option<Step<'a>>, Error> {
-        let name = fields.needed(match section {
-            "permissions" | "topic_permissions" => "user",
-            "bindings" => "source",
-            _ => "name",
-        })?;
-        let (vhost, title) = match vhost {
-            _ if matches!(section, "users" | "vhosts" | "global_parameters") => {
-                (name, format!("{noun} '{name}'"))
-            }
-            None => return Err(Error::invalid("'vhost' is missing; add it, or import into one vhost")),
-            Some(vhost) if self.vhosts.contains(vhost) || core.vhosts.get(vhost).is_ok() => {
-                (vhost, format!("{noun} '{name}' in vhost '{vhost}'"))
-            }
-            Some(vhost) => {
+impl<'a> Planner<'a> {
+    pub(super) fn new(
+        core: &'a Core,
+        document: &'a Document<'a>,
+        only: Option<&'a Vhost>,
+    ) -> Result<Planner<'a>, Error> {
+        let mut notes = ImportReport { skipped: document.ignored.clone(), ..ImportReport::default() };
+        let mut is_filtered = false;
+        if let Some(Vhost { name, .. }) = only {
+            let (has_several, has_it) = document.spans_vhosts(name);
+            if has_several && !has_it {
                 return Err(Error::invalid(format!(
-                    "there is no vhost '{vhost}', here or in the definitions"
+                    "the definitions are of several vhosts, and '{name}' is none of them; import them \
+                     without naming one"
                 )));
+            } else if has_several {
+                note(&mut notes.skipped, format!("all that names another vhost than '{name}'"));
             }
-        };
-        let mut lacking: Vec<String> = Vec::new();
-        let change: Option<Change<'a>> = match section {
-            "users" => {
-                lacking.extend(fields.has_content("limits").then(|| unsupported::LIMITS.into()));
-                Some(Change::User(fields.words("tags")?.unwrap_or_default(), read::secret(fields)?))
+            is_filtered = has_several;
+        }
+        let (dialect, hasher) = (document.dialect()?, RandomState::new());
+        let (vhosts, left_out) = (AHashSet::new(), AHashSet::new());
+        Ok(Planner { core, document, only, is_filtered, dialect, vhosts, left_out, hasher, notes })
+    }
+
+    /// An export of one virtual host names it only once. Returns the step that makes it, if it is new.
+    pub(super) fn home(&mut self) -> Result<Option<Step>, Error> {
+        let header = self.document.header()?;
+        let is_new = |name: &&str| self.only.is_none() && self.core.vhosts.get(name).is_err();
+        let Some(name) = header.text("original_vhost_name")?.filter(is_new) else { return Ok(None) };
+        self.vhosts.insert(self.hasher.hash_one(name));
+        let subject = Subject { noun: Section::Vhosts.noun(), name: name.into(), vhost: None };
+        Ok(Some(Step { subject, change: Change::Vhost(read::vhost(header, &VhostSpec::default())?) }))
+    }
+
+    /// Whether the items of `section` are to be planned.
+    pub(super) fn enter(&mut self, section: Section) -> bool {
+        let is_taken = self.only.is_none() || section.is_of_a_vhost();
+        if !is_taken && section != Section::UsersPermissions && self.document.items(section).next().is_some()
+        {
+            let why = "they are not part of one vhost; import them without naming one";
+            note(&mut self.notes.skipped, format!("{}: {why}", section.key()));
+        }
+        is_taken
+    }
+
+    /// The steps for the item at `index` of `section`.
+    pub(super) fn plan(&mut self, section: Section, index: usize, item: Raw<'_>) -> Result<Vec<Step>, Error> {
+        item.parse()
+            .and_then(|json| self.steps(section, Fields::of(&json)?))
+            .map_err(|error| Error::invalid(format!("item {} of '{}': {error}", index + 1, section.key())))
+    }
+
+    fn steps(&mut self, section: Section, fields: Fields<'_>) -> Result<Vec<Step>, Error> {
+        let name = fields.needed(section.name_field())?;
+        let mut subject = Subject { noun: section.noun(), name: name.into(), vhost: None };
+        match section {
+            Section::Users | Section::Vhosts | Section::GlobalParameters => {}
+            Section::UsersPermissions => {
+                let step = |(vhost, fields)| {
+                    let subject = Subject { vhost: Some(self.known_vhost(vhost)?), ..subject.clone() };
+                    Ok(Step { change: self.permission(&subject, fields)?, subject })
+                };
+                return read::permissions_of_user(fields)?.into_iter().map(step).collect();
             }
-            "vhosts" => {
-                self.vhosts.insert(name);
-                lacking.extend(unsupported::of_vhost(fields)?.into_iter().map(String::from));
-                let current = core.vhosts.get(name).map(|vhost| vhost.spec()).unwrap_or_default();
-                Some(Change::Vhost(read::vhost(fields, &current)?))
-            }
-            "permissions" => Some(Change::Permission(read::permission(fields)?)),
-            "policies" => policy(name, fields, &mut lacking)?,
-            "exchanges" => exchange(name, fields, &mut lacking)?,
-            "queues" => queue(name, fields, &mut lacking)?,
-            "bindings" => self.binding(vhost, name, fields, &mut lacking)?,
             _ => {
-                lacking.extend(lack_of(section, name, fields)?.map(String::from));
+                let (named, only) = (fields.text("vhost")?, self.only.map(|only| &*only.name));
+                if self.is_filtered && named.is_some() && named != only {
+                    return Ok(Vec::new());
+                }
+                let vhost = only.or(named).or(self.document.header()?.text("original_vhost_name")?);
+                let missing = || Error::invalid("'vhost' is missing; add it, or import into one vhost");
+                subject.vhost = Some(self.known_vhost(vhost.ok_or_else(missing)?)?);
+            }
+        }
+        let change = match section {
+            Section::Users => Some(self.user(&subject, fields)?),
+            Section::Vhosts => Some(self.vhost(&subject, fields)?),
+            Section::Permissions | Section::UsersPermissions => Some(self.permission(&subject, fields)?),
+            Section::Policies => Some(self.policy(&subject, fields)?),
+            Section::Exchanges => self.exchange(&subject, fields)?,
+            Section::Queues => self.queue(&subject, fields)?,
+            Section::Bindings => self.binding(&subject, fields)?,
+            Section::TopicPermissions | Section::GlobalParameters | Section::Parameters => {
+                self.unsupported(section, &subject, fields)?;
                 None
             }
         };
-        if change.is_none() && !lacking.is_empty() && matches!(section, "exchanges" | "queues") {
-            self.left_out.insert((vhost, name, section == "queues"));
-        }
-        self.skipped.extend(lacking.into_iter().map(|lack| format!("{title}: {lack}")));
-        Ok(change.map(|change| Step { title, vhost, name, change }))
+        Ok(change.map(|change| Step { subject, change }).into_iter().collect())
     }
 
-    fn binding(
-        &self,
-        vhost: &'a str,
-        source: &'a str,
-        fields: Fields<'a>,
-        lacking: &mut Vec<String>,
-    ) -> Result<Option<Change<'a>>, Error> {
-        let (destination, key) = (fields.needed("destination")?, fields.text("routing_key")?.unwrap_or(""));
-        let to_queue = match fields.text("destination_type")? {
-            None | Some("queue") => true,
-            Some("exchange") => false,
-            Some(_) => return Err(Error::invalid("'destination_type' must be queue or exchange")),
+    fn known_vhost(&self, name: &str) -> Result<String, Error> {
+        if self.vhosts.contains(&self.hasher.hash_one(name)) || self.core.vhosts.get(name).is_ok() {
+            return Ok(name.into());
+        }
+        Err(Error::invalid(format!("there is no vhost '{name}', here or in the definitions")))
+    }
+
+    fn skip(&mut self, subject: &Subject, why: impl std::fmt::Display) {
+        note(&mut self.notes.skipped, format!("{subject}: {why}"));
+    }
+
+    fn widen(&mut self, subject: &Subject, how: impl std::fmt::Display) {
+        note(&mut self.notes.widened, format!("{subject}: {how}"));
+    }
+
+    fn leave_out(&mut self, subject: &Subject, is_queue: bool, why: impl std::fmt::Display) {
+        self.left_out.insert(self.hasher.hash_one((subject.vhost(), subject.name.as_str(), is_queue)));
+        self.skip(subject, why);
+    }
+
+    fn is_left_out(&self, vhost: &str, name: &str, is_queue: bool) -> bool {
+        self.left_out.contains(&self.hasher.hash_one((vhost, name, is_queue)))
+            || name.starts_with("amq.rabbitmq.")
+    }
+
+    /// What the entry does not mention stays as it is.
+    fn user(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
+        let current = self.core.access.user(&subject.name).ok();
+        let tags = read::tags(fields)?.or_else(|| Some(current.as_ref()?.tags.clone())).unwrap_or_default();
+        let secret = match read::unknown_algorithm(fields)? {
+            None => read::secret(fields)?,
+            Some(name) => {
+                self.skip(
+                    subject,
+                    format_args!("Leveret cannot check a hash of '{name}'; set a new password"),
+                );
+                Some(Secret::Hashed(None))
+            }
         };
-        if source.is_empty() && to_queue && key == destination {
-            return Ok(None);
+        if matches!(&secret, Some(Secret::Hashed(Some(password))) if !password.is_usable()) {
+            self.skip(subject, "its hash fits no password, or only an empty one, so no password logs in");
         }
-        let ends = [(vhost, source, false), (vhost, destination, to_queue)];
-        if let Some((_, name, _)) = ends.iter().find(|end| self.left_out.contains(end) || is_internal(end.1))
-        {
-            lacking.push(format!("it would lead to '{destination}', but '{name}' was not imported"));
-            return Ok(None);
+        if fields.has_content("limits") {
+            self.skip(subject, unsupported::LIMITS);
+            self.widen(subject, "the user may open any number of connections and channels");
         }
-        Ok(Some(Change::Binding { to_queue, destination, key, arguments: fields.table("arguments")? }))
+        for tag in current.map(|current| rights::gained_tags(&current, &tags)).unwrap_or_default() {
+            self.widen(subject, format_args!("the user gains the tag '{tag}'"));
+        }
+        Ok(Change::User { tags, secret })
     }
-}
 
-/// RabbitMQ's own exchanges for logs, traces and events.
-fn is_internal(name: &str) -> bool {
-    name.starts_with("amq.rabbitmq.")
-}
-
-/// For a section of which nothing can be honoured.
-fn lack_of(section: &str, name: &str, fields: Fields<'_>) -> Result<Option<&'static str>, Error> {
-    Ok(match (section, fields.text("component")?) {
-        ("topic_permissions", _) => Some(unsupported::TOPIC_PERMISSIONS),
-        // Every export has these, and they set nothing.
-        ("global_parameters", _) if name == "internal_cluster_id" || !fields.has_content("value") => None,
-        ("global_parameters", _) if name == "imported_definition_hash_value" => None,
-        ("global_parameters", _) => Some(unsupported::GLOBAL_PARAMETERS),
-        (_, Some("operator_policy")) => Some(unsupported::OPERATOR_POLICIES),
-        (_, Some("vhost-limits")) => Some(unsupported::LIMITS),
-        _ => Some(unsupported::PARAMETERS),
-    })
-}
-
-/// Keeps the keys that Leveret knows.
-fn policy<'a>(
-    name: &str,
-    fields: Fields<'_>,
-    lacking: &mut Vec<String>,
-) -> Result<Option<Change<'a>>, Error> {
-    if fields.text("apply-to")? == Some("streams") {
-        lacking.push(unsupported::STREAMS.into());
-        return Ok(None);
+    fn vhost(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
+        self.vhosts.insert(self.hasher.hash_one(subject.name.as_str()));
+        for why in unsupported::of_vhost(fields)? {
+            self.skip(subject, why);
+        }
+        let current = self.core.vhosts.get(&subject.name).ok().map(|vhost| vhost.spec());
+        let spec = read::vhost(fields, &current.clone().unwrap_or_default())?;
+        Ok(if current.as_deref() == Some(&spec) { Change::Nothing } else { Change::Vhost(spec) })
     }
-    let mut policy = read::policy(name, fields)?;
-    let all = std::mem::take(&mut policy.definition);
-    for (key, value) in all.iter() {
-        if Policy::keys().any(|known| known == key) {
-            policy.definition.insert(key, value.clone());
+
+    fn permission(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
+        let (user, vhost) = (self.core.access.user(&subject.name), self.core.vhosts.get(subject.vhost()));
+        let (Ok(user), Ok(vhost)) = (user, vhost) else {
+            return read::permission(fields).map(Change::Permission);
+        };
+        let current = user.permission(&vhost).map(|it| &**it);
+        let patterns = read::patterns(fields)?;
+        if current.is_some_and(|current| Right::ALL.map(|right| current.pattern(right)) == patterns) {
+            return Ok(Change::Nothing);
+        }
+        let permission = read::permission(fields)?;
+        let gains = rights::gained_rights(current, &permission);
+        if !gains.is_empty() {
+            self.widen(subject, gains.join(", "));
+        }
+        Ok(Change::Permission(permission))
+    }
+
+    /// A policy is never left out and never loses a key, as either changes what happens to messages. One
+    /// that cannot be honoured therefore fails the whole import.
+    fn policy(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
+        let policy = read::policy(&subject.name, fields, self.dialect)?;
+        policy.check()?;
+        for key in policy.unknown_keys() {
+            if strsim::damerau_levenshtein(key, nearest(key, Policy::keys())) <= MAX_SLIP_EDITS {
+                let definition = Table::new().with(key, Value::Void);
+                Policy { definition, ..policy.clone() }.check_keys()?;
+            }
+            self.skip(subject, format_args!("its key '{key}' is kept, but has no effect"));
+        }
+        let current = self.core.vhosts.get(subject.vhost()).map(|vhost| vhost.policies()).unwrap_or_default();
+        // A file that was imported by 0.1, and is imported again at each start, keeps its meaning too.
+        let is_same = |current: &Policy| {
+            current.has_text_of(&policy)
+                && (current.dialect == policy.dialect
+                    || (current.dialect, policy.dialect) == (Dialect::Leveret01, Dialect::Leveret))
+        };
+        Ok(if current.iter().any(|current| is_same(current)) {
+            Change::Nothing
         } else {
-            lacking.push(format!("Leveret has no policy key '{key}'"));
+            Change::Policy(policy)
+        })
+    }
+
+    fn exchange(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Option<Change>, Error> {
+        let spec = read::exchange(fields, true)?;
+        let current = self.core.vhosts.get(subject.vhost()).and_then(|it| it.exchange(&subject.name)).ok();
+        let delayed_type = spec.arguments.get("x-delayed-type").and_then(Value::as_str);
+        let is_plugin = |kind: &&str| kind.starts_with("x-") && *kind != "x-delayed-message";
+        if subject.name.is_empty() || unsupported::STANDARD_EXCHANGES.contains(&subject.name.as_str()) {
+            return Ok(None);
+        } else if let Some(kind) = [spec.kind.as_str()].into_iter().chain(delayed_type).find(is_plugin) {
+            self.leave_out(subject, false, format_args!("Leveret has no exchanges of type '{kind}'"));
+            return Ok(None);
+        } else if subject.name.starts_with("amq.") {
+            self.leave_out(subject, false, unsupported::RESERVED_NAME);
+            return Ok(None);
         }
+        let is_same = current.is_some_and(|current| {
+            let own = &current.spec;
+            (&own.kind, own.durable, own.auto_delete, own.internal, &own.arguments)
+                == (&spec.kind, spec.durable, spec.auto_delete, spec.internal, &spec.arguments)
+        });
+        Ok(Some(if is_same { Change::Nothing } else { Change::Exchange(spec) }))
     }
-    if policy.definition.is_empty() && !all.is_empty() {
-        lacking.push("none of its keys is left, so it was not imported".into());
-        return Ok(None);
+
+    fn queue(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Option<Change>, Error> {
+        let spec = read::queue(fields, true)?;
+        let argument = |name: &str| spec.arguments.get(name).and_then(Value::as_str);
+        if subject.name.is_empty() {
+            return Err(Error::invalid("'name' is empty"));
+        } else if argument("x-queue-type") == Some("stream") {
+            self.leave_out(subject, true, unsupported::STREAMS);
+            return Ok(None);
+        } else if subject.name.starts_with("amq.") {
+            self.leave_out(subject, true, unsupported::RESERVED_NAME);
+            return Ok(None);
+        }
+        for name in unknown_queue_arguments(&spec.arguments) {
+            self.skip(subject, format_args!("its argument '{name}' is kept, but has no effect"));
+        }
+        let is_left_out = |name: &&str| self.is_left_out(subject.vhost(), name, false);
+        if let Some(name) = argument("x-dead-letter-exchange").filter(is_left_out) {
+            self.skip(subject, format_args!("its dead letters go to '{name}', which was not imported"));
+        }
+        let current = self.core.vhosts.get(subject.vhost()).and_then(|it| it.find_queue(&subject.name));
+        let is_same = current.is_ok_and(|current| is_declared_as(&current, &spec));
+        Ok(Some(if is_same { Change::Nothing } else { Change::Queue(spec) }))
     }
-    Ok(Some(Change::Policy(policy)))
+
+    fn binding(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Option<Change>, Error> {
+        let binding = Binding {
+            destination: fields.needed("destination")?.into(),
+            key: fields.text_or_number("routing_key")?.unwrap_or_default(),
+            to_queue: match fields.text("destination_type")? {
+                None | Some("queue") => true,
+                Some("exchange") => false,
+                Some(_) => return Err(Error::invalid("'destination_type' must be queue or exchange")),
+            },
+            arguments: fields.table("arguments")?,
+        };
+        let (vhost, source, destination) = (subject.vhost(), &subject.name, &binding.destination);
+        if source.is_empty() && binding.to_queue && binding.key == *destination {
+            return Ok(None);
+        }
+        let ends = [(source, false), (destination, binding.to_queue)];
+        if let Some((name, _)) = ends.into_iter().find(|end| self.is_left_out(vhost, end.0, end.1)) {
+            self.skip(
+                subject,
+                format_args!("it would lead to '{destination}', but '{name}' was not imported"),
+            );
+            return Ok(None);
+        }
+        let has_it =
+            |vhost: &Vhost| vhost.has_binding(source, binding.target(), &binding.key, &binding.arguments);
+        let is_there = self.core.vhosts.get(vhost).is_ok_and(|vhost| has_it(&vhost));
+        Ok(Some(if is_there { Change::Nothing } else { Change::Binding(binding) }))
+    }
+
+    /// For a section of which nothing can be honoured.
+    fn unsupported(&mut self, section: Section, subject: &Subject, fields: Fields<'_>) -> Result<(), Error> {
+        match (section, subject.name.as_str(), fields.text("component")?) {
+            (Section::TopicPermissions, ..) => {
+                self.skip(subject, unsupported::TOPIC_PERMISSIONS);
+                let exchange = fields.text("exchange")?.unwrap_or_default();
+                self.widen(
+                    subject,
+                    format_args!("the user may use any routing key with exchange '{exchange}'"),
+                );
+            }
+            // Every export has these, and they set nothing.
+            (Section::GlobalParameters, "internal_cluster_id" | "imported_definition_hash_value", _) => {}
+            (Section::GlobalParameters, ..) if !fields.has_content("value") => {}
+            (Section::GlobalParameters, ..) => self.skip(subject, unsupported::GLOBAL_PARAMETERS),
+            (_, _, Some("operator_policy")) => self.skip(subject, unsupported::OPERATOR_POLICIES),
+            (_, _, Some("vhost-limits")) => {
+                self.skip(subject, unsupported::LIMITS);
+                self.widen(subject, "the vhost's users may open any number of connections and queues");
+            }
+            _ => self.skip(subject, unsupported::PARAMETERS),
+        }
+        Ok(())
+    }
 }
 
-fn exchange<'a>(
-    name: &str,
-    fields: Fields<'_>,
-    lacking: &mut Vec<String>,
-) -> Result<Option<Change<'a>>, Error> {
-    let spec = read::exchange(fields)?;
-    let delayed_type = spec.arguments.get("x-delayed-type").and_then(Value::as_str);
-    let is_plugin = |kind: &&str| kind.starts_with("x-") && *kind != "x-delayed-message";
-    if let Some(kind) = [spec.kind.as_str()].into_iter().chain(delayed_type).find(is_plugin) {
-        lacking.push(format!("Leveret has no exchanges of type '{kind}'"));
-    } else if is_internal(name) {
-        lacking.push("it is part of RabbitMQ itself".into());
-    }
-    Ok((lacking.is_empty() && !name.is_empty()).then_some(Change::Exchange(spec)))
-}
-
-fn queue<'a>(name: &str, fields: Fields<'_>, lacking: &mut Vec<String>) -> Result<Option<Change<'a>>, Error> {
-    let spec = read::queue(fields)?;
-    if name.is_empty() {
-        return Err(Error::invalid("'name' is empty"));
-    } else if spec.arguments.get("x-queue-type").and_then(Value::as_str) == Some("stream") {
-        lacking.push(unsupported::STREAMS.into());
-    } else if name.starts_with("amq.") {
-        lacking.push("only a broker can choose a name that starts with 'amq.'".into());
-    }
-    if !lacking.is_empty() {
-        return Ok(None);
-    }
-    let unknown = unknown_queue_arguments(&spec.arguments);
-    lacking.extend(unknown.map(|name| format!("its argument '{name}' is kept, but has no effect")));
-    Ok(Some(Change::Queue(spec)))
+/// Whether declaring `spec` would surely change nothing. Where it is unsure, the engine compares them.
+fn is_declared_as(current: &Declared, spec: &QueueSpec) -> bool {
+    let untyped = |arguments: &Table| {
+        let mut arguments = arguments.clone();
+        (arguments.remove("x-queue-type"), arguments)
+    };
+    let ((own_type, own), (named_type, named)) = (untyped(&current.spec.arguments), untyped(&spec.arguments));
+    let is_same_type =
+        named_type == own_type || named_type == Some(super::write::queue_type(current.quorum).into());
+    is_same_type
+        && (own, current.spec.durable, current.spec.auto_delete, current.spec.exclusive)
+            == (named, spec.durable, spec.auto_delete, spec.exclusive)
 }

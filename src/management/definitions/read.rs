@@ -1,6 +1,5 @@
 //! One object of each sort, from JSON. The engine judges the values.
 
-use crate::engine::Pattern;
 use crate::engine::access::{Access, Algorithm, Password, Permission};
 use crate::engine::topology::{ApplyTo, Dialect, ExchangeSpec, Policy, QueueSpec, VhostSpec};
 use crate::error::Error;
@@ -21,23 +20,52 @@ impl Secret {
     }
 }
 
-/// With neither a password nor a hash, the user has no password.
-pub fn secret(fields: Fields<'_>) -> Result<Secret, Error> {
-    let password = fields.text("password")?.filter(|password| !password.is_empty());
-    match (password, fields.base64("password_hash")?.filter(|hash| !hash.is_empty())) {
-        (Some(_), Some(_)) => Err(Error::invalid("give 'password' or 'password_hash', not both")),
-        (Some(password), None) => Ok(Secret::Plain(password.into())),
-        (None, None) => Ok(Secret::Hashed(None)),
+/// `None` if neither a password nor a hash is mentioned. An empty one means that the user has no password.
+pub fn secret(fields: Fields<'_>) -> Result<Option<Secret>, Error> {
+    let (password, hash) = (fields.text_or_number("password")?, fields.base64("password_hash")?);
+    if password.is_none() && hash.is_none() {
+        return Ok(None);
+    }
+    Ok(Some(match (password.filter(|it| !it.is_empty()), hash.filter(|it| !it.is_empty())) {
+        (Some(_), Some(_)) => return Err(Error::invalid("give 'password' or 'password_hash', not both")),
+        (Some(password), None) => Secret::Plain(password),
+        (None, None) => Secret::Hashed(None),
         (None, Some(hash)) => {
             let named = fields.text("hashing_algorithm")?.filter(|name| !name.is_empty());
             let algorithm = named.map_or(Ok(Algorithm::of_length(hash.len())), Algorithm::parse)?;
-            Ok(Secret::Hashed(Some(Password::from_hash(algorithm, &hash)?)))
+            Secret::Hashed(Some(Password::from_hash(algorithm, &hash)?))
         }
-    }
+    }))
+}
+
+/// The name of the algorithm of a user's hash, if Leveret does not have it.
+pub fn unknown_algorithm<'a>(fields: Fields<'a>) -> Result<Option<&'a str>, Error> {
+    let has_hash = fields.text("password_hash")?.is_some_and(|hash| !hash.is_empty());
+    let is_unknown = |name: &&str| has_hash && !name.is_empty() && Algorithm::parse(name).is_err();
+    Ok(fields.text("hashing_algorithm")?.filter(is_unknown))
+}
+
+/// Old releases of RabbitMQ have a flag `administrator` in place of tags.
+pub fn tags(fields: Fields<'_>) -> Result<Option<Vec<String>>, Error> {
+    let of_flag = |is_set: bool| if is_set { vec!["administrator".to_owned()] } else { Vec::new() };
+    Ok(fields.words("tags")?.or(fields.flag("administrator")?.map(of_flag)))
+}
+
+/// The `permissions` inside a user, each with the name of its virtual host.
+pub fn permissions_of_user<'a>(fields: Fields<'a>) -> Result<Vec<(&'a str, Fields<'a>)>, Error> {
+    let Some(by_vhost) = fields.object("permissions")? else { return Ok(Vec::new()) };
+    let read = |vhost| Ok((vhost, by_vhost.object(vhost)?.ok_or_else(|| absent("configure"))?));
+    by_vhost.keys().map(read).collect()
+}
+
+/// In the order of `Right::ALL`.
+pub fn patterns<'a>(fields: Fields<'a>) -> Result<[&'a str; 3], Error> {
+    Ok([fields.needed("configure")?, fields.needed("write")?, fields.needed("read")?])
 }
 
 pub fn permission(fields: Fields<'_>) -> Result<Permission, Error> {
-    Permission::new(fields.needed("configure")?, fields.needed("write")?, fields.needed("read")?)
+    let [configure, write, read] = patterns(fields)?;
+    Permission::new(configure, write, read)
 }
 
 /// The object that holds `key`: releases of RabbitMQ differ in what they put under `metadata`.
@@ -64,27 +92,37 @@ pub fn vhost(fields: Fields<'_>, current: &VhostSpec) -> Result<VhostSpec, Error
     })
 }
 
-pub fn policy(name: &str, fields: Fields<'_>) -> Result<Policy, Error> {
+/// `dialect` is for a policy that names none.
+pub fn policy(name: &str, fields: Fields<'_>, dialect: Dialect) -> Result<Policy, Error> {
     fields.get("definition").ok_or_else(|| absent("definition"))?;
-    Ok(Policy {
+    let dialect = fields.text("dialect")?.map_or(Ok(dialect), Dialect::parse)?;
+    let mut policy = Policy {
         name: name.into(),
-        pattern: Pattern::new(fields.needed("pattern")?)?,
-        apply_to: fields.text("apply-to")?.map_or(Ok(ApplyTo::All), ApplyTo::parse)?,
+        pattern: dialect.pattern(fields.needed("pattern")?)?,
+        apply_to: fields
+            .text("apply-to")?
+            .filter(|it| !it.is_empty())
+            .map_or(Ok(ApplyTo::All), ApplyTo::parse)?,
         priority: fields.number("priority", "a whole number")?.unwrap_or(0),
         definition: fields.table("definition")?,
-        dialect: Dialect::Leveret,
-    })
+        dialect,
+    };
+    // Tools compare what they read back with what they wrote, so a dialect shows only where it matters.
+    if dialect == Dialect::RabbitMq && !policy.depends_on_dialect() {
+        policy.dialect = Dialect::Leveret;
+    }
+    Ok(policy)
 }
 
-/// As on RabbitMQ, what is not said to be durable is not.
-pub fn queue(fields: Fields<'_>) -> Result<QueueSpec, Error> {
+/// `durable` is for a queue that does not say. As on RabbitMQ, it is true in a file and false in a `PUT`.
+pub fn queue(fields: Fields<'_>, durable: bool) -> Result<QueueSpec, Error> {
     if fields.flag("exclusive")? == Some(true) {
         return Err(Error::invalid(
             "an exclusive queue needs a connection to belong to; declare it over AMQP",
         ));
     }
     let mut spec = QueueSpec {
-        durable: Some(fields.flag("durable")?.unwrap_or(false)),
+        durable: Some(fields.flag("durable")?.unwrap_or(durable)),
         exclusive: false,
         auto_delete: fields.flag("auto_delete")?.unwrap_or(false),
         arguments: fields.table("arguments")?,
@@ -97,10 +135,11 @@ pub fn queue(fields: Fields<'_>) -> Result<QueueSpec, Error> {
     Ok(spec)
 }
 
-pub fn exchange(fields: Fields<'_>) -> Result<ExchangeSpec, Error> {
+/// `durable` is as for a [`queue`].
+pub fn exchange(fields: Fields<'_>, durable: bool) -> Result<ExchangeSpec, Error> {
     Ok(ExchangeSpec {
         kind: fields.text("type")?.unwrap_or("direct").into(),
-        durable: Some(fields.flag("durable")?.unwrap_or(false)),
+        durable: Some(fields.flag("durable")?.unwrap_or(durable)),
         auto_delete: fields.flag("auto_delete")?.unwrap_or(false),
         internal: fields.flag("internal")?.unwrap_or(false),
         arguments: fields.table("arguments")?,

@@ -10,16 +10,21 @@ pub const TOPIC_PERMISSIONS: &str = "Leveret has no topic permissions, so a user
 pub const LIMITS: &str = "Leveret has no limits for a single user or vhost";
 pub const OPERATOR_POLICIES: &str = "Leveret has no operator policies; use an ordinary policy";
 pub const STREAMS: &str = "Leveret has no streams";
+pub const PROTECTION: &str = "Leveret does not protect a vhost from deletion";
+pub const RESERVED_NAME: &str = "only a broker can choose a name that starts with 'amq.'";
+/// Every virtual host has these, so a file that names one loses nothing.
+pub const STANDARD_EXCHANGES: [&str; 5] =
+    ["amq.direct", "amq.fanout", "amq.topic", "amq.headers", "amq.match"];
 
-/// What a virtual host asks for in vain.
+/// What a virtual host asks for and cannot have.
 pub fn of_vhost(fields: Fields<'_>) -> Result<Vec<&'static str>, Error> {
     let is_set = |key: &str| Ok::<bool, Error>(vhost_field(fields, key)?.flag(key)? == Some(true));
     let queue_type = vhost_field(fields, "default_queue_type")?.text("default_queue_type")?;
-    let lacks = [
+    let features = [
         (fields.has_content("limits"), LIMITS),
         (queue_type == Some("stream"), STREAMS),
         (is_set("tracing")?, "Leveret has no message tracing"),
-        (is_set("protected_from_deletion")?, "Leveret does not protect a vhost from deletion"),
+        (is_set("protected_from_deletion")?, PROTECTION),
     ];
-    Ok(lacks.into_iter().filter(|(is_asked, _)| *is_asked).map(|(_, lack)| lack).collect())
+    Ok(features.into_iter().filter(|(is_asked, _)| *is_asked).map(|(_, reason)| reason).collect())
 }

@@ -1,60 +1,48 @@
-//! One object of each sort, as JSON.
-
-use std::sync::Arc;
+//! One object of each sort, as the API and an export show it. `vhost` is the name to show, if any.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::{Value as Json, json};
 
-use crate::engine::access::{Algorithm, Password, Right, User};
-use crate::engine::topology::{Binding, Declared, Destination, Exchange, Policy, Vhost};
-use crate::management::fields::{from_table, merged};
+use crate::engine::access::{Algorithm, Password, Permission, Right, User};
+use crate::engine::topology::{Binding, Declared, Destination, Dialect, Exchange, Policy, Vhost};
+use crate::management::fields::from_table;
+use crate::management::json;
 
-pub fn user(user: &User) -> Json {
+pub fn user(user: &User) -> json::User {
     let password = user.password.as_ref();
-    json!({
-        "name": &*user.name,
-        "password_hash": BASE64_STANDARD.encode(password.map(Password::hash).unwrap_or_default()),
-        "hashing_algorithm": password.map_or(Algorithm::Sha256, Password::algorithm).as_str(),
-        "tags": user.tags,
-        "limits": {},
-    })
+    json::User {
+        name: user.name.to_string(),
+        password_hash: BASE64_STANDARD.encode(password.map(Password::hash).unwrap_or_default()),
+        hashing_algorithm: password.map_or(Algorithm::Sha256, Password::algorithm).as_str().into(),
+        tags: user.tags.clone(),
+        limits: json::Object::new(),
+    }
 }
 
-/// What each of `users` may do in each of `vhosts`.
-pub fn permissions(users: &[Arc<User>], vhosts: &[Arc<Vhost>]) -> Vec<Json> {
-    let describe = |user: &User, vhost: &Vhost| {
-        let [configure, write, read] =
-            user.permission(vhost).map(|it| Right::ALL.map(|right| it.pattern(right)))?;
-        Some(
-            json!({ "user": &*user.name, "vhost": &*vhost.name, "configure": configure, "write": write, "read": read }),
-        )
-    };
-    vhosts.iter().flat_map(|vhost| users.iter().filter_map(|user| describe(user, vhost))).collect()
+pub fn permission(user: &str, vhost: &str, permission: &Permission) -> json::Permission {
+    let [configure, write, read] = Right::ALL.map(|right| permission.pattern(right).to_owned());
+    json::Permission { user: user.into(), vhost: vhost.into(), configure, write, read }
 }
 
-pub fn vhost(vhost: &Vhost) -> Json {
+pub fn vhost(vhost: &Vhost) -> json::VhostDefinition {
     let spec = vhost.spec();
-    let metadata = json!({
-        "description": spec.description, "tags": spec.tags, "default_queue_type": queue_type(spec.quorum_by_default),
-    });
-    merged(merged(json!({ "name": &*vhost.name }), metadata.clone()), json!({ "metadata": metadata }))
+    let metadata = json::VhostMetadata {
+        description: spec.description.clone(),
+        tags: spec.tags.clone(),
+        default_queue_type: queue_type(spec.quorum_by_default).into(),
+    };
+    json::VhostDefinition { name: vhost.name.to_string(), inline: metadata.clone(), metadata }
 }
 
-/// The policies of `vhost`, by name.
-pub fn policies(vhost: &Vhost) -> Vec<Json> {
-    let mut policies = vhost.policies();
-    policies.sort_by(|one, other| one.name.cmp(&other.name));
-    let describe = |policy: &Arc<Policy>| {
-        json!({
-            "vhost": &*vhost.name,
-            "name": policy.name,
-            "pattern": policy.pattern.as_str(),
-            "apply-to": policy.apply_to.as_str(),
-            "definition": from_table(&policy.definition),
-            "priority": policy.priority,
-        })
-    };
-    policies.iter().map(describe).collect()
+pub fn policy(vhost: Option<&str>, policy: &Policy) -> json::Policy {
+    json::Policy {
+        vhost: vhost.map(String::from),
+        name: policy.name.clone(),
+        pattern: policy.pattern.as_str().into(),
+        apply_to: policy.apply_to.as_str().into(),
+        definition: from_table(&policy.definition),
+        priority: policy.priority,
+        dialect: (policy.dialect != Dialect::Leveret).then(|| policy.dialect.as_str().into()),
+    }
 }
 
 pub fn queue_type(is_quorum: bool) -> &'static str {
@@ -62,31 +50,33 @@ pub fn queue_type(is_quorum: bool) -> &'static str {
 }
 
 /// With the type, so that the queue does not take another default elsewhere.
-pub fn queue_arguments(declared: &Declared) -> Json {
-    merged(from_table(&declared.spec.arguments), json!({ "x-queue-type": queue_type(declared.quorum) }))
+pub fn queue_arguments(declared: &Declared) -> json::Object {
+    let mut arguments = from_table(&declared.spec.arguments);
+    arguments.insert("x-queue-type".into(), queue_type(declared.quorum).into());
+    arguments
 }
 
-pub fn queue(vhost: &Vhost, declared: &Declared) -> Json {
-    json!({
-        "name": &*declared.queue.name,
-        "vhost": &*vhost.name,
+pub fn queue(vhost: Option<&str>, declared: &Declared) -> json::QueueDefinition {
+    json::QueueDefinition {
+        name: declared.queue.name.to_string(),
+        vhost: vhost.map(String::from),
         // Without a store the library leaves it open, and only a durable queue can be a quorum queue.
-        "durable": declared.is_durable() || declared.quorum,
-        "auto_delete": declared.spec.auto_delete,
-        "arguments": queue_arguments(declared),
-    })
+        durable: declared.is_durable() || declared.quorum,
+        auto_delete: declared.spec.auto_delete,
+        arguments: queue_arguments(declared),
+    }
 }
 
-pub fn exchange(vhost: &Vhost, exchange: &Exchange) -> Json {
-    json!({
-        "name": &*exchange.name,
-        "vhost": &*vhost.name,
-        "type": exchange.spec.kind,
-        "durable": exchange.is_durable(),
-        "auto_delete": exchange.spec.auto_delete,
-        "internal": exchange.spec.internal,
-        "arguments": from_table(&exchange.spec.arguments),
-    })
+pub fn exchange(vhost: Option<&str>, exchange: &Exchange) -> json::ExchangeDefinition {
+    json::ExchangeDefinition {
+        name: exchange.name.to_string(),
+        vhost: vhost.map(String::from),
+        kind: exchange.spec.kind.clone(),
+        durable: exchange.is_durable(),
+        auto_delete: exchange.spec.auto_delete,
+        internal: exchange.spec.internal,
+        arguments: from_table(&exchange.spec.arguments),
+    }
 }
 
 /// The sort of thing that a binding leads to, and its name.
@@ -97,22 +87,32 @@ fn destination(binding: &Binding) -> (&'static str, &str) {
     }
 }
 
-pub fn binding(vhost: &Vhost, binding: &Binding) -> Json {
+pub fn binding(vhost: Option<&str>, binding: &Binding) -> json::Binding {
     let (kind, name) = destination(binding);
-    json!({
-        "source": &*binding.source,
-        "vhost": &*vhost.name,
-        "destination": name,
-        "destination_type": kind,
-        "routing_key": binding.key,
-        "arguments": from_table(&binding.arguments),
-    })
+    json::Binding {
+        source: binding.source.to_string(),
+        vhost: vhost.map(String::from),
+        destination: name.into(),
+        destination_type: kind.into(),
+        routing_key: binding.key.clone(),
+        arguments: from_table(&binding.arguments),
+        properties_key: None,
+    }
+}
+
+/// The memory that a copy of `binding` owns beside its own size.
+pub fn binding_heap_bytes(binding: &Binding) -> usize {
+    binding.key.len() + binding.arguments.weight()
 }
 
 /// Sorted, so that two exports of the same topology are the same.
 pub fn in_order(mut bindings: Vec<Binding>) -> Vec<Binding> {
-    bindings.sort_by(|one, other| {
-        let arguments = |binding: &Binding| from_table(&binding.arguments).to_string();
+    let arguments = |binding: &Binding| {
+        let mut encoded = Vec::new();
+        binding.arguments.encode_canonical(&mut encoded);
+        encoded
+    };
+    bindings.sort_unstable_by(|one, other| {
         (&one.source, &one.key, destination(one))
             .cmp(&(&other.source, &other.key, destination(other)))
             .then_with(|| arguments(one).cmp(&arguments(other)))

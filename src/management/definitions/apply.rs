@@ -1,0 +1,65 @@
+//! Makes the change of one step.
+
+use super::read::Secret;
+use super::step::{Change, Subject};
+use crate::engine::Core;
+use crate::engine::access::{Access, Password, Permission};
+use crate::error::Error;
+
+/// Returns whether anything changed. `importer` gets every right in a new virtual host.
+pub(super) async fn apply(
+    core: &Core,
+    subject: &Subject,
+    change: Change,
+    importer: Option<&str>,
+) -> Result<bool, Error> {
+    let (vhost, name) = (|| core.vhosts.get(subject.vhost()), subject.name.as_str());
+    match change {
+        Change::Nothing => return Ok(false),
+        Change::User { tags, secret } => return put_user(&core.access, name, tags, secret).await,
+        Change::Exchange(spec) => return Ok(vhost()?.declare_exchange(name, spec).await?.1),
+        Change::Queue(spec) => return Ok(vhost()?.declare_queue(name, spec, None).await?.2),
+        Change::Vhost(spec) => {
+            if let ((vhost, true), Some(user)) = (core.vhosts.put(name, spec).await?, importer) {
+                core.access.put_permission(&vhost, user, Some(Permission::all())).await?;
+            }
+        }
+        Change::Permission(permission) => {
+            core.access.put_permission(&*vhost()?, name, Some(permission)).await?;
+        }
+        Change::Policy(policy) => drop(vhost()?.put_policies(vec![policy]).await?),
+        Change::Binding(binding) => {
+            vhost()?.bind(name, binding.target(), &binding.key, &binding.arguments).await?
+        }
+    }
+    Ok(true)
+}
+
+async fn put_user(
+    access: &Access,
+    name: &str,
+    tags: Vec<String>,
+    secret: Option<Secret>,
+) -> Result<bool, Error> {
+    let current = access.user(name).ok();
+    let kept = current.as_ref().and_then(|user| user.password.clone());
+    let password = match secret {
+        None => kept.clone(),
+        // A new hash of the same password would cost a write, and end the user's console sessions.
+        Some(Secret::Plain(text))
+            if kept.is_some() && access.login(name, text.as_bytes(), true).await.is_ok() =>
+        {
+            kept.clone()
+        }
+        Some(secret) => secret.hashed(access).await?,
+    };
+    let is_same = current.is_some_and(|user| user.tags == tags) && parts(&password) == parts(&kept);
+    if !is_same {
+        access.put_user(name, tags, password).await?;
+    }
+    Ok(!is_same)
+}
+
+fn parts(password: &Option<Password>) -> Option<(&'static str, &[u8])> {
+    password.as_ref().map(|password| (password.algorithm().as_str(), password.hash()))
+}

@@ -1,0 +1,68 @@
+//! One change that an import makes.
+
+use super::read::Secret;
+use crate::engine::access::Permission;
+use crate::engine::topology::{ExchangeSpec, Policy, QueueSpec, Target, VhostSpec};
+use crate::message::Table;
+
+pub(super) struct Step {
+    pub(super) subject: Subject,
+    pub(super) change: Change,
+}
+
+/// What an item of the file is about.
+#[derive(Clone)]
+pub(super) struct Subject {
+    pub(super) noun: &'static str,
+    pub(super) name: String,
+    /// `None` for what belongs to the whole broker.
+    pub(super) vhost: Option<String>,
+}
+
+pub(super) enum Change {
+    /// The broker has it already, just as the file does.
+    Nothing,
+    /// With no secret, the user keeps the password.
+    User {
+        tags: Vec<String>,
+        secret: Option<Secret>,
+    },
+    Vhost(VhostSpec),
+    Permission(Permission),
+    Policy(Policy),
+    Exchange(ExchangeSpec),
+    Queue(QueueSpec),
+    /// From the exchange that the subject names.
+    Binding(Binding),
+}
+
+pub(super) struct Binding {
+    pub(super) to_queue: bool,
+    pub(super) destination: String,
+    pub(super) key: String,
+    pub(super) arguments: Table,
+}
+
+impl Subject {
+    pub(super) fn vhost(&self) -> &str {
+        self.vhost.as_deref().unwrap_or_default()
+    }
+}
+
+/// As reports name it: `queue 'jobs' in vhost '/'`.
+impl std::fmt::Display for Subject {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} '{}'", self.noun, self.name)?;
+        self.vhost.as_ref().map_or(Ok(()), |vhost| write!(f, " in vhost '{vhost}'"))
+    }
+}
+
+impl Binding {
+    pub(super) fn target(&self) -> Target<'_> {
+        if self.to_queue {
+            Target::Queue(&self.destination, None)
+        } else {
+            Target::Exchange(&self.destination)
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! What the API writes, as types. The command line reads the same ones.
+//!
+//! Field names are those of the JSON, which are RabbitMQ's wherever it has the field. A field that an
+//! answer lacks, as after `?columns=`, is read as its default.
+
+/// Declares structs that are written and read as JSON objects.
+macro_rules! objects {
+    ($($item:item)*) => {$(
+        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default)]
+        $item
+    )*};
+}
+
+mod broker;
+mod clients;
+mod definitions;
+mod queues;
+mod stats;
+
+pub use broker::*;
+pub use clients::*;
+pub use definitions::*;
+pub use queues::*;
+pub use stats::*;

@@ -1,0 +1,134 @@
+//! Queues and their messages.
+
+use serde::{Deserialize, Serialize};
+
+use super::clients::Consumer;
+use super::definitions::Object;
+use super::stats::{MessageStats, Rate};
+
+/// A number, or the word `unlimited`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Limit {
+    Number(u64),
+    Word(String),
+}
+
+objects! {
+    pub struct Queue {
+        pub name: String,
+        pub vhost: String,
+        #[serde(rename = "type")]
+        pub kind: String,
+        pub durable: bool,
+        pub auto_delete: bool,
+        pub exclusive: bool,
+        pub arguments: Object,
+        pub node: String,
+        pub state: String,
+        pub policy: Option<String>,
+        pub effective_policy_definition: Object,
+        /// Absent on a classic queue that has none.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub delivery_limit: Option<Limit>,
+        pub limits: QueueLimits,
+        /// Only a quorum queue has them.
+        #[serde(flatten)]
+        pub replicas: Option<Replicas>,
+        pub consumers: u64,
+        pub consumer_capacity: f64,
+        pub consumer_utilisation: f64,
+        pub exclusive_consumer_tag: Option<String>,
+        pub single_active_consumer_tag: Option<String>,
+        pub memory: u64,
+        pub message_bytes: u64,
+        pub message_bytes_ready: u64,
+        pub message_bytes_unacknowledged: u64,
+        pub message_stats: MessageStats,
+        pub waiting: Waiting,
+        /// Whether the queue names a dead-letter exchange that does not exist.
+        pub dead_letter_exchange_missing: bool,
+        /// Those of `messages_delayed` that are dead letters with no queue to go to yet.
+        pub dead_letters_waiting: u64,
+        pub messages: u64,
+        pub messages_details: Rate,
+        pub messages_ready: u64,
+        pub messages_ready_details: Rate,
+        pub messages_unacknowledged: u64,
+        pub messages_unacknowledged_details: Rate,
+        pub messages_delayed: u64,
+        pub messages_delayed_details: Rate,
+        /// Absent in lists.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub consumer_details: Option<Vec<Consumer>>,
+    }
+
+    /// The limits in force on a queue, whether an argument, a policy or a default sets them. Each has
+    /// the name of its policy key.
+    #[serde(rename_all = "kebab-case")]
+    pub struct QueueLimits {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_length: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_length_bytes: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub overflow: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub message_ttl: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub expires: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub delivery_limit: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub consumer_timeout: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub cache_ttl: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub cache_size: Option<u64>,
+    }
+
+    /// The nodes that hold a quorum queue.
+    pub struct Replicas {
+        pub leader: String,
+        pub members: Vec<String>,
+        pub online: Vec<String>,
+    }
+
+    /// One node's part in a quorum queue.
+    pub struct ReplicaStatus {
+        #[serde(rename = "Node Name")]
+        pub node: String,
+        #[serde(rename = "Raft State")]
+        pub state: String,
+        #[serde(rename = "Membership")]
+        pub membership: String,
+    }
+
+    /// Why a queue's messages wait.
+    pub struct Waiting {
+        /// A word for programs.
+        pub reason: String,
+        /// A sentence for people.
+        pub text: String,
+    }
+
+    /// A message from a get or a peek.
+    pub struct FetchedMessage {
+        pub payload_bytes: u64,
+        pub redelivered: bool,
+        pub exchange: String,
+        pub routing_key: String,
+        /// How many are ready behind this one.
+        pub message_count: u64,
+        pub properties: Object,
+        /// `string` or `base64`.
+        pub payload_encoding: String,
+        /// Must stay the last field: the server writes it in pieces after the others.
+        pub payload: String,
+    }
+
+    /// The answer to a publish.
+    pub struct Published {
+        pub routed: bool,
+    }
+}
