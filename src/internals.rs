@@ -88,7 +88,7 @@ pub mod engine {
 #[cfg(leveret_loom)]
 pub mod concurrent {
     pub use crate::dispatch::*;
-    pub use crate::queue::{Arrival, Cause, Clock, Entry, Flag, Letter, Outcome, Overflow, Rules};
+    pub use crate::queue::{Arrival, Cause, Clock, Entry, Flag, Outbound, Outcome, Overflow, Rules};
     pub use crate::sync::*;
 
     /// What an engine closes its queues with.

@@ -9,8 +9,8 @@ use std::task::{Context, Poll, Waker};
 
 use leveret::Message;
 use leveret::internals::concurrent::{
-    Arrival, Cause, Clock, ConsumerSpec, Counter, Entry, Host, Letter, Meter, Outcome, Queue, Receipt, Rules,
-    Services, Subscription, Targets,
+    Arrival, Cause, Clock, ConsumerSpec, Counter, Entry, Host, Meter, Outbound, Outcome, Queue, Receipt,
+    Rules, Services, Subscription, Targets,
 };
 use leveret::internals::store::Store;
 
@@ -49,7 +49,7 @@ impl Host for Stage {
         }
     }
 
-    fn route(&self, from: &Queue, _: &Rules, letter: &Letter, to: &mut Targets) -> Message {
+    fn route(&self, from: &Queue, _: &Rules, letter: &Outbound, to: &mut Targets) -> Message {
         to.extend(self.queues[1 - from.id as usize].get().and_then(Weak::upgrade));
         letter.entry.message.clone()
     }

@@ -150,16 +150,16 @@ impl Run<'_> {
             backlog.trim(step);
             while gets.is_empty()
                 && let Some(body_bytes) = backlog.front(step)
-                && step.fuel > 0
+                && step.budget > 0
                 && let Some(slot) = consumers.choose(body_bytes, is_at_risk, self.queue)
             {
-                step.fuel -= 1;
+                step.budget -= 1;
                 push(slot, backlog.take().expect("`front` has shown it"), backlog, step, totals, touched);
                 if let Some(slot) = consumers.only_ready()
                     && let Some(entries) = backlog.pour()
                 {
-                    let count: u64 = slot.pour(entries.take(step.fuel as usize));
-                    step.fuel -= count as u32;
+                    let count: u64 = slot.pour(entries.take(step.budget as usize));
+                    step.budget -= count as u32;
                     totals.count_deliveries(slot.link.spec.auto_ack, count);
                 }
             }
@@ -169,7 +169,7 @@ impl Run<'_> {
                 break;
             }
         }
-        self.core.stirred = self.core.step.fuel == 0;
+        self.core.stirred = self.core.step.budget == 0;
         self.core.has_expiring &= self.core.backlog.ready().count > 0;
     }
 

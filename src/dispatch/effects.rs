@@ -19,7 +19,7 @@ use crate::sync::{Published, Share, contain};
 /// How much of a run is read back at once, and how much while memory is short.
 const PAGE_BYTES: usize = 512 << 10;
 const PRESSED_PAGE_BYTES: usize = 32 << 10;
-/// How many queues a thread runs for the letters that it has sent on. The timer runs the rest.
+/// How many queues a thread runs for the messages that it has forwarded. The timer runs the rest.
 const MAX_FOLLOWED: usize = 64;
 
 /// What waits for the release.
@@ -32,7 +32,7 @@ pub(super) struct After {
 pub(super) enum Deed {
     Confirm(Share),
     Join(Member),
-    /// Run a queue whose inbox has letters.
+    /// Run a queue whose inbox has forwarded messages.
     Follow(Arc<Queue>),
     Call(Box<dyn FnOnce() + Send>),
     Drop(Box<dyn Any + Send>),
@@ -109,7 +109,7 @@ impl Run<'_> {
     }
 
     fn flush_step(&mut self) {
-        self.forward_letters(None);
+        self.forward_outbound(None);
         let core = &mut *self.core;
         if core.batch.ops.is_empty() {
             std::mem::swap(&mut core.batch.ops, &mut core.step.ops);
@@ -120,10 +120,10 @@ impl Run<'_> {
             if !core.batch.ops.is_empty() {
                 store.submit(&mut core.batch);
             }
-            let page_bytes: usize = if core.step.pressed { PRESSED_PAGE_BYTES } else { PAGE_BYTES };
+            let page_bytes: usize = if core.step.is_memory_short { PRESSED_PAGE_BYTES } else { PAGE_BYTES };
             core.step.loads.drain(..).for_each(|load| store.read(read_of(self.queue, load, page_bytes)));
         }
-        self.after.deeds.extend(core.step.trash.drain(..).map(Deed::Drop));
+        self.after.deeds.extend(core.step.deferred_drops.drain(..).map(Deed::Drop));
         let wake_us: u64 = std::mem::replace(&mut core.step.wake_us, NEVER);
         if wake_us < core.armed_us {
             core.armed_us = wake_us;
@@ -158,7 +158,7 @@ fn read_of(queue: &Arc<Queue>, load: Load, page_bytes: usize) -> Read {
         scope,
         first: load.first,
         last: load.last,
-        max_bytes: if load.is_run { page_bytes } else { usize::MAX },
+        max_bytes: if load.is_range { page_bytes } else { usize::MAX },
         reply,
     }
 }

@@ -11,7 +11,7 @@ use super::group::{Group, Member};
 use super::run::{Core, Run};
 use super::services::Targets;
 use crate::message::Message;
-use crate::queue::{Arrival, Entry, Flag, Letter, Reason};
+use crate::queue::{Arrival, Entry, Flag, Outbound, Reason};
 use crate::store::Op;
 
 /// How often, at most, the log says that one queue's messages reach no other.
@@ -20,36 +20,36 @@ const WARNING_INTERVAL_MS: u64 = 60_000;
 impl Run<'_> {
     /// Leaves the step's letters in the inboxes of their next queues, as part of `member`'s group or
     /// of a new one.
-    pub(super) fn forward_letters(&mut self, member: Option<&Member>) {
-        if self.core.step.letters.is_empty() {
+    pub(super) fn forward_outbound(&mut self, member: Option<&Member>) {
+        if self.core.step.outbound.is_empty() {
             return;
         }
-        let letters = std::mem::take(&mut self.core.step.letters);
+        let leaving = std::mem::take(&mut self.core.step.outbound);
         // Without its host the engine is going, and the letters' records stay where they are.
         let Some(host) = self.queue.host.upgrade() else {
-            return self.after.push(Deed::Drop(Box::new(letters)));
+            return self.after.push(Deed::Drop(Box::new(leaving)));
         };
-        let needs_group = letters.iter().any(|letter| self.is_durable(&letter.entry));
+        let needs_group = leaving.iter().any(|outbound| self.is_durable(&outbound.entry));
         let member = match member {
             Some(member) => Some(member.another()),
             None => needs_group.then(|| Group::new(&self.queue.services, None).member()),
         };
         let mut parcels: BTreeMap<Arc<Queue>, SmallVec<[(u32, Message); 1]>> = BTreeMap::new();
         let mut targets = Targets::new();
-        for letter in letters {
-            let message = host.route(self.queue, self.core.backlog.rules(), &letter, &mut targets);
+        for outbound in leaving {
+            let message = host.route(self.queue, self.core.backlog.rules(), &outbound, &mut targets);
             if targets.is_empty() {
-                self.keep_or_drop(letter);
+                self.keep_or_drop(outbound);
             } else {
-                self.core.totals.dead_lettered += u64::from(letter.reason != Reason::Due);
-                self.remove_forwarded(letter.entry, member.as_ref());
+                self.core.totals.dead_lettered += u64::from(outbound.reason != Reason::Due);
+                self.remove_forwarded(outbound.entry, member.as_ref());
             }
             for target in targets.drain(..) {
                 parcels.entry(target).or_default().push((0, message.clone()));
             }
             self.core.step.drop_later(message);
         }
-        let arrival = Arrival { is_letter: true, ..Arrival::default() };
+        let arrival = Arrival { is_forwarded: true, ..Arrival::default() };
         for (target, messages) in parcels {
             target.leave(target.parcel(messages, arrival, None, member.as_ref().map(Member::another)));
             self.after.push(Deed::Follow(target));
@@ -78,11 +78,11 @@ impl Run<'_> {
 
     /// Deals with a letter that reached no queue, and says so in the log now and then.
     #[cold]
-    fn keep_or_drop(&mut self, letter: Letter) {
+    fn keep_or_drop(&mut self, outbound: Outbound) {
         let Core { backlog, step, totals, next_warning_us, .. } = &mut *self.core;
-        if let Err(letter) = backlog.keep_unrouted(letter, step) {
+        if let Err(outbound) = backlog.keep_unrouted(outbound, step) {
             totals.unroutable += 1;
-            step.discard(letter.entry);
+            step.discard(outbound.entry);
         }
         if step.now_us() < *next_warning_us {
             return;

@@ -113,16 +113,16 @@ fn waits_for_commit(op: &Op) -> bool {
 
 impl Run<'_> {
     /// Does this queue's part in a group. All that follows from it at once belongs to the group too:
-    /// what it pushes out or lets in, and the letters that it sends on.
+    /// what it pushes out or lets in, and the messages that it forwards.
     pub(super) fn take_part(&mut self, member: Member, part: impl FnOnce(&mut Self, &Member)) {
         self.pump();
-        self.forward_letters(None);
+        self.forward_outbound(None);
         let Core { batch, step, .. } = &mut *self.core;
         batch.ops.append(&mut step.ops);
         step.group = Some(member.id());
         part(self, &member);
         self.pump();
-        self.forward_letters(Some(&member));
+        self.forward_outbound(Some(&member));
         self.core.step.group = None;
         self.watch(&member);
         let mut has_records: bool = false;

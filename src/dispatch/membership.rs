@@ -202,7 +202,7 @@ impl Run<'_> {
 
     /// Stops the queue and all who wait for it. Returns false if it had stopped already.
     pub(super) fn end(&mut self, error: Error) -> bool {
-        self.forward_letters(None);
+        self.forward_outbound(None);
         self.queue.final_totals.set(Box::new(self.stats().totals));
         if !self.queue.ended.set(error.clone()) {
             return false;

@@ -303,7 +303,7 @@ impl Run<'_> {
             Admission::Refused => untaken.refused.push(place),
         }
         if !self.core.backlog.is_plain() {
-            self.core.step.fuel = self.core.step.fuel.saturating_add(u32::from(self.core.stirred));
+            self.core.step.budget = self.core.step.budget.saturating_add(u32::from(self.core.stirred));
             self.pump();
         }
     }

@@ -173,7 +173,7 @@ impl Queue {
     /// Stops the queue, as its engine closes.
     pub fn close(self: &Arc<Queue>, error: Error) -> Answer<()> {
         self.ask(|run| {
-            run.core.backlog.note_fresh(&mut run.core.step);
+            run.core.backlog.note_undelivered(&mut run.core.step);
             // It may have begun to page after its virtual host's scopes were dropped.
             if error.kind() == ErrorKind::Deleted && run.core.backlog.has_scope() {
                 run.core.step.ops.push(Op::Drop { scope: run.queue.id });
@@ -194,12 +194,14 @@ impl Queue {
                 _ if page.is_full() => break,
                 _ if piece.count() <= page.skip => page.skip -= piece.count(),
                 Piece::Warm(entry) => page.add(entry),
-                Piece::Cold { first, last, stale_below, .. } => {
+                Piece::Cold { first, last, redelivered_below, .. } => {
                     let mut next: Option<u64> = Some(first);
                     while let Some(first) = next.filter(|_| !page.is_full()) {
                         let read: Page = self.read(first, last).await?;
-                        let entries =
-                            read.entries.into_iter().filter_map(|stored| Piece::entry(stored, stale_below));
+                        let entries = read
+                            .entries
+                            .into_iter()
+                            .filter_map(|stored| Piece::entry(stored, redelivered_below));
                         entries.for_each(|entry| page.add(entry));
                         next = read.next;
                     }

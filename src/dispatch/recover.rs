@@ -28,16 +28,16 @@ impl Recovering {
     pub fn restore(&self, stored: Stored) -> Result<(), Error> {
         let meter = &self.0.services.meter;
         let fits: bool = self.with_core(|core| {
-            core.step.pressed = meter.is_pressed();
+            core.step.is_memory_short = meter.is_pressed();
             let fits: bool = core.backlog.restore(stored, &mut core.step);
-            core.step.trash.clear();
+            core.step.deferred_drops.clear();
             core.gauge.set(core.backlog.resident_bytes());
             fits
         });
         if fits { Ok(()) } else { Err(self.damaged("a message has a priority that its queue lacks")) }
     }
 
-    /// Lets the queue run. Every queue that it might send letters to must be filled by now.
+    /// Lets the queue run. Every queue that it might forward messages to must be filled by now.
     pub fn start(self) {
         self.0.tell(|run| {
             run.core.backlog.restored(&mut run.core.step);

@@ -166,12 +166,12 @@ impl Queue {
         own: impl FnOnce(&mut Run<'_>),
         after: &mut After,
     ) {
-        held.state().step.fuel = BUDGET;
+        held.state().step.budget = BUDGET;
         self.guard(held.state(), after, |run| {
             own(run);
             run.wind_up();
         });
-        if held.state().step.fuel > 0 {
+        if held.state().step.budget > 0 {
             match held.release() {
                 Ok(()) => return,
                 Err(kept) => held = kept,
@@ -192,7 +192,7 @@ impl Queue {
                 self.guard(held.state(), after, |run| run.apply(command));
             }
             self.guard(held.state(), after, |run| run.wind_up());
-            if allowance > 0 && held.state().step.fuel > 0 {
+            if allowance > 0 && held.state().step.budget > 0 {
                 match held.release() {
                     Ok(()) => return,
                     Err(kept) => held = kept,
@@ -205,7 +205,7 @@ impl Queue {
                 held.pause();
                 return host.wake_at(self, 0);
             }
-            (held.state().step.fuel, allowance) = (BUDGET, BUDGET as usize);
+            (held.state().step.budget, allowance) = (BUDGET, BUDGET as usize);
         }
     }
 
@@ -221,7 +221,7 @@ impl Queue {
         let mut run: Run<'_> = Run { queue: self, core, after };
         run.core.step.begin();
         if self.storage != Storage::Memory {
-            run.core.step.pressed = self.services.meter.is_pressed();
+            run.core.step.is_memory_short = self.services.meter.is_pressed();
         }
         if catch_unwind(AssertUnwindSafe(|| step(&mut run))).is_err() {
             run.fail_after_panic();

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::Queue;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Clock, Letter, Rules};
+use crate::queue::{Clock, Outbound, Rules};
 use crate::store::{Batch, Op, Store};
 use crate::sync::{Counter, Meter, Receipt};
 
@@ -39,9 +39,9 @@ pub trait Host: Send + Sync {
     /// Has [`Queue::tick`] called once `at_us` has come. Called in the queue's turn.
     fn wake_at(&self, queue: &Arc<Queue>, at_us: u64);
 
-    /// Finds the queues that a letter goes on to, and returns the message as they are to get it.
+    /// Finds the queues that an outbound message goes on to, and returns it as they are to get it.
     /// Called in the turn of `from`, so it must not run any queue.
-    fn route(&self, from: &Queue, rules: &Rules, letter: &Letter, to: &mut Targets) -> Message;
+    fn route(&self, from: &Queue, rules: &Rules, outbound: &Outbound, to: &mut Targets) -> Message;
 
     /// Forgets a queue that was deleted. Called outside its turn.
     fn forget(&self, queue: &Arc<Queue>);

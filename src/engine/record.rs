@@ -4,7 +4,7 @@
 
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
-use crate::queue::FRESH;
+use crate::queue::UNDELIVERED;
 use crate::store::Op;
 
 /// In scope 0: the first virtual host has been made.
@@ -29,7 +29,7 @@ pub(super) struct Record(Table);
 /// Whether a later version has defined the scope, as something that this one does not know.
 pub(super) fn is_of_unknown_kind(entries: &Entries) -> bool {
     let mut letters = entries.iter().filter(|(key, _)| key.len() == 1).map(|(key, _)| key[0]);
-    letters.clone().any(|letter| letter != FRESH)
+    letters.clone().any(|letter| letter != UNDELIVERED)
         && !letters.any(|letter| [QUEUE, EXCHANGE].contains(&letter))
 }
 

@@ -6,7 +6,7 @@ use super::delays::WAITING_LANE;
 use super::entry::{BACKUP, Entry, Flag, LANE_SHIFT, Tally, WAITING, stored_state, time_state};
 use super::paging::Storage;
 use super::rules::Overflow;
-use super::step::{Letter, Reason, Step};
+use super::step::{Outbound, Reason, Step};
 use crate::message::{BCC, DELAY_HEADER, Message, Property, Table, Value};
 use crate::store::Op;
 
@@ -18,7 +18,7 @@ pub struct Arrival {
     /// Whether the library sent it straight to the queue, so that no exchange has counted it.
     pub is_unrouted: bool,
     /// Whether it may not be refused, as its sender has let go of it. On a full queue it waits for room.
-    pub is_letter: bool,
+    pub is_forwarded: bool,
     /// Whether [`Backlog::reserve`] has promised it room.
     pub is_reserved: bool,
 }
@@ -68,7 +68,7 @@ impl Intake {
         let has_bcc = || self.hides_bcc && message.header_bytes().find(BCC).is_some();
         !(self.is_durable && message.is_persistent())
             && (message.is_bare()
-                || !(self.arrival.is_letter
+                || !(self.arrival.is_forwarded
                     || has(Property::Expiration)
                     || (has(Property::Headers) && (self.arrival.may_wait || has_bcc()))))
     }
@@ -145,7 +145,7 @@ impl Backlog {
     #[inline]
     pub fn admit(&mut self, message: Message, arrival: Arrival, step: &mut Step) -> Admission {
         let found =
-            self.dedup.as_mut().map_or(Match::New, |dedup| dedup.find(&message, arrival.is_letter, step));
+            self.dedup.as_mut().map_or(Match::New, |dedup| dedup.find(&message, arrival.is_forwarded, step));
         if found != Match::New {
             self.drop_duplicate(message, found, arrival, step);
             return Admission::Duplicate;
@@ -153,29 +153,29 @@ impl Backlog {
         if let Some(delay_ms) =
             (arrival.may_wait || self.rules.forwards).then(|| delay_ms(&message)).flatten()
         {
-            self.hold(
+            self.delay(
                 with_delay_served(&message, delay_ms),
                 step.after_ms(delay_ms),
-                arrival.is_letter,
+                arrival.is_forwarded,
                 step,
             );
             step.drop_later(message);
             return Admission::Held;
         }
         let is_full: bool = !arrival.is_reserved && !self.has_room(1, message.body().len() as u64);
-        if self.rules.forwards || (arrival.is_letter && (is_full || self.has_overdue(step))) {
+        if self.rules.forwards || (arrival.is_forwarded && (is_full || self.has_overdue(step))) {
             let now_us: u64 = step.now_us();
-            self.hold(message, now_us, arrival.is_letter, step);
+            self.delay(message, now_us, arrival.is_forwarded, step);
             return Admission::Held;
         }
         if !is_full {
-            return Admission::Ready(self.place(message, arrival.is_letter, step));
+            return Admission::Ready(self.join_line(message, arrival.is_forwarded, step));
         }
         if self.rules.overflow == Overflow::RejectPublishDeadLetter
             && self.rules.dead_letter_exchange.is_some()
         {
             let entry = Entry { seq: 0, state: 0, message };
-            step.letters.push(Letter { entry, reason: Reason::MaxLength, has_waited: false });
+            step.outbound.push(Outbound { entry, reason: Reason::MaxLength, has_waited: false });
         } else {
             step.drop_later(message);
         }
@@ -188,16 +188,16 @@ impl Backlog {
     }
 
     /// Gives a message its number, its expiry and its record.
-    pub(super) fn place(&mut self, mut message: Message, is_letter: bool, step: &mut Step) -> Entry {
+    pub(super) fn join_line(&mut self, mut message: Message, is_forwarded: bool, step: &mut Step) -> Entry {
         let own_lane: u8 = self.rules.priorities.lane_of(|| message.priority().unwrap_or(0));
         let seq: u64 =
             self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
         let own_ttl_ms: Option<u64> = message.expiration().map(|ttl| ttl.as_millis() as u64);
         let ttl_ms: Option<u64> = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
         let state: u64 = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
-        let has_bcc = (is_letter || self.bcc.is_some()) && self.hide_bcc(seq, &mut message, step);
+        let has_bcc = (is_forwarded || self.bcc.is_some()) && self.hide_bcc(seq, &mut message, step);
         let mut entry: Entry = Entry { seq, state, message };
-        entry.mark(Flag::Letter, is_letter);
+        entry.mark(Flag::Forwarded, is_forwarded);
         let meta: u64 = entry.state;
         self.record_if_durable(&mut entry, meta, step);
         if let Some(keys) = &mut self.keys {
@@ -210,9 +210,9 @@ impl Backlog {
         entry
     }
 
-    fn hold(&mut self, message: Message, due_us: u64, is_letter: bool, step: &mut Step) {
+    fn delay(&mut self, message: Message, due_us: u64, is_forwarded: bool, step: &mut Step) {
         let mut entry: Entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
-        entry.mark(Flag::Letter, is_letter);
+        entry.mark(Flag::Forwarded, is_forwarded);
         let meta: u64 = WAITING | entry.state | time_state(due_us);
         self.record_if_durable(&mut entry, meta, step);
         if let Some(dedup) = &mut self.dedup {
@@ -241,7 +241,7 @@ impl Backlog {
         let delay_ms = delay_ms(duplicate).filter(|_| arrival.may_wait);
         let message = delay_ms.map_or_else(|| duplicate.clone(), |ms| with_delay_served(duplicate, ms));
         let mut entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
-        entry.mark(Flag::Letter, arrival.is_letter);
+        entry.mark(Flag::Forwarded, arrival.is_forwarded);
         let meta = WAITING | BACKUP | entry.state | time_state(step.after_ms(delay_ms.unwrap_or(0)));
         self.record_if_durable(&mut entry, meta, step);
         if let Some(dedup) = &mut self.dedup {

@@ -114,7 +114,7 @@ impl Delays {
     pub(super) fn fill(&mut self, seq: u64, meta: u64, message: Message) {
         if let Some(item) = self.due.iter_mut().find(|item| item.seq() == seq) {
             if let Item::Cold { state, .. } = item {
-                *state |= meta & Flag::Letter as u64;
+                *state |= meta & Flag::Forwarded as u64;
             }
             item.fill(message, &mut self.tally);
         }

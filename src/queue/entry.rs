@@ -33,7 +33,7 @@ pub enum Flag {
     /// Its delivery has a consumer timeout running.
     Timed = 1 << 60,
     /// It came from another queue, so its `x-death` header is the engine's own and not a client's.
-    Letter = 1 << 61,
+    Forwarded = 1 << 61,
     /// It may have made its consumer's ring full or heavy, so the queue may be waiting for that to end.
     Filling = 1 << 62,
 }
@@ -74,7 +74,7 @@ impl Entry {
 /// The part of an entry's state that the store keeps.
 #[inline]
 pub(super) fn stored_state(state: u64) -> u64 {
-    state & (TIME_MASK | Flag::Letter as u64)
+    state & (TIME_MASK | Flag::Forwarded as u64)
 }
 
 /// A time as an entry's state holds it.

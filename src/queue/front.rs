@@ -4,13 +4,13 @@
 use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::rules::Overflow;
-use super::step::{Letter, Reason, Step};
+use super::step::{Outbound, Reason, Step};
 use crate::message::{DELIVERY_COUNT_HEADER, Table};
 
 impl Backlog {
     /// Does what time and the length limit call for, and returns the body size of the message that
     /// is next to go out. `None` if there is none, it is on its way from the store, or the step's
-    /// fuel has run out.
+    /// budget has run out.
     #[inline(always)]
     pub fn front(&mut self, step: &mut Step) -> Option<u64> {
         if self.is_plain {
@@ -30,14 +30,14 @@ impl Backlog {
             if !is_expired && self.keys.as_mut().is_none_or(|keys| keys.try_hold(first)) {
                 return Some(first.body_bytes());
             }
-            if !step.burn() {
+            if !step.spend() {
                 return None;
             }
             let is_heavy: bool = self.keys.as_ref().is_some_and(|keys| self.is_too_heavy(keys.tally, step));
             let entry: Entry = self.line.pop()?;
             match &mut self.keys {
                 Some(keys) if !is_expired => keys.park(entry, is_heavy, step),
-                _ => self.bury(entry, Reason::Expired, step),
+                _ => self.dead_letter_or_drop(entry, Reason::Expired, step),
             }
         }
     }
@@ -45,10 +45,10 @@ impl Backlog {
     fn expire_parked(&mut self, step: &mut Step) {
         while let Some(keys) = &mut self.keys
             && keys.oldest().and_then(Item::expires_us).is_some_and(|expires_us| step.has_come(expires_us))
-            && step.burn()
+            && step.spend()
             && let Some(entry) = keys.take_oldest(step)
         {
-            self.bury(entry, Reason::Expired, step);
+            self.dead_letter_or_drop(entry, Reason::Expired, step);
         }
     }
 
@@ -104,10 +104,10 @@ impl Backlog {
     #[inline]
     pub fn wake(&mut self, step: &mut Step) {
         while self.returns.tally.count > 0
-            && step.fuel > 0
+            && step.budget > 0
             && let Some(item) = self.returns.take_due(step)
         {
-            step.burn();
+            step.spend();
             self.line.put_back(item);
         }
         if let Some(dedup) = &mut self.dedup {
@@ -128,20 +128,20 @@ impl Backlog {
         loop {
             let body_bytes: u64 = self.delays.front(step)?.body_bytes();
             // A message that could never fit is taken by an empty queue, or it would block the rest.
-            if !(self.has_room(1, body_bytes) || self.ready().count == 0) || !step.burn() {
+            if !(self.has_room(1, body_bytes) || self.ready().count == 0) || !step.spend() {
                 return None;
             }
             let waited: Entry = self.delays.pop()?;
             if self.rules.forwards {
-                step.letters.push(Letter { entry: waited, reason: Reason::Due, has_waited: false });
+                step.outbound.push(Outbound { entry: waited, reason: Reason::Due, has_waited: false });
                 continue;
             }
             // The two records reach the store in one batch, so there is always just one.
             if waited.is(Flag::Stored) {
                 step.remove(waited.seq, waited.seq);
             }
-            let is_letter: bool = waited.is(Flag::Letter);
-            return Some(self.place(waited.message, is_letter, step));
+            let is_forwarded: bool = waited.is(Flag::Forwarded);
+            return Some(self.join_line(waited.message, is_forwarded, step));
         }
     }
 
@@ -155,10 +155,10 @@ impl Backlog {
         let mut dropped: bool = false;
         while let Tally { count, body_bytes, .. } = self.ready()
             && self.rules.is_exceeded_by(count, body_bytes)
-            && step.burn()
+            && step.spend()
             && let Some(entry) = self.take_oldest(step)
         {
-            self.bury(entry, Reason::MaxLength, step);
+            self.dead_letter_or_drop(entry, Reason::MaxLength, step);
             dropped = true;
         }
         dropped

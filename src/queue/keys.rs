@@ -120,7 +120,7 @@ impl Keys {
         let key: KeyHash = self.key(&entry.message).unwrap_or_default();
         let held: &mut Held = self.held.get_mut(&key).expect("only a held key turns a message away");
         // A long wait behind one key must not send the short waits of the others through the store.
-        let is_near: bool = !step.pressed
+        let is_near: bool = !step.is_memory_short
             && entry.message.weight() <= NEAR_ITEM_BYTES
             && held.parked.len() < near_items(self.blocked.len());
         let item: Item = Item::new(entry, is_heavy && !is_near, step);
@@ -128,12 +128,12 @@ impl Keys {
         if held.parked.back().is_some_and(|last| last.seq() < item.seq()) {
             return held.parked.push_back(item);
         }
-        let place: usize = held.parked.partition_point(|other| other.seq() < item.seq());
-        if place == 0 {
+        let index: usize = held.parked.partition_point(|other| other.seq() < item.seq());
+        if index == 0 {
             held.parked.front().map(|first| self.blocked.remove(&first.seq()));
             self.blocked.insert(item.seq(), key);
         }
-        held.parked.insert(place, item);
+        held.parked.insert(index, item);
     }
 
     /// What [`release`](Keys::release) needs of a message that leaves for good, if it has a key.
@@ -203,9 +203,9 @@ impl Keys {
     /// Gives a parked item its message.
     pub(super) fn fill(&mut self, seq: u64, message: Message) {
         if let Some(held) = self.key(&message).and_then(|key| self.held.get_mut(&key))
-            && let Ok(place) = held.parked.binary_search_by_key(&seq, Item::seq)
+            && let Ok(index) = held.parked.binary_search_by_key(&seq, Item::seq)
         {
-            held.parked[place].fill(message, &mut self.tally);
+            held.parked[index].fill(message, &mut self.tally);
         }
     }
 

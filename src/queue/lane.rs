@@ -1,17 +1,17 @@
 //! The messages of one priority that have never been out, oldest first.
 //!
-//! A short lane is one deque. In a long one, a stretch that was left to the store is a *run*: two
-//! sequence numbers and two totals, however long it is. The first run is read back ahead of need.
+//! A short lane is one deque. In a long one, a stretch that was left to the store is a *range*: two
+//! sequence numbers and two totals, however long it is. The first range is read back ahead of need.
 
 use std::collections::VecDeque;
 
 use super::entry::{Entry, Flag, Tally, WAITING, stored_state};
-use super::paging::heft;
+use super::paging::unpaged_bytes;
 use super::peek::Piece;
 use super::step::{Load, Step};
 use crate::store::{Page, Stored};
 
-/// The next page is asked for once less than this much is left in front of a run.
+/// The next page is asked for once less than this much is left in front of a range.
 const READ_AHEAD_BYTES: u64 = 1 << 20;
 /// An empty lane gives back room for more entries than this.
 const KEPT_CAPACITY: usize = 1 << 14;
@@ -20,20 +20,20 @@ const KEPT_CAPACITY: usize = 1 << 14;
 pub(super) struct Lane {
     head: VecDeque<Entry>,
     head_resident: u64,
-    /// Empty, or led by a run.
+    /// Empty, or led by a range.
     rest: VecDeque<Part>,
     loading: Option<Load>,
     /// Stored messages below this were recovered, and may have been delivered before.
-    pub(super) stale_below: u64,
+    pub(super) redelivered_below: u64,
 }
 
 enum Part {
     Warm(Entry),
-    Run(Run),
+    Paged(PagedRange),
 }
 
 #[derive(Clone, Copy)]
-struct Run {
+struct PagedRange {
     first: u64,
     last: u64,
     count: u64,
@@ -80,11 +80,11 @@ impl Lane {
         }
     }
 
-    /// Pushes entries until they have a [`heft`] of `room`. It takes none while part of the lane is in the store.
+    /// Pushes entries until they have a [`unpaged_bytes`] of `room`. It takes none while part of the lane is in the store.
     #[inline(always)]
     pub(super) fn extend(&mut self, mut entries: impl Iterator<Item = Entry>, room: u64, tally: &mut Tally) {
         let (room, mut added): (u64, Tally) = (if self.rest.is_empty() { room } else { 0 }, Tally::default());
-        while heft(added) < room
+        while unpaged_bytes(added) < room
             && let Some(entry) = entries.next()
         {
             added += Tally::of(&entry);
@@ -98,11 +98,15 @@ impl Lane {
     pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u64, tally: &mut Tally) {
         *tally += Tally { count: 1, body_bytes, resident: 0 };
         match self.rest.back_mut() {
-            Some(Part::Run(run)) if run.is_open => {
-                *run =
-                    Run { last: seq, count: run.count + 1, body_bytes: run.body_bytes + body_bytes, ..*run };
+            Some(Part::Paged(range)) if range.is_open => {
+                *range = PagedRange {
+                    last: seq,
+                    count: range.count + 1,
+                    body_bytes: range.body_bytes + body_bytes,
+                    ..*range
+                };
             }
-            _ => self.rest.push_back(Part::Run(Run {
+            _ => self.rest.push_back(Part::Paged(PagedRange {
                 first: seq,
                 last: seq,
                 count: 1,
@@ -113,9 +117,9 @@ impl Lane {
     }
 
     /// For when the next stored message does not join the lane.
-    pub(super) fn end_run(&mut self) {
-        if let Some(Part::Run(run)) = self.rest.back_mut() {
-            run.is_open = false;
+    pub(super) fn end_range(&mut self) {
+        if let Some(Part::Paged(range)) = self.rest.back_mut() {
+            range.is_open = false;
         }
     }
 
@@ -124,7 +128,7 @@ impl Lane {
     pub(super) fn front_seq(&self) -> Option<u64> {
         match self.head.front() {
             Some(entry) => Some(entry.seq),
-            None => self.first_run().map(|run| run.first),
+            None => self.first_range().map(|range| range.first),
         }
     }
 
@@ -156,44 +160,44 @@ impl Lane {
     }
 
     #[inline]
-    fn first_run(&self) -> Option<&Run> {
+    fn first_range(&self) -> Option<&PagedRange> {
         match self.rest.front() {
-            Some(Part::Run(run)) => Some(run),
+            Some(Part::Paged(range)) => Some(range),
             _ => None,
         }
     }
 
     #[inline(always)]
     pub(super) fn read_ahead(&mut self, step: &mut Step) {
-        if let Some(run) = self.first_run()
+        if let Some(range) = self.first_range()
             && self.loading.is_none()
-            && self.head_resident < if step.pressed { 1 } else { READ_AHEAD_BYTES }
+            && self.head_resident < if step.is_memory_short { 1 } else { READ_AHEAD_BYTES }
         {
-            let load: Load = Load { first: run.first, last: run.last, is_run: true };
+            let load: Load = Load { first: range.first, last: range.last, is_range: true };
             self.loading = Some(load);
             step.loads.push(load);
         }
     }
 
-    /// Takes in a page. Returns false if the store lacks messages that the run counts.
+    /// Takes in a page. Returns false if the store lacks messages that the range counts.
     pub(super) fn paged(&mut self, load: Load, page: Page, tally: &mut Tally) -> bool {
         if self.loading.take_if(|asked| *asked == load).is_none() {
             return true;
         }
-        let Some(Part::Run(mut run)) = self.rest.pop_front() else { return false };
+        let Some(Part::Paged(mut range)) = self.rest.pop_front() else { return false };
         for stored in page.entries.into_iter().filter(|stored| stored.meta & WAITING == 0) {
             let entry: Entry = self.restore(stored);
-            let Some(count) = run.count.checked_sub(1) else { return false };
-            run.count = count;
-            run.body_bytes = run.body_bytes.saturating_sub(entry.body_bytes());
+            let Some(count) = range.count.checked_sub(1) else { return false };
+            range.count = count;
+            range.body_bytes = range.body_bytes.saturating_sub(entry.body_bytes());
             tally.resident += entry.message.weight() as u64;
             self.head_resident += entry.message.weight() as u64;
             self.head.push_back(entry);
         }
-        if run.count > 0 {
-            run.first = page.next.unwrap_or(load.last + 1);
-            self.rest.push_front(Part::Run(run));
-            return run.first <= run.last;
+        if range.count > 0 {
+            range.first = page.next.unwrap_or(load.last + 1);
+            self.rest.push_front(Part::Paged(range));
+            return range.first <= range.last;
         }
         while let Some(Part::Warm(entry)) = self.rest.pop_front_if(|part| matches!(part, Part::Warm(_))) {
             self.head_resident += entry.message.weight() as u64;
@@ -206,7 +210,7 @@ impl Lane {
         let mut entry: Entry =
             Entry { seq: stored.seq, state: stored_state(stored.meta), message: stored.message };
         entry.mark(Flag::Stored, true);
-        entry.mark(Flag::Redelivered, stored.seq < self.stale_below);
+        entry.mark(Flag::Redelivered, stored.seq < self.redelivered_below);
         entry
     }
 
@@ -214,23 +218,23 @@ impl Lane {
     pub(super) fn clear(&mut self, step: &mut Step) -> Option<(u64, u64)> {
         let first: u64 = self.front_seq()?;
         let last: u64 = match self.rest.back() {
-            Some(Part::Run(run)) => run.last,
+            Some(Part::Paged(range)) => range.last,
             Some(Part::Warm(entry)) => entry.seq,
             None => self.head.back()?.seq,
         };
-        let emptied: Lane = Lane { stale_below: self.stale_below, ..Lane::default() };
-        step.trash.push(Box::new(std::mem::replace(self, emptied)));
+        let emptied: Lane = Lane { redelivered_below: self.redelivered_below, ..Lane::default() };
+        step.deferred_drops.push(Box::new(std::mem::replace(self, emptied)));
         Some((first, last))
     }
 
     pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {
         self.head.iter().cloned().map(Piece::Warm).chain(self.rest.iter().map(|part| match part {
             Part::Warm(entry) => Piece::Warm(entry.clone()),
-            Part::Run(run) => Piece::Cold {
-                first: run.first,
-                last: run.last,
-                count: run.count,
-                stale_below: self.stale_below,
+            Part::Paged(range) => Piece::Cold {
+                first: range.first,
+                last: range.last,
+                count: range.count,
+                redelivered_below: self.redelivered_below,
             },
         }))
     }

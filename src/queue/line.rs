@@ -64,7 +64,7 @@ impl Line {
         self.lanes[index].push(entry, &mut self.tally);
     }
 
-    /// Adds new messages to a line of one lane, until they have a [`heft`](super::paging::heft) of `room`.
+    /// Adds new messages to a line of one lane, until they have a [`unpaged_bytes`](super::paging::unpaged_bytes) of `room`.
     #[inline(always)]
     pub(super) fn extend(&mut self, entries: impl Iterator<Item = Entry>, room: u64) {
         self.lanes[0].extend(entries, room, &mut self.tally);

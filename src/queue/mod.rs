@@ -35,14 +35,14 @@ pub use entry::{Entry, Flag, Tally};
 pub use keys::HeldKey;
 use keys::Keys;
 use line::Line;
-pub use notes::FRESH;
+pub use notes::UNDELIVERED;
 pub use paging::Storage;
 pub use peek::Piece;
 pub use returns::Cause;
 use returns::Returns;
 pub use rules::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
 pub use settle::Outcome;
-pub use step::{Clock, Letter, Load, NEVER, Reason, Step};
+pub use step::{Clock, Load, NEVER, Outbound, Reason, Step};
 use unrouted::Unrouted;
 
 /// See the module's description.
@@ -102,9 +102,9 @@ impl Backlog {
 
     /// Changes the rules, all but the priorities. Expiry and deduplication reach only later messages.
     pub fn set_rules(&mut self, rules: Arc<Rules>, step: &mut Step) {
-        if self.keys.as_ref().map(|keys| &keys.header) != rules.group_header.as_ref() {
+        if self.keys.as_ref().map(|keys| &keys.header) != rules.order_header.as_ref() {
             let has_priorities: bool = self.line.lanes.len() > 1;
-            let keys = rules.group_header.clone().map(|header| Box::new(Keys::new(header, has_priorities)));
+            let keys = rules.order_header.clone().map(|header| Box::new(Keys::new(header, has_priorities)));
             if let Some(mut old) = std::mem::replace(&mut self.keys, keys) {
                 old.take_parked().into_iter().for_each(|item| self.line.put_back(item));
             }

@@ -12,14 +12,14 @@ pub(super) const REMEMBERED: u8 = b'k';
 /// Followed by a sequence number. The value is the `BCC` header that was taken off that message.
 pub(super) const BCC_KEYS: u8 = b'h';
 /// The whole key. Only a clean stop writes it. The value gives each lane's first message that was never delivered.
-pub const FRESH: u8 = b'f';
+pub const UNDELIVERED: u8 = b'f';
 
 impl Step {
-    pub(super) fn note(&mut self, letter: u8, name: &[u8], value: Vec<u8>) {
-        self.ops.push(Op::Put { scope: self.scope, key: [&[letter], name].concat(), value });
+    pub(super) fn note(&mut self, prefix: u8, name: &[u8], value: Vec<u8>) {
+        self.ops.push(Op::Put { scope: self.scope, key: [&[prefix], name].concat(), value });
     }
 
-    pub(super) fn erase(&mut self, letter: u8, name: &[u8]) {
-        self.ops.push(Op::Delete { scope: self.scope, key: [&[letter], name].concat() });
+    pub(super) fn erase(&mut self, prefix: u8, name: &[u8]) {
+        self.ops.push(Op::Delete { scope: self.scope, key: [&[prefix], name].concat() });
     }
 }

@@ -6,7 +6,7 @@ use super::dedup::Match;
 use super::entry::{BACKUP, Entry, Flag, Item, LANE_SHIFT, Tally, UNROUTED, WAITING, expires_us};
 use super::key::Key;
 use super::line::lane_of;
-use super::notes::{BCC_KEYS, FRESH, REMEMBERED, RETURNS};
+use super::notes::{BCC_KEYS, REMEMBERED, RETURNS, UNDELIVERED};
 use super::step::{Load, Step};
 use crate::message::Message;
 use crate::message::wire::{Cursor, Malformed};
@@ -15,7 +15,7 @@ use crate::store::{Op, Page, Stored};
 /// A backlog heavier than this leaves new messages to the store.
 const RESIDENT_BYTES: u64 = 8 << 20;
 /// The same, while memory is short.
-const PRESSED_RESIDENT_BYTES: u64 = 64 << 10;
+const SHORT_RESIDENT_BYTES: u64 = 64 << 10;
 /// Roughly what a message takes in memory beside its body.
 const OVERHEAD_BYTES: u64 = 96;
 
@@ -32,27 +32,27 @@ pub enum Storage {
 
 /// The memory that messages take, or would take if none were left to the store.
 #[inline(always)]
-pub(super) fn heft(part: Tally) -> u64 {
+pub(super) fn unpaged_bytes(part: Tally) -> u64 {
     part.resident.max(part.body_bytes + part.count * OVERHEAD_BYTES)
 }
 
 impl Backlog {
     #[inline]
     pub(super) fn is_too_heavy(&self, part: Tally, step: &Step) -> bool {
-        heft(part) > self.resident_limit(step)
+        unpaged_bytes(part) > self.resident_limit(step)
     }
 
-    /// How much [`heft`] may join the ready messages before they are too heavy.
+    /// How much [`unpaged_bytes`] may join the ready messages before they are too heavy.
     #[inline]
     pub(super) fn room_in_memory(&self, step: &Step) -> u64 {
-        self.resident_limit(step).saturating_sub(heft(self.ready()))
+        self.resident_limit(step).saturating_sub(unpaged_bytes(self.ready()))
     }
 
     #[inline]
     fn resident_limit(&self, step: &Step) -> u64 {
         match self.storage {
             Storage::Memory => u64::MAX,
-            _ if step.pressed => PRESSED_RESIDENT_BYTES,
+            _ if step.is_memory_short => SHORT_RESIDENT_BYTES,
             _ => RESIDENT_BYTES,
         }
     }
@@ -89,7 +89,7 @@ impl Backlog {
 
     /// Takes in the answer to a load. Returns false if the store lacks a message that it was given.
     pub fn paged(&mut self, load: Load, page: Page) -> bool {
-        if load.is_run {
+        if load.is_range {
             return self.line.paged(load, page);
         }
         for Stored { seq, meta, message } in page.entries {
@@ -117,7 +117,7 @@ impl Backlog {
         step: &mut Step,
     ) -> Result<(), Malformed> {
         for (index, lane) in self.line.lanes.iter_mut().enumerate() {
-            lane.stale_below = ((index as u64) << LANE_SHIFT) | self.next_seqs[index];
+            lane.redelivered_below = ((index as u64) << LANE_SHIFT) | self.next_seqs[index];
         }
         let mut remembered: Vec<(u64, Key)> = Vec::new();
         for (key, value) in notes {
@@ -127,11 +127,11 @@ impl Backlog {
                 Some((&REMEMBERED, name)) if self.dedup.is_none() => step.erase(REMEMBERED, name),
                 Some((&REMEMBERED, name)) => remembered.push((from.u64()?, Key::from_slice(name))),
                 Some((&BCC_KEYS, name)) => self.bcc.get_or_insert_default().restore(name, value)?,
-                Some((&FRESH, _)) => {
-                    step.erase(FRESH, &[]);
+                Some((&UNDELIVERED, _)) => {
+                    step.erase(UNDELIVERED, &[]);
                     for lane in self.line.lanes.iter_mut().filter(|_| was_clean) {
                         // Numbers that only transient messages had are used again.
-                        lane.stale_below = lane.stale_below.min(from.u64()?);
+                        lane.redelivered_below = lane.redelivered_below.min(from.u64()?);
                     }
                 }
                 _ => {}
@@ -172,9 +172,9 @@ impl Backlog {
             self.returns.claim(entry.seq) && self.keys.as_mut().is_none_or(|keys| keys.try_hold(&entry));
         match self.returns.due_us(entry.seq, step).filter(|_| is_free) {
             Some(due_us) => {
-                self.line.lanes[lane_of(entry.seq)].end_run();
+                self.line.lanes[lane_of(entry.seq)].end_range();
                 self.returns
-                    .rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step));
+                    .await_retry(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step));
             }
             None => self.enqueue(entry, step),
         }
@@ -182,10 +182,11 @@ impl Backlog {
     }
 
     fn restore_waiting(&mut self, Stored { seq, meta, message }: Stored, step: &mut Step) {
-        let entry = Entry { seq, state: Flag::Stored as u64 | (meta & Flag::Letter as u64), message };
+        let entry = Entry { seq, state: Flag::Stored as u64 | (meta & Flag::Forwarded as u64), message };
         if let Some(dedup) = &mut self.dedup {
             // Waiting messages are recovered last, so an original that survived is known by now.
-            if meta & BACKUP != 0 && dedup.find(&entry.message, entry.is(Flag::Letter), step) != Match::New {
+            if meta & BACKUP != 0 && dedup.find(&entry.message, entry.is(Flag::Forwarded), step) != Match::New
+            {
                 return step.discard(entry);
             }
             dedup.joined(&entry, true, step);
@@ -203,13 +204,15 @@ impl Backlog {
     }
 
     /// Notes, for a clean stop, where the messages begin that have never been out.
-    pub fn note_fresh(&self, step: &mut Step) {
+    pub fn note_undelivered(&self, step: &mut Step) {
         if self.storage == Storage::Durable && !self.line.is_empty() {
             let marks =
                 self.line.lanes.iter().zip(&self.next_seqs).enumerate().map(|(index, (lane, next))| {
-                    lane.front_seq().unwrap_or(((index as u64) << LANE_SHIFT) | next).max(lane.stale_below)
+                    lane.front_seq()
+                        .unwrap_or(((index as u64) << LANE_SHIFT) | next)
+                        .max(lane.redelivered_below)
                 });
-            step.note(FRESH, &[], marks.flat_map(u64::to_be_bytes).collect());
+            step.note(UNDELIVERED, &[], marks.flat_map(u64::to_be_bytes).collect());
         }
     }
 }

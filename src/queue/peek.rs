@@ -21,7 +21,7 @@ pub enum Piece {
         /// How many there are.
         count: u64,
         /// Those below this may have been delivered before.
-        stale_below: u64,
+        redelivered_below: u64,
     },
 }
 
@@ -30,8 +30,8 @@ impl Piece {
         match item {
             Item::Warm(entry) => Piece::Warm(entry.clone()),
             Item::Cold { seq, state, .. } => {
-                let stale_below: u64 = seq + u64::from(state & Flag::Redelivered as u64 != 0);
-                Piece::Cold { first: *seq, last: *seq, count: 1, stale_below }
+                let redelivered_below: u64 = seq + u64::from(state & Flag::Redelivered as u64 != 0);
+                Piece::Cold { first: *seq, last: *seq, count: 1, redelivered_below }
             }
         }
     }
@@ -47,8 +47,8 @@ impl Piece {
     }
 
     /// A message of a cold piece as the store gave it, unless it is one that waits out a delay.
-    pub fn entry(stored: Stored, stale_below: u64) -> Option<Entry> {
-        let state: u64 = if stored.seq < stale_below { Flag::Redelivered as u64 } else { 0 };
+    pub fn entry(stored: Stored, redelivered_below: u64) -> Option<Entry> {
+        let state: u64 = if stored.seq < redelivered_below { Flag::Redelivered as u64 } else { 0 };
         (stored.meta & WAITING == 0).then_some(Entry { seq: stored.seq, state, message: stored.message })
     }
 }

@@ -29,7 +29,7 @@ pub(super) struct Returns {
     /// Counts of an earlier run, whose messages have yet to be recovered.
     unclaimed: BTreeMap<u64, Count>,
     /// By the end of the wait, then by sequence number.
-    resting: BTreeMap<(u64, u64), Item>,
+    retrying: BTreeMap<(u64, u64), Item>,
     pub(super) tally: Tally,
 }
 
@@ -126,20 +126,20 @@ impl Returns {
         gone.for_each(|(seq, _)| step.erase(RETURNS, &seq.to_be_bytes()));
     }
 
-    pub(super) fn rest(&mut self, due_us: u64, item: Item) {
+    pub(super) fn await_retry(&mut self, due_us: u64, item: Item) {
         self.tally += item.tally();
-        self.resting.insert((due_us, item.seq()), item);
+        self.retrying.insert((due_us, item.seq()), item);
     }
 
     /// Takes a message whose wait is over.
     pub(super) fn take_due(&mut self, step: &mut Step) -> Option<Item> {
-        let item: Item = self.resting.first_entry().filter(|first| step.has_come(first.key().0))?.remove();
+        let item: Item = self.retrying.first_entry().filter(|first| step.has_come(first.key().0))?.remove();
         self.tally -= item.tally();
         Some(item)
     }
 
-    pub(super) fn take_resting(&mut self) -> impl Iterator<Item = Item> + use<> {
+    pub(super) fn take_retrying(&mut self) -> impl Iterator<Item = Item> + use<> {
         self.tally = Tally::default();
-        std::mem::take(&mut self.resting).into_values()
+        std::mem::take(&mut self.retrying).into_values()
     }
 }

@@ -32,7 +32,7 @@ pub struct Rules {
     /// How long a message that came back waits.
     pub retry: Option<Retry>,
     /// The header whose value messages are ordered by.
-    pub group_header: Option<String>,
+    pub order_header: Option<String>,
     /// Whether duplicates are dropped.
     pub deduplication: Option<Deduplication>,
     /// How long a consumer may hold a delivery, unless it says otherwise itself.

@@ -6,7 +6,7 @@ use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::keys::HeldKey;
 use super::returns::Cause;
-use super::step::{Letter, Reason, Step};
+use super::step::{Outbound, Reason, Step};
 use crate::message::{BCC, Table};
 
 /// What a consumer did with a delivery.
@@ -32,7 +32,7 @@ impl Backlog {
                 }
                 step.discard(entry);
             }
-            Outcome::Reject => self.bury(entry, Reason::Rejected, step),
+            Outcome::Reject => self.dead_letter_or_drop(entry, Reason::Rejected, step),
             Outcome::Requeue(cause) => self.requeue(entry, cause, step),
         }
     }
@@ -51,20 +51,20 @@ impl Backlog {
         if matches!(cause, Cause::Nack | Cause::Failure) {
             let durable = self.outlives_restart(&entry.message);
             if self.rules.counts_returns() && !self.returns.count(&entry, cause, &self.rules, durable, step) {
-                return self.bury(entry, Reason::DeliveryLimit, step);
+                return self.dead_letter_or_drop(entry, Reason::DeliveryLimit, step);
             }
         }
         match self.returns.due_us(entry.seq, step) {
-            Some(due_us) => {
-                self.returns.rest(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step))
-            }
+            Some(due_us) => self
+                .returns
+                .await_retry(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step)),
             // It is likely to go out again at once, so it stays at hand unless memory is short.
-            None => self.line.put_back(Item::new(entry, step.pressed && !self.line.is_empty(), step)),
+            None => self.line.put_back(Item::new(entry, step.is_memory_short && !self.line.is_empty(), step)),
         }
     }
 
     /// Ends an entry that was not acked: it goes to the dead-letter exchange, or is dropped.
-    pub(super) fn bury(&mut self, mut entry: Entry, reason: Reason, step: &mut Step) {
+    pub(super) fn dead_letter_or_drop(&mut self, mut entry: Entry, reason: Reason, step: &mut Step) {
         self.finish(&entry, Some(reason), step);
         let bcc = self.bcc.as_mut().and_then(|bcc| bcc.remove(entry.seq, step));
         if self.rules.dead_letter_exchange.is_none() {
@@ -74,7 +74,7 @@ impl Backlog {
         if let Some(keys) = bcc {
             entry.message = entry.message.with_headers(&[], &Table::new().with(BCC, keys));
         }
-        step.letters.push(Letter { entry, reason, has_waited: false });
+        step.outbound.push(Outbound { entry, reason, has_waited: false });
     }
 
     /// Frees the count of returns and the keys of an entry that leaves. `death` is `None` for an ack.
@@ -131,7 +131,7 @@ impl Backlog {
         let count: u64 = self.ready().count + self.delayed();
         let mut items: Vec<Item> = self.keys.as_mut().map(|keys| keys.take_parked()).unwrap_or_default();
         items.extend(std::mem::take(&mut self.line.returned).into_values());
-        items.extend(self.returns.take_resting());
+        items.extend(self.returns.take_retrying());
         items.extend(self.unrouted.take().into_iter().flat_map(|unrouted| unrouted.into_items()));
         let mut gone: Vec<(u64, u64)> =
             self.line.lanes.iter_mut().filter_map(|lane| lane.clear(step)).collect();
@@ -145,7 +145,7 @@ impl Backlog {
             touches
         });
         self.line.tally = Tally::default();
-        step.trash.push(Box::new((items, std::mem::take(&mut self.delays))));
+        step.deferred_drops.push(Box::new((items, std::mem::take(&mut self.delays))));
 
         if self.has_scope {
             gone.iter().for_each(|(first, last)| step.remove(*first, *last));

@@ -32,9 +32,9 @@ pub struct Step {
     /// The queue's id in the store.
     pub(super) scope: u64,
     /// How many more messages may be expired, dropped or passed over before others get a turn.
-    pub fuel: u32,
+    pub budget: u32,
     /// Whether memory is short, so that little should be kept that the store could hold.
-    pub pressed: bool,
+    pub is_memory_short: bool,
     /// The group that new records belong to.
     pub group: Option<NonZeroU64>,
     /// Records for the store, in order.
@@ -42,7 +42,7 @@ pub struct Step {
     /// Whether a publisher must wait for the next sync.
     pub needs_sync: bool,
     /// Messages that leave for other queues. Their records are still to be removed.
-    pub letters: Vec<Letter>,
+    pub outbound: Vec<Outbound>,
     /// Ordering keys that stay held until the group that removes their messages has committed.
     pub held_keys: Vec<HeldKey>,
     /// Reads that the queue is waiting for.
@@ -50,12 +50,12 @@ pub struct Step {
     /// When the queue next has something to do.
     pub wake_us: u64,
     /// What is slow to drop, or may run a user's code when it is dropped.
-    pub trash: Vec<Box<dyn Any + Send>>,
+    pub deferred_drops: Vec<Box<dyn Any + Send>>,
 }
 
 /// A message on its way out of a queue, other than to a consumer.
 #[derive(Debug)]
-pub struct Letter {
+pub struct Outbound {
     /// The message.
     pub entry: Entry,
     /// Why it leaves.
@@ -64,7 +64,7 @@ pub struct Letter {
     pub has_waited: bool,
 }
 
-/// Why a message became a [`Letter`].
+/// Why a message became a [`Outbound`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     /// A consumer turned it down.
@@ -87,7 +87,7 @@ pub struct Load {
     /// The last sequence number.
     pub last: u64,
     /// Whether this is the next page of a lane's run, and not a set of single items.
-    pub is_run: bool,
+    pub is_range: bool,
 }
 
 impl Step {
@@ -97,16 +97,16 @@ impl Step {
             clock,
             now_us: 0,
             scope,
-            fuel: 0,
-            pressed: false,
+            budget: 0,
+            is_memory_short: false,
             group: None,
             ops: Vec::new(),
             needs_sync: false,
-            letters: Vec::new(),
+            outbound: Vec::new(),
             held_keys: Vec::new(),
             loads: Vec::new(),
             wake_us: NEVER,
-            trash: Vec::new(),
+            deferred_drops: Vec::new(),
         }
     }
 
@@ -119,7 +119,7 @@ impl Step {
     /// Whether any list of effects holds something.
     #[inline]
     pub fn has_effects(&self) -> bool {
-        self.ops.len() | self.letters.len() | self.loads.len() | self.trash.len() != 0
+        self.ops.len() | self.outbound.len() | self.loads.len() | self.deferred_drops.len() != 0
     }
 
     /// The time, which stands still during a step.
@@ -146,12 +146,12 @@ impl Step {
         has_come
     }
 
-    /// Takes one unit of fuel, if there is any.
+    /// Takes one unit of budget, if there is any.
     #[inline]
-    pub fn burn(&mut self) -> bool {
-        let had_fuel: bool = self.fuel > 0;
-        self.fuel = self.fuel.saturating_sub(1);
-        had_fuel
+    pub fn spend(&mut self) -> bool {
+        let had_budget: bool = self.budget > 0;
+        self.budget = self.budget.saturating_sub(1);
+        had_budget
     }
 
     /// Removes the records from `first` to `last`.
@@ -175,15 +175,15 @@ impl Step {
     #[inline]
     pub fn drop_later(&mut self, message: Message) {
         if message.has_foreign_body() {
-            self.trash.push(Box::new(message));
+            self.deferred_drops.push(Box::new(message));
         }
     }
 
     /// Asks for single items, which need not come in order.
     pub(super) fn load(&mut self, seq: u64) {
         match self.loads.last_mut() {
-            Some(Load { last, is_run: false, .. }) if *last + 1 == seq => *last = seq,
-            _ => self.loads.push(Load { first: seq, last: seq, is_run: false }),
+            Some(Load { last, is_range: false, .. }) if *last + 1 == seq => *last = seq,
+            _ => self.loads.push(Load { first: seq, last: seq, is_range: false }),
         }
     }
 }

@@ -10,7 +10,7 @@ use super::delays::WAITING_LANE;
 use super::entry::{Entry, Flag, Item, Tally, UNROUTED, WAITING, expires_us, stored_state};
 use super::line::load_items;
 use super::rules::Overflow;
-use super::step::{Letter, Reason, Step};
+use super::step::{Outbound, Reason, Step};
 use crate::message::Message;
 use crate::store::Stored;
 
@@ -62,13 +62,13 @@ impl Unrouted {
                 }
                 return;
             }
-            if !step.burn() {
+            if !step.spend() {
                 return;
             }
             self.tally -= item.tally();
             if let Some(Item::Warm(entry)) = self.items.remove(&seq) {
                 let reason = REASONS[expires_us(entry.state).unwrap_or(0) as usize % REASONS.len()];
-                step.letters.push(Letter { entry, reason, has_waited: true });
+                step.outbound.push(Outbound { entry, reason, has_waited: true });
             }
             (self.cursor, self.offered) = (Some(seq + 1), self.offered + 1);
         }
@@ -93,22 +93,22 @@ impl Unrouted {
 
 impl Backlog {
     /// Takes back a dead letter that reached no queue, if the rules say that it waits. Otherwise returns it.
-    pub fn keep_unrouted(&mut self, letter: Letter, step: &mut Step) -> Result<(), Letter> {
+    pub fn keep_unrouted(&mut self, outbound: Outbound, step: &mut Step) -> Result<(), Outbound> {
         // The publisher of a refused message was told so, and keeping it would undo the length limit.
-        let was_refused = !letter.has_waited
-            && letter.reason == Reason::MaxLength
+        let was_refused = !outbound.has_waited
+            && outbound.reason == Reason::MaxLength
             && self.rules.overflow == Overflow::RejectPublishDeadLetter;
-        let code = REASONS.iter().position(|reason| *reason == letter.reason);
+        let code = REASONS.iter().position(|reason| *reason == outbound.reason);
         let Some(code) = code.filter(|_| self.rules.at_least_once && !was_refused) else {
-            return Err(letter);
+            return Err(outbound);
         };
-        let Letter { mut entry, has_waited, .. } = letter;
+        let Outbound { mut entry, has_waited, .. } = outbound;
         if !has_waited {
             // The new record and the removal of the old one reach the store in one batch or one group.
             if entry.is(Flag::Stored) {
                 step.remove(entry.seq, entry.seq);
             }
-            let state = (entry.state & Flag::Letter as u64) | code as u64;
+            let state = (entry.state & Flag::Forwarded as u64) | code as u64;
             entry = Entry { seq: self.next_seq(WAITING_LANE), state, message: entry.message };
             self.record_if_durable(&mut entry, WAITING | UNROUTED | state, step);
         }

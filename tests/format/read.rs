@@ -97,7 +97,7 @@ fn messages(root: &Vhost, shop: &Vhost) {
 
     assert_eq!(bodies(root, "dead"), ["rejected"]);
     let letter = &ready(root, "dead")[0];
-    assert!(letter.is(Flag::Letter));
+    assert!(letter.is(Flag::Forwarded));
     assert_eq!(letter.message.header("x-first-death-queue"), Some("jobs".into()));
 
     let jobs = queue(root, "jobs");

@@ -13,7 +13,8 @@ use leveret::{Message, MessageBuilder, Table};
 
 use crate::{Files, settings};
 
-const ARRIVAL: Arrival = Arrival { may_wait: true, is_unrouted: false, is_letter: false, is_reserved: false };
+const ARRIVAL: Arrival =
+    Arrival { may_wait: true, is_unrouted: false, is_forwarded: false, is_reserved: false };
 /// A salt, and the SHA-256 of it and the password `imported`.
 const IMPORTED_HASH: &[u8] = b"salt\x43\xe6\xc5\x9a\x9f\xd5\xd9\xa7\x4e\x64\x6c\x86\xd5\x9e\xd3\x46\
     \x65\xf0\xa1\xfb\x7b\xf8\xde\x1a\x4e\xec\xf6\xc2\xb2\x07\x65\x10";

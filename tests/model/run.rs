@@ -19,7 +19,8 @@ const START_MS: u64 = 1_000_000;
 /// Small, so that segments are rolled and compacted within a run.
 const DISK_BYTES: u64 = 16 << 20;
 const MAX_KEPT: usize = 40;
-const ARRIVAL: Arrival = Arrival { may_wait: true, is_unrouted: false, is_letter: false, is_reserved: false };
+const ARRIVAL: Arrival =
+    Arrival { may_wait: true, is_unrouted: false, is_forwarded: false, is_reserved: false };
 
 pub struct Run {
     random: Rng,

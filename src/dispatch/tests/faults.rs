@@ -94,12 +94,12 @@ fn a_users_body_that_is_left_to_the_store_outlives_the_turn() {
     });
     backlog.enqueue(waiting, &mut step);
     step.ops.clear();
-    step.pressed = true;
+    step.is_memory_short = true;
 
     backlog.settle(out, Outcome::Requeue(Cause::Failure), &mut step);
 
     assert_eq!(Arc::strong_count(&body), 2);
-    step.trash.clear();
+    step.deferred_drops.clear();
     assert_eq!(Arc::strong_count(&body), 1);
 }
 

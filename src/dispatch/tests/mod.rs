@@ -12,7 +12,7 @@ use super::*;
 use crate::error::ErrorKind;
 use crate::message::Message;
 use crate::queue::{
-    Admission, Arrival, Backlog, Cause, Clock, Deduplication, Entry, Flag, Letter, Outcome, Step,
+    Admission, Arrival, Backlog, Cause, Clock, Deduplication, Entry, Flag, Outbound, Outcome, Step,
 };
 use crate::store::{Batch, FakeDisk, Op, Options, Read, Store};
 use crate::sync::{Meter, Receipt, block_on};
@@ -41,9 +41,9 @@ impl Host for Still {
         self.pauses.add((at_us == 0).into());
     }
 
-    fn route(&self, _: &Queue, _: &Rules, letter: &Letter, to: &mut Targets) -> Message {
+    fn route(&self, _: &Queue, _: &Rules, outbound: &Outbound, to: &mut Targets) -> Message {
         to.extend(self.dead_letters.get().cloned());
-        letter.entry.message.clone()
+        outbound.entry.message.clone()
     }
 
     fn forget(&self, _: &Arc<Queue>) {

@@ -144,8 +144,8 @@ fn a_delivery_of_a_stopped_queue_cannot_be_committed() {
 fn a_key_is_held_until_its_transaction_or_its_dead_letter_has_committed() {
     let (host, services) =
         (Arc::new(Still::default()), stored_queue(Rules::default(), u64::MAX).services.clone());
-    let (group_header, dead_letter_exchange) = (Some("key".into()), Some(String::new()));
-    let rules = Rules { group_header, dead_letter_exchange, ..Rules::default() };
+    let (order_header, dead_letter_exchange) = (Some("key".into()), Some(String::new()));
+    let rules = Rules { order_header, dead_letter_exchange, ..Rules::default() };
     let jobs = Queue::new(1, "jobs".into(), true, rules, &services, Arc::<Still>::downgrade(&host));
     let dead = Queue::new(9, "dead".into(), false, Rules::default(), &services, Weak::<Still>::new());
     host.dead_letters.set(Arc::clone(&dead));

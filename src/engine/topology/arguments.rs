@@ -209,8 +209,8 @@ impl<'a> Arguments<'a> {
             // Any negative number means no limit.
             Some(limit) => u64::try_from(limit).ok(),
         };
-        let group_header: Option<&str> = self.name("x-group-header")?;
-        if group_header == Some("") {
+        let order_header: Option<&str> = self.name("x-group-header")?;
+        if order_header == Some("") {
             return Err(self.invalid("x-group-header", "the name of the header is empty"));
         }
         let deduplication: Deduplication = Deduplication {
@@ -232,7 +232,7 @@ impl<'a> Arguments<'a> {
             quorum,
             delivery_limit,
             retry: self.retry()?,
-            group_header: group_header.map(String::from),
+            order_header: order_header.map(String::from),
             deduplication: self.flag("x-message-deduplication")?.then_some(deduplication),
             consumer_timeout_ms: self.time_ms("x-consumer-timeout", 1)?,
             forwards: false,

@@ -9,7 +9,7 @@ use crate::message::wire::{put_short, put_sized};
 use crate::message::{
     BCC, CC, DEATH_HEADER, DELIVERY_COUNT_HEADER, Head, Message, Properties, Property, Table, Value,
 };
-use crate::queue::{Entry, Flag, Letter, Reason, Rules};
+use crate::queue::{Entry, Flag, Outbound, Reason, Rules};
 
 /// The order in which RabbitMQ writes the fields of a death, which some clients match on.
 const FIELD_ORDER: [&str; 6] = ["count", "reason", "queue", "time", "exchange", "routing-keys"];
@@ -17,11 +17,11 @@ const FIELD_ORDER: [&str; 6] = ["count", "reason", "queue", "time", "exchange", 
 const MAX_DEATHS: usize = 128;
 
 impl Vhost {
-    pub(super) fn route_letter(
+    pub(super) fn route_outbound(
         &self,
         from: &Queue,
         rules: &Rules,
-        letter: &Letter,
+        letter: &Outbound,
         to: &mut Targets,
     ) -> Message {
         let message: &Message = &letter.entry.message;
@@ -79,7 +79,7 @@ fn dead_letter(
     let head: Head<'_> = message.head();
     let own_key: &[u8] = head.key.unwrap_or(queue.as_bytes());
     let mut history: Vec<Value> = match message.header(DEATH_HEADER) {
-        Some(Value::Array(deaths)) if entry.is(Flag::Letter) => deaths,
+        Some(Value::Array(deaths)) if entry.is(Flag::Forwarded) => deaths,
         _ => Vec::new(),
     };
     let is_first: bool = history.is_empty();

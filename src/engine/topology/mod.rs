@@ -34,7 +34,7 @@ use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::message::wire::MAX_SHORT_BYTES;
-use crate::queue::{Letter, Rules};
+use crate::queue::{Outbound, Rules};
 use crate::store::Op;
 use crate::sync::{Counter, Generation, Latch, Snapshot, lock};
 
@@ -230,8 +230,8 @@ impl Host for Vhost {
         self.timers.wake_at(queue, at_us);
     }
 
-    fn route(&self, from: &Queue, rules: &Rules, letter: &Letter, to: &mut Targets) -> Message {
-        self.route_letter(from, rules, letter, to)
+    fn route(&self, from: &Queue, rules: &Rules, letter: &Outbound, to: &mut Targets) -> Message {
+        self.route_outbound(from, rules, letter, to)
     }
 
     fn forget(&self, queue: &Arc<Queue>) {
