@@ -18,14 +18,14 @@ use crate::store::Op;
 const WARNING_INTERVAL_MS: u64 = 60_000;
 
 impl Run<'_> {
-    /// Leaves the step's letters in the inboxes of their next queues, as part of `member`'s group or
+    /// Leaves the step's outbound messages in the inboxes of their next queues, as part of `member`'s group or
     /// of a new one.
     pub(super) fn forward_outbound(&mut self, member: Option<&Member>) {
         if self.core.step.outbound.is_empty() {
             return;
         }
         let leaving = std::mem::take(&mut self.core.step.outbound);
-        // Without its host the engine is going, and the letters' records stay where they are.
+        // Without its host the engine is going, and the messages' records stay where they are.
         let Some(host) = self.queue.host.upgrade() else {
             return self.after.push(Deed::Drop(Box::new(leaving)));
         };
@@ -76,7 +76,7 @@ impl Run<'_> {
         }
     }
 
-    /// Deals with a letter that reached no queue, and says so in the log now and then.
+    /// Deals with an outbound message that reached no queue, and says so in the log now and then.
     #[cold]
     fn keep_or_drop(&mut self, outbound: Outbound) {
         let Core { backlog, step, totals, next_warning_us, .. } = &mut *self.core;

@@ -7,7 +7,7 @@ use super::entry::{BACKUP, Entry, Flag, LANE_SHIFT, Tally, WAITING, stored_state
 use super::paging::Storage;
 use super::rules::Overflow;
 use super::step::{Outbound, Reason, Step};
-use crate::message::{BCC, DELAY_HEADER, Message, Property, Table, Value};
+use crate::message::{BCC, DELAY_HEADER, Message, Property, Table};
 use crate::store::Op;
 
 /// How a message comes to a queue.
@@ -17,7 +17,8 @@ pub struct Arrival {
     pub may_wait: bool,
     /// Whether the library sent it straight to the queue, so that no exchange has counted it.
     pub is_unrouted: bool,
-    /// Whether it may not be refused, as its sender has let go of it. On a full queue it waits for room.
+    /// Whether it comes from another queue, as a dead letter or out of a delaying exchange. Nobody could be
+    /// told of a refusal, so on a full queue it waits for room.
     pub is_forwarded: bool,
     /// Whether [`Backlog::reserve`] has promised it room.
     pub is_reserved: bool,
@@ -30,7 +31,7 @@ pub enum Admission {
     /// It is ready. The caller may [`offer`](Backlog::offer) it, and otherwise must
     /// [`enqueue`](Backlog::enqueue) it.
     Ready(Entry),
-    /// The backlog has it.
+    /// The backlog keeps it until its delay is over, or there is room.
     Held,
     /// It was dropped, as the queue has or had a message with its deduplication key.
     Duplicate,
@@ -40,7 +41,7 @@ pub enum Admission {
 
 /// The delay that a message asks for, if it is positive.
 pub fn delay_ms(message: &Message) -> Option<u64> {
-    let value: Value = message.header(DELAY_HEADER)?;
+    let value = message.header(DELAY_HEADER)?;
     let delay_ms: f64 = match value.as_str() {
         Some(text) => text.trim().parse().ok()?,
         None => value.as_f64()?,
@@ -74,7 +75,8 @@ impl Intake {
     }
 }
 
-/// See [`Backlog::number_simple`]. With `iter::from_fn`, each message would cost a call.
+/// The iterator of [`Backlog::number_simple`]. It is a type of its own because `iter::from_fn` is not
+/// inlined, which costs a call for each message.
 struct Numbered<'a, I: Iterator> {
     next_seq: &'a mut u64,
     intake: Intake,
@@ -98,8 +100,8 @@ impl<P, I: Iterator<Item = (P, Message)>> Iterator for Numbered<'_, I> {
 }
 
 impl Backlog {
-    /// Whether a message needs only a number. It can then be kept in registers all the way to a ring,
-    /// which [`admit`](Backlog::admit) and its many outcomes do not allow.
+    /// Whether a message needs nothing but a sequence number. Such a message can skip
+    /// [`admit`](Backlog::admit), whose many outcomes keep the compiler from holding it in registers.
     #[inline(always)]
     pub fn is_simple(&self, message: &Message, arrival: Arrival) -> bool {
         self.is_plain && self.intake(arrival).needs_no_rule(message)
@@ -116,8 +118,8 @@ impl Backlog {
         Entry { seq: self.next_seq(0), state: 0, message }
     }
 
-    /// For a plain queue: takes in messages as they are asked for, up to the first that is not simple,
-    /// which is left in `other`.
+    /// For a plain queue: numbers `messages` lazily. It stops at the first that is not simple, and leaves
+    /// that in `other`.
     #[inline(always)]
     pub fn number_simple<'a, P>(
         &'a mut self,
@@ -128,7 +130,8 @@ impl Backlog {
         Numbered { intake: self.intake(arrival), next_seq: &mut self.next_seqs[0], messages, other }
     }
 
-    /// The same, to the end of the line, for as long as they are sure to stay in memory.
+    /// Like [`number_simple`](Backlog::number_simple), but appends the entries to the line, and also stops
+    /// once the next one might have to be paged out.
     #[inline(always)]
     pub fn enqueue_simple<P>(
         &mut self,
@@ -162,9 +165,9 @@ impl Backlog {
             step.drop_later(message);
             return Admission::Held;
         }
-        let is_full: bool = !arrival.is_reserved && !self.has_room(1, message.body().len() as u64);
+        let is_full = !arrival.is_reserved && !self.has_room(1, message.body().len() as u64);
         if self.rules.forwards || (arrival.is_forwarded && (is_full || self.has_overdue(step))) {
-            let now_us: u64 = step.now_us();
+            let now_us = step.now_us();
             self.delay(message, now_us, arrival.is_forwarded, step);
             return Admission::Held;
         }
@@ -182,23 +185,22 @@ impl Backlog {
         Admission::Refused
     }
 
-    /// Whether an earlier message waits for room, which a later letter must not overtake.
+    /// Whether an earlier message waits for room, which a forwarded one must not overtake.
     fn has_overdue(&mut self, step: &mut Step) -> bool {
         self.rules.can_refuse() && self.delays.has_due(step)
     }
 
-    /// Gives a message its number, its expiry and its record.
+    /// Gives a message its sequence number and expiry, and writes it to the store if it is durable.
     pub(super) fn join_line(&mut self, mut message: Message, is_forwarded: bool, step: &mut Step) -> Entry {
-        let own_lane: u8 = self.rules.priorities.lane_of(|| message.priority().unwrap_or(0));
-        let seq: u64 =
-            self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
-        let own_ttl_ms: Option<u64> = message.expiration().map(|ttl| ttl.as_millis() as u64);
-        let ttl_ms: Option<u64> = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
-        let state: u64 = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
+        let own_lane = self.rules.priorities.lane_of(|| message.priority().unwrap_or(0));
+        let seq = self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
+        let own_ttl_ms = message.expiration().map(|ttl| ttl.as_millis() as u64);
+        let ttl_ms = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
+        let state = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
         let has_bcc = (is_forwarded || self.bcc.is_some()) && self.hide_bcc(seq, &mut message, step);
-        let mut entry: Entry = Entry { seq, state, message };
+        let mut entry = Entry { seq, state, message };
         entry.mark(Flag::Forwarded, is_forwarded);
-        let meta: u64 = entry.state;
+        let meta = entry.state;
         self.record_if_durable(&mut entry, meta, step);
         if let Some(keys) = &mut self.keys {
             keys.joined(seq, &entry.message);
@@ -211,14 +213,14 @@ impl Backlog {
     }
 
     fn delay(&mut self, message: Message, due_us: u64, is_forwarded: bool, step: &mut Step) {
-        let mut entry: Entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
+        let mut entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
         entry.mark(Flag::Forwarded, is_forwarded);
-        let meta: u64 = WAITING | entry.state | time_state(due_us);
+        let meta = WAITING | entry.state | time_state(due_us);
         self.record_if_durable(&mut entry, meta, step);
         if let Some(dedup) = &mut self.dedup {
             dedup.joined(&entry, entry.is(Flag::Stored), step);
         }
-        let evict: bool = self.is_too_heavy(self.delays.tally, step);
+        let evict = self.is_too_heavy(self.delays.tally, step);
         if evict {
             self.record_for_paging(&mut entry, meta, step);
         }
@@ -257,7 +259,7 @@ impl Backlog {
         (u64::from(lane) << LANE_SHIFT) | (*next - 1)
     }
 
-    /// Whether an entry just admitted may pass by the line. If so it counts as the holder of its key.
+    /// Whether an entry just admitted may go straight to a consumer. If so it now holds its ordering key.
     #[inline(always)]
     pub fn offer(&mut self, entry: &Entry) -> bool {
         self.line.is_empty() && self.keys.as_mut().is_none_or(|keys| keys.try_hold(entry))
@@ -274,9 +276,9 @@ impl Backlog {
 
     #[inline(never)]
     fn page_out(&mut self, mut entry: Entry, step: &mut Step) {
-        let meta: u64 = stored_state(entry.state);
+        let meta = stored_state(entry.state);
         self.record_for_paging(&mut entry, meta, step);
-        // The front of the line stays at hand, or it would be read back at once.
+        // The first message stays in memory, or it would be read back at once.
         if self.line.is_empty() {
             return self.line.push(entry);
         }
@@ -284,9 +286,9 @@ impl Backlog {
         step.drop_later(entry.message);
     }
 
-    /// Whether that much more would be taken without a refusal.
+    /// Whether `count` more messages with `body_bytes` between them would be taken without a refusal.
     pub(super) fn has_room(&self, count: u64, body_bytes: u64) -> bool {
-        let mut total: Tally = self.ready();
+        let mut total = self.ready();
         total += self.reserved;
         total += self.unrouted();
         !(self.rules.can_refuse()
@@ -295,7 +297,7 @@ impl Backlog {
 
     /// Promises room to a transaction, if there is any.
     pub fn reserve(&mut self, room: Tally) -> bool {
-        let fits: bool = self.has_room(room.count, room.body_bytes);
+        let fits = self.has_room(room.count, room.body_bytes);
         if fits {
             self.reserved += room;
         }

@@ -12,7 +12,7 @@ use super::line::load_items;
 use super::step::Step;
 use crate::message::Message;
 
-/// The lane whose numbers waiting messages take.
+/// The lane in the sequence numbers of messages that have not joined the line.
 pub(super) const WAITING_LANE: u8 = u8::MAX;
 /// How many due messages are lined up, so that the store can be asked for them together.
 const DUE_ITEMS: usize = 256;
@@ -22,7 +22,7 @@ const COLD: u32 = u32::MAX;
 pub(super) struct Delays {
     heap: BinaryHeap<Reverse<Wait>>,
     warm: Slab<Entry>,
-    /// Those whose time has come, in order.
+    /// The messages whose time has come, in order.
     due: VecDeque<Item>,
     pub(super) tally: Tally,
 }
@@ -31,7 +31,7 @@ pub(super) struct Delays {
 struct Wait {
     due_us: u64,
     seq: u64,
-    /// Its place in `warm`, or `COLD`.
+    /// Its index in `warm`, or `COLD`.
     slot: u32,
     body_bytes: u32,
 }
@@ -45,8 +45,7 @@ impl Wait {
 impl Delays {
     /// With `evict`, only the store is to hold the message.
     pub(super) fn push(&mut self, entry: Entry, due_us: u64, evict: bool, step: &mut Step) {
-        let mut wait: Wait =
-            Wait { due_us, seq: entry.seq, slot: COLD, body_bytes: entry.body_bytes() as u32 };
+        let mut wait = Wait { due_us, seq: entry.seq, slot: COLD, body_bytes: entry.body_bytes() as u32 };
         if evict {
             step.drop_later(entry.message);
         } else {
@@ -81,7 +80,7 @@ impl Delays {
             && let Some(Reverse(wait)) = self.heap.pop()
         {
             self.tally -= wait.tally();
-            let item: Item = match self.warm.try_remove(wait.slot as usize) {
+            let item = match self.warm.try_remove(wait.slot as usize) {
                 Some(entry) => {
                     self.tally.resident -= entry.message.weight() as u64;
                     Item::Warm(entry)
@@ -103,7 +102,7 @@ impl Delays {
 
     /// Takes what [`front`](Delays::front) has just shown.
     pub(super) fn pop(&mut self) -> Option<Entry> {
-        let item: Item = self.due.pop_front_if(|item| matches!(item, Item::Warm(_)))?;
+        let item = self.due.pop_front_if(|item| matches!(item, Item::Warm(_)))?;
         self.tally -= item.tally();
         match item {
             Item::Warm(entry) => Some(entry),

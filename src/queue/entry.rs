@@ -7,7 +7,8 @@ pub(super) use crate::store::LANE_SHIFT;
 /// The low bits of an entry's state are a time; the top eight are flags.
 const TIME_MASK: u64 = (1 << 56) - 1;
 
-/// A message with its place and standing in one queue. With a ring's stamp it fills a cache line.
+/// A message with its sequence number, flags and expiry in one queue. With the stamp of a ring's slot it
+/// fills a cache line.
 #[derive(Clone, Debug)]
 #[repr(C)]
 pub struct Entry {
@@ -22,7 +23,7 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug)]
 #[repr(u64)]
 pub enum Flag {
-    /// Somebody may have seen it before.
+    /// A consumer may have received it before.
     Redelivered = 1 << 56,
     /// The store has a record of it.
     Stored = 1 << 57,
@@ -34,11 +35,12 @@ pub enum Flag {
     Timed = 1 << 60,
     /// It came from another queue, so its `x-death` header is the engine's own and not a client's.
     Forwarded = 1 << 61,
-    /// It may have made its consumer's ring full or heavy, so the queue may be waiting for that to end.
+    /// It may have made its consumer's ring full or heavy, so the consumer must check, on taking it,
+    /// whether the queue is waiting for room.
     Filling = 1 << 62,
 }
 
-/// In the store's word for a message: it waits out a delay, and the time is when that ends.
+/// In a record's `meta`: the message has not joined the line, and the time bits say when it may.
 pub(super) const WAITING: u64 = 1 << 63;
 /// Beside [`WAITING`]: the record is the backup of a duplicate.
 pub(super) const BACKUP: u64 = 1 << 56;
@@ -88,7 +90,8 @@ pub(super) fn expires_us(state: u64) -> Option<u64> {
     Some(state & TIME_MASK).filter(|time| *time != 0)
 }
 
-/// An entry that is held singly, and whose message may have been left to the store.
+/// An entry that waits outside the lanes. It is `Cold` while only the store has its message, and `asked`
+/// once a read of that is under way.
 #[derive(Debug)]
 pub(super) enum Item {
     Warm(Entry),
@@ -96,10 +99,10 @@ pub(super) enum Item {
 }
 
 impl Item {
-    /// Lets go of the message if `evict` and the store has it.
+    /// With `evict`, drops the message from memory if the store has it.
     pub(super) fn new(entry: Entry, evict: bool, step: &mut Step) -> Item {
         if evict && entry.is(Flag::Stored) {
-            let body_bytes: u32 = entry.body_bytes() as u32;
+            let body_bytes = entry.body_bytes() as u32;
             step.drop_later(entry.message);
             Item::Cold { seq: entry.seq, state: entry.state, body_bytes, asked: false }
         } else {
@@ -131,7 +134,7 @@ impl Item {
         }
     }
 
-    /// Whether the message is wanted from the store and has not been asked for yet. Says so once.
+    /// Marks a cold item as asked for. Returns true if it was not yet, so that the caller must start the read.
     pub(super) fn ask(&mut self) -> bool {
         match self {
             Item::Cold { asked, .. } => !std::mem::replace(asked, true),
@@ -143,7 +146,7 @@ impl Item {
         matches!(self, Item::Cold { asked: false, .. })
     }
 
-    /// Takes the message back, and corrects the tally that counts this item.
+    /// Gives a cold item the message that was read for it, and updates the `tally` that counts the item.
     pub(super) fn fill(&mut self, message: Message, tally: &mut Tally) {
         *tally -= self.tally();
         *self = Item::Warm(Entry { seq: self.seq(), state: self.state(), message });

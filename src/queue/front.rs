@@ -8,7 +8,7 @@ use super::step::{Outbound, Reason, Step};
 use crate::message::{DELIVERY_COUNT_HEADER, Table};
 
 impl Backlog {
-    /// Does what time and the length limit call for, and returns the body size of the message that
+    /// Expires and parks messages at the front of the line, and returns the body size of the message that
     /// is next to go out. `None` if there is none, it is on its way from the store, or the step's
     /// budget has run out.
     #[inline(always)]
@@ -26,15 +26,15 @@ impl Backlog {
         loop {
             self.expire_parked(step);
             let first: &Entry = self.line.front(step)?;
-            let is_expired: bool = first.expires_us().is_some_and(|expires_us| step.has_come(expires_us));
+            let is_expired = first.expires_us().is_some_and(|expires_us| step.has_come(expires_us));
             if !is_expired && self.keys.as_mut().is_none_or(|keys| keys.try_hold(first)) {
                 return Some(first.body_bytes());
             }
             if !step.spend() {
                 return None;
             }
-            let is_heavy: bool = self.keys.as_ref().is_some_and(|keys| self.is_too_heavy(keys.tally, step));
-            let entry: Entry = self.line.pop()?;
+            let is_heavy = self.keys.as_ref().is_some_and(|keys| self.is_too_heavy(keys.tally, step));
+            let entry = self.line.pop()?;
             match &mut self.keys {
                 Some(keys) if !is_expired => keys.park(entry, is_heavy, step),
                 _ => self.dead_letter_or_drop(entry, Reason::Expired, step),
@@ -52,13 +52,13 @@ impl Backlog {
         }
     }
 
-    /// Takes the message that [`front`](Backlog::front) has just announced.
+    /// Takes the message whose size [`front`](Backlog::front) has just returned.
     #[inline(always)]
     pub fn take(&mut self) -> Option<Entry> {
         self.line.pop()
     }
 
-    /// Takes messages from the front for as long as no rule has a say in them.
+    /// Takes messages from the front for as long as they have no flag and no expiry.
     #[inline(always)]
     pub fn pour(&mut self) -> Option<impl Iterator<Item = Entry>> {
         (self.can_pour() && self.line.returned.is_empty())
@@ -80,7 +80,7 @@ impl Backlog {
     /// Prepares an entry to go to a consumer.
     #[inline]
     pub fn hand_out(&self, entry: &mut Entry) {
-        let is_known: bool = !self.returns.is_empty() && self.stamp_count(entry);
+        let is_known = !self.returns.is_empty() && self.stamp_count(entry);
         if is_known || entry.is(Flag::Stored) || self.keys.is_some() || self.dedup.is_some() {
             entry.mark(Flag::Tracked, true);
         }
@@ -89,11 +89,11 @@ impl Backlog {
         }
     }
 
-    /// Tells the consumer how often the message came back. Returns whether it ever did.
+    /// Sets the `x-delivery-count` header of a message that has come back. Returns whether it has.
     fn stamp_count(&self, entry: &mut Entry) -> bool {
-        let count: u32 = self.returns.count_of(entry.seq);
+        let count = self.returns.count_of(entry.seq);
         if count > 0 {
-            let header: Table = Table::new().with(DELIVERY_COUNT_HEADER, i64::from(count));
+            let header = Table::new().with(DELIVERY_COUNT_HEADER, i64::from(count));
             entry.message = entry.message.with_headers(&[], &header);
         }
         count > 0
@@ -126,12 +126,12 @@ impl Backlog {
 
     fn take_due(&mut self, step: &mut Step) -> Option<Entry> {
         loop {
-            let body_bytes: u64 = self.delays.front(step)?.body_bytes();
+            let body_bytes = self.delays.front(step)?.body_bytes();
             // A message that could never fit is taken by an empty queue, or it would block the rest.
             if !(self.has_room(1, body_bytes) || self.ready().count == 0) || !step.spend() {
                 return None;
             }
-            let waited: Entry = self.delays.pop()?;
+            let waited = self.delays.pop()?;
             if self.rules.forwards {
                 step.outbound.push(Outbound { entry: waited, reason: Reason::Due, has_waited: false });
                 continue;
@@ -140,7 +140,7 @@ impl Backlog {
             if waited.is(Flag::Stored) {
                 step.remove(waited.seq, waited.seq);
             }
-            let is_forwarded: bool = waited.is(Flag::Forwarded);
+            let is_forwarded = waited.is(Flag::Forwarded);
             return Some(self.join_line(waited.message, is_forwarded, step));
         }
     }
@@ -152,7 +152,7 @@ impl Backlog {
     }
 
     fn drop_head(&mut self, step: &mut Step) -> bool {
-        let mut dropped: bool = false;
+        let mut dropped = false;
         while let Tally { count, body_bytes, .. } = self.ready()
             && self.rules.is_exceeded_by(count, body_bytes)
             && step.spend()
@@ -165,7 +165,7 @@ impl Backlog {
     }
 
     fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
-        let first_in_line: u64 = self.line.front_seq().unwrap_or(u64::MAX);
+        let first_in_line = self.line.front_seq().unwrap_or(u64::MAX);
         match &mut self.keys {
             Some(keys) if keys.oldest().is_some_and(|parked| parked.seq() < first_in_line) => {
                 keys.take_oldest(step)

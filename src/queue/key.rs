@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use crate::message::{Message, Value};
+use crate::message::Message;
 
 pub(super) type Key = SmallVec<[u8; 24]>;
 
@@ -22,7 +22,7 @@ pub(super) fn key_of<'a>(message: &'a Message, name: &str) -> Option<Cow<'a, [u8
 }
 
 fn canonical(message: &Message, name: &str) -> Option<Vec<u8>> {
-    let value: Value = message.header(name)?;
+    let value = message.header(name)?;
     let mut canonical: Vec<u8> = Vec::with_capacity(16);
     value.encode_canonical(&mut canonical);
     Some(canonical)

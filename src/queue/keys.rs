@@ -20,9 +20,9 @@ use crate::message::Message;
 
 /// Roughly what a held key costs.
 const KEY_BYTES: u64 = 80;
-/// About how many parked messages are kept at hand for all keys together, however many more there are.
+/// About how many parked messages are kept in memory for all keys together, however many more there are.
 const NEAR_ITEMS: usize = 4096;
-/// The most that each of those weighs.
+/// A parked message larger than this is not among the `NEAR_ITEMS`.
 const NEAR_ITEM_BYTES: usize = 16 << 10;
 
 type KeyHash = u64;
@@ -31,11 +31,12 @@ pub(super) struct Keys {
     pub(super) header: String,
     hasher: RandomState,
     held: AHashMap<KeyHash, Held>,
-    /// The last message that was found free to go. The front of the line is looked at again and again.
+    /// The last message that [`Keys::try_hold`] let go. The front of the line is checked on every pass, and
+    /// this saves hashing its key each time.
     last_free: Option<u64>,
-    /// The keys that have something parked, by the first of it.
+    /// The keys that have parked messages, by the sequence number of their first.
     blocked: BTreeMap<u64, KeyHash>,
-    /// On a queue with priorities, each key's newest message. A later one may not take a better lane.
+    /// On a queue with priorities, each key's newest message. A later one may not take a higher priority.
     newest: Option<AHashMap<KeyHash, u64>>,
     pub(super) tally: Tally,
 }
@@ -53,7 +54,7 @@ pub struct HeldKey {
     seq: u64,
 }
 
-/// How many of one key's parked messages are kept at hand.
+/// How many of one key's parked messages are kept in memory.
 fn near_items(blocked_keys: usize) -> usize {
     (NEAR_ITEMS / (blocked_keys + 1)).min(LOAD_ITEMS)
 }
@@ -78,7 +79,7 @@ impl Keys {
     }
 
     pub(super) fn resident(&self) -> u64 {
-        let keys: usize = self.held.len() + self.newest.as_ref().map_or(0, |newest| newest.len());
+        let keys = self.held.len() + self.newest.as_ref().map_or(0, |newest| newest.len());
         self.tally.resident + keys as u64 * KEY_BYTES
     }
 
@@ -107,7 +108,7 @@ impl Keys {
     #[inline]
     pub(super) fn try_hold(&mut self, entry: &Entry) -> bool {
         let new = || Held { holder: entry.seq, parked: VecDeque::new() };
-        let is_free: bool = self.last_free == Some(entry.seq)
+        let is_free = self.last_free == Some(entry.seq)
             || self
                 .key(&entry.message)
                 .is_none_or(|key| self.held.entry(key).or_insert_with(new).holder == entry.seq);
@@ -117,18 +118,18 @@ impl Keys {
 
     /// Parks a message that [`try_hold`](Keys::try_hold) has just turned away.
     pub(super) fn park(&mut self, entry: Entry, is_heavy: bool, step: &mut Step) {
-        let key: KeyHash = self.key(&entry.message).unwrap_or_default();
+        let key = self.key(&entry.message).unwrap_or_default();
         let held: &mut Held = self.held.get_mut(&key).expect("only a held key turns a message away");
         // A long wait behind one key must not send the short waits of the others through the store.
-        let is_near: bool = !step.is_memory_short
+        let is_near = !step.is_memory_short
             && entry.message.weight() <= NEAR_ITEM_BYTES
             && held.parked.len() < near_items(self.blocked.len());
-        let item: Item = Item::new(entry, is_heavy && !is_near, step);
+        let item = Item::new(entry, is_heavy && !is_near, step);
         self.tally += item.tally();
         if held.parked.back().is_some_and(|last| last.seq() < item.seq()) {
             return held.parked.push_back(item);
         }
-        let index: usize = held.parked.partition_point(|other| other.seq() < item.seq());
+        let index = held.parked.partition_point(|other| other.seq() < item.seq());
         if index == 0 {
             held.parked.front().map(|first| self.blocked.remove(&first.seq()));
             self.blocked.insert(item.seq(), key);
@@ -164,14 +165,14 @@ impl Keys {
         self.unpark(next, step)
     }
 
-    /// Takes the first parked item of a key, by its number.
+    /// Takes the item numbered `seq`, which is the first that is parked behind its key.
     fn unpark(&mut self, seq: u64, step: &mut Step) -> Option<Item> {
-        let key: KeyHash = self.blocked.remove(&seq)?;
+        let key = self.blocked.remove(&seq)?;
         let parked: &mut VecDeque<Item> = &mut self.held.get_mut(&key)?.parked;
         if parked.iter().take(2).any(Item::is_unasked) {
             load_items(parked.iter_mut().take(near_items(self.blocked.len()).max(2)), step);
         }
-        let item: Item = parked.pop_front()?;
+        let item = parked.pop_front()?;
         self.tally -= item.tally();
         match parked.front() {
             Some(next) => drop(self.blocked.insert(next.seq(), key)),
@@ -187,7 +188,7 @@ impl Keys {
 
     /// Takes [`oldest`](Keys::oldest), or asks for it if only the store has it.
     pub(super) fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
-        let near_items: usize = near_items(self.blocked.len()).max(2);
+        let near_items = near_items(self.blocked.len()).max(2);
         let (seq, key): (&u64, &KeyHash) = self.blocked.first_key_value()?;
         let parked: &mut VecDeque<Item> = &mut self.held.get_mut(key)?.parked;
         if let Some(Item::Cold { .. }) = parked.front() {
@@ -227,7 +228,7 @@ impl Keys {
         }
     }
 
-    /// Parked items that include the first `count` of them.
+    /// Some parked items, in no order, among which are the `count` that would go out first.
     pub(super) fn first_parked(&self, count: usize) -> impl Iterator<Item = &Item> {
         let keys = self.blocked.values().take(count).filter_map(|key| self.held.get(key));
         keys.flat_map(move |held| held.parked.iter().take(count))

@@ -1,6 +1,6 @@
 //! The messages of one priority that have never been out, oldest first.
 //!
-//! A short lane is one deque. In a long one, a stretch that was left to the store is a *range*: two
+//! A short lane is one deque. In a long one, a stretch that only the store holds is a *paged range*: two
 //! sequence numbers and two totals, however long it is. The first range is read back ahead of need.
 
 use std::collections::VecDeque;
@@ -20,7 +20,7 @@ const KEPT_CAPACITY: usize = 1 << 14;
 pub(super) struct Lane {
     head: VecDeque<Entry>,
     head_resident: u64,
-    /// Empty, or led by a range.
+    /// What follows `head`. It is empty, or starts with a paged range.
     rest: VecDeque<Part>,
     loading: Option<Load>,
     /// Stored messages below this were recovered, and may have been delivered before.
@@ -38,7 +38,8 @@ struct PagedRange {
     last: u64,
     count: u64,
     body_bytes: u64,
-    /// Whether it may grow. All that the store has between its ends must belong to it.
+    /// Whether it may grow. Every stored message from `first` to `last` must belong to the range, so it is
+    /// closed when one is stored that does not.
     is_open: bool,
 }
 
@@ -54,7 +55,7 @@ impl Iterator for Pour<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Entry> {
-        let entry: Entry = self.lane.head.pop_front_if(|entry| entry.state == 0)?;
+        let entry = self.lane.head.pop_front_if(|entry| entry.state == 0)?;
         self.taken += Tally::of(&entry);
         Some(entry)
     }
@@ -70,7 +71,7 @@ impl Drop for Pour<'_> {
 impl Lane {
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry, tally: &mut Tally) {
-        let added: Tally = Tally::of(&entry);
+        let added = Tally::of(&entry);
         *tally += added;
         if self.rest.is_empty() {
             self.head_resident += added.resident;
@@ -80,7 +81,7 @@ impl Lane {
         }
     }
 
-    /// Pushes entries until they have a [`unpaged_bytes`] of `room`. It takes none while part of the lane is in the store.
+    /// Pushes entries until their [`unpaged_bytes`] reach `room`. It takes none while part of the lane is in the store.
     #[inline(always)]
     pub(super) fn extend(&mut self, mut entries: impl Iterator<Item = Entry>, room: u64, tally: &mut Tally) {
         let (room, mut added): (u64, Tally) = (if self.rest.is_empty() { room } else { 0 }, Tally::default());
@@ -116,14 +117,14 @@ impl Lane {
         }
     }
 
-    /// For when the next stored message does not join the lane.
+    /// Closes the last paged range, as the next stored message does not join the lane.
     pub(super) fn end_range(&mut self) {
         if let Some(Part::Paged(range)) = self.rest.back_mut() {
             range.is_open = false;
         }
     }
 
-    /// A number that is at most that of the first message, and above that of all that have left.
+    /// A sequence number that is at most the first message's, and above those of all that have left the lane.
     #[inline]
     pub(super) fn front_seq(&self) -> Option<u64> {
         match self.head.front() {
@@ -140,7 +141,7 @@ impl Lane {
 
     #[inline(always)]
     pub(super) fn pop(&mut self, tally: &mut Tally) -> Option<Entry> {
-        let entry: Entry = self.head.pop_front()?;
+        let entry = self.head.pop_front()?;
         self.note_taken(Tally::of(&entry), tally);
         Some(entry)
     }
@@ -173,7 +174,7 @@ impl Lane {
             && self.loading.is_none()
             && self.head_resident < if step.is_memory_short { 1 } else { READ_AHEAD_BYTES }
         {
-            let load: Load = Load { first: range.first, last: range.last, is_range: true };
+            let load = Load { first: range.first, last: range.last, is_range: true };
             self.loading = Some(load);
             step.loads.push(load);
         }
@@ -186,7 +187,7 @@ impl Lane {
         }
         let Some(Part::Paged(mut range)) = self.rest.pop_front() else { return false };
         for stored in page.entries.into_iter().filter(|stored| stored.meta & WAITING == 0) {
-            let entry: Entry = self.restore(stored);
+            let entry = self.restore(stored);
             let Some(count) = range.count.checked_sub(1) else { return false };
             range.count = count;
             range.body_bytes = range.body_bytes.saturating_sub(entry.body_bytes());
@@ -207,8 +208,7 @@ impl Lane {
     }
 
     pub(super) fn restore(&self, stored: Stored) -> Entry {
-        let mut entry: Entry =
-            Entry { seq: stored.seq, state: stored_state(stored.meta), message: stored.message };
+        let mut entry = Entry { seq: stored.seq, state: stored_state(stored.meta), message: stored.message };
         entry.mark(Flag::Stored, true);
         entry.mark(Flag::Redelivered, stored.seq < self.redelivered_below);
         entry
@@ -216,13 +216,13 @@ impl Lane {
 
     /// Empties the lane, and returns the range that held all of its messages and none that is out.
     pub(super) fn clear(&mut self, step: &mut Step) -> Option<(u64, u64)> {
-        let first: u64 = self.front_seq()?;
-        let last: u64 = match self.rest.back() {
+        let first = self.front_seq()?;
+        let last = match self.rest.back() {
             Some(Part::Paged(range)) => range.last,
             Some(Part::Warm(entry)) => entry.seq,
             None => self.head.back()?.seq,
         };
-        let emptied: Lane = Lane { redelivered_below: self.redelivered_below, ..Lane::default() };
+        let emptied = Lane { redelivered_below: self.redelivered_below, ..Lane::default() };
         step.deferred_drops.push(Box::new(std::mem::replace(self, emptied)));
         Some((first, last))
     }

@@ -31,7 +31,7 @@ pub(super) fn lane_of(seq: u64) -> usize {
     (seq >> LANE_SHIFT) as usize
 }
 
-/// Asks for the messages of the first few of `items` that lack them.
+/// Starts reads for the cold ones among the first `LOAD_ITEMS` of `items`, up to about `LOAD_BYTES`.
 pub(super) fn load_items<'a>(items: impl Iterator<Item = &'a mut Item>, step: &mut Step) {
     let mut body_bytes: u64 = 0;
     for item in items.take(LOAD_ITEMS) {
@@ -59,12 +59,12 @@ impl Line {
     /// Adds a new message.
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry) {
-        let index: usize = lane_of(entry.seq);
+        let index = lane_of(entry.seq);
         self.first_lane = self.first_lane.min(index);
         self.lanes[index].push(entry, &mut self.tally);
     }
 
-    /// Adds new messages to a line of one lane, until they have a [`unpaged_bytes`](super::paging::unpaged_bytes) of `room`.
+    /// Adds new messages to a line of one lane, until they take `room` bytes of memory.
     #[inline(always)]
     pub(super) fn extend(&mut self, entries: impl Iterator<Item = Entry>, room: u64) {
         self.lanes[0].extend(entries, room, &mut self.tally);

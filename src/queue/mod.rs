@@ -45,15 +45,16 @@ pub use settle::Outcome;
 pub use step::{Clock, Load, NEVER, Outbound, Reason, Step};
 use unrouted::Unrouted;
 
-/// See the module's description.
+/// The messages of one queue that are not out with a consumer, and the rules that apply to them.
 pub struct Backlog {
     rules: Arc<Rules>,
     is_plain: bool,
     storage: Storage,
     /// Whether the store knows the queue's scope.
     has_scope: bool,
-    /// The next count in each lane.
+    /// The next sequence number of each lane, without the lane's bits.
     next_seqs: SmallVec<[u64; 1]>,
+    /// The same for `WAITING_LANE`, unless that is one of the queue's priorities.
     next_waiting_seq: u64,
     /// Room that transactions have been promised.
     reserved: Tally,
@@ -70,10 +71,10 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    /// An empty backlog, which counts its messages from `first_seq`.
+    /// An empty backlog, whose sequence numbers start at `first_seq`.
     pub fn new(rules: Arc<Rules>, storage: Storage, first_seq: u64, step: &mut Step) -> Backlog {
-        let lane_count: usize = rules.priorities.lane_count();
-        let mut backlog: Backlog = Backlog {
+        let lane_count = rules.priorities.lane_count();
+        let mut backlog = Backlog {
             rules: Arc::clone(&rules),
             is_plain: true,
             storage,
@@ -103,7 +104,7 @@ impl Backlog {
     /// Changes the rules, all but the priorities. Expiry and deduplication reach only later messages.
     pub fn set_rules(&mut self, rules: Arc<Rules>, step: &mut Step) {
         if self.keys.as_ref().map(|keys| &keys.header) != rules.order_header.as_ref() {
-            let has_priorities: bool = self.line.lanes.len() > 1;
+            let has_priorities = self.line.lanes.len() > 1;
             let keys = rules.order_header.clone().map(|header| Box::new(Keys::new(header, has_priorities)));
             if let Some(mut old) = std::mem::replace(&mut self.keys, keys) {
                 old.take_parked().into_iter().for_each(|item| self.line.put_back(item));
@@ -130,7 +131,7 @@ impl Backlog {
     /// The messages that are ready, those behind a key included.
     #[inline]
     pub fn ready(&self) -> Tally {
-        let mut ready: Tally = self.line.tally;
+        let mut ready = self.line.tally;
         if let Some(keys) = &self.keys {
             ready += keys.tally;
         }
@@ -143,7 +144,7 @@ impl Backlog {
         self.dropped
     }
 
-    /// Whether no rule has a say in what joins or leaves the line.
+    /// Whether the queue has no keys, deduplication, priorities, length limit or TTL.
     #[inline]
     pub fn is_plain(&self) -> bool {
         self.is_plain
@@ -155,7 +156,7 @@ impl Backlog {
         self.line.is_empty()
     }
 
-    /// Whether [`front`](Backlog::front) has nothing to give, and nothing to keep an eye on.
+    /// Whether the queue is plain, and has no message that is ready, delayed or has a count of returns.
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.is_plain && self.line.is_empty() && self.delays.tally.count == 0 && self.returns.is_empty()

@@ -1,6 +1,6 @@
 //! The small records that a durable queue keeps beside its messages, as keys and values in its scope.
 //!
-//! A key starts with one of the letters below. Numbers are big-endian.
+//! A key starts with one of the prefixes below. Numbers are big-endian.
 
 use super::step::Step;
 use crate::store::Op;

@@ -12,7 +12,7 @@ use crate::message::Message;
 use crate::message::wire::{Cursor, Malformed};
 use crate::store::{Op, Page, Stored};
 
-/// A backlog heavier than this leaves new messages to the store.
+/// A backlog that takes more memory than this pages new messages out to the store.
 const RESIDENT_BYTES: u64 = 8 << 20;
 /// The same, while memory is short.
 const SHORT_RESIDENT_BYTES: u64 = 64 << 10;
@@ -109,7 +109,8 @@ impl Backlog {
             || self.delays.lacks(|seq| (load.first..=load.last).contains(&seq)))
     }
 
-    /// Takes back the notes of an earlier run, before its messages. Keys of other rooms are passed over.
+    /// Takes back the notes of an earlier run, before its messages. The scope's other keys, such as bindings,
+    /// are passed over.
     pub fn restore_notes(
         &mut self,
         notes: &[(Vec<u8>, Vec<u8>)],
@@ -121,7 +122,7 @@ impl Backlog {
         }
         let mut remembered: Vec<(u64, Key)> = Vec::new();
         for (key, value) in notes {
-            let mut from: Cursor<'_> = Cursor::new(value);
+            let mut from = Cursor::new(value);
             match key.split_first() {
                 Some((&RETURNS, name)) => self.returns.restore(name, value)?,
                 Some((&REMEMBERED, name)) if self.dedup.is_none() => step.erase(REMEMBERED, name),
@@ -154,7 +155,7 @@ impl Backlog {
             return true;
         }
         let Some(lane) = self.line.lanes.get(lane_of(stored.seq)) else { return false };
-        let entry: Entry = lane.restore(stored);
+        let entry = lane.restore(stored);
         if let Some(keys) = &mut self.keys {
             keys.joined(entry.seq, &entry.message);
         }
@@ -167,8 +168,9 @@ impl Backlog {
         if let Some(bcc) = &mut self.bcc {
             bcc.claim(entry.seq);
         }
-        // Keys are taken in order, as far as the last message that might be waiting out a retry.
-        let is_free: bool =
+        // A message may wait out a retry only if it holds its ordering key. So keys are given out in order, up
+        // to the last message that has a count of returns.
+        let is_free =
             self.returns.claim(entry.seq) && self.keys.as_mut().is_none_or(|keys| keys.try_hold(&entry));
         match self.returns.due_us(entry.seq, step).filter(|_| is_free) {
             Some(due_us) => {
@@ -203,7 +205,8 @@ impl Backlog {
         }
     }
 
-    /// Notes, for a clean stop, where the messages begin that have never been out.
+    /// For a clean stop: records each lane's first message that was never delivered, so that the next start
+    /// flags only earlier ones as redelivered.
     pub fn note_undelivered(&self, step: &mut Step) {
         if self.storage == Storage::Durable && !self.line.is_empty() {
             let marks =

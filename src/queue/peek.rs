@@ -30,7 +30,7 @@ impl Piece {
         match item {
             Item::Warm(entry) => Piece::Warm(entry.clone()),
             Item::Cold { seq, state, .. } => {
-                let redelivered_below: u64 = seq + u64::from(state & Flag::Redelivered as u64 != 0);
+                let redelivered_below = seq + u64::from(state & Flag::Redelivered as u64 != 0);
                 Piece::Cold { first: *seq, last: *seq, count: 1, redelivered_below }
             }
         }
@@ -48,7 +48,7 @@ impl Piece {
 
     /// A message of a cold piece as the store gave it, unless it is one that waits out a delay.
     pub fn entry(stored: Stored, redelivered_below: u64) -> Option<Entry> {
-        let state: u64 = if stored.seq < redelivered_below { Flag::Redelivered as u64 } else { 0 };
+        let state = if stored.seq < redelivered_below { Flag::Redelivered as u64 } else { 0 };
         (stored.meta & WAITING == 0).then_some(Entry { seq: stored.seq, state, message: stored.message })
     }
 }
@@ -86,7 +86,7 @@ impl Backlog {
     /// Roughly the memory that the queue takes.
     #[inline]
     pub fn resident_bytes(&self) -> u64 {
-        let mut bytes: u64 = self.line.tally.resident + self.delays.tally.resident + self.returns.resident();
+        let mut bytes = self.line.tally.resident + self.delays.tally.resident + self.returns.resident();
         bytes += self.keys.as_ref().map_or(0, |keys| keys.resident());
         bytes += self.unrouted().resident + self.bcc.as_ref().map_or(0, |bcc| bcc.resident);
         bytes + self.dedup.as_ref().map_or(0, |dedup| dedup.resident())

@@ -35,11 +35,13 @@ pub(super) struct Returns {
 
 #[derive(Clone, Copy, Default)]
 struct Count {
+    /// Every return.
     all: u32,
-    /// Those that the retry rule counts.
+    /// The returns that the retry rule made wait.
     waited: u32,
     /// The end of the latest wait.
     due_us: u64,
+    /// Whether the store has a copy of the count.
     noted: bool,
 }
 
@@ -96,15 +98,15 @@ impl Returns {
 
     /// Takes back the count of an earlier run.
     pub(super) fn restore(&mut self, name: &[u8], value: &[u8]) -> Result<(), Malformed> {
-        let mut from: Cursor<'_> = Cursor::new(value);
-        let count: Count = Count { all: from.u32()?, waited: from.u32()?, due_us: from.u64()?, noted: true };
+        let mut from = Cursor::new(value);
+        let count = Count { all: from.u32()?, waited: from.u32()?, due_us: from.u64()?, noted: true };
         self.unclaimed.insert(Cursor::new(name).u64()?, count);
         Ok(())
     }
 
     /// Gives a recovered message its count. Returns whether it or a later message has one.
     pub(super) fn claim(&mut self, seq: u64) -> bool {
-        let any: bool = self.unclaimed.last_key_value().is_some_and(|(last, _)| seq <= *last);
+        let any = self.unclaimed.last_key_value().is_some_and(|(last, _)| seq <= *last);
         self.counts.extend(self.unclaimed.remove_entry(&seq));
         any
     }
@@ -133,7 +135,7 @@ impl Returns {
 
     /// Takes a message whose wait is over.
     pub(super) fn take_due(&mut self, step: &mut Step) -> Option<Item> {
-        let item: Item = self.retrying.first_entry().filter(|first| step.has_come(first.key().0))?.remove();
+        let item = self.retrying.first_entry().filter(|first| step.has_come(first.key().0))?.remove();
         self.tally -= item.tally();
         Some(item)
     }

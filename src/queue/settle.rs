@@ -58,7 +58,7 @@ impl Backlog {
             Some(due_us) => self
                 .returns
                 .await_retry(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step)),
-            // It is likely to go out again at once, so it stays at hand unless memory is short.
+            // It is likely to go out again at once, so it stays in memory unless memory is short.
             None => self.line.put_back(Item::new(entry, step.is_memory_short && !self.line.is_empty(), step)),
         }
     }
@@ -128,7 +128,7 @@ impl Backlog {
 
     /// Removes everything that is not out, and returns how much that was.
     pub fn purge(&mut self, step: &mut Step) -> u64 {
-        let count: u64 = self.ready().count + self.delayed();
+        let count = self.ready().count + self.delayed();
         let mut items: Vec<Item> = self.keys.as_mut().map(|keys| keys.take_parked()).unwrap_or_default();
         items.extend(std::mem::take(&mut self.line.returned).into_values());
         items.extend(self.returns.take_retrying());
@@ -138,7 +138,7 @@ impl Backlog {
         gone.extend(items.iter().map(Item::seq).chain(self.delays.seqs()).map(|seq| (seq, seq)));
         gone.sort_unstable();
         gone.dedup_by(|next, kept| {
-            let touches: bool = next.0 <= kept.1 + 1;
+            let touches = next.0 <= kept.1 + 1;
             if touches {
                 kept.1 = kept.1.max(next.1);
             }

@@ -24,16 +24,17 @@ pub trait Clock: Send + Sync {
 /// Stands for "no deadline".
 pub const NEVER: u64 = u64::MAX;
 
-/// See the module's description. The caller empties the effects between steps.
+/// The clock and the limits for one step of a queue, and the effects that the step has had. The caller
+/// carries those out and empties them.
 pub struct Step {
     clock: Arc<dyn Clock>,
-    /// Zero until somebody asks, as a plain queue never does.
+    /// Zero until the step first needs the time. A plain queue never does, and so never reads the clock.
     now_us: u64,
     /// The queue's id in the store.
     pub(super) scope: u64,
-    /// How many more messages may be expired, dropped or passed over before others get a turn.
+    /// How many more messages may be delivered, expired, dropped or parked before the queue's turn is released.
     pub budget: u32,
-    /// Whether memory is short, so that little should be kept that the store could hold.
+    /// Whether memory is short, so that messages should be paged out early.
     pub is_memory_short: bool,
     /// The group that new records belong to.
     pub group: Option<NonZeroU64>,
@@ -49,11 +50,11 @@ pub struct Step {
     pub loads: Vec<Load>,
     /// When the queue next has something to do.
     pub wake_us: u64,
-    /// What is slow to drop, or may run a user's code when it is dropped.
+    /// Values to drop after the turn, as that is slow or may run a user's code.
     pub deferred_drops: Vec<Box<dyn Any + Send>>,
 }
 
-/// A message on its way out of a queue, other than to a consumer.
+/// A message that leaves for other queues: a dead letter, or one whose delay in an exchange is over.
 #[derive(Debug)]
 pub struct Outbound {
     /// The message.
@@ -64,7 +65,7 @@ pub struct Outbound {
     pub has_waited: bool,
 }
 
-/// Why a message became a [`Outbound`].
+/// Why a message is [`Outbound`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     /// A consumer turned it down.
@@ -86,7 +87,7 @@ pub struct Load {
     pub first: u64,
     /// The last sequence number.
     pub last: u64,
-    /// Whether this is the next page of a lane's run, and not a set of single items.
+    /// Whether this is the next page of a lane's paged range, and not a set of single items.
     pub is_range: bool,
 }
 
@@ -110,7 +111,7 @@ impl Step {
         }
     }
 
-    /// Lets time move on.
+    /// Starts a step, which will read the clock again.
     #[inline]
     pub fn begin(&mut self) {
         self.now_us = 0;
@@ -139,17 +140,17 @@ impl Step {
     /// Whether `time_us` has come. If not, asks to be woken then.
     #[inline]
     pub fn has_come(&mut self, time_us: u64) -> bool {
-        let has_come: bool = time_us <= self.now_us();
+        let has_come = time_us <= self.now_us();
         if !has_come {
             self.wake_us = self.wake_us.min(time_us);
         }
         has_come
     }
 
-    /// Takes one unit of budget, if there is any.
+    /// Takes one unit of the budget. Returns false if none was left.
     #[inline]
     pub fn spend(&mut self) -> bool {
-        let had_budget: bool = self.budget > 0;
+        let had_budget = self.budget > 0;
         self.budget = self.budget.saturating_sub(1);
         had_budget
     }
@@ -179,7 +180,7 @@ impl Step {
         }
     }
 
-    /// Asks for single items, which need not come in order.
+    /// Asks the store for one message. Neighbours share a read.
     pub(super) fn load(&mut self, seq: u64) {
         match self.loads.last_mut() {
             Some(Load { last, is_range: false, .. }) if *last + 1 == seq => *last = seq,
