@@ -51,18 +51,18 @@ fn a_small_body_costs_no_allocation_after_warm_up() -> Result<(), Error> {
     let (events, onward) =
         (engine.exchange("e", ExchangeKind::Topic), engine.exchange("f", ExchangeKind::Fanout));
     let (events, onward) = (events.declare()?, onward.declare()?);
+    events.bind(&onward, "a.*")?;
     let mut readers = Vec::new();
     for number in 0..20 {
         let queue = engine.queue(format!("reader {number}")).declare()?;
-        events.bind(&queue, "#")?;
+        (if number < 15 { &events } else { &onward }).bind(&queue, "#")?;
         readers.push(queue.consumer().start()?);
     }
     let routed = allocations(|| {
         assert_eq!(events.publish("a.b", "small").unwrap(), readers.len());
         readers.iter_mut().for_each(|reader| reader.recv().unwrap().ack());
     });
-    assert_eq!(routed, 0, "through an exchange");
-    drop(onward);
+    assert_eq!(routed, 0, "through two exchanges");
 
     let started = Barrier::new(2);
     let across = thread::scope(|scope| {

@@ -11,13 +11,13 @@ use crate::store::Op;
 pub(super) const SEEDED: u8 = b'i';
 /// In scope 0: how the engine's clock stands to the wall clock.
 pub(super) const CLOCK: u8 = b't';
-/// Each alone in the scope that it defines.
+/// These three are whole keys, each in the scope that it defines.
 pub(super) const VHOST: u8 = b'v';
 pub(super) const QUEUE: u8 = b'q';
 pub(super) const EXCHANGE: u8 = b'x';
-/// In the scope of its destination, then what tells it from other bindings.
+/// In the scope of the binding's destination, followed by what tells it from other bindings.
 pub(super) const BINDING: u8 = b'b';
-/// In a virtual host's scope, then its name.
+/// In a virtual host's scope, followed by the policy's name.
 pub(super) const POLICY: u8 = b'y';
 
 /// The entries of one scope.
@@ -48,7 +48,7 @@ fn encoded(table: &Table) -> Vec<u8> {
 }
 
 /// A user's table as a field. It goes in as bytes, since it may be nested as deep as a table can be.
-pub(super) fn sealed(table: &Table) -> Value {
+pub(super) fn nested(table: &Table) -> Value {
     Value::Bytes(encoded(table))
 }
 
@@ -97,7 +97,7 @@ impl Record {
         })
     }
 
-    /// A field that [`sealed`] made.
+    /// A field that [`nested`] made.
     pub(super) fn table(&self, name: &str) -> Result<Table, Error> {
         decoded(self.bytes(name)?)
     }

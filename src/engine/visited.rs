@@ -1,4 +1,4 @@
-//! A set of ids that allocates nothing after warm-up, for telling which queues a message has reached.
+//! A set of ids that allocates nothing after warm-up, for the queues and exchanges that a message has reached.
 
 use std::cell::Cell;
 

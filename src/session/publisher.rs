@@ -71,7 +71,7 @@ impl<'a> Publisher<'a> {
         self.check_message(message)?;
         let is_advance = self.check_alarms(message)?;
         let head = Head { exchange: exchange.name.as_bytes(), key: Some(key), ..message.head() };
-        let copies = vhost.distribute(exchange, key, &message.with_head(head), deliver)?;
+        let copies = vhost.router().distribute(exchange, key, &message.with_head(head), deliver)?;
         exchange.count(1, u64::from(copies == 0));
         if is_advance {
             holdings::count_copies_on_thread(copies);

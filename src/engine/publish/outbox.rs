@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::is_ahead;
 use crate::dispatch::{Queue, Targets};
-use crate::engine::topology::{Exchange, Route, Vhost, without_bcc};
+use crate::engine::topology::{Exchange, Route, Vhost};
 use crate::error::Error;
 use crate::message::Message;
 use crate::queue::Arrival;
@@ -36,7 +36,8 @@ pub struct Outbox {
     is_route_cached: bool,
     /// The queues of the last message, as indices into `batches`.
     route: SmallVec<[usize; 4]>,
-    has_bcc: bool,
+    /// What else is known of that route.
+    last: Route,
     /// Counts routes, so that a queue which is found twice in one is noticed.
     routes: u64,
     batches: Vec<Batch>,
@@ -76,7 +77,7 @@ impl Outbox {
             key: Vec::new(),
             is_route_cached: false,
             route: SmallVec::new(),
-            has_bcc: false,
+            last: Route::default(),
             routes: 0,
             batches: Vec::new(),
             by_id: AHashMap::new(),
@@ -126,7 +127,10 @@ impl Outbox {
     #[inline(always)]
     pub fn route(&mut self, key: &[u8], message: &Message) -> Result<bool, Error> {
         self.uncounted += 1;
-        if !(self.is_route_cached && is_same(&self.key, key) && !Route::has_copies(message.header_bytes())) {
+        if !(self.is_route_cached
+            && is_same(&self.key, key)
+            && !Route::has_extra_keys(message.header_bytes()))
+        {
             self.find_route(key, message)?;
         }
         if self.route.is_empty() {
@@ -141,7 +145,7 @@ impl Outbox {
         route.clear();
         *routes += 1;
         let Some(exchange) = exchange else { return Ok(()) };
-        let found = vhost.route(exchange, key, message, &mut |queue| {
+        let found = vhost.router().route(exchange, key, message, |queue, _| {
             let index = *by_id.entry(queue.id).or_insert_with(|| {
                 batches.push(Batch { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
                 batches.len() - 1
@@ -150,7 +154,7 @@ impl Outbox {
                 route.push(index);
             }
         })?;
-        (self.is_route_cached, self.has_bcc) = (!found.used_headers, found.has_bcc);
+        (self.is_route_cached, self.last) = (!found.used_headers, found);
         key.clone_into(&mut self.key);
         Ok(())
     }
@@ -158,7 +162,7 @@ impl Outbox {
     /// Adds the message that was just routed. `position` names it in a verdict.
     #[inline(always)]
     pub fn add(&mut self, position: u32, message: Message) {
-        if let ([only], false) = (&self.route[..], self.has_bcc) {
+        if let ([only], false) = (&self.route[..], self.last.has_bcc) {
             return self.push(*only, position, message);
         }
         self.add_copies(position, message);
@@ -167,7 +171,7 @@ impl Outbox {
     #[inline(never)]
     fn add_copies(&mut self, position: u32, message: Message) {
         let route: SmallVec<[usize; 4]> = std::mem::take(&mut self.route);
-        if self.has_bcc {
+        if self.last.has_bcc {
             route.iter().for_each(|index| self.push(*index, position, self.copy_for(*index, &message)));
         } else {
             route.iter().for_each(|index| self.push(*index, position, message.clone()));
@@ -211,10 +215,7 @@ impl Outbox {
 
     #[inline]
     fn copy_for(&self, index: usize, message: &Message) -> Message {
-        self.has_bcc
-            .then(|| without_bcc(message, &self.batches[index].queue))
-            .flatten()
-            .unwrap_or_else(|| message.clone())
+        self.last.copy_for(&self.batches[index].queue, message)
     }
 
     #[inline(always)]

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Vhost;
-use super::route::extra_keys;
+use super::directory::Directory;
+use super::route::{Router, extra_keys};
 use crate::dispatch::{Queue, Targets};
 use crate::message::wire::{put_short, put_sized};
 use crate::message::{
@@ -16,54 +16,47 @@ const FIELD_ORDER: [&str; 6] = ["count", "reason", "queue", "time", "exchange", 
 /// The most queues and reasons that a history names. The oldest goes first.
 const MAX_DEATHS: usize = 128;
 
-impl Vhost {
-    pub(super) fn route_outbound(
-        &self,
-        from: &Queue,
-        rules: &Rules,
-        letter: &Outbound,
-        to: &mut Targets,
-    ) -> Message {
-        let message: &Message = &letter.entry.message;
-        let word: &str = match letter.reason {
-            Reason::Rejected => "rejected",
-            Reason::Expired => "expired",
-            Reason::MaxLength => "maxlen",
-            Reason::DeliveryLimit => "delivery_limit",
-            Reason::Due => return self.route_delayed(&from.name, message, to),
-        };
-        let Some(exchange) = &rules.dead_letter_exchange else { return message.clone() };
-        let (letter, history) =
-            dead_letter(&letter.entry, &from.name, word, exchange, rules, self.services.clock.wall_us());
-        self.find_targets(exchange, &letter, to);
-        to.retain(|target| !is_cycle(&history, target));
-        letter
-    }
-
-    fn route_delayed(&self, exchange: &str, message: &Message, to: &mut Targets) -> Message {
-        self.find_targets(exchange, message, to);
-        if to.is_empty()
-            && let Some(exchange) = self.exchanges.load().get(exchange)
-        {
-            exchange.dropped.add(1);
+/// Finds the queues that `letter` goes on to from the queue `from`, whose rules are `rules`. Returns the
+/// message as they are to get it.
+pub(super) fn route(
+    directory: &Directory,
+    from: &Queue,
+    rules: &Rules,
+    letter: &Outbound,
+    now_us: u64,
+    to: &mut Targets,
+) -> Message {
+    let message = &letter.entry.message;
+    let reason = match letter.reason {
+        Reason::Rejected => "rejected",
+        Reason::Expired => "expired",
+        Reason::MaxLength => "maxlen",
+        Reason::DeliveryLimit => "delivery_limit",
+        Reason::Due => {
+            find_targets(directory, &from.name, message, to);
+            if to.is_empty() {
+                directory.with_exchange(&from.name, |exchange| exchange.dropped.add(1));
+            }
+            return message.clone();
         }
-        message.clone()
-    }
+    };
+    let Some(exchange) = &rules.dead_letter_exchange else { return message.clone() };
+    let (message, history) = dead_letter(&letter.entry, &from.name, reason, exchange, rules, now_us);
+    find_targets(directory, exchange, &message, to);
+    to.retain(|target| !is_cycle(&history, target));
+    message
+}
 
-    /// Looks the exchange up even in a virtual host that has ended, so that a letter which is under way
-    /// as the engine closes meets a closed queue and stays on disk, and is not taken for unroutable.
-    fn find_targets(&self, exchange: &str, message: &Message, to: &mut Targets) {
-        if let Some(exchange) = self.exchanges.load().get(exchange) {
-            // Only a malformed `CC` or `BCC` is an error, and such a message reaches no queue.
-            drop(self.route_into(exchange, message.head().key.unwrap_or_default(), message, to));
-        }
-    }
-
-    /// The dead-letter exchange that `queue` names, if there is no such exchange.
-    pub fn missing_dead_letter_exchange(&self, queue: &Queue) -> Option<String> {
-        let name = queue.rules().dead_letter_exchange.clone()?;
-        self.exchanges.load().get(name.as_str()).is_none().then_some(name)
-    }
+/// Looks the exchange up even in a virtual host that has ended, so that a letter which is under way as the
+/// engine closes meets a closed queue and stays on disk, and is not taken for unroutable.
+fn find_targets(directory: &Directory, exchange: &str, message: &Message, to: &mut Targets) {
+    let key = message.head().key.unwrap_or_default();
+    // Only a malformed `CC` or `BCC` is an error, and such a message reaches no queue.
+    directory.with_exchange(exchange, |exchange| {
+        Router(directory).route(exchange, key, message, |queue, _| to.push(Arc::clone(queue)))
+    });
+    to.sort_unstable_by_key(|queue| queue.id);
+    to.dedup();
 }
 
 /// The message as it leaves `queue`, and its history, the latest death first.

@@ -4,8 +4,8 @@
 //! argument does, except as the policy's [`Dialect`] says.
 
 use super::arguments::{Arguments, CHANGEABLE, meaning, nearest};
-use super::check_name;
-use super::exchanges::ALTERNATE;
+use super::exchange::ALTERNATE;
+use super::names::check_name;
 use crate::engine::Pattern;
 use crate::error::Error;
 use crate::message::{MAX_TIME_MS, Table, Value};

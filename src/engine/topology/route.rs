@@ -2,17 +2,22 @@
 
 use std::sync::Arc;
 
-use ahash::AHashSet;
 use smallvec::SmallVec;
 
-use super::Vhost;
-use super::bindings::Destination;
-use super::exchanges::Exchange;
-use crate::dispatch::{Queue, Targets};
+use super::directory::Directory;
+use super::exchange::{Destination, Exchange};
+use crate::dispatch::Queue;
+use crate::engine::visited::Visited;
 use crate::error::Error;
-use crate::message::{BCC, CC, Message, Table, TableBytes, Value};
+use crate::message::{BCC, CC, Message, TableBytes, Value};
 use crate::queue::delay_ms;
-use crate::routing::Matching;
+
+/// Finds the queues of messages in one virtual host. Every publish and dead letter is routed here.
+///
+/// It takes no lock. A usual route allocates nothing after warm-up: one with no `CC` or `BCC` header, that
+/// leads on to at most a few exchanges.
+#[derive(Clone, Copy)]
+pub struct Router<'a>(pub(super) &'a Directory);
 
 /// What a route depended on beside the exchange and the key.
 #[derive(Clone, Copy, Debug, Default)]
@@ -23,7 +28,10 @@ pub struct Route {
     pub has_bcc: bool,
 }
 
-/// The keys that a `CC` or `BCC` header adds.
+/// The exchanges that a message has yet to pass, by name.
+type Onward = SmallVec<[Arc<str>; 8]>;
+
+/// The keys that the header `name`, which is `CC` or `BCC`, adds.
 pub(super) fn extra_keys(headers: TableBytes<'_>, name: &str) -> Result<Vec<Vec<u8>>, Error> {
     match headers.get(name) {
         None => Ok(Vec::new()),
@@ -38,103 +46,100 @@ pub(super) fn extra_keys(headers: TableBytes<'_>, name: &str) -> Result<Vec<Vec<
     }
 }
 
-/// The message as `queue` is to get it, if that is not as it stands. An exchange that delays it still
-/// has to route it, and a queue with a dead-letter exchange hides the header itself.
-pub fn without_bcc(message: &Message, queue: &Queue) -> Option<Message> {
-    let rules = queue.rules();
-    let needs_keys = rules.forwards || rules.dead_letter_exchange.is_some();
-    (!needs_keys).then(|| message.with_headers(&[BCC], &Table::new()))
-}
-
 impl Route {
-    /// Whether `headers` add keys. A route that was kept for one key then does not hold.
+    /// Whether `headers` add keys, so that a route which was cached for the routing key does not hold.
     #[inline]
-    pub fn has_copies(headers: TableBytes<'_>) -> bool {
+    pub fn has_extra_keys(headers: TableBytes<'_>) -> bool {
         !headers.0.is_empty()
             && headers.entries().any(|(name, _)| name == CC.as_bytes() || name == BCC.as_bytes())
     }
+
+    /// The copy of `message` that `queue` gets. A `BCC` header stays only for a queue that may route the
+    /// message again: a delaying exchange's, or one with a dead-letter exchange, which hides it by itself.
+    #[inline]
+    pub fn copy_for(self, queue: &Queue, message: &Message) -> Message {
+        let routes_again = || {
+            let rules = queue.rules();
+            rules.forwards || rules.dead_letter_exchange.is_some()
+        };
+        if self.has_bcc && !routes_again() { message.without_bcc() } else { message.clone() }
+    }
 }
 
-impl Vhost {
-    /// Calls `found` with each queue that the message reaches from `start`, perhaps more than once.
+impl Router<'_> {
+    /// Calls `deliver` once with each queue that `message` reaches from `start`, and that queue's copy.
+    /// Returns how many there were.
     #[inline]
-    pub fn route(
-        &self,
+    pub fn distribute(
+        self,
         start: &Exchange,
         key: &[u8],
         message: &Message,
-        found: &mut impl FnMut(&Arc<Queue>),
+        mut deliver: impl FnMut(&Arc<Queue>, Message),
+    ) -> Result<usize, Error> {
+        let mut reached = Visited::default();
+        self.route(start, key, message, |queue, route| {
+            if reached.insert(queue.id) {
+                deliver(queue, route.copy_for(queue, message));
+            }
+        })?;
+        Ok(reached.len())
+    }
+
+    /// Calls `found` with each queue that `message` reaches from `start`, perhaps more than once, and with
+    /// what makes its copy. Only a malformed `CC` or `BCC` header is an error, and then nothing is found.
+    #[inline]
+    pub fn route(
+        self,
+        start: &Exchange,
+        key: &[u8],
+        message: &Message,
+        mut found: impl FnMut(&Arc<Queue>, Route),
     ) -> Result<Route, Error> {
-        let headers: TableBytes<'_> = message.header_bytes();
-        let mut route: Route = Route::default();
-        let mut copies: Vec<Vec<u8>> = Vec::new();
-        if Route::has_copies(headers) {
-            copies = [extra_keys(headers, CC)?, extra_keys(headers, BCC)?].concat();
+        let headers = message.header_bytes();
+        let (mut route, mut more_keys) = (Route::default(), Vec::new());
+        if Route::has_extra_keys(headers) {
+            more_keys = [extra_keys(headers, CC)?, extra_keys(headers, BCC)?].concat();
             route = Route { used_headers: true, has_bcc: headers.find(BCC).is_some() };
         }
-        let keys = || std::iter::once(key).chain(copies.iter().map(Vec::as_slice));
-        let mut onward: SmallVec<[Arc<str>; 2]> = SmallVec::new();
-        route.used_headers |= self.hop(start, keys(), message, &mut onward, found);
+        let mut pass = |exchange: &Exchange, onward: &mut Onward| {
+            route.used_headers |= exchange.reads_headers();
+            let keys = std::iter::once(key).chain(more_keys.iter().map(Vec::as_slice));
+            self.hop(exchange, keys, message, onward, |queue| found(queue, route));
+        };
+        let mut onward = Onward::new();
+        pass(start, &mut onward);
         if !onward.is_empty() {
-            let mut seen: AHashSet<Arc<str>> = AHashSet::from([Arc::clone(&start.name)]);
+            let mut passed = Visited::default();
+            passed.insert(start.id);
             while let Some(name) = onward.pop() {
-                if let Some(exchange) =
-                    self.exchanges.load().get(&name).filter(|_| seen.insert(Arc::clone(&name)))
-                {
-                    route.used_headers |= self.hop(exchange, keys(), message, &mut onward, found);
-                }
+                self.0.with_exchange(&name, |next| passed.insert(next.id).then(|| pass(next, &mut onward)));
             }
         }
         Ok(route)
     }
 
-    /// Routes through one exchange, and returns whether the headers had a say.
+    /// Routes through one exchange.
     #[inline]
     fn hop<'k>(
-        &self,
+        self,
         exchange: &Exchange,
         keys: impl Iterator<Item = &'k [u8]>,
         message: &Message,
-        onward: &mut SmallVec<[Arc<str>; 2]>,
-        found: &mut impl FnMut(&Arc<Queue>),
-    ) -> bool {
+        onward: &mut Onward,
+        mut found: impl FnMut(&Arc<Queue>),
+    ) {
         if exchange.name.is_empty() {
-            let names = keys.filter_map(|key| str::from_utf8(key).ok());
-            names.for_each(|name| self.with_queue(name, |declared| found(&declared.queue)));
-            return false;
-        }
-        if let Some(holding) = exchange.holding.as_ref().filter(|_| delay_ms(message).is_some()) {
+            for name in keys.filter_map(|key| str::from_utf8(key).ok()) {
+                self.0.with_queue(name, |declared| found(&declared.queue));
+            }
+        } else if let Some(holding) = exchange.holding.as_ref().filter(|_| delay_ms(message).is_some()) {
             found(holding);
-            return true;
-        }
-        let routes = exchange.routes.load();
-        let mut has_match: bool = false;
-        for key in keys {
-            routes.router.route(key, message.header_bytes(), &mut |destination| {
-                has_match = true;
-                match destination {
-                    Destination::Queue(queue) => found(queue),
-                    Destination::Exchange(name) => onward.push(Arc::clone(name)),
-                }
+        } else {
+            exchange.lookup(keys, message.header_bytes(), |destination| match destination {
+                Destination::Queue(queue) => found(queue),
+                Destination::Exchange(name) => onward.push(Arc::clone(name)),
             });
         }
-        if let Some(alternate) = routes.alternate.as_ref().filter(|_| !has_match) {
-            onward.push(Arc::clone(alternate));
-        }
-        exchange.matching == Matching::Headers || exchange.holding.is_some()
-    }
-
-    /// Like [`route`](Vhost::route), with each queue once in `to`.
-    pub fn route_into(
-        &self,
-        start: &Exchange,
-        key: &[u8],
-        message: &Message,
-        to: &mut Targets,
-    ) -> Result<Route, Error> {
-        let route: Route = self.route(start, key, message, &mut |queue| to.push(Arc::clone(queue)))?;
-        to.sort_unstable_by_key(|queue| queue.id);
-        to.dedup();
-        Ok(route)
     }
 }

@@ -1,8 +1,8 @@
 //! What deleted queues and exchanges did, so that the totals of a virtual host and of the engine keep it.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use super::{Declared, Exchange, Vhost};
+use super::exchange::Exchange;
 use crate::dispatch::{Queue, Totals};
 use crate::sync::lock;
 
@@ -42,14 +42,7 @@ impl PastTraffic {
         self.add(&Traffic { queues: Totals::default(), published, dropped, returned });
     }
 
-    /// Adds all that `vhost` ever did. Its queues must have stopped.
-    pub(super) fn add_vhost(&self, vhost: &Vhost) {
-        self.add(&vhost.past.get());
-        vhost.all_queues().iter().for_each(|declared| self.add_queue(&declared.queue));
-        vhost.exchanges().iter().for_each(|exchange| self.add_exchange(exchange));
-    }
-
-    fn add(&self, more: &Traffic) {
+    pub(super) fn add(&self, more: &Traffic) {
         let sum = &mut *lock(&self.0);
         sum.published += more.published;
         sum.dropped += more.dropped;
@@ -70,12 +63,5 @@ impl PastTraffic {
             dropped: sum.dropped + more.dropped,
             duplicates: sum.duplicates + more.duplicates,
         };
-    }
-}
-
-impl Vhost {
-    /// Every queue whose counters are not yet in [`Vhost::past`], reply queues included, in no order.
-    pub fn counted_queues(&self) -> Vec<Arc<Declared>> {
-        self.all_queues()
     }
 }

@@ -4,7 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use rpds::RedBlackTreeMapSync;
 
-use super::{Churn, PastTraffic, Vhost, check_name};
+use super::editor::Churn;
+use super::names::check_name;
+use super::traffic::PastTraffic;
+use super::vhost::{Vhost, VhostSpec};
 use crate::dispatch::{Services, all_applied};
 use crate::engine::allowance::DECLARATIONS;
 use crate::engine::closed;
@@ -19,18 +22,7 @@ const MAX_VHOSTS: usize = 10_000;
 /// For a description, and for all tags together.
 const MAX_TEXT_BYTES: usize = 4096;
 
-/// What can be said about a virtual host.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct VhostSpec {
-    /// For people.
-    pub description: String,
-    /// For people.
-    pub tags: Vec<String>,
-    /// Whether a durable queue that names no type is a quorum queue.
-    pub quorum_by_default: bool,
-}
-
-/// See the module's description.
+/// All virtual hosts of an engine, by name.
 pub struct Vhosts {
     /// How queues come and go.
     pub churn: Arc<Churn>,
@@ -72,7 +64,7 @@ impl Vhosts {
         self.by_name.load().values().cloned().collect()
     }
 
-    /// Makes a virtual host or changes what is said about it. Returns it, and whether it is new.
+    /// Makes a virtual host or changes its description and defaults. Returns it, and whether it is new.
     pub async fn put(&self, name: &str, spec: VhostSpec) -> Result<(Arc<Vhost>, bool), Error> {
         let put: (Arc<Vhost>, bool) = self.apply(name, spec, true)?;
         self.services.sync().await.map(|()| put)
@@ -101,9 +93,9 @@ impl Vhosts {
             .with("quorum", spec.quorum_by_default);
         if let Ok(vhost) = self.get(name) {
             if replace {
-                drop(vhost.change()?);
+                vhost.ended().cloned().map_or(Ok(()), Err)?;
                 self.services.record(vec![record::put(vhost.id, VHOST, &[], &fields)]);
-                vhost.spec.store(spec);
+                vhost.set_spec(spec);
             }
             return Ok((vhost, false));
         }
@@ -151,8 +143,8 @@ impl Vhosts {
         let (vhost, queues) = {
             let _changing = lock(&self.is_closed);
             let vhost: Arc<Vhost> = self.get(name)?;
-            drop(vhost.change()?);
-            self.churn.deleted.add(vhost.all_queues().iter().filter(|it| !it.is_hidden()).count() as u64);
+            vhost.ended().cloned().map_or(Ok(()), Err)?;
+            self.churn.deleted.add(vhost.counted_queues().iter().filter(|it| !it.is_hidden()).count() as u64);
             let queues = vhost.end(Error::new(ErrorKind::Deleted, format!("vhost '{name}' was deleted")));
             // One batch, so that a crash keeps all of it or none.
             let exchanges = vhost.exchanges().into_iter().map(|exchange| exchange.id);
@@ -165,7 +157,7 @@ impl Vhosts {
         if let Some(why) = vhost.ended() {
             all_applied(queues.iter().map(|queue| queue.close(why.clone())).collect()).await;
         }
-        self.past.add_vhost(&vhost);
+        self.past.add(&vhost.final_traffic());
         self.services.sync().await
     }
 

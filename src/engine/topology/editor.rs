@@ -1,0 +1,257 @@
+//! One change to a virtual host, under its lock.
+//!
+//! Removing one thing removes others: a queue takes its bindings along, and an auto-delete exchange goes with
+//! its last binding. The [`Editor`] follows that through, and keeps the directory, the indexes and the
+//! store in step.
+
+use std::sync::{Arc, Mutex};
+
+use ahash::{AHashMap, AHashSet};
+
+use super::bindings::{Binding, BindingIndex, Inbound};
+use super::directory::Directory;
+use super::exchange::{Destination, Exchange};
+use super::journal::Journal;
+use super::queue::Declared;
+use super::traffic::PastTraffic;
+use crate::dispatch::Queue;
+use crate::engine::allowance::DECLARATIONS;
+use crate::error::Error;
+use crate::queue::Storage;
+use crate::store::Op;
+use crate::sync::{Counter, lock};
+
+const MAX_QUEUES: usize = 1_000_000;
+const MAX_EXCHANGES: usize = 1_000_000;
+const MAX_BINDINGS: usize = 10_000_000;
+
+/// What has happened to the queues of all virtual hosts since the start.
+#[derive(Default)]
+pub struct Churn {
+    /// Declarations, of new queues or not.
+    pub declared: Counter,
+    /// Queues that were made or recovered.
+    pub created: Counter,
+    /// Queues that were deleted or expired.
+    pub deleted: Counter,
+}
+
+/// What only changes need to know. Its mutex is the virtual host's lock.
+#[derive(Default)]
+pub(super) struct Indexes {
+    bindings: BindingIndex,
+    /// The exclusive queues of each connection.
+    owned: AHashMap<u64, AHashSet<Arc<Queue>>>,
+    queue_count: usize,
+}
+
+/// The holder of a virtual host's lock.
+pub(super) struct Editor<'a> {
+    directory: &'a Directory,
+    journal: &'a Journal,
+    churn: &'a Churn,
+    past: &'a PastTraffic,
+    indexes: &'a mut Indexes,
+    /// Exchanges that are still to be removed in this change.
+    doomed: Vec<Arc<Exchange>>,
+    /// The queues of delaying exchanges that were removed. Deleting one runs it, so that has to wait.
+    orphans: Vec<Arc<Queue>>,
+}
+
+/// Runs `change` under the lock, and afterwards deletes the queues that it has left without an exchange.
+pub(super) fn edit<T>(
+    indexes: &Mutex<Indexes>,
+    directory: &Directory,
+    journal: &Journal,
+    churn: &Churn,
+    past: &PastTraffic,
+    change: impl FnOnce(&mut Editor<'_>) -> T,
+) -> T {
+    let (result, orphans) = {
+        let indexes = &mut *lock(indexes);
+        let mut editor =
+            Editor { directory, journal, churn, past, indexes, doomed: Vec::new(), orphans: Vec::new() };
+        (change(&mut editor), editor.orphans)
+    };
+    orphans.iter().for_each(Queue::discard);
+    result
+}
+
+impl Editor<'_> {
+    pub(super) fn check_room_for_queue(&self) -> Result<(), Error> {
+        self.directory.check_count(self.indexes.queue_count, MAX_QUEUES, "queues")?;
+        DECLARATIONS.check()
+    }
+
+    /// Stores a new queue if it is durable, and lists it.
+    pub(super) fn create_queue(&mut self, declared: &Arc<Declared>) {
+        // A deleted queue of that name may not have been removed yet.
+        if let Some(stale) = self.directory.listed_queue(&declared.queue.name) {
+            self.remove_queue(&stale.queue);
+        }
+        if declared.queue.storage == Storage::Durable {
+            let scope = Op::Create { scope: declared.queue.id, durable: true };
+            self.journal.record(vec![scope, declared.record(self.directory.vhost())]);
+        }
+        self.list_queue(declared);
+    }
+
+    /// Lists a queue that the store has already.
+    pub(super) fn list_queue(&mut self, declared: &Arc<Declared>) {
+        self.indexes.queue_count += 1;
+        self.churn.created.add(u64::from(!declared.is_hidden()));
+        if let Some(owner) = declared.owner {
+            self.indexes.owned.entry(owner).or_default().insert(Arc::clone(&declared.queue));
+        }
+        self.directory.insert_queue(declared);
+    }
+
+    /// Takes a deleted queue off the list, with its bindings, unless that has been done.
+    pub(super) fn remove_queue(&mut self, queue: &Arc<Queue>) {
+        let listed = self.directory.listed_queue(&queue.name);
+        let Some(declared) = listed.filter(|declared| declared.queue == *queue) else { return };
+        self.directory.remove_queue(&queue.name);
+        self.indexes.queue_count -= 1;
+        self.churn.deleted.add(u64::from(!declared.is_hidden()));
+        if let Some(owned) = declared.owner.and_then(|owner| self.indexes.owned.get_mut(&owner)) {
+            owned.remove(queue);
+        }
+        self.unbind_all_to(&Destination::Queue(Arc::clone(queue)));
+        self.remove_doomed(Vec::new());
+    }
+
+    /// Forgets which exclusive queues the connection `owner` has, and returns them.
+    pub(super) fn take_owned(&mut self, owner: u64) -> AHashSet<Arc<Queue>> {
+        self.indexes.owned.remove(&owner).unwrap_or_default()
+    }
+
+    /// Ends the virtual host.
+    pub(super) fn end(&mut self, why: Error) {
+        self.directory.end(why);
+        self.indexes.owned.clear();
+    }
+
+    pub(super) fn check_room_for_exchange(&self) -> Result<(), Error> {
+        self.directory.check_count(self.directory.exchange_count(), MAX_EXCHANGES, "exchanges")?;
+        DECLARATIONS.check()
+    }
+
+    /// Stores a new exchange if it is durable, and lists it.
+    pub(super) fn create_exchange(&mut self, exchange: &Arc<Exchange>) {
+        if exchange.is_durable() {
+            let scope = Op::Create { scope: exchange.id, durable: true };
+            self.journal.record(vec![scope, exchange.record(self.directory.vhost())]);
+        }
+        self.directory.insert_exchange(exchange);
+    }
+
+    /// Removes an exchange with the bindings from and to it.
+    pub(super) fn remove_exchange(&mut self, exchange: Arc<Exchange>) {
+        self.doomed.push(exchange);
+        self.remove_doomed(Vec::new());
+    }
+
+    /// Removes the `doomed` exchanges, and those that go as a result. Records that in one batch with `ops`.
+    fn remove_doomed(&mut self, mut ops: Vec<Op>) {
+        while let Some(exchange) = self.doomed.pop() {
+            if !exchange.mark_deleted() {
+                continue;
+            }
+            exchange.for_each_binding(|key, arguments, destination| {
+                let inbound = Inbound::new(&exchange.name, key, arguments);
+                self.indexes.bindings.remove(destination, &inbound);
+                ops.extend(self.scope_of(&exchange, destination).map(|scope| inbound.removal(scope)));
+            });
+            self.directory.remove_exchange(&exchange.name);
+            self.past.add_exchange(&exchange);
+            self.unbind_all_to(&Destination::Exchange(Arc::clone(&exchange.name)));
+            ops.extend(exchange.is_durable().then_some(Op::Drop { scope: exchange.id }));
+            self.orphans.extend(exchange.holding.clone());
+        }
+        if self.directory.ended().is_none() {
+            self.journal.record(ops);
+        }
+        self.directory.invalidate_routes();
+    }
+
+    pub(super) fn has_binding(&self, destination: &Destination, inbound: &Inbound) -> bool {
+        self.indexes.bindings.contains(destination, inbound)
+    }
+
+    pub(super) fn bindings_to(&self, destination: &Destination) -> Vec<Binding> {
+        self.indexes.bindings.list(destination)
+    }
+
+    /// Adds a binding unless it is there, and returns whether it is one that the store keeps.
+    pub(super) fn bind(
+        &mut self,
+        source: &Exchange,
+        to: Destination,
+        inbound: Inbound,
+    ) -> Result<bool, Error> {
+        // Clients bind again at each start, which must work at the limit too.
+        if !self.has_binding(&to, &inbound) {
+            self.directory.check_count(self.indexes.bindings.len(), MAX_BINDINGS, "bindings")?;
+            DECLARATIONS.check()?;
+        }
+        let scope = self.scope_of(source, &to);
+        self.insert_binding(source, to, inbound, scope).map(|()| scope.is_some())
+    }
+
+    /// Adds a binding, and stores it in `scope` if there is one.
+    pub(super) fn insert_binding(
+        &mut self,
+        source: &Exchange,
+        to: Destination,
+        inbound: Inbound,
+        scope: Option<u64>,
+    ) -> Result<(), Error> {
+        let record = || self.journal.record(scope.map(|scope| inbound.record(scope)).into_iter().collect());
+        if source.bind(&inbound.key, &inbound.arguments, &to, record)? {
+            self.indexes.bindings.insert(to, inbound);
+            self.directory.invalidate_routes();
+        }
+        Ok(())
+    }
+
+    /// Takes a binding out if it is there, and returns whether the store may have had to hear of that.
+    pub(super) fn unbind(&mut self, source: &Arc<Exchange>, to: &Destination, inbound: &Inbound) -> bool {
+        let (scope, mut ops) = (self.scope_of(source, to), Vec::new());
+        if self.unbind_at_source(source, to, inbound) {
+            self.indexes.bindings.remove(to, inbound);
+            ops.extend(scope.map(|scope| inbound.removal(scope)));
+        }
+        let is_durable = source.is_durable() && (scope.is_some() || !self.doomed.is_empty());
+        self.remove_doomed(ops);
+        is_durable
+    }
+
+    /// Takes out the bindings to something that has gone. Their records go with its scope.
+    fn unbind_all_to(&mut self, destination: &Destination) {
+        for inbound in self.indexes.bindings.remove_all(destination) {
+            if let Ok(source) = self.directory.exchange(&inbound.source) {
+                self.unbind_at_source(&source, destination, &inbound);
+            }
+        }
+    }
+
+    /// Returns whether the binding was there. An auto-delete exchange that loses its last is doomed.
+    fn unbind_at_source(&mut self, source: &Arc<Exchange>, to: &Destination, inbound: &Inbound) -> bool {
+        let was_there = source.unbind(&inbound.key, &inbound.arguments, to);
+        if was_there && source.spec.auto_delete && !source.has_bindings() {
+            self.doomed.push(Arc::clone(source));
+        }
+        was_there
+    }
+
+    /// Where a binding is stored, if both of its ends outlive a restart.
+    fn scope_of(&self, source: &Exchange, destination: &Destination) -> Option<u64> {
+        match destination {
+            _ if !source.is_durable() => None,
+            Destination::Queue(queue) => (queue.storage == Storage::Durable).then_some(queue.id),
+            Destination::Exchange(name) => {
+                self.directory.exchange(name).ok().filter(|it| it.is_durable()).map(|it| it.id)
+            }
+        }
+    }
+}

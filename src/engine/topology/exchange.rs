@@ -1,0 +1,262 @@
+//! One exchange: its declaration, and the bindings that lead from it.
+
+use std::sync::{Arc, Mutex};
+
+use super::arguments::Arguments;
+use super::queue::QUEUE_BYTES;
+use crate::dispatch::Queue;
+use crate::engine::allowance::{Claim, DECLARATIONS};
+use crate::engine::record::{self, EXCHANGE, Record};
+use crate::error::Error;
+use crate::message::{Table, TableBytes, Value};
+use crate::routing::{Bindings, Matching, Router};
+use crate::store::Op;
+use crate::sync::{Counter, Latch, Snapshot, lock};
+
+/// The memory of an exchange with no bindings.
+const EXCHANGE_BYTES: usize = 1024;
+const DELAYED: &str = "x-delayed-message";
+const DELAYED_TYPE: &str = "x-delayed-type";
+pub(super) const ALTERNATE: &str = "alternate-exchange";
+const KINDS: [(&str, Matching); 4] = [
+    ("direct", Matching::Direct),
+    ("fanout", Matching::Fanout),
+    ("topic", Matching::Topic),
+    ("headers", Matching::Headers),
+];
+
+/// What a declaration asks for.
+#[derive(Clone, Debug, Default)]
+pub struct ExchangeSpec {
+    /// `direct`, `fanout`, `topic`, `headers` or `x-delayed-message`.
+    pub kind: String,
+    /// `None` takes an exchange as it is, and makes a new one durable if the engine has a store.
+    pub durable: Option<bool>,
+    /// Whether it goes with the last binding that leads from it.
+    pub auto_delete: bool,
+    /// Whether only other exchanges may send to it.
+    pub internal: bool,
+    /// `alternate-exchange`, `x-delayed-type`, and any others.
+    pub arguments: Table,
+}
+
+/// What a binding leads to.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Destination {
+    /// A queue.
+    Queue(Arc<Queue>),
+    /// An exchange. Named and not held, so that a loop of bindings can be freed.
+    Exchange(Arc<str>),
+}
+
+/// One incarnation of an exchange.
+pub struct Exchange {
+    /// Its scope in the store.
+    pub id: u64,
+    /// Its name.
+    pub name: Arc<str>,
+    /// As it was declared. `durable` is `None` only where it could make no difference.
+    pub spec: ExchangeSpec,
+    /// Where a delaying exchange keeps messages until they are due.
+    pub holding: Option<Arc<Queue>>,
+    /// Messages published to it.
+    pub published: Counter,
+    /// Messages that reached no queue, and were dropped.
+    pub dropped: Counter,
+    /// Messages that reached no queue, and went back to their publishers.
+    pub returned: Counter,
+    matching: Matching,
+    routes: Snapshot<Routes>,
+    /// What `routes` is a snapshot of. Publishers never lock it.
+    bindings: Mutex<Bindings<Destination>>,
+    deleted: Latch<()>,
+    _claim: Claim,
+}
+
+#[derive(Clone)]
+struct Routes {
+    router: Router<Destination>,
+    /// Where a message goes that no binding matches, by the exchange's arguments or its policy.
+    alternate: Option<Destination>,
+}
+
+impl ExchangeSpec {
+    /// Reads back what [`Exchange::record`] wrote.
+    pub(super) fn restore(definition: &Record) -> Result<ExchangeSpec, Error> {
+        Ok(ExchangeSpec {
+            kind: definition.text("type")?.into(),
+            durable: Some(true),
+            auto_delete: definition.flag("auto_delete")?,
+            internal: definition.flag("internal")?,
+            arguments: definition.table("arguments")?,
+        })
+    }
+
+    /// How such an exchange routes. `title` names it in the error.
+    pub(super) fn matching(&self, title: &str) -> Result<Matching, Error> {
+        let arguments = Arguments { table: &self.arguments, owner: title };
+        if self.kind == DELAYED {
+            let missing =
+                || arguments.invalid(DELAYED_TYPE, "it must name the type by which the exchange routes");
+            return arguments.choice(DELAYED_TYPE, &KINDS)?.ok_or_else(missing);
+        }
+        let known = KINDS.iter().find(|(name, _)| *name == self.kind).map(|(_, matching)| *matching);
+        known.ok_or_else(|| Error::invalid(format!("unknown exchange type '{}'", self.kind)))
+    }
+
+    /// Logs the arguments that have no effect.
+    pub(super) fn log_ineffective(&self, title: &str) {
+        let arguments = Arguments { table: &self.arguments, owner: title };
+        arguments.log_unknown(&[DELAYED_TYPE, ALTERNATE]);
+        if self.kind != DELAYED {
+            arguments.log_incomplete(DELAYED_TYPE, "the exchange type x-delayed-message");
+        }
+    }
+}
+
+impl Exchange {
+    /// An exchange with no bindings and no alternate. If it delays, `new_holding` makes its queue.
+    pub(super) fn new(
+        id: u64,
+        name: &str,
+        spec: ExchangeSpec,
+        title: &str,
+        new_holding: impl FnOnce() -> Arc<Queue>,
+    ) -> Result<Exchange, Error> {
+        let matching = spec.matching(title)?;
+        Arguments { table: &spec.arguments, owner: title }.name(ALTERNATE)?;
+        let (bindings, holding) = (Bindings::new(matching), (spec.kind == DELAYED).then(new_holding));
+        let holding_bytes = if holding.is_some() { QUEUE_BYTES } else { 0 };
+        Ok(Exchange {
+            id,
+            name: name.into(),
+            holding,
+            published: Counter::default(),
+            dropped: Counter::default(),
+            returned: Counter::default(),
+            matching,
+            routes: Snapshot::new(Routes { router: bindings.router().clone(), alternate: None }),
+            bindings: Mutex::new(bindings),
+            deleted: Latch::default(),
+            _claim: DECLARATIONS.claim(EXCHANGE_BYTES + name.len() + holding_bytes + spec.arguments.weight()),
+            spec,
+        })
+    }
+
+    /// Whether it was declared durable.
+    pub fn is_durable(&self) -> bool {
+        self.spec.durable.unwrap_or(false)
+    }
+
+    /// Whether it has been deleted.
+    #[inline]
+    pub fn is_deleted(&self) -> bool {
+        self.deleted.get().is_some()
+    }
+
+    /// Marks it as deleted. Returns false if it was already.
+    pub(super) fn mark_deleted(&self) -> bool {
+        self.deleted.set(())
+    }
+
+    /// Counts messages that were published to it, of which `dropped` reached no queue.
+    #[inline]
+    pub fn count(&self, published: u64, dropped: u64) {
+        self.published.add(published);
+        if dropped > 0 {
+            self.dropped.add(dropped);
+        }
+    }
+
+    /// Calls `found` with what each of `keys` is bound to, or with the alternate exchange if that is nothing.
+    #[inline]
+    pub(super) fn lookup<'k>(
+        &self,
+        keys: impl Iterator<Item = &'k [u8]>,
+        headers: TableBytes<'_>,
+        mut found: impl FnMut(&Destination),
+    ) {
+        let (routes, mut has_match) = (self.routes.load(), false);
+        for key in keys {
+            routes.router.route(key, headers, &mut |destination| {
+                has_match = true;
+                found(destination);
+            });
+        }
+        routes.alternate.iter().filter(|_| !has_match).for_each(found);
+    }
+
+    /// Whether two messages with one key can go different ways from here.
+    #[inline]
+    pub(super) fn reads_headers(&self) -> bool {
+        self.matching == Matching::Headers || self.holding.is_some()
+    }
+
+    pub(super) fn set_alternate(&self, name: Option<Arc<str>>) {
+        let alternate = name.map(Destination::Exchange);
+        if self.routes.load().alternate != alternate {
+            self.routes.edit(|routes| routes.alternate = alternate);
+        }
+    }
+
+    /// Adds a binding, and returns whether it is new. If so, `record` runs before any publisher can use it.
+    pub(super) fn bind(
+        &self,
+        key: &str,
+        arguments: &Table,
+        destination: &Destination,
+        record: impl FnOnce(),
+    ) -> Result<bool, Error> {
+        let mut bindings = lock(&self.bindings);
+        let is_new = bindings.insert(key, arguments, destination.clone())?;
+        if is_new {
+            record();
+            self.routes.edit(|routes| routes.router = bindings.router().clone());
+        }
+        Ok(is_new)
+    }
+
+    /// Takes a binding out, and returns whether it was there.
+    pub(super) fn unbind(&self, key: &str, arguments: &Table, destination: &Destination) -> bool {
+        let mut bindings = lock(&self.bindings);
+        let was_there = bindings.remove(key, arguments, destination);
+        self.routes.edit(|routes| routes.router = bindings.router().clone());
+        was_there
+    }
+
+    pub(super) fn has_bindings(&self) -> bool {
+        !lock(&self.bindings).is_empty()
+    }
+
+    /// Calls `visit` with each binding's key, arguments and destination, in no particular order.
+    pub(super) fn for_each_binding(&self, visit: impl FnMut(&str, &Table, &Destination)) {
+        lock(&self.bindings).for_each(visit);
+    }
+
+    /// Refuses a declaration that asks for something else than this exchange. `title` names it in the error.
+    pub(super) fn check_same(&self, spec: &ExchangeSpec, title: &str) -> Result<(), Error> {
+        let (arguments, current) = (Arguments { table: &spec.arguments, owner: title }, &self.spec);
+        arguments.check_same("type", Some(&Value::from(&spec.kind)), Some(&Value::from(&current.kind)))?;
+        if let (Some(received), Some(current)) = (spec.durable, current.durable) {
+            arguments.check_same_flag("durable", received, current)?;
+        }
+        arguments.check_same_flag("auto_delete", spec.auto_delete, current.auto_delete)?;
+        arguments.check_same_flag("internal", spec.internal, current.internal)?;
+        let mut compared = [ALTERNATE].into_iter().chain(self.holding.as_ref().map(|_| DELAYED_TYPE));
+        compared.try_for_each(|name| {
+            arguments.check_same(name, spec.arguments.get(name), current.arguments.get(name))
+        })
+    }
+
+    /// The record that defines it in the store.
+    pub(super) fn record(&self, vhost: &str) -> Op {
+        let fields = Table::new()
+            .with("vhost", vhost)
+            .with("name", &*self.name)
+            .with("type", &self.spec.kind)
+            .with("auto_delete", self.spec.auto_delete)
+            .with("internal", self.spec.internal)
+            .with("arguments", record::nested(&self.spec.arguments));
+        record::put(self.id, EXCHANGE, &[], &fields)
+    }
+}

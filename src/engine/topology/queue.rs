@@ -1,0 +1,133 @@
+//! A queue's declaration: what it may ask for, when two are the same, and how it is stored.
+
+use std::sync::Arc;
+
+use super::arguments::Arguments;
+use super::names::REPLY_TO;
+use crate::dispatch::Queue;
+use crate::engine::allowance::{Claim, DECLARATIONS};
+use crate::engine::record::{self, QUEUE, Record};
+use crate::error::{Error, ErrorKind};
+use crate::message::{Table, Value};
+use crate::queue::Priorities;
+use crate::store::Op;
+
+/// The memory of an empty queue.
+pub(super) const QUEUE_BYTES: usize = 2560;
+/// The memory of each priority that a queue has.
+const PRIORITY_BYTES: usize = 128;
+
+/// A connection's number, for its exclusive queues. The library and HTTP have none.
+pub type Caller = Option<u64>;
+
+/// What a declaration asks for.
+#[derive(Clone, Debug, Default)]
+pub struct QueueSpec {
+    /// `None` takes a queue as it is, and makes a new one durable if the engine has a store.
+    pub durable: Option<bool>,
+    /// Whether it belongs to the caller's connection, and goes with it.
+    pub exclusive: bool,
+    /// Whether it goes with its last consumer.
+    pub auto_delete: bool,
+    /// The `x-` arguments, and any others.
+    pub arguments: Table,
+}
+
+/// A queue with its declaration.
+pub struct Declared {
+    /// The queue.
+    pub queue: Arc<Queue>,
+    /// As it was declared. `durable` is `None` only where it could make no difference.
+    pub spec: QueueSpec,
+    /// The connection that an exclusive queue belongs to.
+    pub owner: Caller,
+    /// Whether it is of the quorum type.
+    pub quorum: bool,
+    _claim: Claim,
+}
+
+impl QueueSpec {
+    /// Reads back what [`Declared::record`] wrote.
+    pub(super) fn restore(definition: &Record) -> Result<QueueSpec, Error> {
+        let (auto_delete, arguments) = (definition.flag("auto_delete")?, definition.table("arguments")?);
+        Ok(QueueSpec { durable: Some(true), exclusive: false, auto_delete, arguments })
+    }
+
+    /// RabbitMQ's word for what keeps such a queue from being a quorum queue, if anything does.
+    pub(super) fn unfit_for_quorum(&self, is_server_named: bool) -> Option<&'static str> {
+        let properties = [
+            (self.auto_delete, "auto-delete"),
+            (self.exclusive, "exclusive-owner"),
+            (is_server_named, "server-named"),
+            (self.durable == Some(false), "non-durable"),
+        ];
+        properties.into_iter().find_map(|(holds, word)| holds.then_some(word))
+    }
+}
+
+impl Declared {
+    pub(super) fn new(queue: Arc<Queue>, spec: QueueSpec, caller: Caller, quorum: bool) -> Arc<Declared> {
+        let priorities =
+            if let Priorities::UpTo(max) = queue.rules().priorities { usize::from(max) } else { 0 };
+        let bytes = QUEUE_BYTES + queue.name.len() + priorities * PRIORITY_BYTES + spec.arguments.weight();
+        let owner = caller.filter(|_| spec.exclusive);
+        Arc::new(Declared { queue, spec, owner, quorum, _claim: DECLARATIONS.claim(bytes) })
+    }
+
+    /// Whether it was declared durable.
+    pub fn is_durable(&self) -> bool {
+        self.spec.durable.unwrap_or(false)
+    }
+
+    /// Whether the queue was deleted. It stays in the directory for a moment after that.
+    #[inline]
+    pub(super) fn is_deleted(&self) -> bool {
+        self.queue.ended().is_some_and(|error| error.kind() == ErrorKind::Deleted)
+    }
+
+    /// Whether it is a channel's reply queue, which only publishers can find.
+    pub(super) fn is_hidden(&self) -> bool {
+        self.queue.name.starts_with(REPLY_TO)
+    }
+
+    /// Refuses an exclusive queue of another connection.
+    pub(super) fn check_caller(&self, caller: Caller) -> Result<(), Error> {
+        if self.owner.is_none() || self.owner == caller { Ok(()) } else { Err(self.locked()) }
+    }
+
+    fn locked(&self) -> Error {
+        let text = format!(
+            "cannot obtain exclusive access to locked {}. It could be originally declared on another \
+             connection or the exclusive property value does not match that of the original declaration.",
+            self.queue
+        );
+        Error::new(ErrorKind::Locked, text)
+    }
+
+    /// Refuses a declaration that asks for something else than this queue. `title` names it in the error.
+    pub(super) fn check_same(&self, spec: &QueueSpec, quorum: bool, title: &str) -> Result<(), Error> {
+        let arguments = Arguments { table: &spec.arguments, owner: title };
+        if spec.exclusive != self.spec.exclusive {
+            return Err(self.locked());
+        }
+        // An exclusive queue outlives nothing, whatever it was declared as.
+        if let (Some(received), Some(current), false) = (spec.durable, self.spec.durable, spec.exclusive) {
+            arguments.check_same_flag("durable", received, current)?;
+        }
+        arguments.check_same_flag("auto_delete", spec.auto_delete, self.spec.auto_delete)?;
+        let kind = |quorum: bool| Value::from(if quorum { "quorum" } else { "classic" });
+        arguments.check_same("x-queue-type", Some(&kind(quorum)), Some(&kind(self.quorum)))?;
+        arguments.check_same_queue(&self.spec.arguments)
+    }
+
+    /// The record that defines it in the store.
+    pub(super) fn record(&self, vhost: &str) -> Op {
+        let fields = Table::new()
+            .with("vhost", vhost)
+            .with("name", &*self.queue.name)
+            .with("auto_delete", self.spec.auto_delete)
+            .with("quorum", self.quorum)
+            .with("arguments", record::nested(&self.spec.arguments));
+        record::put(self.queue.id, QUEUE, &[], &fields)
+    }
+}
