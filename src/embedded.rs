@@ -6,13 +6,14 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::amqp::{LivePrefetch, Registry};
+use crate::amqp::LivePrefetch;
 use crate::api::Engine;
 use crate::error::Error;
 #[cfg(feature = "management")]
 use crate::management::{self, Broker, Management};
 use crate::server::tls::Tls;
 use crate::server::{self, Listener, Loops};
+use crate::session::Registry;
 
 /// An AMQP 0-9-1 server for an [`Engine`]. Dropping it closes its connections with code 320, and
 /// puts back what they held; the engine goes on.

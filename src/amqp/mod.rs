@@ -13,7 +13,6 @@ mod wire;
 
 use std::time::Duration;
 
-pub use crate::session::{Peer, Registry, TlsFacts};
 pub use connection::Connection;
 
 /// The release of RabbitMQ whose behaviour Leveret follows. Clients choose features by it.

@@ -4,8 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use crate::engine::Manual;
-use crate::queue::Clock;
+use crate::engine::{Clock, Manual};
 
 /// A clock that stands still until it is moved, so that a test of delays or expiry need not sleep.
 ///

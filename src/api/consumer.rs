@@ -13,10 +13,9 @@ use futures_core::{FusedStream, Stream};
 
 use super::Delivery;
 use super::delivery::Source;
-use crate::dispatch::{End, Subscription};
 use crate::engine::Owner;
+use crate::engine::queues::{End, Entry, Subscription};
 use crate::error::{Error, ErrorKind};
-use crate::queue::Entry;
 use crate::sync::{Lender, block_on, park_until};
 
 /// How long a thread spins before it parks: about what parking and being woken would cost.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{CallbackConsumer, Consumer, Delivery, Queue, Wait};
-use crate::dispatch::{ConsumerSpec, SharedWindow};
+use crate::engine::queues::{ConsumerSpec, SharedWindow};
 use crate::engine::topology::consumer_options;
 use crate::engine::unique_name;
 use crate::error::Error;

@@ -4,11 +4,10 @@ use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::dispatch::Handle;
 use crate::engine::Owner;
+use crate::engine::queues::{Cause, Entry, Handle, Outcome};
 use crate::message::{DELIVERY_COUNT_HEADER, Message};
-use crate::queue::{Cause, Entry, Flag, Outcome};
-use crate::session::holdings;
+use crate::session::{self, holdings};
 use crate::sync::Loan;
 
 /// A message that a queue has handed out, and that is to be settled exactly once.
@@ -54,8 +53,8 @@ pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a
 impl Delivery {
     #[inline(always)]
     pub(super) fn new(entry: Entry, source: Loan<Source>) -> Delivery {
-        if source.auto_ack && entry.is(Flag::Tracked) {
-            source.handle.settle([entry.clone()], Outcome::Ack, None);
+        if source.auto_ack {
+            session::auto_ack(&source.handle, &entry);
         }
         holdings::hold_on_thread(&source.owner, &entry.message);
         Delivery(Some((entry, source)))
@@ -104,7 +103,7 @@ impl Delivery {
     /// Whether a consumer may have seen it before: it was requeued, or was out when the engine stopped.
     #[must_use]
     pub fn is_redelivered(&self) -> bool {
-        self.entry().is(Flag::Redelivered)
+        self.entry().is_redelivered()
     }
 
     /// How often the message has come back to this queue, so 0 at first. `None` unless the queue counts

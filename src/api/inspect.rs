@@ -5,10 +5,9 @@ use std::sync::Arc;
 
 use super::Queue;
 use super::delivery::{exchange_of, routing_key_of};
-use crate::dispatch::{ConsumerState, ConsumerStats, Stats};
+use crate::engine::queues::{ConsumerState, ConsumerStats, Entry, Stats};
 use crate::error::Error;
 use crate::message::Message;
-use crate::queue::{Entry, Flag};
 use crate::sync::block_on;
 
 /// What a queue held at one moment. [`Queue::counts`] gives it.
@@ -114,7 +113,7 @@ impl Queue {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `offset + limit` is above 100,000.
     pub fn peek(&self, offset: usize, limit: usize) -> Result<Vec<Peeked>, Error> {
         let copy = |entry: Entry| Peeked {
-            is_redelivered: entry.is(Flag::Redelivered),
+            is_redelivered: entry.is_redelivered(),
             message: entry.message,
             queue: Arc::clone(&self.queue.name),
         };

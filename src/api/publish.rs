@@ -3,13 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::dispatch::{self, Services};
 use crate::engine::Core;
 use crate::engine::publish::{catch_up, is_ahead};
-use crate::engine::queues::Targets;
+use crate::engine::queues::{self, Arrival, Services, Targets};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::Arrival;
 use crate::session::holdings;
 use crate::sync;
 
@@ -81,14 +79,14 @@ pub(super) fn set_defaults(core: &Core, message: &mut Message) {
 }
 
 #[cold]
-pub(super) fn full(queue: &dispatch::Queue) -> Error {
+pub(super) fn full(queue: &queues::Queue) -> Error {
     holdings::refund_on_thread();
     Error::new(ErrorKind::QueueFull, format!("{queue} is at its length limit"))
 }
 
 /// Publishes, and returns the places of the messages that the queue refused. Never waits for the disk.
 pub(super) async fn offer(
-    queue: &Arc<dispatch::Queue>,
+    queue: &Arc<queues::Queue>,
     messages: impl ExactSizeIterator<Item = (u32, Message)>,
 ) -> Result<Vec<u32>, Error> {
     let mut receipt: sync::Receipt = sync::Receipt::default();
@@ -99,7 +97,7 @@ pub(super) async fn offer(
 /// Waits until `queues` have admitted or refused what they were sent under `receipt`.
 pub(super) async fn refusals(
     receipt: &mut sync::Receipt,
-    queues: &[Arc<dispatch::Queue>],
+    queues: &[Arc<queues::Queue>],
 ) -> Result<Vec<u32>, Error> {
     let early: Option<sync::Verdict> = receipt.try_take();
     if early.as_ref().is_none_or(|verdict| verdict.failed) {
@@ -115,7 +113,7 @@ pub(super) async fn refusals(
 }
 
 /// Waits a moment if publishers have outrun `queue` or the disk.
-pub(super) async fn pace(services: &Services, queue: &Arc<dispatch::Queue>) {
+pub(super) async fn pace(services: &Services, queue: &Arc<queues::Queue>) {
     if is_ahead(services, queue) {
         catch_up(services, queue).await;
     }
@@ -135,7 +133,7 @@ pub(super) struct Sent {
 
 impl Sent {
     #[inline]
-    pub(super) fn publish(&mut self, core: &Core, queue: &Arc<dispatch::Queue>, copy: Message) {
+    pub(super) fn publish(&mut self, core: &Core, queue: &Arc<queues::Queue>, copy: Message) {
         if queue.can_refuse() {
             return self.publish_refusable(core, queue, copy);
         }
@@ -146,7 +144,7 @@ impl Sent {
     }
 
     #[inline(never)]
-    fn publish_refusable(&mut self, core: &Core, queue: &Arc<dispatch::Queue>, copy: Message) {
+    fn publish_refusable(&mut self, core: &Core, queue: &Arc<queues::Queue>, copy: Message) {
         match queue.try_publish(copy, routed()) {
             Ok(()) if !is_ahead(&core.services, queue) => return,
             Ok(()) => {}

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use super::delivery::Source;
 use super::publish::{full, offer, pace, set_defaults, unrouted};
 use super::{ConsumerBuilder, Delivery, Receipt, Refused};
-use crate::dispatch::{self, Got};
 use crate::engine::Owner;
 use crate::engine::publish::is_ahead;
+use crate::engine::queues::{self, Got};
 use crate::engine::topology::{Declared, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Head, Message};
@@ -39,7 +39,7 @@ const MAX_BATCH: usize = 1 << 20;
 /// ```
 #[derive(Clone)]
 pub struct Queue {
-    pub(super) queue: Arc<dispatch::Queue>,
+    pub(super) queue: Arc<queues::Queue>,
     pub(super) vhost: Arc<Vhost>,
     pub(super) owner: Arc<Owner>,
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Engine, Queue};
+use crate::engine::queues::{Overflow, RetryOn};
 use crate::engine::topology::{QueueSpec, Vhost};
 use crate::error::Error;
 use crate::message::{Value, whole_ms};
-use crate::queue::{Overflow, RetryOn};
 use crate::sync::block_on;
 
 /// The settings of a [`Queue`] that is yet to be declared. [`Engine::queue`] makes one.

@@ -8,9 +8,8 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
 use super::publish::full;
-use crate::dispatch::{self, Targets};
 use crate::engine::Core;
-use crate::engine::queues::Arrival;
+use crate::engine::queues::{self, Arrival, Targets};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::session::Publisher;
@@ -40,7 +39,7 @@ impl Receipt {
     pub(super) fn send(
         core: &Core,
         arrival: Arrival,
-        copies: Result<impl IntoIterator<Item = (Arc<dispatch::Queue>, Message)>, Error>,
+        copies: Result<impl IntoIterator<Item = (Arc<queues::Queue>, Message)>, Error>,
     ) -> Receipt {
         let mut queues: Targets = Targets::new();
         let copies = match copies.and_then(|copies| Publisher::local(core).check_unwritten().map(|()| copies))

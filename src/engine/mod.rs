@@ -36,7 +36,6 @@ use crate::dispatch::Services;
 use crate::error::{Error, ErrorKind};
 pub use crate::queue::Clock;
 use crate::store::{self, Opened};
-#[allow(unused_imports)]
 pub use crate::store::{Health, Store, Usage};
 use crate::sync::{Counter, Meter, Notices, block_on};
 

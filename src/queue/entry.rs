@@ -54,6 +54,12 @@ impl Entry {
         self.state & flag as u64 != 0
     }
 
+    /// Whether somebody may have seen it before.
+    #[inline]
+    pub fn is_redelivered(&self) -> bool {
+        self.is(Flag::Redelivered)
+    }
+
     /// Sets or clears `flag`.
     #[inline]
     pub fn mark(&mut self, flag: Flag, holds: bool) {

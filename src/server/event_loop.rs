@@ -15,7 +15,8 @@ use super::Shared;
 use super::acceptor::Acceptor;
 use super::socket::{Buffers, Socket};
 use super::transport::Transport;
-use crate::amqp::{Connection, Peer};
+use crate::amqp::Connection;
+use crate::session::Peer;
 use crate::sync::{Latch, ReadyList};
 
 const WAKE: Token = Token(usize::MAX);

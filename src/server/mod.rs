@@ -19,9 +19,10 @@ use acceptor::Acceptor;
 pub use descriptors::http_connection_limit;
 use event_loop::{EventLoop, Mailbox};
 
-use crate::amqp::{Config, Registry};
+use crate::amqp::Config;
 use crate::engine::Core;
 use crate::error::{Error, ErrorKind};
+use crate::session::Registry;
 use crate::sync::Counter;
 
 /// The most event loops that one server may have.

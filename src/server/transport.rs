@@ -6,7 +6,7 @@ use std::net::Shutdown;
 use mio::net::TcpStream;
 
 use super::tls::{Session, Tls, explained};
-use crate::amqp::TlsFacts;
+use crate::session::TlsFacts;
 
 pub(super) struct Transport {
     pub(super) stream: TcpStream,

@@ -14,7 +14,6 @@ use crate::engine::queues::{Answer, ConsumerSpec, Entry, Handle, Queue, all_appl
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
 use crate::message::Head;
-use crate::queue::Flag;
 use crate::session::{Delivered, Feed, Origin, Session, WakeKey};
 
 /// How much one consumer may add to the output before the next is served.
@@ -283,7 +282,7 @@ impl Channel {
         Deliver {
             consumer_tag: origin.tag.as_deref().unwrap_or_default(),
             delivery_tag: self.last_tag,
-            redelivered: entry.is(Flag::Redelivered),
+            redelivered: entry.is_redelivered(),
             exchange,
             routing_key: key.unwrap_or_else(|| origin.handle.queue().name.as_bytes()),
             properties,

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::properties::describe_properties;
 use crate::engine::access::Right;
-use crate::engine::queues::{Handle, Queue};
+use crate::engine::queues::{Cause, Entry, Handle, Outcome, Queue};
 use crate::error::Error;
 use crate::management::budget::Reservation;
 use crate::management::call::Call;
@@ -14,7 +14,6 @@ use crate::management::failure::{Failure, OrMissing, Reply, to_json};
 use crate::management::fields::{Fields, absent, from_bytes};
 use crate::management::json::FetchedMessage;
 use crate::management::output::Output;
-use crate::queue::{Cause, Entry, Flag, Outcome};
 
 /// The most messages in one answer.
 const MAX_MESSAGES: usize = 10_000;
@@ -174,7 +173,7 @@ impl Style {
         let text = str::from_utf8(body).ok().filter(|_| !self.is_base64);
         let without_payload = to_json(&FetchedMessage {
             payload_bytes: body.len() as u64,
-            redelivered: entry.is(Flag::Redelivered),
+            redelivered: entry.is_redelivered(),
             exchange: from_bytes(message.head().exchange),
             routing_key: from_bytes(message.head().key.unwrap_or(queue.name.as_bytes())),
             message_count: remaining,

@@ -4,7 +4,7 @@ use std::io;
 
 use mio::net::TcpStream;
 
-use crate::amqp::TlsFacts;
+use crate::session::TlsFacts;
 
 pub const MIN_READ_BYTES: usize = 1;
 

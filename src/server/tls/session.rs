@@ -16,7 +16,7 @@ use std::mem;
 use rustls::{Connection, ProtocolVersion, SupportedCipherSuite};
 
 use super::certificate;
-use crate::amqp::TlsFacts;
+use crate::session::TlsFacts;
 
 /// The most plaintext in one record.
 const FRAGMENT_BYTES: usize = 16 << 10;
