@@ -1,10 +1,10 @@
 //! Rows of text, lined up for a terminal.
 
 use indicatif::HumanCount;
-use serde_json::Value as Json;
 use unicode_width::UnicodeWidthStr;
 
 use super::terminal::escaped;
+use crate::management::json::Rate;
 
 /// Cells are padded to at most this width, so that one long name does not widen every row.
 const MAX_PADDED_WIDTH: usize = 60;
@@ -37,13 +37,14 @@ pub(super) fn table<const N: usize>(
     rows.iter().map(line).collect::<Vec<String>>().join("\n")
 }
 
-/// A count or rate from the API, rounded and grouped in thousands. One that is absent is zero.
-pub(super) fn number(value: &Json) -> String {
-    HumanCount(value.as_u64().unwrap_or_else(|| value.as_f64().unwrap_or(0.0).round() as u64)).to_string()
+/// A count, grouped in thousands.
+pub(super) fn number(count: u64) -> String {
+    HumanCount(count).to_string()
 }
 
-pub(super) fn text(value: &Json) -> String {
-    value.as_str().unwrap_or_default().into()
+/// A rate, rounded and grouped in thousands.
+pub(super) fn per_second(details: &Rate) -> String {
+    number(details.rate.round() as u64)
 }
 
 /// `1 message`, `1,200 messages`.

@@ -6,16 +6,17 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Subcommand};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value as Json;
 use tempfile::NamedTempFile;
 
-use super::client::Api;
+use super::client::{Api, items, typed};
 use super::columns::counted;
 use super::target::{Scope, explain_missing_vhost, scoped_path};
 use super::terminal;
 use crate::error::{Error, ErrorKind};
 use crate::management::definitions::MAX_DEFINITIONS_BYTES;
+use crate::management::json::{FeatureFlag, ImportReport};
 use crate::text_file;
 
 const ROUTE: &str = "/api/definitions";
@@ -55,13 +56,23 @@ pub(super) struct ImportOptions {
     json: bool,
 }
 
-#[derive(Default, Deserialize, Serialize)]
+/// As much of a set of definitions as the command needs. The broker checks the rest.
+#[derive(Default, Deserialize)]
 #[serde(default)]
-struct ImportReport {
-    dry_run: bool,
-    skipped: Vec<String>,
-    widened: Vec<String>,
-    failed: Vec<String>,
+struct Outline {
+    users: Vec<Item>,
+    vhosts: Vec<Item>,
+    permissions: Vec<Item>,
+    exchanges: Vec<Item>,
+    /// Every export has this list, even if it is empty.
+    queues: Option<Vec<Item>>,
+    bindings: Vec<Item>,
+    policies: Vec<Item>,
+}
+
+#[derive(Deserialize)]
+struct Item {
+    vhost: Option<String>,
 }
 
 pub(super) fn run(command: &Command) -> Result<(), Error> {
@@ -78,14 +89,15 @@ fn export(file: Option<&Path>, scope: &Scope) -> Result<(), Error> {
     let definitions =
         api.get(&scoped_path(ROUTE, vhost)).map_err(|cause| explain_missing_vhost(cause, vhost))?;
     drop(spinner);
-    if !definitions["queues"].is_array() {
+    let outline: Outline = typed(&definitions);
+    if outline.queues.is_none() {
         return Err(Error::new(ErrorKind::Io, "the answer holds no definitions; check the port of --url"));
     }
     let Some(file) = file else { return terminal::print(format_args!("{definitions:#}")) };
     write_private(file, &format!("{definitions:#}\n"))
         .map_err(|cause| Error::io(format_args!("cannot write {}", file.display()), &cause))?;
     let source = vhost.map(|vhost| format!(" of vhost '{vhost}' alone")).unwrap_or_default();
-    terminal::print(format_args!("Wrote {}{source} to {}.", contents(&definitions), file.display()))
+    terminal::print(format_args!("Wrote {}{source} to {}.", outline.contents(), file.display()))
 }
 
 /// Writes a file that only its owner can read. A link is followed, and a device or a pipe keeps its mode.
@@ -109,11 +121,11 @@ fn write_private(path: &Path, text: &str) -> io::Result<()> {
 }
 
 fn import(options: &ImportOptions) -> Result<(), Error> {
-    let (text, definitions) = read(&options.file)?;
+    let (text, outline) = read(&options.file)?;
     let (api, vhost) = options.scope.resolve()?;
     let vhost = vhost.as_deref();
     if let Some(vhost) = vhost.filter(|_| options.scope.vhost.is_none()) {
-        check_confined(&definitions, vhost)?;
+        outline.check_confined(vhost)?;
     }
     let mut path = scoped_path(ROUTE, vhost);
     if options.dry_run || options.strict {
@@ -123,13 +135,13 @@ fn import(options: &ImportOptions) -> Result<(), Error> {
     let spinner = terminal::spinner(if options.dry_run { "checking" } else { "importing" }.into());
     let (answer, failure) = api.post_with_details(&path, &text)?;
     drop(spinner);
-    let report: ImportReport = serde_json::from_value(answer).unwrap_or_default();
-    print_report(options, &definitions, &report, failure.is_some())?;
+    let report: ImportReport = typed(&answer);
+    print_report(options, &outline, &report, failure.is_some())?;
     failure.map_or(Ok(()), |cause| Err(explain_missing_vhost(cause, vhost)))
 }
 
-/// The text of `file`, and the same as JSON.
-fn read(file: &Path) -> Result<(String, Json), Error> {
+/// The text of `file`, and its outline.
+fn read(file: &Path) -> Result<(String, Outline), Error> {
     let max_bytes = MAX_DEFINITIONS_BYTES as u64;
     let (name, text) = match file == "-" {
         true => {
@@ -139,23 +151,7 @@ fn read(file: &Path) -> Result<(String, Json), Error> {
     };
     let json = serde_json::from_str(&text)
         .map_err(|cause| Error::invalid(format!("{name} is not JSON: {cause}")))?;
-    Ok((text, json))
-}
-
-/// An import into one virtual host leaves out users, and merges every other virtual host into that one.
-/// A URL alone does not show that this is meant.
-fn check_confined(definitions: &Json, vhost: &str) -> Result<(), Error> {
-    let items = |section: &str| definitions[section].as_array().into_iter().flatten();
-    let is_elsewhere = |item: &Json| item["vhost"].as_str().is_some_and(|own| own != vhost);
-    let is_wider = ["users", "vhosts", "permissions"].into_iter().flat_map(items).next().is_some()
-        || ["queues", "exchanges", "bindings", "policies"].into_iter().flat_map(items).any(is_elsewhere);
-    if is_wider {
-        return Err(Error::invalid(format!(
-            "the URL names vhost '{vhost}', but the definitions go beyond it; add --all-vhosts to import \
-             them as they are, or --vhost to put them all in one"
-        )));
-    }
-    Ok(())
+    Ok((text, typed(&json)))
 }
 
 fn check_flags_are_known(api: &Api) -> Result<(), Error> {
@@ -163,7 +159,7 @@ fn check_flags_are_known(api: &Api) -> Result<(), Error> {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Json::Null,
         flags => flags?,
     };
-    if flags.as_array().into_iter().flatten().any(|flag| flag["name"] == CHECKED_IMPORT_FLAG) {
+    if items::<FeatureFlag>(&flags).any(|(_, flag)| flag.name == CHECKED_IMPORT_FLAG) {
         return Ok(());
     }
     let text =
@@ -173,7 +169,7 @@ fn check_flags_are_known(api: &Api) -> Result<(), Error> {
 
 fn print_report(
     options: &ImportOptions,
-    definitions: &Json,
+    outline: &Outline,
     report: &ImportReport,
     has_failed: bool,
 ) -> Result<(), Error> {
@@ -189,7 +185,7 @@ fn print_report(
     if options.json {
         return terminal::print_json(report);
     }
-    let contents = contents(definitions);
+    let contents = outline.contents();
     terminal::print(match (options.dry_run, has_failed, report.skipped.is_empty()) {
         (true, ..) => format!("Checked {contents}, and changed nothing."),
         (_, true, _) => format!("Read {contents}."),
@@ -207,19 +203,44 @@ fn print_report(
     Ok(())
 }
 
-/// `2 users, 1 queue`.
-fn contents(definitions: &Json) -> String {
-    let count = |section: &str| definitions[section].as_array().map_or(0, Vec::len) as u64;
-    let mut parts: Vec<String> = ["user", "vhost", "permission", "exchange", "queue", "binding"]
-        .into_iter()
-        .map(|noun| (count(&format!("{noun}s")), noun))
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, noun)| counted(count, noun))
-        .collect();
-    match count("policies") {
-        0 => {}
-        1 => parts.push("1 policy".into()),
-        many => parts.push(format!("{many} policies")),
+impl Outline {
+    fn queues(&self) -> &[Item] {
+        self.queues.as_deref().unwrap_or_default()
     }
-    if parts.is_empty() { "no definitions".into() } else { parts.join(", ") }
+
+    /// Fails if the definitions go beyond `vhost`. An import into it would leave out users and merge in
+    /// the other virtual hosts, and a URL alone does not show that this is meant.
+    fn check_confined(&self, vhost: &str) -> Result<(), Error> {
+        let has_global_items =
+            [&self.users, &self.vhosts, &self.permissions].iter().any(|list| !list.is_empty());
+        let mut topology =
+            [self.queues(), &self.exchanges, &self.bindings, &self.policies].into_iter().flatten();
+        if has_global_items || topology.any(|item| item.vhost.as_ref().is_some_and(|own| own != vhost)) {
+            return Err(Error::invalid(format!(
+                "the URL names vhost '{vhost}', but the definitions go beyond it; add --all-vhosts to import \
+                 them as they are, or --vhost to put them all in one"
+            )));
+        }
+        Ok(())
+    }
+
+    /// `2 users, 1 queue`.
+    fn contents(&self) -> String {
+        let lists = [
+            (&self.users[..], "user"),
+            (&self.vhosts, "vhost"),
+            (&self.permissions, "permission"),
+            (&self.exchanges, "exchange"),
+            (self.queues(), "queue"),
+            (&self.bindings, "binding"),
+        ];
+        let present = lists.into_iter().filter(|(list, _)| !list.is_empty());
+        let mut parts: Vec<String> = present.map(|(list, noun)| counted(list.len() as u64, noun)).collect();
+        match self.policies.len() {
+            0 => {}
+            1 => parts.push("1 policy".into()),
+            many => parts.push(format!("{many} policies")),
+        }
+        if parts.is_empty() { "no definitions".into() } else { parts.join(", ") }
+    }
 }

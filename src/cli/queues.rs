@@ -1,14 +1,15 @@
 //! `leveret queues`, `peek` and `purge`: what waits in a broker's queues.
 
 use clap::Args;
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
-use super::client::{Api, Connection, segment};
+use super::client::{Api, Connection, items, segment};
 use super::columns::Align::{Left, Right};
-use super::columns::{counted, number, table, text};
+use super::columns::{counted, number, per_second, table};
 use super::target::{OverAmqp, OverHttp, Scope, explain_missing, explain_missing_vhost, name, scoped_path};
 use super::terminal;
 use crate::error::Error;
+use crate::management::json::{FetchedMessage, Queue};
 
 const CHANNEL: u16 = 1;
 /// All that the table shows, since a broker with many queues answers much sooner for a few fields.
@@ -72,30 +73,29 @@ pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
     }
     let answer = api.get(&path).map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))?;
     let part = options.filter.as_deref().unwrap_or_default().to_lowercase();
-    let is_wanted = |queue: &Json| text(&queue["name"]).to_lowercase().contains(&part);
-    let queues: Vec<Json> = items(answer).into_iter().filter(is_wanted).collect();
+    let (as_json, queues): (Vec<_>, Vec<_>) =
+        items::<Queue>(&answer).filter(|(_, queue)| queue.name.to_lowercase().contains(&part)).unzip();
     if options.json {
-        return terminal::print(Json::from(queues));
+        return terminal::print_json(&as_json);
     }
     if queues.is_empty() {
         return terminal::print("No queues.");
     }
-    let row = |queue: &Json| {
-        let rate = |name: &str| number(&queue["message_stats"][name]["rate"]);
+    let row = |queue: Queue| {
         [
-            text(&queue["vhost"]),
-            text(&queue["name"]),
-            number(&queue["messages_ready"]),
-            number(&queue["messages_unacknowledged"]),
-            number(&queue["messages_delayed"]),
-            number(&queue["consumers"]),
-            rate("publish_details"),
-            rate("deliver_get_details"),
-            waiting_for(&text(&queue["waiting"]["reason"])).into(),
+            queue.vhost,
+            queue.name,
+            number(queue.messages_ready),
+            number(queue.messages_unacknowledged),
+            number(queue.messages_delayed),
+            number(queue.consumers),
+            per_second(&queue.message_stats.publish_details),
+            per_second(&queue.message_stats.deliver_get_details),
+            waiting_for(&queue.waiting.reason).into(),
         ]
     };
     let head = ["VHOST", "QUEUE", "READY", "UNACKED", "DELAYED", "CONSUMERS", "IN/S", "OUT/S", "WAITING FOR"];
-    let rows = std::iter::once(head.map(String::from)).chain(queues.iter().map(row));
+    let rows = std::iter::once(head.map(String::from)).chain(queues.into_iter().map(row));
     terminal::print(table([Left, Left, Right, Right, Right, Right, Right, Right, Left], rows))
 }
 
@@ -125,19 +125,19 @@ pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
     // One answer holds only so many messages and bytes.
     let mut is_more = true;
     while is_more {
-        let question = json!({ "offset": offset, "count": end - offset, "truncate": truncate });
-        let messages =
-            items(api.post(&path, &question.to_string()).map_err(|cause| {
-                explain_missing(cause, format_args!("queue '{queue}' in vhost '{vhost}'"))
-            })?);
-        for message in &messages {
+        let request = json!({ "offset": offset, "count": end - offset, "truncate": truncate });
+        let page = api
+            .post(&path, &request.to_string())
+            .map_err(|cause| explain_missing(cause, format_args!("queue '{queue}' in vhost '{vhost}'")))?;
+        is_more = false;
+        for (as_json, message) in items::<FetchedMessage>(&page) {
             offset += 1;
+            is_more = offset < end && message.message_count > 0;
             match options.json {
-                true => terminal::print(message)?,
+                true => terminal::print(as_json)?,
                 false => rows.push(summary(offset, message)),
             }
         }
-        is_more = offset < end && messages.last().is_some_and(|last| last["message_count"] != 0);
     }
     match rows.len() {
         _ if options.json => Ok(()),
@@ -146,11 +146,11 @@ pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
     }
 }
 
-fn summary(position: u64, message: &Json) -> [String; 4] {
-    let is_cut = message["payload_bytes"].as_u64() > Some(SHOWN_BODY_BYTES);
-    let encoding = if message["payload_encoding"] == "base64" { "base64:" } else { "" };
-    let body = format!("{encoding}{}{}", text(&message["payload"]), if is_cut { "..." } else { "" });
-    [position.to_string(), text(&message["routing_key"]), number(&message["payload_bytes"]), body]
+fn summary(position: u64, message: FetchedMessage) -> [String; 4] {
+    let prefix = if message.payload_encoding == "base64" { "base64:" } else { "" };
+    let suffix = if message.payload_bytes > SHOWN_BODY_BYTES { "..." } else { "" };
+    let body = format!("{prefix}{}{suffix}", message.payload);
+    [position.to_string(), message.routing_key, number(message.payload_bytes), body]
 }
 
 pub(super) fn purge(options: &PurgeOptions) -> Result<(), Error> {
@@ -164,8 +164,4 @@ pub(super) fn purge(options: &PurgeOptions) -> Result<(), Error> {
             terminal::print(format_args!("Purged {} from '{}'.", counted(purged, "message"), options.queue))
         }
     }
-}
-
-fn items(list: Json) -> Vec<Json> {
-    if let Json::Array(items) = list { items } else { Vec::new() }
 }

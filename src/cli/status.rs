@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::HumanBytes;
-use serde_json::{Value as Json, json};
+use serde::Serialize;
+use serde_json::Value as Json;
 
-use super::columns::{Align, number, table, text};
+use super::client::{items, typed};
+use super::columns::{Align, number, per_second, table};
 use super::target::OverHttp;
 use super::terminal;
 use crate::error::{Error, ErrorKind};
+use crate::management::json::{Health, Listener, Node, Overview};
 
 /// Show a running broker's health, totals, rates and use of memory and disk
 #[derive(Args)]
@@ -28,74 +31,77 @@ pub(super) struct HealthOptions {
     broker: OverHttp,
 }
 
+/// What `status --json` prints: the API's answers, unchanged.
+#[derive(Serialize)]
+struct Answers<'a> {
+    overview: &'a Json,
+    node: Option<&'a Json>,
+}
+
 pub(super) fn health(options: &HealthOptions) -> Result<(), Error> {
-    match options.broker.api()?.get("/health")?["status"].as_str() {
-        Some("ok") => terminal::print("ok"),
+    let health: Health = typed(&options.broker.api()?.get("/health")?);
+    match health.status.as_str() {
+        "ok" => terminal::print("ok"),
         _ => Err(Error::new(ErrorKind::Io, "the answer is not a broker's; check the port of --url")),
     }
 }
 
 pub(super) fn run(options: &Options) -> Result<(), Error> {
     let api = options.broker.api()?;
-    let overview = api.get("/api/overview")?;
-    let node = match api.get("/api/nodes") {
+    let overview_json = api.get("/api/overview")?;
+    let nodes = match api.get("/api/nodes") {
         // Only a user who may monitor sees the node.
         Err(refusal) if refusal.kind() == ErrorKind::AccessRefused => Json::Null,
-        nodes => nodes?[0].clone(),
+        nodes => nodes?,
     };
+    let overview: Overview = typed(&overview_json);
+    let (node_json, node) = items::<Node>(&nodes).next().unzip();
     match options.json {
-        true => terminal::print(json!({ "overview": overview, "node": node }))?,
-        false => terminal::print(describe(&overview, &node))?,
+        true => terminal::print_json(&Answers { overview: &overview_json, node: node_json })?,
+        false => terminal::print(describe(&overview, node.as_ref()))?,
     }
-    let fault = overview["fault"].as_str().map(terminal::one_line);
-    fault.map_or(Ok(()), |fault| Err(Error::new(ErrorKind::Io, fault)))
+    overview.fault.map_or(Ok(()), |fault| Err(Error::new(ErrorKind::Io, terminal::one_line(&fault))))
 }
 
-fn describe(overview: &Json, node: &Json) -> String {
-    let list = |numbers: &[(&Json, &str)]| {
-        numbers.iter().map(|(value, noun)| format!("{} {noun}", number(value))).collect::<Vec<_>>().join(", ")
-    };
-    let (totals, held) = (&overview["object_totals"], &overview["queue_totals"]);
-    let rate = |name: &str| &overview["message_stats"][format!("{name}_details")]["rate"];
-    let bytes = |name: &str| HumanBytes(node[name].as_u64().unwrap_or(0));
-    let state: String = match (overview["fault"].as_str(), overview["alarm"].as_str()) {
-        (Some(fault), _) => fault.into(),
+fn describe(overview: &Overview, node: Option<&Node>) -> String {
+    let Overview { object_totals: totals, queue_totals: held, message_stats: stats, .. } = overview;
+    let state = match (&overview.fault, &overview.alarm) {
+        (Some(fault), _) => fault.clone(),
         (None, Some(alarm)) => format!("{alarm}, so publishers are held"),
         (None, None) => "running".into(),
     };
-    let [product, version, name] =
-        ["product_name", "product_version", "node"].map(|key| text(&overview[key]));
-    let messages = [
-        (&held["messages_ready"], "ready"),
-        (&held["messages_unacknowledged"], "unacked"),
-        (&held["messages_delayed"], "delayed"),
-    ];
-    let rates = [(rate("publish"), "published"), (rate("deliver_get"), "delivered"), (rate("ack"), "acked")];
+    let [ready, unacked, delayed] =
+        [held.messages_ready, held.messages_unacknowledged, held.messages_delayed].map(number);
+    let [published, delivered, acked] =
+        [&stats.publish_details, &stats.deliver_get_details, &stats.ack_details].map(per_second);
     let mut rows = vec![
-        ("Broker", format!("{product} {version}, {name}")),
+        ("Broker", format!("{} {}, {}", overview.product_name, overview.product_version, overview.node)),
         ("State", state),
-        ("Connections", number(&totals["connections"])),
-        ("Queues", number(&totals["queues"])),
-        ("Consumers", number(&totals["consumers"])),
-        ("Messages", list(&messages)),
-        ("Each second", list(&rates)),
+        ("Connections", number(totals.connections)),
+        ("Queues", number(totals.queues)),
+        ("Consumers", number(totals.consumers)),
+        ("Messages", format!("{ready} ready, {unacked} unacked, {delayed} delayed")),
+        ("Each second", format!("{published} published, {delivered} delivered, {acked} acked")),
     ];
-    if let Some(uptime_ms) = node["uptime"].as_u64() {
-        let (used, free, limit) = (bytes("disk_used"), bytes("disk_free"), bytes("disk_free_limit"));
-        let disk: String = match (node["type"].as_str(), node["disk_used"].is_number()) {
-            (Some("ram"), _) => "not used".into(),
-            (_, true) => format!("{used} used, {free} free, alarm below {limit}"),
-            (_, false) => format!("{free} free, alarm below {limit}"),
-        };
-        rows.extend([
-            ("Memory", format!("{} used, alarm above {}", bytes("mem_used"), bytes("mem_limit"))),
-            ("Disk", disk),
-            ("Up for", humantime::format_duration(Duration::from_secs(uptime_ms / 1000)).to_string()),
-        ]);
-    }
-    for listener in overview["listeners"].as_array().into_iter().flatten() {
-        let (protocol, host) = (text(&listener["protocol"]), text(&listener["ip_address"]));
-        rows.push(("Listening", format!("{protocol} on {host}, port {}", listener["port"])));
+    // RabbitMQ gives no figures for a node that is down, or has only just started.
+    rows.extend(node.filter(|node| node.uptime > 0 || node.mem_limit > 0).into_iter().flat_map(resources));
+    for Listener { protocol, ip_address, port, .. } in &overview.listeners {
+        rows.push(("Listening", format!("{protocol} on {ip_address}, port {port}")));
     }
     table([Align::Left; 2], rows.into_iter().map(|(label, value)| [label.into(), value]))
+}
+
+fn resources(node: &Node) -> [(&'static str, String); 3] {
+    let free =
+        format!("{} free, alarm below {}", HumanBytes(node.disk_free), HumanBytes(node.disk_free_limit));
+    let disk = match node.disk_used {
+        _ if node.kind == "ram" => "not used".into(),
+        Some(used) => format!("{} used, {free}", HumanBytes(used)),
+        None => free,
+    };
+    [
+        ("Memory", format!("{} used, alarm above {}", HumanBytes(node.mem_used), HumanBytes(node.mem_limit))),
+        ("Disk", disk),
+        ("Up for", humantime::format_duration(Duration::from_secs(node.uptime / 1000)).to_string()),
+    ]
 }

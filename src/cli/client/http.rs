@@ -9,10 +9,11 @@ use ureq::Agent;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::Url;
 use super::tls::{TlsOptions, certificate_advice};
+use super::{Url, typed};
 use crate::cli::terminal::one_line;
 use crate::error::{Error, ErrorKind};
+use crate::management::json::Failure;
 use crate::server::tls::{explained, provider};
 
 /// An import answers only once all of it is on disk.
@@ -48,8 +49,8 @@ impl Api {
             .timeout_await_100(Some(CONTINUE_TIMEOUT))
             .timeout_global(Some(REQUEST_TIMEOUT))
             .user_agent(concat!("leveret/", env!("CARGO_PKG_VERSION")));
-        if let Some(security) = &url.options.tls {
-            config = config.tls_config(tls_config(security)?);
+        if let Some(tls) = &url.options.tls {
+            config = config.tls_config(tls_config(tls)?);
         }
         Ok(Api {
             agent: config.build().into(),
@@ -96,9 +97,11 @@ impl Api {
         match serde_json::from_slice::<Json>(&answer) {
             Ok(json) if status.is_success() => Ok((json, None)),
             Err(_) if status.is_success() && answer.is_empty() => Ok((Json::Null, None)),
-            Ok(json) if json["reason"].is_string() => {
-                let refusal = self.refusal(status, json["reason"].as_str().unwrap_or_default());
-                Ok((json, Some(refusal)))
+            Ok(json)
+                if let Failure { reason, .. } = typed(&json)
+                    && !reason.is_empty() =>
+            {
+                Ok((json, Some(self.refusal(status, &reason))))
             }
             // RabbitMQ, or a proxy, may give these with no JSON.
             _ if matches!(status.as_u16(), 401 | 403 | 404 | 413) => {
@@ -137,14 +140,14 @@ impl Api {
     }
 }
 
-fn tls_config(security: &TlsOptions) -> Result<TlsConfig, Error> {
-    if security.is_login_external || security.server_name.is_some() {
+fn tls_config(tls: &TlsOptions) -> Result<TlsConfig, Error> {
+    if tls.is_login_external || tls.server_name.is_some() {
         let text = "HTTP needs a password, and a host that the certificate names; give such a URL";
         return Err(Error::invalid(text));
     }
     let roots: Vec<Certificate<'static>> =
-        security.trusted()?.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
+        tls.trusted()?.iter().map(|der| Certificate::from_der(der).to_owned()).collect();
     let roots = RootCerts::new_with_certs(&roots);
     let config = TlsConfig::builder().unversioned_rustls_crypto_provider(provider()).root_certs(roots);
-    Ok(config.use_sni(!security.omits_sni).disable_verification(security.skips_verification).build())
+    Ok(config.use_sni(!tls.omits_sni).disable_verification(tls.skips_verification).build())
 }

@@ -4,6 +4,7 @@
 //! [`Connection::output`], [`wait`] on any number of connections, and [`Connection::drain`] each.
 //! Heartbeats are sent and checked only within those calls.
 
+mod answers;
 mod confirms;
 mod connection;
 mod events;
@@ -19,6 +20,7 @@ mod url_options;
 
 use std::hash::{BuildHasher, RandomState};
 
+pub(super) use answers::{items, typed};
 pub(super) use confirms::Confirms;
 pub(super) use connection::{Connection, MAX_FRAME_BYTES, wait};
 pub(super) use events::{Content, Event, MAX_BODY_BYTES};
