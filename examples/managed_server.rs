@@ -48,7 +48,7 @@ pub fn main() -> Result<(), Box<dyn Error>> {
     println!("Console: https://{https}, as admin with the password admin-password");
     println!("Metrics: curl --cacert {pem} -u prometheus:prometheus-password https://{https}/metrics");
     println!(
-        "Orders:  leveret consume orders --url 'amqps://checkout:checkout-password@{amqps}/shop?cacertfile={pem}'"
+        "Orders:  LEVERET_URL='amqps://checkout:checkout-password@{amqps}/shop?cacertfile={pem}' leveret consume orders"
     );
     std::io::stdin().read_line(&mut String::new())?;
     Ok(())

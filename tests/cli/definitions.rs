@@ -86,6 +86,26 @@ fn a_vhost_in_the_url_confines_definitions_and_queues() {
     broker.feed(&in_shop("definitions import - --all-vhosts"), &all).ok();
 }
 
+#[test]
+fn a_dry_run_and_a_refused_strict_import_report_and_change_nothing() {
+    let broker = Broker::new();
+    let before = broker.run("definitions export").ok();
+    let mut definitions: serde_json::Value = serde_json::from_str(SHOP).unwrap();
+    definitions["topic_permissions"] =
+        json!([{ "user": "ann", "vhost": "shop", "exchange": "amq.topic", "write": "^a", "read": "^a" }]);
+    let import = |flags: &str| broker.feed(&format!("definitions import - {flags}"), definitions.to_string());
+
+    let checked = import("--dry-run").ok();
+    assert!(checked.contains("changed nothing") && checked.contains("Users gain rights:\n- "), "{checked}");
+    assert_eq!(import("--dry-run --json").json()["dry_run"], true);
+    assert!(import("--strict").fails(1, "400").contains("- queue 'log'"));
+    assert_eq!(broker.run("definitions export").ok(), before);
+
+    assert!(import("").ok().contains("Users gain rights:\n- "));
+    let clean = r#"{"queues": [{"vhost": "/", "name": "jobs", "durable": true}]}"#;
+    assert_eq!(broker.feed("definitions import - --strict", clean).ok(), "Imported 1 queue.\n");
+}
+
 /// Runs `command` against a server that gives one request this answer. Returns the request's first line.
 fn answered_with(answer: &'static str, command: &str, input: &str, complaint: &str) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -126,6 +146,11 @@ fn a_large_import_that_is_refused_unread_names_the_cause() {
     let mut broker = Broker::new();
     broker.login = "guest:hunter2";
     broker.feed("definitions import -", large).fails(1, "user and password");
+}
+
+#[test]
+fn a_route_that_only_leveret_has_is_named_as_such() {
+    answered_with("404 Not Found|", "health", "", "`health` Leveret's");
 }
 
 #[test]

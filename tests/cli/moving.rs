@@ -111,6 +111,19 @@ fn a_refusal_uses_up_no_attempt_and_starts_no_retry_at_the_source() {
 }
 
 #[test]
+fn a_duplicate_stays_at_the_source_unless_it_may_be_dropped() {
+    let broker = Broker::new();
+    broker.declare("new", json!({ "x-message-deduplication": true }));
+    broker.feed("publish old --declare -H x-deduplication-header=a", "one\ntwo\n").ok();
+    broker.run(&between(&broker, &broker, "old --into new")).fails(1, "add --drop-duplicates");
+    assert_eq!([broker.bodies("new"), broker.bodies("old")], ["one\n", "two\n"]);
+
+    let said = broker.run("move old --into new --drop-duplicates").ok();
+    assert!(said.contains("may have been dropped as duplicates"), "{said}");
+    assert_eq!([broker.bodies("new"), broker.bodies("old")], ["one\n", ""]);
+}
+
+#[test]
 fn messages_that_wait_for_a_retry_count_as_left() {
     let broker = Broker::new();
     broker.declare("old", json!({ "x-delayed-retry-min": 3_600_000 }));

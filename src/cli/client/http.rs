@@ -24,6 +24,8 @@ const MAX_ANSWER_BYTES: u64 = 1 << 30;
 const MAX_UNASKED_BODY_BYTES: usize = 16 << 10;
 /// After this long the body is sent anyway, as a proxy may never ask.
 const CONTINUE_TIMEOUT: Duration = Duration::from_secs(10);
+const NO_ROUTE_ADVICE: &str =
+    "; check that this is the port of a management API, and for `peek` or `health` Leveret's";
 
 pub(crate) struct Api {
     agent: Agent,
@@ -104,7 +106,7 @@ impl Api {
                 Ok((json, Some(self.refusal(status, &reason))))
             }
             // RabbitMQ, or a proxy, may give these with no JSON.
-            _ if matches!(status.as_u16(), 401 | 403 | 404 | 413) => {
+            _ if matches!(status.as_u16(), 401 | 403..=405 | 413) => {
                 Err(self.refusal(status, status.canonical_reason().unwrap_or_default()))
             }
             _ => {
@@ -130,7 +132,8 @@ impl Api {
             401 | 403 => {
                 (ErrorKind::AccessRefused, "; check the URL's user and password, and that user's rights")
             }
-            404 => (ErrorKind::NotFound, "; check that this is the port of a broker's management API"),
+            404 => (ErrorKind::NotFound, NO_ROUTE_ADVICE),
+            405 => (ErrorKind::Unsupported, NO_ROUTE_ADVICE),
             413 => (ErrorKind::InvalidInput, "; raise the limit on requests there, or send less at once"),
             400 => (ErrorKind::InvalidInput, ""),
             _ => (ErrorKind::Io, ""),
