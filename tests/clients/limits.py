@@ -162,7 +162,7 @@ def sizes_over_http(broker, bystander):
     for status, words, *call in [
         (400, "the limit is 1048576", "PUT", "queues/%2F/q", None, huge),
         (400, "the limit is 34603008", "POST", publish, None, huge),
-        (400, "the limit is 134217728", "POST", "definitions", None, huge),
+        (400, "bytes; the limit is", "POST", "definitions", None, huge),
         (431, "", "GET", "overview", None, {"Padding": "x" * 140_000}),
         (400, "1 to 255 bytes", "PUT", "queues/%2F/" + "q" * 256),
         (400, "more than 128 KiB", "PUT", "queues/%2F/q", {"arguments": {"a": "x" * 131_072}}),

@@ -63,7 +63,8 @@ fn every_series_follows_the_one_type_line_of_its_family() {
                 family = declared.split(' ').next().unwrap();
                 assert!(families.insert(family), "{family} twice in {path}");
             } else {
-                assert_eq!(line.split(['{', ' ']).next(), Some(family));
+                let suffix = line.split(['{', ' ']).next().unwrap().strip_prefix(family);
+                assert!(matches!(suffix, Some("" | "_bucket" | "_sum" | "_count")), "{line} in {family}");
                 line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
             }
         }

@@ -1,6 +1,7 @@
-//! What the `leveret` command writes to its log and its disk.
+//! What only a process of its own shows: its log, its disk and its limit on descriptors.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -66,4 +67,33 @@ fn no_secret_reaches_the_log_the_disk_or_an_error() {
     let files = std::fs::read_dir(&dir).unwrap().map(|file| std::fs::read(file.unwrap().path()).unwrap());
     let stored = String::from_utf8_lossy(&files.collect::<Vec<_>>().concat()).into_owned();
     assert!(stored.contains("argon2id") && !stored.contains("secret-"));
+}
+
+#[test]
+fn health_is_answered_while_clients_hang_on_every_connection() {
+    // HTTP gets an eighth of the descriptors.
+    let serve =
+        r#"ulimit -n 128 && exec "$0" serve --in-memory --threads 1 --listen 127.0.0.1:0 --http 127.0.0.1:0"#;
+    let mut command = Command::new("/bin/sh");
+    command.args(["-c", serve, env!("CARGO_BIN_EXE_leveret")]).env_clear().stderr(Stdio::piped());
+    let mut broker = Killed(command.spawn().unwrap());
+    let mut log = BufReader::new(broker.0.stderr.take().unwrap()).lines();
+    let after = log.find_map(|line| Some(line.unwrap().split_once("http://")?.1.to_owned())).unwrap();
+    let http =
+        Http::at(after.split(|it: char| !"0123456789.:".contains(it)).next().unwrap().parse().unwrap());
+
+    let login = BASE64_STANDARD.encode("guest:guest");
+    let hang = |_| {
+        let mut socket = TcpStream::connect(http.addr).unwrap();
+        write!(
+            socket,
+            "PUT /api/vhosts/v HTTP/1.1\r\nauthorization: Basic {login}\r\ncontent-length: 9\r\n\r\n"
+        )
+        .unwrap();
+        socket
+    };
+    let _hung: Vec<TcpStream> = (0..16).map(hang).collect();
+
+    http.get("/health").ok();
+    http.login("guest", "guest").get("/api/whoami").fails(503, "too many HTTP connections");
 }

@@ -92,7 +92,7 @@ fn dropped_duplicates_and_dead_letters_are_shown() {
 }
 
 #[test]
-fn the_overview_dashboard_has_its_publishers_confirms_and_uptime() {
+fn the_overview_dashboard_has_its_publishers_confirms_sizes_and_uptime() {
     let broker = Broker::new();
     let mut connection = broker.connect("guest", "guest", "/").unwrap();
     connection.publish("nowhere").unwrap();
@@ -102,5 +102,7 @@ fn the_overview_dashboard_has_its_publishers_confirms_and_uptime() {
     eventually(|| metric(&broker, "rabbitmq_global_publishers") == 0);
     assert_eq!(metric(&broker, "rabbitmq_global_messages_confirmed_total"), 1);
     assert_eq!(metric(&broker, "rabbitmq_global_messages_received_confirm_total"), 1);
+    assert_eq!(metric(&broker, r#"rabbitmq_message_size_bytes_bucket{protocol="amqp091",le="100.0"}"#), 1);
+    assert_eq!(metric(&broker, r#"rabbitmq_message_size_bytes_sum{protocol="amqp091"}"#), 5);
     assert!(metric(&broker, "rabbitmq_erlang_uptime_seconds") <= metric(&broker, "leveret_uptime_seconds"));
 }

@@ -7,6 +7,7 @@ use crate::management::failure::Failure;
 use crate::management::rates::Subject;
 use crate::management::version::{RABBITMQ_VERSION, VERSION};
 use crate::management::{churn, process, resources, stats};
+use crate::session::SIZE_BOUNDS;
 
 #[rustfmt::skip]
 const COUNTERS: [(&str, &str, Count); 15] = [
@@ -75,7 +76,23 @@ pub(super) async fn write(page: &mut Page<'_>, app: &App) -> Result<Counts, Fail
     for (name, help, count) in COUNTERS {
         page.single(name, help, sums[count]).await?;
     }
+    write_sizes(page, app).await?;
     Ok(sums)
+}
+
+async fn write_sizes(page: &mut Page<'_>, app: &App) -> Result<(), Failure> {
+    // The dashboard selects buckets by this text.
+    const BOUNDS: [&str; SIZE_BOUNDS.len() + 1] =
+        ["100.0", "1000.0", "10000.0", "100000.0", "1e+06", "1e+07", "5e+07", "1e+08", "+Inf"];
+    let (sizes, protocol) = (&app.registry.body_sizes, ("protocol", "amqp091"));
+    page.typed_family("rabbitmq_message_size_bytes", "Bodies published over AMQP", "histogram").await?;
+    let mut count = 0;
+    for (bound, bucket) in BOUNDS.into_iter().zip(&sizes.buckets) {
+        count += bucket.get();
+        page.series("rabbitmq_message_size_bytes_bucket", &[protocol, ("le", bound)], count).await?;
+    }
+    page.series("rabbitmq_message_size_bytes_sum", &[protocol], sizes.total_bytes.get()).await?;
+    page.series("rabbitmq_message_size_bytes_count", &[protocol], count).await
 }
 
 /// The name, meaning and value of each gauge. One that this system cannot give has no value.

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
-use super::{Flow, Pending, Transaction};
+use super::sizes::SizeCounts;
+use super::{Flow, Pending, Registry, Transaction};
 use crate::engine::Core;
 use crate::engine::access::User;
 use crate::engine::publish::{Outbox, catch_up};
@@ -33,6 +34,8 @@ pub struct Intake {
     core: Arc<Core>,
     user: Arc<User>,
     outbox: Outbox,
+    registry: Arc<Registry>,
+    sizes: SizeCounts,
     /// Ends once the queues and the store have caught up. No input is taken until then.
     catching_up: Option<Pending<()>>,
     /// Whether an alarm holds one of the channels.
@@ -54,11 +57,18 @@ impl<'a> Address<'a> {
 }
 
 impl Intake {
-    pub(super) fn new(core: &Arc<Core>, vhost: &Arc<Vhost>, user: &Arc<User>) -> Intake {
+    pub(super) fn new(
+        core: &Arc<Core>,
+        registry: &Arc<Registry>,
+        vhost: &Arc<Vhost>,
+        user: &Arc<User>,
+    ) -> Intake {
         Intake {
             core: Arc::clone(core),
             user: Arc::clone(user),
             outbox: Outbox::new(Arc::clone(vhost)),
+            registry: Arc::clone(registry),
+            sizes: SizeCounts::default(),
             catching_up: None,
             is_blocked: false,
             announced_bytes: 0,
@@ -94,6 +104,7 @@ impl Intake {
             self.publisher().check_properties(message)?;
             fill_in_reply_to(message, reply_queue)?;
         }
+        self.sizes.count(message.body().len());
         self.outbox.route(address.key, message)
     }
 
@@ -148,6 +159,7 @@ impl Intake {
     pub fn repeat(&mut self, index: u32, address: Address<'_>, properties: &[u8], body: &[u8]) -> bool {
         let is_plain = !has_checked(properties) && self.publisher().check_size(body.len() as u64).is_ok();
         if is_plain {
+            self.sizes.count(body.len());
             self.outbox.repeat(index, Message::copied(address.head(properties), body));
         }
         is_plain
@@ -156,6 +168,7 @@ impl Intake {
     /// Hands the gathered messages to their queues. `receipt` gets their verdict.
     #[inline]
     pub fn flush(&mut self, receipt: Option<&Receipt>) {
+        self.sizes.move_to(&self.registry.body_sizes);
         if let Some(queue) = self.outbox.flush(receipt) {
             let services = Arc::clone(&self.core.services);
             self.catching_up = Some(Box::pin(async move { catch_up(&services, &queue).await }));

@@ -6,6 +6,7 @@ mod departures;
 mod feeds;
 mod intake;
 mod registry;
+mod sizes;
 mod transaction;
 mod unacked;
 
@@ -20,6 +21,7 @@ pub use departures::Departures;
 pub use feeds::{Feed, Feeds, WakeKey};
 pub use intake::{Address, Intake};
 pub use registry::{ChannelInfo, ConnectionInfo, ConnectionState, Flow, Peer, Registry, TlsFacts};
+pub use sizes::SIZE_BOUNDS;
 pub use transaction::Transaction;
 pub use unacked::Unacked;
 
@@ -77,7 +79,7 @@ impl Session {
         tracing::debug!(connection = %info.name, user = ?info.user, vhost = ?info.vhost, "a connection has opened");
         Ok(Session {
             core: Arc::clone(core),
-            intake: Intake::new(core, &vhost, &user),
+            intake: Intake::new(core, registry, &vhost, &user),
             feeds: Feeds::default(),
             deliveries: Deliveries::default(),
             registry: Arc::clone(registry),

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use super::sizes::SizeHistogram;
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::sync::{Counter, Latch, lock};
@@ -19,6 +20,8 @@ pub struct Registry {
     pub connections_opened: Counter,
     /// Channels so far.
     pub channels_opened: Counter,
+    /// The sizes of the bodies published so far.
+    pub body_sizes: SizeHistogram,
     /// The part of [`confirm_totals`](Registry::confirm_totals) that closed channels have left.
     closed_published: Counter,
     closed_confirmed: Counter,
