@@ -1,16 +1,27 @@
 //! A consumer's ring beside a bounded crossbeam channel, with items the size of a queue's entries.
 
 use std::hint::black_box;
+use std::iter::once;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput};
 use crossbeam_utils::Backoff;
-use leveret::internals::ring;
+use leveret::internals::{Measure, ring};
 
 const SLOTS: u32 = 256;
 
-type Item = [u64; 7];
+struct Item([u64; 7]);
+
+impl Measure for Item {
+    fn memory_bytes(&self) -> u64 {
+        size_of::<Item>() as u64
+    }
+
+    fn body_bytes(&self) -> u64 {
+        0
+    }
+}
 
 fn main() {
     let mut criterion = Criterion::default().configure_from_args();
@@ -19,12 +30,12 @@ fn main() {
         group.throughput(Throughput::Elements(1));
         group.bench_function("leveret", |bencher| {
             bencher.iter_custom(|count| {
-                let (mut writer, mut reader) = ring::<Item>(SLOTS);
+                let (writer, mut reader) = ring::<Item>(SLOTS, None);
                 pass(
                     count,
                     two_threads,
-                    move |item| writer.has_room().then(|| writer.push(item)),
-                    move || reader.pop(),
+                    move |item| writer.ring().send(once(item), false, || true).ok().map(drop),
+                    move || reader.pop(|_| ()).map(|(item, _)| item),
                 )
             });
         });
@@ -50,8 +61,8 @@ fn pass(
     mut push: impl FnMut(Item) -> Option<()> + Send,
     mut pop: impl FnMut() -> Option<Item>,
 ) -> Duration {
-    let mut send = move |number| until(|| push(black_box([number; 7])));
-    let mut receive = |number| assert_eq!(black_box(until(&mut pop))[0], number);
+    let mut send = move |number| until(|| push(black_box(Item([number; 7]))));
+    let mut receive = |number| assert_eq!(black_box(until(&mut pop)).0[0], number);
     let start = Instant::now();
     if two_threads {
         thread::scope(|scope| {

@@ -196,7 +196,7 @@ impl Bench {
             let first = next(&mut consumer);
             // A fetch is answered once there is nothing left to pass over.
             assert!(block_on(self.queue.get(false)).unwrap().is_none());
-            consumer.handle().ack(first);
+            consumer.acker().ack(first);
             left -= 1;
         }
         // In a thousand steps, so that messages are consumed as they fall due.
@@ -206,7 +206,7 @@ impl Bench {
                 acks.add(next(&mut consumer));
                 left -= 1;
                 if !consumer.is_ready() {
-                    consumer.handle().ack_all(&mut acks);
+                    consumer.acker().ack_all(&mut acks);
                 }
             }
         }

@@ -14,7 +14,7 @@ pub use crate::message::TableBytes;
 pub use crate::routing::{Bindings, Matching};
 #[cfg(feature = "server")]
 pub use crate::server::bind;
-pub use crate::sync::ring;
+pub use crate::sync::{Measure, ring};
 
 /// The ways of reading and writing a field table, which have to agree with one another.
 pub mod table {
@@ -61,7 +61,7 @@ pub mod amqp {
 
 /// The engine below its doors, which can start on a simulated disk.
 pub mod engine {
-    pub use crate::dispatch::{Acks, ConsumerSpec, End, Group, Handle, Queue, Stats, Subscription};
+    pub use crate::dispatch::{Acker, Acks, ConsumerSpec, End, Group, Queue, Stats, Subscription};
     #[cfg(feature = "server")]
     pub use crate::engine::access::{Algorithm, Password, Permission, Right};
     pub use crate::engine::publish::{Transaction, catch_up, is_ahead};
@@ -88,6 +88,7 @@ pub mod engine {
 #[cfg(leveret_loom)]
 pub mod concurrent {
     pub use crate::dispatch::*;
+    pub use crate::engine::timers::Timers;
     pub use crate::queue::{Arrival, Cause, Clock, Entry, Flag, Outbound, Outcome, Overflow, Rules};
     pub use crate::sync::*;
 

@@ -36,7 +36,7 @@ fn a_requeued_message_goes_ahead_of_later_ones() {
         jobs.publish("a");
         let requeue = move || {
             let first = worker.take();
-            worker.subscription.handle().settle(first, REQUEUE, None);
+            worker.subscription.acker().settle(first, REQUEUE, None);
             worker.work(1)
         };
         let (_, mut worker) = race(jobs.publisher("b c"), requeue);
@@ -98,7 +98,7 @@ fn two_queues_that_dead_letter_to_each_other_lose_nothing() {
             jobs.publish(body);
             let entry = worker.take();
             move || {
-                worker.subscription.handle().settle(entry, Outcome::Reject, None);
+                worker.subscription.acker().settle(entry, Outcome::Reject, None);
                 worker
             }
         };
@@ -115,7 +115,7 @@ fn an_ack_that_races_with_its_timeout_counts_once_or_not_at_all() {
         jobs.publish("a");
         let (entry, mut spare) = (slow.take().unwrap(), jobs.worker(0));
         jobs.stage.clock.0.set(2000);
-        let ack = with(slow.subscription.handle(), |handle| handle.ack(entry));
+        let ack = with(slow.subscription.acker(), |acker| acker.ack(entry));
         race(ack, with(&jobs, |jobs| jobs.queue.tick()));
 
         let again = spare.take_all();

@@ -20,9 +20,9 @@ fn for_ack_and_requeue(model: fn(Jobs, Worker, Box<dyn Part<()>>, &str)) {
             jobs.publish("a b");
             let entry = worker.take().unwrap();
             worker.seen.clear();
-            let settle = with(worker.subscription.handle(), move |handle| match outcome {
-                Outcome::Ack => handle.ack(entry),
-                _ => handle.settle([entry], outcome, None),
+            let settle = with(worker.subscription.acker(), move |acker| match outcome {
+                Outcome::Ack => acker.ack(entry),
+                _ => acker.settle([entry], outcome, None),
             });
             model(jobs, worker, settle, again);
         });
@@ -37,7 +37,7 @@ fn assert_nothing_is_left(jobs: &Jobs) {
 #[test]
 fn a_cancel_loses_and_doubles_nothing() {
     for_ack_and_requeue(|jobs, mut worker, settle, again| {
-        let cancel = with(worker.subscription.handle(), |handle| handle.cancel());
+        let cancel = with(worker.subscription.acker(), |acker| acker.cancel());
         let (_, _, answer) = race3(settle, jobs.publisher("c"), cancel);
         assert!(jobs.answer(answer).unwrap());
 
@@ -58,7 +58,7 @@ fn a_close_puts_back_what_was_held_once_and_in_order() {
     for_ack_and_requeue(|jobs, mut worker, settle, again| {
         let close = with(&jobs, move |jobs| {
             let held = Vec::from_iter(worker.take());
-            let given_up = worker.subscription.handle().give_up(held);
+            let given_up = worker.subscription.acker().give_up(held);
             jobs.queue.release(vec![given_up, worker.subscription.depart()])
         });
         let (_, _, answer) = race3(settle, jobs.publisher("c"), close);
@@ -77,7 +77,7 @@ fn a_close_puts_back_what_was_held_once_and_in_order() {
 #[test]
 fn a_dropped_consumer_is_forgotten_after_its_last_settlement() {
     for_ack_and_requeue(|jobs, worker, settle, again| {
-        let link = Arc::downgrade(worker.subscription.link());
+        let subscriber = Arc::downgrade(worker.subscription.subscriber());
         race3(settle, jobs.publisher("c"), move || drop(worker));
         jobs.stage.run_timers();
 

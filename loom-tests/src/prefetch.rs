@@ -35,7 +35,7 @@ fn prefetch_by_count_is_never_exceeded_and_never_stalls() {
         let acks = worker
             .take_all()
             .into_iter()
-            .map(|entry| with(worker.subscription.handle(), |handle| handle.ack(entry)));
+            .map(|entry| with(worker.subscription.acker(), |acker| acker.ack(entry)));
         let [one, other] = acks.collect::<Vec<_>>().try_into().ok().unwrap();
         race3(with(&jobs, |jobs| jobs.publish_batch("c d e", None)), one, other);
         assert_eq!(taken_unacked(&mut worker), "a b c d");
@@ -50,7 +50,7 @@ fn a_resume_that_is_left_to_a_busy_reader_is_sent() {
         jobs.publish("a b");
         let mut acks = Acks::default();
         acks.add(worker.take().unwrap());
-        let ack = with(worker.subscription.handle(), move |handle| handle.ack_all(&mut acks));
+        let ack = with(worker.subscription.acker(), move |acker| acker.ack_all(&mut acks));
         let (_, _, (_, mut worker)) = race3(jobs.publisher("c d"), ack, move || (worker.take(), worker));
         assert_eq!(taken_unacked(&mut worker), "a b c");
     });
@@ -66,7 +66,7 @@ fn resumes_that_share_a_turn_reach_each_consumer() {
             let mut acks = Acks::default();
             for worker in &mut workers {
                 acks.add(worker.take().unwrap());
-                worker.subscription.handle().stage(&mut acks);
+                worker.subscription.acker().stage(&mut acks);
             }
             acks.resume();
             workers
@@ -83,7 +83,7 @@ fn prefetch_by_bytes_is_never_exceeded_and_never_stalls() {
         let mut worker = jobs.worker_with(ConsumerSpec { prefetch_bytes: 4, ..ConsumerSpec::default() });
         jobs.publish("aaa b");
         let first = worker.take_all().remove(0);
-        race(jobs.publisher("ccc d"), with(worker.subscription.handle(), |handle| handle.ack(first)));
+        race(jobs.publisher("ccc d"), with(worker.subscription.acker(), |acker| acker.ack(first)));
         assert_eq!(taken_unacked(&mut worker), "aaa b ccc");
     });
 }
@@ -107,7 +107,7 @@ fn a_skimmed_ring_always_resumes_its_queue() {
         jobs.publish("a");
         let (_, mut worker) = race(with(&jobs, |jobs| jobs.publish_batch("b c d", None)), || {
             worker.take();
-            worker.subscription.skim(|entry| {
+            worker.subscription.drop_while(|entry| {
                 reach("skimmed");
                 worker.seen.push(body(entry));
                 true
@@ -153,7 +153,7 @@ fn a_shared_prefetch_is_never_exceeded_and_never_stalls() {
         let (_, [one, other], mut workers) = sharing_a_window();
         one.publish("a");
         let entry = workers[0].take().unwrap();
-        let ack = with(workers[0].subscription.handle(), |handle| handle.ack(entry));
+        let ack = with(workers[0].subscription.acker(), |acker| acker.ack(entry));
         race3(ack, one.publisher("b"), other.publisher("c"));
         assert_eq!(count_unacked(&mut workers), 1);
     });
@@ -165,7 +165,7 @@ fn a_requeue_passes_its_shared_prefetch_to_one_queue() {
         let (_, [one, other], mut workers) = sharing_a_window();
         one.publish("a");
         let entry = workers[0].take();
-        let requeue = with(workers[0].subscription.handle(), |handle| handle.settle(entry, REQUEUE, None));
+        let requeue = with(workers[0].subscription.acker(), |acker| acker.settle(entry, REQUEUE, None));
         race(requeue, other.publisher("b"));
         assert_eq!(count_unacked(&mut workers), 1);
     });
@@ -177,7 +177,7 @@ fn a_refund_always_finds_the_one_queue_that_waits() {
         let (_, [one, other], mut workers) = sharing_a_window();
         one.publish("a");
         let entry = workers[0].take().unwrap();
-        race(with(workers[0].subscription.handle(), |handle| handle.ack(entry)), other.publisher("b c"));
+        race(with(workers[0].subscription.acker(), |acker| acker.ack(entry)), other.publisher("b c"));
         assert_eq!(taken_unacked(&mut workers[1]), "b");
     });
 }
@@ -199,7 +199,7 @@ fn a_delete_that_races_with_a_requeue_returns_the_shared_prefetch() {
         one.publish("a");
         let entry = doomed.take();
         let close = with(&one, move |one| {
-            doomed.subscription.handle().settle(entry, REQUEUE, None);
+            doomed.subscription.acker().settle(entry, REQUEUE, None);
             drop(one.queue.release(vec![doomed.subscription.depart()]));
         });
         race3(close, with(&one, |one| one.queue.discard()), other.publisher("b c"));

@@ -160,7 +160,7 @@ impl Worker {
     }
 
     pub fn ack(&self, entry: Entry) {
-        self.subscription.handle().ack(entry);
+        self.subscription.acker().ack(entry);
     }
 
     /// Tries that many times to take a delivery and ack it.

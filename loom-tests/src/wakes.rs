@@ -46,9 +46,9 @@ fn a_cancel_always_wakes_a_sleeping_consumer() {
     explore(3, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker(0);
-        let cancel = with(&(jobs.clone(), worker.subscription.handle().clone()), |(jobs, handle)| {
+        let cancel = with(&(jobs.clone(), worker.subscription.acker().clone()), |(jobs, acker)| {
             jobs.publish("a");
-            drop(handle.cancel());
+            drop(acker.cancel());
         });
         let wait = move || {
             let mut next = || park_until(None, |waker| worker.subscription.poll_next(waker)).unwrap();

@@ -107,7 +107,7 @@ impl CallbackConsumer {
     fn halt(&mut self) {
         if self.outcome.set(Ok(())) {
             // This wakes the thread, and its end stands for the answer.
-            drop(self.source.handle.cancel());
+            drop(self.source.acker.cancel());
         }
         self.join_thread();
     }
@@ -129,7 +129,7 @@ impl Drop for CallbackConsumer {
 impl fmt::Debug for CallbackConsumer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CallbackConsumer")
-            .field("queue", &self.source.handle.queue().name)
+            .field("queue", &self.source.acker.queue().name)
             .field("tag", &self.tag)
             .finish_non_exhaustive()
     }

@@ -94,15 +94,15 @@ pub enum Wait {
 
 impl Consumer {
     pub(super) fn new(subscription: Subscription, wait: Wait, owner: &Arc<Owner>) -> Consumer {
-        let auto_ack: bool = subscription.link().spec.auto_ack;
-        let source: Lender<Source> = Lender::new(Source::new(subscription.handle().clone(), auto_ack, owner));
+        let auto_ack: bool = subscription.subscriber().spec.auto_ack;
+        let source: Lender<Source> = Lender::new(Source::new(subscription.acker().clone(), auto_ack, owner));
         Consumer { subscription, wait, is_terminated: false, source }
     }
 
     /// Its name, by which [`Queue::cancel_consumer`](crate::Queue::cancel_consumer) finds it.
     #[must_use]
     pub fn tag(&self) -> &str {
-        &self.subscription.link().spec.tag
+        &self.subscription.subscriber().spec.tag
     }
 
     /// Waits for the next delivery. A consumer at its prefetch gets none until it settles one.
@@ -132,7 +132,7 @@ impl Consumer {
     #[inline]
     pub fn try_recv(&mut self) -> Result<Option<Delivery>, Error> {
         if !self.subscription.has_news() {
-            self.source.handle.catch_up().map(block_on);
+            self.subscription.catch_up().map(block_on);
         }
         self.take_arrived()
     }
@@ -166,14 +166,14 @@ impl Consumer {
 
     /// Changes its [`prefetch`](crate::ConsumerBuilder::prefetch). It keeps what it holds above a lower one.
     pub fn set_prefetch(&self, deliveries: u32) {
-        self.source.handle.set_prefetch(deliveries);
+        self.source.acker.set_prefetch(deliveries);
     }
 
     /// Has the queue send no more. It still gets what it had been sent, and then
     /// [`Cancelled`](ErrorKind::Cancelled).
     pub fn cancel(&self) {
         // An error means that the queue has stopped, which the next receive reports.
-        drop(block_on(self.source.handle.cancel()));
+        drop(block_on(self.source.acker.cancel()));
     }
 
     #[inline]
@@ -191,7 +191,7 @@ impl Consumer {
 
     /// Returns once there is a delivery to take, or `deadline` has passed.
     #[inline(never)]
-    fn wait_for_delivery(&self, deadline: Option<Instant>) -> Result<(), Error> {
+    fn wait_for_delivery(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
         if !self.spin(deadline) {
             park_until(deadline, |waker| self.subscription.poll_news(waker));
         }
@@ -247,7 +247,7 @@ impl FusedStream for Consumer {
 impl fmt::Debug for Consumer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Consumer")
-            .field("queue", &self.source.handle.queue().name)
+            .field("queue", &self.source.acker.queue().name)
             .field("tag", &self.tag())
             .finish_non_exhaustive()
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::engine::Owner;
-use crate::engine::queues::{Cause, Entry, Handle, Outcome};
+use crate::engine::queues::{Acker, Cause, Entry, Outcome};
 use crate::message::{DELIVERY_COUNT_HEADER, Message};
 use crate::session::{self, holdings};
 use crate::sync::Loan;
@@ -30,15 +30,15 @@ type Parts = (Entry, Loan<Source>);
 
 /// What one consumer's deliveries share.
 pub(super) struct Source {
-    pub(super) handle: Handle,
+    pub(super) acker: Acker,
     auto_ack: bool,
     pub(super) owner: Arc<Owner>,
 }
 
 impl Source {
     #[inline(always)]
-    pub(super) fn new(handle: Handle, auto_ack: bool, owner: &Arc<Owner>) -> Source {
-        Source { handle, auto_ack, owner: Arc::clone(owner) }
+    pub(super) fn new(acker: Acker, auto_ack: bool, owner: &Arc<Owner>) -> Source {
+        Source { acker, auto_ack, owner: Arc::clone(owner) }
     }
 }
 
@@ -54,7 +54,7 @@ impl Delivery {
     #[inline(always)]
     pub(super) fn new(entry: Entry, source: Loan<Source>) -> Delivery {
         if source.auto_ack {
-            session::auto_ack(&source.handle, &entry);
+            session::auto_ack(&source.acker, &entry);
         }
         holdings::hold_on_thread(&source.owner, &entry.message);
         Delivery(Some((entry, source)))
@@ -113,7 +113,7 @@ impl Delivery {
         // A message that is sent on keeps the header that its last queue gave it.
         let stated =
             || self.message().header(DELIVERY_COUNT_HEADER).filter(|_| self.is_redelivered())?.as_i64();
-        let counts: bool = self.source().handle.queue().rules().counts_returns();
+        let counts: bool = self.source().acker.queue().rules().counts_returns();
         counts.then(|| stated().and_then(|count| count.try_into().ok()).unwrap_or(0))
     }
 
@@ -127,14 +127,14 @@ impl Delivery {
     /// there. Bytes from an AMQP client that are not UTF-8 are replaced.
     #[must_use]
     pub fn routing_key(&self) -> Cow<'_, str> {
-        routing_key_of(self.message(), &self.source().handle.queue().name)
+        routing_key_of(self.message(), &self.source().acker.queue().name)
     }
 
     /// Says that the message is done.
     #[inline(always)]
     pub fn ack(self) {
         if let Some((entry, source)) = self.into_unsettled() {
-            source.handle.ack(entry);
+            source.acker.ack(entry);
         }
     }
 
@@ -153,7 +153,7 @@ impl Delivery {
         let Some((entry, source)) = self.0.take() else { return };
         holdings::release_on_thread(&source.owner, &entry.message, source.auto_ack);
         if !source.auto_ack {
-            source.handle.settle([entry], outcome, None);
+            source.acker.settle([entry], outcome, None);
         }
     }
 }

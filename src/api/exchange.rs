@@ -217,10 +217,9 @@ impl Exchange {
     #[inline]
     fn send(&self, routing_key: &str, message: Message) -> Result<Sent, Error> {
         let mut sent = Sent::default();
-        sent.queue_count =
-            self.route(Publisher::local(&self.owner), routing_key, message, |queue, copy| {
-                sent.publish(&self.owner, queue, copy);
-            })?;
+        self.route(Publisher::local(&self.owner), routing_key, message, |queue, copy| {
+            sent.publish(&self.owner, queue, copy);
+        })?;
         Ok(sent)
     }
 

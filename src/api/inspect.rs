@@ -84,13 +84,13 @@ impl Queue {
     /// Why the queue has stopped, if it has.
     pub fn consumers(&self) -> Result<Vec<ConsumerInfo>, Error> {
         let describe = |consumer: ConsumerStats| ConsumerInfo {
-            tag: consumer.link.spec.tag.to_string(),
+            tag: consumer.subscriber.spec.tag.to_string(),
             prefetch: consumer.prefetch,
             unacked: consumer.unacked,
             delivered: consumer.delivered,
-            priority: consumer.link.spec.priority,
-            auto_ack: consumer.link.spec.auto_ack,
-            exclusive: consumer.link.spec.exclusive,
+            priority: consumer.subscriber.spec.priority,
+            auto_ack: consumer.subscriber.spec.auto_ack,
+            exclusive: consumer.subscriber.spec.exclusive,
             active: !matches!(consumer.state, ConsumerState::Standby | ConsumerState::Paused),
         };
         Ok(block_on(self.queue.stats())?.consumers.into_iter().map(describe).collect())

@@ -1,11 +1,12 @@
 //! What every way of publishing from the library has in common.
 
 use std::fmt;
+use std::iter::once;
 use std::sync::Arc;
 
 use crate::engine::Core;
 use crate::engine::publish::{catch_up, is_ahead};
-use crate::engine::queues::{self, Arrival, Services, Targets};
+use crate::engine::queues::{self, Arrival, Services, Targets, Unsent};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::session::holdings;
@@ -84,32 +85,53 @@ pub(super) fn full(queue: &queues::Queue) -> Error {
     Error::new(ErrorKind::QueueFull, format!("{queue} is at its length limit"))
 }
 
-/// Publishes, and returns the places of the messages that the queue refused. Never waits for the disk.
-pub(super) async fn offer(
+/// The error for a message that has met `queue` after its end.
+#[cold]
+fn ended(queue: &queues::Queue) -> Error {
+    holdings::refund_on_thread();
+    queue.ended().cloned().unwrap_or_else(|| Error::new(ErrorKind::Internal, format!("{queue} has stopped")))
+}
+
+/// Publishes straight to a queue that can refuse, and waits for its verdict. Never waits for the disk.
+pub(super) async fn publish_checked(queue: &Arc<queues::Queue>, message: &Message) -> Result<(), Error> {
+    match queue.offer(message, unrouted()) {
+        Ok(()) => Ok(()),
+        Err(Unsent::Full) => Err(full(queue)),
+        Err(Unsent::Ended) => Err(ended(queue)),
+        Err(Unsent::Busy) => match publish_all_checked(queue, once((0, message.clone()))).await? {
+            refused if refused.is_empty() => Ok(()),
+            _ => Err(full(queue)),
+        },
+    }
+}
+
+/// Like [`publish_checked`], for a batch. Returns the indexes of the messages that there was no room for.
+pub(super) async fn publish_all_checked(
     queue: &Arc<queues::Queue>,
     messages: impl ExactSizeIterator<Item = (u32, Message)>,
 ) -> Result<Vec<u32>, Error> {
-    let mut receipt: sync::Receipt = sync::Receipt::default();
+    let mut receipt = sync::Receipt::default();
     queue.publish(messages, unrouted(), Some(&receipt));
-    refusals(&mut receipt, std::slice::from_ref(queue)).await
+    let verdict = verdict_of(std::slice::from_ref(queue), &mut receipt).await?;
+    if verdict.deleted.is_empty() { Ok(verdict.refused) } else { Err(ended(queue)) }
 }
 
 /// Waits until `queues` have admitted or refused what they were sent under `receipt`.
-pub(super) async fn refusals(
-    receipt: &mut sync::Receipt,
+async fn verdict_of(
     queues: &[Arc<queues::Queue>],
-) -> Result<Vec<u32>, Error> {
-    let early: Option<sync::Verdict> = receipt.try_take();
+    receipt: &mut sync::Receipt,
+) -> Result<sync::Verdict, Error> {
+    let early = receipt.try_take();
     if early.as_ref().is_none_or(|verdict| verdict.failed) {
         for queue in queues {
             match queue.catch_up().await {
-                // Its messages are dropped, as if it had been deleted a moment later.
+                // The verdict says which messages came too late.
                 Err(error) if error.kind() == ErrorKind::Deleted => {}
                 other => other?,
             }
         }
     }
-    Ok(early.map_or_else(|| receipt.take_refused(), |verdict| verdict.refused))
+    Ok(early.unwrap_or_else(|| receipt.take_notes()))
 }
 
 /// Waits a moment if publishers have outrun `queue` or the disk.
@@ -122,7 +144,8 @@ pub(super) async fn pace(services: &Services, queue: &Arc<queues::Queue>) {
 /// What became of one message's copies. As long as every queue answers at once, it allocates nothing.
 #[derive(Default)]
 pub(super) struct Sent {
-    pub(super) queue_count: usize,
+    /// How many queues it has reached, or may have.
+    queue_count: usize,
     /// The first refusal.
     refusal: Option<Error>,
     /// The queues that have yet to give their verdict, or that the publisher has outrun.
@@ -134,27 +157,26 @@ pub(super) struct Sent {
 impl Sent {
     #[inline]
     pub(super) fn publish(&mut self, core: &Core, queue: &Arc<queues::Queue>, copy: Message) {
-        if queue.can_refuse() {
-            return self.publish_refusable(core, queue, copy);
-        }
-        queue.publish_one(copy, routed());
-        if is_ahead(&core.services, queue) {
-            self.awaited.push(Arc::clone(queue));
+        self.queue_count += 1;
+        match queue.publish_one(copy, routed()) {
+            Ok(()) if is_ahead(&core.services, queue) => self.awaited.push(Arc::clone(queue)),
+            Ok(()) => {}
+            Err(copy) => self.publish_checked(core, queue, copy),
         }
     }
 
     #[inline(never)]
-    fn publish_refusable(&mut self, core: &Core, queue: &Arc<queues::Queue>, copy: Message) {
-        match queue.try_publish(copy, routed()) {
+    fn publish_checked(&mut self, core: &Core, queue: &Arc<queues::Queue>, copy: Message) {
+        match queue.offer(&copy, routed()) {
             Ok(()) if !is_ahead(&core.services, queue) => return,
             Ok(()) => {}
-            Err((ErrorKind::QueueFull, _)) => {
+            Err(Unsent::Full) => {
                 self.refusal.get_or_insert_with(|| full(queue));
                 return;
             }
-            Err((_, copy)) => {
-                let indexed = (self.awaited.len() as u32, copy);
-                queue.publish(std::iter::once(indexed), routed(), Some(self.receipt.get_or_insert_default()));
+            Err(Unsent::Busy | Unsent::Ended) => {
+                let index = self.awaited.len() as u32;
+                queue.publish_confirmed(index, copy, routed(), self.receipt.get_or_insert_default());
             }
         }
         self.awaited.push(Arc::clone(queue));
@@ -167,10 +189,13 @@ impl Sent {
     }
 
     pub(super) async fn wait(mut self, core: &Core) -> Result<usize, Error> {
-        if let Some(receipt) = &mut self.receipt
-            && let Some(index) = refusals(receipt, &self.awaited).await?.first()
-        {
-            self.refusal.get_or_insert_with(|| full(&self.awaited[*index as usize]));
+        if let Some(receipt) = &mut self.receipt {
+            let verdict = verdict_of(&self.awaited, receipt).await?;
+            // A queue that was deleted first counts as one that was not bound.
+            self.queue_count -= verdict.deleted.len();
+            if let Some(index) = verdict.refused.iter().find(|index| !verdict.deleted.contains(index)) {
+                self.refusal.get_or_insert_with(|| full(&self.awaited[*index as usize]));
+            }
         }
         for queue in &self.awaited {
             pace(&core.services, queue).await;

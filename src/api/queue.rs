@@ -5,11 +5,11 @@ use std::iter::once;
 use std::sync::Arc;
 
 use super::delivery::Source;
-use super::publish::{full, offer, pace, set_defaults, unrouted};
+use super::publish::{full, pace, publish_all_checked, publish_checked, set_defaults, unrouted};
 use super::{ConsumerBuilder, Delivery, Receipt, Refused};
 use crate::engine::Owner;
 use crate::engine::publish::is_ahead;
-use crate::engine::queues::{self, Got};
+use crate::engine::queues::{self, Fetched};
 use crate::engine::topology::{Declared, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Head, Message};
@@ -72,10 +72,9 @@ impl Queue {
     pub fn publish(&self, message: impl Into<Message>) -> Result<(), Error> {
         let mut message: Message = message.into();
         self.prepare(&mut message)?;
-        if self.queue.can_refuse() {
-            return self.wait_for_verdict(message);
+        if let Err(message) = self.queue.publish_one(message, unrouted()) {
+            self.wait_for_verdict(message)?;
         }
-        self.queue.publish_one(message, unrouted());
         if is_ahead(&self.owner.services, &self.queue) {
             self.wait_a_moment();
         }
@@ -84,7 +83,7 @@ impl Queue {
 
     #[inline(never)]
     fn wait_for_verdict(&self, message: Message) -> Result<(), Error> {
-        block_on(self.send(message))
+        block_on(publish_checked(&self.queue, &message))
     }
 
     #[cold]
@@ -103,40 +102,39 @@ impl Queue {
     pub async fn publish_async(&self, message: impl Into<Message>) -> Result<(), Error> {
         let mut message: Message = message.into();
         self.prepare(&mut message)?;
-        self.send(message).await
-    }
-
-    async fn send(&self, message: Message) -> Result<(), Error> {
-        let is_taken: bool = match self.queue.try_publish(message, unrouted()) {
-            Ok(()) => true,
-            Err((ErrorKind::QueueFull, _)) => false,
-            Err((_, message)) => offer(&self.queue, once((0, message))).await?.is_empty(),
-        };
+        if let Err(message) = self.queue.publish_one(message, unrouted()) {
+            publish_checked(&self.queue, &message).await?;
+        }
         pace(&self.owner.services, &self.queue).await;
-        if is_taken { Ok(()) } else { Err(full(&self.queue)) }
+        Ok(())
     }
 
-    /// Like [`publish`](Queue::publish), but never waits, and hands back a message that it did not send.
+    /// Like [`publish`](Queue::publish), but hands back a message that it did not send, and never waits for
+    /// the engine to catch up. On a queue that can refuse it does wait for the verdict, which takes as long
+    /// as the work that other threads have given the queue before it.
     ///
     /// # Errors
     ///
-    /// As for [`publish`](Queue::publish), and [`WouldBlock`](ErrorKind::WouldBlock) where that waits.
+    /// As for [`publish`](Queue::publish), and [`WouldBlock`](ErrorKind::WouldBlock) if publishers have
+    /// outrun the engine.
     pub fn try_publish(&self, message: impl Into<Message>) -> Result<(), Refused> {
         let mut message: Message = message.into();
-        if let Err(error) = self.prepare(&mut message) {
+        if let Err(error) = self.prepare(&mut message).and_then(|()| self.check_pace()) {
             return Err(Refused { error, unsent: message });
         }
-        let sent: Result<(), (ErrorKind, Message)> = match self.owner.services.is_store_behind() {
-            true => Err((ErrorKind::WouldBlock, message)),
-            false => self.queue.try_publish(message, unrouted()),
-        };
-        sent.map_err(|(kind, unsent)| match kind {
-            ErrorKind::QueueFull => Refused { error: full(&self.queue), unsent },
-            _ => {
-                holdings::refund_on_thread();
-                Refused { error: Error::new(kind, format!("{} is busy; try again", self.queue)), unsent }
-            }
+        self.queue.publish_one(message, unrouted()).or_else(|unsent| {
+            block_on(publish_checked(&self.queue, &unsent)).map_err(|error| Refused { error, unsent })
         })
+    }
+
+    fn check_pace(&self) -> Result<(), Error> {
+        if !is_ahead(&self.owner.services, &self.queue) {
+            return Ok(());
+        }
+        holdings::refund_on_thread();
+        // If the inbox waits for a thread to run it, this one will do.
+        self.queue.resume();
+        Err(Error::new(ErrorKind::WouldBlock, format!("publishers have outrun {}; try again", self.queue)))
     }
 
     /// Publishes up to 1,048,576 messages in one turn of the queue, with no other publisher's between them.
@@ -161,20 +159,19 @@ impl Queue {
         if let Err(error) = checked {
             return Err(Refused { error, unsent: messages });
         }
-        let places = 0..messages.len() as u32;
-        if !self.queue.can_refuse() {
-            self.queue.publish(places.zip(messages), unrouted(), None);
+        let indexed = (0..messages.len() as u32).zip(messages);
+        let Err(unchecked) = self.queue.publish_unchecked(indexed, unrouted()) else {
             self.wait_a_moment();
             return Ok(());
-        }
-        let refused: Result<Vec<u32>, Error> =
-            block_on(offer(&self.queue, places.zip(messages.iter().cloned())));
+        };
+        let refused = block_on(publish_all_checked(&self.queue, unchecked.iter().cloned()));
+        let messages: Vec<Message> = unchecked.into_iter().map(|(_, message)| message).collect();
         self.wait_a_moment();
         match refused {
-            Ok(places) if places.is_empty() => Ok(()),
-            Ok(places) => Err(Refused {
+            Ok(indexes) if indexes.is_empty() => Ok(()),
+            Ok(indexes) => Err(Refused {
                 error: full(&self.queue),
-                unsent: places.into_iter().map(|place| messages[place as usize].clone()).collect(),
+                unsent: indexes.into_iter().map(|index| messages[index as usize].clone()).collect(),
             }),
             Err(error) => Err(Refused { error, unsent: messages }),
         }
@@ -241,10 +238,9 @@ impl Queue {
     ///
     /// Why the queue has stopped, if it has.
     pub fn get(&self) -> Result<Option<Delivery>, Error> {
-        let got: Option<Got> = block_on(self.queue.get(false))?;
-        Ok(got
-            .map(Got::open)
-            .map(|(entry, handle)| Delivery::new(entry, Loan::only(Source::new(handle, false, &self.owner)))))
+        let fetched = block_on(self.queue.get(false))?.map(Fetched::open);
+        Ok(fetched
+            .map(|(entry, acker)| Delivery::new(entry, Loan::only(Source::new(acker, false, &self.owner)))))
     }
 
     /// Cancels the consumer called `tag`, whether it is in this process or on an AMQP connection. AMQP
@@ -259,8 +255,10 @@ impl Queue {
     pub fn cancel_consumer(&self, tag: &str) -> Result<(), Error> {
         self.check_open()?;
         let mut found: bool = false;
-        for link in self.queue.consumers().iter().filter(|link| *link.spec.tag == *tag) {
-            found |= block_on(self.queue.cancel(link))?;
+        for subscriber in
+            block_on(self.queue.consumers())?.iter().filter(|subscriber| *subscriber.spec.tag == *tag)
+        {
+            found |= block_on(self.queue.cancel(subscriber))?;
         }
         let missing = || format!("{} has no consumer with the tag '{tag}'", self.queue);
         if found { Ok(()) } else { Err(Error::new(ErrorKind::NotFound, missing())) }

@@ -1,7 +1,6 @@
 //! A publisher's wait for its message to be safe.
 
 use std::fmt;
-use std::iter::once;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
@@ -23,7 +22,7 @@ use crate::sync::{self, Verdict, block_on, park_until};
 /// back.
 #[must_use = "only the receipt says whether the message was published"]
 pub struct Receipt {
-    /// A message's place in the verdict is the index of its queue here.
+    /// The verdict names each copy by the index of its queue here.
     queues: Targets,
     state: State,
     duplicates: usize,
@@ -48,8 +47,8 @@ impl Receipt {
             Err(error) => return Receipt { queues, state: State::Done(Err(error)), duplicates: 0 },
         };
         let receipt: sync::Receipt = sync::Receipt::default();
-        for (place, (queue, message)) in (0..).zip(copies) {
-            queue.publish(once((place, message)), arrival, Some(&receipt));
+        for (index, (queue, message)) in (0..).zip(copies) {
+            queue.publish_confirmed(index, message, arrival, &receipt);
             queues.push(queue);
         }
         if queues.is_empty() {
@@ -114,10 +113,10 @@ impl Receipt {
             State::Waiting(receipt) => ready!(receipt.poll(waker)),
             State::Done(outcome) => return Poll::Ready(outcome.clone()),
         };
-        let refuser = verdict.refused.iter().find(|place| !verdict.deleted.contains(place));
+        let refuser = verdict.refused.iter().find(|index| !verdict.deleted.contains(index));
         let outcome = match refuser {
             _ if verdict.failed => Err(self.why_failed()),
-            Some(place) => Err(full(&self.queues[*place as usize])),
+            Some(index) => Err(full(&self.queues[*index as usize])),
             None if verdict.deleted.len() == self.queues.len() => {
                 self.queues[0].ended().cloned().map_or(Ok(()), Err)
             }

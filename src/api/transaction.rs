@@ -115,7 +115,7 @@ impl Transaction {
         let owner: Arc<Owner> = Arc::clone(&delivery.source().owner);
         self.step(&owner, |inner| {
             if let Some((entry, source)) = delivery.into_unsettled() {
-                inner.settle(&source.handle, entry, outcome);
+                inner.settle(&source.acker, entry, outcome);
             }
             Ok(())
         })

@@ -1,117 +1,165 @@
-//! The round robin: which consumer gets the next message.
+//! A queue's consumers, and the round robin that says which of them gets the next message.
 //!
-//! Consumers keep stable slots. Each priority has a bitmap of the slots that may have room, and a
-//! counter that is the slot after the last one chosen. A consumer that turns out to be full leaves
-//! the bitmap until it is resumed, so the cost does not grow with the number of full consumers.
+//! Each consumer keeps its index. Each priority has a bitmap of the indexes that may have room, and a
+//! counter that is the index after the last one chosen, which direct publishers advance too. A consumer
+//! that turns out to be full leaves the bitmap until it is resumed, so full consumers cost nothing.
 
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ahash::AHashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::Queue;
+use super::account::{Account, Subscribed};
 use super::bitmap::Bitmap;
-use super::link::{Link, Place};
-use super::services::Services;
-use super::slot::Slot;
-use crate::queue::Rules;
-use crate::sync::{Counter, Want};
+use super::direct::ConsumerSet;
+use super::single_active::SingleActive;
+use super::stats::Stats;
+use super::subscriber::{ConsumerSpec, End, SubscriberId};
+use super::window::Resume;
+use crate::error::ErrorKind;
+use crate::queue::{Entry, Intake, Rules};
+use crate::sync::{Meter, RoundRobin, Wakeups, Want};
+
+/// The most consumers of one queue.
+const MAX_CONSUMERS: u32 = 1_000_000;
 
 pub(super) struct Consumers {
-    pub(super) slots: Slab<Slot>,
+    /// A cancelled consumer keeps its account until it has settled everything.
+    accounts: Slab<Account>,
     /// The highest priority first.
     tiers: SmallVec<[Tier; 1]>,
-    /// Those that are not cancelled.
-    pub(super) count: u32,
-    /// Those of them that have a timeout of their own.
-    pub(super) timed: u32,
-    pub(super) subscriptions: u64,
-    pub(super) has_exclusive: bool,
-    /// What the heavy rings held when they were last weighed.
-    pub(super) ring_bytes: u64,
+    /// The indexes that were delivered to in this hold, or found full.
+    uncommitted: SmallVec<[u32; 4]>,
+    /// The indexes whose rings keep direct publishers out.
+    reserved: Vec<u32>,
+    /// How many are not cancelled, and how many of those are not [plain](Account::is_plain).
+    count: u32,
+    ruled_count: u32,
+    subscriptions: u64,
+    has_exclusive: bool,
+    heavy_bytes: u64,
+    /// How many consumers have each tag.
     tags: AHashMap<Arc<str>, u32>,
-    single: Option<Single>,
+    single_active: Option<Box<SingleActive>>,
+    meter: Arc<Meter>,
 }
 
+/// The consumers of one priority.
 struct Tier {
     priority: i64,
     members: u32,
     ready: Bitmap,
     /// Those that left `ready` with credit to spare, as their rings were full.
     full_rings: Bitmap,
-    next: Counter,
+    round_robin: Arc<RoundRobin>,
 }
 
-/// For a queue with a single active consumer.
-#[derive(Default)]
-struct Single {
-    active: Option<u32>,
-    /// Whether a consumer of a higher priority takes over, as on RabbitMQ's quorum queues.
-    is_preemptive: bool,
-    /// The best priority first, then the longest waiting.
-    standby: BTreeSet<(Reverse<i64>, u64, u32)>,
-}
-
-fn standing(link: &Link) -> (Reverse<i64>, u64, u32) {
-    (Reverse(link.spec.priority), link.place.order, link.place.slot)
+/// What could happen to a message that no ring has space for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Risk {
+    /// It would wait.
+    None,
+    /// It could be refused.
+    Refusal,
+    /// It could expire, or be pushed out.
+    Loss,
 }
 
 impl Consumers {
-    pub(super) fn new(rules: &Rules) -> Consumers {
+    pub(super) fn new(rules: &Rules, meter: &Arc<Meter>) -> Consumers {
         Consumers {
-            slots: Slab::new(),
+            accounts: Slab::new(),
             tiers: SmallVec::new(),
+            uncommitted: SmallVec::new(),
+            reserved: Vec::new(),
             count: 0,
-            timed: 0,
+            ruled_count: 0,
             subscriptions: 0,
             has_exclusive: false,
-            ring_bytes: 0,
+            heavy_bytes: 0,
             tags: AHashMap::new(),
-            single: rules.single_active.then(|| Single { is_preemptive: rules.quorum, ..Single::default() }),
+            single_active: rules.single_active.then(|| Box::new(SingleActive::new(rules.quorum))),
+            meter: Arc::clone(meter),
         }
     }
 
-    /// Claims room for a body of that size with the next consumer that has any. If the message
-    /// `is_at_risk` of being dropped while it waits, credit is room enough.
+    /// How many are not cancelled.
+    pub(super) fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// Whether any of them may have any message, with nothing but credit and space to decide.
+    pub(super) fn are_plain(&self) -> bool {
+        self.ruled_count == 0 && self.single_active.is_none()
+    }
+
+    /// The memory of the deliveries that are on their way to consumers who are slow to take them.
+    #[inline]
+    pub(super) fn heavy_bytes(&self) -> u64 {
+        self.heavy_bytes
+    }
+
+    /// The account of the consumer `id`, unless it has been closed.
+    #[inline]
+    pub(super) fn get(&mut self, id: SubscriberId) -> Option<&mut Account> {
+        self.accounts.get_mut(id.index as usize).filter(|account| account.subscriber().id() == id)
+    }
+
+    pub(super) fn iter(&mut self) -> impl Iterator<Item = &mut Account> {
+        self.accounts.iter_mut().map(|(_, account)| account)
+    }
+
+    /// Claims room for a body of that size with the next consumer that has any. The caller must deliver
+    /// to it. For a message that is at `risk`, credit is room enough.
     #[inline(always)]
-    pub(super) fn choose(
-        &mut self,
-        body_bytes: u64,
-        is_at_risk: bool,
-        queue: &Arc<Queue>,
-    ) -> Option<&mut Slot> {
+    pub(super) fn choose(&mut self, body_bytes: u64, risk: Risk) -> Option<&mut Account> {
         for tier in &mut self.tiers {
-            while let Some(index) = tier.ready.next_around(tier.next.get() as usize) {
-                if self.slots[index].claim(body_bytes, queue) {
-                    tier.next.set(index as u64 + 1);
-                    return Some(&mut self.slots[index]);
+            while let Some(index) = tier.ready.next_around(tier.round_robin.get() as usize) {
+                let account = &mut self.accounts[index];
+                if account.reserve() {
+                    self.reserved.push(index as u32);
+                }
+                // A full consumer is listed too. The direct publisher that has filled it may have stopped
+                // before waking it, and the commit then does that.
+                if !account.has_uncommitted() {
+                    self.uncommitted.push(index as u32);
+                }
+                if account.claim(body_bytes) {
+                    tier.round_robin.set(index as u32 + 1);
+                    return Some(&mut self.accounts[index]);
                 }
                 tier.ready.remove(index);
-                if self.slots[index].lacks(body_bytes) != Some(Want::Credit) {
+                if account.lacks(body_bytes) != Some(Want::Credit) {
                     tier.full_rings.insert(index);
                 }
             }
         }
-        if is_at_risk { self.choose_overflow(body_bytes, queue) } else { None }
+        if risk == Risk::None { None } else { self.choose_overflow(body_bytes, risk) }
     }
 
-    #[cold]
-    fn choose_overflow(&mut self, body_bytes: u64, queue: &Arc<Queue>) -> Option<&mut Slot> {
-        if queue.services.meter.is_pressed() {
+    #[inline(never)]
+    fn choose_overflow(&mut self, body_bytes: u64, risk: Risk) -> Option<&mut Account> {
+        if self.meter.is_pressed() {
             return None;
         }
         for tier in &mut self.tiers {
-            while let Some(index) = tier.full_rings.next_around(tier.next.get() as usize) {
-                let spec = &self.slots[index].link.spec;
-                // A refusal loses nothing, and it is all that paces a publisher whose consumer in this
-                // process never acks.
-                let is_pacing = spec.auto_ack && spec.signal.is_none() && queue.can_refuse();
-                if !is_pacing && self.slots[index].claim_overflow(body_bytes, queue) {
-                    tier.next.set(index as u64 + 1);
-                    return Some(&mut self.slots[index]);
+            while let Some(index) = tier.full_rings.next_around(tier.round_robin.get() as usize) {
+                let account = &mut self.accounts[index];
+                if account.reserve() {
+                    self.reserved.push(index as u32);
+                }
+                // A refusal loses nothing, and it is all that paces a publisher whose consumer is in this
+                // process and never acks.
+                let is_pacing =
+                    risk == Risk::Refusal && !account.needs_ack() && !account.subscriber().is_remote();
+                if !is_pacing && account.claim_overflow(body_bytes) {
+                    tier.round_robin.set(index as u32 + 1);
+                    if self.uncommitted.last() != Some(&(index as u32)) {
+                        self.uncommitted.push(index as u32);
+                    }
+                    return Some(&mut self.accounts[index]);
                 }
                 tier.full_rings.remove(index);
             }
@@ -119,12 +167,11 @@ impl Consumers {
         None
     }
 
-    /// Whether the consumer at `place` has room, and so would get the next message if it were at hand.
-    pub(super) fn is_waiting(&mut self, place: Place) -> bool {
-        let Some(slot) = self.at(place) else { return false };
-        let priority = slot.link.spec.priority;
-        slot.taken() == slot.delivered
-            && self.tier_of(priority).is_ok_and(|tier| self.tiers[tier].ready.contains(place.slot as usize))
+    /// The consumer that was chosen last, if it is plain to see that no other has room.
+    #[inline(always)]
+    pub(super) fn only_ready(&mut self) -> Option<&mut Account> {
+        let [tier] = &self.tiers[..] else { return None };
+        self.accounts.get_mut(tier.ready.only()?).filter(|account| account.has_uncommitted())
     }
 
     /// Whether any consumer may have room.
@@ -133,139 +180,207 @@ impl Consumers {
         self.tiers.iter().any(|tier| tier.ready.next_around(0).is_some())
     }
 
-    /// The one consumer that may have room, if it is plain to see that there is no other.
-    #[inline(always)]
-    pub(super) fn only_ready(&mut self) -> Option<&mut Slot> {
-        let [tier] = &self.tiers[..] else { return None };
-        self.slots.get_mut(tier.ready.only()?)
+    /// Whether the consumer `id` has an empty ring and may have room.
+    pub(super) fn is_waiting(&mut self, id: SubscriberId) -> bool {
+        let Some(account) = self.get(id) else { return false };
+        let priority = account.priority();
+        account.is_drained() && self.tier(priority).is_some_and(|tier| tier.ready.contains(id.index as usize))
     }
 
-    /// Brings `ring_bytes` up to date for one slot, if it `is_due`.
+    /// Shows consumers what they were delivered in this hold.
     #[inline(always)]
-    pub(super) fn weigh_if(&mut self, index: u32, is_due: impl FnOnce(&Slot) -> bool, services: &Services) {
-        if let Some(slot) = self.slots.get_mut(index as usize).filter(|slot| is_due(slot)) {
-            self.ring_bytes -= slot.heavy_bytes;
-            slot.weigh(services.meter.is_over());
-            self.ring_bytes += slot.heavy_bytes;
+    pub(super) fn commit(&mut self, wakeups: &mut Wakeups<Entry>) {
+        for position in 0..self.uncommitted.len() {
+            let index = self.uncommitted[position];
+            if self.accounts.get_mut(index as usize).is_some_and(|account| account.commit(wakeups)) {
+                self.weigh(index);
+            }
+        }
+        self.uncommitted.clear();
+    }
+
+    /// Lets direct publishers into the rings again, after a [`commit`](Consumers::commit).
+    #[inline]
+    pub(super) fn unreserve(&mut self) {
+        let accounts = &mut self.accounts;
+        self.reserved
+            .retain(|index| accounts.get_mut(*index as usize).is_some_and(|account| !account.unreserve()));
+    }
+
+    /// Counts the memory in the ring of the consumer at `index` again.
+    pub(super) fn weigh(&mut self, index: u32) {
+        if let Some(account) = self.accounts.get_mut(index as usize) {
+            self.heavy_bytes -= account.heavy_bytes();
+            account.weigh(self.meter.is_over());
+            self.heavy_bytes += account.heavy_bytes();
         }
     }
 
-    pub(super) fn next_place(&self) -> Place {
-        Place { slot: self.slots.vacant_key() as u32, order: self.subscriptions }
-    }
-
-    pub(super) fn has_tag(&self, tag: &str) -> bool {
-        self.tags.contains_key(tag)
-    }
-
-    /// The consumer at `place`, unless it has gone.
+    /// Looks again at the consumer at `index`, which may have room. Returns its account if that can be closed.
     #[inline]
-    pub(super) fn at(&mut self, place: Place) -> Option<&mut Slot> {
-        self.slots.get_mut(place.slot as usize).filter(|slot| slot.link.place == place)
+    pub(super) fn resume(&mut self, index: u32) -> Option<Account> {
+        let account = self.accounts.get_mut(index as usize)?;
+        if account.drain_overflow() {
+            self.uncommitted.push(index);
+        }
+        let (is_heavy, is_finished) = (account.heavy_bytes() != 0, account.is_finished());
+        if is_heavy {
+            self.weigh(index);
+        }
+        if is_finished {
+            // The list would otherwise grow with every consumer of a queue whose gate never opens.
+            if self.reserved.len() > 2 * self.accounts.len() {
+                self.reserved.sort_unstable();
+                self.reserved.dedup();
+            }
+            return Some(self.accounts.remove(index as usize));
+        }
+        if self.single_active.is_some() {
+            self.elect();
+        }
+        self.review(index);
+        None
+    }
+
+    /// Adds a consumer.
+    ///
+    /// # Errors
+    ///
+    /// Why not, as the end of a sentence about the queue.
+    pub(super) fn add(
+        &mut self,
+        spec: ConsumerSpec,
+        queue: Weak<dyn Resume>,
+    ) -> Result<Subscribed, (ErrorKind, String)> {
+        self.check(&spec)?;
+        let id = SubscriberId { index: self.accounts.vacant_key() as u32, order: self.subscriptions };
+        let (account, subscribed) = Account::new(spec, id, queue);
+        let spec = &subscribed.subscriber.spec;
+        self.subscriptions += 1;
+        self.count += 1;
+        self.ruled_count += u32::from(!account.is_plain());
+        self.has_exclusive |= spec.exclusive;
+        *self.tags.entry(Arc::clone(&spec.tag)).or_default() += 1;
+        self.accounts.insert(account);
+        let position = self.tier_position(spec.priority).unwrap_or_else(|position| {
+            let (ready, full_rings, round_robin) = Default::default();
+            self.tiers.insert(
+                position,
+                Tier { priority: spec.priority, members: 0, ready, full_rings, round_robin },
+            );
+            position
+        });
+        self.tiers[position].members += 1;
+        self.single_active.iter_mut().for_each(|single| single.add(&subscribed.subscriber));
+        self.elect();
+        self.review(id.index);
+        Ok(subscribed)
+    }
+
+    fn check(&self, spec: &ConsumerSpec) -> Result<(), (ErrorKind, String)> {
+        Err(if self.has_exclusive || (spec.exclusive && self.count > 0) {
+            (ErrorKind::AccessRefused, "in exclusive use".into())
+        } else if spec.exclusive && self.single_active.is_some() {
+            (ErrorKind::AccessRefused, "has a single active consumer, so none can be exclusive".into())
+        } else if spec.unique_tag && self.tags.contains_key(&spec.tag) {
+            (ErrorKind::TagInUse, format!("has a consumer with the tag '{}' already", spec.tag))
+        } else if self.count >= MAX_CONSUMERS {
+            (ErrorKind::ResourceLimit, format!("has {MAX_CONSUMERS} consumers, which is the limit"))
+        } else {
+            return Ok(());
+        })
+    }
+
+    /// Takes a consumer out of the round robin for good. Returns false if it was out already.
+    pub(super) fn cancel(&mut self, id: SubscriberId, end: End, wakeups: &mut Wakeups<Entry>) -> bool {
+        let Some(account) = self.get(id).filter(|account| !account.is_cancelled()) else { return false };
+        account.cancel(end, wakeups);
+        let (subscriber, is_plain) = (Arc::clone(account.subscriber()), account.is_plain());
+        let spec = &subscriber.spec;
+        self.review(id.index);
+        self.count -= 1;
+        self.ruled_count -= u32::from(!is_plain);
+        self.has_exclusive &= !spec.exclusive;
+        match self.tags.get_mut(&spec.tag) {
+            Some(uses @ 2..) => *uses -= 1,
+            _ => drop(self.tags.remove(&spec.tag)),
+        }
+        if let Ok(position) = self.tier_position(spec.priority) {
+            self.tiers[position].members -= 1;
+            if self.tiers[position].members == 0 {
+                self.tiers.remove(position);
+            }
+        }
+        self.single_active.iter_mut().for_each(|single| single.remove(&subscriber));
+        self.elect();
+        true
+    }
+
+    /// Makes a consumer the single active one, if there is none or an outranked one has settled everything.
+    fn elect(&mut self) {
+        let Some(single) = &mut self.single_active else { return };
+        let outranked = single.outranked();
+        if outranked.is_some_and(|index| self.accounts[index as usize].is_settled()) {
+            single.demote();
+        }
+        single.elect();
+        outranked.into_iter().chain(single.active()).for_each(|index| self.review(index));
+    }
+
+    /// Puts the consumer at `index` in its bitmap if it may be sent anything, and takes it out if not.
+    #[inline]
+    fn review(&mut self, index: u32) {
+        let Some(account) = self.accounts.get(index as usize) else { return };
+        let may_serve =
+            |single: &SingleActive| single.active() == Some(index) && single.outranked().is_none();
+        let is_ready = account.takes_deliveries() && self.single_active.as_deref().is_none_or(may_serve);
+        let Some(tier) = self.tier(account.priority()) else { return };
+        tier.full_rings.remove(index as usize);
+        if is_ready { tier.ready.insert(index as usize) } else { tier.ready.remove(index as usize) }
     }
 
     #[inline]
-    fn tier_of(&self, priority: i64) -> Result<usize, usize> {
+    fn tier_position(&self, priority: i64) -> Result<usize, usize> {
         self.tiers.binary_search_by_key(&Reverse(priority), |tier| Reverse(tier.priority))
     }
 
-    /// Adds a consumer whose link names [`next_place`](Consumers::next_place).
-    pub(super) fn add(&mut self, slot: Slot) {
-        let link: Arc<Link> = Arc::clone(&slot.link);
-        self.slots.insert(slot);
-        self.subscriptions += 1;
-        self.count += 1;
-        self.timed += u32::from(link.spec.timeout_ms.is_some());
-        self.has_exclusive |= link.spec.exclusive;
-        *self.tags.entry(Arc::clone(&link.spec.tag)).or_default() += 1;
-        let priority: i64 = link.spec.priority;
-        let tier: usize = self.tier_of(priority).unwrap_or_else(|place| {
-            self.tiers.insert(
-                place,
-                Tier {
-                    priority,
-                    members: 0,
-                    ready: Bitmap::default(),
-                    full_rings: Bitmap::default(),
-                    next: Counter::default(),
-                },
-            );
-            place
-        });
-        self.tiers[tier].members += 1;
-        if let Some(single) = &mut self.single {
-            single.standby.insert(standing(&link));
-        }
-        self.elect();
-        self.review(link.place.slot);
+    #[inline]
+    fn tier(&mut self, priority: i64) -> Option<&mut Tier> {
+        self.tier_position(priority).ok().map(|position| &mut self.tiers[position])
     }
 
-    /// Takes a consumer out of the rotation for good. Its slot stays until it has settled everything.
-    pub(super) fn cancel(&mut self, link: &Link) {
-        let index: u32 = link.place.slot;
-        self.slots[index as usize].close();
-        self.review(index);
-        self.count -= 1;
-        self.timed -= u32::from(link.spec.timeout_ms.is_some());
-        self.has_exclusive &= !link.spec.exclusive;
-        match self.tags.get_mut(&link.spec.tag) {
-            Some(uses @ 2..) => *uses -= 1,
-            _ => drop(self.tags.remove(&link.spec.tag)),
-        }
-        if let Ok(tier) = self.tier_of(link.spec.priority) {
-            self.tiers[tier].members -= 1;
-            if self.tiers[tier].members == 0 {
-                self.tiers.remove(tier);
+    /// How many accounts a [`snapshot`](Consumers::snapshot) has to look at.
+    pub(super) fn snapshot_cost(&self) -> u64 {
+        self.accounts.capacity() as u64
+    }
+
+    /// The consumers that direct publishers may send to, if there are any.
+    pub(super) fn snapshot(&self, intake: Intake) -> Option<ConsumerSet> {
+        let tier = self.tiers.first()?;
+        let accounts = self.accounts.iter().map(|(_, account)| account);
+        let members =
+            accounts.filter(|account| account.takes_deliveries() && account.priority() == tier.priority);
+        let targets: Box<[_]> = members.map(Account::target).collect();
+        (!targets.is_empty()).then(|| ConsumerSet {
+            targets,
+            round_robin: Arc::clone(&tier.round_robin),
+            intake,
+        })
+    }
+
+    /// Adds their counts to `stats`.
+    pub(super) fn report(&mut self, stats: &mut Stats) {
+        stats.consumers.reserve(self.count as usize);
+        for (index, account) in &mut self.accounts {
+            account.add_to(&mut stats.totals);
+            let is_standby =
+                self.single_active.as_ref().is_some_and(|single| single.active() != Some(index as u32));
+            let (consumer, unacked_bytes) = account.stats(is_standby);
+            stats.unacked += consumer.unacked;
+            stats.unacked_bytes += unacked_bytes;
+            if !account.is_cancelled() {
+                stats.consumers.push(consumer);
             }
-        }
-        if let Some(single) = &mut self.single {
-            single.standby.remove(&standing(link));
-            single.active.take_if(|active| *active == index);
-        }
-        self.elect();
-    }
-
-    /// Makes a consumer the active one, if there is none or an outranked one has settled everything.
-    pub(super) fn elect(&mut self) {
-        if let Some(outranked) = self.outranked() {
-            self.review(outranked);
-            let slot = &mut self.slots[outranked as usize];
-            if let (true, Some(single)) = (slot.is_settled(), &mut self.single) {
-                single.standby.insert(standing(&slot.link));
-                single.active = None;
-            }
-        }
-        if let Some(single) = self.single.as_mut().filter(|single| single.active.is_none())
-            && let Some((.., index)) = single.standby.pop_first()
-        {
-            single.active = Some(index);
-            self.review(index);
-        }
-    }
-
-    /// The active consumer, if it is to make way for one of a higher priority.
-    #[inline]
-    fn outranked(&self) -> Option<u32> {
-        let single = self.single.as_ref().filter(|single| single.is_preemptive)?;
-        let (Reverse(best), ..) = single.standby.first()?;
-        single.active.filter(|active| self.slots[*active as usize].link.spec.priority < *best)
-    }
-
-    #[inline]
-    pub(super) fn is_standby(&self, index: u32) -> bool {
-        self.single.as_ref().is_some_and(|single| single.active != Some(index))
-    }
-
-    /// Puts a slot in the bitmap if it may be sent anything, and takes it out if not.
-    #[inline]
-    pub(super) fn review(&mut self, index: u32) {
-        let Some(slot) = self.slots.get(index as usize) else { return };
-        let Ok(tier) = self.tier_of(slot.link.spec.priority) else { return };
-        self.tiers[tier].full_rings.remove(index as usize);
-        if slot.ring.is_some() && !slot.paused && !self.is_standby(index) && self.outranked().is_none() {
-            self.tiers[tier].ready.insert(index as usize);
-        } else {
-            self.tiers[tier].ready.remove(index as usize);
         }
     }
 }

@@ -3,14 +3,15 @@
 use futures_channel::oneshot;
 
 use super::group::Member;
-use super::subscription::Handle;
+use super::subscription::Acker;
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Cause, Entry, Flag, Outcome};
+use crate::sync::Gate;
 
 /// Deliveries of one consumer that are to end the same way. Dropped, they go back to their queue.
 pub struct PendingSettlement {
     /// What they are settled through.
-    pub handle: Handle,
+    pub acker: Acker,
     /// How they end at the commit.
     pub outcome: Outcome,
     /// The deliveries.
@@ -26,7 +27,7 @@ impl PendingSettlement {
     ///
     /// A timeout has taken a delivery back already, or the queue has stopped without being deleted.
     pub async fn prepare(mut self) -> Result<PendingSettlement, Error> {
-        let queue = self.handle.queue().clone();
+        let queue = self.acker.queue().clone();
         if let Some(error) = queue.ended().filter(|error| error.kind() != ErrorKind::Deleted) {
             return Err(error.clone());
         }
@@ -35,13 +36,11 @@ impl PendingSettlement {
         }
         // The deliveries travel with the question, so they go back even if nobody waits for the answer.
         let (sender, answer) = oneshot::channel();
-        queue.tell(move |run| {
-            if let Some(slot) = self.handle.holder().and_then(|place| run.core.consumers.at(place)) {
-                for entry in self.entries.iter_mut().filter(|entry| entry.is(Flag::Timed)) {
-                    entry.mark(Flag::Timed, !slot.ledger.remove(entry.seq));
-                }
+        queue.tell(Gate::Open, move |hold| {
+            if let Some(id) = self.acker.holder() {
+                hold.dispatcher().stop_timeouts(id, &mut self.entries);
             }
-            run.after.call(move || drop(sender.send(self)));
+            hold.deferred().call(move || drop(sender.send(self)));
         });
         let stopped = |_| Error::new(ErrorKind::Internal, format!("{queue} has stopped"));
         let settlement: PendingSettlement = answer.await.map_err(stopped)?;
@@ -56,14 +55,14 @@ impl PendingSettlement {
 
     /// Settles the deliveries as part of a group.
     pub fn commit(mut self, member: Member) {
-        self.handle.settle(std::mem::take(&mut self.entries), self.outcome, Some(member));
+        self.acker.settle(std::mem::take(&mut self.entries), self.outcome, Some(member));
     }
 }
 
 impl Drop for PendingSettlement {
     fn drop(&mut self) {
         if !self.entries.is_empty() {
-            self.handle.settle(std::mem::take(&mut self.entries), Outcome::Requeue(self.cause), None);
+            self.acker.settle(std::mem::take(&mut self.entries), Outcome::Requeue(self.cause), None);
         }
     }
 }

@@ -10,15 +10,14 @@ use std::task::{Context, Poll};
 
 use futures_channel::oneshot;
 
-use super::Queue;
-use super::deliver::{Get, Got};
-use super::effects::Deed;
-use super::link::{ConsumerSpec, End, Link};
-use super::run::Run;
-use super::subscription::{Departure, Subscription};
+use super::hold::Hold;
+use super::queue::Queue;
+use super::stats::Stats;
+use super::subscriber::Subscriber;
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Entry, Piece, Rules, Storage};
 use crate::store::{Op, Page, Read};
+use crate::sync::Gate;
 
 /// How far into a queue a peek reaches.
 pub const MAX_PEEK_DEPTH: usize = 100_000;
@@ -39,6 +38,14 @@ pub struct Depth {
     pub ready: u64,
     /// Consumers.
     pub consumers: u32,
+}
+
+impl<T> Answer<T> {
+    /// An answer from `queue`, and where to send it. If that is dropped, the answer says why the queue has stopped.
+    pub(super) fn pending(queue: &Arc<Queue>) -> (oneshot::Sender<Result<T, Error>>, Answer<T>) {
+        let (sender, reply) = oneshot::channel();
+        (sender, Answer { queue: Arc::clone(queue), reply })
+    }
 }
 
 impl<T> Future for Answer<T> {
@@ -64,83 +71,66 @@ impl Queue {
         self.ended().cloned().unwrap_or_else(unknown)
     }
 
-    /// Runs `question` in the turn, unless the queue has ended.
+    /// Runs `question` in the turn, with the gate narrowed to `gate`, unless the queue has ended.
     pub(super) fn ask<T: Send + 'static>(
         self: &Arc<Queue>,
-        question: impl FnOnce(&mut Run<'_>) -> Result<T, Error> + Send + 'static,
+        gate: Gate,
+        question: impl FnOnce(&mut Hold<'_>) -> Result<T, Error> + Send + 'static,
     ) -> Answer<T> {
-        let (sender, reply) = oneshot::channel();
-        self.tell(move |run| match run.queue.ended() {
-            Some(_) => run.after.push(Deed::Drop(Box::new((question, sender)))),
+        let (sender, answer) = Answer::pending(self);
+        self.tell(gate, move |hold| match hold.queue().ended() {
+            Some(_) => hold.deferred().drop_later((question, sender)),
             None => {
-                let answer: Result<T, Error> = question(run);
-                run.after.call(move || drop(sender.send(answer)));
+                let answer = question(hold);
+                hold.deferred().call(move || drop(sender.send(answer)));
             }
         });
-        Answer { queue: Arc::clone(self), reply }
+        answer
     }
 
     /// Answers once everything sent so far has been applied.
     pub fn catch_up(self: &Arc<Queue>) -> Answer<()> {
-        self.ask(|_| Ok(()))
+        self.ask(Gate::Open, |_| Ok(()))
+    }
+
+    /// The counts.
+    pub fn stats(self: &Arc<Queue>) -> Answer<Stats> {
+        self.ask(Gate::Open, |hold| Ok(hold.dispatcher().stats()))
+    }
+
+    /// The consumers that are not cancelled.
+    pub async fn consumers(self: &Arc<Queue>) -> Result<Vec<Arc<Subscriber>>, Error> {
+        Ok(self.stats().await?.consumers.into_iter().map(|consumer| consumer.subscriber).collect())
     }
 
     /// Counts, as a declaration does, which is a use of the queue.
     pub fn touch(self: &Arc<Queue>) -> Answer<Depth> {
-        self.ask(|run| {
-            run.note_use();
-            Ok(Depth { ready: run.core.backlog.ready().count, consumers: run.core.consumers.count })
+        self.ask(Gate::Open, |hold| {
+            hold.note_use();
+            let dispatcher = hold.dispatcher();
+            Ok(Depth { ready: dispatcher.backlog().ready().count, consumers: dispatcher.consumer_count() })
         })
-    }
-
-    /// Adds a consumer.
-    pub fn subscribe(self: &Arc<Queue>, spec: ConsumerSpec) -> Answer<Subscription> {
-        self.ask(|run| run.subscribe(spec))
-    }
-
-    /// Cancels a consumer, and answers whether it was still running.
-    pub fn cancel(self: &Arc<Queue>, link: &Link) -> Answer<bool> {
-        let place = link.place;
-        self.ask(move |run| Ok(run.cancel(place, End::Cancelled)))
-    }
-
-    /// Removes consumers and requeues what they held, in one step.
-    pub fn release(self: &Arc<Queue>, departures: Vec<Departure>) -> Answer<()> {
-        // Not a question, since a queue that has ended must still give shared prefetch back.
-        self.tell(|run| run.release(departures));
-        self.catch_up()
-    }
-
-    /// Fetches the next message. The caller settles it, with `auto_ack` too.
-    pub fn get(self: &Arc<Queue>, auto_ack: bool) -> Answer<Option<Got>> {
-        let (sender, reply) = oneshot::channel();
-        self.tell(move |run| {
-            run.note_use();
-            match run.queue.ended() {
-                Some(_) => run.after.push(Deed::Drop(Box::new(sender))),
-                None => run.core.gets.push_back(Get { auto_ack, reply: sender }),
-            }
-        });
-        Answer { queue: Arc::clone(self), reply }
     }
 
     /// Removes all that is not out with a consumer, and returns how much that was once it is on disk.
     pub async fn purge(self: &Arc<Queue>) -> Result<u64, Error> {
-        let count: u64 = self.ask(|run| Ok(run.core.backlog.purge(&mut run.core.step))).await?;
+        let purged =
+            self.ask(Gate::Shut, |hold| Ok(hold.dispatcher().edit(|backlog, step, _| backlog.purge(step))));
+        let count = purged.await?;
         self.sync_if_durable().await.map(|()| count)
     }
 
     /// Deletes the queue, and returns how many messages waited in it once that is on disk. A queue
     /// that has failed can be deleted too.
     pub async fn delete(self: &Arc<Queue>, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
-        let deleted: Result<u64, Error> = self.ask(move |run| run.delete_if(if_unused, if_empty)).await;
+        let deleted = self.ask(Gate::Checked, move |hold| delete_if(hold, if_unused, if_empty)).await;
         let has_failed = |error: &Error| !matches!(error.kind(), ErrorKind::Deleted | ErrorKind::Closed);
-        let count: u64 = match deleted {
+        let count = match deleted {
             Err(_) if self.ended().is_some_and(has_failed) && !if_empty => {
                 let (sender, forgotten) = oneshot::channel::<()>();
-                self.tell(move |run| {
-                    run.forget(run.queue.storage != Storage::Memory);
-                    run.after.push(Deed::Drop(Box::new(sender)));
+                self.tell(Gate::Checked, move |hold| {
+                    hold.forget(hold.queue().storage != Storage::Memory);
+                    hold.deferred().drop_later(sender);
                 });
                 forgotten.await.map_or(0, |()| 0)
             }
@@ -151,34 +141,42 @@ impl Queue {
 
     /// Deletes the queue, and waits for nothing.
     pub fn discard(self: &Arc<Queue>) {
-        self.tell(|run| run.delete());
+        self.tell(Gate::Checked, |hold| hold.delete(false));
     }
 
     async fn sync_if_durable(&self) -> Result<(), Error> {
-        if self.storage == Storage::Durable { self.services.sync().await } else { Ok(()) }
+        if self.storage == Storage::Durable { self.services().sync().await } else { Ok(()) }
     }
 
     /// Changes the rules of the live queue.
     pub fn set_rules(self: &Arc<Queue>, rules: Rules) -> Answer<()> {
-        self.ask(|run| {
-            let rules: Arc<Rules> = Arc::new(rules);
-            run.queue.can_refuse.set(rules.can_refuse().into());
-            run.queue.rules.store(Arc::clone(&rules));
-            run.core.backlog.set_rules(rules, &mut run.core.step);
-            run.note_use();
+        self.ask(if rules.can_refuse() { Gate::Checked } else { Gate::Shut }, |hold| {
+            let rules = Arc::new(rules);
+            hold.queue().publish_rules(Arc::clone(&rules));
+            hold.dispatcher().set_rules(rules);
+            hold.note_use();
             Ok(())
         })
     }
 
+    /// For tests: with `false`, every message goes through the turn and all of the queue's rules.
+    #[cfg(feature = "internals")]
+    pub fn allow_fast_paths(self: &Arc<Queue>, is_allowed: bool) {
+        self.tell(Gate::Shut, move |hold| hold.dispatcher().allow_fast_paths(is_allowed));
+    }
+
     /// Stops the queue, as its engine closes.
     pub fn close(self: &Arc<Queue>, error: Error) -> Answer<()> {
-        self.ask(|run| {
-            run.core.backlog.note_undelivered(&mut run.core.step);
-            // It may have begun to page after its virtual host's scopes were dropped.
-            if error.kind() == ErrorKind::Deleted && run.core.backlog.has_scope() {
-                run.core.step.ops.push(Op::Drop { scope: run.queue.id });
-            }
-            run.end(error);
+        let scope = self.id;
+        self.ask(Gate::Checked, move |hold| {
+            hold.dispatcher().edit(|backlog, step, _| {
+                backlog.note_undelivered(step);
+                // It may have begun to page after its virtual host's scopes were dropped.
+                if error.kind() == ErrorKind::Deleted && backlog.has_scope() {
+                    step.ops.push(Op::Drop { scope });
+                }
+            });
+            hold.end(error);
             Ok(())
         })
     }
@@ -188,16 +186,16 @@ impl Queue {
         let Some(depth) = offset.checked_add(limit).filter(|depth| *depth <= MAX_PEEK_DEPTH) else {
             return Err(Error::invalid(format!("a peek reaches only the first {MAX_PEEK_DEPTH} messages")));
         };
-        let mut page: Peeked = Peeked { skip: offset as u64, limit, body_bytes: 0, entries: Vec::new() };
-        for piece in self.ask(move |run| Ok(run.core.backlog.pieces(depth))).await? {
+        let mut page = Peeked { skip: offset as u64, limit, body_bytes: 0, entries: Vec::new() };
+        for piece in self.ask(Gate::Open, move |hold| Ok(hold.dispatcher().backlog().pieces(depth))).await? {
             match piece {
                 _ if page.is_full() => break,
                 _ if piece.count() <= page.skip => page.skip -= piece.count(),
                 Piece::Warm(entry) => page.add(entry),
                 Piece::Cold { first, last, redelivered_below, .. } => {
-                    let mut next: Option<u64> = Some(first);
+                    let mut next = Some(first);
                     while let Some(first) = next.filter(|_| !page.is_full()) {
-                        let read: Page = self.read(first, last).await?;
+                        let read = self.read(first, last).await?;
                         let entries = read
                             .entries
                             .into_iter()
@@ -212,30 +210,27 @@ impl Queue {
     }
 
     fn read(self: &Arc<Queue>, first: u64, last: u64) -> Answer<Page> {
-        let (sender, reply) = oneshot::channel();
-        if let Some(store) = &self.services.store {
+        let (sender, answer) = Answer::pending(self);
+        if let Some(store) = &self.services().store {
             let reply = Box::new(move |page: Result<Page, Error>| drop(sender.send(page)));
             store.try_read(Read { scope: self.id, first, last, max_bytes: PEEK_PAGE_BYTES, reply });
         }
-        Answer { queue: Arc::clone(self), reply }
+        answer
     }
 }
 
-impl Run<'_> {
-    fn delete_if(&mut self, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
-        let overflow: u64 = self.core.consumers.slots.iter().map(|(_, slot)| slot.overflow_count()).sum();
-        let count = self.core.backlog.ready().count + self.core.backlog.delayed() + overflow;
-        let conflict = |why: &str| Err(Error::new(ErrorKind::Conflict, format!("{} {why}", self.queue)));
-        if if_empty && (count > 0 || self.core.backlog.has_reservations()) {
-            return conflict("not empty");
-        }
-        if if_unused && self.core.consumers.count > 0 {
-            return conflict("in use");
-        }
-        self.core.was_deleted_as_empty = if_empty;
-        self.delete();
-        Ok(count)
-    }
+fn delete_if(hold: &mut Hold<'_>, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
+    let dispatcher = hold.dispatcher();
+    let count = dispatcher.undelivered();
+    let why_not = if if_empty && (count > 0 || dispatcher.backlog().has_reservations()) {
+        "not empty"
+    } else if if_unused && dispatcher.consumer_count() > 0 {
+        "in use"
+    } else {
+        hold.delete(if_empty);
+        return Ok(count);
+    };
+    Err(Error::new(ErrorKind::Conflict, format!("{} {why_not}", hold.queue())))
 }
 
 struct Peeked {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::Queue;
-use super::run::{Command, Core};
+use super::queue::Queue;
 use crate::error::{Error, ErrorKind};
+use crate::queue::{Backlog, Step};
 use crate::store::Stored;
-use crate::sync::Held;
+use crate::sync::Gate;
 
 /// A queue that nothing else uses yet.
 pub struct Recovering(Arc<Queue>);
@@ -18,38 +18,35 @@ impl Recovering {
         notes: &[(Vec<u8>, Vec<u8>)],
         was_clean: bool,
     ) -> Result<Recovering, Error> {
-        let recovering: Recovering = Recovering(Arc::clone(queue));
-        let restored =
-            recovering.with_core(|core| core.backlog.restore_notes(notes, was_clean, &mut core.step));
+        let recovering = Recovering(Arc::clone(queue));
+        let restored = recovering.edit(|backlog, step| backlog.restore_notes(notes, was_clean, step));
         restored.map_err(|cause| recovering.damaged(cause.0)).map(|()| recovering)
     }
 
     /// Adds the next message.
     pub fn restore(&self, stored: Stored) -> Result<(), Error> {
-        let meter = &self.0.services.meter;
-        let fits: bool = self.with_core(|core| {
-            core.step.is_memory_short = meter.is_pressed();
-            let fits: bool = core.backlog.restore(stored, &mut core.step);
-            core.step.deferred_drops.clear();
-            core.gauge.set(core.backlog.resident_bytes());
-            fits
-        });
+        let fits = self.edit(|backlog, step| backlog.restore(stored, step));
         if fits { Ok(()) } else { Err(self.damaged("a message has a priority that its queue lacks")) }
     }
 
-    /// Lets the queue run. Every queue that it might forward messages to must be filled by now.
+    /// Lets the queue run. Every queue that it might send letters to must be filled by now.
     pub fn start(self) {
-        self.0.tell(|run| {
-            run.core.backlog.restored(&mut run.core.step);
-            run.note_use();
+        self.0.tell(Gate::Shut, |hold| {
+            hold.dispatcher().edit(|backlog, step, _| backlog.restored(step));
+            hold.note_use();
         });
     }
 
-    fn with_core<R>(&self, access: impl FnOnce(&mut Core) -> R) -> R {
-        let mut held: Held<'_, Core, Command> =
-            self.0.turn.try_hold().expect("nothing else uses the queue yet");
-        let result: R = access(held.state());
-        assert!(held.release().is_ok(), "nothing else uses the queue yet");
+    /// Changes the backlog, and leaves the effects of that to [`start`](Recovering::start).
+    fn edit<R>(&self, edit: impl FnOnce(&mut Backlog, &mut Step) -> R) -> R {
+        let (turn, meter) = (self.0.turn(), &self.0.services().meter);
+        let mut held = turn.try_hold(Gate::Shut).expect("nothing else uses the queue yet");
+        let state = held.state();
+        state.dispatcher.step().is_memory_short = meter.is_pressed();
+        let result = state.dispatcher.edit(|backlog, step, _| edit(backlog, step));
+        state.dispatcher.step().deferred_drops.clear();
+        state.gauge.set(state.dispatcher.memory_bytes());
+        assert!(held.release(turn.gate()).is_ok(), "nothing else uses the queue yet");
         result
     }
 

@@ -1,21 +1,14 @@
-//! What a queue needs from outside itself.
+//! What all the queues of one engine share: the clock, the store and the memory meter.
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::Queue;
 use crate::error::{Error, ErrorKind};
-use crate::message::Message;
-use crate::queue::{Clock, Outbound, Rules};
+use crate::queue::Clock;
 use crate::store::{Batch, Op, Store};
 use crate::sync::{Counter, Meter, Receipt};
 
 /// Publishers wait once the store has this much left to write.
 const STORE_BACKLOG_BYTES: usize = 16 << 20;
-
-/// The queues that a message goes to, each once.
-pub type Targets = SmallVec<[Arc<Queue>; 4]>;
 
 /// What all the queues of one engine share.
 pub struct Services {
@@ -29,22 +22,6 @@ pub struct Services {
     pub ids: Counter,
     /// Where sequence numbers start: above all of any earlier run.
     pub first_seq: u64,
-}
-
-/// The calls from a queue up to whatever it is part of.
-pub trait Host: Send + Sync {
-    /// The name of the virtual host.
-    fn name(&self) -> &str;
-
-    /// Has [`Queue::tick`] called once `at_us` has come. Called in the queue's turn.
-    fn wake_at(&self, queue: &Arc<Queue>, at_us: u64);
-
-    /// Finds the queues that an outbound message goes on to, and returns it as they are to get it.
-    /// Called in the turn of `from`, so it must not run any queue.
-    fn route(&self, from: &Queue, rules: &Rules, outbound: &Outbound, to: &mut Targets) -> Message;
-
-    /// Forgets a queue that was deleted. Called outside its turn.
-    fn forget(&self, queue: &Arc<Queue>);
 }
 
 impl Services {

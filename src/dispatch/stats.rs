@@ -1,13 +1,9 @@
-//! A queue's counts, as they stand in its turn.
+//! What a queue reports of itself and of its consumers.
 
 use std::sync::Arc;
 
-use super::Queue;
-use super::link::Link;
-use super::questions::Answer;
-use super::run::{Core, Run};
+use super::subscriber::Subscriber;
 use crate::queue::Tally;
-use crate::sync::Want;
 
 /// What a queue holds now, and what it has done.
 #[derive(Clone, Default)]
@@ -28,7 +24,7 @@ pub struct Stats {
     pub resident_bytes: u64,
     /// Since the engine started.
     pub totals: Totals,
-    /// Those that are not cancelled, in the order of their slots.
+    /// Those that are not cancelled, in the order of the round robin.
     pub consumers: Vec<ConsumerStats>,
 }
 
@@ -67,7 +63,7 @@ pub struct Totals {
 #[derive(Clone)]
 pub struct ConsumerStats {
     /// The consumer.
-    pub link: Arc<Link>,
+    pub subscriber: Arc<Subscriber>,
     /// Its prefetch now, or zero for none.
     pub prefetch: u32,
     /// What it holds.
@@ -91,60 +87,4 @@ pub enum ConsumerState {
     Paused,
     /// Another is the single active consumer.
     Standby,
-}
-
-impl Queue {
-    /// The counts.
-    pub fn stats(self: &Arc<Queue>) -> Answer<Stats> {
-        self.ask(|run| Ok(run.stats()))
-    }
-}
-
-impl Run<'_> {
-    pub(super) fn stats(&mut self) -> Stats {
-        let Core { backlog, consumers, totals, got, got_bytes, .. } = &mut *self.core;
-        let mut stats: Stats = Stats {
-            ready: backlog.ready(),
-            behind_key: backlog.behind_key(),
-            delayed: backlog.delayed(),
-            dead_letters_waiting: backlog.unrouted().count,
-            unacked: *got,
-            unacked_bytes: *got_bytes,
-            resident_bytes: backlog.resident_bytes(),
-            totals: Totals { dropped: backlog.dropped(), ..*totals },
-            consumers: Vec::with_capacity(consumers.count as usize),
-        };
-        for (_, slot) in &mut consumers.slots {
-            slot.refresh();
-            stats.unacked += slot.in_flight();
-            stats.unacked_bytes += slot.bytes_in_flight();
-            stats.totals.acked += slot.acks();
-            if slot.ring.is_none() {
-                continue;
-            }
-            let is_window_full: bool =
-                slot.link.spec.window.as_ref().is_some_and(|window| window.0.is_full());
-            let state: ConsumerState = match slot.lacks(1) {
-                _ if slot.paused => ConsumerState::Paused,
-                Some(Want::Credit) => ConsumerState::AtPrefetch,
-                Some(Want::Space) => ConsumerState::Slow,
-                None if is_window_full => ConsumerState::AtPrefetch,
-                None => ConsumerState::Ready,
-            };
-            let (prefetch, unacked, delivered) = (slot.prefetch(), slot.in_flight(), slot.delivered);
-            stats.consumers.push(ConsumerStats {
-                link: Arc::clone(&slot.link),
-                prefetch,
-                unacked,
-                delivered,
-                state,
-            });
-        }
-        for consumer in
-            stats.consumers.iter_mut().filter(|consumer| consumers.is_standby(consumer.link.place.slot))
-        {
-            consumer.state = ConsumerState::Standby;
-        }
-        stats
-    }
 }

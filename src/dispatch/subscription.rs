@@ -1,37 +1,36 @@
-//! A consumer's side of a queue: taking deliveries from its ring, and settling them.
+//! A consumer's side of a queue: joining it, taking deliveries from its ring, settling them, and leaving.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
 use futures_channel::oneshot;
 
-use super::Queue;
-use super::deliver::Settlement;
+use super::account::Subscribed;
 use super::group::Member;
-use super::link::{End, Link, Place, resume_all};
+use super::hold::Hold;
 use super::questions::Answer;
-use super::run::Command;
-use crate::queue::{Cause, Entry, Flag, Outcome};
-use crate::sync::{Reader, Then};
+use super::queue::{Command, Queue, Settlement};
+use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
+use crate::error::Error;
+use crate::queue::{Cause, Entry, Flag, Outcome, Storage};
+use crate::sync::{Gate, Reader, SharedRing, Then};
 
 /// The receiving end of a consumer. Dropping it cancels the consumer, and puts back what it never took.
 pub struct Subscription {
-    handle: Handle,
-    link: Arc<Link>,
+    acker: Acker,
+    subscriber: Arc<Subscriber>,
     /// Gone once it has departed.
     reader: Option<Reader<Entry>>,
-    taken_bytes: u64,
-    /// Whether the ring held more after the last delivery was taken, and after the one before.
-    is_busy: bool,
-    was_busy: bool,
 }
 
 /// What deliveries are settled through. Every entry that is taken must be settled exactly once.
 #[derive(Clone)]
-pub struct Handle {
+pub struct Acker {
     queue: Arc<Queue>,
     /// `None` for fetched messages.
-    link: Option<Arc<Link>>,
+    subscriber: Option<Arc<Subscriber>>,
+    /// The ring whose credit an ack returns, unless the consumer needs no acks.
+    credit: Option<SharedRing<Entry>>,
 }
 
 /// Acks of one consumer that are gathered to be sent together, and the resumes that earlier ones owe.
@@ -42,53 +41,156 @@ pub struct Acks {
     windowed: u64,
     tracked: Vec<Entry>,
     owed_to: Option<Arc<Queue>>,
-    owed_slots: Vec<u32>,
+    owed_indexes: Vec<u32>,
 }
 
 /// What a consumer that has gone gives back to its queue.
 #[must_use = "its messages are lost unless it is released"]
 pub struct Departure {
-    pub(super) holder: Option<Place>,
-    pub(super) reader: Option<Reader<Entry>>,
-    pub(super) held: Vec<Entry>,
-    pub(super) cause: Cause,
+    holder: Option<SubscriberId>,
+    reader: Option<Reader<Entry>>,
+    held: Vec<Entry>,
+    cause: Cause,
+}
+
+/// A fetched message. Dropped unopened, it goes back as if it had never left.
+pub struct Fetched {
+    acker: Acker,
+    entry: Option<Entry>,
+    /// How many messages were ready after this one.
+    pub remaining: u64,
+}
+
+impl Queue {
+    /// Adds a consumer.
+    pub fn subscribe(self: &Arc<Queue>, spec: ConsumerSpec) -> Answer<Subscription> {
+        self.ask(Gate::Shut, |hold| {
+            let queue = Arc::clone(hold.queue());
+            let added = hold.dispatcher().subscribe(spec, Arc::<Queue>::downgrade(&queue));
+            let Subscribed { subscriber, ring, reader } =
+                added.map_err(|(kind, why)| Error::new(kind, format!("{queue} {why}")))?;
+            let credit = (!subscriber.spec.auto_ack).then_some(ring);
+            let acker = Acker { queue, subscriber: Some(Arc::clone(&subscriber)), credit };
+            Ok(Subscription { acker, subscriber, reader: Some(reader) })
+        })
+    }
+
+    /// Cancels a consumer, and answers whether it was still running.
+    pub fn cancel(self: &Arc<Queue>, consumer: &Subscriber) -> Answer<bool> {
+        let id = consumer.id();
+        self.ask(Gate::Shut, move |hold| Ok(hold.cancel(id, End::Cancelled, true)))
+    }
+
+    /// Removes consumers and requeues what they held, in one step.
+    pub fn release(self: &Arc<Queue>, departures: Vec<Departure>) -> Answer<()> {
+        // Not a question, since a queue that has ended must still give shared prefetch back.
+        self.tell(Gate::Shut, |hold| departures.into_iter().for_each(|departure| departure.apply(hold)));
+        self.catch_up()
+    }
+
+    /// Fetches the next message. The caller settles it, with `auto_ack` too.
+    pub fn get(self: &Arc<Queue>, auto_ack: bool) -> Answer<Option<Fetched>> {
+        let (sender, answer) = Answer::pending(self);
+        let queue = Arc::downgrade(self);
+        let reply = Box::new(move |fetched: Option<(Entry, u64)>| {
+            let acker = queue.upgrade().map(|queue| Acker { queue, subscriber: None, credit: None });
+            let open = |((entry, remaining), acker)| Fetched { acker, entry: Some(entry), remaining };
+            drop(sender.send(Ok(fetched.zip(acker).map(open))));
+        });
+        self.tell(Gate::Shut, move |hold| {
+            hold.note_use();
+            match hold.queue().ended() {
+                Some(_) => hold.deferred().drop_later(reply),
+                None => hold.dispatcher().fetch(auto_ack, reply),
+            }
+        });
+        answer
+    }
+
+    /// Tells the queue that the consumers at `indexes` have room. If it has a backlog for them, its gate is
+    /// shut already.
+    #[inline(never)]
+    fn resume_consumers(self: &Arc<Queue>, indexes: &[u32]) {
+        match (self.turn().try_hold(Gate::Open), indexes.split_last()) {
+            (Some(held), _) => self.hold(held, |hold| {
+                let (dispatcher, deferred) = hold.parts();
+                indexes.iter().for_each(|index| dispatcher.resume(*index, deferred));
+            }),
+            (None, Some((last, others))) => {
+                others.iter().for_each(|index| self.leave(Command::Resume(*index), Gate::Open));
+                self.submit(Command::Resume(*last), Gate::Open);
+            }
+            (None, None) => {}
+        }
+    }
 }
 
 impl Departure {
-    /// Says that the consumer goes because its server stops. What it held then does not count as returned,
-    /// and a durable queue outlives it even if it is auto-delete, just as after a crash.
-    pub fn excuse(&mut self) {
+    /// Says that the consumer goes through no fault of its own or its messages', as when its server stops.
+    /// What it held then uses up no attempt, and a durable queue outlives it even if it is auto-delete,
+    /// just as after a crash.
+    pub fn mark_blameless(&mut self) {
         self.cause = Cause::Stop;
+    }
+
+    /// Nothing is handed out again until the hold's work is done, so nothing goes to a consumer that is
+    /// leaving in the same step.
+    fn apply(self, hold: &mut Hold<'_>) {
+        let (dispatcher, deferred) = hold.parts();
+        dispatcher.settle(self.holder, Outcome::Requeue(self.cause), self.held, deferred);
+        let (Some(id), Some(reader)) = (self.holder, self.reader) else { return };
+        let is_spared = self.cause == Cause::Stop && hold.queue().storage == Storage::Durable;
+        // The ring is closed before it is emptied, or a direct publisher could slip a message in behind.
+        hold.cancel(id, End::Cancelled, !is_spared);
+        let (dispatcher, deferred) = hold.parts();
+        dispatcher.detach(id, reader, deferred);
+    }
+}
+
+impl Fetched {
+    /// The message, and what it must be settled through.
+    pub fn open(mut self) -> (Entry, Acker) {
+        (self.entry.take().expect("only `open` takes the entry"), self.acker.clone())
+    }
+}
+
+impl Drop for Fetched {
+    fn drop(&mut self) {
+        if let Some(entry) = self.entry.take() {
+            self.acker.settle([entry], Outcome::Requeue(Cause::Unseen), None);
+        }
     }
 }
 
 impl Subscription {
-    pub(super) fn new(queue: &Arc<Queue>, link: Arc<Link>, reader: Reader<Entry>) -> Subscription {
-        let handle: Handle = Handle { queue: Arc::clone(queue), link: Some(Arc::clone(&link)) };
-        Subscription { handle, link, reader: Some(reader), taken_bytes: 0, is_busy: false, was_busy: false }
-    }
-
     /// What its deliveries are settled through.
-    pub fn handle(&self) -> &Handle {
-        &self.handle
+    pub fn acker(&self) -> &Acker {
+        &self.acker
     }
 
     /// The consumer.
-    pub fn link(&self) -> &Arc<Link> {
-        &self.link
+    pub fn subscriber(&self) -> &Arc<Subscriber> {
+        &self.subscriber
     }
 
-    /// Whether [`try_next`](Subscription::try_next) has a delivery. Cheap enough to spin on.
+    /// Whether a delivery is in the ring.
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.reader.as_ref().is_some_and(Reader::is_ready)
     }
 
-    /// Says that a delivery will soon be taken. Among many consumers, each is out of cache when its turn comes.
+    /// Whether a delivery is known to be in the ring, without a look at what publishers write.
+    #[inline(always)]
+    pub fn knows_of_more(&self) -> bool {
+        self.reader.as_ref().is_some_and(Reader::knows_of_more)
+    }
+
+    /// Asks for the cache lines that taking a delivery will touch. Among many consumers, each is out of
+    /// cache when its turn comes.
     #[inline]
-    pub fn warm(&self) {
-        self.link.warm();
-        self.reader.iter().for_each(Reader::warm);
+    pub fn prefetch(&self) {
+        self.subscriber.prefetch_ended();
+        self.reader.iter().for_each(Reader::prefetch);
     }
 
     /// The next delivery, if there is one. Does not say why there is none.
@@ -101,81 +203,54 @@ impl Subscription {
     /// than reading a copy that was only just made.
     #[inline(always)]
     pub fn pop_after(&mut self, look: impl FnOnce(&Entry)) -> Option<Entry> {
-        if self.link.ended.get().is_some_and(|end| !end.lets_ring_drain()) {
+        if self.subscriber.ended().is_some_and(|end| !end.lets_ring_drain()) {
             return None;
         }
-        let reader: &mut Reader<Entry> = self.reader.as_mut()?;
-        let front: &Entry = reader.front()?;
-        look(front);
-        self.taken_bytes += front.message.weight() as u64;
-        let is_filling: bool = front.is(Flag::Filling);
-        let entry: Entry = reader.pop()?;
-        let has_more: bool = reader.is_ready();
-        self.link.credit.took(self.taken_bytes);
-        self.was_busy = std::mem::replace(&mut self.is_busy, has_more);
-        if has_more && !self.was_busy {
-            self.link.credit.work();
-        } else if !has_more && (self.was_busy || is_filling) {
-            self.rest();
-        }
+        let (entry, then) = self.reader.as_mut()?.pop(look)?;
+        self.follow_up(then);
         Some(entry)
     }
 
-    /// Goes on from a [`pop`](Subscription::pop) that left more: drops deliveries for as long as `finish` says
-    /// that it is done with them. The consumer is busy throughout, so its queue need only hear at the end.
+    /// Right after a [`pop`](Subscription::pop): drops further deliveries from the ring for as long as
+    /// `finish` returns true, which says that the caller has dealt with that one.
     #[inline(always)]
-    pub fn skim(&mut self, mut finish: impl FnMut(&Entry) -> bool) {
-        let Some(reader) = self.reader.as_mut().filter(|_| self.is_busy) else { return };
-        let mut taken_bytes: u64 = self.taken_bytes;
-        while let Some(front) = reader.front()
-            && finish(front)
-        {
-            taken_bytes += front.message.weight() as u64;
-            reader.pop();
-        }
-        (self.taken_bytes, self.was_busy, self.is_busy) = (taken_bytes, true, reader.is_ready());
-        self.link.credit.took(taken_bytes);
-        if !self.is_busy {
-            self.rest();
+    pub fn drop_while(&mut self, finish: impl FnMut(&Entry) -> bool) {
+        if let Some(then) = self.reader.as_mut().map(|reader| reader.drop_while(finish)) {
+            self.follow_up(then);
         }
     }
 
-    #[inline(never)]
-    fn rest(&self) {
-        if self.link.credit.rest(self.was_busy) == Then::Resume {
-            self.handle.queue.resume_slots(&[self.link.place.slot]);
+    #[inline(always)]
+    fn follow_up(&self, then: Then) {
+        if then == Then::Resume {
+            self.acker.queue.resume_consumers(&[self.subscriber.id().index]);
         }
     }
 
     /// Whether the last delivery was waiting already when the one before it was taken.
     #[inline]
     pub fn is_streaming(&self) -> bool {
-        self.was_busy
+        self.reader.as_ref().is_some_and(Reader::is_streaming)
     }
 
     /// Why there will never be another delivery, once the last has been taken.
     #[inline]
     pub fn end(&self) -> Option<&End> {
-        // The ring is looked at afterwards, so that a delivery which came before the end is not missed.
-        self.link.ended.get().filter(|end| !(end.lets_ring_drain() && self.is_ready()))
+        let is_finished = || self.reader.as_ref().is_none_or(Reader::is_finished);
+        self.subscriber.ended().filter(|end| !end.lets_ring_drain() || is_finished())
     }
 
-    /// Whether a delivery or the end has come.
+    /// Whether a delivery or the end has come. Cheap enough to spin on.
     #[inline]
     pub fn has_news(&self) -> bool {
-        self.is_ready() || self.link.ended.get().is_some()
+        self.reader.as_ref().is_none_or(Reader::has_news)
     }
 
     /// Like [`has_news`](Subscription::has_news), and otherwise has `waker` woken when that changes.
     #[inline]
-    pub fn poll_news(&self, waker: &Waker) -> Poll<()> {
-        if !self.has_news() {
-            self.link.bell.listen(waker);
-            if !self.has_news() {
-                return Poll::Pending;
-            }
-        }
-        Poll::Ready(())
+    pub fn poll_news(&mut self, waker: &Waker) -> Poll<()> {
+        let is_asleep = self.reader.as_mut().is_some_and(|reader| !reader.has_news() && reader.listen(waker));
+        if is_asleep { Poll::Pending } else { Poll::Ready(()) }
     }
 
     /// The next delivery, if there is one.
@@ -185,7 +260,10 @@ impl Subscription {
     /// Why there will never be another.
     #[inline]
     pub fn try_next(&mut self) -> Result<Option<Entry>, End> {
-        self.end().cloned().map_or_else(|| Ok(self.pop()), Err)
+        match self.pop() {
+            None => self.end().cloned().map_or(Ok(None), Err),
+            entry => Ok(entry),
+        }
     }
 
     /// Like [`try_next`](Subscription::try_next), and otherwise has `waker` woken when that changes.
@@ -198,28 +276,36 @@ impl Subscription {
         }
     }
 
+    /// For a consumer that has found its ring empty, and is about to look once more. `None` if that look is
+    /// final. Otherwise the queue is at work or is reading its backlog, and the future ends once it has
+    /// sent the consumer what it can.
+    #[inline]
+    pub fn catch_up(&self) -> Option<impl Future + use<>> {
+        let (queue, id) = (&self.acker.queue, self.subscriber.id());
+        (queue.turn().is_shut_and_busy() || queue.is_behind()).then(|| {
+            let (sender, served) = oneshot::channel();
+            queue.tell(Gate::Open, move |hold| hold.dispatcher().poll(id, sender));
+            served
+        })
+    }
+
     /// Ends the subscription. The result must go to [`Queue::release`].
     pub fn depart(mut self) -> Departure {
         self.take_departure()
     }
 
     fn take_departure(&mut self) -> Departure {
-        // The departure itself makes the queue look at this consumer.
-        let _: Then = self.link.credit.rest(std::mem::take(&mut self.is_busy));
-        Departure {
-            holder: Some(self.link.place),
-            reader: self.reader.take(),
-            held: Vec::new(),
-            cause: Cause::Failure,
-        }
+        let mut reader = self.reader.take();
+        reader.iter_mut().for_each(Reader::retire);
+        Departure { holder: Some(self.subscriber.id()), reader, held: Vec::new(), cause: Cause::Failure }
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
         if self.reader.is_some() {
-            let departure: Departure = self.take_departure();
-            self.handle.queue.tell(|run| run.release(vec![departure]));
+            let departure = self.take_departure();
+            self.acker.queue.tell(Gate::Shut, |hold| departure.apply(hold));
         }
     }
 }
@@ -237,20 +323,20 @@ impl Acks {
     }
 
     #[inline]
-    fn owe(&mut self, queue: &Arc<Queue>, slot: u32) {
+    fn owe(&mut self, queue: &Arc<Queue>, index: u32) {
         if !self.owed_to.as_ref().is_some_and(|owed_to| Arc::ptr_eq(owed_to, queue)) {
             self.resume();
             self.owed_to = Some(Arc::clone(queue));
         }
-        self.owed_slots.push(slot);
+        self.owed_indexes.push(index);
     }
 
-    /// Sends the resumes that [`Handle::stage`] has put off, in one turn.
+    /// Sends the resumes that [`Acker::stage`] has put off, in one hold of the turn.
     #[inline]
     pub fn resume(&mut self) {
         if let Some(queue) = self.owed_to.take() {
-            queue.resume_slots(&self.owed_slots);
-            self.owed_slots.clear();
+            queue.resume_consumers(&self.owed_indexes);
+            self.owed_indexes.clear();
         }
     }
 }
@@ -261,26 +347,7 @@ impl Drop for Acks {
     }
 }
 
-impl Queue {
-    /// Tells the queue that the consumers in `slots` have room.
-    #[inline(never)]
-    fn resume_slots(self: &Arc<Queue>, slots: &[u32]) {
-        match (self.turn.try_hold(), slots.split_last()) {
-            (Some(held), _) => self.hold(held, |run| slots.iter().for_each(|slot| run.resume_slot(*slot))),
-            (None, Some((last, others))) => {
-                others.iter().for_each(|slot| self.leave(Command::Resume(*slot)));
-                self.submit(Command::Resume(*last));
-            }
-            (None, None) => {}
-        }
-    }
-}
-
-impl Handle {
-    pub(super) fn for_fetches(queue: &Arc<Queue>) -> Handle {
-        Handle { queue: Arc::clone(queue), link: None }
-    }
-
+impl Acker {
     /// The queue that the deliveries come from.
     #[inline]
     pub fn queue(&self) -> &Arc<Queue> {
@@ -288,25 +355,14 @@ impl Handle {
     }
 
     #[inline]
-    pub(super) fn holder(&self) -> Option<Place> {
-        self.link.as_ref().map(|link| link.place)
+    pub(super) fn holder(&self) -> Option<SubscriberId> {
+        self.subscriber.as_ref().map(|subscriber| subscriber.id())
     }
 
-    /// For a consumer whose ring is empty. `None` if the queue has nothing for it now. Otherwise the
-    /// queue is at work or is reading its backlog, and the future ends once it has sent what it can.
+    /// Asks for the cache line that an ack will write. See [`Subscription::prefetch`].
     #[inline]
-    pub fn catch_up(&self) -> Option<impl Future + use<>> {
-        let place =
-            self.holder().filter(|_| !self.queue.turn.is_idle() || self.queue.is_behind.get() != 0)?;
-        let (sender, served) = oneshot::channel::<()>();
-        self.queue.tell(move |run| run.core.pollers.push((place, sender)));
-        Some(served)
-    }
-
-    /// Says that an ack will soon come. See [`Subscription::warm`].
-    #[inline]
-    pub fn warm(&self) {
-        self.link.iter().for_each(|link| link.warm());
+    pub fn prefetch(&self) {
+        self.credit.iter().for_each(|ring| ring.prefetch_credit());
     }
 
     /// Acks one delivery. On a plain queue that is one atomic operation.
@@ -314,8 +370,9 @@ impl Handle {
     pub fn ack(&self, entry: Entry) {
         if entry.is(Flag::Tracked) {
             self.settle([entry], Outcome::Ack, None);
-        } else if let Some(slot) = self.give_back(1, entry.body_bytes(), entry.is(Flag::Windowed).into()) {
-            self.queue.resume_slots(&[slot]);
+        } else if let Some(index) = self.return_credit(1, entry.body_bytes(), entry.is(Flag::Windowed).into())
+        {
+            self.queue.resume_consumers(&[index]);
         }
     }
 
@@ -326,7 +383,7 @@ impl Handle {
         acks.resume();
     }
 
-    /// Like [`ack_all`](Handle::ack_all), but leaves the queue's resume to [`Acks::resume`], so that
+    /// Like [`ack_all`](Acker::ack_all), but leaves the queue's resume to [`Acks::resume`], so that
     /// many consumers can share it.
     #[inline]
     pub fn stage(&self, acks: &mut Acks) {
@@ -334,35 +391,38 @@ impl Handle {
             self.settle(acks.tracked.drain(..), Outcome::Ack, None);
         }
         if acks.count > 0 {
-            if let Some(slot) = self.give_back(acks.count, acks.body_bytes, acks.windowed) {
-                acks.owe(&self.queue, slot);
+            if let Some(index) = self.return_credit(acks.count, acks.body_bytes, acks.windowed) {
+                acks.owe(&self.queue, index);
             }
             (acks.count, acks.body_bytes, acks.windowed) = (0, 0, 0);
         }
     }
 
-    /// Returns the consumer's slot if the queue must be resumed for it.
+    /// Returns the consumer's index if the queue must be resumed for it.
     #[inline(always)]
-    fn give_back(&self, count: u64, body_bytes: u64, windowed: u64) -> Option<u32> {
-        let link: &Link = self.link.as_ref().filter(|link| !link.spec.auto_ack)?;
-        let then: Then = link.credit.ack(count, body_bytes);
+    fn return_credit(&self, count: u64, body_bytes: u64, windowed: u64) -> Option<u32> {
+        let then = self.credit.as_ref()?.ack(count, body_bytes);
         if windowed > 0
-            && let Some(window) = &link.spec.window
+            && let Some(window) = &self.subscriber.as_ref()?.spec.window
         {
-            resume_all(window.0.refund(windowed));
+            window.refund(windowed).resume();
         }
-        (then == Then::Resume).then_some(link.place.slot)
+        if then == Then::Resume { self.holder().map(|id| id.index) } else { None }
     }
 
     /// Settles deliveries through the turn, alone or as part of a group. The iterator may run in the turn.
     #[inline(never)]
     pub fn settle(&self, entries: impl IntoIterator<Item = Entry>, outcome: Outcome, member: Option<Member>) {
-        let holder: Option<Place> = self.holder();
-        match member.is_none().then(|| self.queue.turn.try_hold()).flatten() {
-            Some(held) => self.queue.hold(held, |run| run.settle(holder, outcome, entries)),
+        let holder = self.holder();
+        match member.is_none().then(|| self.queue.turn().try_hold(Gate::Shut)).flatten() {
+            Some(held) => self.queue.hold(held, |hold| {
+                let (dispatcher, deferred) = hold.parts();
+                dispatcher.settle(holder, outcome, entries, deferred);
+            }),
             None => {
                 let entries = entries.into_iter().collect();
-                self.queue.submit(Command::Settle(Settlement { holder, outcome, entries, member }));
+                self.queue
+                    .submit(Command::Settle(Settlement { holder, outcome, entries, member }), Gate::Shut);
             }
         }
     }
@@ -374,34 +434,33 @@ impl Handle {
 
     /// Stops deliveries. What is in the ring can still be taken.
     pub fn cancel(&self) -> Answer<bool> {
-        let holder: Option<Place> = self.holder();
-        self.queue.ask(move |run| Ok(holder.is_some_and(|place| run.cancel(place, End::Cancelled))))
+        let holder = self.holder();
+        self.queue
+            .ask(Gate::Shut, move |hold| Ok(holder.is_some_and(|id| hold.cancel(id, End::Cancelled, true))))
     }
 
     /// Changes the consumer's prefetch.
     pub fn set_prefetch(&self, prefetch: u32) {
-        self.adjust(move |slot| slot.set_prefetch(prefetch));
+        let Some(id) = self.holder() else { return };
+        self.queue.tell(Gate::Shut, move |hold| {
+            let (dispatcher, deferred) = hold.parts();
+            dispatcher.set_prefetch(id, prefetch, deferred);
+        });
     }
 
     /// Pauses or resumes deliveries.
-    pub fn set_paused(&self, paused: bool) -> Answer<()> {
-        self.adjust(move |slot| slot.paused = paused)
-    }
-
-    fn adjust(&self, adjust: impl FnOnce(&mut super::slot::Slot) + Send + 'static) -> Answer<()> {
-        let holder: Option<Place> = self.holder();
-        self.queue.ask(move |run| {
-            if let Some(place) = holder {
-                run.core.consumers.at(place).map(adjust);
-                run.resume_slot(place.slot);
-            }
+    pub fn set_paused(&self, is_paused: bool) -> Answer<()> {
+        let holder = self.holder();
+        self.queue.ask(Gate::Shut, move |hold| {
+            let (dispatcher, deferred) = hold.parts();
+            holder.into_iter().for_each(|id| dispatcher.set_paused(id, is_paused, deferred));
             Ok(())
         })
     }
 }
 
-impl PartialEq for Handle {
-    fn eq(&self, other: &Handle) -> bool {
+impl PartialEq for Acker {
+    fn eq(&self, other: &Acker) -> bool {
         self.queue == other.queue && self.holder() == other.holder()
     }
 }

@@ -1,20 +1,21 @@
 //! Calls each queue back at the earliest time that it has asked for.
 //!
-//! The thread starts with the first request, and sleeps until the next deadline.
+//! A queue leaves its request in its turn, which takes no lock, and wakes the thread after the release. The
+//! thread starts with the first wake, and sleeps until the next deadline.
+//!
+//! Models: `the_timers_call_back_a_queue_that_has_paused`, `the_timers_hear_of_an_earlier_deadline`.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
-use std::thread::{self, Thread};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use ahash::AHashMap;
-use crossbeam_queue::SegQueue;
 
 use super::clock::Manual;
 use super::threads::Threads;
 use crate::dispatch::Queue;
 use crate::queue::{Clock, NEVER};
-use crate::sync::{Latch, lock};
+use crate::sync::{Latch, Parker, Stack, lock};
 
 /// The longest sleep while a deadline is pending. A sleep does not count the time of a suspend, and only
 /// a reading of the clock notices that the wall clock was set.
@@ -26,11 +27,12 @@ pub struct Timers {
     is_manual: bool,
     threads: Threads,
     /// A queue's id and a time. `NEVER` takes its request back.
-    requests: SegQueue<(u64, u64, Weak<Queue>)>,
+    requests: Stack<(u64, u64, Weak<Queue>)>,
     /// Held while timers run, so that moving a manual clock waits for the thread.
     schedule: Mutex<Schedule>,
-    thread: OnceLock<Thread>,
+    parker: Parker,
     starting: Mutex<()>,
+    started: Latch<()>,
     stopped: Latch<()>,
 }
 
@@ -48,63 +50,81 @@ impl Timers {
             clock,
             is_manual: manual.is_some(),
             threads: threads.clone(),
-            requests: SegQueue::new(),
+            requests: Stack::default(),
             schedule: Mutex::default(),
-            thread: OnceLock::new(),
+            parker: Parker::default(),
             starting: Mutex::new(()),
+            started: Latch::default(),
             stopped: Latch::default(),
         });
         manual.inspect(|manual| manual.drive(&timers));
         timers
     }
 
-    pub(super) fn wake_at(self: &Arc<Timers>, queue: &Arc<Queue>, at_us: u64) {
+    /// Timers that start no thread, as a model's own calls [`run`](Timers::run). Their clock must not need a
+    /// sleep to end by itself.
+    #[cfg(leveret_loom)]
+    pub fn for_model(clock: Arc<dyn Clock>) -> Arc<Timers> {
+        let timers = Timers::new(clock, None, &Threads::default());
+        timers.started.set(());
+        timers
+    }
+
+    /// Asks for `queue` to be called at `at_us`. It counts once somebody has called [`wake`](Timers::wake).
+    pub fn request(&self, queue: &Arc<Queue>, at_us: u64) {
         self.requests.push((queue.id, at_us, Arc::downgrade(queue)));
+    }
+
+    /// Has the thread look at the requests, the earliest of which is for `at_us`.
+    pub fn wake(self: &Arc<Timers>, at_us: u64) {
+        // Moving a manual clock runs what falls due.
         if self.is_manual && at_us > self.clock.now_us() {
             return;
         }
-        match self.thread.get() {
-            Some(thread) => thread.unpark(),
-            None => self.start(),
+        if self.started.get().is_none() {
+            self.start();
         }
+        self.parker.unpark();
     }
 
+    /// Takes back the request of a queue that was deleted.
     pub(super) fn forget(&self, queue: &Queue) {
-        if let Some(thread) = self.thread.get() {
+        if self.started.get().is_some() {
             self.requests.push((queue.id, NEVER, Weak::new()));
-            thread.unpark();
+            self.parker.unpark();
         }
     }
 
     #[cold]
     fn start(self: &Arc<Timers>) {
         let _starting = lock(&self.starting);
-        if self.thread.get().is_none() && self.stopped.get().is_none() {
+        if self.started.get().is_none() && self.stopped.get().is_none() {
             let timers = Arc::clone(self);
             match self.threads.spawn("leveret-timer", move || timers.run()) {
-                Ok(handle) => drop(self.thread.set(handle.thread().clone())),
-                // The request stays, and the next one tries again.
+                Ok(_) => drop(self.started.set(())),
+                // The request stays, and the next wake tries again.
                 Err(error) => tracing::error!("cannot start the timer thread: {error}"),
             }
         }
-        self.thread.get().inspect(|thread| thread.unpark());
     }
 
-    pub(super) fn stop(&self) {
-        let _starting = lock(&self.starting);
+    /// Ends the thread. No queue is called after the one that it is at.
+    pub fn stop(&self) {
         self.stopped.set(());
-        self.thread.get().inspect(|thread| thread.unpark());
+        self.parker.unpark();
     }
 
-    fn run(&self) {
-        while self.stopped.get().is_none() {
-            match self.run_due() {
-                next_us if next_us == NEVER || self.is_manual => thread::park(),
-                next_us => {
-                    let sleep_us = next_us.saturating_sub(self.clock.now_us()).min(MAX_SLEEP_US);
-                    thread::park_timeout(Duration::from_micros(sleep_us));
-                }
+    /// The thread's work, until [`stop`](Timers::stop).
+    pub fn run(&self) {
+        loop {
+            let seen = self.parker.wake_count();
+            if self.stopped.get().is_some() {
+                return;
             }
+            let next_us = Some(self.run_due()).filter(|next_us| *next_us != NEVER && !self.is_manual);
+            let sleep_us =
+                next_us.map(|next_us| next_us.saturating_sub(self.clock.now_us()).min(MAX_SLEEP_US));
+            self.parker.park(seen, sleep_us.map(Duration::from_micros));
         }
     }
 
@@ -113,7 +133,7 @@ impl Timers {
         let mut schedule = lock(&self.schedule);
         loop {
             let now_us = self.clock.now_us();
-            while let Some((id, at_us, queue)) = self.requests.pop() {
+            for (id, at_us, queue) in self.requests.take() {
                 schedule.add(id, at_us.max(now_us), queue);
             }
             let Some(first) = schedule.by_time.first_entry().filter(|_| self.stopped.get().is_none()) else {

@@ -116,6 +116,12 @@ impl Message {
         Message(Compact::boxed(note.0, (parts.concat().into(), body.into())))
     }
 
+    /// Moves the message out, and leaves an empty one.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Message {
+        std::mem::replace(self, Message::copied(Head::PLAIN, &[]))
+    }
+
     /// The same body under another head.
     pub(crate) fn with_head(&self, head: Head<'_>) -> Message {
         match self.0.view() {

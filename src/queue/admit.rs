@@ -56,30 +56,32 @@ fn with_delay_served(message: &Message, delay_ms: u64) -> Message {
 
 /// What decides, on a plain queue, whether a message needs more than a sequence number.
 #[derive(Clone, Copy)]
-struct Intake {
-    arrival: Arrival,
+pub struct Intake {
     is_durable: bool,
     hides_bcc: bool,
 }
 
 impl Intake {
+    /// Whether `message` is *plain*: nothing about it is to be stored, timed or hidden. Such a message can
+    /// skip [`Backlog::admit`] on a plain queue.
     #[inline(always)]
-    fn needs_no_rule(self, message: &Message) -> bool {
+    pub fn needs_no_rule(self, message: &Message, arrival: Arrival) -> bool {
         let has = |property: Property| property.is_in(message.head().properties);
         let has_bcc = || self.hides_bcc && message.header_bytes().find(BCC).is_some();
         !(self.is_durable && message.is_persistent())
             && (message.is_bare()
-                || !(self.arrival.is_forwarded
+                || !(arrival.is_forwarded
                     || has(Property::Expiration)
-                    || (has(Property::Headers) && (self.arrival.may_wait || has_bcc()))))
+                    || (has(Property::Headers) && (arrival.may_wait || has_bcc()))))
     }
 }
 
-/// The iterator of [`Backlog::number_simple`]. It is a type of its own because `iter::from_fn` is not
+/// The iterator of [`Backlog::number_plain`]. It is a type of its own because `iter::from_fn` is not
 /// inlined, which costs a call for each message.
 struct Numbered<'a, I: Iterator> {
     next_seq: &'a mut u64,
     intake: Intake,
+    arrival: Arrival,
     messages: &'a mut I,
     other: &'a mut Option<I::Item>,
 }
@@ -89,59 +91,64 @@ impl<P, I: Iterator<Item = (P, Message)>> Iterator for Numbered<'_, I> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Entry> {
-        let (place, message): (P, Message) = self.messages.next()?;
-        if !self.intake.needs_no_rule(&message) {
-            *self.other = Some((place, message));
+        let (index, message) = self.messages.next()?;
+        if !self.intake.needs_no_rule(&message, self.arrival) {
+            *self.other = Some((index, message));
             return None;
         }
         *self.next_seq += 1;
-        Some(Entry { seq: *self.next_seq - 1, state: 0, message })
+        Some(Entry::plain(*self.next_seq - 1, message))
     }
 }
 
 impl Backlog {
-    /// Whether a message needs nothing but a sequence number. Such a message can skip
-    /// [`admit`](Backlog::admit), whose many outcomes keep the compiler from holding it in registers.
+    /// What tells a plain message from one that needs a rule.
     #[inline(always)]
-    pub fn is_simple(&self, message: &Message, arrival: Arrival) -> bool {
-        self.is_plain && self.intake(arrival).needs_no_rule(message)
+    pub fn intake(&self) -> Intake {
+        Intake { is_durable: self.storage == Storage::Durable, hides_bcc: self.bcc.is_some() }
     }
 
-    #[inline(always)]
-    fn intake(&self, arrival: Arrival) -> Intake {
-        Intake { arrival, is_durable: self.storage == Storage::Durable, hides_bcc: self.bcc.is_some() }
-    }
-
-    /// Takes in a message that [`is_simple`](Backlog::is_simple). The result is as for [`Admission::Ready`].
+    /// Takes a plain message into a plain queue. The result is as for [`Admission::Ready`].
     #[inline(always)]
     pub fn number(&mut self, message: Message) -> Entry {
-        Entry { seq: self.next_seq(0), state: 0, message }
+        Entry::plain(self.next_seq(0), message)
     }
 
-    /// For a plain queue: numbers `messages` lazily. It stops at the first that is not simple, and leaves
+    /// The sequence number that a plain queue gives next.
+    pub fn next_number(&self) -> u64 {
+        self.next_seqs[0]
+    }
+
+    /// Goes on from `next`, as direct publishers have given out the numbers below it.
+    pub fn set_next_number(&mut self, next: u64) {
+        self.next_seqs[0] = next;
+    }
+
+    /// For a plain queue: numbers `messages` lazily. It stops at the first that is not plain, and leaves
     /// that in `other`.
     #[inline(always)]
-    pub fn number_simple<'a, P>(
+    pub fn number_plain<'a, P>(
         &'a mut self,
         messages: &'a mut impl Iterator<Item = (P, Message)>,
         arrival: Arrival,
         other: &'a mut Option<(P, Message)>,
     ) -> impl Iterator<Item = Entry> {
-        Numbered { intake: self.intake(arrival), next_seq: &mut self.next_seqs[0], messages, other }
+        Numbered { intake: self.intake(), arrival, next_seq: &mut self.next_seqs[0], messages, other }
     }
 
-    /// Like [`number_simple`](Backlog::number_simple), but appends the entries to the line, and also stops
+    /// Like [`number_plain`](Backlog::number_plain), but appends the entries to the line, and also stops
     /// once the next one might have to be paged out.
     #[inline(always)]
-    pub fn enqueue_simple<P>(
+    pub fn enqueue_plain<P>(
         &mut self,
         messages: &mut impl Iterator<Item = (P, Message)>,
         arrival: Arrival,
         other: &mut Option<(P, Message)>,
         step: &Step,
     ) {
-        let (room, intake) = (self.room_in_memory(step), self.intake(arrival));
-        self.line.extend(Numbered { intake, next_seq: &mut self.next_seqs[0], messages, other }, room);
+        let (room, intake) = (self.room_in_memory(step), self.intake());
+        self.line
+            .extend(Numbered { intake, arrival, next_seq: &mut self.next_seqs[0], messages, other }, room);
     }
 
     /// Takes in any message.

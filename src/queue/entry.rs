@@ -7,7 +7,7 @@ pub(super) use crate::store::LANE_SHIFT;
 /// The low bits of an entry's state are a time; the top eight are flags.
 const TIME_MASK: u64 = (1 << 56) - 1;
 
-/// A message with its sequence number, flags and expiry in one queue. With the stamp of a ring's slot it
+/// A message with its sequence number, flags and expiry in one queue. With the ticket of a ring's slot it
 /// fills a cache line.
 #[derive(Clone, Debug)]
 #[repr(C)]
@@ -35,9 +35,6 @@ pub enum Flag {
     Timed = 1 << 60,
     /// It came from another queue, so its `x-death` header is the engine's own and not a client's.
     Forwarded = 1 << 61,
-    /// It may have made its consumer's ring full or heavy, so the consumer must check, on taking it,
-    /// whether the queue is waiting for room.
-    Filling = 1 << 62,
 }
 
 /// In a record's `meta`: the message has not joined the line, and the time bits say when it may.
@@ -48,6 +45,12 @@ pub(super) const BACKUP: u64 = 1 << 56;
 pub(super) const UNROUTED: u64 = 1 << 57;
 
 impl Entry {
+    /// An entry with no flag and no expiry.
+    #[inline(always)]
+    pub fn plain(seq: u64, message: Message) -> Entry {
+        Entry { seq, state: 0, message }
+    }
+
     /// Whether `flag` holds.
     #[inline]
     pub fn is(&self, flag: Flag) -> bool {

@@ -58,23 +58,12 @@ impl Backlog {
         self.line.pop()
     }
 
-    /// Takes messages from the front for as long as they have no flag and no expiry.
+    /// For a plain queue: takes messages from the front for as long as they have no flag and no expiry. `None`
+    /// while some message has come back, as that one has to go first or be given its count.
     #[inline(always)]
-    pub fn pour(&mut self) -> Option<impl Iterator<Item = Entry>> {
-        (self.can_pour() && self.line.returned.is_empty())
-            .then(|| self.line.lanes[0].pour(&mut self.line.tally))
-    }
-
-    /// Whether a simple message goes out just as it came in: untracked, and with no timeout of the queue's.
-    #[inline(always)]
-    pub fn can_pour(&self) -> bool {
-        self.is_plain && self.returns.is_empty() && self.rules().consumer_timeout_ms.is_none()
-    }
-
-    /// Whether [`hand_out`](Backlog::hand_out) would leave an entry as it is.
-    #[inline(always)]
-    pub fn is_untracked(&self, entry: &Entry) -> bool {
-        self.is_plain && self.returns.is_empty() && !entry.is(Flag::Stored)
+    pub fn take_plain(&mut self) -> Option<impl Iterator<Item = Entry>> {
+        (self.returns.is_empty() && self.line.returned.is_empty())
+            .then(|| self.line.lanes[0].take_plain(&mut self.line.tally))
     }
 
     /// Prepares an entry to go to a consumer.

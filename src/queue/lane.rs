@@ -44,13 +44,13 @@ struct PagedRange {
 }
 
 /// Takes entries up to the first that has a flag or an expiry, and brings the totals up to date at the end.
-struct Pour<'a> {
+struct TakePlain<'a> {
     lane: &'a mut Lane,
     tally: &'a mut Tally,
     taken: Tally,
 }
 
-impl Iterator for Pour<'_> {
+impl Iterator for TakePlain<'_> {
     type Item = Entry;
 
     #[inline(always)]
@@ -61,7 +61,7 @@ impl Iterator for Pour<'_> {
     }
 }
 
-impl Drop for Pour<'_> {
+impl Drop for TakePlain<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.lane.note_taken(self.taken, self.tally);
@@ -147,8 +147,8 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub(super) fn pour<'a>(&'a mut self, tally: &'a mut Tally) -> impl Iterator<Item = Entry> {
-        Pour { lane: self, tally, taken: Tally::default() }
+    pub(super) fn take_plain<'a>(&'a mut self, tally: &'a mut Tally) -> impl Iterator<Item = Entry> {
+        TakePlain { lane: self, tally, taken: Tally::default() }
     }
 
     #[inline(always)]

@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-pub use admit::{Admission, Arrival, delay_ms};
+pub use admit::{Admission, Arrival, Intake, delay_ms};
 use bcc::Bcc;
 use dedup::Dedup;
 use delays::Delays;

@@ -125,7 +125,7 @@ impl EventLoop {
     }
 
     fn timeout(&mut self) -> Option<Duration> {
-        if !self.run_queue.is_empty() || !self.ready.doze() {
+        if !self.run_queue.is_empty() || !self.ready.prepare_to_sleep() {
             return Some(Duration::ZERO);
         }
         let timer_ms = self.timers.first().map_or(u64::MAX, |(at_ms, _)| *at_ms);

@@ -13,14 +13,14 @@ mod publisher;
 pub use connection::*;
 pub use publisher::Publisher;
 
-use crate::dispatch::Handle;
+use crate::dispatch::Acker;
 use crate::queue::{Entry, Flag, Outcome};
 
 /// Acks a delivery as it is handed to a consumer that sends no acks of its own.
 #[inline(always)]
-pub fn auto_ack(handle: &Handle, entry: &Entry) {
+pub fn auto_ack(acker: &Acker, entry: &Entry) {
     // It spent no credit, so only a queue that tracks it has to hear of it.
     if entry.is(Flag::Tracked) {
-        handle.settle([entry.clone()], Outcome::Ack, None);
+        acker.settle([entry.clone()], Outcome::Ack, None);
     }
 }

@@ -5,8 +5,10 @@ pub(crate) use imp::*;
 #[cfg(not(leveret_loom))]
 mod imp {
     pub(crate) use std::sync::Arc;
-    pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
-    pub(crate) use std::{thread, thread_local};
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    #[cfg(not(target_os = "linux"))]
+    pub(crate) use std::sync::{Condvar, Mutex};
+    pub(crate) use std::thread_local;
 
     pub(crate) use arc_swap::ArcSwap;
     pub(crate) use atomic_waker::AtomicWaker;
@@ -38,32 +40,22 @@ mod imp {
 /// Its `std` mutex is only a cell: loom never switches threads while one is held.
 #[cfg(leveret_loom)]
 mod imp {
-    use std::sync::Mutex;
     use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
     use std::task::Waker;
 
     pub(crate) use loom::cell::UnsafeCell;
-    pub(crate) use loom::sync::Arc;
-    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, fence};
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use loom::sync::{Arc, Condvar, Mutex};
     pub(crate) use loom::thread_local;
-
-    pub(crate) mod thread {
-        pub(crate) use loom::thread::{Thread, current, park};
-
-        /// No time passes in a model.
-        pub(crate) fn park_timeout(_: std::time::Duration) {
-            park();
-        }
-    }
 
     pub(crate) struct AtomicWaker {
         state: AtomicUsize,
-        waker: Mutex<Option<Waker>>,
+        waker: std::sync::Mutex<Option<Waker>>,
     }
 
     impl AtomicWaker {
         pub(crate) fn new() -> AtomicWaker {
-            AtomicWaker { state: AtomicUsize::new(0), waker: Mutex::new(None) }
+            AtomicWaker { state: AtomicUsize::new(0), waker: None.into() }
         }
 
         fn exchange(&self, waker: Option<Waker>) -> Option<Waker> {
@@ -89,12 +81,12 @@ mod imp {
     /// Keeps every version, so that a reader which nothing orders may get an old one.
     pub(crate) struct ArcSwap<T> {
         newest: AtomicUsize,
-        versions: Mutex<Vec<std::sync::Arc<T>>>,
+        versions: std::sync::Mutex<Vec<std::sync::Arc<T>>>,
     }
 
     impl<T> ArcSwap<T> {
         pub(crate) fn new(value: std::sync::Arc<T>) -> ArcSwap<T> {
-            ArcSwap { newest: AtomicUsize::new(0), versions: Mutex::new(vec![value]) }
+            ArcSwap { newest: AtomicUsize::new(0), versions: vec![value].into() }
         }
 
         pub(crate) fn load(&self) -> Loaded<T> {

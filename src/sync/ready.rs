@@ -1,14 +1,20 @@
 //! Tells one owner which of its many parts have work: a loop its connections, a connection its consumers.
 //!
 //! Each part has a [`Signal`], or a [`Waker`] made of one, that puts its key on the list. The list is
-//! linked through the signals themselves, so waking allocates nothing.
+//! linked through the signals themselves, so raising one allocates nothing. A thread that stops halfway
+//! through holds up nobody, as whoever finds its work unfinished repeats it.
 //!
-//! 1. Whoever sets a flag's `listed` owns its `next` until the list's owner clears `listed` again.
-//! 2. The owner clears `listed` before it looks at the part, so a wake during that look lists it anew.
-//! 3. The owner sleeps only after [`ReadyList::doze`] has put `ASLEEP` in an empty list. Whoever
-//!    replaces that mark wakes the owner, so an owner that is awake costs nobody a system call.
+//! 1. Whoever sets a flag's `RAISED` bit owns its `next` until the list's owner clears the bit again.
+//! 2. The owner clears `RAISED` before it looks at the part, so a raise during that look lists it anew.
+//! 3. Whoever finds a flag raised but not yet listed lists a proxy for it. So a key can come twice.
+//! 4. The owner sleeps only after [`ReadyList::prepare_to_sleep`] has numbered the sleep and then found the
+//!    list empty. Every raise looks at that number afterwards, and clears it only once it has woken the
+//!    owner. An owner that is awake costs nobody a system call.
 //!
-//! Models: `a_wake_always_reaches_a_dozing_loop`, `an_event_loop_gets_every_message_of_its_consumers`.
+//! Links are exposed addresses, for the reason that [`stack`](super::stack) gives.
+//!
+//! Models: `a_wake_always_reaches_a_sleeping_loop`, `an_event_loop_gets_every_message_of_its_consumers`,
+//! `a_raise_that_stops_halfway_holds_up_no_other`.
 
 use std::ptr;
 use std::sync::Arc;
@@ -16,18 +22,25 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::task::{Wake, Waker};
 
 use super::cells::Counter;
-use super::primitives::{AtomicBool, AtomicPtr, UnsafeCell};
+use super::primitives::{AtomicU64, AtomicUsize, UnsafeCell};
 
-const ASLEEP: *mut Flag = ptr::without_provenance_mut(1);
+const EMPTY: usize = 0;
 /// The owner has gone.
-const CLOSED: *mut Flag = ptr::without_provenance_mut(2);
+const CLOSED: usize = 1;
+const RAISED: u64 = 1;
+const AWAKE: u64 = 0;
 
-/// The owner's end.
-pub struct ReadyList(Arc<Shared>);
+/// The owner's end of the list.
+pub struct ReadyList {
+    shared: Arc<Shared>,
+    sleeps: u64,
+}
 
 struct Shared {
-    /// Null, one of the marks, or a flag that carries one count of its `Arc`.
-    top: AtomicPtr<Flag>,
+    /// `EMPTY`, `CLOSED`, or the address of a flag that carries one count of its `Arc`.
+    top: AtomicUsize,
+    /// `AWAKE`, or the number of the owner's current sleep.
+    sleep: AtomicU64,
     owner: Waker,
 }
 
@@ -38,31 +51,32 @@ pub struct Signal(Arc<Flag>);
 struct Flag {
     /// Only the list's owner reads and writes it.
     key: Counter,
-    listed: AtomicBool,
-    next: UnsafeCell<*mut Flag>,
+    /// The `RAISED` bit, under a count of the times that it was cleared.
+    state: AtomicU64,
+    /// The last raised `state` whose raiser has put the flag on the list.
+    listed: AtomicU64,
+    next: UnsafeCell<usize>,
+    proxy_for: Option<Arc<Flag>>,
     list: Arc<Shared>,
 }
 
 // SAFETY: `next` is the only part that is not thread-safe, and rule 1 gives it one owner at a time.
-unsafe impl Send for Flag {}
-// SAFETY: as above.
 unsafe impl Sync for Flag {}
 
-fn flags_of(top: *mut Flag) -> *mut Flag {
-    if top == ASLEEP { ptr::null_mut() } else { top }
-}
+/// A list's owner that is asleep, and has a key to look at.
+#[must_use = "the owner sleeps on unless it is woken"]
+pub struct SleepingOwner(Arc<Shared>);
 
 impl ReadyList {
     /// An empty list, whose owner is awake.
     pub fn new(owner: Waker) -> ReadyList {
-        ReadyList(Arc::new(Shared { top: AtomicPtr::new(ptr::null_mut()), owner }))
+        let shared = Shared { top: AtomicUsize::new(EMPTY), sleep: AtomicU64::new(AWAKE), owner };
+        ReadyList { shared: Arc::new(shared), sleeps: 0 }
     }
 
     /// A signal that lists `key`.
     pub fn signal(&self, key: usize) -> Signal {
-        let (key, next): (Counter, UnsafeCell<*mut Flag>) =
-            (Counter::new(key as u64), UnsafeCell::new(ptr::null_mut()));
-        Signal(Arc::new(Flag { key, listed: AtomicBool::new(false), next, list: Arc::clone(&self.0) }))
+        Signal(Flag::new(key, &self.shared, None))
     }
 
     /// A waker that lists `key`.
@@ -70,12 +84,13 @@ impl ReadyList {
         Waker::from(self.signal(key).0)
     }
 
-    /// Appends the keys that were woken, oldest first. The owner then counts as awake.
+    /// Appends the keys that were raised, oldest first. The owner then counts as awake.
     #[inline]
     pub fn take(&mut self, keys: &mut Vec<usize>) {
-        if !self.0.top.load(Relaxed).is_null() {
-            let start: usize = keys.len();
-            self.replace(ptr::null_mut(), |key| keys.push(key));
+        self.stay_awake();
+        if self.shared.top.load(Relaxed) != EMPTY {
+            let start = keys.len();
+            self.replace(EMPTY, |key| keys.push(key));
             keys[start..].reverse();
         }
     }
@@ -83,34 +98,67 @@ impl ReadyList {
     /// Asks for the owner to be woken at the next key. Returns false if there is one already.
     #[inline]
     #[must_use = "the owner must not sleep on a list that holds keys"]
-    pub fn doze(&mut self) -> bool {
-        self.0
-            .top
-            .compare_exchange(ptr::null_mut(), ASLEEP, Relaxed, Relaxed)
-            .unwrap_or_else(|seen| seen)
-            .addr()
-            <= ASLEEP.addr()
+    pub fn prepare_to_sleep(&mut self) -> bool {
+        self.sleeps += 1;
+        self.shared.sleep.swap(self.sleeps, Relaxed);
+        // Release pairs with the Acquire in `Flag::list`: whoever lists a flag later sees the number.
+        let is_empty = self.shared.top.compare_exchange(EMPTY, EMPTY, Release, Relaxed).is_ok();
+        if !is_empty {
+            self.stay_awake();
+        }
+        is_empty
     }
 
-    fn replace(&mut self, mark: *mut Flag, mut found: impl FnMut(usize)) {
+    #[inline]
+    fn stay_awake(&self) {
+        if self.shared.sleep.load(Relaxed) != AWAKE {
+            self.shared.sleep.swap(AWAKE, Relaxed);
+        }
+    }
+
+    fn replace(&mut self, mark: usize, mut found: impl FnMut(usize)) {
         // Acquire pairs with the Release in `Flag::list`: each `next` is written.
-        let mut top: *mut Flag = flags_of(self.0.top.swap(mark, Acquire));
-        while !top.is_null() {
+        let mut top = self.shared.top.swap(mark, Acquire);
+        while top != EMPTY {
             // SAFETY: a listed flag carries a count of its `Arc`, which the swap has made ours.
-            let flag: Arc<Flag> = unsafe { Arc::from_raw(top) };
-            // SAFETY: `listed` is still set, so nobody writes `next` (rule 1).
+            let flag = unsafe { Arc::from_raw(ptr::with_exposed_provenance::<Flag>(top)) };
+            // SAFETY: the flag is still raised, so nobody writes `next` (rule 1).
             top = flag.next.with(|next| unsafe { *next });
-            // Release hands `next` to the next waker. Acquire pairs with the Release of wakers that
-            // found the flag listed already: their work is seen too.
-            flag.listed.swap(false, AcqRel);
-            found(flag.key.get() as usize);
+            // Release hands `next` to the next raiser. Acquire pairs with the Release of those who
+            // found the flag raised already: their work is seen too.
+            flag.state.fetch_add(1, AcqRel);
+            found(flag.proxy_for.as_ref().unwrap_or(&flag).key.get() as usize);
         }
     }
 }
 
 impl Drop for ReadyList {
     fn drop(&mut self) {
+        self.stay_awake();
         self.replace(CLOSED, drop);
+    }
+}
+
+impl Shared {
+    #[inline]
+    fn wake_owner(&self) {
+        let sleep = self.sleep.load(Relaxed);
+        if sleep != AWAKE {
+            self.owner.wake_by_ref();
+            // It fails if the owner has gone to sleep again, and that sleep is a later raiser's to end.
+            let _ = self.sleep.compare_exchange(sleep, AWAKE, Relaxed, Relaxed);
+        }
+    }
+}
+
+impl SleepingOwner {
+    /// Wakes the owner, unless somebody else has by now.
+    pub fn wake(self) {
+        self.0.wake_owner();
+    }
+
+    pub(super) fn owns(&self, signal: &Signal) -> bool {
+        Arc::ptr_eq(&self.0, &signal.0.list)
     }
 }
 
@@ -120,36 +168,69 @@ impl Signal {
         self.0.key.set(key as u64);
     }
 
-    /// Lists the key. Returns the owner's waker if the owner is asleep.
+    /// Lists the key, and wakes the owner if it is asleep.
+    #[inline]
+    pub fn wake(&self) {
+        self.0.wake_by_ref();
+    }
+
+    /// Lists the key, and returns whether the owner is asleep.
     #[inline]
     #[must_use = "the owner sleeps on unless it is woken"]
-    pub fn raise(&self) -> Option<&Waker> {
-        self.0.raise()
+    pub(super) fn raise(&self) -> bool {
+        self.0.raise();
+        self.0.list.sleep.load(Relaxed) != AWAKE
+    }
+
+    pub(super) fn owner(&self) -> SleepingOwner {
+        SleepingOwner(Arc::clone(&self.0.list))
     }
 }
 
 impl Flag {
-    #[inline]
-    fn raise(self: &Arc<Flag>) -> Option<&Waker> {
-        // AcqRel pairs with the swap in `ReadyList::replace`.
-        if self.listed.swap(true, AcqRel) { None } else { self.list() }
+    fn new(key: usize, list: &Arc<Shared>, proxy_for: Option<Arc<Flag>>) -> Arc<Flag> {
+        Arc::new(Flag {
+            key: Counter::new(key as u64),
+            state: AtomicU64::new(0),
+            listed: AtomicU64::new(0),
+            next: UnsafeCell::new(EMPTY),
+            proxy_for,
+            list: Arc::clone(list),
+        })
     }
 
-    /// For the caller that has just set `listed`.
-    fn list(self: &Arc<Flag>) -> Option<&Waker> {
-        let flag: *mut Flag = Arc::into_raw(Arc::clone(self)).cast_mut();
-        let mut top: *mut Flag = self.list.top.load(Relaxed);
+    #[inline]
+    fn raise(self: &Arc<Flag>) {
+        // AcqRel pairs with the addition in `ReadyList::replace`.
+        let state = self.state.fetch_or(RAISED, AcqRel);
+        if state & RAISED == 0 {
+            self.list();
+            // Release pairs with the Acquire below, and passes on the sight of the owner's sleep.
+            self.listed.store(state | RAISED, Release);
+        } else if self.listed.load(Acquire) != state {
+            self.list_proxy();
+        }
+    }
+
+    #[cold]
+    fn list_proxy(self: &Arc<Flag>) {
+        Flag::new(0, &self.list, Some(Arc::clone(self))).raise();
+    }
+
+    /// For the caller that has just raised the flag.
+    fn list(self: &Arc<Flag>) {
+        let flag = Arc::into_raw(Arc::clone(self));
+        let mut top = self.list.top.load(Relaxed);
         while top != CLOSED {
             // SAFETY: rule 1.
-            self.next.with_mut(|next| unsafe { *next = flags_of(top) });
-            match self.list.top.compare_exchange_weak(top, flag, Release, Relaxed) {
-                Ok(was) => return (was == ASLEEP).then_some(&self.list.owner),
+            self.next.with_mut(|next| unsafe { *next = top });
+            match self.list.top.compare_exchange_weak(top, flag.expose_provenance(), AcqRel, Relaxed) {
+                Ok(_) => return,
                 Err(seen) => top = seen,
             }
         }
         // SAFETY: the count made above never reached the list.
         drop(unsafe { Arc::from_raw(flag) });
-        None
     }
 }
 
@@ -159,6 +240,7 @@ impl Wake for Flag {
     }
 
     fn wake_by_ref(self: &Arc<Flag>) {
-        self.raise().into_iter().for_each(Waker::wake_by_ref);
+        self.raise();
+        self.list.wake_owner();
     }
 }

@@ -40,11 +40,11 @@ pub struct Share {
 pub struct Verdict {
     /// Some party could not do its part, so no message of the batch is known to be safe.
     pub failed: bool,
-    /// The places in the batch of the messages that a queue refused, ascending.
+    /// The indexes in the batch of the messages that a queue refused, ascending.
     pub refused: Vec<u32>,
-    /// The places of those that a queue dropped as duplicates, ascending.
+    /// The indexes of those that a queue dropped as duplicates, ascending.
     pub duplicates: Vec<u32>,
-    /// The places of those that met a deleted queue, ascending.
+    /// The indexes of those that met a deleted queue, ascending.
     pub deleted: Vec<u32>,
 }
 
@@ -69,14 +69,14 @@ impl Drop for Pledge<'_> {
 }
 
 #[inline]
-fn take_sorted(places: &Stack<u32>) -> Vec<u32> {
-    if places.is_empty() {
+fn take_sorted(indexes: &Stack<u32>) -> Vec<u32> {
+    if indexes.is_empty() {
         return Vec::new();
     }
-    let mut places: Vec<u32> = places.take().collect();
-    places.sort_unstable();
-    places.dedup();
-    places
+    let mut indexes: Vec<u32> = indexes.take().collect();
+    indexes.sort_unstable();
+    indexes.dedup();
+    indexes
 }
 
 impl Default for Receipt {
@@ -110,16 +110,18 @@ impl Receipt {
         if self.0.shares.load(Acquire) != 0 {
             return None;
         }
-        let failed: bool = self.0.failed.load(Relaxed);
+        let failed = self.0.failed.load(Relaxed);
         self.0.failed.store(false, Relaxed);
-        let (duplicates, deleted) = (take_sorted(&self.0.duplicates), take_sorted(&self.0.deleted));
-        Some(Verdict { failed, refused: self.take_refused(), duplicates, deleted })
+        Some(Verdict { failed, ..self.take_notes() })
     }
 
-    /// Takes the places that were refused so far, ascending. For an owner who knows by other means that
-    /// the queues have had their say, and does not wait for the store.
-    pub fn take_refused(&mut self) -> Vec<u32> {
-        take_sorted(&self.0.refused)
+    /// Takes what the queues have noted so far, as a verdict that has not failed. For an owner who knows by
+    /// other means that the queues have had their say, and does not wait for the store.
+    pub fn take_notes(&mut self) -> Verdict {
+        let Countdown { refused, duplicates, deleted, .. } = &*self.0;
+        let (refused, duplicates, deleted) =
+            (take_sorted(refused), take_sorted(duplicates), take_sorted(deleted));
+        Verdict { failed: false, refused, duplicates, deleted }
     }
 
     /// Like [`try_take`](Receipt::try_take), and otherwise has `waker` woken by the last share.
@@ -149,19 +151,19 @@ impl Share {
         Share::of(&self.countdown)
     }
 
-    /// Notes that the message at `place` in the batch was refused.
-    pub fn refuse(&self, place: u32) {
-        self.countdown.refused.push(place);
+    /// Notes that the message at `index` in the batch was refused.
+    pub fn refuse(&self, index: u32) {
+        self.countdown.refused.push(index);
     }
 
-    /// Notes that the message at `place` in the batch was dropped as a duplicate.
-    pub fn note_duplicate(&self, place: u32) {
-        self.countdown.duplicates.push(place);
+    /// Notes that the message at `index` in the batch was dropped as a duplicate.
+    pub fn note_duplicate(&self, index: u32) {
+        self.countdown.duplicates.push(index);
     }
 
-    /// Notes that the message at `place` in the batch met a deleted queue.
-    pub fn note_deleted(&self, place: u32) {
-        self.countdown.deleted.push(place);
+    /// Notes that the message at `index` in the batch met a deleted queue.
+    pub fn note_deleted(&self, index: u32) {
+        self.countdown.deleted.push(index);
     }
 
     /// Ends this part well.

@@ -1,29 +1,32 @@
-//! A pile that any thread adds to and that is only ever emptied whole.
+//! A stack that any thread pushes to and that is only ever emptied whole, so a pusher that stops holds
+//! nobody up.
 //!
-//! Nothing is popped singly, so a node cannot be freed and reused under a pusher's feet, and a
-//! preempted pusher holds nobody up.
+//! The node that a pusher links to can be taken, freed and replaced by another at the same address before
+//! its exchange. The list is then still right, but a pointer would carry the freed allocation's provenance.
+//! So links are exposed addresses, which become pointers only in the thread that has taken the nodes.
 //!
 //! Model: `a_stack_hands_over_every_value_once_in_each_pushers_order`.
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::primitives::{AtomicPtr, UnsafeCell};
+use super::primitives::{AtomicUsize, UnsafeCell};
 
-/// A value on its way between threads. Aligned so that a pointer to it has two spare bits.
-#[repr(align(4))]
+/// The address that ends a list.
+pub(super) const EMPTY: usize = 0;
+
+/// A value on its way between threads. Aligned so that its address has four spare bits.
+#[repr(align(16))]
 pub(super) struct Node<T> {
-    pub(super) next: UnsafeCell<*mut Node<T>>,
-    pub(super) value: UnsafeCell<Option<T>>,
+    next: UnsafeCell<usize>,
+    value: UnsafeCell<Option<T>>,
 }
 
 impl<T> Node<T> {
     pub(super) fn boxed(value: Option<T>) -> *mut Node<T> {
-        Box::into_raw(Box::new(Node {
-            next: UnsafeCell::new(ptr::null_mut()),
-            value: UnsafeCell::new(value),
-        }))
+        Box::into_raw(Box::new(Node { next: UnsafeCell::new(EMPTY), value: UnsafeCell::new(value) }))
     }
 
     /// Sets a node's successor, and returns the one that it had.
@@ -32,7 +35,7 @@ impl<T> Node<T> {
     ///
     /// `node` is live, and no other thread can reach it.
     #[inline]
-    pub(super) unsafe fn link(node: *mut Node<T>, next: *mut Node<T>) -> *mut Node<T> {
+    pub(super) unsafe fn link(node: *mut Node<T>, next: usize) -> usize {
         // SAFETY: the caller's promise.
         unsafe { (*node).next.with_mut(|slot| slot.replace(next)) }
     }
@@ -60,19 +63,19 @@ impl<T> Chain<T> {
         Chain(ptr::null_mut())
     }
 
-    /// Takes over a pile, and turns it so that the oldest node is first.
+    /// Takes over a stack, and turns it so that the oldest node is first.
     ///
     /// # Safety
     ///
-    /// `top` is null or heads a list of boxed nodes that no other thread can reach.
-    pub(super) unsafe fn reversed(mut top: *mut Node<T>) -> Chain<T> {
-        let mut first: *mut Node<T> = ptr::null_mut();
-        while !top.is_null() {
-            // SAFETY: the caller's promise.
-            let below: *mut Node<T> = unsafe { Node::link(top, first) };
-            (first, top) = (top, below);
+    /// `top` is `EMPTY` or the exposed address of a list of boxed nodes that no other thread can reach.
+    pub(super) unsafe fn reversed(top: usize) -> Chain<T> {
+        // SAFETY: the caller's promise.
+        let (mut rest, mut reversed) = (unsafe { Chain::from_address(top) }, Chain::new());
+        while let Some(node) = rest.pop_node() {
+            // SAFETY: the node has left a chain, so it came from a `Box` and is ours.
+            unsafe { reversed.push_node(node) };
         }
-        Chain(first)
+        reversed
     }
 
     /// Takes over a list as it lies.
@@ -80,12 +83,12 @@ impl<T> Chain<T> {
     /// # Safety
     ///
     /// As for [`reversed`](Chain::reversed).
-    pub(super) unsafe fn from_raw(first: *mut Node<T>) -> Chain<T> {
-        Chain(first)
+    pub(super) unsafe fn from_address(first: usize) -> Chain<T> {
+        Chain(ptr::with_exposed_provenance_mut(first))
     }
 
-    pub(super) fn into_raw(self) -> *mut Node<T> {
-        ManuallyDrop::new(self).0
+    pub(super) fn into_address(self) -> usize {
+        ManuallyDrop::new(self).0.expose_provenance()
     }
 
     #[inline]
@@ -96,12 +99,12 @@ impl<T> Chain<T> {
     /// Unlinks the first node, which the caller then owns.
     #[inline]
     pub(super) fn pop_node(&mut self) -> Option<*mut Node<T>> {
-        let node: *mut Node<T> = self.0;
+        let node = self.0;
         if node.is_null() {
             return None;
         }
         // SAFETY: the chain owns its nodes.
-        self.0 = unsafe { Node::link(node, ptr::null_mut()) };
+        self.0 = ptr::with_exposed_provenance_mut(unsafe { Node::link(node, EMPTY) });
         Some(node)
     }
 
@@ -113,7 +116,7 @@ impl<T> Chain<T> {
     #[inline]
     pub(super) unsafe fn push_node(&mut self, node: *mut Node<T>) {
         // SAFETY: the caller's promise.
-        unsafe { Node::link(node, self.0) };
+        unsafe { Node::link(node, self.0.expose_provenance()) };
         self.0 = node;
     }
 }
@@ -123,10 +126,10 @@ impl<T> Iterator for Chain<T> {
 
     #[inline]
     fn next(&mut self) -> Option<T> {
-        let node: *mut Node<T> = self.pop_node()?;
+        let node = self.pop_node()?;
         // SAFETY: the node has left the chain, and came from a `Box`.
         unsafe {
-            let value: Option<T> = Node::fill(node, None);
+            let value = Node::fill(node, None);
             drop(Box::from_raw(node));
             value
         }
@@ -141,9 +144,10 @@ impl<T> Drop for Chain<T> {
     }
 }
 
-/// See the module's description.
+/// Values that any thread can add to, and any can take all at once.
 pub struct Stack<T> {
-    top: AtomicPtr<Node<T>>,
+    top: AtomicUsize,
+    values: PhantomData<Chain<T>>,
 }
 
 // SAFETY: values only move through, from the thread that pushes to the one that takes.
@@ -153,20 +157,20 @@ unsafe impl<T: Send> Sync for Stack<T> {}
 
 impl<T> Default for Stack<T> {
     fn default() -> Stack<T> {
-        Stack { top: AtomicPtr::new(ptr::null_mut()) }
+        Stack { top: AtomicUsize::new(EMPTY), values: PhantomData }
     }
 }
 
 impl<T> Stack<T> {
     /// Adds a value.
     pub fn push(&self, value: T) {
-        let node: *mut Node<T> = Node::boxed(Some(value));
-        let mut top: *mut Node<T> = self.top.load(Relaxed);
+        let node = Node::boxed(Some(value));
+        let mut top = self.top.load(Relaxed);
         loop {
             // SAFETY: the node is ours until the exchange succeeds.
             unsafe { Node::link(node, top) };
             // Release pairs with the Acquire in `take`: the node is written before it is read.
-            match self.top.compare_exchange_weak(top, node, Release, Relaxed) {
+            match self.top.compare_exchange_weak(top, node.expose_provenance(), Release, Relaxed) {
                 Ok(_) => return,
                 Err(seen) => top = seen,
             }
@@ -179,13 +183,13 @@ impl<T> Stack<T> {
             return Chain::new();
         }
         // SAFETY: the swap leaves the nodes to this thread alone.
-        unsafe { Chain::reversed(self.top.swap(ptr::null_mut(), Acquire)) }
+        unsafe { Chain::reversed(self.top.swap(EMPTY, Acquire)) }
     }
 
     /// Whether there was nothing to take, a moment ago.
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.top.load(Relaxed).is_null()
+        self.top.load(Relaxed) == EMPTY
     }
 }
 

@@ -1,7 +1,7 @@
 //! The `unsafe` code on real threads. Loom checks its orderings; these let Miri check its pointers.
 
 use std::sync::Arc;
-use std::task::{Poll, Waker};
+use std::task::Waker;
 use std::thread;
 
 use super::*;
@@ -13,40 +13,40 @@ fn run_all(mut held: Held<'_, Vec<usize>, Box<usize>>) {
         while let Some(command) = held.next_command() {
             held.state().push(*command);
         }
-        let Err(kept) = held.release() else { return };
+        let Err(kept) = held.release(Gate::Open) else { return };
         held = kept;
     }
 }
 
 #[test]
 fn a_turn_runs_the_commands_of_threads_that_pause_it() {
-    let turn = Turn::new(Vec::new());
+    let turn = Turn::new(Vec::new(), Gate::Open);
     thread::scope(|scope| {
         for sender in 0..3 {
             let turn = &turn;
             scope.spawn(move || {
                 let mut spares = Spares::default();
                 for command in sender * COUNT..(sender + 1) * COUNT {
-                    let held = turn.submit(Box::new(command), &mut spares);
+                    let held = turn.submit(Box::new(command), Gate::Shut, &mut spares);
                     held.into_iter().for_each(if command % 5 == 0 { Held::pause } else { run_all });
                 }
                 turn.resume().map(run_all);
             });
         }
     });
-    let mut run = turn.try_hold().unwrap().state().clone();
+    let mut run = turn.try_hold(Gate::Open).unwrap().state().clone();
     run.sort_by_key(|command| command / COUNT);
     assert_eq!(run, Vec::from_iter(0..3 * COUNT));
 }
 
 #[test]
 fn a_dropped_turn_frees_its_commands_wherever_they_wait() {
-    let (value, turn, mut spares) = (Arc::new(()), Turn::new(()), Spares::default());
-    (0..600).for_each(|_| turn.leave(Arc::clone(&value), &mut spares));
+    let (value, turn, mut spares) = (Arc::new(()), Turn::new((), Gate::Open), Spares::default());
+    (0..600).for_each(|_| turn.leave(Arc::clone(&value), Gate::Shut, &mut spares));
     let mut held = turn.resume().unwrap();
     (0..590).for_each(|_| drop(held.next_command()));
     held.pause();
-    turn.leave(Arc::clone(&value), &mut spares);
+    turn.leave(Arc::clone(&value), Gate::Shut, &mut spares);
     assert_eq!(Arc::strong_count(&value), 12);
 
     drop(turn);
@@ -55,26 +55,10 @@ fn a_dropped_turn_frees_its_commands_wherever_they_wait() {
 }
 
 #[test]
-fn a_ring_grows_while_another_thread_reads_it() {
-    let (mut writer, mut reader) = ring(33);
-    thread::scope(|scope| {
-        scope.spawn(move || {
-            for value in 0..2 * COUNT {
-                while !writer.has_room() {
-                    thread::yield_now();
-                }
-                writer.push(Box::new(value));
-            }
-        });
-        let popped = std::iter::repeat_with(|| reader.pop().ok_or_else(thread::yield_now)).flatten();
-        assert!(popped.take(2 * COUNT).eq((0..2 * COUNT).map(Box::new)));
-    });
-}
-
-#[test]
 fn a_sleeping_owner_hears_of_every_value_on_its_stacks() {
     let stacks: [Stack<Box<usize>>; 2] = Default::default();
-    let mut list = ReadyList::new(park_until(None, |waker| Poll::Ready(waker.clone())).unwrap());
+    let parker = Arc::new(Parker::default());
+    let mut list = ReadyList::new(Arc::clone(&parker).into());
     let wakers: [Waker; 2] = [list.waker(0), list.waker(1)];
     thread::scope(|scope| {
         for _ in 0..2 {
@@ -87,8 +71,9 @@ fn a_sleeping_owner_hears_of_every_value_on_its_stacks() {
         }
         let (mut keys, mut taken) = (Vec::new(), Vec::new());
         while taken.len() < 2 * COUNT {
-            if list.doze() {
-                thread::park();
+            let seen = parker.wake_count();
+            if list.prepare_to_sleep() {
+                parker.park(seen, None);
             }
             list.take(&mut keys);
             taken.extend(keys.drain(..).flat_map(|key| stacks[key].take()).map(|value| *value));

@@ -1,5 +1,6 @@
 //! The ways to publish, and what stops them.
 
+use std::sync::Barrier;
 use std::thread;
 
 use bytes::Bytes;
@@ -74,6 +75,68 @@ fn racing_publishers_each_learn_the_true_verdict() -> Test {
     });
 
     assert_eq!((taken, jobs.counts()?.ready), (3000, 3000));
+    Ok(())
+}
+
+#[test]
+fn try_publish_is_never_refused_for_the_sake_of_another_thread() -> Test {
+    for jobs in [plain_queue(), bounded(&Engine::in_memory(), 1_000_000)] {
+        thread::scope(|scope| {
+            for _ in 0..3 {
+                scope.spawn(|| (0..3000).for_each(|_| jobs.try_publish("job").unwrap()));
+            }
+        });
+
+        assert_eq!(jobs.counts()?.ready, 9000);
+    }
+    Ok(())
+}
+
+/// Has three threads publish until that fails, calls `end` meanwhile, and counts the messages that were `Ok`.
+fn published_until<T>(jobs: &Queue, end: impl FnOnce() -> T) -> (u64, T) {
+    let ways: [fn(&Queue) -> bool; 3] = [
+        |jobs| jobs.publish("job").is_ok(),
+        |jobs| jobs.try_publish("job").is_ok(),
+        |jobs| jobs.publish_batch(["job"]).is_ok(),
+    ];
+    let start = Barrier::new(4);
+    thread::scope(|scope| {
+        let start = &start;
+        let publish = |way: fn(&Queue) -> bool| {
+            start.wait();
+            (0..500).take_while(|_| way(jobs)).count() as u64
+        };
+        let publishers = ways.map(|way| scope.spawn(move || publish(way)));
+        start.wait();
+        let ended = end();
+        (publishers.map(|publisher| publisher.join().unwrap()).iter().sum(), ended)
+    })
+}
+
+#[test]
+fn a_publish_that_races_with_a_delete_is_counted_by_it_or_fails() -> Test {
+    for _ in 0..200 {
+        let jobs = plain_queue();
+        let (published, deleted) = published_until(&jobs, || jobs.delete());
+        assert_eq!(published, deleted?);
+
+        let jobs = plain_queue();
+        let (published, deleted) = published_until(&jobs, || jobs.delete_if_empty());
+        assert_eq!(published, if deleted.is_ok() { 0 } else { jobs.counts()?.ready });
+    }
+    Ok(())
+}
+
+#[test]
+fn a_publish_that_races_with_the_close_is_there_after_a_restart_or_fails() -> Test {
+    for _ in 0..30 {
+        let folder = tempfile::tempdir().unwrap();
+        let engine = Engine::open(folder.path())?;
+        let (published, closed) = published_until(&engine.queue("jobs").declare()?, || engine.close());
+        closed?;
+
+        assert!(Engine::open(folder.path())?.queue("jobs").declare()?.counts()?.ready >= published);
+    }
     Ok(())
 }
 

@@ -23,10 +23,19 @@ fn setting(name: &str) -> Option<u64> {
 
 #[test]
 fn a_queue_with_any_mix_of_options_does_what_its_model_does() {
+    compare_runs(true);
+}
+
+#[test]
+fn it_does_the_same_when_no_message_may_skip_the_rules() {
+    compare_runs(false);
+}
+
+fn compare_runs(has_fast_paths: bool) {
     let first = setting("LEVERET_MODEL_SEED").unwrap_or(0);
     let runs = setting("LEVERET_MODEL_STEPS").unwrap_or(QUICK_STEPS).div_ceil(STEPS_PER_RUN);
     for seed in first..first + runs {
-        let mut run = Run::new(seed);
+        let mut run = Run::new(seed, has_fast_paths);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             (1..STEPS_PER_RUN).for_each(|_| run.step());
             run.restart();

@@ -25,6 +25,9 @@ pub struct Retry {
 
 #[derive(Clone, Debug)]
 pub struct Options {
+    pub has_fast_paths: bool,
+    /// How many messages in five are transient.
+    pub transient_fifths: u8,
     /// Memory is short most of the time, and some bodies are large.
     pub paged: bool,
     pub ttl: Option<u64>,
@@ -77,6 +80,8 @@ impl Options {
         let time = |random: &mut Rng| span(paged, random);
         let overflows = [Overflow::DropHead, Overflow::Reject, Overflow::RejectAndDeadLetter];
         let mut options = Options {
+            has_fast_paths: true,
+            transient_fifths: 1,
             paged,
             ttl: one_in(4, random, |random| if !paged && random.u8(..6) == 0 { 0 } else { 3 * time(random) }),
             own_ttls: random.u8(..3) == 0,
@@ -113,6 +118,26 @@ impl Options {
         // The same goes for a key that is freed once its dead letter is safe, a moment after the rejection.
         options.dead_letters &= !(paged && options.keys.is_some());
         options
+    }
+
+    /// Without the options that make every message go through the rules.
+    pub fn made_plain(self) -> Options {
+        let (ttl, max_length, max_bytes, max_priority, keys, cache, timeout, quorum, deduplicates) =
+            Default::default();
+        let transient_fifths = 4;
+        Options {
+            transient_fifths,
+            ttl,
+            max_length,
+            max_bytes,
+            max_priority,
+            keys,
+            cache,
+            timeout,
+            quorum,
+            deduplicates,
+            ..self
+        }
     }
 
     pub fn outlives_restart(&self, draft: &Draft) -> bool {
@@ -168,7 +193,7 @@ impl Options {
         Draft {
             id,
             bytes: if self.paged && random.u8(..6) == 0 { LARGE_BYTES } else { random.u64(8..60) },
-            persistent: random.u8(..5) != 0,
+            persistent: random.u8(..5) >= self.transient_fifths,
             priority: one_in(2, random, |random| random.u8(..7))
                 .filter(|_| self.quorum || self.max_priority.is_some()),
             ttl: one_in(2, random, |random| 2 * (time(random) - 1)).filter(|_| self.own_ttls),

@@ -34,6 +34,7 @@ impl Rig {
             block_on(vhost.declare_queue(name, spec, None)).unwrap().0.queue.clone()
         };
         let (dead, queue) = (declare("dead", options.dead_arguments()), declare("jobs", options.arguments()));
+        queue.allow_fast_paths(options.has_fast_paths);
         Rig { ballast: Gauge::new(&engine.services.meter), engine, queue, dead }
     }
 
@@ -84,13 +85,13 @@ impl Rig {
             if stats.ready.count + stats.delayed == 0 {
                 return dead;
             }
-            let Some((entry, handle)) = block_on(self.dead.get(false)).unwrap().map(|got| got.open()) else {
+            let Some((entry, acker)) = block_on(self.dead.get(false)).unwrap().map(|got| got.open()) else {
                 self.wait_for_reads();
                 continue;
             };
             let reason = entry.message.header("x-first-death-reason");
             dead.push((id_of(&entry.message), reason.as_ref().and_then(Value::as_str).unwrap().to_owned()));
-            handle.settle([entry], Outcome::Ack, None);
+            acker.settle([entry], Outcome::Ack, None);
         }
         panic!("the dead-letter queue does not empty");
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use leveret::internals::engine::{
-    Arrival, Cause, ConsumerSpec, End as Cancelled, Entry, Flag, Group, Handle, Manual, Outcome,
-    Subscription, Transaction, block_on,
+    Acker, Arrival, Cause, ConsumerSpec, End as Cancelled, Entry, Flag, Group, Manual, Outcome, Subscription,
+    Transaction, block_on,
 };
 use leveret::internals::store::{FakeDisk, Receipt};
 use leveret::{ErrorKind, Message};
@@ -51,7 +51,7 @@ struct Held {
     /// `None` if it was fetched.
     consumer: Option<u64>,
     deadline: Option<u64>,
-    handle: Handle,
+    acker: Acker,
     entry: Entry,
 }
 
@@ -80,9 +80,11 @@ fn check_delivery(entry: &Entry, kept: &Kept) {
 }
 
 impl Run {
-    pub fn new(seed: u64) -> Run {
+    pub fn new(seed: u64, has_fast_paths: bool) -> Run {
         let mut random = Rng::with_seed(seed);
-        let options = Options::random(&mut random);
+        let options = Options { has_fast_paths, ..Options::random(&mut random) };
+        // Few mixes leave a queue plain by chance, and only a plain one has fast paths.
+        let options = if seed % 4 == 3 { options.made_plain() } else { options };
         let (disk, clock) = (FakeDisk::new(seed, DISK_BYTES), Arc::new(Manual::starting_at(START_MS * 1000)));
         let rig = Some(Rig::open(&disk, &clock, &options, false));
         let model = Model::new(options.clone(), START_MS);
@@ -139,7 +141,7 @@ impl Run {
         let draft = self.draft();
         self.tell(format!("publish {draft:?}"));
         let mut receipt = Receipt::default();
-        self.rig().queue.publish([(0, draft.message())].into_iter(), ARRIVAL, Some(&receipt));
+        self.rig().queue.publish_confirmed(0, draft.message(), ARRIVAL, &receipt);
         let duplicates = self.model.duplicates;
         let is_taken = self.model.publish(draft, false);
         // Most confirms are not waited for, so that frames hold the records of several steps.
@@ -155,15 +157,15 @@ impl Run {
         self.tell("get".into());
         let (got, expected) = (block_on(self.rig().queue.get(false)).unwrap(), self.model.get());
         assert_eq!(got.is_some(), expected.is_some(), "expected {expected:?}");
-        if let Some(((entry, handle), kept)) = got.map(|got| got.open()).zip(expected) {
+        if let Some(((entry, acker), kept)) = got.map(|got| got.open()).zip(expected) {
             check_delivery(&entry, &kept);
-            self.held.push(Held { consumer: None, deadline: None, handle, entry });
+            self.held.push(Held { consumer: None, deadline: None, acker, entry });
         }
     }
 
     /// Some deliveries of one consumer, and how they are to end.
-    fn choose_held(&mut self) -> Option<(Handle, Vec<Entry>, End)> {
-        let Held { consumer, handle, entry, .. } = self.held.remove(self.random.choice(0..self.held.len())?);
+    fn choose_held(&mut self) -> Option<(Acker, Vec<Entry>, End)> {
+        let Held { consumer, acker, entry, .. } = self.held.remove(self.random.choice(0..self.held.len())?);
         let takes_more = self.random.u8(..4) == 0;
         let more = self.held.extract_if(.., |held| takes_more && held.consumer == consumer);
         let entries: Vec<Entry> = [entry].into_iter().chain(more.map(|held| held.entry)).collect();
@@ -171,7 +173,7 @@ impl Run {
             [End::Ack, End::Ack, End::Ack, End::Reject, End::Nack, End::Nack, End::Failure, End::Unseen];
         let end = ends[self.random.usize(..ends.len())];
         self.tell(format!("{end:?} {:?}", ids(&entries)));
-        Some((handle, entries, end))
+        Some((acker, entries, end))
     }
 
     fn settle_in_model(&mut self, ids: &[u64], end: End) {
@@ -188,26 +190,26 @@ impl Run {
     }
 
     fn settle(&mut self) {
-        if let Some(Held { handle, entry, .. }) = self.late.pop() {
+        if let Some(Held { acker, entry, .. }) = self.late.pop() {
             self.tell(format!("settle {} after its timeout", id_of(&entry.message)));
             let end = [End::Ack, End::Reject, End::Nack][self.random.usize(..3)];
             if self.random.bool() || !self.rig().takes_transactions() {
-                return handle.settle([entry], outcome(end), None);
+                return acker.settle([entry], outcome(end), None);
             }
             let (mut transaction, result) =
                 (Transaction::new(&self.rig().engine.services, ARRIVAL), self.draft());
-            transaction.settle(&handle, entry, outcome(end));
+            transaction.settle(&acker, entry, outcome(end));
             transaction.publish(&self.rig().queue, result.message()).unwrap();
             return assert_eq!(
                 block_on(transaction.commit()).unwrap_err().kind(),
                 ErrorKind::ConsumerTimedOut
             );
         }
-        let Some((handle, mut entries, end)) = self.choose_held() else { return self.get() };
+        let Some((acker, mut entries, end)) = self.choose_held() else { return self.get() };
         self.settle_in_model(&ids(&entries), end);
         match end {
-            End::Ack if entries.len() == 1 => handle.ack(entries.remove(0)),
-            _ => handle.settle(entries, outcome(end), None),
+            End::Ack if entries.len() == 1 => acker.ack(entries.remove(0)),
+            _ => acker.settle(entries, outcome(end), None),
         }
     }
 
@@ -232,9 +234,9 @@ impl Run {
 
         let mut transaction = Transaction::new(&self.rig().engine.services, ARRIVAL);
         drafts.iter().for_each(|draft| transaction.publish(&self.rig().queue, draft.message()).unwrap());
-        let (settled, end) = settlement.map_or((Vec::new(), End::Ack), |(handle, entries, end)| {
+        let (settled, end) = settlement.map_or((Vec::new(), End::Ack), |(acker, entries, end)| {
             let settled = ids(&entries);
-            entries.into_iter().for_each(|entry| transaction.settle(&handle, entry, outcome(end)));
+            entries.into_iter().for_each(|entry| transaction.settle(&acker, entry, outcome(end)));
             (settled, end)
         });
         if !commits {
@@ -257,12 +259,12 @@ impl Run {
 
     /// Others publish and fetch between a transaction's settlement and its commit record.
     fn commit_slowly(&mut self) {
-        let Some((handle, entries, _)) = self.choose_held() else { return };
+        let Some((acker, entries, _)) = self.choose_held() else { return };
         let end = if self.random.bool() { End::Ack } else { End::Reject };
         self.tell(format!("... but {end:?}, in a transaction that stays open"));
         let group = Group::new(&self.rig().engine.services, None);
         self.settle_uncommitted(&ids(&entries), end, true);
-        handle.settle(entries, outcome(end), Some(group.member()));
+        acker.settle(entries, outcome(end), Some(group.member()));
         self.compare();
         for _ in 0..self.random.u8(..4) {
             if self.random.bool() {
@@ -283,11 +285,11 @@ impl Run {
         let group = Group::new(&self.rig().engine.services, None);
         let mut unfinished = Some(group.member());
         let mut held_keys = Vec::new();
-        if let Some((handle, entries, end)) = self.choose_held() {
+        if let Some((acker, entries, end)) = self.choose_held() {
             if matches!(end, End::Ack | End::Reject) {
                 held_keys.extend(entries.iter().filter_map(|entry| entry.message.header("key")));
             }
-            handle.settle(entries, outcome(end), Some(group.member()));
+            acker.settle(entries, outcome(end), Some(group.member()));
         }
         let drafts: Vec<Draft> = (0..self.random.u8(1..5)).map(|_| self.draft()).collect();
         self.tell(format!("... in a transaction that is cut short, with {drafts:?}"));
@@ -325,8 +327,9 @@ impl Run {
         let subscription = block_on(self.rig().queue.subscribe(spec)).unwrap();
         self.consumers.push(Consumer { id, prefetch, subscription });
         let listed = self.rig().stats().consumers;
-        self.consumers
-            .sort_by_key(|own| listed.iter().position(|it| Arc::ptr_eq(&it.link, own.subscription.link())));
+        self.consumers.sort_by_key(|own| {
+            listed.iter().position(|it| Arc::ptr_eq(&it.subscriber, own.subscription.subscriber()))
+        });
         self.settle_in_model(&[], End::Ack);
     }
 
@@ -337,7 +340,7 @@ impl Run {
         let held: Vec<Entry> =
             self.held.extract_if(.., |it| it.consumer == Some(id)).map(|it| it.entry).collect();
         self.settle_in_model(&ids(&held), End::Failure);
-        let departures = vec![subscription.handle().give_up(held), subscription.depart()];
+        let departures = vec![subscription.acker().give_up(held), subscription.depart()];
         block_on(self.rig().queue.release(departures)).unwrap();
     }
 
@@ -482,7 +485,7 @@ impl Run {
                 self.held.push(Held {
                     consumer: Some(*id),
                     deadline,
-                    handle: subscription.handle().clone(),
+                    acker: subscription.acker().clone(),
                     entry,
                 });
             }

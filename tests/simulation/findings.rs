@@ -21,11 +21,11 @@ fn a_commit_that_acks_from_a_deleted_queue_waits_for_the_delete_to_be_on_disk() 
     let message = Message::builder("held").persistent(true).build().unwrap();
     queue.publish([(0, message)].into_iter(), Arrival::default(), None);
     broker.step_store(Duration::ZERO);
-    let (entry, handle) = block_on(queue.get(false)).unwrap().unwrap().open();
+    let (entry, acker) = block_on(queue.get(false)).unwrap().unwrap().open();
     assert!(pin!(vhost.delete_queue("q", None, false, false)).poll(cx).is_pending());
 
     let mut transaction = Transaction::new(&broker.engine.services, Arrival::default());
-    transaction.settle(&handle, entry, Outcome::Ack);
+    transaction.settle(&acker, entry, Outcome::Ack);
     let mut commit = pin!(transaction.commit());
 
     assert!(commit.as_mut().poll(cx).is_pending());

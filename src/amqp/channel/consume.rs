@@ -10,7 +10,7 @@ use crate::amqp::codec::{Deliver, DeliverTemplate, Method, ReplyCode, put_conten
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::wire::Wire;
 use crate::engine::access::Right;
-use crate::engine::queues::{Answer, ConsumerSpec, Entry, Handle, Queue, all_applied};
+use crate::engine::queues::{Acker, Answer, ConsumerSpec, Entry, Queue, all_applied};
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
 use crate::message::Head;
@@ -44,21 +44,21 @@ impl Channel {
         if !global {
             self.prefetch = (count, bytes);
             self.info.prefetch.set(count.into());
-            self.handles(cx.session)
+            self.ackers(cx.session)
                 .filter(|_| cx.wire.client.live_prefetch)
-                .for_each(|handle| handle.set_prefetch(count.into()));
+                .for_each(|acker| acker.set_prefetch(count.into()));
         }
         self.reply(cx, Method::BasicQosOk)
     }
 
-    fn handles<'a>(&'a self, session: &'a Session) -> impl Iterator<Item = &'a Handle> {
-        self.consumers.values().map(|key| &session.feeds[*key].origin.handle)
+    fn ackers<'a>(&'a self, session: &'a Session) -> impl Iterator<Item = &'a Acker> {
+        self.consumers.values().map(|key| &session.feeds[*key].origin.acker)
     }
 
     pub(super) fn on_flow(&mut self, active: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.is_paused = !active;
         let answers: Vec<Answer<()>> =
-            self.handles(cx.session).map(|handle| handle.set_paused(!active)).collect();
+            self.ackers(cx.session).map(|acker| acker.set_paused(!active)).collect();
         self.wait(cx, infallible(all_applied(answers)), move |channel, cx, ()| {
             // What is in the rings stays there, and goes out once the flow is back.
             channel.consumers.values().for_each(|key| cx.session.feeds.mark_due(*key));
@@ -108,7 +108,7 @@ impl Channel {
             ));
         }
         self.wait(cx, queue.subscribe(spec), move |channel, cx, subscription| {
-            let tag = Arc::clone(&subscription.link().spec.tag);
+            let tag = Arc::clone(&subscription.subscriber().spec.tag);
             let key = cx.session.feeds.add(channel.number, subscription);
             channel.consumers.insert(Box::from(&*tag), key);
             channel.info.consumers.set(channel.consumers.len() as u64);
@@ -134,9 +134,9 @@ impl Channel {
 
     fn remove_feed(&mut self, key: usize, cx: &mut Cx<'_>) -> Feed {
         let feed = cx.session.feeds.remove(key);
-        self.consumers.remove(&*feed.subscription.link().spec.tag);
+        self.consumers.remove(&*feed.subscription.subscriber().spec.tag);
         self.info.consumers.set(self.consumers.len() as u64);
-        self.reply_queue.take_if(|queue| queue == feed.origin.handle.queue());
+        self.reply_queue.take_if(|queue| queue == feed.origin.acker.queue());
         feed
     }
 
@@ -145,10 +145,10 @@ impl Channel {
             return self.reply_unless(no_wait, cx, Method::BasicCancelOk { consumer_tag: tag });
         };
         let Feed { mut subscription, origin, .. } = self.remove_feed(key, cx);
-        let cancelled = origin.handle.cancel();
+        let cancelled = origin.acker.cancel();
         // An error means that the queue has gone, which cancels the consumer as well.
         self.wait(cx, infallible(cancelled), move |channel, cx, _| {
-            let auto_ack = subscription.link().spec.auto_ack;
+            let auto_ack = subscription.subscriber().spec.auto_ack;
             while !channel.is_paused
                 && let Some(entry) = subscription.pop()
             {
@@ -159,18 +159,18 @@ impl Channel {
             channel.reply_unless(
                 no_wait,
                 cx,
-                Method::BasicCancelOk { consumer_tag: subscription.link().spec.tag.as_bytes() },
+                Method::BasicCancelOk { consumer_tag: subscription.subscriber().spec.tag.as_bytes() },
             )
         })
     }
 
     /// Cancels the consumers of queues that the user may no longer read.
     pub(in crate::amqp) fn review_rights(&self, session: &Session) {
-        let is_own_reply = |handle: &Handle| self.reply_queue.as_ref() == Some(handle.queue());
-        let is_refused = |handle: &&Handle| {
-            !is_own_reply(handle) && session.check(Right::Read, "queue", &handle.queue().name).is_err()
+        let is_own_reply = |acker: &Acker| self.reply_queue.as_ref() == Some(acker.queue());
+        let is_refused = |acker: &&Acker| {
+            !is_own_reply(acker) && session.check(Right::Read, "queue", &acker.queue().name).is_err()
         };
-        self.handles(session).filter(is_refused).for_each(|handle| drop(handle.cancel()));
+        self.ackers(session).filter(is_refused).for_each(|acker| drop(acker.cancel()));
     }
 
     pub(super) fn on_get(&mut self, queue: &[u8], no_ack: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
@@ -183,8 +183,8 @@ impl Channel {
         self.wait(cx, fetched, move |channel, cx, got| {
             let Some(got) = got else { return channel.reply(cx, Method::BasicGetEmpty) };
             let message_count = u32::try_from(got.remaining).unwrap_or(u32::MAX);
-            let (entry, handle) = got.open();
-            let origin = Rc::new(Origin { handle, tag: None });
+            let (entry, acker) = got.open();
+            let origin = Rc::new(Origin { acker, tag: None });
             let Deliver { delivery_tag, redelivered, exchange, routing_key, properties, body, .. } =
                 channel.next_delivery(&entry, &origin);
             cx.wire.send(
@@ -205,7 +205,7 @@ impl Channel {
             return;
         }
         let feed = &cx.session.feeds[key];
-        let (origin, auto_ack) = (Rc::clone(&feed.origin), feed.subscription.link().spec.auto_ack);
+        let (origin, auto_ack) = (Rc::clone(&feed.origin), feed.subscription.subscriber().spec.auto_ack);
         let out_limit = cx.wire.out.len() + SERVING_BYTES;
         loop {
             let feed = &mut cx.session.feeds[key];
@@ -240,7 +240,7 @@ impl Channel {
         }
         let feed = self.remove_feed(key, cx);
         if cx.wire.client.wants_cancel_notices {
-            let consumer_tag = feed.subscription.link().spec.tag.as_bytes();
+            let consumer_tag = feed.subscription.subscriber().spec.tag.as_bytes();
             cx.wire.send(self.number, Method::BasicCancel { consumer_tag, no_wait: true });
         }
     }
@@ -284,7 +284,7 @@ impl Channel {
             delivery_tag: self.last_tag,
             redelivered: entry.is_redelivered(),
             exchange,
-            routing_key: key.unwrap_or_else(|| origin.handle.queue().name.as_bytes()),
+            routing_key: key.unwrap_or_else(|| origin.acker.queue().name.as_bytes()),
             properties,
             body: entry.message.body(),
         }

@@ -210,7 +210,7 @@ impl Connection {
         if !matches!(self.phase, Phase::Running(_)) || self.is_input_over {
             self.poll_end();
         }
-        (has_more && out_bytes > 0) || !self.wire.ready.doze()
+        (has_more && out_bytes > 0) || !self.wire.ready.prepare_to_sleep()
     }
 
     fn poll_end(&mut self) {

@@ -6,12 +6,12 @@ use super::*;
 fn every_way_in_and_out_has_its_total() {
     let queue = queue();
     let mut worker = subscribe(&queue, None);
-    (0..4).for_each(|_| queue.publish_one("job".into(), Arrival::default()));
+    (0..4).for_each(|_| queue.publish_one("job".into(), Arrival::default()).unwrap());
     let [a, b, c, d] = [(); 4].map(|()| next(&mut worker));
-    worker.handle().ack(a);
-    worker.handle().ack(b);
-    worker.handle().settle([c], Outcome::Ack, None);
-    worker.handle().settle([d], Outcome::Requeue(Cause::Nack), None);
+    worker.acker().ack(a);
+    worker.acker().ack(b);
+    worker.acker().settle([c], Outcome::Ack, None);
+    worker.acker().settle([d], Outcome::Requeue(Cause::Nack), None);
     let running = stats(&queue);
     assert_eq!((running.totals.acked, running.consumers[0].delivered), (3, 5));
     drop(worker);
@@ -19,8 +19,8 @@ fn every_way_in_and_out_has_its_total() {
     for (auto_ack, outcome) in
         [(false, Outcome::Requeue(Cause::Nack)), (false, Outcome::Ack), (true, Outcome::Reject)]
     {
-        let (entry, handle) = block_on(queue.get(auto_ack)).unwrap().unwrap().open();
-        handle.settle([entry], outcome, None);
+        let (entry, acker) = block_on(queue.get(auto_ack)).unwrap().unwrap().open();
+        acker.settle([entry], outcome, None);
         if outcome == Outcome::Ack {
             publish(&queue, "job");
         }
@@ -29,7 +29,7 @@ fn every_way_in_and_out_has_its_total() {
     let mut listener = subscribe_as(&queue, ConsumerSpec { auto_ack: true, ..ConsumerSpec::default() });
     publish(&queue, "job");
     let heard = next(&mut listener);
-    listener.handle().settle([heard], Outcome::Ack, None);
+    listener.acker().settle([heard], Outcome::Ack, None);
 
     let expected = Totals {
         published: 6,
@@ -72,14 +72,12 @@ fn a_tag_is_taken_until_its_last_user_has_gone() {
 fn a_consumer_that_has_gone_leaves_nothing_behind() {
     let queue = queue();
     let spec = ConsumerSpec { exclusive: true, priority: 5, timeout_ms: Some(9), ..ConsumerSpec::default() };
-    let gone = Arc::downgrade(subscribe_as(&queue, spec).link());
+    let gone = Arc::downgrade(subscribe_as(&queue, spec).subscriber());
 
     let _next = subscribe(&queue, None);
 
     assert_eq!(gone.strong_count(), 0);
-    let is_alone =
-        queue.ask(|run| Ok(run.core.consumers.timed == 0 && run.core.consumers.only_ready().is_some()));
-    assert!(block_on(is_alone).unwrap());
+    assert_eq!(queue.turn().gate(), Gate::Open);
 }
 
 #[test]
@@ -90,7 +88,7 @@ fn prefetch_by_bytes_is_filled_exactly_and_comes_back_with_a_reject() {
     assert_eq!(stats(&queue).unacked, 2);
 
     let first = next(&mut worker);
-    worker.handle().settle([first], Outcome::Reject, None);
+    worker.acker().settle([first], Outcome::Reject, None);
 
     assert_eq!((stats(&queue).unacked, stats(&queue).ready.count), (2, 1));
 }
@@ -98,17 +96,17 @@ fn prefetch_by_bytes_is_filled_exactly_and_comes_back_with_a_reject() {
 #[test]
 fn a_delete_counts_delayed_messages_and_takes_an_empty_queue() {
     let (waiting, delayed) = (queue(), Message::builder("later").header("x-delay", 9).build().unwrap());
-    waiting.publish_one(delayed, Arrival { may_wait: true, ..Arrival::default() });
+    waiting.publish_one(delayed, Arrival { may_wait: true, ..Arrival::default() }).unwrap();
     publish(&waiting, "now");
     assert_eq!(block_on(waiting.delete(false, false)).unwrap(), 2);
     assert_eq!(block_on(queue().delete(false, true)).unwrap(), 0);
 }
 
 #[test]
-fn handles_are_equal_only_for_one_consumer_of_one_queue() {
+fn ackers_are_equal_only_for_one_consumer_of_one_queue() {
     let queue = queue();
     let (first, second) = (subscribe(&queue, None), subscribe(&queue, None));
-    assert!(**first.handle().queue() == **second.handle().queue());
-    assert!(first.handle() == first.handle() && first.handle() != second.handle());
+    assert!(**first.acker().queue() == **second.acker().queue());
+    assert!(first.acker() == first.acker() && first.acker() != second.acker());
     assert!(!queue.can_refuse());
 }

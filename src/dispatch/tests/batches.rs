@@ -38,11 +38,10 @@ fn history(seed: u64, most: usize) -> Vec<String> {
         for (index, consumer) in consumers.iter_mut().enumerate() {
             let taken: Vec<Entry> = std::iter::from_fn(|| consumer.pop()).collect();
             for entry in taken {
-                // `Filling` is left out: it errs on the safe side, by how long ago the ring was weighed.
                 let marks =
                     [Flag::Stored, Flag::Tracked, Flag::Windowed, Flag::Timed].map(|flag| entry.is(flag));
                 seen.push(format!("{index}: {} {:?} {marks:?}", entry.seq, entry.message.body()));
-                consumer.handle().ack(entry);
+                consumer.acker().ack(entry);
             }
         }
     }

@@ -38,8 +38,8 @@ fn a_deleted_queue_gives_shared_prefetch_back() {
     ["a", "b", "c", "d"].iter().for_each(|body| publish(&other, body));
 
     doomed.discard();
-    first.handle().settle([requeued], Outcome::Requeue(Cause::Failure), None);
-    drop(doomed.release(vec![first.handle().give_up(vec![given_up]), first.depart()]));
+    first.acker().settle([requeued], Outcome::Requeue(Cause::Failure), None);
+    drop(doomed.release(vec![first.acker().give_up(vec![given_up]), first.depart()]));
 
     assert_eq!(std::iter::from_fn(|| second.try_next().unwrap()).count(), 3);
 }
@@ -77,7 +77,7 @@ fn a_waker_that_panics_costs_no_other_consumer_its_wake() {
         assert!(matches!(consumer.poll_next(&Arc::clone(&wakes).into()), Poll::Pending));
     }
 
-    queue.publish((0..2).map(|place| (place, Message::from("job"))), Arrival::default(), None);
+    queue.publish((0..2).map(|index| (index, Message::from("job"))), Arrival::default(), None);
 
     assert_eq!(wakes.0.get(), 2);
 }
@@ -120,7 +120,7 @@ fn a_question_is_answered_while_a_long_backlog_is_still_being_worked_off() {
 fn what_lies_in_a_ring_counts_as_memory_until_it_is_taken_or_given_back() {
     let queue = queue();
     let (mut first, second) = (subscribe(&queue, None), subscribe(&queue, None));
-    let used = || queue.services.meter.used() / 100_000;
+    let used = || queue.services().meter.used() / 100_000;
 
     (0..10).for_each(|_| publish(&queue, &"a".repeat(100_000)));
     assert!((9..=10).contains(&used()));
@@ -128,14 +128,14 @@ fn what_lies_in_a_ring_counts_as_memory_until_it_is_taken_or_given_back() {
     assert_eq!(used(), 5);
     drop((first, second));
     assert_eq!(block_on(queue.purge()).unwrap(), 5);
-    assert_eq!(queue.services.meter.used(), 0);
+    assert_eq!(queue.services().meter.used(), 0);
 }
 
 #[test]
 fn a_queue_that_has_panicked_confirms_nothing_and_can_be_deleted() {
     let host = Arc::new(Still::default());
     let (queue, mut receipt) = (queue_in(Arc::downgrade(&host)), Receipt::default());
-    queue.tell(|_| panic!("on purpose"));
+    queue.tell(Gate::Shut, |_| panic!("on purpose"));
 
     queue.publish([(0, Message::from("late"))].into_iter(), Arrival::default(), Some(&receipt));
 
@@ -150,12 +150,13 @@ fn a_holder_hands_out_only_so_much_and_leaves_the_rest_to_the_timer() {
         let host = Arc::new(Still::default());
         let queue = queue_in(Arc::downgrade(&host));
         let spec = ConsumerSpec { prefetch, paused: true, ..ConsumerSpec::default() };
-        let _all: Vec<_> = (0..consumers).map(|_| subscribe_as(&queue, spec.clone())).collect();
+        let all: Vec<_> = (0..consumers).map(|_| subscribe_as(&queue, spec.clone())).collect();
+        let ids: Vec<_> = all.iter().map(|consumer| consumer.subscriber().id()).collect();
         (0..5000).for_each(|_| publish(&queue, "job"));
 
-        queue.tell(move |run| {
-            run.core.consumers.slots.iter_mut().for_each(|(_, slot)| slot.paused = false);
-            (0..consumers).for_each(|slot| run.resume_slot(slot));
+        queue.tell(Gate::Shut, move |hold| {
+            let (dispatcher, deferred) = hold.parts();
+            ids.into_iter().for_each(|id| dispatcher.set_paused(id, false, deferred));
         });
 
         assert_eq!(host.pauses.get(), 1);
@@ -168,7 +169,7 @@ fn a_holder_hands_out_only_so_much_and_leaves_the_rest_to_the_timer() {
 fn a_long_inbox_is_crowded_and_takes_more_than_one_hold() {
     let host = Arc::new(Still::default());
     let queue = queue_in(Arc::downgrade(&host));
-    let batch = || queue.publish((0..5000).map(|place| (place, "job".into())), Arrival::default(), None);
+    let batch = || queue.publish((0..5000).map(|index| (index, "job".into())), Arrival::default(), None);
 
     let crowded = while_held(&queue, || [(); 4].map(|()| (batch(), queue.is_crowded()).1));
 
@@ -201,7 +202,7 @@ fn acks_that_are_dropped_still_resume_their_queue() {
     let mut consumer = subscribe_as(&queue, ConsumerSpec { prefetch: 1, ..ConsumerSpec::default() });
     ["a", "b"].iter().for_each(|body| publish(&queue, body));
     acks.add(next(&mut consumer));
-    consumer.handle().stage(&mut acks);
+    consumer.acker().stage(&mut acks);
     assert!(!consumer.is_ready());
     drop(acks);
     assert!(consumer.is_ready());
@@ -210,7 +211,7 @@ fn acks_that_are_dropped_still_resume_their_queue() {
 #[test]
 fn a_peek_ends_at_its_limit_in_bytes() {
     let (queue, message) = (queue(), Message::from(vec![0; 16 << 20]));
-    queue.publish((0..6).map(|place| (place, message.clone())), Arrival::default(), None);
+    queue.publish((0..6).map(|index| (index, message.clone())), Arrival::default(), None);
     assert_eq!(block_on(queue.peek(0, 6)).unwrap().len(), 4);
 }
 
@@ -225,7 +226,7 @@ fn waiting_for_all_answers_ends_only_with_the_last() {
 }
 
 #[test]
-fn a_backlog_is_poured_only_up_to_the_limit_of_a_ring_in_bytes() {
+fn a_backlog_is_handed_out_only_up_to_the_limit_of_a_ring_in_bytes() {
     let queue = queue();
     (0..30).for_each(|_| publish(&queue, &"a".repeat(100_000)));
     let mut consumer = subscribe(&queue, None);

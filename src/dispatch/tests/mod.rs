@@ -9,13 +9,14 @@ use std::sync::{Arc, Weak};
 use std::task::{Poll, Wake, Waker};
 
 use super::*;
-use crate::error::ErrorKind;
+use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{
-    Admission, Arrival, Backlog, Cause, Clock, Deduplication, Entry, Flag, Outbound, Outcome, Step,
+    Admission, Arrival, Backlog, Cause, Clock, Deduplication, Entry, Flag, Outbound, Outcome, Rules, Step,
+    Storage,
 };
 use crate::store::{Batch, FakeDisk, Op, Options, Read, Store};
-use crate::sync::{Meter, Receipt, block_on};
+use crate::sync::{Counter, Gate, Latch, Meter, Receipt, block_on};
 
 /// A clock that stands still, and a host whose timers have stopped.
 #[derive(Default)]
@@ -37,9 +38,11 @@ impl Host for Still {
         "/"
     }
 
-    fn wake_at(&self, _: &Arc<Queue>, at_us: u64) {
+    fn request_tick(&self, _: &Arc<Queue>, at_us: u64) {
         self.pauses.add((at_us == 0).into());
     }
+
+    fn wake_timers(&self, _: u64) {}
 
     fn route(&self, _: &Queue, _: &Rules, outbound: &Outbound, to: &mut Targets) -> Message {
         to.extend(self.dead_letters.get().cloned());
@@ -74,7 +77,7 @@ fn next(consumer: &mut Subscription) -> Entry {
 }
 
 fn while_held<R>(queue: &Arc<Queue>, send: impl FnOnce() -> R) -> R {
-    let held = queue.turn.try_hold().unwrap();
+    let held = queue.turn().try_hold(Gate::Open).unwrap();
     let result = send();
     queue.hold(held, |_| ());
     result
@@ -97,7 +100,7 @@ fn stored_queue(rules: Rules, memory_limit: u64) -> Arc<Queue> {
 fn stored_bodies(queue: &Queue) -> Vec<Vec<u8>> {
     let (sender, page) = std::sync::mpsc::channel();
     let reply = Box::new(move |page| sender.send(page).unwrap());
-    queue.services.store.as_ref().unwrap().read(Read {
+    queue.services().store.as_ref().unwrap().read(Read {
         scope: 1,
         first: 0,
         last: u64::MAX,

@@ -18,7 +18,7 @@ fn a_duplicate_in_a_group_is_on_disk_until_the_group_of_its_original_has_committ
     let queue = stored_queue(Rules { deduplication, ..Rules::default() }, u64::MAX);
     let start = |key: &str, body: &str| {
         let message = Message::builder(body).persistent(true).deduplication_key(key).build().unwrap();
-        let group = Group::new(&queue.services, None);
+        let group = Group::new(queue.services(), None);
         queue.publish_in(group.member(), vec![message], Arrival::default(), None);
         group
     };
@@ -52,7 +52,7 @@ fn a_waker_or_a_body_that_panics_on_the_stores_thread_does_not_stop_it() {
         }
     }
     let queue = stored_queue(Rules::default(), u64::MAX);
-    let (store, mut receipt) = (queue.services.store.as_ref().unwrap(), Receipt::default());
+    let (store, mut receipt) = (queue.services().store.as_ref().unwrap(), Receipt::default());
     let enqueue = |scope| {
         let message = Message::from(bytes::Bytes::from_owner(Body(vec![0; 9000])));
         Op::Enqueue { scope, seq: 1, meta: 0, message, durable: true, group: None }
@@ -62,7 +62,7 @@ fn a_waker_or_a_body_that_panics_on_the_stores_thread_does_not_stop_it() {
 
     store.submit(&mut batch);
 
-    block_on(queue.services.sync()).unwrap();
+    block_on(queue.services().sync()).unwrap();
     store.close().unwrap();
 }
 
@@ -74,7 +74,7 @@ fn persistent(key: &str) -> Message {
 fn a_duplicate_of_a_failed_groups_message_is_on_disk_until_that_is_acked() {
     let deduplication = Some(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
     let queue = stored_queue(Rules { deduplication, ..Rules::default() }, u64::MAX);
-    let (group, receipt) = (Group::new(&queue.services, None), Receipt::default());
+    let (group, receipt) = (Group::new(queue.services(), None), Receipt::default());
     queue.publish_in(group.member(), vec![persistent("a")], Arrival::default(), None);
     drop((group.member(), group));
 
@@ -86,8 +86,8 @@ fn a_duplicate_of_a_failed_groups_message_is_on_disk_until_that_is_acked() {
 
     assert!(!block_on(receipt.verdict()).failed);
     assert_eq!(stored_bodies(&queue), [b"a", b"a"]);
-    let (entry, handle) = block_on(queue.get(false)).unwrap().unwrap().open();
-    handle.ack(entry);
+    let (entry, acker) = block_on(queue.get(false)).unwrap().unwrap().open();
+    acker.ack(entry);
     assert!(stored_bodies(&queue).is_empty());
 }
 
@@ -95,7 +95,7 @@ fn a_duplicate_of_a_failed_groups_message_is_on_disk_until_that_is_acked() {
 fn a_publish_that_meets_a_deleted_queue_is_confirmed_only_once_the_delete_is_on_disk() {
     let (queue, receipt) = (stored_queue(Rules::default(), u64::MAX), Receipt::default());
     queue.discard();
-    queue.services.store.as_ref().unwrap().close().unwrap();
+    queue.services().store.as_ref().unwrap().close().unwrap();
 
     queue.publish([(0, persistent("a"))].into_iter(), Arrival::default(), Some(&receipt));
 
@@ -124,18 +124,18 @@ fn a_queue_that_has_promised_room_is_not_empty() {
     block_on(queue.delete(false, true)).unwrap();
 }
 
-fn fetched(queue: &Arc<Queue>) -> Option<(Entry, Handle)> {
-    block_on(queue.get(false)).unwrap().map(Got::open)
+fn fetched(queue: &Arc<Queue>) -> Option<(Entry, Acker)> {
+    block_on(queue.get(false)).unwrap().map(Fetched::open)
 }
 
 #[test]
 fn a_delivery_of_a_stopped_queue_cannot_be_committed() {
     let queue = queue();
     publish(&queue, "job");
-    let (entry, handle) = fetched(&queue).unwrap();
-    queue.tell(|run| run.fail(Error::new(ErrorKind::Io, "a read failed")));
+    let (entry, acker) = fetched(&queue).unwrap();
+    queue.tell(Gate::Shut, |hold| _ = hold.end(Error::new(ErrorKind::Io, "a read failed")));
 
-    let ack = PendingSettlement { handle, outcome: Outcome::Ack, entries: vec![entry], cause: Cause::Stop };
+    let ack = PendingSettlement { acker, outcome: Outcome::Ack, entries: vec![entry], cause: Cause::Stop };
 
     assert_eq!(block_on(ack.prepare()).err().map(|error| error.kind()), Some(ErrorKind::Io));
 }
@@ -143,7 +143,7 @@ fn a_delivery_of_a_stopped_queue_cannot_be_committed() {
 #[test]
 fn a_key_is_held_until_its_transaction_or_its_dead_letter_has_committed() {
     let (host, services) =
-        (Arc::new(Still::default()), stored_queue(Rules::default(), u64::MAX).services.clone());
+        (Arc::new(Still::default()), stored_queue(Rules::default(), u64::MAX).services().clone());
     let (order_header, dead_letter_exchange) = (Some("key".into()), Some(String::new()));
     let rules = Rules { order_header, dead_letter_exchange, ..Rules::default() };
     let jobs = Queue::new(1, "jobs".into(), true, rules, &services, Arc::<Still>::downgrade(&host));
@@ -152,13 +152,13 @@ fn a_key_is_held_until_its_transaction_or_its_dead_letter_has_committed() {
     let message = Message::builder("job").persistent(true).header("key", 1).build().unwrap();
     jobs.publish((0..3).map(|place| (place, message.clone())), Arrival::default(), None);
 
-    let (group, (first, handle)) = (Group::new(&services, None), fetched(&jobs).unwrap());
-    handle.settle([first], Outcome::Ack, Some(group.member()));
+    let (group, (first, acker)) = (Group::new(&services, None), fetched(&jobs).unwrap());
+    acker.settle([first], Outcome::Ack, Some(group.member()));
     assert!(fetched(&jobs).is_none());
     drop(group);
     let (second, _) = fetched(&jobs).unwrap();
     while_held(&dead, || {
-        handle.settle([second], Outcome::Reject, None);
+        acker.settle([second], Outcome::Reject, None);
         assert!(fetched(&jobs).is_none());
     });
     assert!(fetched(&jobs).is_some());
@@ -168,7 +168,7 @@ fn a_key_is_held_until_its_transaction_or_its_dead_letter_has_committed() {
 fn dead_letters_that_wait_are_left_to_the_store_and_counted() {
     for at_least_once in [false, true] {
         let (host, services) =
-            (Arc::new(Still::default()), stored_queue(Rules::default(), 1).services.clone());
+            (Arc::new(Still::default()), stored_queue(Rules::default(), 1).services().clone());
         let (dead_letter_exchange, max_length) = (Some(String::new()), Some(0));
         let rules = Rules { dead_letter_exchange, max_length, at_least_once, ..Rules::default() };
         let jobs = Queue::new(1, "jobs".into(), true, rules, &services, Arc::<Still>::downgrade(&host));
@@ -184,7 +184,7 @@ fn dead_letters_that_wait_are_left_to_the_store_and_counted() {
 
 #[test]
 fn a_persistent_dead_letter_keeps_its_record_until_its_next_queue_has_it() {
-    let (host, services) = (Arc::new(Still::default()), stored_queue(Rules::default(), 1).services.clone());
+    let (host, services) = (Arc::new(Still::default()), stored_queue(Rules::default(), 1).services().clone());
     let rules = Rules { dead_letter_exchange: Some(String::new()), ..Rules::default() };
     let source = Queue::new(1, "jobs".into(), true, rules, &services, Arc::<Still>::downgrade(&host));
     let target = Queue::new(9, "dead".into(), false, Rules::default(), &services, Weak::<Still>::new());
@@ -199,10 +199,10 @@ fn a_persistent_dead_letter_keeps_its_record_until_its_next_queue_has_it() {
     source.publish([(0, "paged out".into())].into_iter(), Arrival::default(), None);
     let fetched: Vec<_> = (0..5).map(|_| block_on(source.get(false)).unwrap().unwrap().open()).collect();
     assert!(stored_bodies(&source).len() > 1);
-    let handle = fetched[0].1.clone();
+    let acker = fetched[0].1.clone();
 
     let meanwhile = while_held(&target, || {
-        handle.settle(fetched.into_iter().map(|(entry, _)| entry), Outcome::Reject, None);
+        acker.settle(fetched.into_iter().map(|(entry, _)| entry), Outcome::Reject, None);
         stored_bodies(&source)
     });
 
@@ -215,11 +215,12 @@ fn a_group_whose_part_panics_removes_nothing() {
     let queue = stored_queue(Rules::default(), u64::MAX);
     queue.publish([(0, persistent("a"))].into_iter(), Arrival::default(), None);
     let (entry, _) = block_on(queue.get(false)).unwrap().unwrap().open();
-    let member = Group::new(&queue.services, None).member();
+    let member = Group::new(queue.services(), None).member();
 
-    queue.tell(move |run| {
-        run.take_part(member, |run, _| {
-            run.settle(None, Outcome::Ack, [entry]);
+    queue.tell(Gate::Shut, move |hold| {
+        hold.maybe_in_group(Some(member), |hold, _| {
+            let (dispatcher, deferred) = hold.parts();
+            dispatcher.settle(None, Outcome::Ack, [entry], deferred);
             panic!("on purpose");
         });
     });
@@ -235,7 +236,7 @@ fn only_a_durable_queue_and_only_at_a_stop_outlives_its_last_consumer() {
     let survives = |queue: Arc<Queue>, is_stop: bool| {
         let mut departure = subscribe(&queue, None).depart();
         if is_stop {
-            departure.excuse();
+            departure.mark_blameless();
         }
         block_on(queue.release(vec![departure])).is_ok()
     };
@@ -250,8 +251,8 @@ fn the_store_is_behind_only_while_much_is_unwritten() {
     let queue = stored_queue(Rules::default(), u64::MAX);
     let large = || Message::builder(vec![0; 1 << 20]).persistent(true).build().unwrap();
     for _ in 0..17 {
-        queue.publish_one(large(), Arrival::default());
-        block_on(queue.services.sync()).unwrap();
-        assert!(!queue.services.is_store_behind());
+        queue.publish_one(large(), Arrival::default()).unwrap();
+        block_on(queue.services().sync()).unwrap();
+        assert!(!queue.services().is_store_behind());
     }
 }

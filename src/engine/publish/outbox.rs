@@ -237,7 +237,7 @@ impl Outbox {
         self.fan_out = self.filled.len();
         for index in self.filled.drain(..) {
             let Batch { queue, messages, .. } = &mut self.batches[index];
-            queue.publish(messages.drain(..), Arrival::default(), receipt);
+            queue.publish_each(messages, Arrival::default(), receipt);
             if is_ahead(&self.vhost.services, queue) {
                 behind = Some(Arc::clone(queue));
             }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use crate::dispatch::{Group, Handle, PendingSettlement, Queue, Reservation, Services};
+use crate::dispatch::{Acker, Group, PendingSettlement, Queue, Reservation, Services};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Arrival, Cause, Entry, Outcome, Tally};
@@ -92,12 +92,12 @@ impl Transaction {
     }
 
     /// Adds the end of a delivery.
-    pub fn settle(&mut self, handle: &Handle, entry: Entry, outcome: Outcome) {
+    pub fn settle(&mut self, acker: &Acker, entry: Entry, outcome: Outcome) {
         match self.settlements.last_mut() {
-            Some(last) if last.handle == *handle && last.outcome == outcome => last.entries.push(entry),
+            Some(last) if last.acker == *acker && last.outcome == outcome => last.entries.push(entry),
             _ => {
-                let (handle, entries) = (handle.clone(), vec![entry]);
-                self.settlements.push(PendingSettlement { handle, outcome, entries, cause: self.cause });
+                let (acker, entries) = (acker.clone(), vec![entry]);
+                self.settlements.push(PendingSettlement { acker, outcome, entries, cause: self.cause });
             }
         }
     }

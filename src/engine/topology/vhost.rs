@@ -637,8 +637,12 @@ impl Host for Vhost {
         &self.name
     }
 
-    fn wake_at(&self, queue: &Arc<Queue>, at_us: u64) {
-        self.timers.wake_at(queue, at_us);
+    fn request_tick(&self, queue: &Arc<Queue>, at_us: u64) {
+        self.timers.request(queue, at_us);
+    }
+
+    fn wake_timers(&self, at_us: u64) {
+        self.timers.wake(at_us);
     }
 
     fn route(&self, from: &Queue, rules: &Rules, letter: &Outbound, to: &mut Targets) -> Message {

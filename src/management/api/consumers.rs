@@ -50,7 +50,7 @@ pub async fn gather(
     for queue in queues {
         let consumers = stats::sample(&queue.declared).await.unwrap_or_default().consumers;
         rows.extend(
-            consumers.into_iter().filter(|it| is_wanted(&it.link.spec)).map(|it| (queue.clone(), it)),
+            consumers.into_iter().filter(|it| is_wanted(&it.subscriber.spec)).map(|it| (queue.clone(), it)),
         );
     }
     reservation.shrink_to(rows.len() * row_bytes);
@@ -58,7 +58,7 @@ pub async fn gather(
 }
 
 pub fn describe(app: &App, queue: &QueueRef, consumer: &ConsumerStats) -> json::Consumer {
-    let (spec, rules) = (&consumer.link.spec, queue.declared.queue.rules());
+    let (spec, rules) = (&consumer.subscriber.spec, queue.declared.queue.rules());
     let state = match consumer.state {
         ConsumerState::Ready => "ready",
         ConsumerState::AtPrefetch => "prefetch",

@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::properties::describe_properties;
 use crate::engine::access::Right;
-use crate::engine::queues::{Cause, Entry, Handle, Outcome, Queue};
+use crate::engine::queues::{Acker, Cause, Entry, Outcome, Queue};
 use crate::error::Error;
 use crate::management::budget::Reservation;
 use crate::management::call::Call;
@@ -29,7 +29,7 @@ const COUNT: &str = "a whole number of at least 0";
 /// Messages that are out of their queue. Unless they are settled, they go back as they were.
 #[derive(Default)]
 struct Fetched {
-    handle: Option<Handle>,
+    acker: Option<Acker>,
     entries: Vec<Entry>,
 }
 
@@ -53,9 +53,9 @@ pub async fn get(call: Call) -> Reply {
     while remaining.len() < count && body_bytes < MAX_BODY_BYTES {
         let Some(got) = queue.get(false).await.or_missing()? else { break };
         remaining.push(got.remaining);
-        let (entry, handle) = got.open();
+        let (entry, acker) = got.open();
         body_bytes += entry.body_bytes();
-        fetched.handle = Some(handle);
+        fetched.acker = Some(acker);
         fetched.entries.push(entry);
     }
     reservation.shrink_to(memory_of(&fetched.entries));
@@ -121,8 +121,8 @@ fn read_outcome(fields: Fields<'_>) -> Result<Outcome, Error> {
 
 impl Fetched {
     fn settle(&mut self, outcome: Outcome) {
-        if let Some(handle) = self.handle.take() {
-            handle.settle(self.entries.drain(..), outcome, None);
+        if let Some(acker) = self.acker.take() {
+            acker.settle(self.entries.drain(..), outcome, None);
         }
     }
 }

@@ -93,7 +93,7 @@ fn describe(app: &App, queue: &QueueRef, stats: &Stats) -> json::Queue {
     let rated = stats::with_rates(app, Subject::Queue(declared.queue.id), counts);
     let (depths, policy) = (rated.depths(), vhost.queue_policy(&declared.queue.name, declared.quorum));
     let tag_of = |test: &dyn Fn(&ConsumerStats) -> bool| {
-        stats.consumers.iter().find(|it| test(it)).map(|it| it.link.spec.tag.to_string())
+        stats.consumers.iter().find(|it| test(it)).map(|it| it.subscriber.spec.tag.to_string())
     };
     let has_room =
         stats.ready.count == 0 || stats.consumers.iter().any(|it| it.state == ConsumerState::Ready);
@@ -122,7 +122,7 @@ fn describe(app: &App, queue: &QueueRef, stats: &Stats) -> json::Queue {
         consumers: counts[Count::Consumers],
         consumer_capacity: capacity,
         consumer_utilisation: capacity,
-        exclusive_consumer_tag: tag_of(&|it| it.link.spec.exclusive),
+        exclusive_consumer_tag: tag_of(&|it| it.subscriber.spec.exclusive),
         single_active_consumer_tag: tag_of(&|it| rules.single_active && it.state != ConsumerState::Standby),
         memory: counts[Count::MemoryBytes],
         message_bytes: counts[Count::ReadyBytes] + counts[Count::UnackedBytes],

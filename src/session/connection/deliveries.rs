@@ -4,14 +4,14 @@ use std::rc::Rc;
 
 use smallvec::SmallVec;
 
-use crate::dispatch::{Acks, Handle};
+use crate::dispatch::{Acker, Acks};
 use crate::queue::{Entry, Flag, Outcome};
 use crate::session::holdings::Holdings;
 
 /// Where a delivery came from. It is in an `Rc`, so that each delivery can hold it without an atomic.
 pub struct Origin {
     /// What the delivery is settled through.
-    pub handle: Handle,
+    pub acker: Acker,
     /// The consumer's tag, or `None` for a fetch. A tag of the usual length is inline.
     pub tag: Option<SmallVec<[u8; 40]>>,
 }
@@ -60,7 +60,7 @@ impl Deliveries {
         self.holdings.release(&delivered.entry.message, true);
         if !self.acks_for.as_ref().is_some_and(|origin| Rc::ptr_eq(origin, &delivered.origin)) {
             self.stage_acks();
-            delivered.origin.handle.warm();
+            delivered.origin.acker.prefetch();
             self.acks_for = Some(delivered.origin);
         }
         self.acks.add(delivered.entry);
@@ -70,7 +70,7 @@ impl Deliveries {
     #[inline]
     pub fn stage_acks(&mut self) {
         if let Some(origin) = self.acks_for.take() {
-            origin.handle.stage(&mut self.acks);
+            origin.acker.stage(&mut self.acks);
         }
     }
 
@@ -94,13 +94,13 @@ impl Deliveries {
     /// Sends what [`auto_ack`](Deliveries::auto_ack) has gathered from `origin`.
     #[inline]
     pub fn flush_auto_acks(&mut self, origin: &Origin) {
-        origin.handle.ack_all(&mut self.acks);
+        origin.acker.ack_all(&mut self.acks);
     }
 
     /// Settles deliveries at once.
     pub fn settle(&mut self, all: impl IntoIterator<Item = Delivered>, outcome: Outcome) {
         self.release(all, outcome == Outcome::Ack, |origin, entries| {
-            origin.handle.settle(entries, outcome, None);
+            origin.acker.settle(entries, outcome, None);
         });
     }
 

@@ -24,18 +24,18 @@ impl Departures {
     /// Adds deliveries that were never settled, and takes them out of the count in `deliveries`.
     pub fn add_unsettled(&mut self, all: impl IntoIterator<Item = Delivered>, deliveries: &mut Deliveries) {
         deliveries.release(all, false, |origin, entries| {
-            self.add(origin.handle.queue(), origin.handle.give_up(entries));
+            self.add(origin.acker.queue(), origin.acker.give_up(entries));
         });
     }
 
     /// Adds a consumer, with the deliveries that it had yet to take.
     pub fn add_consumer(&mut self, feed: Feed) {
-        self.add(feed.origin.handle.queue(), feed.subscription.depart());
+        self.add(feed.origin.acker.queue(), feed.subscription.depart());
     }
 
     fn add(&mut self, queue: &Arc<Queue>, mut departure: Departure) {
         if !self.is_failure {
-            departure.excuse();
+            departure.mark_blameless();
         }
         self.by_queue.entry(Arc::clone(queue)).or_default().push(departure);
     }

@@ -69,7 +69,7 @@ impl Feed {
     #[inline(always)]
     pub fn take_alike(&mut self, first: &Entry, mut send: impl FnMut(&[u8]) -> bool) {
         let (model, is_redelivered) = (first.message.clone(), first.is(Flag::Redelivered));
-        self.subscription.skim(
+        self.subscription.drop_while(
             #[inline(always)]
             |entry| {
                 let is_plain = !entry.is(Flag::Tracked) && entry.is(Flag::Redelivered) == is_redelivered;
@@ -91,10 +91,10 @@ impl Feeds {
 
     /// Adds a consumer of `channel`, and returns its key.
     pub fn add(&mut self, channel: u16, subscription: Subscription) -> usize {
-        let spec = &subscription.link().spec;
+        let spec = &subscription.subscriber().spec;
         let tag = SmallVec::from(spec.tag.as_bytes());
         let _claim = CLIENTS.claim(CONSUMER_BYTES + 3 * tag.len() + spec.arguments.weight());
-        let origin = Rc::new(Origin { handle: subscription.handle().clone(), tag: Some(tag) });
+        let origin = Rc::new(Origin { acker: subscription.acker().clone(), tag: Some(tag) });
         if let Some(signal) = &spec.signal {
             signal.set_key(WakeKey::Feed(self.all.vacant_key()).into());
         }
@@ -142,7 +142,7 @@ impl Feeds {
     fn prefetch_next(&self) {
         let due = |position: usize| self.all.get(*self.due.get(position)?);
         if let Some(feed) = due(0) {
-            feed.subscription.warm();
+            feed.subscription.prefetch();
             prefetch::<false, _>(Rc::as_ptr(&feed.origin));
             due(1).into_iter().for_each(|feed| prefetch::<false, _>(&raw const feed.subscription));
         }

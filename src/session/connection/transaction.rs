@@ -74,7 +74,7 @@ impl Transaction {
         mandatory.retain(|(_, queues)| queues.iter().all(|queue| queue.ended().is_some()));
         for (Delivered { entry, origin, .. }, outcome) in settled {
             deliveries.holdings_mut().release(&entry.message, outcome == Outcome::Ack);
-            changes.settle(&origin.handle, entry, outcome);
+            changes.settle(&origin.acker, entry, outcome);
         }
         async { changes.commit().await.map(|()| mandatory.into_iter().map(|(message, _)| message).collect()) }
     }

@@ -1,0 +1,523 @@
+//! Moves one queue's messages between its backlog and its consumers. Only the holder of the turn runs it.
+//!
+//! It touches no other queue, no store and no timer. What it decides for those it leaves in its [`Step`].
+
+use std::sync::{Arc, Weak};
+
+use futures_channel::oneshot;
+
+use super::account::{Account, Subscribed};
+use super::consumers::{Consumers, Risk};
+use super::deferred::Deferred;
+use super::direct::DirectPath;
+use super::fetches::{Fetches, Reply};
+use super::services::Services;
+use super::stats::{Stats, Totals};
+use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
+use super::window::Resume;
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
+use crate::queue::{Admission, Arrival, Backlog, Cause, Entry, Flag, Outcome, Rules, Step, Storage};
+use crate::sync::{Gate, Reader};
+
+/// The direct path's snapshot is rebuilt once a message has been published for this many consumers, so that
+/// adding consumers one by one takes linear time.
+const CONSUMERS_PER_PUBLISH: u64 = 64;
+
+pub(super) struct Dispatcher {
+    backlog: Backlog,
+    step: Step,
+    consumers: Consumers,
+    totals: Totals,
+    /// The one answer to whether a message that needs no rule of its own may skip the queue's. Both the
+    /// direct path and the turn's bulk moves rest on it. [`review`](Dispatcher::review) works it out.
+    skips_rules: bool,
+    /// Whether something has changed since messages were last handed out.
+    is_dirty: bool,
+    /// Whether a message that expires has come since the backlog was last empty.
+    has_expiring: bool,
+    has_ended: bool,
+    allows_fast_paths: bool,
+    snapshot: SnapshotState,
+    /// Whether direct publishers hold the count of sequence numbers.
+    shares_sequence: bool,
+    fetches: Fetches,
+    /// Consumers that found their rings empty, and wait to hear whether a message is on its way.
+    pollers: Vec<(SubscriberId, oneshot::Sender<()>)>,
+}
+
+/// What the direct path's snapshot of the consumers holds.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum SnapshotState {
+    Current,
+    /// Nothing, as no consumer can be sent to directly.
+    Empty,
+    /// Something that is out of date since this many messages had been published.
+    Stale(u64),
+}
+
+/// The positions, in a publisher's batch, of the messages that a queue did not take.
+#[derive(Default)]
+pub(super) struct Untaken {
+    pub(super) refused: Vec<u32>,
+    pub(super) duplicates: Vec<u32>,
+}
+
+impl Dispatcher {
+    pub(super) fn new(id: u64, rules: Arc<Rules>, storage: Storage, services: &Services) -> Dispatcher {
+        let mut step = Step::new(Arc::clone(&services.clock), id);
+        let mut dispatcher = Dispatcher {
+            consumers: Consumers::new(&rules, &services.meter),
+            backlog: Backlog::new(rules, storage, services.first_seq, &mut step),
+            step,
+            totals: Totals::default(),
+            skips_rules: false,
+            is_dirty: false,
+            has_expiring: false,
+            has_ended: false,
+            allows_fast_paths: true,
+            snapshot: SnapshotState::Empty,
+            shares_sequence: false,
+            fetches: Fetches::default(),
+            pollers: Vec::new(),
+        };
+        dispatcher.review();
+        dispatcher
+    }
+
+    #[inline(always)]
+    pub(super) fn backlog(&self) -> &Backlog {
+        &self.backlog
+    }
+
+    #[inline(always)]
+    pub(super) fn step(&mut self) -> &mut Step {
+        &mut self.step
+    }
+
+    /// For what changes the backlog without involving a consumer.
+    pub(super) fn edit<R>(&mut self, edit: impl FnOnce(&mut Backlog, &mut Step, &mut Totals) -> R) -> R {
+        edit(&mut self.backlog, &mut self.step, &mut self.totals)
+    }
+
+    /// Has the next [`pump`](Dispatcher::pump) look for something to hand out.
+    #[inline]
+    pub(super) fn mark_dirty(&mut self) {
+        self.is_dirty = true;
+    }
+
+    pub(super) fn consumer_count(&self) -> u32 {
+        self.consumers.count()
+    }
+
+    /// How many messages a delete would drop.
+    pub(super) fn undelivered(&mut self) -> u64 {
+        let overflow: u64 = self.consumers.iter().map(|account| account.overflow_count()).sum();
+        self.backlog.ready().count + self.backlog.delayed() + overflow
+    }
+
+    #[inline(always)]
+    pub(super) fn memory_bytes(&self) -> u64 {
+        self.backlog.resident_bytes() + self.consumers.heavy_bytes()
+    }
+
+    pub(super) fn set_rules(&mut self, rules: Arc<Rules>) {
+        self.backlog.set_rules(rules, &mut self.step);
+        self.review();
+    }
+
+    #[cfg(feature = "internals")]
+    pub(super) fn allow_fast_paths(&mut self, is_allowed: bool) {
+        self.allows_fast_paths = is_allowed;
+        self.review();
+    }
+
+    /// To be called whenever the rules or the consumers have changed.
+    fn review(&mut self) {
+        self.skips_rules = self.allows_fast_paths
+            && self.backlog.is_plain()
+            && self.backlog.rules().consumer_timeout_ms.is_none()
+            && self.consumers.are_plain();
+        if !matches!(self.snapshot, SnapshotState::Stale(_)) {
+            self.snapshot = SnapshotState::Stale(self.totals.published);
+        }
+    }
+
+    /// Takes in messages in order, and hands each to a consumer or to the backlog.
+    #[inline(always)]
+    pub(super) fn publish(
+        &mut self,
+        mut messages: impl ExactSizeIterator<Item = (u32, Message)>,
+        arrival: Arrival,
+        direct: &DirectPath,
+        deferred: &mut Deferred,
+    ) -> Untaken {
+        if self.shares_sequence {
+            self.shares_sequence = false;
+            self.backlog.set_next_number(direct.sequence().claim());
+        }
+        self.pump(deferred);
+        self.totals.published += messages.len() as u64;
+        self.totals.published_directly += if arrival.is_unrouted { messages.len() as u64 } else { 0 };
+        self.step.needs_sync = false;
+        let mut untaken = Untaken::default();
+        while let Some((index, message)) = messages.next() {
+            if !(self.skips_rules && self.backlog.intake().needs_no_rule(&message, arrival)) {
+                self.admit(index, message, arrival, &mut untaken, deferred);
+                continue;
+            }
+            let entry = self.backlog.number(message);
+            self.place(entry, self.backlog.is_clear());
+            if messages.len() > 0
+                && let Some((index, message)) = self.place_in_bulk(&mut messages, arrival)
+            {
+                self.admit(index, message, arrival, &mut untaken, deferred);
+            }
+        }
+        untaken
+    }
+
+    /// Sends messages the way that the one before them went, where there is no choice to make: to the end
+    /// of the line, or to the only consumer with room. Stops at one that needs a rule, and returns it.
+    #[inline(never)]
+    fn place_in_bulk(
+        &mut self,
+        messages: &mut impl Iterator<Item = (u32, Message)>,
+        arrival: Arrival,
+    ) -> Option<(u32, Message)> {
+        let mut ruled = None;
+        if !self.backlog.is_clear() {
+            self.backlog.enqueue_plain(messages, arrival, &mut ruled, &self.step);
+        } else if let Some(account) = self.consumers.only_ready() {
+            account.deliver_all(self.backlog.number_plain(messages, arrival, &mut ruled));
+        }
+        ruled
+    }
+
+    #[inline(never)]
+    fn admit(
+        &mut self,
+        index: u32,
+        message: Message,
+        arrival: Arrival,
+        untaken: &mut Untaken,
+        deferred: &mut Deferred,
+    ) {
+        // Those ahead of a message that expires go to any consumer with credit now, so that it does not
+        // wait behind them for nothing.
+        if !self.has_expiring && !self.backlog.is_clear() && message.expiration().is_some() {
+            self.has_expiring = true;
+            self.pump_backlog(deferred);
+        }
+        match self.backlog.admit(message, arrival, &mut self.step) {
+            Admission::Ready(entry) => self.accept(entry),
+            Admission::Held => self.is_dirty = true,
+            Admission::Duplicate => {
+                self.totals.duplicates += 1;
+                return untaken.duplicates.push(index);
+            }
+            Admission::Refused => untaken.refused.push(index),
+        }
+        if !self.backlog.is_plain() {
+            self.step.budget = self.step.budget.saturating_add(u32::from(self.is_dirty));
+            self.pump(deferred);
+        }
+    }
+
+    /// Hands an entry that the rules have admitted to a consumer, or else to the backlog.
+    fn accept(&mut self, entry: Entry) {
+        let is_next = self.backlog.offer(&entry);
+        self.has_expiring |= entry.expires_us().is_some();
+        self.place(entry, is_next);
+    }
+
+    /// `is_next` says whether the entry may pass by the line.
+    #[inline(always)]
+    fn place(&mut self, entry: Entry, is_next: bool) {
+        if is_next
+            && let Some(account) =
+                self.consumers.choose(entry.body_bytes(), risk(&self.backlog, self.has_expiring))
+        {
+            return deliver(account, entry, &self.backlog, &mut self.step, &mut self.totals);
+        }
+        self.backlog.enqueue(entry, &mut self.step);
+        self.is_dirty = true;
+    }
+
+    /// Hands out all that can go, if anything has changed.
+    #[inline(always)]
+    pub(super) fn pump(&mut self, deferred: &mut Deferred) {
+        if std::mem::take(&mut self.is_dirty) && !(self.backlog.is_idle() && self.fetches.is_empty()) {
+            self.pump_backlog(deferred);
+        }
+    }
+
+    fn pump_backlog(&mut self, deferred: &mut Deferred) {
+        self.backlog.wake(&mut self.step);
+        loop {
+            let Dispatcher { backlog, step, consumers, totals, fetches, .. } = self;
+            let risk = risk(backlog, self.has_expiring);
+            backlog.trim(step);
+            while fetches.is_empty()
+                && let Some(body_bytes) = backlog.front(step)
+                && step.budget > 0
+                && let Some(account) = consumers.choose(body_bytes, risk)
+            {
+                step.budget -= 1;
+                deliver(account, backlog.take().expect("`front` has shown it"), backlog, step, totals);
+                if self.skips_rules
+                    && let Some(account) = consumers.only_ready()
+                    && let Some(entries) = backlog.take_plain()
+                {
+                    step.budget -= account.deliver_all(entries.take(step.budget as usize)) as u32;
+                }
+            }
+            if let Some(entry) = backlog.next_due(step) {
+                self.accept(entry);
+            } else if fetches.is_empty() || !fetches.answer(backlog, step, totals, deferred) {
+                break;
+            }
+        }
+        self.is_dirty = self.step.budget == 0;
+        self.has_expiring &= self.backlog.ready().count > 0;
+    }
+
+    /// Shows consumers what they were delivered. Returns whether the queue is *behind*: messages wait
+    /// although a consumer may have room, as they are being read back or the hold's budget is spent.
+    #[inline(always)]
+    pub(super) fn commit(&mut self, deferred: &mut Deferred) -> bool {
+        self.consumers.commit(deferred.wakeups());
+        let is_behind = !self.backlog.is_clear() && self.consumers.any_ready();
+        if !self.pollers.is_empty() {
+            let served =
+                self.pollers.extract_if(.., |(id, _)| !(is_behind && self.consumers.is_waiting(*id)));
+            deferred.drop_later(Vec::from_iter(served));
+        }
+        is_behind
+    }
+
+    /// The gate to release the turn with. If that is open, all is ready for direct publishers.
+    #[inline(always)]
+    pub(super) fn gate(&mut self, direct: &DirectPath) -> Gate {
+        if let SnapshotState::Stale(published) = self.snapshot {
+            self.refresh_snapshot(self.totals.published - published, direct);
+        }
+        if self.snapshot == SnapshotState::Current && self.backlog.is_idle() && self.fetches.is_empty() {
+            self.consumers.unreserve();
+            if !std::mem::replace(&mut self.shares_sequence, true) {
+                direct.sequence().share(self.backlog.next_number());
+            }
+            return Gate::Open;
+        }
+        if self.has_ended || self.backlog.rules().can_refuse() { Gate::Checked } else { Gate::Shut }
+    }
+
+    #[inline(never)]
+    fn refresh_snapshot(&mut self, published_since: u64, direct: &DirectPath) {
+        let may_open = self.skips_rules && !self.has_ended && self.consumers.count() > 0;
+        if may_open && self.consumers.snapshot_cost() > (published_since + 1) * CONSUMERS_PER_PUBLISH {
+            // An old snapshot would keep the rings of consumers that have gone.
+            return direct.clear_consumers();
+        }
+        let consumers = may_open.then(|| self.consumers.snapshot(self.backlog.intake())).flatten();
+        self.snapshot = if consumers.is_some() { SnapshotState::Current } else { SnapshotState::Empty };
+        consumers.map_or_else(|| direct.clear_consumers(), |consumers| direct.set_consumers(consumers));
+    }
+
+    pub(super) fn fetch(&mut self, auto_ack: bool, reply: Reply) {
+        self.fetches.push(auto_ack, reply);
+    }
+
+    /// Drops `poller` once the queue has sent the consumer `id` all that it can.
+    pub(super) fn poll(&mut self, id: SubscriberId, poller: oneshot::Sender<()>) {
+        self.pollers.push((id, poller));
+    }
+
+    /// Takes back deliveries of the consumer `holder`, or fetched ones, and their credit. What they free
+    /// is handed out by the next pump, so a requeued message is in its place before any can overtake it.
+    pub(super) fn settle(
+        &mut self,
+        holder: Option<SubscriberId>,
+        outcome: Outcome,
+        entries: impl IntoIterator<Item = Entry>,
+        deferred: &mut Deferred,
+    ) {
+        let (count, body_bytes) = self.take_back(holder, outcome, entries, deferred);
+        let Some(id) = holder else { return self.fetches.settle(count, body_bytes) };
+        self.consumers.get(id).map(|account| account.settle(count, body_bytes));
+        self.resume(id.index, deferred);
+    }
+
+    /// Returns how many of `entries` were still the holder's to settle, and their body bytes.
+    fn take_back(
+        &mut self,
+        holder: Option<SubscriberId>,
+        outcome: Outcome,
+        entries: impl IntoIterator<Item = Entry>,
+        deferred: &mut Deferred,
+    ) -> (u64, u64) {
+        let mut account = holder.and_then(|id| self.consumers.get(id));
+        let (mut count, mut body_bytes, mut windowed) = (0, 0, 0);
+        for entry in entries {
+            let is_late =
+                entry.is(Flag::Timed) && !account.as_mut().is_some_and(|it| it.ledger().remove(entry.seq));
+            if !is_late {
+                count += 1;
+                body_bytes += entry.body_bytes();
+                windowed += u64::from(entry.is(Flag::Windowed));
+            }
+            if is_late || self.has_ended {
+                self.step.drop_later(entry.message);
+            } else {
+                self.backlog.settle(entry, outcome, &mut self.step);
+            }
+        }
+        let needs_ack = holder.is_none() || account.as_ref().is_some_and(|account| account.needs_ack());
+        self.totals.acked += if needs_ack && outcome == Outcome::Ack && !self.has_ended { count } else { 0 };
+        if let Some(window) = account.and_then(|account| account.window()).filter(|_| windowed > 0) {
+            let waiters = window.refund(windowed);
+            deferred.call(move || waiters.resume());
+        }
+        self.is_dirty = true;
+        (count, body_bytes)
+    }
+
+    /// Stops the timeouts of `entries`. Those that a timeout has taken back already stay marked as timed.
+    pub(super) fn stop_timeouts(&mut self, id: SubscriberId, entries: &mut [Entry]) {
+        let Some(account) = self.consumers.get(id) else { return };
+        for entry in entries.iter_mut().filter(|entry| entry.is(Flag::Timed)) {
+            entry.mark(Flag::Timed, !account.ledger().remove(entry.seq));
+        }
+    }
+
+    /// Looks again at the consumer at `index`, which may have room, or nothing left to wait for.
+    #[inline]
+    pub(super) fn resume(&mut self, index: u32, deferred: &mut Deferred) {
+        self.is_dirty = true;
+        if let Some(mut closed) = self.consumers.resume(index) {
+            closed.add_to(&mut self.totals);
+            deferred.drop_later(closed);
+        }
+    }
+
+    pub(super) fn weigh(&mut self, index: u32) {
+        self.consumers.weigh(index);
+    }
+
+    pub(super) fn subscribe(
+        &mut self,
+        spec: ConsumerSpec,
+        queue: Weak<dyn Resume>,
+    ) -> Result<Subscribed, (ErrorKind, String)> {
+        self.consumers.add(spec, queue).inspect(|_| self.review())
+    }
+
+    pub(super) fn set_prefetch(&mut self, id: SubscriberId, prefetch: u32, deferred: &mut Deferred) {
+        self.consumers.get(id).map(|account| account.set_prefetch(prefetch));
+        self.resume(id.index, deferred);
+    }
+
+    pub(super) fn set_paused(&mut self, id: SubscriberId, is_paused: bool, deferred: &mut Deferred) {
+        self.consumers.get(id).map(|account| account.set_paused(is_paused));
+        self.resume(id.index, deferred);
+        self.review();
+    }
+
+    /// Stops deliveries to a consumer, and puts back those that never reached its ring. Returns false if
+    /// they had stopped already.
+    pub(super) fn cancel(&mut self, id: SubscriberId, end: End, deferred: &mut Deferred) -> bool {
+        if !self.consumers.cancel(id, end, deferred.wakeups()) {
+            return false;
+        }
+        self.review();
+        let overflow = self.consumers.get(id).map(Account::take_overflow).unwrap_or_default();
+        self.take_back(Some(id), Outcome::Requeue(Cause::Unseen), overflow, deferred);
+        self.resume(id.index, deferred);
+        true
+    }
+
+    /// Puts back what is left in the ring of a cancelled consumer that has gone.
+    pub(super) fn detach(&mut self, id: SubscriberId, mut reader: Reader<Entry>, deferred: &mut Deferred) {
+        self.consumers.get(id).map(Account::detach);
+        let unseen = std::iter::from_fn(|| reader.pop(|_| ()).map(|(entry, _)| entry));
+        self.settle(Some(id), Outcome::Requeue(Cause::Unseen), unseen, deferred);
+        deferred.drop_later(reader);
+    }
+
+    /// The consumers that have held a delivery past its deadline. `step` asks for a tick at the next one.
+    pub(super) fn overdue(&mut self) -> Vec<Arc<Subscriber>> {
+        let mut is_late = |account: &mut Account| {
+            account.ledger().deadline_us().is_some_and(|at_us| self.step.has_come(at_us))
+        };
+        self.consumers
+            .iter()
+            .filter_map(|account| is_late(account).then(|| Arc::clone(account.subscriber())))
+            .collect()
+    }
+
+    /// Takes back all that a consumer which has timed out holds.
+    pub(super) fn reclaim(&mut self, consumer: &Subscriber, deferred: &mut Deferred) {
+        let Some(account) = self.consumers.get(consumer.id()) else { return };
+        let taken = account.taken();
+        let (mut failed, received) = account.ledger().deliveries(taken);
+        // Only what the consumer has received can have failed. A client's socket receives ahead of its
+        // application, so there that is known only of the oldest.
+        let blameless = failed.split_off(if consumer.is_remote() { received.min(1) } else { received });
+        self.settle(Some(consumer.id()), Outcome::Requeue(Cause::Failure), failed, deferred);
+        self.settle(Some(consumer.id()), Outcome::Requeue(Cause::Stop), blameless, deferred);
+    }
+
+    /// Drops the backlog and ends every consumer. Their accounts stay until they have settled, as they owe
+    /// their shared prefetch to other queues.
+    pub(super) fn end(&mut self, error: &Error, deferred: &mut Deferred) {
+        self.has_ended = true;
+        let ids: Vec<SubscriberId> = self.consumers.iter().map(|account| account.subscriber().id()).collect();
+        for id in ids {
+            self.cancel(id, End::Queue(error.clone()), deferred);
+        }
+        let empty = Backlog::new(Arc::default(), Storage::Memory, 0, &mut self.step);
+        deferred.drop_later(std::mem::replace(&mut self.backlog, empty));
+        self.fetches.abandon(deferred);
+        self.review();
+    }
+
+    pub(super) fn stats(&mut self) -> Stats {
+        let backlog = &self.backlog;
+        let mut stats = Stats {
+            ready: backlog.ready(),
+            behind_key: backlog.behind_key(),
+            delayed: backlog.delayed(),
+            dead_letters_waiting: backlog.unrouted().count,
+            resident_bytes: backlog.resident_bytes(),
+            totals: Totals { dropped: backlog.dropped(), ..self.totals },
+            ..Stats::default()
+        };
+        self.fetches.report(&mut stats);
+        self.consumers.report(&mut stats);
+        stats
+    }
+}
+
+#[inline(always)]
+fn risk(backlog: &Backlog, has_expiring: bool) -> Risk {
+    match backlog.rules() {
+        _ if has_expiring => Risk::Loss,
+        _ if backlog.is_plain() => Risk::None,
+        rules if rules.can_refuse() => Risk::Refusal,
+        rules if rules.is_limited() => Risk::Loss,
+        _ => Risk::None,
+    }
+}
+
+/// Delivers an entry into room that was claimed for it.
+#[inline(always)]
+fn deliver(account: &mut Account, mut entry: Entry, backlog: &Backlog, step: &mut Step, totals: &mut Totals) {
+    totals.redelivered += u64::from(entry.is(Flag::Redelivered));
+    backlog.hand_out(&mut entry);
+    if let Some(timeout_ms) = account.timeout_ms(backlog.rules().consumer_timeout_ms) {
+        let deadline_us = step.after_ms(timeout_ms);
+        step.wake_us = step.wake_us.min(deadline_us);
+        account.start_timeout(&mut entry, deadline_us);
+    }
+    account.deliver(entry);
+}

@@ -1,0 +1,75 @@
+//! Messages that are fetched one at a time, with no consumer: AMQP's `basic.get`.
+
+use std::collections::VecDeque;
+
+use super::deferred::Deferred;
+use super::stats::{Stats, Totals};
+use crate::queue::{Backlog, Entry, Flag, Step};
+
+/// Takes a fetched message and how many were ready after it, or `None` from an empty queue. It runs
+/// outside the turn.
+pub(super) type Reply = Box<dyn FnOnce(Option<(Entry, u64)>) + Send>;
+
+#[derive(Default)]
+pub(super) struct Fetches {
+    /// Those whose message is on its way from the store, each with whether it needs no ack.
+    waiting: VecDeque<(bool, Reply)>,
+    unsettled: u64,
+    unsettled_bytes: u64,
+}
+
+impl Fetches {
+    pub(super) fn push(&mut self, auto_ack: bool, reply: Reply) {
+        self.waiting.push_back((auto_ack, reply));
+    }
+
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Answers the oldest fetch. Returns false if there is none, or it has to wait.
+    pub(super) fn answer(
+        &mut self,
+        backlog: &mut Backlog,
+        step: &mut Step,
+        totals: &mut Totals,
+        deferred: &mut Deferred,
+    ) -> bool {
+        if self.is_empty() {
+            return false;
+        }
+        let entry = backlog.front(step).and_then(|_| backlog.take());
+        let Some((auto_ack, reply)) = self.waiting.pop_front_if(|_| entry.is_some() || backlog.is_clear())
+        else {
+            return false;
+        };
+        let answer = entry.map(|mut entry| {
+            backlog.hand_out(&mut entry);
+            entry.mark(Flag::Tracked, true);
+            self.unsettled += 1;
+            self.unsettled_bytes += entry.body_bytes();
+            *(if auto_ack { &mut totals.got_auto_ack } else { &mut totals.got }) += 1;
+            totals.redelivered += u64::from(entry.is(Flag::Redelivered));
+            (entry, backlog.ready().count)
+        });
+        totals.got_nothing += u64::from(answer.is_none());
+        deferred.call(move || reply(answer));
+        true
+    }
+
+    pub(super) fn settle(&mut self, count: u64, body_bytes: u64) {
+        self.unsettled -= count;
+        self.unsettled_bytes -= body_bytes;
+    }
+
+    /// Leaves the waiting fetches unanswered, as their queue has ended.
+    pub(super) fn abandon(&mut self, deferred: &mut Deferred) {
+        deferred.drop_later(std::mem::take(&mut self.waiting));
+    }
+
+    pub(super) fn report(&self, stats: &mut Stats) {
+        stats.unacked += self.unsettled;
+        stats.unacked_bytes += self.unsettled_bytes;
+    }
+}

@@ -1,0 +1,571 @@
+//! One hold of a queue's turn: the caller's own work, a bounded share of others', and their effects.
+//!
+//! Effects that must keep the turn's order happen in it: records go to the store, dead letters to other
+//! queues' inboxes, and deliveries to the rings. None of those takes a lock. All that may wait or run
+//! anybody's code, such as wakers, answers, logging and starting the timer thread, happens after the release.
+
+use std::num::NonZeroU64;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use super::deferred::Deferred;
+use super::dispatcher::{Dispatcher, Untaken};
+use super::forward::is_durable;
+use super::group::{Group, Member};
+use super::queue::{AfterRelease, Command, Queue, QueuedPublish, Settlement, State, with_spares};
+use super::subscriber::{End, SubscriberId};
+use super::window::Resume;
+use crate::error::{Error, ErrorKind};
+use crate::message::Message;
+use crate::queue::{Arrival, HeldKey, Load, NEVER, Storage};
+use crate::store::{Op, Page, Read};
+use crate::sync::{Gate, Held, Share};
+
+/// How much of others' commands a holder takes, and how many messages of the backlog it moves, before it
+/// leaves the turn pending. The two are counted apart, so that a long backlog keeps no command waiting.
+const BUDGET: u32 = if cfg!(leveret_loom) { 3 } else { 4096 };
+/// How many queues a thread runs for the dead letters that it has sent on. The timer thread runs the rest.
+const MAX_FOLLOWED: usize = 64;
+/// How much of a backlog is read back at once, and how much while memory is short.
+const PAGE_BYTES: usize = 512 << 10;
+const SMALL_PAGE_BYTES: usize = 32 << 10;
+
+pub(super) type HeldTurn<'a> = Held<'a, State, Command>;
+
+/// A queue whose turn this thread holds.
+pub(super) struct Hold<'a> {
+    queue: &'a Arc<Queue>,
+    state: &'a mut State,
+    after: &'a mut AfterRelease,
+}
+
+/// The ways into the turn. `gate` is how far the work needs the gate narrowed until it is done: work that
+/// can deliver, or put a message in the backlog, needs it [shut](Gate::Shut).
+impl Queue {
+    /// Runs `work` now if the turn is free, and otherwise leaves it for the holder.
+    pub(super) fn tell(self: &Arc<Queue>, gate: Gate, work: impl FnOnce(&mut Hold<'_>) + Send + 'static) {
+        match self.turn().try_hold(gate) {
+            Some(held) => {
+                let mut work = Some(work);
+                self.hold_for_call(held, &mut |hold| work.take().into_iter().for_each(|work| work(hold)));
+            }
+            None => {
+                let call = Box::new(|queue: &_, state: &mut _, after: &mut _| {
+                    work(&mut Hold { queue, state, after })
+                });
+                self.submit(Command::Call(call), gate);
+            }
+        }
+    }
+
+    /// One copy of [`hold`](Queue::hold) for all callers that are not in a hurry.
+    #[inline(never)]
+    fn hold_for_call(self: &Arc<Queue>, held: HeldTurn<'_>, work: &mut dyn FnMut(&mut Hold<'_>)) {
+        self.hold(held, |hold| hold.call(work));
+    }
+
+    /// Leaves a command, and runs the inbox if nobody holds the turn.
+    pub(super) fn submit(self: &Arc<Queue>, command: Command, gate: Gate) {
+        self.run_won(with_spares(|spares| self.turn().submit(command, gate, spares)));
+    }
+
+    /// Runs what waits in the inbox, unless somebody is at it.
+    pub fn resume(self: &Arc<Queue>) {
+        self.run_won(self.turn().resume());
+    }
+
+    #[inline(never)]
+    pub(super) fn run_won(self: &Arc<Queue>, held: Option<HeldTurn<'_>>) {
+        if let Some(held) = held {
+            let mut after = AfterRelease::default();
+            self.work_for_others(held, BUDGET, &mut after);
+            finish(&mut after);
+        }
+    }
+
+    /// Does `own` and then others' work, releases the turn, and does what had to wait for that.
+    #[inline(always)]
+    pub(super) fn hold(self: &Arc<Queue>, mut held: HeldTurn<'_>, own: impl FnOnce(&mut Hold<'_>)) {
+        let mut after = AfterRelease::default();
+        held.state().dispatcher.step().budget = BUDGET;
+        self.guard(held.state(), &mut after, |hold| {
+            own(hold);
+            hold.wind_up();
+        });
+        if let Err(mut held) = self.try_release(held) {
+            let budget = held.state().dispatcher.step().budget;
+            self.work_for_others(held, budget, &mut after);
+        }
+        if after.deferred.is_empty() && after.to_run.is_empty() {
+            // It owns nothing, and looking at it again would be a call in every hold.
+            return std::mem::forget(after);
+        }
+        finish(&mut after);
+    }
+
+    /// Hands the turn back if a command waits, or the backlog has more to move than the budget allowed.
+    #[inline(always)]
+    fn try_release<'a>(&self, mut held: HeldTurn<'a>) -> Result<(), HeldTurn<'a>> {
+        if held.state().dispatcher.step().budget == 0 || held.has_commands() {
+            return Err(held);
+        }
+        let gate = held.state().dispatcher.gate(self.direct());
+        held.release(gate)
+    }
+
+    /// `budget` is how many more messages of the backlog may be moved.
+    fn work_for_others(self: &Arc<Queue>, mut held: HeldTurn<'_>, budget: u32, after: &mut AfterRelease) {
+        let mut allowance = BUDGET as usize;
+        held.state().dispatcher.step().budget = budget;
+        loop {
+            while allowance > 0
+                && let Some(command) = held.next_command()
+            {
+                let size = if let Command::Publish(publish) = &command { publish.messages.len() } else { 1 };
+                allowance = allowance.saturating_sub(size.max(1));
+                self.guard(held.state(), after, |hold| hold.apply(command));
+            }
+            self.guard(held.state(), after, |hold| hold.wind_up());
+            match self.try_release(held) {
+                Ok(()) => return,
+                Err(kept) => held = kept,
+            }
+            if allowance > 0 && held.state().dispatcher.step().budget > 0 {
+                continue;
+            }
+            held.state().dispatcher.mark_dirty();
+            // The host of a queue that has ended may have stopped its timers, and nobody would come back.
+            if self.ended().is_none() && self.host().is_some() {
+                held.pause();
+                return self.request_tick(0, &mut after.deferred);
+            }
+            (held.state().dispatcher.step().budget, allowance) = (BUDGET, BUDGET as usize);
+        }
+    }
+
+    fn request_tick(self: &Arc<Queue>, at_us: u64, deferred: &mut Deferred) {
+        if let Some(host) = self.host() {
+            host.request_tick(self, at_us);
+            deferred.call(move || host.wake_timers(at_us));
+        }
+    }
+
+    /// Runs one step. A panic in it fails this queue, and nothing else.
+    #[inline(always)]
+    fn guard(
+        self: &Arc<Queue>,
+        state: &mut State,
+        after: &mut AfterRelease,
+        step: impl FnOnce(&mut Hold<'_>),
+    ) {
+        state.dispatcher.step().begin();
+        if self.storage != Storage::Memory {
+            state.dispatcher.step().is_memory_short = self.services().meter.is_pressed();
+        }
+        let mut hold = Hold { queue: self, state, after };
+        if catch_unwind(AssertUnwindSafe(|| step(&mut hold))).is_err() {
+            hold.fail_after_panic();
+        }
+    }
+
+    /// For the host: a time that the queue asked for has come.
+    pub fn tick(self: &Arc<Queue>) {
+        self.tell(Gate::Shut, |hold| {
+            (hold.state.next_tick_us, hold.dispatcher().step().wake_us) = (NEVER, NEVER);
+            hold.time_out_consumers();
+            hold.expire_if_unused();
+        });
+    }
+}
+
+impl Resume for Queue {
+    fn leave_resume(&self, index: u32) {
+        self.leave(Command::Resume(index), Gate::Open);
+    }
+
+    fn run_inbox(self: Arc<Queue>) {
+        self.resume();
+    }
+}
+
+/// Does what had to wait for the release. Turns never nest, so the queues that were sent dead letters run here.
+#[inline(never)]
+fn finish(after: &mut AfterRelease) {
+    let mut followed = 0;
+    after.deferred.run();
+    while !after.to_run.is_empty() {
+        for queue in std::mem::take(&mut after.to_run) {
+            followed += 1;
+            if followed > MAX_FOLLOWED {
+                queue.request_tick(0, &mut after.deferred);
+            } else if let Some(held) = queue.turn().resume() {
+                queue.work_for_others(held, BUDGET, after);
+            }
+        }
+        after.deferred.run();
+    }
+}
+
+impl Hold<'_> {
+    #[inline(always)]
+    pub(super) fn queue(&self) -> &Arc<Queue> {
+        self.queue
+    }
+
+    #[inline(always)]
+    pub(super) fn dispatcher(&mut self) -> &mut Dispatcher {
+        &mut self.state.dispatcher
+    }
+
+    #[inline(always)]
+    pub(super) fn deferred(&mut self) -> &mut Deferred {
+        &mut self.after.deferred
+    }
+
+    /// Both at once, for the dispatcher's methods that defer something.
+    #[inline(always)]
+    pub(super) fn parts(&mut self) -> (&mut Dispatcher, &mut Deferred) {
+        (&mut self.state.dispatcher, &mut self.after.deferred)
+    }
+
+    #[inline]
+    fn apply(&mut self, command: Command) {
+        match command {
+            // Resumes that come together are served together, so that the round robin decides.
+            Command::Resume(index) => self.state.dispatcher.resume(index, &mut self.after.deferred),
+            Command::Publish(publish) => self.publish_queued(publish),
+            Command::Settle(Settlement { holder, outcome, entries, member }) => {
+                self.maybe_in_group(member, |hold, _| {
+                    hold.state.dispatcher.settle(holder, outcome, entries, &mut hold.after.deferred);
+                });
+            }
+            Command::Call(call) => self.call(|hold| call(hold.queue, hold.state, hold.after)),
+        }
+    }
+
+    fn call(&mut self, work: impl FnOnce(&mut Hold<'_>)) {
+        self.pump();
+        work(self);
+        self.dispatcher().mark_dirty();
+    }
+
+    #[inline(always)]
+    fn pump(&mut self) {
+        self.state.dispatcher.pump(&mut self.after.deferred);
+    }
+
+    #[inline(always)]
+    fn wind_up(&mut self) {
+        self.pump();
+        self.flush();
+    }
+
+    /// Carries out what has been decided so far.
+    #[inline(always)]
+    fn flush(&mut self) {
+        let State { dispatcher, records, next_tick_us, .. } = &mut *self.state;
+        if dispatcher.step().has_effects() || dispatcher.step().wake_us < *next_tick_us || !records.is_empty()
+        {
+            self.flush_step();
+        }
+        self.queue.set_behind(self.state.dispatcher.commit(&mut self.after.deferred));
+        self.state.gauge.set(self.state.dispatcher.memory_bytes());
+    }
+
+    fn flush_step(&mut self) {
+        self.forward_outbound(None);
+        let step = self.state.dispatcher.step();
+        if let Some(store) = &self.queue.services().store {
+            self.state.records.submit(step, store);
+            let page_bytes = if step.is_memory_short { SMALL_PAGE_BYTES } else { PAGE_BYTES };
+            step.loads.drain(..).for_each(|load| store.read(read_of(self.queue, load, page_bytes)));
+        }
+        self.after.deferred.drop_all_later(step.deferred_drops.drain(..));
+        let wake_us = std::mem::replace(&mut step.wake_us, NEVER);
+        if wake_us < self.state.next_tick_us {
+            self.state.next_tick_us = wake_us;
+            self.queue.request_tick(wake_us, &mut self.after.deferred);
+        }
+    }
+
+    /// Returns whether any message was refused. `share` gives a part in the publisher's receipt.
+    #[inline(always)]
+    pub(super) fn publish(
+        &mut self,
+        messages: impl ExactSizeIterator<Item = (u32, Message)>,
+        arrival: Arrival,
+        share: impl FnOnce() -> Option<Share>,
+    ) -> bool {
+        if self.queue.ended().is_some() {
+            self.turn_away(messages.collect(), share());
+            return false;
+        }
+        let State { dispatcher, .. } = self.state;
+        let untaken = dispatcher.publish(messages, arrival, self.queue.direct(), &mut self.after.deferred);
+        let is_refused = !untaken.refused.is_empty();
+        if (dispatcher.step().needs_sync || is_refused || !untaken.duplicates.is_empty())
+            && let Some(share) = share()
+        {
+            untaken.refused.iter().for_each(|index| share.refuse(*index));
+            self.confirm(share, &untaken);
+        }
+        is_refused
+    }
+
+    fn confirm(&mut self, share: Share, untaken: &Untaken) {
+        untaken.duplicates.iter().for_each(|index| share.note_duplicate(*index));
+        if self.dispatcher().step().needs_sync && self.queue.storage == Storage::Durable {
+            self.state.records.confirm_after_sync(share);
+        } else {
+            self.deferred().confirm(share);
+        }
+    }
+
+    fn publish_queued(&mut self, publish: QueuedPublish) {
+        self.queue.unqueue(&publish);
+        let QueuedPublish { messages, arrival, share, member, .. } = publish;
+        if member.is_some() && arrival.may_wait {
+            // A library's transaction mixes both kinds, and only an exchange gives a message a routing key.
+            let unrouted = messages.iter().filter(|(_, message)| message.head().key.is_none()).count();
+            self.dispatcher().edit(|_, _, totals| totals.published_directly += unrouted as u64);
+        }
+        self.maybe_in_group(member, |hold, member| {
+            let share = member.map_or(share.as_ref(), Member::share);
+            hold.publish(messages.into_iter(), arrival, || share.map(Share::split));
+        });
+        share.into_iter().for_each(|share| self.deferred().confirm(share));
+    }
+
+    /// A deleted queue drops messages as if it had been deleted a moment later. One that was deleted for
+    /// being empty refuses them, as it would then have stayed. Any other end fails them.
+    #[cold]
+    fn turn_away(&mut self, messages: Vec<(u32, Message)>, share: Option<Share>) {
+        match share {
+            Some(share) if self.queue.is_deleted() => {
+                for (index, _) in &messages {
+                    share.note_deleted(*index);
+                    if self.state.was_deleted_as_empty {
+                        share.refuse(*index);
+                    }
+                }
+                if self.queue.storage == Storage::Durable {
+                    // Until the delete is on disk, a crash would bring the queue back without these messages.
+                    self.dispatcher().step().ops.push(Op::Barrier);
+                    self.state.records.confirm_after_sync(share);
+                } else {
+                    self.deferred().confirm(share);
+                }
+            }
+            failed => self.deferred().drop_later(failed),
+        }
+        self.deferred().drop_later(messages);
+    }
+
+    /// Does `part`, as this queue's part in `member`'s group if there is one. All that follows from it at
+    /// once then belongs to the group too: what it pushes out or lets in, and the dead letters that it sends on.
+    #[inline]
+    pub(super) fn maybe_in_group(
+        &mut self,
+        member: Option<Member>,
+        part: impl FnOnce(&mut Self, Option<&Member>),
+    ) {
+        let Some(member) = member else { return part(self, None) };
+        self.pump();
+        self.forward_outbound(None);
+        self.state.records.begin_part(&member, self.state.dispatcher.step());
+        part(self, Some(&member));
+        self.pump();
+        self.forward_outbound(Some(&member));
+        self.dispatcher().step().group = None;
+        self.watch(&member);
+        if self.queue.storage == Storage::Durable {
+            self.state.records.hand_to_group(&member, self.state.dispatcher.step());
+            if self.queue.is_deleted() {
+                // Until the delete is on disk, a crash would bring back what the group has settled.
+                member.hold_back(Op::Barrier);
+            }
+        }
+        // By the time that the member is done, the records of this hold are with the store.
+        if self.queue.ended().is_none() || self.queue.is_deleted() {
+            self.deferred().call(|| member.done());
+        } else {
+            self.deferred().drop_later(member);
+        }
+    }
+
+    /// Has `member`'s group tell this queue when it ends, if ordering keys or duplicates depend on that.
+    fn watch(&mut self, member: &Member) {
+        let held_keys = std::mem::take(&mut self.dispatcher().step().held_keys);
+        let (queue, id) = (Arc::clone(self.queue), member.id());
+        if !held_keys.is_empty() || self.dispatcher().backlog().awaits(id) {
+            member.watch(move |has_committed| {
+                queue.tell(Gate::Shut, move |hold| hold.close_group(id, held_keys, has_committed));
+            });
+        }
+    }
+
+    /// After a group has failed, a restart brings back what it settled in a durable queue. So the keys of
+    /// those messages stay held until then.
+    fn close_group(&mut self, id: NonZeroU64, held_keys: Vec<HeldKey>, has_committed: bool) {
+        if has_committed || self.queue.storage != Storage::Durable {
+            self.dispatcher().edit(|backlog, step, _| {
+                backlog.committed(id, step);
+                held_keys.into_iter().for_each(|held| backlog.release(held, step));
+            });
+        }
+    }
+
+    /// Leaves the step's outbound messages in the inboxes of their next queues, as part of `member`'s group or of a new one.
+    fn forward_outbound(&mut self, member: Option<&Member>) {
+        let (queue, State { dispatcher, forwarder, .. }) = (self.queue, &mut *self.state);
+        if dispatcher.step().outbound.is_empty() {
+            return;
+        }
+        // Without its host the engine is going, and the messages' records stay where they are.
+        let Some(host) = queue.host() else {
+            return self.after.deferred.drop_later(std::mem::take(&mut dispatcher.step().outbound));
+        };
+        let (member, forwarded) = dispatcher.edit(|backlog, step, totals| {
+            let needs_group = || step.outbound.iter().any(|outbound| is_durable(&outbound.entry, backlog));
+            let member = member
+                .map(Member::another)
+                .or_else(|| needs_group().then(|| Group::new(queue.services(), None).member()));
+            let route =
+                |rules: &_, outbound: &_, targets: &mut _| host.route(queue, rules, outbound, targets);
+            let forwarded = forwarder.forward((backlog, step, totals), (queue.id, member.as_ref()), route);
+            (member, forwarded)
+        });
+        let arrival = Arrival { is_forwarded: true, ..Arrival::default() };
+        for (target, messages) in forwarded.by_queue {
+            target.leave(
+                target.queued(messages, arrival, None, member.as_ref().map(Member::another)),
+                Gate::Shut,
+            );
+            self.after.to_run.push(target);
+        }
+        if let Some(member) = member {
+            self.watch(&member);
+            self.deferred().call(|| member.done());
+        }
+        let (warning, name) = (forwarded.warning, Arc::clone(&queue.name));
+        self.deferred().call(move || warning.into_iter().for_each(|warning| warning.log(host.name(), &name)));
+    }
+
+    fn take_page(&mut self, load: Load, page: Result<Page, Error>) {
+        if self.queue.ended().is_some() {
+            return;
+        }
+        match page.map(|page| self.dispatcher().edit(|backlog, _, _| backlog.paged(load, page))) {
+            Ok(true) => {}
+            Ok(false) => {
+                let text = format!("the store lacks messages of queue '{}'", self.queue.name);
+                self.fail(Error::new(ErrorKind::Damaged, text));
+            }
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// Stops deliveries to a consumer. If it was the last, and `may_delete`, an auto-delete queue goes too.
+    /// Returns false if they had stopped already.
+    pub(super) fn cancel(&mut self, id: SubscriberId, end: End, may_delete: bool) -> bool {
+        let was_running = self.state.dispatcher.cancel(id, end, &mut self.after.deferred);
+        if was_running && self.dispatcher().consumer_count() == 0 {
+            if may_delete && self.dispatcher().backlog().rules().auto_delete {
+                self.delete(false);
+            }
+            self.note_use();
+        }
+        was_running
+    }
+
+    fn time_out_consumers(&mut self) {
+        for consumer in self.dispatcher().overdue() {
+            self.cancel(consumer.id(), End::TimedOut, true);
+            self.state.dispatcher.reclaim(&consumer, &mut self.after.deferred);
+            let queue = Arc::clone(&self.queue.name);
+            self.deferred().call(move || {
+                let tag = &consumer.spec.tag;
+                tracing::warn!(?queue, ?tag, "a consumer held a delivery past its timeout, and is cancelled");
+            });
+        }
+    }
+
+    /// Starts the count of `x-expires` again.
+    pub(super) fn note_use(&mut self) {
+        let State { dispatcher, lifetime, .. } = self.state;
+        dispatcher.edit(|backlog, step, _| lifetime.note_use(backlog.rules(), step));
+        self.expire_if_unused();
+    }
+
+    fn expire_if_unused(&mut self) {
+        let State { dispatcher, lifetime, .. } = self.state;
+        if dispatcher.consumer_count() == 0
+            && dispatcher.edit(|backlog, step, _| lifetime.has_expired(backlog.rules(), step))
+        {
+            self.delete(false);
+        }
+    }
+
+    /// `as_empty` says that the delete was asked for only if the queue held no message.
+    pub(super) fn delete(&mut self, as_empty: bool) {
+        let had_scope = self.dispatcher().backlog().has_scope();
+        if self.end(Error::new(ErrorKind::Deleted, format!("{} was deleted", self.queue))) {
+            self.state.was_deleted_as_empty = as_empty;
+            self.forget(had_scope);
+        }
+    }
+
+    /// Removes a queue that has ended from the store and from its host.
+    pub(super) fn forget(&mut self, has_scope: bool) {
+        let queue = Arc::clone(self.queue);
+        if has_scope {
+            self.dispatcher().step().ops.push(Op::Drop { scope: queue.id });
+        }
+        self.deferred().call(move || queue.host().into_iter().for_each(|host| host.forget(&queue)));
+    }
+
+    /// Stops the queue and all who wait for it. Returns false if it had stopped already.
+    pub(super) fn end(&mut self, error: Error) -> bool {
+        self.forward_outbound(None);
+        let is_first = self.queue.set_ended(error.clone(), self.state.dispatcher.stats().totals);
+        if is_first {
+            self.state.dispatcher.end(&error, &mut self.after.deferred);
+        }
+        is_first
+    }
+
+    /// Stops a queue that cannot go on. What it has on disk is there again after a restart.
+    #[cold]
+    fn fail(&mut self, error: Error) {
+        let (queue, logged) = (Arc::clone(&self.queue.name), error.clone());
+        self.deferred().call(move || tracing::error!(?queue, "{logged}"));
+        self.end(error);
+    }
+
+    #[cold]
+    fn fail_after_panic(&mut self) {
+        let error =
+            Error::new(ErrorKind::Internal, format!("queue '{}' has stopped after a panic", self.queue.name));
+        // A second panic must not leave the turn held for ever, with the queue looking alive.
+        let stopped = catch_unwind(AssertUnwindSafe(|| {
+            self.state.records.abandon_part(self.state.dispatcher.step());
+            self.fail(error.clone());
+            // Publishers of earlier steps wait for records that are still here.
+            self.flush();
+        }));
+        if stopped.is_err() {
+            self.queue.set_ended(error, Default::default());
+        }
+    }
+}
+
+fn read_of(queue: &Arc<Queue>, load: Load, page_bytes: usize) -> Read {
+    let (scope, queue) = (queue.id, Arc::downgrade(queue));
+    let reply = Box::new(move |page: Result<Page, Error>| {
+        if let Some(queue) = queue.upgrade() {
+            queue.tell(Gate::Shut, move |hold| hold.take_page(load, page));
+        }
+    });
+    let max_bytes = if load.is_range { page_bytes } else { usize::MAX };
+    Read { scope, first: load.first, last: load.last, max_bytes, reply }
+}
