@@ -263,7 +263,7 @@ impl ServerBuilder {
         }
         let addresses = listeners.iter().map(|it| (it.addr, it.tls.clone())).collect();
         let registry = Arc::new(Registry::default());
-        engine.owner().access.finish_setup();
+        engine.owner().access.keep_guest();
         let loops = Loops::start(engine.owner().core(), &registry, listeners, options)?;
         Ok(Server {
             #[cfg(feature = "management")]

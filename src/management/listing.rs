@@ -168,12 +168,12 @@ impl<'a> Listing<'a> {
         })
     }
 
-    fn admits(&self, item: &impl Item) -> bool {
-        match &self.filter {
+    fn admits(&self, item: &impl Item) -> Result<bool, Failure> {
+        Ok(match &self.filter {
             Filter::All => true,
             Filter::Part(part) => item.name().is_none_or(|name| name.to_lowercase().contains(part)),
-            Filter::Pattern(pattern) => item.name().is_none_or(|name| pattern.matches(&name)),
-        }
+            Filter::Pattern(pattern) => item.name().map_or(Ok(true), |name| pattern.matches(&name))?,
+        })
     }
 
     /// The memory that putting one row in order takes.
@@ -187,9 +187,11 @@ impl<'a> Listing<'a> {
         gather: impl Fn() -> Result<Vec<T>, Failure>,
     ) -> Result<Selection<T>, Failure> {
         let build = || {
-            let mut items = gather()?;
-            let total = items.len();
-            items.retain(|item| self.admits(item));
+            let all = gather()?;
+            let total = all.len();
+            let admitted = |item: T| self.admits(&item).map(|is_admitted| is_admitted.then_some(item));
+            let mut items =
+                all.into_iter().map(admitted).filter_map(Result::transpose).collect::<Result<Vec<T>, _>>()?;
             items.shrink_to_fit();
             let bytes =
                 items.iter().map(|item| size_of::<T>() + item.heap_bytes() + self.order_bytes()).sum();

@@ -106,10 +106,12 @@ fn guest_stays_where_it_is_asked_for_or_is_in_use() {
     let keeps_guest = |command: &mut Command| accepts(&Broker::start(command), "guest:guest");
     let (ann, guest) = (administrator("ann", "secret"), administrator("guest", "guest"));
     let rights = json!({"user": "guest", "vhost": "/", "configure": "", "write": "", "read": ".*"});
+    let unchanged = json!({"user": "guest", "vhost": "/", "configure": ".*", "write": ".*", "read": ".*"});
     for definitions in [
         json!({"queues": [{"vhost": "/", "name": "jobs"}]}),
         json!({"users": [ann, guest]}),
         json!({"users": [ann], "permissions": [rights]}),
+        json!({"users": [ann], "permissions": [unchanged]}),
     ] {
         assert!(keeps_guest(&mut Site::new().serve_importing(&definitions)), "{definitions}");
     }

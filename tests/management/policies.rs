@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use leveret::{Engine, ExchangeKind, ManualClock, Message};
+use leveret::{Engine, ExchangeKind, ManualClock, Message, Overflow};
 use serde_json::{Value as Json, json};
 
 use crate::{Broker, PATIENCE, eventually};
@@ -40,7 +40,7 @@ fn a_length_limit_trims_a_live_queue_and_ends_with_its_policy() {
 #[test]
 fn only_the_highest_policy_applies_and_the_lower_limit_holds() {
     let broker = Broker::new();
-    let jobs = broker.engine.queue("jobs").max_length(3).declare().unwrap();
+    let jobs = broker.engine.queue("jobs").max_length(3).overflow(Overflow::DropHead).declare().unwrap();
     set(&broker, "low", 1, json!({ "max-length": 1 }));
     set(&broker, "high", 2, json!({ "max-length": 5 }));
     jobs.publish_batch(["a"; 9]).unwrap();

@@ -146,3 +146,28 @@ fn a_permission_is_pcre_on_bytes() {
     assert_eq!(ana.put("/api/queues/%2F/my-shop.orders", json!({})).status, 201);
     assert_eq!(ana.put("/api/queues/%2F/caf%C3%A9", json!({})).status, 401);
 }
+
+#[test]
+fn a_pattern_that_backtracks_too_long_is_an_error_and_never_a_mismatch() {
+    // The last alternative matches every name, but is reached only after the first has failed in every way.
+    let (pattern, name, words) = (r"^(?:(z|z)*\1y|.)", "z".repeat(40), "backtracks more than 100000 times");
+    let policy = json!({ "pattern": pattern, "definition": { "max-length": 1 } });
+    let broker = Broker::new();
+    let ana = broker.user("ana", "management");
+    broker.permit("ana", "%2F", [pattern; 3]);
+
+    for kind in ["queues", "exchanges"] {
+        let path = format!("/api/{kind}/%2F/{name}");
+        ana.put(&path, json!({})).fails(401, words);
+        broker.admin.put(&path, json!({})).ok();
+        broker
+            .admin
+            .get(&format!("/api/{kind}?use_regex=true&name=(z%7Cz)*%5C1%5B%5Ez%5D"))
+            .fails(400, words);
+        broker.admin.put("/api/policies/%2F/p", policy.clone()).fails(400, words);
+        broker.admin.delete(&path).ok();
+        broker.admin.put("/api/policies/%2F/p", policy.clone()).ok();
+        broker.admin.put(&path, json!({})).fails(400, words);
+        broker.admin.delete("/api/policies/%2F/p").ok();
+    }
+}

@@ -56,7 +56,7 @@ impl Setup {
     }
 
     /// Makes a provisional `guest` permanent. Returns the op that stores the change, if there is one.
-    pub(super) fn keep_guest(&mut self) -> Option<Op> {
+    fn keep_guest(&mut self) -> Option<Op> {
         (*self == Setup::Provisional).then(|| self.advance(Setup::Default))
     }
 }
@@ -77,8 +77,8 @@ impl Access {
         }
     }
 
-    /// Makes a provisional `guest` permanent. Call it before clients are served.
-    pub fn finish_setup(&self) {
+    /// Makes a provisional `guest` permanent. Call it before clients are served, and when definitions mention `guest`.
+    pub fn keep_guest(&self) {
         let mut setup = lock(&self.setup);
         self.services.record(setup.keep_guest().into_iter().collect());
     }

@@ -85,10 +85,13 @@ impl User {
     /// Checks that the user has `right` to `name`. `kind` is `queue` or `exchange`.
     pub fn check(&self, vhost: &Vhost, right: Right, kind: &str, name: &str) -> Result<(), Error> {
         let name = if name.is_empty() && kind == "exchange" { "amq.default" } else { name };
-        if self.permission(vhost).is_some_and(|permission| permission.allows(right, name)) {
-            return Ok(());
-        }
-        let text = format!("{right} access to {} refused for user '{}'", vhost.title(kind, name), self.name);
+        let cause = match self.permission(vhost).map_or(Ok(false), |it| it.allows(right, name)) {
+            Ok(true) => return Ok(()),
+            Ok(false) => String::new(),
+            Err(cause) => format!(": {cause}"),
+        };
+        let text =
+            format!("{right} access to {} refused for user '{}'{cause}", vhost.title(kind, name), self.name);
         Err(Error::new(ErrorKind::AccessRefused, text))
     }
 
@@ -243,7 +246,7 @@ impl Access {
         if tags.len() > MAX_TAGS {
             return Err(Error::invalid(format!("a user has at most {MAX_TAGS} tags")));
         }
-        let mut setup = lock(&self.setup);
+        let _setup = lock(&self.setup);
         let old = self.user(name).ok();
         if old.is_none() && self.users.load().size() >= MAX_USERS {
             return Err(Error::new(
@@ -254,14 +257,13 @@ impl Access {
         let id = old.as_ref().map_or_else(|| self.services.ids.add(1), |old| old.id);
         let permissions = old.as_ref().map(|old| old.permissions.clone()).unwrap_or_default();
         let user = User { name: name.into(), tags, password, id, permissions };
-        self.install(&mut setup, store.then(|| user.record()), user);
+        self.install(store.then(|| user.record()), user);
         Ok(old.is_none())
     }
 
-    /// Puts `user` in place, and stores `op`. A stored change to `guest` shows that it is wanted.
-    fn install(&self, setup: &mut Setup, op: Option<Op>, user: User) {
-        let kept = if op.is_some() && &*user.name == GUEST { setup.keep_guest() } else { None };
-        self.services.record(op.into_iter().chain(kept).collect());
+    /// Puts `user` in place, and stores `op`. Only for the holder of the lock on `setup`.
+    fn install(&self, op: Option<Op>, user: User) {
+        self.services.record(op.into_iter().collect());
         self.insert(user);
         self.notices.post();
     }
@@ -300,13 +302,13 @@ impl Access {
         permission: Option<Permission>,
         store: bool,
     ) -> Result<bool, Error> {
-        let mut setup = lock(&self.setup);
+        let _setup = lock(&self.setup);
         let mut user = User::clone(&*self.user(name)?);
         let had_rights = user.permissions.remove_mut(&vhost.id);
         if let Some(permission) = permission {
             user.permissions.insert_mut(vhost.id, Arc::new(permission));
         }
-        self.install(&mut setup, store.then(|| user.permission_record(vhost.id)), user);
+        self.install(store.then(|| user.permission_record(vhost.id)), user);
         Ok(had_rights)
     }
 

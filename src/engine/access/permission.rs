@@ -72,7 +72,7 @@ impl Permission {
         self.0[right as usize].as_str()
     }
 
-    pub(super) fn allows(&self, right: Right, name: &str) -> bool {
-        !self.pattern(right).is_empty() && self.0[right as usize].matches(name)
+    pub(super) fn allows(&self, right: Right, name: &str) -> Result<bool, Error> {
+        Ok(!self.pattern(right).is_empty() && self.0[right as usize].matches(name)?)
     }
 }

@@ -10,7 +10,7 @@ use super::allowance::{Claim, DECLARATIONS};
 use crate::error::Error;
 
 const MAX_PATTERN_BYTES: usize = 4096;
-/// A pattern with look-around that needs more steps than this for a name does not match it.
+/// The most steps that a pattern with look-around or back-references may take for one name.
 const MAX_BACKTRACKS: usize = 100_000;
 /// Roughly the memory of a compiled expression, and what each byte of its text adds.
 const REGEX_BYTES: usize = 4096;
@@ -57,9 +57,15 @@ impl Pattern {
         &self.text
     }
 
-    /// Whether `name` matches.
-    pub fn matches(&self, name: &str) -> bool {
-        self.regex.as_deref().is_none_or(|(regex, _)| regex.is_match(name.as_bytes()).unwrap_or(false))
+    /// Whether `name` matches. Fails if finding that out takes too many steps.
+    pub fn matches(&self, name: &str) -> Result<bool, Error> {
+        let Some((regex, _)) = self.regex.as_deref() else { return Ok(true) };
+        regex.is_match(name.as_bytes()).map_err(|_| {
+            Error::invalid(format!(
+                "a pattern backtracks more than {MAX_BACKTRACKS} times; simplify '{}' or shorten '{name}'",
+                self.text
+            ))
+        })
     }
 }
 
@@ -113,7 +119,7 @@ mod tests {
             (r"^\p{L}+$", "café", "a1"),
         ] {
             let pattern = Pattern::new(text).unwrap_or_else(|error| panic!("{error}"));
-            assert_eq!((pattern.matches(matching), pattern.matches(other)), (true, false), "{text}");
+            assert_eq!([matching, other].map(|name| pattern.matches(name).unwrap()), [true, false], "{text}");
         }
     }
 
@@ -129,6 +135,6 @@ mod tests {
 
     #[test]
     fn a_pattern_on_characters_takes_any_letter_for_a_word_character() {
-        assert!(Pattern::on_characters(r"^\w+$").unwrap().matches("café"));
+        assert!(Pattern::on_characters(r"^\w+$").unwrap().matches("café").unwrap());
     }
 }

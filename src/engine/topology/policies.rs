@@ -34,8 +34,15 @@ impl Policies {
         self.0.store(all);
     }
 
+    /// Refuses a new name if some policy's pattern cannot tell whether it matches.
+    pub(super) fn check_name(&self, name: &str) -> Result<(), Error> {
+        self.0.load().iter().try_for_each(|policy| policy.matches(name).map(drop))
+    }
+
+    /// New names and new policies are checked against each other, so a match can fail only between those that
+    /// Leveret 0.1 stored. The policy did not apply there, and does not here.
     fn find(&self, name: &str, suits: impl Fn(&Policy) -> bool) -> Option<Arc<Policy>> {
-        self.0.load().iter().find(|policy| suits(policy) && policy.pattern.matches(name)).cloned()
+        self.0.load().iter().find(|policy| suits(policy) && policy.matches(name).unwrap_or(false)).cloned()
     }
 
     pub(super) fn of_queue(&self, name: &str, quorum: bool) -> Option<Arc<Policy>> {

@@ -180,6 +180,11 @@ impl Policy {
             == (&other.name, other.pattern.as_str(), other.apply_to, other.priority, &other.definition)
     }
 
+    /// Whether its pattern matches `name`. Fails if finding that out takes too many steps.
+    pub(super) fn matches(&self, name: &str) -> Result<bool, Error> {
+        self.pattern.matches(name).map_err(|cause| Error::invalid(format!("policy '{}': {cause}", self.name)))
+    }
+
     /// Whether it can apply to queues of a type, whatever their names.
     pub fn suits_queues(&self, quorum: bool) -> bool {
         let own_type = if quorum { ApplyTo::QuorumQueues } else { ApplyTo::ClassicQueues };

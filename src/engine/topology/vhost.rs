@@ -245,6 +245,7 @@ impl Vhost {
                 return Err(Error::invalid(format!("invalid property '{property}' for {title}")));
             }
             editor.check_room_for_queue()?;
+            self.policies.check_name(name)?;
             let declared = self.new_queue(self.services.ids.add(1), name, spec, caller, quorum)?;
             arguments.log_ineffective_of_queue(&declared.queue.rules());
             editor.create_queue(&declared);
@@ -359,6 +360,7 @@ impl Vhost {
             }
             check_not_reserved("exchange", name)?;
             editor.check_room_for_exchange()?;
+            self.policies.check_name(name)?;
             spec.log_ineffective(&title);
             let spec = ExchangeSpec { durable: spec.durable.or(self.durable_by_default()), ..spec };
             let exchange = self.new_exchange(self.services.ids.add(1), name, spec)?;
@@ -523,6 +525,9 @@ impl Vhost {
     /// They take effect together. One at a time, a low policy could trim a queue that a higher one spares.
     pub async fn put_policies(&self, policies: Vec<Policy>) -> Result<usize, Error> {
         policies.iter().try_for_each(Policy::check)?;
+        let check = |name: &str| policies.iter().try_for_each(|policy| policy.matches(name).map(drop));
+        self.directory.all_queues().iter().try_for_each(|declared| check(&declared.queue.name))?;
+        self.exchanges().iter().try_for_each(|exchange| check(&exchange.name))?;
         let added = self.try_edit(|_| {
             let (mut all, mut ops) = (self.policies(), Vec::new());
             let before = all.len();

@@ -91,6 +91,11 @@ impl Section {
         self.words()[2]
     }
 
+    /// Whether its items are users or their rights.
+    pub(super) fn is_of_a_user(self) -> bool {
+        matches!(self, Section::Users | Section::UsersPermissions | Section::Permissions)
+    }
+
     /// Whether an import into one virtual host takes it.
     pub(super) fn is_of_a_vhost(self) -> bool {
         self as u8 >= Section::Parameters as u8

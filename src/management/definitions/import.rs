@@ -12,6 +12,7 @@ use super::report::{self, note};
 use super::scratch::Scratch;
 use super::step::{Change, Step, Subject};
 use crate::engine::Core;
+use crate::engine::access::GUEST;
 use crate::engine::topology::{Policy, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::management::json::{ImportFailure, ImportReport};
@@ -107,7 +108,12 @@ impl Pass<'_> {
             }
             let (mut batch, mut batch_bytes) = (Vec::new(), 0);
             for (index, item) in document.items(section).enumerate() {
-                batch.extend(planner.plan(section, index, item)?);
+                let steps = planner.plan(section, index, item)?;
+                // A file that mentions `guest` wants that user, even if it changes nothing about it.
+                if section.is_of_a_user() && steps.iter().any(|step| step.subject.name == GUEST) {
+                    self.core().access.keep_guest();
+                }
+                batch.extend(steps);
                 batch_bytes += item.as_str().len();
                 if section != Section::Policies && (batch.len() >= BATCH_ITEMS || batch_bytes >= BATCH_BYTES)
                 {
