@@ -13,3 +13,7 @@ pub(crate) const PASSIVE_ARGUMENTS: &str = "passive_arguments";
 pub(crate) const COUNT_DELAYED: &str = "x-count-delayed";
 /// On a passive `exchange.declare`: the answer is 406 unless the exchange is of the type given.
 pub(crate) const CHECK_TYPE: &str = "x-check-type";
+/// The server's capability: a declaration takes [`TEMPORARY`].
+pub(crate) const TEMPORARY_EXCHANGES: &str = "temporary_exchanges";
+/// On the `exchange.declare` that makes a transient exchange: it is deleted when the connection ends.
+pub(crate) const TEMPORARY: &str = "x-temporary";

@@ -203,3 +203,18 @@ fn an_auto_delete_queue_goes_with_its_last_consumer() {
     drop(second);
     eventually(|| broker.engine.find_queue("brief").is_err());
 }
+
+#[test]
+fn a_temporary_exchange_goes_with_the_connection_that_made_it() {
+    let broker = Broker::new();
+    let (mut client, temporary) = (broker.client(), one("x-temporary", true));
+    client.send_exchange("older", "fanout", "", &Table::new()).ok("exchange.declare");
+    for name in ["older", "own"] {
+        client.send_exchange(name, "fanout", "", &temporary).ok("exchange.declare");
+    }
+    client.send_exchange("lasting", "fanout", "durable", &temporary).fails(406, "cannot be 'x-temporary'");
+
+    client.on(0).call(CONNECTION_CLOSE);
+
+    assert_eq!(["older", "own"].map(|name| broker.engine.find_exchange(name).is_ok()), [true, false]);
+}

@@ -1,8 +1,10 @@
 //! `move`, between real brokers.
 
+use std::time::{Duration, Instant};
+
 use serde_json::{Value as Json, json};
 
-use crate::process::{Broker, numbers};
+use crate::process::{Broker, Running, numbers, serve};
 
 fn between(old: &Broker, new: &Broker, line: &str) -> String {
     format!("move {line} --from {} --to {}", old.url("amqp"), new.url("amqp"))
@@ -153,4 +155,26 @@ fn an_auto_delete_source_that_goes_with_messages_in_it_is_a_failure() {
     broker.run(&between(&broker, &broker, "old --into new --declare")).ok();
     fill();
     broker.run("move old --into new --count 2").fails(1, "auto-delete, with up to 3 messages");
+}
+
+#[test]
+fn a_move_that_is_killed_leaves_no_exchange_behind() {
+    let (old, new) = (Broker::new(), Broker::start(&mut serve("--in-memory --memory-limit 1MiB")));
+    old.feed("publish jobs --declare", numbers(0..10)).ok();
+    // The alarm keeps the move from finishing.
+    new.feed("publish jobs --declare --whole", vec![0; 2 << 20]).ok();
+    let await_bindings_and_exchanges = |count: usize| {
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let counts =
+            |export: Json| ["bindings", "exchanges"].map(|list| export[list].as_array().unwrap().len());
+        while counts(new.run("definitions export").json()) != [count; 2] {
+            assert!(Instant::now() < deadline, "there were never {count}");
+        }
+    };
+
+    let moving = Running(old.command(&between(&old, &new, "jobs")).spawn().unwrap());
+    await_bindings_and_exchanges(1);
+    drop(moving);
+
+    await_bindings_and_exchanges(0);
 }

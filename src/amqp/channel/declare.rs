@@ -7,7 +7,7 @@ use futures_channel::oneshot;
 
 use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::{Method, ReplyCode};
-use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED};
+use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED, TEMPORARY};
 use crate::amqp::fault::{Fault, text};
 use crate::engine::access::Right;
 use crate::engine::queues::Depth;
@@ -73,7 +73,7 @@ impl Channel {
                 ..
             } => {
                 let (name, kind) = (name_of("exchange name", exchange)?, text("exchange type", kind)?.into());
-                let spec = ExchangeSpec {
+                let mut spec = ExchangeSpec {
                     kind,
                     durable: Some(durable),
                     auto_delete,
@@ -81,8 +81,23 @@ impl Channel {
                     arguments: decoded(arguments)?,
                 };
                 cx.session.user().check_exchange_declaration(&vhost, &name, &spec.arguments)?;
-                let declared = async move { vhost.declare_exchange(&name, spec).await.map(drop) };
-                self.change(declared, no_wait, Method::ExchangeDeclareOk, cx)
+                let is_temporary = is_set(arguments, TEMPORARY);
+                if is_temporary && durable {
+                    return Err(Fault::precondition(format_args!(
+                        "a durable exchange cannot be '{TEMPORARY}'"
+                    )));
+                }
+                spec.arguments.remove(TEMPORARY);
+                let declared = async move { vhost.declare_exchange(&name, spec).await };
+                self.wait(cx, declared, move |channel, cx, (exchange, is_new)| {
+                    if is_temporary && is_new {
+                        cx.session.delete_at_close(&exchange);
+                    }
+                    channel.reply_unless(no_wait, cx, Method::ExchangeDeclareOk)
+                })?;
+                // Only a durable exchange has to wait for the disk, and nobody has asked to hear of that.
+                self.job.take_if(|_| no_wait);
+                Ok(())
             }
             Method::ExchangeDelete { exchange, if_unused, no_wait } => {
                 let name = name_of("exchange name", exchange)?;

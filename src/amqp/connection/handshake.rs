@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use super::running::Running;
 use super::{Connection, Phase};
 use crate::amqp::codec::{Frame, FrameKind, MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, ReplyCode};
-use crate::amqp::extensions::{NACK_DUPLICATES, PASSIVE_ARGUMENTS, UNCOUNTED_RETURNS};
+use crate::amqp::extensions::{NACK_DUPLICATES, PASSIVE_ARGUMENTS, TEMPORARY_EXCHANGES, UNCOUNTED_RETURNS};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Client;
 use crate::amqp::{CHANNEL_MAX, Config, FRAME_MAX_BYTES, LivePrefetch, RABBITMQ_VERSION};
@@ -20,7 +20,7 @@ use crate::sync::Counter;
 const KNOWN_HEADERS: [[u8; 8]; 2] = [PROTOCOL_HEADER, *b"AMQP\x01\x01\x00\x09"];
 /// A connection keeps what its client says of itself, from before the login on.
 const MAX_CLIENT_PROPERTY_BYTES: usize = 8 << 10;
-const CAPABILITIES: [&str; 12] = [
+const CAPABILITIES: [&str; 13] = [
     "publisher_confirms",
     "exchange_exchange_bindings",
     "basic.nack",
@@ -33,6 +33,7 @@ const CAPABILITIES: [&str; 12] = [
     UNCOUNTED_RETURNS,
     NACK_DUPLICATES,
     PASSIVE_ARGUMENTS,
+    TEMPORARY_EXCHANGES,
 ];
 
 static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {

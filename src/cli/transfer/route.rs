@@ -6,9 +6,10 @@
 
 use super::CHANNEL;
 use crate::amqp::codec::Method;
+use crate::amqp::extensions::{TEMPORARY, TEMPORARY_EXCHANGES};
 use crate::cli::client::{Connection, unique_name};
 use crate::error::{Error, ErrorKind};
-use crate::message::TableBytes;
+use crate::message::{Table, TableBytes};
 
 pub(super) struct Route<'a> {
     pub(super) queue: &'a str,
@@ -21,7 +22,11 @@ impl<'a> Route<'a> {
     pub(super) fn declare(target: &mut Connection, queue: &'a str) -> Result<Route<'a>, Error> {
         let name = unique_name("leveret-move");
         let exchange = name.as_bytes();
-        let arguments = TableBytes::default();
+        // A broker that can is asked to delete the exchange itself, in case this process is killed.
+        let mut temporary = Vec::new();
+        if target.supports(TEMPORARY_EXCHANGES) {
+            Table::new().with(TEMPORARY, true).encode(&mut temporary);
+        }
         let declaration = Method::ExchangeDeclare {
             exchange,
             kind: b"fanout",
@@ -30,14 +35,14 @@ impl<'a> Route<'a> {
             auto_delete: true,
             internal: false,
             no_wait: false,
-            arguments,
+            arguments: TableBytes(&temporary),
         };
         let binding = Method::QueueBind {
             queue: queue.as_bytes(),
             exchange,
             routing_key: b"",
             no_wait: false,
-            arguments,
+            arguments: TableBytes::default(),
         };
         let declared = target.call(CHANNEL, declaration);
         let fanout = match declared.clone().and_then(|()| target.call(CHANNEL, binding)) {

@@ -12,7 +12,7 @@ mod unacked;
 
 use std::future::Future;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 pub use confirms::{Confirm, Confirms};
@@ -27,7 +27,7 @@ pub use unacked::Unacked;
 
 use super::holdings;
 use crate::engine::access::{Right, User};
-use crate::engine::topology::{Caller, Vhost};
+use crate::engine::topology::{Caller, Exchange, Vhost};
 use crate::engine::{Alarm, Core};
 use crate::error::{Error, ErrorKind};
 use crate::sync::Gauge;
@@ -51,6 +51,8 @@ pub struct Session {
     pub deliveries: Deliveries,
     user: Arc<User>,
     registry: Arc<Registry>,
+    /// The exchanges that go when it does.
+    temporary: Vec<Weak<Exchange>>,
     gauge: Gauge,
 }
 
@@ -83,6 +85,7 @@ impl Session {
             feeds: Feeds::default(),
             deliveries: Deliveries::default(),
             registry: Arc::clone(registry),
+            temporary: Vec::new(),
             gauge: Gauge::new(&core.services.meter),
             vhost,
             info,
@@ -185,12 +188,25 @@ impl Session {
         self.info.set_flow(self.intake.poll_flow(waker));
     }
 
-    /// Sends `departures` to their queues and deletes the connection's exclusive ones. Returns a future for
-    /// that being done.
+    /// Has `exchange` deleted when the connection ends.
+    pub fn delete_at_close(&mut self, exchange: &Arc<Exchange>) {
+        if self.temporary.len() == self.temporary.capacity() {
+            self.temporary.retain(|exchange| exchange.strong_count() > 0);
+        }
+        self.temporary.push(Arc::downgrade(exchange));
+    }
+
+    /// Sends `departures` to their queues, and deletes the connection's exclusive queues and temporary
+    /// exchanges. Returns a future for that being done.
     pub fn close(self, departures: Departures) -> Pending<()> {
         self.registry.remove(&self.info);
         let (released, deleted) = (departures.release(), self.vhost.delete_owned(self.info.id));
-        Box::pin(async {
+        let Session { vhost, temporary, .. } = self;
+        Box::pin(async move {
+            for exchange in temporary.iter().filter_map(Weak::upgrade) {
+                // This fails only if the virtual host has gone, and the exchange with it.
+                drop(vhost.delete_exchange(&exchange.name, Some(&exchange), false).await);
+            }
             released.await;
             deleted.await;
         })
