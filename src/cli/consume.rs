@@ -4,13 +4,14 @@
 
 mod output;
 
+use std::borrow::Cow;
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Args;
 use indicatif::ProgressBar;
-use serde_json::{Value as Json, json};
+use serde::Serialize;
 
 use super::client::{self, Connection, Content, Demand, Event, Intake};
 use super::columns::counted;
@@ -20,6 +21,7 @@ use crate::amqp::codec::Method;
 use crate::amqp::extensions::UNCOUNTED_RETURNS;
 use crate::error::Error;
 use crate::management::describe_properties;
+use crate::management::json::Object;
 use crate::message::{Message, Properties};
 use output::Output;
 
@@ -69,6 +71,18 @@ enum Format {
     Line,
     NullTerminated,
     Whole,
+}
+
+/// A message under the names that the management API gives its parts.
+#[derive(Serialize)]
+struct Described<'a> {
+    payload_bytes: usize,
+    redelivered: bool,
+    exchange: Cow<'a, str>,
+    routing_key: Cow<'a, str>,
+    properties: Option<Object>,
+    payload: String,
+    payload_encoding: &'static str,
 }
 
 struct Consumer<'a> {
@@ -205,7 +219,7 @@ impl Format {
     }
 
     /// The bytes to write for a message. Fails if a reader would take them for several.
-    fn record(self, body: &[u8], as_json: impl FnOnce() -> Json) -> Result<Vec<u8>, Error> {
+    fn record(self, body: &[u8], as_json: impl FnOnce() -> String) -> Result<Vec<u8>, Error> {
         let unfit = |what: &str, flags: &str| {
             Err(Error::invalid(format!("the next body has {what}, so it stays in the queue; use {flags}")))
         };
@@ -236,8 +250,8 @@ fn progress_bar(options: &Options) -> ProgressBar {
     }
 }
 
-/// As the management API describes a message.
-fn describe(exchange: &[u8], routing_key: &[u8], redelivered: bool, content: Content<'_>) -> Json {
+/// The message as one line of JSON.
+fn describe(exchange: &[u8], routing_key: &[u8], redelivered: bool, content: Content<'_>) -> String {
     let (payload, encoding): (String, &str) = match str::from_utf8(content.body) {
         Ok(text) => (text.into(), "string"),
         Err(_) => (BASE64_STANDARD.encode(content.body), "base64"),
@@ -245,14 +259,14 @@ fn describe(exchange: &[u8], routing_key: &[u8], redelivered: bool, content: Con
     let message = Properties::parse(content.properties)
         .ok()
         .map(|properties| Message::from("").with_properties(properties));
-    json!({
-        "payload_bytes": content.body.len(),
-        "redelivered": redelivered,
-        "exchange": String::from_utf8_lossy(exchange),
-        "routing_key": String::from_utf8_lossy(routing_key),
-        "properties": message.as_ref().map(describe_properties),
-        "payload": payload,
-        "payload_encoding": encoding,
+    terminal::to_json(&Described {
+        payload_bytes: content.body.len(),
+        redelivered,
+        exchange: String::from_utf8_lossy(exchange),
+        routing_key: String::from_utf8_lossy(routing_key),
+        properties: message.as_ref().map(describe_properties),
+        payload,
+        payload_encoding: encoding,
     })
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use clap::Args;
 use indicatif::ProgressBar;
-use serde_json::json;
+use serde::Serialize;
 
 use super::client::{self, Confirms, Connection};
 use super::columns::counted;
@@ -86,6 +86,15 @@ fn header(text: &str) -> Result<(String, String), &'static str> {
     pair.map(|(name, value)| (name.into(), value.into())).ok_or("a header is written NAME=VALUE")
 }
 
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Summary {
+    published: u64,
+    refused: u64,
+    unroutable: u64,
+    unconfirmed: usize,
+}
+
 pub(super) fn run(options: &Options) -> Result<(), Error> {
     if options.key.len() > MAX_SHORT_BYTES || options.key.is_empty() && options.exchange.is_none() {
         return Err(Error::invalid("a queue's name has 1 to 255 bytes, and a routing key at most 255"));
@@ -108,9 +117,7 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     let Verdicts { confirms, confirmed, refused, unroutable } = verdicts;
     let (published, unconfirmed) = (confirmed.saturating_sub(unroutable), confirms.undecided());
     if options.json {
-        terminal::print(json!({
-            "published": published, "refused": refused, "unroutable": unroutable, "unconfirmed": unconfirmed,
-        }))?;
+        terminal::print_json(&Summary { published, refused, unroutable, unconfirmed })?;
     } else if published > 0 || outcome.is_ok() && refused + unroutable == 0 {
         terminal::print(format_args!("Published {}.", counted(published, "message")))?;
     }

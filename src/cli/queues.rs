@@ -1,13 +1,13 @@
 //! `leveret queues`, `peek` and `purge`: what waits in a broker's queues.
 
 use clap::Args;
-use serde_json::json;
+use serde::Serialize;
 
 use super::client::{Api, Connection, items, segment};
 use super::columns::Align::{Left, Right};
 use super::columns::{counted, number, per_second, table};
 use super::target::{OverAmqp, OverHttp, Scope, explain_missing, explain_missing_vhost, name, scoped_path};
-use super::terminal;
+use super::terminal::{self, to_json};
 use crate::error::Error;
 use crate::management::json::{FetchedMessage, Queue};
 
@@ -63,6 +63,20 @@ pub(super) struct PurgeOptions {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+}
+
+/// The body of the API's `peek`.
+#[derive(Serialize)]
+struct PeekRequest {
+    offset: u64,
+    count: u64,
+    truncate: Option<u64>,
+}
+
+/// What `purge --json` prints.
+#[derive(Serialize)]
+struct Purged {
+    purged: u64,
 }
 
 pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
@@ -125,9 +139,9 @@ pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
     // One answer holds only so many messages and bytes.
     let mut is_more = true;
     while is_more {
-        let request = json!({ "offset": offset, "count": end - offset, "truncate": truncate });
+        let request = to_json(&PeekRequest { offset, count: end - offset, truncate });
         let page = api
-            .post(&path, &request.to_string())
+            .post(&path, &request)
             .map_err(|cause| explain_missing(cause, format_args!("queue '{queue}' in vhost '{vhost}'")))?;
         is_more = false;
         for (as_json, message) in items::<FetchedMessage>(&page) {
@@ -159,7 +173,7 @@ pub(super) fn purge(options: &PurgeOptions) -> Result<(), Error> {
     // The work is done, so a failure here changes nothing.
     _ = connection.close();
     match options.json {
-        true => terminal::print(json!({ "purged": purged })),
+        true => terminal::print_json(&Purged { purged }),
         false => {
             terminal::print(format_args!("Purged {} from '{}'.", counted(purged, "message"), options.queue))
         }

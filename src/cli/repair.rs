@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use serde_json::json;
+use serde::Serialize;
 
 use super::terminal;
 use crate::error::{Error, ErrorKind};
@@ -33,6 +33,17 @@ pub(super) enum Command {
     },
 }
 
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Findings {
+    sound: bool,
+    clean_stop: bool,
+    messages: u64,
+    messages_copied: Option<u64>,
+    fault_count: u64,
+    faults: Vec<String>,
+}
+
 pub(super) fn run(command: &Command) -> Result<(), Error> {
     let (Command::Check { dir, json } | Command::Salvage { dir, json, .. }) = command;
     let report: Report = {
@@ -43,14 +54,14 @@ pub(super) fn run(command: &Command) -> Result<(), Error> {
         }
     };
     match json {
-        true => terminal::print(json!({
-            "sound": report.is_sound(),
-            "clean_stop": report.closed,
-            "messages": report.messages,
-            "messages_copied": report.copy.as_ref().map(|(_, messages)| messages),
-            "fault_count": report.fault_count,
-            "faults": report.faults.iter().map(Error::to_string).collect::<Vec<String>>(),
-        }))?,
+        true => terminal::print_json(&Findings {
+            sound: report.is_sound(),
+            clean_stop: report.closed,
+            messages: report.messages,
+            messages_copied: report.copy.as_ref().map(|(_, messages)| *messages),
+            fault_count: report.fault_count,
+            faults: report.faults.iter().map(Error::to_string).collect(),
+        })?,
         false => terminal::print(&report)?,
     }
     if report.is_sound() || report.copy.is_some() {

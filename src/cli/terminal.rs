@@ -22,7 +22,12 @@ pub(super) fn print(line: impl Display) -> Result<(), Error> {
 
 /// Writes `value` as one line of JSON.
 pub(super) fn print_json(value: &impl Serialize) -> Result<(), Error> {
-    print(serde_json::to_string(value).map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?)
+    print(to_json(value))
+}
+
+/// `value` as one line of JSON.
+pub(super) fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("the commands' types have only string keys")
 }
 
 pub(super) fn print_error(failure: &impl Display) {

@@ -31,6 +31,8 @@ pub(crate) struct BufferedSocket {
     output: Vec<u8>,
     written: usize,
     failure: Option<io::Error>,
+    /// Whether a write has failed. Later output is dropped, so that the peer never reads past a gap.
+    is_output_over: bool,
     /// Set by every read that brings bytes, and cleared by the heartbeat check.
     pub(super) has_received: bool,
     /// Stops reading, so that the peer stops sending.
@@ -81,6 +83,7 @@ impl BufferedSocket {
             output: Vec::new(),
             written: 0,
             failure: None,
+            is_output_over: false,
             has_received: false,
             paused: false,
         })
@@ -113,6 +116,7 @@ impl BufferedSocket {
         }
         let unwritten = &self.output[self.written..];
         let outcome = match &mut self.tls {
+            _ if self.is_output_over => Ok(unwritten.len()),
             None => self.stream.write(unwritten),
             Some(tls) => tls.write(&mut self.stream, unwritten),
         };
@@ -124,7 +128,7 @@ impl BufferedSocket {
                 if !matches!(cause.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) {
                     self.failure = Some(cause);
                 }
-                self.written = self.output.len();
+                (self.written, self.is_output_over) = (self.output.len(), true);
             }
         }
         if self.written >= self.unwritten_bytes() {
@@ -170,5 +174,31 @@ fn is_retryable(cause: &io::Error) -> bool {
 impl AsMut<BufferedSocket> for BufferedSocket {
     fn as_mut(&mut self) -> &mut BufferedSocket {
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+    use std::os::fd::OwnedFd;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_write_is_reported_and_nothing_is_sent_after_it() -> io::Result<()> {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        let mut socket = BufferedSocket::new(TcpStream::connect(listener.local_addr()?)?)?;
+        let mut other = TcpStream::from(OwnedFd::from(std::fs::File::open("/dev/null")?));
+
+        for text in ["sent", "failed", "past the gap"] {
+            socket.buffers().1.extend(text.bytes());
+            socket.flush();
+            std::mem::swap(&mut socket.stream, &mut other);
+        }
+
+        assert!(socket.failure().is_some());
+        drop((socket, other));
+        assert_eq!(io::read_to_string(listener.accept()?.0)?, "sent");
+        Ok(())
     }
 }
