@@ -141,23 +141,29 @@ fn no_door_reaches_past_the_engine() {
     assert_none(|from, to| DOORS.contains(&from) && BEHIND_THE_ENGINE.contains(&to));
 }
 
-#[test]
-fn the_files_of_the_topology_import_each_other_in_no_circle() {
+/// The parts of `folder`, files and folders alike, that are in a circle of imports or lead to one.
+fn circles_in(folder: &str, imports: &[Import]) -> Vec<String> {
+    let module: Vec<String> = folder.split('/').map(String::from).collect();
+    let part = |path: &[String]| path.strip_prefix(&module[..])?.first().cloned();
     let mut uses: BTreeMap<String, BTreeSet<String>> = BTreeMap::new();
-    let part = |path: &[String]| match path {
-        [engine, topology, part, ..] if engine == "engine" && topology == "topology" => Some(part.clone()),
-        _ => None,
-    };
-    for (from, to) in imports().iter().filter_map(|it| part(&it.from).zip(part(&it.to))) {
+    for (from, to) in imports.iter().filter_map(|it| part(&it.from).zip(part(&it.to))) {
         // What `mod.rs` exports would hide which file is meant.
-        assert!(
-            root().join(format!("src/engine/topology/{to}.rs")).exists(),
-            "{from} must name the file of {to}"
-        );
-        uses.entry(from).or_default().insert(to);
+        let path = root().join("src").join(folder).join(&to);
+        assert!(path.is_dir() || path.with_extension("rs").exists(), "{from} must name the file of {to}");
+        uses.entry(from.clone()).or_default().extend(Some(to).filter(|to| *to != from));
     }
+    assert!(!uses.is_empty(), "no imports were found in {folder}");
     while let Some(leaf) = uses.keys().find(|file| uses[*file].iter().all(|used| !uses.contains_key(used))) {
         uses.remove(&leaf.clone());
     }
-    assert!(uses.is_empty(), "{uses:#?}");
+    uses.into_keys().collect()
+}
+
+#[test]
+fn the_files_of_the_topology_and_of_management_import_each_other_in_no_circle() {
+    let imports = imports();
+    let inner = ["api", "definitions", "json", "metrics"].map(|name| format!("management/{name}"));
+    for folder in ["engine/topology", "management"].into_iter().chain(inner.iter().map(String::as_str)) {
+        assert_eq!(circles_in(folder, &imports), [""; 0], "in {folder}");
+    }
 }

@@ -92,3 +92,16 @@ fn sighup_brings_a_renewed_certificate() {
     broker.run(&format!("publish jobs one --declare {}", trusting(&new, broker.url("amqps")))).ok();
     broker.run(&format!("health {}", trusting(&new, broker.url("https")))).ok();
 }
+
+#[test]
+fn a_certificate_that_has_expired_is_an_error_in_the_log_at_a_start_and_at_a_reload() {
+    let authority = Authority::new();
+    let mut broker = Broker::start(serve(TLS).arg(authority.issue("expired")));
+    let is_error = |line: &str| line.contains("ERROR") && line.contains("expired at 2001-01-01");
+    assert!(broker.log.lines().any(is_error), "{}", broker.log);
+
+    broker.process.signal(Signal::HUP);
+    broker.await_log("expired at 2001-01-01");
+
+    assert!(!broker.stop().contains("read the TLS files again"));
+}
