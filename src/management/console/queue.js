@@ -35,7 +35,7 @@ export function queuePage(page, vhost, name) {
     fill(why, notice(standing(queue)[0], queue.waiting.text), queue.dead_letter_exchange_missing && notice("bad", missingExchange(queue)));
     fill(figures, tiles([
       ["Ready", count(queue.messages_ready), bytes(queue.message_bytes_ready)],
-      ["Unacked", count(queue.messages_unacknowledged), `with ${plural(queue.consumers, "consumer")}`],
+      ["Unacked", count(queue.messages_unacknowledged), `${bytes(queue.message_bytes_unacknowledged)} with ${plural(queue.consumers, "consumer")}`],
       ["In", `${rate(into)}/s`, `${count(queue.message_stats.publish)} so far`],
       ["Delivered", `${rate(out)}/s`, `${count(queue.message_stats.redeliver)} redelivered`],
       ["Empty in", ...outlook(queue.messages_ready, out - into)],
