@@ -1,4 +1,4 @@
-//! The store against a bare file, and the time that it takes to recover a backlog.
+//! The store against a bare file, and the time that it takes to open with a backlog.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -9,8 +9,8 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 
 use criterion::{Criterion, SamplingMode, Throughput};
-use leveret::internals::store::{Batch, Op, Options, Receipt, Store, Stored, Visitor};
-use leveret::{Error, Message};
+use leveret::Message;
+use leveret::internals::store::{Batch, Op, Options, Receipt, Store};
 use tempfile::TempDir;
 
 const BODY: &[u8] = &[7; 1024];
@@ -75,10 +75,9 @@ fn publish(dir: &Path, acked: bool) {
 }
 
 fn recover(dir: &Path) {
-    let mut count = Count(0);
     let (_store, opened) = Store::open(dir, Options::default()).unwrap();
-    opened.contents.visit(&mut count).unwrap();
-    assert_eq!(count.0, MESSAGES);
+    assert_eq!(opened.contents.spans(QUEUE).map(|span| span.count()).sum::<u64>(), MESSAGES);
+    opened.contents.finish();
 }
 
 struct Unpark(Thread);
@@ -86,17 +85,5 @@ struct Unpark(Thread);
 impl Wake for Unpark {
     fn wake(self: Arc<Self>) {
         self.0.unpark();
-    }
-}
-
-struct Count(u64);
-
-impl Visitor for Count {
-    fn scope(&mut self, _: u64, _: Vec<(Vec<u8>, Vec<u8>)>) -> Result<(), Error> {
-        Ok(())
-    }
-
-    fn message(&mut self, _: u64, _: Stored) {
-        self.0 += 1;
     }
 }

@@ -46,8 +46,8 @@ pub mod table {
 /// The store, and a simulated disk to open it on with `Store::open_on`.
 pub mod store {
     pub use crate::store::{
-        Batch, Disk, DiskFile, FakeDisk, Health, Op, Opened, Options, Page, Read, Recovered, Stepper, Store,
-        Stored, SyncSite, Usage, Visitor, Volume,
+        Batch, Disk, DiskFile, FakeDisk, Health, Op, Opened, Options, Page, ROW_FLAG, Read, Recovered, Row,
+        Span, Stepper, Store, Stored, SyncSite, Usage, Visitor, Volume,
     };
     pub use crate::sync::{Receipt, Share};
 }

@@ -11,7 +11,7 @@ use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use leveret::internals::engine::block_on;
-use leveret::internals::store::{Batch, FakeDisk, Op, Options, Receipt, Store, Stored, Visitor};
+use leveret::internals::store::{Batch, FakeDisk, Op, Opened, Options, Receipt, Store, Stored, Visitor};
 use leveret::{Error, ErrorKind, Message};
 
 /// Makes segments of 256 KiB, so that a few large messages lead to checkpoints and compaction.
@@ -64,7 +64,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     harms.iter().for_each(|step| harm(&mut files, *step));
     let copy = FakeDisk::new(0, DISK_BYTES * 4);
     files.iter().for_each(|(name, bytes)| copy.put_file(name, bytes));
-    let (store, recovered) = match recover(&copy) {
+    let (store, opened) = match Store::open_on(Arc::new(copy.clone()), Options::default()) {
         Ok(found) => found,
         Err(error) => {
             assert!(!harms.is_empty(), "{error}");
@@ -73,6 +73,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             return assert!(copy.files() == files, "a store that was refused has changed");
         }
     };
+    // A start does not read the older files, so damage in those is reported later.
+    let expect_damage = |error: Error| assert!(!harms.is_empty() && error.kind() == ErrorKind::Damaged, "{error}");
+    let Ok(recovered) = read_all(opened).map_err(expect_damage) else { return };
     let missing = prefixes.iter().rev().position(|prefix| *prefix == recovered);
     let missing = missing.unwrap_or_else(|| panic!("{recovered:?} is none of {prefixes:?}"));
     match harms[..] {
@@ -82,9 +85,13 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
 
     // What was dropped stays dropped once more is written.
-    confirm(&store, vec![Op::Create { scope: 1 << 40, durable: true }, Op::Drop { scope: 1 << 40 }]);
-    store.close().unwrap();
-    assert_eq!(recover(&copy).unwrap().1, recovered);
+    let ops = vec![Op::Create { scope: 1 << 40, durable: true }, Op::Drop { scope: 1 << 40 }];
+    store.submit(&mut Batch { ops, shares: Vec::new() });
+    let reopened = store.close().and_then(|()| Store::open_on(Arc::new(copy), Options::default()));
+    match reopened.and_then(|(_store, opened)| read_all(opened)) {
+        Ok(again) => assert_eq!(again, recovered),
+        Err(error) => expect_damage(error),
+    }
 });
 
 impl Writer {
@@ -164,11 +171,9 @@ fn confirm(store: &Store, ops: Vec<Op>) {
     assert!(!block_on(receipt.verdict()).failed);
 }
 
-fn recover(disk: &FakeDisk) -> Result<(Store, Contents), Error> {
-    let (store, opened) = Store::open_on(Arc::new(disk.clone()), Options::default())?;
+fn read_all(opened: Opened) -> Result<Contents, Error> {
     let mut contents = Contents::default();
-    opened.contents.visit(&mut contents).unwrap();
-    Ok((store, contents))
+    opened.contents.visit(&mut contents).map(|()| contents)
 }
 
 impl Visitor for Contents {

@@ -4,11 +4,8 @@ use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind};
 use crate::queue::Clock;
-use crate::store::{Batch, Op, Store};
+use crate::store::{BACKLOG_BYTES, Batch, Op, Store};
 use crate::sync::{Counter, Meter, Receipt};
-
-/// Publishers wait once the store has this much left to write.
-const STORE_BACKLOG_BYTES: usize = 16 << 20;
 
 /// What all the queues of one engine share.
 pub struct Services {
@@ -53,6 +50,6 @@ impl Services {
     /// Whether publishers have outrun the disk.
     #[inline]
     pub fn is_store_behind(&self) -> bool {
-        self.store.as_ref().is_some_and(|store| store.backlog_bytes() > STORE_BACKLOG_BYTES)
+        self.store.as_ref().is_some_and(|store| store.backlog_bytes() > BACKLOG_BYTES)
     }
 }

@@ -129,8 +129,11 @@ impl Owner {
         let notices: Arc<Notices> = Arc::default();
         let (threads, on_health, on_memory) =
             (settings.threads.clone(), Arc::clone(&notices), Arc::clone(&notices));
+        let meter =
+            Meter::new(settings.memory_limit.unwrap_or_else(memory::default_limit), move || on_memory.post());
         let (store, opened): (Option<Store>, Option<Opened>) = open(store::Options {
             free_disk_limit: settings.free_disk_limit,
+            meter: Arc::clone(&meter),
             spawn: Arc::new(move |name, run| threads.spawn(name, run)),
             on_health: Box::new(move |_| on_health.post()),
         })?
@@ -142,8 +145,6 @@ impl Owner {
             None => system_clock.clone(),
         };
         let timers = Timers::new(Arc::clone(&clock), settings.clock.as_deref(), &settings.threads);
-        let memory_limit = settings.memory_limit.unwrap_or_else(memory::default_limit);
-        let meter = Meter::new(memory_limit, move || on_memory.post());
         let ids = Counter::new(next_id);
         let services = Arc::new(Services { clock, store, meter, ids, first_seq });
         let core = Core {

@@ -225,6 +225,12 @@ impl Message {
         Some((address, self.note().0 as u8))
     }
 
+    /// How many clones share the message's memory at this moment, itself included.
+    #[inline]
+    pub(crate) fn holders(&self) -> usize {
+        self.0.holders()
+    }
+
     #[inline(always)]
     fn note(&self) -> Layout {
         Layout(self.0.note())

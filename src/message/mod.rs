@@ -1,6 +1,7 @@
 //! Messages, their properties, and field tables.
 
 mod builder;
+mod key;
 mod layout;
 mod properties;
 mod read;

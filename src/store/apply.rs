@@ -3,31 +3,65 @@
 //! The state after a batch depends only on the state before it and on its ops, so two stores that are
 //! given the same batches hold the same.
 
-use super::index::{IN_LANE, Location};
+use std::vec;
+
+use super::index::IN_LANE;
 use super::interface::{Batch, Op};
-use super::record::{Content, Enqueue, Link, MAX_OP_BYTES, Record};
+use super::record::{self, Content, Enqueue, Link, MAX_OP_BYTES, Record};
 use super::state::State;
 use super::writer::Writer;
 use crate::message::Message;
-use crate::sync::contain;
+use crate::sync::{Share, contain};
 
-/// Empties `batch` into `state` and the buffer of `writer`. If an op is refused, the batch's shares fail.
-pub(super) fn apply(batch: &mut Batch, state: &mut State, writer: &mut Writer) {
-    if batch.ops.iter().any(|op| op.weight() > MAX_OP_BYTES) {
-        tracing::error!("the store refused a batch: a message or entry is over {MAX_OP_BYTES} bytes");
-        batch.ops.clear();
-        batch.shares.clear();
-    }
-    for op in batch.ops.drain(..) {
-        if !apply_op(op, state, writer) {
-            batch.shares.clear();
+/// A batch on its way into the log.
+///
+/// A batch lies in one frame, since a restart must keep all of it or none. But it may open with any number of
+/// messages that a restart would not keep by themselves, as a transaction's or a paged backlog's do. Those are
+/// spread over several frames, so that no frame is as large as the transaction.
+pub(super) struct Application {
+    ops: vec::IntoIter<Op>,
+    shares: Vec<Share>,
+    /// No op so far has changed what a restart would find.
+    may_pause: bool,
+}
+
+impl Application {
+    pub(super) fn new(mut batch: Batch) -> Application {
+        if batch.ops.iter().any(|op| op.payload_bytes() > MAX_OP_BYTES) {
+            tracing::error!("the store refused a batch: a message or entry is over {MAX_OP_BYTES} bytes");
+            contain(|| batch = Batch::default());
         }
+        Application { ops: batch.ops.into_iter(), shares: batch.shares, may_pause: true }
     }
-    writer.confirm_later(&mut batch.shares);
+
+    /// Applies ops, and returns whether that was all. It pauses, where it may, once the buffer has
+    /// `frame_bytes`. If an op is refused, the batch's shares fail.
+    pub(super) fn advance(&mut self, state: &mut State, writer: &mut Writer, frame_bytes: usize) -> bool {
+        while let Some(op) = self.ops.next() {
+            self.may_pause &= matches!(
+                op,
+                Op::Enqueue { durable: false, .. }
+                    | Op::Enqueue { group: Some(_), .. }
+                    | Op::Create { durable: false, .. }
+            );
+            if !apply(op, state, writer) {
+                self.shares.clear();
+            }
+            if self.may_pause
+                && writer.buffer().len() >= frame_bytes
+                && self.ops.len() > 0
+                && writer.fault().is_none()
+            {
+                return false;
+            }
+        }
+        writer.confirm_later(&mut self.shares);
+        true
+    }
 }
 
 /// Returns false if `op` is refused.
-fn apply_op(op: Op, state: &mut State, writer: &mut Writer) -> bool {
+fn apply(op: Op, state: &mut State, writer: &mut Writer) -> bool {
     match op {
         Op::Create { scope, durable } => {
             if state.create(scope, durable) && durable {
@@ -39,15 +73,26 @@ fn apply_op(op: Op, state: &mut State, writer: &mut Writer) -> bool {
                 writer.push_urgent(&Record::Drop { scope });
             }
         }
-        Op::Put { scope, key, value } => {
-            if state.is_durable(scope) {
-                writer.push_urgent(&Record::Put { scope, key: &key, value: &value });
-                state.put(scope, key, value);
+        Op::IndexHeaders { scope, headers } => {
+            let names = headers.as_deref().map(record::encode_names);
+            if state.set_headers(scope, headers.map(Into::into)) {
+                writer.push(&Record::Headers { scope, names: names.as_deref() });
             }
         }
+        Op::Put { scope, .. } | Op::Delete { scope, .. } | Op::DeleteRange { scope, .. }
+            if !state.is_durable(scope) => {}
+        Op::Put { scope, key, value } => {
+            writer.push_urgent(&Record::Put { scope, key: &key, value: &value });
+            state.entries_mut().put(scope, &key, &value);
+        }
         Op::Delete { scope, key } => {
-            if let Some(key) = state.delete(scope, key) {
-                writer.push_urgent(&Record::Delete { scope, key: &key });
+            writer.push_urgent(&Record::Delete { scope, key: &key });
+            state.entries_mut().delete(scope, &key);
+        }
+        Op::DeleteRange { scope, first, last } => {
+            if first <= last {
+                writer.push_urgent(&Record::DeleteRange { scope, first: &first, last: &last });
+                state.entries_mut().delete_range(scope, &first, &last);
             }
         }
         Op::Enqueue { scope, seq, meta, message, durable, group } => {
@@ -62,7 +107,7 @@ fn apply_op(op: Op, state: &mut State, writer: &mut Writer) -> bool {
             if last & IN_LANE <= IN_LANE / 2 {
                 state.note_seq(last);
             }
-            if state.index.remove(scope, first, last) && state.is_durable(scope) {
+            if state.remove(scope, first, last) && state.is_durable(scope) {
                 writer.push(&Record::Remove { scope, first, last });
             }
         }
@@ -78,23 +123,13 @@ fn apply_op(op: Op, state: &mut State, writer: &mut Writer) -> bool {
 }
 
 fn enqueue(mut record: Enqueue<'_>, message: &Message, state: &mut State, writer: &mut Writer) -> bool {
-    let (scope, seq) = (record.scope, record.link.seq);
-    let Some(found) = state.scopes.get_mut(&scope) else { return true };
-    record.durable &= found.durable;
-    let (segment, offset) = writer.next_position();
-    let location = Location { segment, offset, bytes: record.content.bytes() };
-    let Some(back) = found.advance(seq).then(|| state.index.add(scope, seq, location)).flatten() else {
+    let Some(is_scope_durable) = state.durability(record.scope) else { return true };
+    record.durable &= is_scope_durable;
+    let is_taken =
+        writer.push_message(record, message, |indexed| state.enqueue(record.scope, indexed, record.group));
+    if !is_taken {
+        let (scope, seq) = (record.scope, record.link.seq);
         tracing::error!("the store refused message {seq} of scope {scope}: it is out of order");
-        return false;
-    };
-    state.note_seq(seq);
-    if let Some(group) = record.group {
-        state.note_id(group);
-        if record.durable {
-            state.join(group, scope, seq);
-        }
     }
-    record.link.back = back;
-    writer.push_message(record, message);
-    true
+    is_taken
 }

@@ -53,6 +53,7 @@ struct Device {
     sync_sites: BTreeSet<SyncSite>,
     syncs: u64,
     reads: u64,
+    read_bytes: u64,
 }
 
 #[derive(Default)]
@@ -161,6 +162,11 @@ impl FakeDisk {
         self.device().reads
     }
 
+    /// How many bytes were read.
+    pub fn read_bytes(&self) -> u64 {
+        self.device().read_bytes
+    }
+
     /// Every file, as a reader would see it.
     pub fn files(&self) -> BTreeMap<String, Vec<u8>> {
         let device = self.device();
@@ -173,6 +179,7 @@ impl FakeDisk {
         let inode = device.add(Inode { bytes: bytes.to_vec(), synced: bytes.to_vec(), ..Inode::default() });
         device.names.insert(name.into(), inode);
         device.synced_names.insert(name.into(), inode);
+        device.folder_synced = true;
     }
 
     fn device(&self) -> MutexGuard<'_, Device> {
@@ -425,6 +432,7 @@ impl DiskFile for FakeFile {
     fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let mut device = self.disk.up()?;
         device.reads += 1;
+        device.read_bytes += into.len() as u64;
         if device.failing_reads > 0 {
             device.failing_reads -= 1;
             return Err(rustix::io::Errno::IO.into());

@@ -1,25 +1,35 @@
-//! Reads the messages of an extent back, from a segment or from the frame that is not yet written.
+//! Reads the records of an extent back, from a segment or from the frame that is not yet written.
 
-use std::ops::ControlFlow;
+use std::sync::{Arc, Weak};
 
+use ahash::AHashMap;
+use bytes::Bytes;
+
+use super::extent::{Bits, EXTENT_BYTES, Extent};
 use super::files::Lease;
-use super::folder::NamedFile;
-use super::index::{Bits, EXTENT_BYTES, Extent, Index, Key};
-use super::interface::{Page, Stored};
+use super::folder::{Failure, NamedFile};
+use super::interface::Stored;
 use super::manifest::{FileId, FileKind, ListedFile};
 use super::record::{self, ChecksumSeed, Content, Enqueue, LINK_BYTES, PREFIX_BYTES, Record};
 use crate::error::Error;
+use crate::message::{Head, Message, Properties};
 
-/// An extent that spreads over more than this is read an entry at a time.
+/// An extent that spreads over more than this is read a record at a time.
 const MAX_WINDOW_BYTES: u64 = 4 * EXTENT_BYTES as u64;
 /// One system call costs about as much as reading this many more bytes.
 const BYTES_PER_CALL: u64 = 4096;
-/// About how many entries lie between the last that is wanted and the end of its stripe.
+/// About how many records lie between the last that is wanted and the end of its stripe.
 const STEPS_TO_LAST: u64 = 8;
+/// A shared body of more than this is held once for all who read it. Sharing a smaller one saves too little.
+const MIN_SHARED_BYTES: usize = 2048;
+/// The record that holds a body does not say whether others share it. One this large is taken to be shared.
+const PRESUMED_SHARED_BYTES: usize = 64 << 10;
 
-/// Where the log ends: the active segment as far as it is synced, and the buffer that follows it.
+/// Where records are read from.
 #[derive(Clone, Copy)]
-pub(super) struct SegmentEnd<'a> {
+pub(super) struct Source<'a> {
+    pub(super) files: &'a Lease,
+    /// The active segment as far as it is synced, and the buffer that follows it.
     pub(super) active: ListedFile,
     pub(super) buffer: &'a [u8],
 }
@@ -31,161 +41,148 @@ pub(super) struct Fetcher {
     open: Option<(FileId, NamedFile)>,
     window: Vec<u8>,
     spare: Vec<u8>,
+    loaded: LoadedBodies,
 }
 
 impl Fetcher {
-    /// The live messages of `scope` from `first` to `last`, up to the one that brings them to `max_bytes`.
-    pub(super) fn page(
-        &mut self,
-        source: (&Lease, SegmentEnd<'_>),
-        index: &Index,
-        (scope, first, last): (u64, u64, u64),
-        max_bytes: usize,
-    ) -> Result<Page, Error> {
-        let (mut page, mut bytes, mut from) = (Page::default(), 0, Some(first));
-        while let Some((start, extent, seq)) = from.and_then(|from| index.find(scope, from, last)) {
-            if bytes >= max_bytes.max(1) {
-                page.next = Some(seq);
-                break;
-            }
-            let wanted = extent.live_within(start, seq, last);
-            self.fetch(source, ((scope, start), &extent), wanted, |stored, _| {
-                bytes += stored.message.weight();
-                from = stored.seq.checked_add(1);
-                page.entries.push(stored);
-                if bytes < max_bytes { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            })?;
-        }
-        Ok(page)
-    }
-
-    /// Hands `visit` the `wanted` messages of an extent in order, each with whether it is durable.
-    pub(super) fn fetch(
-        &mut self,
-        source: (&Lease, SegmentEnd<'_>),
-        ((scope, start), extent): (Key, &Extent),
-        wanted: Bits,
-        mut visit: impl FnMut(Stored, bool) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
-        let mut segment = self.segment(source, extent.segment)?;
-        let (first, last) = extent.offsets_around(wanted);
-        let count: u64 = wanted.count().into();
-        let wanted_bytes = u64::from(extent.bytes) * count / u64::from(extent.live.count());
-        if last - first <= MAX_WINDOW_BYTES.min((count + STEPS_TO_LAST) * BYTES_PER_CALL + wanted_bytes) {
-            segment.preload(first, last)?;
-        }
-        for (seq, offset) in segment.walk(start, (first, last), wanted)?.into_iter().rev() {
-            let (stored, durable) = segment.stored(scope, seq, offset)?;
-            if visit(stored, durable).is_break() {
-                break;
-            }
-        }
-        self.spare.truncate(EXTENT_BYTES as usize);
-        self.spare.shrink_to(EXTENT_BYTES as usize);
-        Ok(())
-    }
-
-    fn segment<'a>(
-        &'a mut self,
-        (files, end): (&Lease, SegmentEnd<'a>),
-        id: FileId,
-    ) -> Result<Segment<'a>, Error> {
+    pub(super) fn open<'a>(&'a mut self, source: Source<'a>, id: FileId) -> Result<Segment<'a>, Failure> {
         let open = match self.open.take() {
             Some(open) if open.0 == id => open,
-            _ => (id, files.folder().open(&id.name(FileKind::Segment), false)?),
+            _ => (id, source.files.folder().open(&id.name(FileKind::Segment), false)?),
         };
-        let (_, file) = self.open.insert(open);
-        let (size, buffer) = match files.manifest().sealed_bytes(id) {
+        let (size, buffer) = match source.files.manifest().sealed_bytes(id) {
             Some(bytes) => (bytes, &[][..]),
-            None => (end.active.bytes, end.buffer),
+            None => (source.active.bytes, source.buffer),
         };
-        let seed = files.seed(id);
-        Ok(Segment {
-            file,
-            seed,
-            size,
-            buffer,
-            start: u64::MAX,
-            window: &mut self.window,
-            spare: &mut self.spare,
-        })
+        let (file, seed) = (&self.open.insert(open).1, source.files.seed(id));
+        let (window, spare) = (&mut self.window, &mut self.spare);
+        let bytes = SegmentBytes { file, seed, size, buffer, window_offset: u64::MAX, window, spare };
+        Ok(Segment { bytes, loaded: &mut self.loaded })
+    }
+
+    /// Closes the file, which would keep the room of a deleted segment, and frees the buffers.
+    pub(super) fn release(&mut self) {
+        *self = Fetcher { loaded: std::mem::take(&mut self.loaded), ..Fetcher::default() };
     }
 }
 
 /// One segment, open for reading.
-struct Segment<'a> {
+pub(super) struct Segment<'a> {
+    bytes: SegmentBytes<'a>,
+    loaded: &'a mut LoadedBodies,
+}
+
+impl Segment<'_> {
+    /// The seq and offset of each `wanted` message of `extent`, ascending.
+    pub(super) fn locate(&mut self, extent: &Extent, wanted: Bits) -> Result<Vec<(u64, u64)>, Error> {
+        let (first, last) = extent.offsets_around(wanted);
+        let worth_reading =
+            (wanted.count() + STEPS_TO_LAST) * BYTES_PER_CALL + extent.record_bytes_of(wanted);
+        if last - first <= MAX_WINDOW_BYTES.min(worth_reading) {
+            self.bytes.preload(first, last)?;
+        }
+        let (file, count) = (self.bytes.file, wanted.count() as usize);
+        let mut found = Vec::with_capacity(count);
+        let (mut offset, mut above) = (last, None);
+        while found.len() < count {
+            let link = record::peek_link(self.bytes.get(offset, LINK_BYTES)?)
+                .filter(|link| {
+                    link.seq >= extent.start() && link.back < offset && above.is_none_or(|seq| link.seq < seq)
+                })
+                .ok_or_else(|| file.damaged(offset, "a chain of messages is broken"))?;
+            if wanted.has(link.seq - extent.start()) {
+                found.push((link.seq, offset));
+            }
+            if found.len() < count && link.back < first {
+                return Err(file.damaged(offset, "a chain of messages ends too soon"));
+            }
+            (offset, above) = (link.back, Some(link.seq));
+        }
+        found.reverse();
+        Ok(found)
+    }
+
+    /// The record at `offset`, which must be that of the message `seq` of `scope`.
+    pub(super) fn record(&mut self, scope: u64, seq: u64, offset: u64) -> Result<Enqueue<'_>, Error> {
+        self.bytes.record_of(scope, seq, offset)
+    }
+
+    /// The head and body in the record at `offset`, to which a shared one points.
+    pub(super) fn content(&mut self, offset: u64) -> Result<(Head<'_>, &[u8]), Error> {
+        self.bytes.content(offset)
+    }
+
+    /// The message `seq` of `scope`, whose record is at `offset`.
+    pub(super) fn stored(&mut self, scope: u64, seq: u64, offset: u64) -> Result<Stored, Error> {
+        let (file, id) = (self.bytes.file, self.bytes.seed.file);
+        let Enqueue { meta, content, .. } = self.bytes.record_of(scope, seq, offset)?;
+        let (at, least_shared, (head, body)) = match content {
+            Content::Own(head, body) => (offset, PRESUMED_SHARED_BYTES, (head, body)),
+            Content::Shared { offset, .. } => match self.loaded.get(id, offset) {
+                Some(message) => return Ok(Stored { seq, meta, message }),
+                None => (offset, MIN_SHARED_BYTES, self.bytes.content(offset)?),
+            },
+        };
+        let message = match Properties::parse(head.properties) {
+            Ok(_) if body.len() > least_shared => self.loaded.get_or_insert((id, at), head, body),
+            Ok(_) => Message::copied(head, body),
+            Err(_) => return Err(file.damaged(offset, "a message is malformed")),
+        };
+        Ok(Stored { seq, meta, message })
+    }
+}
+
+/// The bytes of one segment.
+struct SegmentBytes<'a> {
     file: &'a NamedFile,
     seed: ChecksumSeed,
     size: u64,
     /// What follows the `size` bytes of the file.
     buffer: &'a [u8],
-    /// The offset of `window`.
-    start: u64,
+    window_offset: u64,
+    /// A stretch that was read ahead.
     window: &'a mut Vec<u8>,
+    /// The latest bytes that were outside `window`.
     spare: &'a mut Vec<u8>,
 }
 
-impl Segment<'_> {
+impl SegmentBytes<'_> {
     fn preload(&mut self, first: u64, last: u64) -> Result<(), Error> {
         let end = (last + BYTES_PER_CALL).min(self.size);
         if first < end {
             self.file.read(first, (end - first) as usize, self.window)?;
-            self.start = first;
+            self.window_offset = first;
         }
         Ok(())
     }
 
-    /// The seq and offset of each wanted entry, from the last to the first.
-    fn walk(
-        &mut self,
-        start: u64,
-        (first, last): (u64, u64),
-        wanted: Bits,
-    ) -> Result<Vec<(u64, u64)>, Error> {
-        let count = wanted.count() as usize;
-        let mut found = Vec::with_capacity(count);
-        let (mut offset, mut above) = (last, None);
-        while found.len() < count {
-            let link = record::peek_link(self.bytes(offset, LINK_BYTES)?)
-                .filter(|link| {
-                    link.seq >= start && link.back < offset && above.is_none_or(|seq| link.seq < seq)
-                })
-                .ok_or_else(|| self.file.damaged(offset, "a chain of messages is broken"))?;
-            if wanted.has(link.seq - start) {
-                found.push((link.seq, offset));
-            }
-            if found.len() < count && link.back < first {
-                return Err(self.file.damaged(offset, "a chain of messages ends too soon"));
-            }
-            (offset, above) = (link.back, Some(link.seq));
+    fn record_of(&mut self, scope: u64, seq: u64, offset: u64) -> Result<Enqueue<'_>, Error> {
+        let file = self.file;
+        Some(self.record(offset)?)
+            .filter(|record| (record.scope, record.link.seq) == (scope, seq))
+            .ok_or_else(|| file.damaged(offset, "a message is not where the index has it"))
+    }
+
+    fn content(&mut self, offset: u64) -> Result<(Head<'_>, &[u8]), Error> {
+        let file = self.file;
+        match self.record(offset)?.content {
+            Content::Own(head, body) => Ok((head, body)),
+            Content::Shared { .. } => Err(file.damaged(offset, "a shared body is missing")),
         }
-        Ok(found)
     }
 
-    fn stored(&mut self, scope: u64, seq: u64, offset: u64) -> Result<(Stored, bool), Error> {
-        let entry = self.entry(offset)?;
-        let (meta, durable) = (entry.meta, entry.durable);
-        let message = match entry.content {
-            _ if (entry.scope, entry.link.seq) != (scope, seq) => None,
-            Content::Shared { offset, .. } => self.entry(offset)?.content.to_message(),
-            own => own.to_message(),
-        };
-        let message = message.ok_or_else(|| self.file.damaged(offset, "a message is malformed"))?;
-        Ok((Stored { seq, meta, message }, durable))
-    }
-
-    fn entry(&mut self, offset: u64) -> Result<Enqueue<'_>, Error> {
+    fn record(&mut self, offset: u64) -> Result<Enqueue<'_>, Error> {
         let (file, seed) = (self.file, self.seed);
-        let size = record::peek_size(self.bytes(offset, PREFIX_BYTES)?).unwrap_or_default();
-        match Record::decode(seed, offset, self.bytes(offset, size)?) {
-            Ok((Record::Enqueue(entry), _)) => Ok(entry),
+        let size = record::peek_size(self.get(offset, PREFIX_BYTES)?).unwrap_or_default();
+        match Record::decode(seed, offset, self.get(offset, size)?) {
+            Ok((Record::Enqueue(record), _)) => Ok(record),
             _ => Err(file.damaged(offset, "a message does not match its checksum")),
         }
     }
 
-    fn bytes(&mut self, offset: u64, count: usize) -> Result<&[u8], Error> {
+    fn get(&mut self, offset: u64, count: usize) -> Result<&[u8], Error> {
         if let Some(bytes) = part(self.buffer, self.size, offset, count)
-            .or_else(|| part(self.window, self.start, offset, count))
+            .or_else(|| part(self.window, self.window_offset, offset, count))
         {
             return Ok(bytes);
         }
@@ -197,7 +194,60 @@ impl Segment<'_> {
     }
 }
 
+impl Drop for SegmentBytes<'_> {
+    fn drop(&mut self) {
+        if self.spare.capacity() > EXTENT_BYTES as usize {
+            *self.spare = Vec::new();
+        }
+    }
+}
+
 /// The `count` bytes at `offset`, if `held`, which begins at `start`, has them all.
 fn part(held: &[u8], start: u64, offset: u64, count: usize) -> Option<&[u8]> {
     held.get(usize::try_from(offset.checked_sub(start)?).ok()?..)?.get(..count)
+}
+
+/// The shared bodies that somebody still holds, by the segment and offset of their records.
+#[derive(Default)]
+struct LoadedBodies {
+    bodies: AHashMap<(FileId, u64), Weak<LoadedBody>>,
+    /// Bodies that nobody holds are cleared out once there are this many in all.
+    sweep_at: usize,
+}
+
+struct LoadedBody {
+    /// The message without its body.
+    head: Message,
+    body: Box<[u8]>,
+}
+
+struct BodyOwner(Arc<LoadedBody>);
+
+impl AsRef<[u8]> for BodyOwner {
+    fn as_ref(&self) -> &[u8] {
+        &self.0.body
+    }
+}
+
+impl LoadedBodies {
+    fn get(&self, segment: FileId, offset: u64) -> Option<Message> {
+        self.bodies.get(&(segment, offset))?.upgrade().map(|loaded| message_of(&loaded))
+    }
+
+    fn get_or_insert(&mut self, at: (FileId, u64), head: Head<'_>, body: &[u8]) -> Message {
+        self.get(at.0, at.1).unwrap_or_else(|| {
+            if self.bodies.len() >= self.sweep_at {
+                self.bodies.retain(|_, body| body.strong_count() > 0);
+                self.sweep_at = 2 * self.bodies.len() + 64;
+                self.bodies.shrink_to(self.sweep_at);
+            }
+            let loaded = Arc::new(LoadedBody { head: Message::copied(head, &[]), body: body.into() });
+            self.bodies.insert(at, Arc::downgrade(&loaded));
+            message_of(&loaded)
+        })
+    }
+}
+
+fn message_of(loaded: &Arc<LoadedBody>) -> Message {
+    Message::owned(loaded.head.head(), Bytes::from_owner(BodyOwner(Arc::clone(loaded))))
 }

@@ -13,7 +13,9 @@ use super::record::ChecksumSeed;
 
 /// Keeps the files of one manifest from being deleted, and knows how to read them.
 #[derive(Clone)]
-pub(super) struct Lease(Arc<(Folder, Manifest)>);
+pub(super) struct Lease(Arc<Listing>);
+
+type Listing = (Folder, Manifest);
 
 impl Lease {
     pub(super) fn new(folder: Folder, manifest: Manifest) -> Lease {
@@ -41,13 +43,14 @@ impl Lease {
 /// The manifest in force, and the files that wait to be deleted.
 pub(super) struct Files {
     current: Lease,
+    inactive_bytes: u64,
     /// Earlier manifests, oldest first, each with the files that its successor left out.
-    replaced: VecDeque<(Weak<(Folder, Manifest)>, Vec<String>)>,
+    replaced: VecDeque<(Weak<Listing>, Vec<String>)>,
 }
 
 impl Files {
     pub(super) fn new(current: Lease) -> Files {
-        Files { current, replaced: VecDeque::new() }
+        Files { inactive_bytes: current.manifest().inactive_bytes(), current, replaced: VecDeque::new() }
     }
 
     pub(super) fn current(&self) -> &Lease {
@@ -68,8 +71,19 @@ impl Files {
         let unlisted = self.manifest().files().filter(|&(file, kind)| !next.lists(file.id, kind));
         let names = unlisted.map(|(file, kind)| file.id.name(kind)).collect();
         self.replaced.push_back((Arc::downgrade(&self.current.0), names));
+        self.inactive_bytes = next.inactive_bytes();
         self.current = Lease::new(self.current.folder().clone(), next);
         Ok(())
+    }
+
+    /// The size of the listed files, but for the active segment.
+    pub(super) fn inactive_bytes(&self) -> u64 {
+        self.inactive_bytes
+    }
+
+    /// Adds files that were never listed to those that [`take_unused`](Files::take_unused) gives.
+    pub(super) fn delete_later(&mut self, names: Vec<String>) {
+        self.replaced.push_front((Weak::new(), names));
     }
 
     /// Takes the names of the files that are neither listed nor leased. The caller deletes them.
@@ -78,7 +92,14 @@ impl Files {
         std::iter::from_fn(ended).flat_map(|(_, names)| names).collect()
     }
 
-    /// Whether some file waits for a lease to end.
+    pub(super) fn has_unused(&self) -> bool {
+        self.replaced
+            .iter()
+            .take_while(|(lease, _)| lease.strong_count() == 0)
+            .any(|(_, names)| !names.is_empty())
+    }
+
+    /// Whether some file waits to be deleted.
     pub(super) fn has_unlisted(&self) -> bool {
         self.replaced.iter().any(|(_, names)| !names.is_empty())
     }

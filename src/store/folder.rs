@@ -14,6 +14,8 @@ pub(super) enum Failure {
     Full(Error),
     /// The cause may pass, as a lack of descriptors does, and nothing on disk is in doubt. It may be tried again.
     Transient(Error),
+    /// A read failed. That may pass too, but if it lasts the file is as good as damaged.
+    Unreadable(Error),
     /// Data is damaged, or it is unknown what the disk holds.
     Fatal(Error),
 }
@@ -46,13 +48,16 @@ impl Failure {
 /// For the errors of reading, where all but a failed system call is damage.
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        if error.kind() == ErrorKind::Io { Failure::Transient(error) } else { Failure::Fatal(error) }
+        if error.kind() == ErrorKind::Io { Failure::Unreadable(error) } else { Failure::Fatal(error) }
     }
 }
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Error {
-        let (Failure::Full(error) | Failure::Transient(error) | Failure::Fatal(error)) = failure;
+        let (Failure::Full(error)
+        | Failure::Transient(error)
+        | Failure::Unreadable(error)
+        | Failure::Fatal(error)) = failure;
         error
     }
 }

@@ -7,8 +7,8 @@ use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Instant;
 
 use super::disk::{Disk, RealDisk};
-use super::inbox::{Inbox, Sender};
-use super::interface::{Batch, Health, Op, Options, Read, Usage};
+use super::inbox::Sender;
+use super::interface::{Batch, Health, Options, Read, Spawn, Usage};
 use super::log::Log;
 use super::reads::PendingRead;
 use super::recovered::Opened;
@@ -30,7 +30,9 @@ pub struct Store {
 }
 
 impl Store {
-    /// Opens the store in `dir`, or makes one if `dir` is missing or empty. Checks every file.
+    /// Opens the store in `dir`, or makes one if `dir` is missing or empty.
+    ///
+    /// It reads the checkpoint and the log after it. Older files are checked in the background.
     pub fn open(dir: &Path, options: Options) -> Result<(Store, Opened), Error> {
         let disk = RealDisk::made_if_missing(dir)
             .map_err(|cause| Error::io(format_args!("cannot create the folder {}", dir.display()), &cause))?;
@@ -40,7 +42,7 @@ impl Store {
     /// Like [`open`](Store::open), on any disk. Segments are sized to suit its volume.
     pub fn open_on(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened), Error> {
         let spawn = Arc::clone(&options.spawn);
-        let (mut store, opened, worker) = Store::without_thread(disk, options)?;
+        let (mut store, opened, worker) = Store::without_thread(disk, options, Some(Arc::clone(&spawn)))?;
         let thread = spawn("leveret-store", Box::new(move || worker.run()))
             .map_err(|cause| Error::io("cannot start the store's thread", &cause))?;
         store.requests.wake_on_send(thread.thread().clone());
@@ -49,14 +51,16 @@ impl Store {
         Ok((store, opened))
     }
 
-    fn without_thread(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened, Worker), Error> {
-        let sizes = Sizes::for_volume(disk.volume().ok(), options.free_disk_limit);
+    fn without_thread(
+        disk: Arc<dyn Disk>,
+        options: Options,
+        spawn_helper: Option<Spawn>,
+    ) -> Result<(Store, Opened, Worker), Error> {
+        let sizes = Sizes::for_volume(disk.volume().ok(), options.free_disk_limit, options.meter.limit());
         let (log, opened) = Log::open(Arc::clone(&disk), sizes)?;
-        let inbox = Inbox::new();
-        let requests = inbox.sender();
-        let worker = Worker::new(log, inbox, options.on_health, Instant::now());
+        let worker = Worker::new(log, options, spawn_helper, Instant::now());
         let store = Store {
-            requests,
+            requests: worker.sender(),
             status: Arc::clone(worker.status()),
             disk,
             free_limit: sizes.free_limit,
@@ -71,11 +75,9 @@ impl Store {
         if batch.ops.is_empty() && batch.shares.is_empty() {
             return;
         }
-        let weight = batch.ops.iter().map(Op::weight).sum::<usize>() as u64;
+        let weight = batch.weight() as u64;
         self.status.backlog_bytes.add(weight);
-        if !self.requests.send(Request::Write { batch: std::mem::take(batch), weight }) {
-            self.status.backlog_bytes.sub(weight);
-        }
+        self.requests.send(Request::Write { batch: std::mem::take(batch), weight });
     }
 
     /// Asks for a page of messages, as of every batch submitted before. If a system call fails, the store
@@ -89,9 +91,10 @@ impl Store {
         self.requests.send(Request::Read(PendingRead::new(read, TRY_READ_ATTEMPTS)));
     }
 
-    /// The weight of what is submitted and not yet written.
+    /// The memory that is taken by what is submitted and not yet written. A closed store holds nothing.
+    #[inline]
     pub fn backlog_bytes(&self) -> usize {
-        self.status.backlog_bytes.get() as usize
+        if self.status.outcome.get().is_some() { 0 } else { self.status.backlog_bytes.get() as usize }
     }
 
     /// How much room the store takes and has. Asks the file system.
@@ -108,12 +111,19 @@ impl Store {
         self.status.health.load()
     }
 
+    /// Why the store has [stopped](Health::Stopped). [`ErrorKind::Damaged`](crate::ErrorKind::Damaged) names a
+    /// file and an offset, and means that this copy of the data has to be replaced or salvaged.
+    pub fn fault(&self) -> Option<&Error> {
+        self.status.fault.get()
+    }
+
     /// Syncs all that was submitted, marks a clean stop and frees the folder. Later batches fail.
     ///
-    /// The store's own thread cannot wait for itself: called there, this only starts the closing.
+    /// The store's own threads cannot wait for themselves: called there, this only starts the closing.
     pub fn close(&self) -> Result<(), Error> {
         self.requests.send(Request::Close);
-        if thread::current().id() == self.thread_id {
+        let current = thread::current().id();
+        if current == self.thread_id || self.status.reader_thread.get() == Some(&current) {
             return self.status.outcome.get().cloned().unwrap_or(Ok(()));
         }
         let thread = lock(&self.thread).take();
@@ -128,7 +138,7 @@ impl Store {
 impl Store {
     /// A store with no thread: the calling one does the work, through the [`Stepper`](super::Stepper).
     pub fn stepped(disk: Arc<dyn Disk>, options: Options) -> Result<(Store, Opened, super::Stepper), Error> {
-        let (store, opened, worker) = Store::without_thread(disk, options)?;
+        let (store, opened, worker) = Store::without_thread(disk, options, None)?;
         Ok((store, opened, super::Stepper::new(worker)))
     }
 }
@@ -138,8 +148,8 @@ impl Store {
     /// A store with no thread, and the way for a model to take each batch instead of it.
     pub fn unattended() -> Result<(Store, impl FnMut() -> Option<Batch> + Send), Error> {
         let disk = Arc::new(super::FakeDisk::new(0, 1 << 14));
-        let (mut store, ..) = Store::without_thread(disk, Options::default())?;
-        let mut inbox = Inbox::new();
+        let (mut store, ..) = Store::without_thread(disk, Options::default(), None)?;
+        let mut inbox = super::inbox::Inbox::new();
         store.requests = inbox.sender();
         let next_batch = move || match inbox.try_next() {
             Some(Request::Write { batch, .. }) => Some(batch),

@@ -1,123 +1,289 @@
-//! Decides when to start a segment, write a checkpoint, delete and compact. It touches no file.
+//! Starts segments, hands out the slow [`Job`]s one at a time, and takes in what comes of them.
+//!
+//! Files leave the manifest only while the writer's buffer is empty, so that the state in memory is the state
+//! on disk: a message is never given up on the strength of a removal that a power cut could undo.
 
-use super::frame::SECTOR_BYTES;
-use super::manifest::{FileId, ListedFile, Manifest};
-use super::space::Space;
-use super::state::State;
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 
-/// This many small neighbours are joined even if that frees nothing.
-const MAX_SMALL_SEGMENTS: usize = 8;
-/// A busy store compacts only with more garbage than this many segments.
-const BUSY_SLACK_SEGMENTS: u64 = 3;
+use super::checkpoint::{Checkpoint, CheckpointJob};
+use super::folder::Failure;
+use super::job::{Cancel, Job, Outcome};
+use super::log::Log;
+use super::manifest::{FORMAT, FileId, FileKind, ListedFile};
+use super::planner::{self, Planner};
+use super::writer::Fault;
+use crate::error::{Error, ErrorKind};
 
-/// One piece of housekeeping.
-pub(super) enum Task {
-    /// Seal the active segment and start another, with a checkpoint between the two if asked.
-    Roll { checkpoint: bool },
-    /// Take the segments that hold nothing of use out of the manifest.
-    DropDead,
-    /// Copy what is live in the segments from `first` to `last` into one.
-    Compact { first: FileId, last: FileId },
+/// The longest pause after jobs have failed, in polls.
+const MAX_PAUSE_POLLS: u32 = 32;
+/// A file that cannot be read this many times in a row, over about half a minute, counts as damaged.
+const MAX_READ_FAILURES: u32 = 8;
+
+/// What keeps a log short and its files in order.
+#[derive(Default)]
+pub(super) struct Housekeeper {
+    planner: Planner,
+    /// Something has changed that may call for a job.
+    should_plan: bool,
+    is_job_out: bool,
+    /// A checkpoint that waits for the writer's buffer to be empty.
+    finished: Option<Box<Checkpoint>>,
+    /// Some extents outside the journal have no rows yet.
+    lacks_rows: bool,
+    /// The files that the start has not checked. At most one is checked for each poll.
+    unverified: VecDeque<(ListedFile, FileKind)>,
+    may_verify: bool,
+    /// Changing the manifest has failed, and waits for the next poll.
+    is_manifest_paused: bool,
+    /// How many jobs have failed in a row, and for how many more polls none is started.
+    failures: u32,
+    pause_polls: u32,
+    /// How many of the latest failures in a row were reads.
+    read_failures: u32,
+    /// The failure that was logged last, so that a lasting one is logged once.
+    logged: Option<String>,
 }
 
-/// All that the decisions rest on.
-pub(super) struct Planner<'a> {
-    pub(super) manifest: &'a Manifest,
-    pub(super) active: ListedFile,
-    pub(super) state: &'a State,
-    pub(super) space: &'a Space,
-}
-
-/// Neighbouring segments.
-#[derive(Clone, Copy)]
-struct SegmentRange {
-    first: FileId,
-    last: FileId,
-    files: usize,
-    bytes: u64,
-    live_bytes: u64,
-}
-
-impl SegmentRange {
-    fn garbage(&self) -> u64 {
-        self.bytes.saturating_sub(self.live_bytes)
-    }
-}
-
-impl Planner<'_> {
-    /// The most pressing task. Unless `eager`, more garbage is left lying, as consumers may finish it off.
-    pub(super) fn next_task(&self, eager: bool) -> Option<Task> {
-        let is_full = self.active.bytes >= self.space.sizes().segment_bytes;
-        let checkpoint = self.is_checkpoint_worthwhile(is_full, eager);
-        if is_full || checkpoint {
-            Some(Task::Roll { checkpoint })
-        } else if self.manifest.sealed.iter().any(|segment| self.state.is_dead(self.manifest, segment.id)) {
-            Some(Task::DropDead)
-        } else {
-            self.choose_range(eager).map(|range| Task::Compact { first: range.first, last: range.last })
-        }
-    }
-
-    /// The room that it takes to write `buffered_bytes`, a checkpoint and a manifest.
-    pub(super) fn checkpoint_cost(&self, buffered_bytes: u64) -> u64 {
-        let files = [buffered_bytes, self.state.checkpoint_bytes(), SECTOR_BYTES];
-        files.iter().map(|bytes| bytes.next_multiple_of(SECTOR_BYTES)).sum()
-    }
-
-    /// The garbage that a checkpoint would free, with `spare_bytes` for copying what is live.
-    pub(super) fn reclaimable_bytes(&self, spare_bytes: u64) -> u64 {
-        let garbage = |segment: &ListedFile| {
-            let live = self.state.index.live_bytes(segment.id);
-            (live <= segment.bytes.min(spare_bytes) / 2).then(|| segment.bytes - live)
-        };
-        self.manifest.sealed.iter().chain([&self.active]).filter_map(garbage).sum()
-    }
-
-    /// A checkpoint must make at least twice its own size reclaimable.
-    fn is_checkpoint_worthwhile(&self, is_full: bool, eager: bool) -> bool {
-        let (mut garbage, mut any_dead) = (0, false);
-        for segment in self.manifest.sealed.iter().chain([&self.active]) {
-            if !self.manifest.is_checkpointed(segment.id) {
-                let live = self.state.index.live_bytes(segment.id);
-                garbage += segment.bytes.saturating_sub(live);
-                any_dead |= live == 0 && segment.id != self.active.id;
-            }
-        }
-        let sizes = self.space.sizes();
-        let least = if eager { sizes.min_gain_bytes() } else { sizes.segment_bytes / 2 };
-        (is_full || eager || any_dead) && garbage >= least.max(2 * self.state.checkpoint_bytes())
-    }
-
-    /// The range with the most garbage among those that free more than they copy.
-    fn choose_range(&self, eager: bool) -> Option<SegmentRange> {
-        let sizes = self.space.sizes();
-        let most_live = (sizes.segment_bytes / 2).min(self.space.free_and_reserved_bytes() / 2);
-        let mut ranges: Vec<SegmentRange> = Vec::new();
-        let (mut garbage, mut is_open) = (0, false);
-        for &ListedFile { id, bytes } in
-            self.manifest.sealed.iter().filter(|file| self.manifest.is_checkpointed(file.id))
-        {
-            let live_bytes = self.state.index.live_bytes(id);
-            garbage += bytes.saturating_sub(live_bytes);
-            let fits = live_bytes <= most_live && (live_bytes <= bytes / 2 || bytes < sizes.min_gain_bytes());
-            match ranges.last_mut() {
-                Some(range) if fits && is_open && range.live_bytes + live_bytes <= most_live => {
-                    (range.last, range.files) = (id, range.files + 1);
-                    (range.bytes, range.live_bytes) = (range.bytes + bytes, range.live_bytes + live_bytes);
-                }
-                _ if fits => ranges.push(SegmentRange { first: id, last: id, files: 1, bytes, live_bytes }),
-                _ => {}
-            }
-            is_open = fits;
-        }
-        if !eager && garbage < BUSY_SLACK_SEGMENTS * sizes.segment_bytes {
-            return None;
-        }
-        ranges.retain(|range| {
-            range.first.next_generation().is_some()
-                && (range.garbage() >= range.live_bytes.max(sizes.min_gain_bytes())
-                    || range.files >= MAX_SMALL_SEGMENTS)
+impl Housekeeper {
+    /// Takes charge of a log that was just opened, and brings one of an older format up to date. If that
+    /// cannot be done now, as on a full disk, it is done later.
+    pub(super) fn start(log: &mut Log) -> Housekeeper {
+        let (state, manifest) = (log.state(), log.manifest());
+        let lacks_rows = (state.index().extents()).any(|(scope, extent)| {
+            manifest.is_checkpointed(extent.segment()) && state.lacks_rows(scope, extent)
         });
-        ranges.into_iter().max_by_key(SegmentRange::garbage)
+        let mut housekeeper =
+            Housekeeper { lacks_rows, unverified: log.take_unverified().into(), ..Housekeeper::default() };
+        if log.manifest().format < FORMAT {
+            tracing::info!("migrating the store from format {} to {FORMAT}", log.manifest().format);
+            housekeeper.should_plan = true;
+            while log.manifest().format < FORMAT && housekeeper.run_inline(log, false) {}
+        }
+        housekeeper
     }
+
+    /// Does the quick work that is due, and returns the next slow job unless one is out. When `is_idle`, more
+    /// garbage is collected.
+    pub(super) fn next_job(&mut self, log: &mut Log, is_idle: bool) -> Option<Job> {
+        let mut job = None;
+        if log.fault().is_none() && log.buffered_bytes() == 0 && !self.is_manifest_paused {
+            match self.step(log, is_idle || log.space().is_low()) {
+                Ok(next) => job = next,
+                Err(failure) => self.is_manifest_paused = self.report(log, failure),
+            }
+        }
+        let job = job.or_else(|| if self.is_job_out { None } else { log.take_deletions() });
+        self.is_job_out |= job.is_some();
+        job
+    }
+
+    /// Takes in what came of the job that was out.
+    pub(super) fn finish(&mut self, log: &mut Log, outcome: Outcome) {
+        (self.is_job_out, self.should_plan) = (false, true);
+        let result = match outcome {
+            Outcome::Deleted => return log.refresh_space(),
+            Outcome::Checkpoint(result) => result.map(|checkpoint| self.finished = Some(checkpoint)),
+            Outcome::Measured(result) => result.map(|found| {
+                self.planner.note_measured(found.segment, found.messages, found.borrowed_bytes);
+                log.note_measured(&found.extents);
+            }),
+            Outcome::Verified(result) => result.map(|()| self.note_verified()),
+        };
+        self.read_failures =
+            if let Err(Failure::Unreadable(_)) = result { self.read_failures + 1 } else { 0 };
+        match result {
+            Ok(()) => self.failures = 0,
+            Err(Failure::Unreadable(error)) if self.read_failures >= MAX_READ_FAILURES => {
+                log.stop(Error::new(ErrorKind::Damaged, error.to_string()));
+            }
+            Err(failure) => {
+                if self.report(log, failure) {
+                    self.pause_polls = 1 << self.failures.min(MAX_PAUSE_POLLS.ilog2());
+                    self.failures = self.failures.saturating_add(1);
+                }
+            }
+        }
+    }
+
+    /// Does what is worth doing as the store closes, once no job is out.
+    pub(super) fn close(mut self, log: &mut Log) {
+        log.flush();
+        if let Some(checkpoint) = self.finished.take_if(|_| log.fault().is_none())
+            && let Err(failure) = log.install_checkpoint(*checkpoint, None)
+        {
+            self.report(log, failure);
+        }
+        if log.fault().is_some() {
+            log.release_reserve();
+            self.poll(log);
+        }
+    }
+
+    /// Runs the next job on this thread. Returns whether there was one.
+    pub(super) fn run_inline(&mut self, log: &mut Log, is_idle: bool) -> bool {
+        let Some(job) = self.next_job(log, is_idle) else { return false };
+        self.finish(log, job.run(&Cancel::default()));
+        true
+    }
+
+    /// To be called a few times a second while the store is in use, and while [`needs_poll`] says so.
+    ///
+    /// [`needs_poll`]: Housekeeper::needs_poll
+    pub(super) fn poll(&mut self, log: &mut Log) {
+        (self.should_plan, self.may_verify, self.is_manifest_paused) = (true, true, false);
+        self.pause_polls = self.pause_polls.saturating_sub(1);
+        self.planner.poll(log);
+        log.release_unused_bodies();
+        log.retry_write();
+        if matches!(log.fault(), Some(Fault::Stalled(_))) && !self.is_job_out {
+            self.recover_from_full_disk(log);
+        }
+        log.refresh_space();
+    }
+
+    /// Has the next call of [`next_job`](Housekeeper::next_job) look for work.
+    pub(super) fn wake(&mut self) {
+        self.should_plan = true;
+    }
+
+    pub(super) fn needs_poll(&self, log: &Log) -> bool {
+        let has_work = self.is_manifest_paused
+            || self.pause_polls > 0
+            || !self.unverified.is_empty()
+            || self.planner.needs_poll()
+            || log.has_files_to_delete();
+        has_work && log.fault().is_none()
+    }
+
+    /// Whether the writer's buffer should be flushed, so that a checkpoint can be installed.
+    pub(super) fn needs_flush(&self) -> bool {
+        self.finished.is_some() && !self.is_manifest_paused
+    }
+
+    fn step(&mut self, log: &mut Log, eager: bool) -> Result<Option<Job>, Failure> {
+        if let Some(checkpoint) = self.finished.take() {
+            self.lacks_rows |= checkpoint.lacks_rows();
+            log.install_checkpoint(*checkpoint, None)?;
+        }
+        let is_full = log.active().bytes >= log.sizes().segment_bytes;
+        let has_many_changes = planner::has_many_changes(log);
+        if !(is_full || has_many_changes || self.should_plan) {
+            return Ok(None);
+        }
+        if self.should_plan {
+            log.drop_dead_files()?;
+        }
+        let mut job = None;
+        // Deleting comes first: it frees room, and the names of an abandoned job's files are used again.
+        if !self.is_job_out && self.pause_polls == 0 && !log.can_delete() {
+            job = self.plan(log, eager, has_many_changes || planner::is_journal_long(log))?;
+        }
+        if log.active().bytes >= log.sizes().segment_bytes {
+            log.roll(false)?;
+        }
+        self.should_plan = false;
+        Ok(job)
+    }
+
+    fn plan(&mut self, log: &mut Log, eager: bool, is_checkpoint_due: bool) -> Result<Option<Job>, Failure> {
+        self.lacks_rows |= log.take_has_new_headers();
+        let is_migrating = log.manifest().format < FORMAT;
+        // Rows can wait: a migration holds up the start, and a low store needs its room.
+        let row_budget_bytes =
+            if is_migrating || log.space().is_low() { 0 } else { planner::work_budget_bytes(log) };
+        let reclaim = self.planner.reclaim(log, eager);
+        if is_checkpoint_due
+            || is_migrating
+            || self.lacks_rows && row_budget_bytes > 0
+            || reclaim.is_worthwhile
+        {
+            let id = log.roll_for_checkpoint()?;
+            self.lacks_rows = false;
+            let compactions = if is_migrating { Vec::new() } else { reclaim.compactions };
+            return Ok(Some(Job::Checkpoint(Box::new(checkpoint_job(
+                log,
+                id,
+                compactions,
+                row_budget_bytes,
+            )))));
+        }
+        if let Some(segment) = self.planner.segment_to_measure(log, eager) {
+            return Ok(Some(Job::Measure(Box::new(log.snapshot()), segment)));
+        }
+        while self.unverified.pop_front_if(|(file, kind)| !log.manifest().lists(file.id, *kind)).is_some() {}
+        let next = self.unverified.front().filter(|_| std::mem::take(&mut self.may_verify));
+        Ok(next.map(|&(file, kind)| Job::Verify(log.lease(), file, kind)))
+    }
+
+    fn note_verified(&mut self) {
+        self.unverified.pop_front();
+        if self.unverified.is_empty() {
+            tracing::info!("the store has checked its older files, and found no damage");
+        }
+    }
+
+    /// The way out of a full disk: a checkpoint frees the segments that were drained meanwhile. Nothing is
+    /// being confirmed, so it is written on this thread.
+    ///
+    /// It says all that the buffer does in less room, so the buffer is written first only if it holds a
+    /// live message. The last of the reserve is spent only if enough comes back to take it again.
+    fn recover_from_full_disk(&mut self, log: &mut Log) {
+        if let Some(outdated) = self.finished.take() {
+            log.delete_later(outdated.file_names());
+        }
+        log.delete_now();
+        let is_buffer_needed = log.has_buffered_messages();
+        let cost =
+            planner::checkpoint_cost(log, if is_buffer_needed { log.buffered_bytes() as u64 } else { 0 });
+        let Some(spare) = log.space().free_and_reserved_bytes().checked_sub(cost) else { return };
+        if log.space().free_bytes() < cost {
+            if self.planner.reclaimable_bytes(log, spare) < log.sizes().reserve_bytes {
+                return;
+            }
+            log.release_reserve();
+        }
+        if is_buffer_needed && !log.write_stalled_buffer() {
+            return;
+        }
+        let installed = log.active().id.next_number().map_err(Failure::from).and_then(|id| {
+            let checkpoint = checkpoint_job(log, id, Vec::new(), 0).run(&Cancel::default())?;
+            self.lacks_rows |= checkpoint.lacks_rows();
+            log.install_checkpoint(checkpoint, Some(id.next_number()?))
+        });
+        if let Err(failure) = installed {
+            self.report(log, failure);
+        }
+        log.delete_now();
+    }
+
+    /// Acts on a failure. Returns whether trying again at once would be useless.
+    fn report(&mut self, log: &mut Log, failure: Failure) -> bool {
+        self.should_plan = true;
+        match failure {
+            Failure::Full(error) => {
+                tracing::debug!("housekeeping needs room: {error}");
+                return !log.release_reserve();
+            }
+            Failure::Transient(error) | Failure::Unreadable(error) => self.log_once(&error),
+            Failure::Fatal(error) => log.stop(error),
+        }
+        true
+    }
+
+    fn log_once(&mut self, error: &Error) {
+        if error.kind() != ErrorKind::Closed && self.logged.replace(error.to_string()) != self.logged {
+            tracing::warn!("the store will try its housekeeping again: {error}");
+        }
+    }
+}
+
+fn checkpoint_job(
+    log: &mut Log,
+    id: FileId,
+    compactions: Vec<RangeInclusive<FileId>>,
+    row_budget_bytes: u64,
+) -> CheckpointJob {
+    let frame_bytes = log.sizes().frame_bytes / 2;
+    CheckpointJob { snapshot: log.snapshot(), id, compactions, row_budget_bytes, frame_bytes }
 }

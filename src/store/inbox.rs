@@ -13,6 +13,7 @@ use crate::sync::{Chain, Stack};
 pub(super) struct Inbox<T> {
     stack: Arc<Stack<T>>,
     /// Requests that have left `stack`, oldest first.
+    next: Option<T>,
     taken: Chain<T>,
 }
 
@@ -25,7 +26,7 @@ pub(super) struct Sender<T> {
 impl<T> Inbox<T> {
     pub(super) fn new() -> Inbox<T> {
         let stack = Arc::new(Stack::default());
-        Inbox { taken: stack.take(), stack }
+        Inbox { next: None, taken: stack.take(), stack }
     }
 
     /// A sender that wakes nobody, until it is told [whom](Sender::wake_on_send).
@@ -35,10 +36,16 @@ impl<T> Inbox<T> {
 
     /// The oldest request, if there is one.
     pub(super) fn try_next(&mut self) -> Option<T> {
-        self.taken.next().or_else(|| {
+        self.next.take().or_else(|| self.taken.next()).or_else(|| {
             self.taken = self.stack.take();
             self.taken.next()
         })
+    }
+
+    #[cfg(feature = "internals")]
+    pub(super) fn is_empty(&mut self) -> bool {
+        self.next = self.try_next();
+        self.next.is_none()
     }
 
     /// Sleeps until there is a request, or until `deadline`.
@@ -52,6 +59,12 @@ impl<T> Inbox<T> {
                 None => thread::park(),
             }
         }
+    }
+}
+
+impl<T> Clone for Sender<T> {
+    fn clone(&self) -> Sender<T> {
+        Sender { stack: self.stack.clone(), receiver: self.receiver.clone() }
     }
 }
 

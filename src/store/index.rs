@@ -1,156 +1,124 @@
-//! Which messages are live, and roughly where they are.
+//! Which messages are live, where they are, and how much of each file they keep in use.
 //!
-//! An *extent* is a range of up to 256 seqs of one lane in one segment, with a bit for each that is
-//! live. It knows where every *stripe* of 16 seqs ends; the entries between are chained on disk.
-//! So memory grows by the extent, and is the same whatever the order of removal.
+//! Extents are held in shared *chunks*, so a clone of the index is a cheap snapshot: a chunk is copied only
+//! when it changes while a snapshot has it.
 
-use std::collections::btree_map::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
+use super::extent::{Bits, Extent, Indexed, RowsLocation};
 use super::manifest::FileId;
 
 /// The low bits of a seq count; the top eight name a lane.
 pub const LANE_SHIFT: u32 = 56;
 pub(super) const IN_LANE: u64 = (1 << LANE_SHIFT) - 1;
-const EXTENT_SEQS: u64 = 256;
-/// Reading one message takes in its stripe, and not its whole extent.
-const STRIPE_SEQS: u64 = 16;
-/// An extent of several messages holds no more than this, which bounds the work of reading one.
-pub(super) const EXTENT_BYTES: u32 = 1 << 18;
+/// A chunk has the extents of seqs that differ only in this many low bits. No extent crosses into the next.
+const CHUNK_SHIFT: u32 = 12;
+/// Roughly what a chunk takes beside its extents.
+const CHUNK_BYTES: usize = 128;
 
-/// One bit for each of [`EXTENT_SEQS`] seqs, counted from a first one.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Bits(pub(super) [u64; 4]);
+/// A scope, and the high bits of a chunk's seqs.
+type ChunkKey = (u64, u64);
 
-impl Bits {
-    pub(super) fn has(&self, bit: u64) -> bool {
-        bit < EXTENT_SEQS && self.0[bit as usize / 64] >> (bit % 64) & 1 != 0
-    }
-
-    pub(super) fn count(&self) -> u32 {
-        self.0.iter().map(|word| word.count_ones()).sum()
-    }
-
-    fn set(&mut self, bit: u64) {
-        self.0[bit as usize / 64] |= 1 << (bit % 64);
-    }
-
-    /// Only the bits of the bits `low..=high`.
-    fn within(self, low: u64, high: u64) -> Bits {
-        let below = |bit: u64, word: usize| match bit.saturating_sub(word as u64 * 64) {
-            64.. => u64::MAX,
-            bits => (1 << bits) - 1,
-        };
-        Bits(std::array::from_fn(|word| {
-            self.0[word] & below(high.saturating_add(1), word) & !below(low, word)
-        }))
-    }
-
-    fn lowest(&self) -> Option<u64> {
-        let word = self.0.iter().position(|&word| word != 0)?;
-        Some(word as u64 * 64 + u64::from(self.0[word].trailing_zeros()))
-    }
-
-    fn highest(&self) -> Option<u64> {
-        let word = self.0.iter().rposition(|&word| word != 0)?;
-        Some(word as u64 * 64 + u64::from(self.0[word].ilog2()))
-    }
-}
-
-/// A scope, and the first seq of one of its extents.
-pub(super) type Key = (u64, u64);
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Extent {
-    pub(super) segment: FileId,
-    first_offset: u64,
-    pub(super) last_offset: u64,
-    /// How far the last entry of each stripe lies from the first of the extent, or 0 if it has none.
-    stripe_ends: [u32; (EXTENT_SEQS / STRIPE_SEQS) as usize],
-    /// Never empty.
-    pub(super) live: Bits,
-    /// What a copy of the live messages would take, supposing those removed were of average size.
-    pub(super) bytes: u32,
-    /// The bit of the last entry, live or not.
-    last: u8,
-}
-
-impl Extent {
-    /// The live bits for the seqs `first..=last`, given that the extent starts at `start <= last`.
-    pub(super) fn live_within(&self, start: u64, first: u64, last: u64) -> Bits {
-        self.live.within(first.saturating_sub(start), last - start)
-    }
-
-    /// The offsets of two entries, with all the `wanted` ones between them.
-    pub(super) fn offsets_around(&self, wanted: Bits) -> (u64, u64) {
-        let stripe = |bit: Option<u64>| (bit.unwrap_or(0) / STRIPE_SEQS) as usize;
-        let end_of = |ends: &[u32]| self.first_offset + u64::from(ends.iter().copied().max().unwrap_or(0));
-        (
-            end_of(&self.stripe_ends[..stripe(wanted.lowest())]),
-            end_of(&self.stripe_ends[..=stripe(wanted.highest())]),
-        )
-    }
-}
-
-/// Where an entry lies, and its size with its message.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Location {
-    pub(super) segment: FileId,
-    pub(super) offset: u64,
-    pub(super) bytes: u32,
+/// What the live messages amount to in one segment or index file.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct FileUsage {
+    /// Zero exactly if nothing needs the file.
+    pub(super) messages: u64,
+    pub(super) record_bytes: u64,
+    /// How many extents have totals that are only estimated, and how many share bodies.
+    pub(super) estimated_extents: u64,
+    pub(super) sharing_extents: u64,
 }
 
 #[derive(Clone, Debug, Default)]
+struct Usage {
+    files: BTreeMap<FileId, FileUsage>,
+    extents: usize,
+}
+
+impl Usage {
+    fn add(&mut self, extent: &Extent) {
+        self.change(extent, u64::wrapping_add);
+        self.extents += 1;
+    }
+
+    fn subtract(&mut self, extent: &Extent) {
+        self.change(extent, u64::wrapping_sub);
+        self.extents -= 1;
+    }
+
+    fn change(&mut self, extent: &Extent, by: fn(u64, u64) -> u64) {
+        let messages = extent.live().count();
+        let segment = self.files.entry(extent.segment()).or_default();
+        *segment = FileUsage {
+            messages: by(segment.messages, messages),
+            record_bytes: by(segment.record_bytes, extent.record_bytes()),
+            estimated_extents: by(segment.estimated_extents, extent.is_estimated().into()),
+            sharing_extents: by(segment.sharing_extents, extent.shares_bodies().into()),
+        };
+        if let Some(rows) = extent.rows() {
+            let index_file = self.files.entry(rows.file).or_default();
+            index_file.messages = by(index_file.messages, messages);
+        }
+    }
+}
+
+/// The extents of all scopes.
+#[derive(Clone, Debug, Default)]
 pub(super) struct Index {
-    extents: BTreeMap<Key, Extent>,
-    /// The sum of `bytes` over the extents of each segment that has any.
-    live_bytes: BTreeMap<FileId, u64>,
-    /// Bytes removed since this was last reset.
-    pub(super) freed_bytes: u64,
+    /// No chunk is empty. The extents of each ascend, and do not overlap.
+    chunks: BTreeMap<ChunkKey, Arc<VecDeque<Extent>>>,
+    usage: Usage,
 }
 
 impl Index {
-    /// Adds a message after all others of its lane. Returns the offset that its entry links back to,
-    /// or `None`, with nothing added, if `seq` is not above the others.
-    pub(super) fn add(&mut self, scope: u64, seq: u64, location: Location) -> Option<u64> {
-        let bytes = location.bytes.max(1);
-        let mut back: u64 = 0;
-        let mut joined = false;
-        let mut lane = self.extents.range_mut((scope, seq & !IN_LANE)..=(scope, seq | IN_LANE));
-        if let Some((&(_, start), extent)) = lane.next_back() {
-            if seq <= start + u64::from(extent.last) {
+    /// Adds a message after all others of its lane. Returns the offset that its record links back to,
+    /// or `None`, with nothing added, if its seq is not above the others.
+    pub(super) fn add(&mut self, scope: u64, record: Indexed) -> Option<u64> {
+        let lane =
+            (scope, (record.seq & !IN_LANE) >> CHUNK_SHIFT)..=(scope, (record.seq | IN_LANE) >> CHUNK_SHIFT);
+        let mut back = 0;
+        if let Some((&(_, chunk_bits), chunk)) = self.chunks.range_mut(lane).next_back()
+            && let Some(last) = chunk.back()
+        {
+            if record.seq <= last.last_seq() {
                 return None;
             }
-            if extent.segment == location.segment {
-                back = extent.last_offset;
-                joined = seq - start < EXTENT_SEQS
-                    && extent.bytes.saturating_add(bytes) <= EXTENT_BYTES
-                    && location.offset - extent.first_offset <= u32::MAX.into();
+            if last.segment() == record.segment {
+                back = last.last_offset();
             }
-            if joined {
-                extent.live.set(seq - start);
-                extent.last = (seq - start) as u8;
-                extent.last_offset = location.offset;
-                extent.stripe_ends[((seq - start) / STRIPE_SEQS) as usize] =
-                    (location.offset - extent.first_offset) as u32;
-                extent.bytes += bytes;
+            if chunk_bits == record.seq >> CHUNK_SHIFT && last.has_room_for(&record) {
+                let last = Arc::make_mut(chunk).back_mut()?;
+                let (was_estimated, was_sharing) = (last.is_estimated(), last.shares_bodies());
+                last.push(record);
+                // Only the active segment grows, and its extents have no rows yet.
+                let usage = self.usage.files.entry(record.segment).or_default();
+                usage.messages += 1;
+                usage.record_bytes += u64::from(record.record_bytes);
+                usage.estimated_extents += u64::from(last.is_estimated() && !was_estimated);
+                usage.sharing_extents += u64::from(last.shares_bodies() && !was_sharing);
+                return Some(back);
             }
         }
-        if !joined {
-            let Location { segment, offset, .. } = location;
-            let live = Bits([1, 0, 0, 0]);
-            let extent = Extent {
-                segment,
-                first_offset: offset,
-                last_offset: offset,
-                stripe_ends: [0; _],
-                live,
-                bytes,
-                last: 0,
-            };
-            self.extents.insert((scope, seq), extent);
+        self.append(scope, Extent::new(record.seq, record)).then_some(back)
+    }
+
+    /// Adds `extent` after the others of its chunk. Returns false, with nothing added, if it does not fit there.
+    pub(super) fn append(&mut self, scope: u64, extent: Extent) -> bool {
+        if extent.start() >> CHUNK_SHIFT != extent.last_seq() >> CHUNK_SHIFT {
+            return false;
         }
-        *self.live_bytes.entry(location.segment).or_default() += u64::from(bytes);
-        Some(back)
+        let chunk = Arc::make_mut(self.chunks.entry((scope, extent.start() >> CHUNK_SHIFT)).or_default());
+        if chunk.back().is_some_and(|last| last.last_seq() >= extent.start()) {
+            return false;
+        }
+        if chunk.len() == chunk.capacity() {
+            chunk.reserve_exact(1 + chunk.len() / 8);
+        }
+        chunk.push_back(extent);
+        self.usage.add(&extent);
+        true
     }
 
     /// Returns whether any message of `first..=last` was live.
@@ -159,67 +127,102 @@ impl Index {
             return false;
         }
         let mut any = false;
-        let range = (scope, first.saturating_sub(EXTENT_SEQS - 1))..=(scope, last);
-        let emptied = self.extents.extract_if(range, |&(_, start), extent| {
-            let going = extent.live_within(start, first, last);
-            if going == Bits::default() {
-                return false;
+        let keys = (scope, first >> CHUNK_SHIFT)..=(scope, last >> CHUNK_SHIFT);
+        let emptied = self.chunks.extract_if(keys, |_, chunk| {
+            let mut at = chunk.partition_point(|extent| extent.last_seq() < first);
+            while let Some(extent) = chunk.get(at).filter(|extent| extent.start() <= last) {
+                let going = extent.live_within(first, last);
+                if going.is_empty() {
+                    at += 1;
+                    continue;
+                }
+                any = true;
+                self.usage.subtract(extent);
+                let chunk = Arc::make_mut(chunk);
+                if going == chunk[at].live() {
+                    chunk.remove(at);
+                    if !chunk.is_empty() && chunk.len() < chunk.capacity() / 2 {
+                        chunk.shrink_to_fit();
+                    }
+                } else {
+                    chunk[at].retain(!going);
+                    self.usage.add(&chunk[at]);
+                    at += 1;
+                }
             }
-            let freed = u64::from(extent.bytes) * u64::from(going.count()) / u64::from(extent.live.count());
-            extent.live = Bits(std::array::from_fn(|word| extent.live.0[word] & !going.0[word]));
-            extent.bytes -= freed as u32;
-            if let Some(bytes) = self.live_bytes.get_mut(&extent.segment) {
-                *bytes -= freed;
-            }
-            self.freed_bytes += freed;
-            any = true;
-            extent.live == Bits::default()
+            chunk.is_empty()
         });
         emptied.for_each(drop);
         any
     }
 
-    /// The first extent with a live message in `first..=last`: its start, itself, and that message's seq.
-    pub(super) fn find(&self, scope: u64, first: u64, last: u64) -> Option<(u64, Extent, u64)> {
-        if first > last {
-            return None;
+    /// Replaces an extent by `updated`, which housekeeping made from an earlier state of it. What was removed
+    /// since stays removed. An extent that has grown since is left alone. `rows` is given the present extent, and
+    /// says where the rows of the new one are.
+    pub(super) fn update(
+        &mut self,
+        scope: u64,
+        updated: Extent,
+        rows: impl FnOnce(&Extent) -> Option<RowsLocation>,
+    ) {
+        let Some(chunk) = self.chunks.get_mut(&(scope, updated.start() >> CHUNK_SHIFT)) else { return };
+        let Ok(at) = chunk.binary_search_by_key(&updated.start(), Extent::start) else { return };
+        if (chunk[at].live() & !updated.live()).is_empty() {
+            let mut updated = updated.with_rows(rows(&chunk[at]));
+            updated.retain(chunk[at].live());
+            self.usage.subtract(&chunk[at]);
+            self.usage.add(&updated);
+            Arc::make_mut(chunk)[at] = updated;
         }
-        self.extents.range((scope, first.saturating_sub(EXTENT_SEQS - 1))..=(scope, last)).find_map(
-            |(&(_, start), extent)| {
-                Some((start, *extent, start + extent.live_within(start, first, last).lowest()?))
-            },
-        )
     }
 
-    pub(super) fn is_live(&self, scope: u64, seq: u64) -> bool {
-        self.find(scope, seq, seq).is_some()
-    }
-
-    pub(super) fn get(&self, key: Key) -> Option<Extent> {
-        self.extents.get(&key).copied()
-    }
-
-    pub(super) fn extents(&self) -> impl ExactSizeIterator<Item = (Key, &Extent)> {
-        self.extents.iter().map(|(&key, extent)| (key, extent))
-    }
-
-    /// Zero exactly if the segment holds no live message.
-    pub(super) fn live_bytes(&self, segment: FileId) -> u64 {
-        self.live_bytes.get(&segment).copied().unwrap_or(0)
-    }
-
-    /// Forgets the totals of the segments for which `is_listed` does not hold.
-    pub(super) fn retain_segments(&mut self, is_listed: impl Fn(FileId) -> bool) {
-        self.live_bytes.retain(|&segment, _| is_listed(segment));
-    }
-
-    /// Puts the extents of `copies` in place of those at `keys`, which hold the same messages.
-    pub(super) fn replace(&mut self, keys: &[Key], copies: Index) {
-        for key in keys {
-            self.extents.remove(key);
+    /// Forgets where the rows of the messages of `scope` are.
+    pub(super) fn forget_rows(&mut self, scope: u64) {
+        let chunks = self.chunks.range_mut((scope, 0)..=(scope, u64::MAX)).map(|(_, chunk)| chunk);
+        for extent in chunks.flat_map(Arc::make_mut) {
+            self.usage.subtract(extent);
+            *extent = extent.with_rows(None);
+            self.usage.add(extent);
         }
-        self.extents.extend(copies.extents);
-        self.live_bytes.extend(copies.live_bytes);
+    }
+
+    /// The extents of `scope` with live messages in `first..=last`, ascending, each with those messages.
+    pub(super) fn within(&self, scope: u64, first: u64, last: u64) -> impl Iterator<Item = (&Extent, Bits)> {
+        let chunks =
+            self.chunks.range((scope, first.min(last) >> CHUNK_SHIFT)..=(scope, last >> CHUNK_SHIFT));
+        chunks
+            .flat_map(move |(_, chunk)| {
+                chunk.range(chunk.partition_point(|extent| extent.last_seq() < first)..)
+            })
+            .take_while(move |extent| extent.start() <= last)
+            .map(move |extent| (extent, extent.live_within(first, last)))
+            .filter(|(_, wanted)| !wanted.is_empty())
+    }
+
+    pub(super) fn has_any(&self, scope: u64, first: u64, last: u64) -> bool {
+        self.within(scope, first, last).next().is_some()
+    }
+
+    /// Every extent with its scope, ascending by scope and then by seq.
+    pub(super) fn extents(&self) -> impl Iterator<Item = (u64, &Extent)> {
+        self.chunks.iter().flat_map(|(&(scope, _), chunk)| chunk.iter().map(move |extent| (scope, extent)))
+    }
+
+    pub(super) fn extent_count(&self) -> usize {
+        self.usage.extents
+    }
+
+    pub(super) fn usage(&self, file: FileId) -> FileUsage {
+        self.usage.files.get(&file).copied().unwrap_or_default()
+    }
+
+    /// Drops the totals of files that nothing needs.
+    pub(super) fn forget_unused_files(&mut self) {
+        self.usage.files.retain(|_, usage| usage.messages > 0);
+    }
+
+    pub(super) fn memory_bytes(&self) -> u64 {
+        (self.usage.extents * size_of::<Extent>() * 9 / 8 + self.chunks.len() * CHUNK_BYTES) as u64
     }
 }
 
@@ -229,8 +232,23 @@ mod tests {
 
     use super::*;
 
-    fn location(offset: u64) -> Location {
-        Location { segment: FileId(1 + offset / 2_000_000), offset, bytes: 1024 }
+    fn record(seq: u64, offset: u64) -> Indexed {
+        Indexed {
+            seq,
+            segment: FileId(1 + offset / 2_000_000),
+            offset,
+            record_bytes: 1024,
+            body_bytes: Some(1000),
+            is_durable: true,
+            is_shared: false,
+            meta: 0,
+        }
+    }
+
+    fn index_of(seqs: impl Iterator<Item = u64>) -> Index {
+        let mut index = Index::default();
+        seqs.for_each(|seq| assert!(index.add(1, record(seq, seq + 1)).is_some()));
+        index
     }
 
     #[test]
@@ -240,37 +258,47 @@ mod tests {
         let mut seq = 0;
         for step in 1..20_000 {
             seq += [1, 1, 1, 2, 70, 300][random.usize(..6)];
-            index.add(7, seq, location(step * 1024)).unwrap();
+            index.add(7, record(seq, step * 1024)).unwrap();
             model.insert(seq);
             let first = random.u64(..=seq);
             let last = first + random.u64(..100);
+            let found = index.within(7, first, last).next();
             assert_eq!(
-                index.find(7, first, last).map(|found| found.2),
+                found.map(|(extent, wanted)| extent.start() + wanted.lowest().unwrap()),
                 model.range(first..=last).next().copied()
             );
             assert_eq!(index.remove(7, first, last), model.extract_if(first..=last, |_| true).count() > 0);
         }
         index.remove(7, 0, u64::MAX);
-        assert_eq!(index.extents().len(), 0);
-        assert!(index.live_bytes.values().all(|&bytes| bytes == 0));
+        assert_eq!(index.memory_bytes(), 0);
+        assert!(index.usage.files.values().all(|usage| usage.messages + usage.record_bytes == 0));
     }
 
     #[test]
     fn one_message_is_found_within_its_stripe() {
-        let mut index = Index::default();
-        (0..200)
-            .filter(|seq| !(32..64).contains(seq))
-            .for_each(|seq| _ = index.add(1, seq, location(seq + 1)));
-        let extent = index.get((1, 0)).unwrap();
-        let around = |first, last| extent.offsets_around(extent.live_within(0, first, last));
+        let index = index_of((0..200).filter(|seq| !(32..64).contains(seq)));
+        let (_, extent) = index.extents().next().unwrap();
+        let around = |first, last| extent.offsets_around(extent.live_within(first, last));
         assert_eq!([around(3, 3), around(70, 70), around(20, 199)], [(1, 16), (32, 80), (16, 200)]);
     }
 
     #[test]
     fn removing_every_other_message_adds_nothing_to_the_index() {
-        let mut index = Index::default();
-        (0..1024).for_each(|seq| assert!(index.add(1, seq, location(seq + 1)).is_some()));
+        let mut index = index_of(0..1024);
         (0..1024).step_by(2).for_each(|seq| assert!(index.remove(1, seq, seq)));
-        assert_eq!(index.extents().len(), 4);
+        assert_eq!(index.extent_count(), 4);
+    }
+
+    #[test]
+    fn a_snapshot_keeps_its_messages_and_an_update_from_it_brings_none_back() {
+        let mut index = index_of(0..10);
+        let snapshot = index.clone();
+        index.remove(1, 0, 4);
+
+        let (_, extent) = snapshot.extents().next().unwrap();
+        index.update(1, *extent, Extent::rows);
+
+        assert!(snapshot.has_any(1, 0, 4) && !index.has_any(1, 0, 4));
+        assert_eq!(index.usage(FileId(1)).record_bytes, 5 * 1024);
     }
 }

@@ -4,14 +4,17 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::apply::Application;
 use super::disk::{Disk, RealDisk};
+use super::files::Lease;
 use super::folder::{Folder, FolderLock, NamedFile};
+use super::housekeeping::Housekeeper;
 use super::interface::{Batch, Op};
-use super::load::{Loaded, OnDamage, load};
+use super::load::{Loaded, Mode, load};
 use super::log::Log;
 use super::manifest::{FORMAT, FileId, FileKind, ListedFile, Manifest, UNFINISHED};
 use super::record::{self, ChecksumSeed, Content, HEADER_BYTES, Record};
-use super::scan::{Gap, Records, Scanned, Scanner};
+use super::scan::{Gap, Scanned, Scanner};
 use super::space::Sizes;
 use super::state::State;
 use crate::error::{Error, ErrorKind};
@@ -21,6 +24,7 @@ use crate::message::Message;
 #[derive(Clone, Debug)]
 pub struct Report {
     path: PathBuf,
+    format: u32,
     segments: usize,
     scopes: usize,
     pub(crate) messages: u64,
@@ -45,7 +49,7 @@ impl Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}: {}", self.path.display(), if self.is_sound() { "sound" } else { "damaged" })?;
-        writeln!(f, "format: {FORMAT}\nsegments: {}", self.segments)?;
+        writeln!(f, "format: {}\nsegments: {}", self.format, self.segments)?;
         writeln!(f, "queues and exchanges: {}\nmessages: {}", self.scopes, self.messages)?;
         write!(f, "last stop: {}", if self.closed { "clean" } else { "unclean" })?;
         if let Some((path, Gap { start, end, .. })) = &self.torn {
@@ -98,8 +102,7 @@ fn existing(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
 
 /// A store, loaded as far as it can be.
 pub(super) struct Inspection {
-    folder: Folder,
-    manifest: Manifest,
+    files: Lease,
     state: State,
     pub(super) report: Report,
     _lock: FolderLock,
@@ -121,20 +124,21 @@ impl Inspection {
             }
             Err(error) => return Err(error),
         };
-        let Loaded { state, closed, torn, faults, fault_count, .. } =
-            load(&folder, &manifest, OnDamage::Continue)?;
+        let files = Lease::new(folder.clone(), manifest.clone());
+        let Loaded { state, closed, torn, faults, fault_count, .. } = load(&files, Mode::Inspect)?;
         let report = Report {
             path,
+            format: manifest.format,
             segments: manifest.segments().count(),
-            scopes: state.scopes.len() - 1,
-            messages: state.index.extents().map(|(_, extent)| u64::from(extent.live.count())).sum(),
+            scopes: state.durable_scopes().count() - 1,
+            messages: state.index().extents().map(|(_, extent)| extent.live().count()).sum(),
             closed,
             torn: torn.map(|gap| (folder.path(&manifest.active.id.name(FileKind::Segment)), gap)),
             fault_count: fault_count + u64::from(lost.is_some()),
             faults: lost.into_iter().chain(faults).collect(),
             copy: None,
         };
-        Ok(Inspection { folder, manifest, state, report, _lock: lock })
+        Ok(Inspection { files, state, report, _lock: lock })
     }
 
     pub(super) fn copy_to(mut self, disk: Arc<dyn Disk>) -> Result<Report, Error> {
@@ -144,24 +148,24 @@ impl Inspection {
         if names.iter().any(|name| name != "lost+found") {
             return Err(Error::invalid(format!("{} is not empty", path.display())));
         }
-        let sizes = Sizes::for_volume(disk.volume().ok(), Some(0));
-        let mut copy = SalvageTarget {
-            log: Log::open(Arc::clone(&disk), sizes)?.0,
-            batch: Batch::default(),
-            messages: 0,
-        };
+        let sizes = Sizes::for_volume(disk.volume().ok(), Some(0), u64::MAX);
+        let log = Log::open(Arc::clone(&disk), sizes)?.0;
+        let mut copy = SalvageTarget { log, housekeeper: Housekeeper::default(), messages: 0 };
         let folder = Folder::new(disk);
         folder.create(UNFINISHED)?;
         folder.sync_names()?;
         // The copy may lack what a clean stop recorded, so it counts as unclean unless all is well.
-        copy.log.continue_from(self.state.next_ids, self.report.closed && self.report.is_sound());
+        copy.log.continue_from(self.state.next_ids(), self.report.closed && self.report.is_sound());
         for scope in self.state.durable_scopes() {
             copy.push(Op::Create { scope, durable: true });
-            for (key, value) in self.state.entries(scope) {
-                copy.push(Op::Put { scope, key: key.to_vec(), value: value.to_vec() });
-            }
+            let headers = self.state.headers(scope).map(|headers| headers.to_vec());
+            copy.push(Op::IndexHeaders { scope, headers });
         }
-        for segment in self.manifest.clone().segments() {
+        self.state.entries().for_each(&self.files, |scope, key, value| {
+            copy.push(Op::Put { scope, key: key.to_vec(), value: value.to_vec() });
+            Ok(())
+        })?;
+        for segment in self.files.clone().manifest().segments() {
             // What cannot be read now could not be read before, and is in the report.
             let _ = self.copy_segment(segment, &mut copy);
         }
@@ -174,35 +178,35 @@ impl Inspection {
 
     /// Scans the segment, as damage may have broken the chains through it.
     fn copy_segment(&mut self, segment: ListedFile, copy: &mut SalvageTarget) -> Result<(), Error> {
-        let file = self.folder.open(&segment.id.name(FileKind::Segment), false)?;
-        let seed = ChecksumSeed { salt: self.manifest.salt, file: segment.id };
+        let file = self.files.folder().open(&segment.id.name(FileKind::Segment), false)?;
+        let seed = self.files.seed(segment.id);
         let size = file.size()?;
         let mut scanner = Scanner::new(&file, seed, size, true);
-        let mut keep = |records: Records<'_>| {
+        let mut keep = |records: &mut dyn Iterator<Item = (u64, Record<'_>)>| {
             for (_, record) in records {
                 let Record::Enqueue(entry) = record else { continue };
                 let (scope, seq, meta) = (entry.scope, entry.link.seq, entry.meta);
                 let message = match entry.content {
-                    _ if !self.state.index.is_live(scope, seq) => None,
-                    Content::Shared { offset, bytes } => shared_message(&file, seed, size, offset, bytes),
+                    _ if !self.state.index().has_any(scope, seq, seq) => None,
+                    Content::Shared { offset, bytes, .. } => shared_message(&file, seed, size, offset, bytes),
                     own => own.to_message(),
                 };
                 if let Some(message) = message {
-                    self.state.index.remove(scope, seq, seq);
+                    self.state.remove(scope, seq, seq);
                     copy.messages += 1;
                     copy.push(Op::Enqueue { scope, seq, meta, message, durable: true, group: None });
                 }
             }
         };
         while let Some(gap) = scanner.step(|piece| match piece {
-            Scanned::Whole { records, .. } => {
-                keep(records);
+            Scanned::Whole { mut records, .. } => {
+                keep(&mut records);
                 None
             }
             Scanned::Broken(gap) => Some(gap),
         })? {
             if let Some(gap) = gap {
-                keep(scanner.intact_records(gap)?);
+                keep(&mut scanner.intact_records(gap)?.into_iter());
             }
         }
         Ok(())
@@ -212,7 +216,7 @@ impl Inspection {
 /// The store that a salvage fills.
 struct SalvageTarget {
     log: Log,
-    batch: Batch,
+    housekeeper: Housekeeper,
     messages: u64,
 }
 
@@ -222,11 +226,10 @@ impl SalvageTarget {
         if self.log.fault().is_some() {
             return;
         }
-        self.batch.ops.push(op);
-        self.log.apply(&mut self.batch);
+        self.log.apply(&mut Application::new(Batch { ops: vec![op], shares: Vec::new() }));
         if self.log.buffered_bytes() >= self.log.sizes().frame_bytes {
             self.log.flush();
-            while self.log.housekeep(false) {}
+            while self.housekeeper.run_inline(&mut self.log, false) {}
         }
     }
 }
@@ -259,11 +262,15 @@ fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
         match kind {
             FileKind::Segment => sealed.push(listed),
             FileKind::Checkpoint => checkpoints.push(listed),
+            // A salvage needs no rows.
+            FileKind::Index => {}
         }
     }
     Ok(sealed.pop().map(|last| Manifest {
+        format: FORMAT,
+        index_files: Vec::new(),
         salt: salt.unwrap_or_default(),
-        // One that no segment follows was still being written.
+        // One that no segment follows was never put in force.
         checkpoint: checkpoints.into_iter().rfind(|checkpoint| checkpoint.id < last.id),
         sealed,
         active: ListedFile { id: last.id, bytes: 0 },

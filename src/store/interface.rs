@@ -10,7 +10,14 @@ use std::{fmt, io};
 
 use crate::error::Error;
 use crate::message::Message;
-use crate::sync::Share;
+use crate::sync::{Meter, Share};
+
+/// In a message's `meta`: the message is to have a row, whatever its scope has asked for.
+pub const ROW_FLAG: u64 = 1 << 63;
+/// Whoever makes work for the store should wait while its backlog is above this.
+pub const BACKLOG_BYTES: usize = 16 << 20;
+/// Roughly what a batch takes beside its ops.
+const BATCH_BYTES: usize = 128;
 
 /// One change. A change to a dropped or unknown scope is ignored.
 #[derive(Clone, Debug)]
@@ -43,13 +50,30 @@ pub enum Op {
         /// The entry's key.
         key: Vec<u8>,
     },
+    /// Takes a range of entries out of a scope's map. The cost does not depend on how many there are.
+    DeleteRange {
+        /// Whose map.
+        scope: u64,
+        /// The lowest key.
+        first: Vec<u8>,
+        /// The highest key.
+        last: Vec<u8>,
+    },
+    /// Says what the next start will want to know of each message of a scope, so that it need not read them.
+    IndexHeaders {
+        /// Whose messages.
+        scope: u64,
+        /// Every message gets a [`Row`](super::Row) with its keys for these headers, which may be none. With
+        /// `None`, as for a new scope, only those with [`ROW_FLAG`] get one.
+        headers: Option<Vec<String>>,
+    },
     /// Adds a message.
     Enqueue {
         /// Whose message.
         scope: u64,
         /// Above every earlier one of its scope and lane, or else the batch fails.
         seq: u64,
-        /// Opaque to the store.
+        /// Opaque to the store, but for [`ROW_FLAG`].
         meta: u64,
         /// Head and body.
         message: Message,
@@ -77,13 +101,14 @@ pub enum Op {
 }
 
 impl Op {
-    /// Roughly the bytes that this takes in the log.
-    pub(super) fn weight(&self) -> usize {
+    /// The bytes of its message, or of its keys and value.
+    pub(super) fn payload_bytes(&self) -> usize {
         match self {
-            Op::Put { key, value, .. } => 32 + key.len() + value.len(),
-            Op::Delete { key, .. } => 32 + key.len(),
+            Op::Put { key, value, .. } => key.len() + value.len(),
+            Op::Delete { key, .. } => key.len(),
+            Op::DeleteRange { first, last, .. } => first.len() + last.len(),
             Op::Enqueue { message, .. } => message.weight(),
-            _ => 32,
+            _ => 0,
         }
     }
 }
@@ -97,10 +122,23 @@ pub struct Batch {
     pub shares: Vec<Share>,
 }
 
+impl Batch {
+    /// The memory that the batch takes until it is written. Every copy of a message has an op, and the body
+    /// that they share is divided among them.
+    pub(super) fn weight(&self) -> usize {
+        let share = |op: &Op| match op {
+            // Beside its ops, a message usually has one more holder: a queue, or its publisher.
+            Op::Enqueue { message, .. } => message.weight() / message.holders().saturating_sub(1).max(1),
+            _ => op.payload_bytes(),
+        };
+        BATCH_BYTES + self.ops.capacity() * size_of::<Op>() + self.ops.iter().map(share).sum::<usize>()
+    }
+}
+
 /// A message as it was enqueued.
 #[derive(Clone, Debug)]
 pub struct Stored {
-    /// Its place in its scope.
+    /// Orders the messages of its scope.
     pub seq: u64,
     /// As given to `Enqueue`.
     pub meta: u64,
@@ -116,9 +154,10 @@ pub struct Read {
     pub first: u64,
     /// The highest seq.
     pub last: u64,
-    /// The page ends with the message that brings its weight in memory to this.
+    /// The page ends with the message that brings its weight in memory to this. It may end sooner, as when
+    /// memory is short, unless this is `usize::MAX`.
     pub max_bytes: usize,
-    /// Runs on the store's thread, or on the caller's if the store is closed already.
+    /// Runs on a thread of the store, or on the caller's if the store is closed already.
     pub reply: Box<dyn FnOnce(Result<Page, Error>) + Send>,
 }
 
@@ -127,7 +166,7 @@ pub struct Read {
 pub struct Page {
     /// Ascending, and at least one if the range holds any.
     pub entries: Vec<Stored>,
-    /// Where to go on, if `max_bytes` cut the page short.
+    /// Where to go on, if the page was cut short.
     pub next: Option<u64>,
 }
 
@@ -138,7 +177,8 @@ pub enum Health {
     Good,
     /// Publishers should be held. This ends by itself when there is room again.
     LowOnSpace,
-    /// A write or sync failed for good. Nothing more is confirmed; reads still work.
+    /// A write or sync failed for good, or a file is damaged: [`Store::fault`](super::Store::fault) says which.
+    /// Nothing more is confirmed; reads still work.
     Stopped,
 }
 
@@ -150,7 +190,9 @@ pub type Spawn =
 pub struct Options {
     /// Health is low with fewer bytes free. By default an eighth of the volume, at most 256 MiB.
     pub free_disk_limit: Option<u64>,
-    /// Starts the store's thread.
+    /// Counts the store's memory. Its limit bounds what the store holds between two checkpoints.
+    pub meter: Arc<Meter>,
+    /// Starts the store's threads.
     pub spawn: Spawn,
     /// Told of every change of health, on the store's thread. Health starts as good.
     pub on_health: Box<dyn Fn(Health) + Send + Sync>,
@@ -160,6 +202,7 @@ impl Default for Options {
     fn default() -> Options {
         Options {
             free_disk_limit: None,
+            meter: Meter::new(u64::MAX, || ()),
             spawn: Arc::new(|name, run| thread::Builder::new().name(name.into()).spawn(run)),
             on_health: Box::new(|_| {}),
         }
@@ -179,7 +222,7 @@ pub trait Visitor {
 /// How much room the store takes and has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
-    /// The size of the segments and the checkpoint.
+    /// The size of the segments, the checkpoint and the index files.
     pub log_bytes: u64,
     /// What is free on the volume.
     pub free_bytes: u64,

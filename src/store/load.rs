@@ -1,27 +1,34 @@
-//! Rebuilds the [`State`] from the files of a manifest, checking every byte and changing none.
+//! Rebuilds the [`State`] from the files of a manifest, and changes none of them.
 //!
-//! A frame is written only once the one before it is synced. So a broken frame is a torn tail if it is
-//! the last of the active segment and the manifest does not vouch for it. Any other is damage.
+//! A start reads the checkpoint and the *journal*, which is the segments after it. A check reads every byte, and
+//! so does the start of a store of format 1, whose checkpoint does not say where the messages lie.
+//!
+//! A frame is written only once the one before it is synced. So a broken frame is a torn tail if it is the
+//! last of the active segment and lies past the length in the manifest. Any other is damage.
 
 use std::collections::BTreeMap;
 
-use super::folder::{Folder, NamedFile};
-use super::index::{Bits, Key, Location};
-use super::manifest::{FileId, FileKind, ListedFile, Manifest};
-use super::record::{ChecksumSeed, Enqueue, HEADER_BYTES, Header, Record};
-use super::scan::{Gap, Records, Scanned, Scanner};
+use super::extent::{Bits, Extent};
+use super::files::Lease;
+use super::folder::NamedFile;
+use super::manifest::{FileId, FileKind, ListedFile};
+use super::record::{self, Enqueue, HEADER_BYTES, Header, Record};
+use super::scan::{self, Gap, Scanned, Scanner};
 use super::state::State;
 use crate::error::{Error, ErrorKind};
+use crate::message::wire::Malformed;
 
 /// The most faults that are kept in words.
 const MAX_FAULTS: usize = 100;
 
-/// What to do about damage.
+/// What the state is loaded for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum OnDamage {
-    Fail,
-    /// Note it and keep all that is readable, preferring a duplicate to a loss.
-    Continue,
+pub(super) enum Mode {
+    /// To run the store, so damage is an error. The files before the checkpoint are verified too if they come
+    /// to no more than `verify_bytes`.
+    Open { verify_bytes: u64 },
+    /// To check or salvage it. Damage is noted, and all that is readable is kept: a duplicate before a loss.
+    Inspect,
 }
 
 #[derive(Debug, Default)]
@@ -31,6 +38,8 @@ pub(super) struct Loaded {
     pub(super) active_bytes: u64,
     pub(super) closed: bool,
     pub(super) torn: Option<Gap>,
+    /// The files that are known only to be there, and to be long enough.
+    pub(super) unverified: Vec<(ListedFile, FileKind)>,
     pub(super) faults: Vec<Error>,
     pub(super) fault_count: u64,
 }
@@ -45,71 +54,89 @@ enum Role {
 }
 
 struct Loader<'a> {
-    folder: &'a Folder,
-    manifest: &'a Manifest,
-    on_damage: OnDamage,
+    files: &'a Lease,
+    is_inspecting: bool,
+    /// Whether the extents of the checkpoint are taken as they are, and not rebuilt from the segments.
+    trusts_extents: bool,
     loaded: Loaded,
-    /// What the checkpoint has live.
-    live: BTreeMap<Key, Bits>,
+    /// What the checkpoint has live, by scope and first seq, if its extents are rebuilt.
+    live: BTreeMap<(u64, u64), Bits>,
     /// The checkpoint is damaged, so its silence about a message means nothing.
     is_checkpoint_damaged: bool,
 }
 
-pub(super) fn load(folder: &Folder, manifest: &Manifest, on_damage: OnDamage) -> Result<Loaded, Error> {
-    let mut loader = Loader {
-        folder,
-        manifest,
-        on_damage,
-        loaded: Loaded::default(),
-        live: BTreeMap::new(),
-        is_checkpoint_damaged: false,
-    };
-    if let Some(checkpoint) = manifest.checkpoint {
-        loader.file(checkpoint, Role::Checkpoint)?;
-        loader.is_checkpoint_damaged = loader.loaded.fault_count > 0;
+pub(super) fn load(files: &Lease, mode: Mode) -> Result<Loaded, Error> {
+    let (manifest, is_inspecting) = (files.manifest(), mode == Mode::Inspect);
+    let trusts_extents = !is_inspecting && manifest.format > 1;
+    let (loaded, live) = Default::default();
+    let mut loader =
+        Loader { files, is_inspecting, trusts_extents, loaded, live, is_checkpoint_damaged: false };
+    for (file, kind) in manifest.files() {
+        match kind {
+            FileKind::Checkpoint => {
+                loader.file(file, kind, Role::Checkpoint)?;
+                loader.is_checkpoint_damaged = loader.loaded.fault_count > 0;
+            }
+            FileKind::Segment if !manifest.is_checkpointed(file.id) => {
+                loader.file(file, kind, Role::Journal)?
+            }
+            _ if trusts_extents => {
+                scan::open_whole(files, file, kind)?;
+                loader.loaded.unverified.push((file, kind));
+            }
+            _ => loader.file(file, kind, Role::Checkpointed)?,
+        }
     }
-    for segment in manifest.segments() {
-        loader.file(
-            segment,
-            if manifest.is_checkpointed(segment.id) { Role::Checkpointed } else { Role::Journal },
-        )?;
-    }
+    let mut loaded = loader.loaded;
     // Where there is damage, a commit may be what was lost.
-    if loader.loaded.fault_count == 0 {
-        loader.loaded.state.abort_groups();
+    if loaded.fault_count == 0 {
+        loaded.state.abort_groups();
     }
-    Ok(loader.loaded)
+    if let Mode::Open { verify_bytes } = mode {
+        check_files_are_listed(files, &loaded.state)?;
+        if loaded.unverified.iter().map(|(file, _)| file.bytes).sum::<u64>() <= verify_bytes {
+            for (file, kind) in loaded.unverified.drain(..) {
+                scan::records(files, file, kind, |_| Ok(true))?;
+            }
+        }
+    }
+    Ok(loaded)
+}
+
+fn check_files_are_listed(files: &Lease, state: &State) -> Result<(), Error> {
+    let needed = state.index().extents().flat_map(|(_, extent)| {
+        [Some((extent.segment(), FileKind::Segment)), extent.rows().map(|rows| (rows.file, FileKind::Index))]
+    });
+    match needed.flatten().find(|&(id, kind)| !files.manifest().lists(id, kind)) {
+        Some((id, kind)) => {
+            let path = files.folder().path(&id.name(kind));
+            Err(Error::new(ErrorKind::Damaged, format!("{} is missing from the manifest", path.display())))
+        }
+        None => Ok(()),
+    }
 }
 
 impl Loader<'_> {
-    fn file(&mut self, listed: ListedFile, role: Role) -> Result<(), Error> {
-        match self.frames(listed, role) {
+    fn file(&mut self, listed: ListedFile, kind: FileKind, role: Role) -> Result<(), Error> {
+        match self.frames(listed, kind, role) {
             Err(error) if error.kind() != ErrorKind::Unsupported => self.fault(error),
             other => other,
         }
     }
 
-    fn frames(&mut self, listed: ListedFile, role: Role) -> Result<(), Error> {
-        let kind = if role == Role::Checkpoint { FileKind::Checkpoint } else { FileKind::Segment };
-        let file = self.folder.open(&listed.id.name(kind), false)?;
+    fn frames(&mut self, listed: ListedFile, kind: FileKind, role: Role) -> Result<(), Error> {
+        let file = self.files.folder().open(&listed.id.name(kind), false)?;
         let size = file.size()?;
         if size < listed.bytes {
-            self.fault(
-                file.damaged(size, &format!("it ends there, but {} bytes were synced", listed.bytes)),
-            )?;
+            self.fault(scan::cut_short(&file, size, listed))?;
         }
-        let active = role == Role::Journal && listed.id == self.manifest.active.id;
+        let active = role == Role::Journal && listed.id == self.files.manifest().active.id;
         let end = if active { size } else { size.min(listed.bytes) };
-        let mut scanner = Scanner::new(
-            &file,
-            ChecksumSeed { salt: self.manifest.salt, file: listed.id },
-            end,
-            self.on_damage == OnDamage::Continue,
-        );
-        let mut counted: u64 = 0;
+        let mut scanner = Scanner::new(&file, self.files.seed(listed.id), end, self.is_inspecting);
+        let mut counted = 0;
         loop {
-            let start = scanner.position;
-            let step = scanner.step(|piece| match piece {
+            let start = scanner.position();
+            let step = scanner.step(|scanned| match scanned {
                 Scanned::Whole { header, records } => {
                     self.header(header);
                     self.records(&file, listed.id, role, records).map(|()| None)
@@ -119,7 +146,7 @@ impl Loader<'_> {
             match step.transpose()? {
                 None => break,
                 Some(None) if self.loaded.closed => counted = start,
-                Some(None) => counted = scanner.position,
+                Some(None) => counted = scanner.position(),
                 Some(Some(gap)) if active && gap.end == end && gap.start >= listed.bytes => {
                     self.loaded.closed = false;
                     self.loaded.torn = Some(gap);
@@ -138,70 +165,86 @@ impl Loader<'_> {
     }
 
     fn header(&mut self, header: Header) {
-        let state = &mut self.loaded.state;
-        state.next_ids.next_id = state.next_ids.next_id.max(header.next_ids.next_id);
-        state.next_ids.next_seq = state.next_ids.next_seq.max(header.next_ids.next_seq);
+        self.loaded.state.note_ids(header.next_ids);
         self.loaded.closed = header.closed && header.bytes == HEADER_BYTES as u64;
     }
 
-    fn records(
+    fn records<'r>(
         &mut self,
         file: &NamedFile,
         id: FileId,
         role: Role,
-        records: Records<'_>,
+        records: impl IntoIterator<Item = (u64, Record<'r>)>,
     ) -> Result<(), Error> {
         for (offset, record) in records {
-            let in_order = match record {
-                Record::Enqueue(entry) if role != Role::Checkpoint => {
-                    self.enqueue(entry, role, Location { segment: id, offset, bytes: entry.content.bytes() })
+            let applied = match record {
+                Record::Enqueue(record) if role != Role::Checkpoint => {
+                    self.enqueue(record, role, (id, offset))
                 }
-                _ if role == Role::Checkpointed => true,
-                _ => {
-                    self.apply(record);
-                    true
-                }
+                _ if role == Role::Checkpointed => Ok(()),
+                _ => self.apply(record, role),
             };
-            if !in_order {
-                self.fault(file.damaged(offset, "a message is out of order"))?;
+            if let Err(Malformed(why)) = applied {
+                self.fault(file.damaged(offset, why))?;
             }
         }
         Ok(())
     }
 
-    fn apply(&mut self, record: Record<'_>) {
+    fn apply(&mut self, record: Record<'_>, role: Role) -> Result<(), Malformed> {
+        let state = &mut self.loaded.state;
         match record {
             Record::Frame(header) => self.header(header),
-            Record::Create { scope } => _ = self.loaded.state.create(scope, true),
-            Record::Drop { scope } => _ = self.loaded.state.drop_scope(scope),
-            Record::Put { scope, key, value } => {
-                self.loaded.state.create(scope, true);
-                self.loaded.state.put(scope, key.to_vec(), value.to_vec());
+            Record::Create { scope } => _ = state.create(scope, true),
+            Record::Drop { scope } => _ = state.drop_scope(scope),
+            Record::Headers { scope, names } => {
+                state.set_headers(scope, names.map(record::decode_names).transpose()?.map(Into::into));
             }
-            Record::Delete { scope, key } => _ = self.loaded.state.delete(scope, key.to_vec()),
-            Record::Remove { scope, first, last } => _ = self.loaded.state.index.remove(scope, first, last),
-            Record::Commit { group } => _ = self.loaded.state.commit(group),
+            // A running store reads these from the checkpoint again when it needs them.
+            Record::Put { scope, key, value } if role == Role::Checkpoint && !self.is_inspecting => {
+                state.entries_mut().note_checkpointed(scope, key, value);
+            }
+            Record::Put { scope, key, value } => {
+                state.create(scope, true);
+                state.entries_mut().put(scope, key, value);
+            }
+            Record::Delete { scope, key } => state.entries_mut().delete(scope, key),
+            Record::DeleteRange { scope, first, last } => {
+                state.entries_mut().delete_range(scope, first, last)
+            }
+            Record::Remove { scope, first, last } => _ = state.remove(scope, first, last),
+            Record::Commit { group } => _ = state.commit(group),
             Record::Live { scope, first, bits } => _ = self.live.insert((scope, first), bits),
-            Record::Pending { group, scope, seq } => self.loaded.state.join(group, scope, seq),
-            Record::Enqueue(_) | Record::Optional => {}
+            Record::Extent { scope, fields } => {
+                let extent = Extent::decode(fields)?;
+                if !self.trusts_extents {
+                    self.live.insert((scope, extent.start()), extent.live());
+                } else if !state.append_extent(scope, extent) {
+                    return Err(Malformed("an extent is out of order"));
+                }
+            }
+            Record::Pending { group, scope, seq } => state.join(group, scope, seq),
+            Record::Enqueue(_) | Record::Rows { .. } | Record::Optional => {}
         }
+        Ok(())
     }
 
-    /// Returns whether the entry was in order.
-    fn enqueue(&mut self, entry: Enqueue<'_>, role: Role, location: Location) -> bool {
-        let (scope, seq) = (entry.scope, entry.link.seq);
-        if !entry.durable || role == Role::Checkpointed && !self.was_live(scope, seq) {
-            return true;
+    fn enqueue(
+        &mut self,
+        record: Enqueue<'_>,
+        role: Role,
+        (id, offset): (FileId, u64),
+    ) -> Result<(), Malformed> {
+        if !record.durable || role == Role::Checkpointed && !self.was_live(record.scope, record.link.seq) {
+            return Ok(());
         }
-        let state = &mut self.loaded.state;
+        let (state, group) = (&mut self.loaded.state, record.group.filter(|_| role == Role::Journal));
         // Only a scope that exists is written to, so this matters only if its `Create` was lost.
-        state.create(scope, true);
-        state.note_seq(seq);
-        if let (Role::Journal, Some(group)) = (role, entry.group) {
-            state.note_id(group);
-            state.join(group, scope, seq);
+        if self.is_inspecting {
+            state.create(record.scope, true);
         }
-        state.index.add(scope, seq, location).is_some()
+        let back = state.enqueue(record.scope, record.indexed(id, offset), group);
+        back.map(drop).ok_or(Malformed("a message is out of order"))
     }
 
     fn was_live(&self, scope: u64, seq: u64) -> bool {
@@ -211,7 +254,7 @@ impl Loader<'_> {
     }
 
     fn fault(&mut self, error: Error) -> Result<(), Error> {
-        if self.on_damage == OnDamage::Fail {
+        if !self.is_inspecting {
             return Err(error);
         }
         self.loaded.fault_count += 1;

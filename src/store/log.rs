@@ -1,24 +1,22 @@
-//! The store as plain single-threaded code with no clock: apply a batch, flush a frame, read a page.
-//!
-//! [`Log`] puts the parts together. Housekeeping runs only while the buffer is empty, so that the state in
-//! memory is the state on disk: a message is never given up on the strength of a removal that a power cut
-//! could undo.
+//! The store as plain single-threaded code with no clock: apply a batch, flush a frame, plan a read, and
+//! change the manifest. The [`Housekeeper`](super::housekeeping::Housekeeper) decides when to do the last.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::apply::apply;
-use super::compact::Compaction;
+use super::apply::Application;
+use super::checkpoint::Checkpoint;
 use super::disk::Disk;
-use super::fetch::{Fetcher, SegmentEnd};
+use super::extent::Extent;
 use super::files::{Files, Lease};
 use super::folder::{Failure, Folder, FolderLock};
 use super::frame::{Appender, SECTOR_BYTES};
-use super::housekeeping::{Planner, Task};
-use super::interface::{Batch, Health, Op, Page};
-use super::load::{Loaded, OnDamage, load};
+use super::interface::Health;
+use super::job::{Job, Snapshot};
+use super::load::{Loaded, Mode, load};
 use super::manifest::{FileId, FileKind, ListedFile, Manifest, RESERVE};
+use super::page::PagePlan;
 use super::record::NextIds;
 use super::recovered::{Opened, Recovered};
 use super::space::{Sizes, Space};
@@ -32,18 +30,17 @@ pub(super) struct Log {
     writer: Writer,
     files: Files,
     space: Space,
-    fetcher: Fetcher,
-    compaction: Option<Compaction>,
-    /// The failure of housekeeping that was logged last, so that a lasting one is logged once.
-    housekeeping_failure: Option<String>,
-    /// Housekeeping has failed, and waits for the next [`poll`](Log::poll).
-    is_housekeeping_blocked: bool,
+    /// The id just before the active segment's, if it was left free for a checkpoint that is not installed.
+    checkpoint_slot: Option<FileId>,
+    /// The files that the opening did not read.
+    unverified: Vec<(ListedFile, FileKind)>,
     /// The last stop was unclean, and nobody has acted on that yet.
     needs_recovery: Arc<AtomicBool>,
     /// Last, so that the lock outlives every file.
     _lock: FolderLock,
 }
 
+/// Opening and closing.
 impl Log {
     pub(super) fn open(disk: Arc<dyn Disk>, sizes: Sizes) -> Result<(Log, Opened), Error> {
         let folder = Folder::new(disk);
@@ -53,11 +50,13 @@ impl Log {
         folder.lock_across_hosts(&mut lock, true)?;
         let found = Manifest::find(&folder)?;
         let is_new = found.is_none();
-        let manifest = found.map_or_else(|| Manifest::create(&folder), Ok)?;
-        let file = folder.open(&manifest.active.id.name(FileKind::Segment), true)?;
+        let files = Lease::new(folder.clone(), found.map_or_else(|| Manifest::create(&folder), Ok)?);
+        let active = files.manifest().active;
+        let file = folder.open(&active.id.name(FileKind::Segment), true)?;
         // If the last user died just after a failed sync, the cache holds a frame that the disk does not.
-        file.evict(manifest.active.bytes);
-        let Loaded { state, active_bytes, closed, torn, .. } = load(&folder, &manifest, OnDamage::Fail)?;
+        file.evict(active.bytes);
+        let Loaded { state, active_bytes, closed, torn, unverified, .. } =
+            load(&files, Mode::Open { verify_bytes: sizes.segment_bytes / 8 })?;
         if let Some(gap) = torn {
             let (path, bytes) = (file.path().display(), gap.end - gap.start);
             tracing::warn!("dropping an unsynced tail of {bytes} bytes at offset {} of {path}", gap.start);
@@ -68,82 +67,80 @@ impl Log {
             // A killed process leaves writes and renames that can be seen but are not yet durable.
             file.sync()?;
             folder.sync_names()?;
-            manifest.delete_unlisted(&folder)?;
+            files.manifest().delete_unlisted(&folder)?;
             folder.discard(RESERVE);
         }
-        let (active, clean) = (manifest.active, is_new || closed);
-        let files = Lease::new(folder.clone(), manifest);
+        let (clean, NextIds { next_id, next_seq }) = (is_new || closed, state.next_ids());
         let segment = Appender::new(file, files.seed(active.id), active_bytes);
-        let needs_recovery = Arc::new(AtomicBool::new(!clean));
-        let contents =
-            Recovered::new(state.clone(), files.clone(), segment.listing(), needs_recovery.clone());
-        let NextIds { next_id, next_seq } = state.next_ids;
-        let log = Log {
+        let mut log = Log {
             state,
             writer: Writer::new(segment, active_bytes == active.bytes),
             files: Files::new(files),
             space: Space::new(folder, sizes),
-            fetcher: Fetcher::default(),
-            compaction: None,
-            housekeeping_failure: None,
-            is_housekeeping_blocked: false,
-            needs_recovery,
+            checkpoint_slot: None,
+            unverified,
+            needs_recovery: Arc::new(AtomicBool::new(!clean)),
             _lock: lock,
         };
+        let contents = Recovered::new(log.snapshot(), Arc::clone(&log.needs_recovery));
         Ok((log, Opened { clean, next_id, next_seq, contents }))
     }
 
     /// Makes a new store carry on from another: it uses no id below `next_ids`, and its first stop counts
     /// as `clean` or not.
     pub(super) fn continue_from(&mut self, next_ids: NextIds, clean: bool) {
-        self.state.next_ids = next_ids;
+        self.state.note_ids(next_ids);
         self.writer.begin_frame();
         self.needs_recovery.store(!clean, Relaxed);
     }
 
-    /// Empties `batch` into the state and the buffer.
-    pub(super) fn apply(&mut self, batch: &mut Batch) {
-        if let Some(compaction) = &mut self.compaction {
-            for op in &batch.ops {
-                match *op {
-                    Op::Remove { scope, first, last } => compaction.remove(scope, first, last),
-                    Op::Drop { scope } if scope != 0 => compaction.remove(scope, 0, u64::MAX),
-                    _ => {}
-                }
-            }
+    /// Succeeds if all that was applied is on disk. No job may be running.
+    pub(super) fn close(mut self) -> Result<(), Error> {
+        self.delete_now();
+        self.space.release_all();
+        self.retry_write();
+        self.flush();
+        // Writing may have taken the reserve again.
+        self.space.release_all();
+        if let Some(fault) = self.fault() {
+            return Err(fault.error().clone());
         }
-        apply(batch, &mut self.state, &mut self.writer);
+        // With the length in the manifest, a segment that is cut short later is known for damage.
+        let mut outcome = Ok(());
+        if self.manifest().active != self.active() {
+            outcome = self.files.install(self.manifest().clone(), self.active());
+        }
+        if !self.needs_recovery.load(Relaxed) {
+            outcome = outcome.and_then(|()| self.writer.write_closing_frame(self.state.next_ids()));
+        }
+        match outcome {
+            Err(Failure::Fatal(error)) => return Err(error),
+            Err(failure) => {
+                tracing::warn!("all is synced, but not marked as closed: {}", Error::from(failure))
+            }
+            Ok(()) => {}
+        }
+        // What is left is deleted at the next start.
+        let _ = self.manifest().delete_unlisted(self.files.current().folder());
+        Ok(())
+    }
+}
+
+/// Batches and reads.
+impl Log {
+    /// Applies `batch` to the state and the buffer. Returns false if it needs a flush and another call.
+    pub(super) fn apply(&mut self, batch: &mut Application) -> bool {
+        batch.advance(&mut self.state, &mut self.writer, self.space.sizes().frame_bytes)
     }
 
-    pub(super) fn read(
-        &mut self,
-        scope: u64,
-        first: u64,
-        last: u64,
-        max_bytes: usize,
-    ) -> Result<Page, Error> {
-        let end = SegmentEnd { active: self.writer.segment(), buffer: self.writer.buffer() };
-        self.fetcher.page((self.files.current(), end), &self.state.index, (scope, first, last), max_bytes)
+    /// Plans a read of the live messages of `scope` from `first` to `last`.
+    pub(super) fn plan_page(&self, (scope, first, last): (u64, u64, u64), max_bytes: usize) -> PagePlan {
+        PagePlan::new((self.lease(), self.active()), self.state.index(), (scope, first, last), max_bytes)
     }
 
     /// Writes and syncs the buffer, and ends the shares that wait for it.
     pub(super) fn flush(&mut self) {
-        self.writer.flush(self.state.next_ids, &mut self.space);
-    }
-
-    /// Looks whether there is room again, and if so catches up.
-    pub(super) fn poll(&mut self) {
-        self.is_housekeeping_blocked = false;
-        self.delete_unused();
-        if let Some(Fault::Stalled(_)) = self.fault() {
-            if self.space.measure() >= (self.buffered_bytes() as u64).next_multiple_of(SECTOR_BYTES) {
-                self.writer.write_buffer(self.state.next_ids, &mut self.space);
-            }
-            self.recover_from_full_disk();
-        }
-        if self.fault().is_none() {
-            self.space.refresh();
-        }
+        self.writer.flush(self.state.next_ids(), &mut self.space);
     }
 
     /// For when nothing has come for a while: shows that the last frame was synced, and frees buffers.
@@ -153,205 +150,170 @@ impl Log {
             self.writer.begin_frame();
             self.flush();
         }
-        self.fetcher = Fetcher::default();
         self.writer.release_memory();
     }
 
-    /// Succeeds if all that was applied is on disk.
-    pub(super) fn close(mut self) -> Result<(), Error> {
-        self.abandon_compaction();
-        self.space.release_all();
-        if self.fault().is_some() {
-            self.poll();
+    pub(super) fn release_unused_bodies(&mut self) {
+        self.writer.release_unused_bodies();
+    }
+
+    /// Ends a stall, if the buffer fits on the disk by now.
+    pub(super) fn retry_write(&mut self) {
+        let needed = (self.buffered_bytes() as u64).next_multiple_of(SECTOR_BYTES);
+        if matches!(self.fault(), Some(Fault::Stalled(_))) && self.space.measure() >= needed {
+            self.write_stalled_buffer();
         }
-        self.flush();
-        // Writing may have taken the reserve again.
-        self.space.release_all();
-        if let Some(Fault::Stalled(error) | Fault::Stopped(error)) = self.fault() {
-            return Err(error.clone());
-        }
-        // With the length in the manifest, a segment that is cut short later is known for damage.
-        let mut outcome = Ok(());
-        if self.files.manifest().active != self.writer.segment() {
-            outcome = self.install(self.files.manifest().clone());
-        }
-        if !self.needs_recovery.load(Relaxed) {
-            outcome = outcome.and_then(|()| self.writer.write_closing_frame(self.state.next_ids));
-        }
-        match outcome {
-            Err(Failure::Fatal(error)) => return Err(error),
-            Err(Failure::Full(error) | Failure::Transient(error)) => {
-                tracing::warn!("all is synced, but not marked as closed: {error}");
-            }
-            Ok(()) => {}
-        }
+    }
+
+    /// Returns whether that ended the stall.
+    pub(super) fn write_stalled_buffer(&mut self) -> bool {
+        self.writer.write_buffer(self.state.next_ids(), &mut self.space);
+        self.fault().is_none()
+    }
+
+    pub(super) fn stop(&mut self, error: Error) {
+        self.writer.stop(error);
+    }
+}
+
+/// What housekeeping does to the log.
+impl Log {
+    pub(super) fn snapshot(&mut self) -> Snapshot {
+        Snapshot { state: self.state.snapshot(), files: self.lease(), active: self.active() }
+    }
+
+    /// Seals the active segment and starts another. With `leaves_slot`, an id is left free between the two.
+    pub(super) fn roll(&mut self, leaves_slot: bool) -> Result<(), Failure> {
+        let first_free = self.active().id.next_number()?;
+        let id = if leaves_slot { first_free.next_number()? } else { first_free };
+        self.install(self.manifest().clone(), Some(id))?;
+        self.checkpoint_slot = leaves_slot.then_some(first_free);
         Ok(())
     }
 
-    /// Does one bounded piece of housekeeping. Returns whether there may be more.
-    pub(super) fn housekeep(&mut self, is_idle: bool) -> bool {
-        if self.fault().is_some() || self.is_housekeeping_blocked || self.buffered_bytes() > 0 {
-            return false;
-        }
-        self.housekeep_once(is_idle || self.space.is_low()).unwrap_or_else(|failure| {
-            self.abandon_housekeeping(failure);
-            true
-        })
-    }
-
-    fn housekeep_once(&mut self, eager: bool) -> Result<bool, Failure> {
-        let sizes = self.sizes();
-        let is_full = self.writer.segment().bytes >= sizes.segment_bytes;
-        if let Some(mut compaction) = self.compaction.take_if(|_| !is_full) {
-            if compaction.is_copied() {
-                self.install(compaction.manifest_after(self.files.manifest()))?;
-                compaction.finish(&mut self.state.index);
-            } else {
-                compaction.step(sizes.frame_bytes / 2, &self.state, self.files.current())?;
-                self.compaction = Some(compaction);
+    /// Returns the id for a checkpoint of the state as it is now.
+    pub(super) fn roll_for_checkpoint(&mut self) -> Result<FileId, Failure> {
+        loop {
+            match self.checkpoint_slot.filter(|_| self.active().bytes == 0) {
+                Some(slot) => return Ok(slot),
+                None => self.roll(true)?,
             }
-            return Ok(true);
-        }
-        if !is_full && !eager && self.state.index.freed_bytes < sizes.min_gain_bytes() {
-            return Ok(false);
-        }
-        match self.planner().next_task(eager) {
-            Some(Task::Roll { checkpoint }) => self.roll(checkpoint)?,
-            Some(Task::DropDead) => self.install_without_dead(self.files.manifest().clone())?,
-            Some(Task::Compact { first, last }) => {
-                self.compaction =
-                    Some(Compaction::start(first..=last, &self.state.index, self.files.current())?);
-            }
-            None => {
-                self.state.index.freed_bytes = 0;
-                return Ok(false);
-            }
-        }
-        // The next call looks again.
-        self.state.index.freed_bytes = sizes.min_gain_bytes();
-        Ok(true)
-    }
-
-    /// The way out of a full disk: a checkpoint frees the segments that were drained meanwhile.
-    ///
-    /// It says all that the buffer does in less room, so the buffer is written first only if it holds a
-    /// live message. The last of the reserve is spent only if enough comes back to take it again.
-    fn recover_from_full_disk(&mut self) {
-        let (Some(Fault::Stalled(_)), active) = (self.fault(), self.writer.segment()) else { return };
-        let is_buffer_needed = self
-            .state
-            .index
-            .extents()
-            .any(|(_, at)| at.segment == active.id && at.last_offset >= active.bytes);
-        let cost =
-            self.planner().checkpoint_cost(if is_buffer_needed { self.buffered_bytes() as u64 } else { 0 });
-        let Some(spare) = self.space.free_and_reserved_bytes().checked_sub(cost) else { return };
-        if self.space.free_bytes() < cost {
-            if self.planner().reclaimable_bytes(spare) < self.sizes().reserve_bytes {
-                return;
-            }
-            self.space.release_all();
-        }
-        self.abandon_compaction();
-        if is_buffer_needed {
-            self.writer.write_buffer(self.state.next_ids, &mut self.space);
-            if self.fault().is_some() {
-                return;
-            }
-        }
-        if let Err(failure) = self.roll(true) {
-            self.abandon_housekeeping(failure);
         }
     }
 
-    fn roll(&mut self, checkpoint: bool) -> Result<(), Failure> {
-        let mut next = self.files.manifest().clone();
-        let mut id = next.active.id.next_number()?;
-        if checkpoint {
-            next.checkpoint = Some(self.write_checkpoint(id)?);
-            id = id.next_number()?;
+    /// Puts `checkpoint` in force. With `next_active`, that segment is started in the same step, and the
+    /// buffer is dropped, since the checkpoint says all that it does.
+    pub(super) fn install_checkpoint(
+        &mut self,
+        checkpoint: Checkpoint,
+        next_active: Option<FileId>,
+    ) -> Result<(), Failure> {
+        let mut next = self.manifest().clone();
+        checkpoint.add_to(&mut next, |manifest, file| self.state.is_dead(manifest, file));
+        if let Err(failure) = self.install(next, next_active) {
+            if !matches!(failure, Failure::Fatal(_)) {
+                self.delete_later(checkpoint.file_names());
+            }
+            return Err(failure);
         }
+        self.checkpoint_slot = None;
+        checkpoint.rebase(&mut self.state);
+        Ok(())
+    }
+
+    /// Takes the files that hold nothing of use out of the manifest.
+    pub(super) fn drop_dead_files(&mut self) -> Result<(), Failure> {
+        let mut next = self.manifest().clone();
+        next.remove_if(|manifest, file| self.state.is_dead(manifest, file));
+        if next == *self.manifest() { Ok(()) } else { self.install(next, None) }
+    }
+
+    fn install(&mut self, mut next: Manifest, next_active: Option<FileId>) -> Result<(), Failure> {
+        let active = self.active();
+        let Some(id) = next_active else { return self.files.install(next, active) };
         let segment = self.files.current().create(id, FileKind::Segment)?;
-        next.sealed.push(self.writer.segment());
+        if !self.state.is_dead(&next, active.id) {
+            next.sealed.push(active);
+        }
         next.active = segment.listing();
-        self.install_without_dead(next)?;
+        self.files.install(next, active)?;
         self.writer.switch_to(segment);
-        self.delete_unused();
         Ok(())
     }
 
-    fn write_checkpoint(&mut self, id: FileId) -> Result<ListedFile, Failure> {
-        self.state.prune_groups();
-        let mut out = self.files.current().create(id, FileKind::Checkpoint)?;
-        self.state.describe(|record| {
-            if out.buffer().len() >= self.sizes().frame_bytes / 8 {
-                out.write(self.state.next_ids, false)?;
-                out.advance();
-            }
-            out.push(&record);
-            Ok(())
-        })?;
-        out.write(self.state.next_ids, false)?;
-        out.advance();
-        out.file().sync()?;
-        Ok(out.listing())
+    pub(super) fn note_measured(&mut self, measured: &[(u64, Extent)]) {
+        self.state.note_measured(measured);
     }
 
-    fn install_without_dead(&mut self, mut next: Manifest) -> Result<(), Failure> {
-        let all = std::mem::take(&mut next.sealed);
-        next.sealed = all.into_iter().filter(|segment| !self.state.is_dead(&next, segment.id)).collect();
-        self.install(next)
+    /// A job that deletes the files that are neither listed nor leased, if there are any.
+    pub(super) fn take_deletions(&mut self) -> Option<Job> {
+        let names = self.files.take_unused();
+        (!names.is_empty()).then(|| Job::Delete(self.files.current().folder().clone(), names))
     }
 
-    fn install(&mut self, next: Manifest) -> Result<(), Failure> {
-        self.files.install(next, self.writer.segment())?;
-        self.state.index.retain_segments(|id| self.files.manifest().lists(id, FileKind::Segment));
-        self.delete_unused();
-        Ok(())
-    }
-
-    fn delete_unused(&mut self) {
+    /// Deletes those files on this thread.
+    pub(super) fn delete_now(&mut self) {
         for name in self.files.take_unused() {
-            // An open file would keep its room.
-            self.fetcher = Fetcher::default();
             self.files.current().folder().discard(&name);
         }
+        self.space.measure();
     }
 
-    fn abandon_housekeeping(&mut self, failure: Failure) {
-        self.compaction = None;
-        match failure {
-            Failure::Full(error) => {
-                tracing::debug!("housekeeping needs room: {error}");
-                self.is_housekeeping_blocked = !self.space.release_all();
-            }
-            Failure::Transient(error) => {
-                if self.housekeeping_failure.replace(error.to_string()) != self.housekeeping_failure {
-                    tracing::warn!("the store will try its housekeeping again: {error}");
-                }
-                self.is_housekeeping_blocked = true;
-            }
-            Failure::Fatal(error) => return self.writer.stop(error),
-        }
-        // What is left behind is overwritten by the next attempt, or deleted at the next start.
-        if !self.files.has_unlisted() {
-            let _ = self.files.manifest().delete_unlisted(self.files.current().folder());
+    /// Has files deleted that no manifest has listed.
+    pub(super) fn delete_later(&mut self, names: Vec<String>) {
+        self.files.delete_later(names);
+    }
+
+    pub(super) fn refresh_space(&mut self) {
+        if self.fault().is_none() {
+            self.space.refresh();
         }
     }
 
-    fn abandon_compaction(&mut self) {
-        if let Some(compaction) = self.compaction.take() {
-            compaction.abandon(self.files.current());
-        }
+    /// Returns whether that freed anything.
+    pub(super) fn release_reserve(&mut self) -> bool {
+        self.space.release_all()
     }
 
-    fn planner(&self) -> Planner<'_> {
-        let (manifest, active) = (self.files.manifest(), self.writer.segment());
-        Planner { manifest, active, state: &self.state, space: &self.space }
+    pub(super) fn take_unverified(&mut self) -> Vec<(ListedFile, FileKind)> {
+        std::mem::take(&mut self.unverified)
+    }
+
+    pub(super) fn take_has_new_headers(&mut self) -> bool {
+        self.state.take_has_new_headers()
+    }
+}
+
+/// How the log stands.
+impl Log {
+    pub(super) fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub(super) fn space(&self) -> &Space {
+        &self.space
     }
 
     pub(super) fn sizes(&self) -> Sizes {
         self.space.sizes()
+    }
+
+    pub(super) fn manifest(&self) -> &Manifest {
+        self.files.manifest()
+    }
+
+    pub(super) fn lease(&self) -> Lease {
+        self.files.current().clone()
+    }
+
+    /// The active segment, with the length that is synced.
+    pub(super) fn active(&self) -> ListedFile {
+        self.writer.segment()
+    }
+
+    /// Every segment in order, the active one last.
+    pub(super) fn segments(&self) -> impl Iterator<Item = ListedFile> {
+        self.manifest().sealed.iter().copied().chain([self.active()])
     }
 
     pub(super) fn fault(&self) -> Option<&Fault> {
@@ -366,15 +328,27 @@ impl Log {
         }
     }
 
+    /// The records that follow the synced part of the active segment.
+    pub(super) fn buffer(&self) -> &[u8] {
+        self.writer.buffer()
+    }
+
     pub(super) fn buffered_bytes(&self) -> usize {
-        self.writer.buffer().len()
+        self.buffer().len()
+    }
+
+    /// Whether reading a live message may take a record that is only in the buffer.
+    pub(super) fn has_buffered_messages(&self) -> bool {
+        let active = self.active();
+        self.state
+            .index()
+            .extents()
+            .any(|(_, it)| it.segment() == active.id && it.last_offset() >= active.bytes)
     }
 
     /// Whether the buffer should be flushed now, and not some time soon.
     pub(super) fn is_urgent(&self) -> bool {
-        self.writer.is_urgent()
-            || self.compaction.is_some()
-            || self.buffered_bytes() >= self.sizes().frame_bytes / 8
+        self.writer.is_urgent() || self.buffered_bytes() >= self.sizes().frame_bytes / 8
     }
 
     /// Whether [`go_idle`](Log::go_idle) has something to write.
@@ -382,20 +356,18 @@ impl Log {
         self.writer.needs_sync_proof()
     }
 
-    /// Whether [`poll`](Log::poll) should be called before long.
-    pub(super) fn needs_poll(&self) -> bool {
-        self.health() == Health::LowOnSpace
-            || self.fault().is_none() && (self.is_housekeeping_blocked || self.files.has_unlisted())
+    /// Whether [`take_deletions`](Log::take_deletions) has something to give.
+    pub(super) fn can_delete(&self) -> bool {
+        self.files.has_unused()
     }
 
+    /// Whether some file waits to be deleted, now or when a lease ends.
+    pub(super) fn has_files_to_delete(&self) -> bool {
+        self.files.has_unlisted()
+    }
+
+    /// The size of the files that the manifest lists.
     pub(super) fn log_bytes(&self) -> u64 {
-        let manifest = self.files.manifest();
-        let listed: u64 = manifest.files().map(|(file, _)| file.bytes).sum();
-        listed - manifest.active.bytes + self.writer.segment().bytes
-    }
-
-    #[cfg(test)]
-    pub(super) fn state(&self) -> &State {
-        &self.state
+        self.files.inactive_bytes() + self.active().bytes
     }
 }

@@ -9,11 +9,14 @@ use super::folder::{Failure, Folder};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::{Cursor, Malformed};
 
-pub(super) const FORMAT: u32 = 1;
+/// The format that is written. Every earlier one is read.
+pub(super) const FORMAT: u32 = 2;
 pub(super) const MANIFEST: &str = "manifest";
 pub(super) const RESERVE: &str = "reserve";
 /// Lies in a folder for as long as a salvage is filling it.
 pub(super) const UNFINISHED: &str = "unfinished-salvage";
+/// A checkpoint has this name until it is whole.
+pub(super) const NEXT_CHECKPOINT: &str = "checkpoint.new";
 const NEXT_MANIFEST: &str = "manifest.new";
 const TITLE: &str = "leveret store, format ";
 /// Room for four million segments.
@@ -21,13 +24,15 @@ const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 const GENERATION_BITS: u32 = 24;
 
 /// A number, and below it a generation that counts compactions. Ascending ids are the log's order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct FileId(pub(super) u64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum FileKind {
     Segment,
     Checkpoint,
+    /// Rows, written together with the checkpoint of the same id.
+    Index,
 }
 
 impl FileId {
@@ -48,13 +53,17 @@ impl FileId {
     }
 
     pub(super) fn name(self, kind: FileKind) -> String {
-        let ending = if kind == FileKind::Segment { "log" } else { "checkpoint" };
+        let ending = match kind {
+            FileKind::Segment => "log",
+            FileKind::Checkpoint => "checkpoint",
+            FileKind::Index => "index",
+        };
         format!("{:010x}-{:06x}.{ending}", self.0 >> GENERATION_BITS, self.generation())
     }
 
     pub(super) fn parse(name: &str) -> Option<(FileId, FileKind)> {
         let id = FileId(u64::from_str_radix(&name.get(..17)?.replacen('-', "", 1), 16).ok()?);
-        [FileKind::Segment, FileKind::Checkpoint]
+        [FileKind::Segment, FileKind::Checkpoint, FileKind::Index]
             .into_iter()
             .find(|&kind| id.name(kind) == name)
             .map(|kind| (id, kind))
@@ -70,9 +79,12 @@ pub(super) struct ListedFile {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Manifest {
+    /// It changes only together with the checkpoint, which is what the formats differ in.
+    pub(super) format: u32,
     pub(super) salt: u64,
     pub(super) checkpoint: Option<ListedFile>,
-    /// Ascending.
+    /// Ascending, as is `sealed`.
+    pub(super) index_files: Vec<ListedFile>,
     pub(super) sealed: Vec<ListedFile>,
     pub(super) active: ListedFile,
 }
@@ -110,6 +122,8 @@ impl Manifest {
 
     pub(super) fn create(folder: &Folder) -> Result<Manifest, Error> {
         let manifest = Manifest {
+            format: FORMAT,
+            index_files: Vec::new(),
             salt: RandomState::new().hash_one(std::time::SystemTime::now()),
             checkpoint: None,
             sealed: Vec::new(),
@@ -136,7 +150,7 @@ impl Manifest {
     pub(super) fn delete_unlisted(&self, folder: &Folder) -> Result<(), Error> {
         for name in folder.list()? {
             let unlisted = FileId::parse(&name).is_some_and(|(id, kind)| !self.lists(id, kind));
-            if unlisted || name == NEXT_MANIFEST {
+            if unlisted || name == NEXT_MANIFEST || name == NEXT_CHECKPOINT {
                 folder.discard(&name);
             }
         }
@@ -147,6 +161,7 @@ impl Manifest {
         match kind {
             FileKind::Segment => id == self.active.id || self.sealed_bytes(id).is_some(),
             FileKind::Checkpoint => self.checkpoint.is_some_and(|listed| listed.id == id),
+            FileKind::Index => self.index_files.binary_search_by_key(&id, |listed| listed.id).is_ok(),
         }
     }
 
@@ -154,25 +169,42 @@ impl Manifest {
         self.sealed.binary_search_by_key(&id, |listed| listed.id).ok().map(|at| self.sealed[at].bytes)
     }
 
-    /// Whether the checkpoint covers a segment, so that only its messages still matter.
+    /// Whether the checkpoint covers a segment or an index file, so that only its messages still matter.
     pub(super) fn is_checkpointed(&self, id: FileId) -> bool {
-        self.checkpoint.is_some_and(|checkpoint| id < checkpoint.id)
+        self.checkpoint.is_some_and(|checkpoint| id <= checkpoint.id)
     }
 
     pub(super) fn segments(&self) -> impl Iterator<Item = ListedFile> {
         self.sealed.iter().copied().chain([self.active])
     }
 
+    /// Every file, in the order in which a start reads them.
     pub(super) fn files(&self) -> impl Iterator<Item = (ListedFile, FileKind)> {
         let checkpoint = self.checkpoint.map(|file| (file, FileKind::Checkpoint));
-        checkpoint.into_iter().chain(self.segments().map(|file| (file, FileKind::Segment)))
+        let index_files = self.index_files.iter().map(|&file| (file, FileKind::Index));
+        checkpoint.into_iter().chain(index_files).chain(self.segments().map(|file| (file, FileKind::Segment)))
+    }
+
+    /// The size of every file but the active segment.
+    pub(super) fn inactive_bytes(&self) -> u64 {
+        self.files().map(|(file, _)| file.bytes).sum::<u64>() - self.active.bytes
+    }
+
+    /// Takes out the sealed segments and index files for which `is_gone` holds.
+    pub(super) fn remove_if(&mut self, is_gone: impl Fn(&Manifest, FileId) -> bool) {
+        let kept =
+            |files: &[ListedFile]| files.iter().copied().filter(|file| !is_gone(self, file.id)).collect();
+        (self.sealed, self.index_files) = (kept(&self.sealed), kept(&self.index_files));
     }
 
     fn encode(&self) -> Vec<u8> {
-        let mut out = format!("{TITLE}{FORMAT}\n").into_bytes();
+        let mut out = format!("{TITLE}{}\n", self.format).into_bytes();
         out.extend_from_slice(&self.salt.to_be_bytes());
+        if self.format > 1 {
+            out.extend_from_slice(&(self.index_files.len() as u64).to_be_bytes());
+        }
         let checkpoint = self.checkpoint.unwrap_or(ListedFile { id: FileId(0), bytes: 0 });
-        for listed in [checkpoint].into_iter().chain(self.segments()) {
+        for listed in self.index_files.iter().copied().chain([checkpoint]).chain(self.segments()) {
             out.extend_from_slice(&listed.id.0.to_be_bytes());
             out.extend_from_slice(&listed.bytes.to_be_bytes());
         }
@@ -189,7 +221,9 @@ impl Manifest {
         let format: Option<u32> =
             str::from_utf8(line).ok().and_then(|line| line.strip_prefix(TITLE)?.parse().ok());
         match format {
-            Some(FORMAT) => Manifest::decode(&bytes, line.len() + 1).map_err(|why| file.damaged(0, why.0)),
+            Some(format @ 1..=FORMAT) => {
+                Manifest::decode(format, &bytes, line.len() + 1).map_err(|why| file.damaged(0, why.0))
+            }
             Some(newer) if newer > FORMAT => Err(Error::new(
                 ErrorKind::Unsupported,
                 format!(
@@ -202,7 +236,7 @@ impl Manifest {
         }
     }
 
-    fn decode(bytes: &[u8], line_bytes: usize) -> Result<Manifest, Malformed> {
+    fn decode(format: u32, bytes: &[u8], line_bytes: usize) -> Result<Manifest, Malformed> {
         let mut from = match bytes.split_last_chunk() {
             Some((content, checksum)) if crc32fast::hash(content) == u32::from_be_bytes(*checksum) => {
                 Cursor::new(content)
@@ -211,21 +245,28 @@ impl Manifest {
         };
         from.take(line_bytes)?;
         let salt = from.u64()?;
-        let checkpoint = ListedFile { id: FileId(from.u64()?), bytes: from.u64()? };
-        let mut sealed: Vec<ListedFile> = Vec::new();
+        let index_count = if format > 1 { from.u64()? } else { 0 };
+        let mut files = Vec::new();
         while !from.is_empty() {
-            sealed.push(ListedFile { id: FileId(from.u64()?), bytes: from.u64()? });
+            files.push(ListedFile { id: FileId(from.u64()?), bytes: from.u64()? });
         }
-        let ascending = sealed.is_sorted_by(|a, b| a.id < b.id);
-        match sealed.pop() {
-            Some(active) if ascending && checkpoint.id < active.id => Ok(Manifest {
-                salt,
-                checkpoint: (checkpoint.id.0 != 0).then_some(checkpoint),
-                sealed,
-                active,
-            }),
-            _ => Err(Malformed("its files are not in order")),
+        let Some((index_files, [checkpoint, sealed @ .., active])) =
+            files.split_at_checked(index_count as usize)
+        else {
+            return Err(Malformed("it lists too few files"));
+        };
+        let ascends = |files: &[ListedFile]| files.is_sorted_by(|a, b| a.id < b.id);
+        if !(ascends(index_files) && ascends(&files[index_files.len() + 1..]) && checkpoint.id < active.id) {
+            return Err(Malformed("its files are not in order"));
         }
+        Ok(Manifest {
+            format,
+            salt,
+            checkpoint: (checkpoint.id.0 != 0).then_some(*checkpoint),
+            index_files: index_files.to_vec(),
+            sealed: sealed.to_vec(),
+            active: *active,
+        })
     }
 }
 

@@ -1,12 +1,25 @@
 //! The log on disk: appending, reading back, recovery and compaction. `docs/storage.md` has the format.
 //!
-//! [`Store`] is a handle on one thread, the `worker`, which drives a `Log`. The log has no threads
-//! and no clock, and reaches files only through a [`Disk`], so a simulation can run it step by step.
+//! [`Store`] is a handle on the `worker`, a thread that drives a `Log` and a `Housekeeper`. Those two have no
+//! threads and no clock, and reach files only through a `Disk`, so a simulation can run them step by step.
+//!
+//! | Part | Modules |
+//! | --- | --- |
+//! | Threads | `handle`, `inbox`, `worker`, `helper`, `reads` |
+//! | Writing | `log`, `apply`, `writer`, `bodies`, `space` |
+//! | What is live | `state`, `index`, `extent`, `entries` |
+//! | Reading | `page`, `fetch`, `rows` |
+//! | Starting and checking | `load`, `recovered`, `inspect`, `scan` |
+//! | Housekeeping | `housekeeping`, `planner`, `job`, `checkpoint`, `compact`, `measure`, `output` |
+//! | Files | `files`, `manifest`, `frame`, `record`, `folder`, `disk` |
 
 mod apply;
 mod bodies;
+mod checkpoint;
 mod compact;
 mod disk;
+mod entries;
+mod extent;
 #[cfg(any(test, feature = "internals"))]
 mod fake;
 mod fetch;
@@ -14,17 +27,24 @@ mod files;
 mod folder;
 mod frame;
 mod handle;
+mod helper;
 mod housekeeping;
 mod inbox;
 mod index;
 mod inspect;
 mod interface;
+mod job;
 mod load;
 mod log;
 mod manifest;
+mod measure;
+mod output;
+mod page;
+mod planner;
 mod reads;
 mod record;
 mod recovered;
+mod rows;
 mod scan;
 mod space;
 mod state;
@@ -38,8 +58,11 @@ mod writer;
 pub use handle::Store;
 pub use index::LANE_SHIFT;
 pub use inspect::{Report, check, salvage};
-pub use interface::{Batch, Health, Op, Options, Page, Read, Stored, Usage, Visitor};
-pub use recovered::{Opened, Recovered};
+pub use interface::{
+    BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Stored, Usage, Visitor,
+};
+pub use recovered::{Opened, Recovered, Span};
+pub use rows::Row;
 #[cfg(feature = "internals")]
 pub use stepper::Stepper;
 #[cfg(any(test, feature = "internals"))]

@@ -5,10 +5,13 @@ use std::time::{Duration, Instant};
 
 use super::interface::{Page, Read};
 use crate::error::{Error, ErrorKind};
+use crate::sync::{Meter, contain};
 
 /// The wait after a read's first failure. It doubles with each further one.
 const FIRST_WAIT: Duration = Duration::from_millis(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// The largest page while memory is short.
+const PRESSED_PAGE_BYTES: usize = 32 << 10;
 
 /// A read that is answered whatever happens: with an error, if it is dropped.
 pub(super) struct PendingRead {
@@ -23,7 +26,21 @@ impl PendingRead {
         PendingRead { read: Some(read), failures: 0, max_failures }
     }
 
-    pub(super) fn request(&self) -> &Read {
+    /// The scope, and the first and last seq.
+    pub(super) fn range(&self) -> (u64, u64, u64) {
+        let Read { scope, first, last, .. } = *self.request();
+        (scope, first, last)
+    }
+
+    /// Memory may have run short since the read was asked for, as when many queues ask at once.
+    pub(super) fn max_bytes(&self, meter: &Meter) -> usize {
+        match self.request().max_bytes {
+            bytes if bytes < usize::MAX && meter.is_pressed() => bytes.min(PRESSED_PAGE_BYTES),
+            bytes => bytes,
+        }
+    }
+
+    fn request(&self) -> &Read {
         self.read.as_ref().expect("a read is taken only as it is answered")
     }
 
@@ -39,7 +56,8 @@ impl PendingRead {
             }
             tracing::error!("the store cannot read messages back: {error}");
         }
-        (self.read.take()?.reply)(page);
+        let reply = self.read.take()?.reply;
+        contain(|| reply(page));
         None
     }
 }

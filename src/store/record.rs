@@ -3,7 +3,7 @@
 //! A record is its length, a checksum, a kind and fields. The checksum starts from a value that depends
 //! on the store, the file and the offset, so a record is valid only where it was written.
 
-use super::index::Bits;
+use super::extent::{Bits, Indexed};
 use super::manifest::FileId;
 use crate::message::wire::{Cursor, Malformed, put_long, put_short};
 use crate::message::{Head, Message, Properties};
@@ -16,6 +16,8 @@ pub(super) const MAX_OP_BYTES: usize = 1 << 30;
 pub(super) const HEADER_BYTES: usize = PREFIX_BYTES + 34;
 /// How much of a [`Record::Enqueue`] holds its [`Link`].
 pub(super) const LINK_BYTES: usize = PREFIX_BYTES + 17;
+/// The size of a [`Record::Enqueue`] whose body is shared.
+const SHARED_RECORD_BYTES: u32 = LINK_BYTES as u32 + 33;
 
 const FRAME: u8 = 1;
 const CREATE: u8 = 2;
@@ -27,6 +29,10 @@ const REMOVE: u8 = 7;
 const COMMIT: u8 = 8;
 const LIVE: u8 = 9;
 const PENDING: u8 = 10;
+const EXTENT: u8 = 11;
+const HEADERS: u8 = 12;
+const ROWS: u8 = 13;
+const DELETE_RANGE: u8 = 14;
 /// A reader may pass over a kind from here on that it does not know.
 const FIRST_OPTIONAL: u8 = 128;
 
@@ -51,7 +57,7 @@ impl ChecksumSeed {
     }
 }
 
-/// The lowest ids that were never used.
+/// The lowest id and seq that were never used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct NextIds {
     pub(super) next_id: u64,
@@ -72,15 +78,60 @@ pub(super) struct Header {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Record<'a> {
     Frame(Header),
-    Create { scope: u64 },
-    Drop { scope: u64 },
-    Put { scope: u64, key: &'a [u8], value: &'a [u8] },
-    Delete { scope: u64, key: &'a [u8] },
+    Create {
+        scope: u64,
+    },
+    Drop {
+        scope: u64,
+    },
+    Put {
+        scope: u64,
+        key: &'a [u8],
+        value: &'a [u8],
+    },
+    Delete {
+        scope: u64,
+        key: &'a [u8],
+    },
     Enqueue(Enqueue<'a>),
-    Remove { scope: u64, first: u64, last: u64 },
-    Commit { group: u64 },
-    Live { scope: u64, first: u64, bits: Bits },
-    Pending { group: u64, scope: u64, seq: u64 },
+    Remove {
+        scope: u64,
+        first: u64,
+        last: u64,
+    },
+    Commit {
+        group: u64,
+    },
+    /// What format 1 has instead of `Extent`.
+    Live {
+        scope: u64,
+        first: u64,
+        bits: Bits,
+    },
+    Extent {
+        scope: u64,
+        fields: &'a [u8],
+    },
+    /// `names` is as [`encode_names`] gives it.
+    Headers {
+        scope: u64,
+        names: Option<&'a [u8]>,
+    },
+    Rows {
+        scope: u64,
+        start: u64,
+        rows: &'a [u8],
+    },
+    DeleteRange {
+        scope: u64,
+        first: &'a [u8],
+        last: &'a [u8],
+    },
+    Pending {
+        group: u64,
+        scope: u64,
+        seq: u64,
+    },
     Optional,
 }
 
@@ -95,7 +146,7 @@ pub(super) struct Enqueue<'a> {
     pub(super) content: Content<'a>,
 }
 
-/// Following `back` from an entry passes every earlier entry of its lane in the file that is live.
+/// Following `back` from a record passes every earlier record of its lane in the file that is live.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Link {
     pub(super) seq: u64,
@@ -106,10 +157,12 @@ pub(super) struct Link {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Content<'a> {
     Own(Head<'a>, &'a [u8]),
-    /// The message is in the earlier entry at `offset` of the same file, and has this many `bytes`.
+    /// The message is in the earlier record at `offset` of the same file, and has this many `bytes`.
     Shared {
         offset: u64,
         bytes: u32,
+        /// `None` in a record of format 1.
+        body_bytes: Option<u32>,
     },
 }
 
@@ -118,7 +171,7 @@ impl<'a> Content<'a> {
         Content::Own(message.head(), message.body())
     }
 
-    /// The size of an entry that holds this message itself.
+    /// The size of a record that holds this message itself.
     pub(super) fn bytes(&self) -> u32 {
         match *self {
             Content::Own(head, body) => {
@@ -127,6 +180,18 @@ impl<'a> Content<'a> {
             }
             Content::Shared { bytes, .. } => bytes,
         }
+    }
+
+    pub(super) fn body_bytes(&self) -> Option<u32> {
+        match *self {
+            Content::Own(_, body) => Some(body.len() as u32),
+            Content::Shared { body_bytes, .. } => body_bytes,
+        }
+    }
+
+    /// A pointer to this message, as the record at `offset` holds it.
+    pub(super) fn shared_from(&self, offset: u64) -> Content<'static> {
+        Content::Shared { offset, bytes: self.bytes(), body_bytes: self.body_bytes() }
     }
 
     /// `None` if the message is elsewhere, or its properties are malformed.
@@ -189,6 +254,24 @@ impl<'a> Record<'a> {
                 put_fields(out, LIVE, [scope, first, a, b, c, d]);
             }
             Record::Pending { group, scope, seq } => put_fields(out, PENDING, [group, scope, seq]),
+            Record::Extent { scope, fields } => {
+                put_fields(out, EXTENT, [scope]);
+                out.extend_from_slice(fields);
+            }
+            Record::Headers { scope, names } => {
+                put_fields(out, HEADERS, [scope]);
+                out.push(names.is_some().into());
+                out.extend_from_slice(names.unwrap_or_default());
+            }
+            Record::Rows { scope, start, rows } => {
+                put_fields(out, ROWS, [scope, start]);
+                out.extend_from_slice(rows);
+            }
+            Record::DeleteRange { scope, first, last } => {
+                put_fields(out, DELETE_RANGE, [scope]);
+                put_long(out, first);
+                out.extend_from_slice(last);
+            }
             Record::Optional => out.push(FIRST_OPTIONAL),
         }
     }
@@ -206,6 +289,12 @@ impl<'a> Record<'a> {
             return Err(Unreadable::Broken("a record does not match its checksum"));
         }
         Ok((Record::decode_content(Cursor::new(content))?, PREFIX_BYTES + content.len()))
+    }
+
+    /// Like [`decode`](Record::decode), for a record whose checksum was found right before.
+    pub(super) fn decode_checked(bytes: &'a [u8]) -> Option<(Record<'a>, usize)> {
+        let size = peek_size(bytes)?;
+        Some((Record::decode_content(Cursor::new(bytes.get(PREFIX_BYTES..size)?)).ok()?, size))
     }
 
     fn decode_content(mut from: Cursor<'a>) -> Result<Record<'a>, Unreadable> {
@@ -229,6 +318,12 @@ impl<'a> Record<'a> {
                 bits: Bits([from.u64()?, from.u64()?, from.u64()?, from.u64()?]),
             },
             PENDING => Record::Pending { group: from.u64()?, scope: from.u64()?, seq: from.u64()? },
+            EXTENT => Record::Extent { scope: from.u64()?, fields: from.rest() },
+            HEADERS => Record::Headers { scope: from.u64()?, names: (from.u8()? != 0).then(|| from.rest()) },
+            ROWS => Record::Rows { scope: from.u64()?, start: from.u64()?, rows: from.rest() },
+            DELETE_RANGE => {
+                Record::DeleteRange { scope: from.u64()?, first: from.long()?, last: from.rest() }
+            }
             FIRST_OPTIONAL.. => Record::Optional,
             unknown => return Err(Unreadable::Unknown(unknown)),
         })
@@ -236,6 +331,21 @@ impl<'a> Record<'a> {
 }
 
 impl<'a> Enqueue<'a> {
+    /// What the index keeps of this record, which lies at `offset` of `segment`.
+    pub(super) fn indexed(&self, segment: FileId, offset: u64) -> Indexed {
+        let is_shared = matches!(self.content, Content::Shared { .. });
+        Indexed {
+            seq: self.link.seq,
+            segment,
+            offset,
+            record_bytes: if is_shared { SHARED_RECORD_BYTES } else { self.content.bytes() },
+            body_bytes: self.content.body_bytes(),
+            is_durable: self.durable,
+            is_shared,
+            meta: self.meta,
+        }
+    }
+
     fn encode(&self, out: &mut Vec<u8>) {
         put_fields(out, ENQUEUE, [self.link.seq, self.link.back, self.scope, self.meta]);
         let layout = match self.content {
@@ -256,9 +366,10 @@ impl<'a> Enqueue<'a> {
                 put_long(out, head.properties);
                 out.extend_from_slice(body);
             }
-            Content::Shared { offset, bytes } => {
+            Content::Shared { offset, bytes, body_bytes } => {
                 out.extend_from_slice(&offset.to_be_bytes());
                 out.extend_from_slice(&bytes.to_be_bytes());
+                out.extend(body_bytes.into_iter().flat_map(u32::to_be_bytes));
             }
         }
     }
@@ -271,7 +382,7 @@ impl<'a> Enqueue<'a> {
         }
         let group = (flags & GROUPED != 0).then(|| from.u64()).transpose()?;
         let content = if flags & SHARED != 0 {
-            Content::Shared { offset: from.u64()?, bytes: from.u32()? }
+            Content::Shared { offset: from.u64()?, bytes: from.u32()?, body_bytes: from.u32().ok() }
         } else {
             let exchange = from.short()?;
             let key = (flags & KEYED != 0).then(|| from.short()).transpose()?;
@@ -281,6 +392,21 @@ impl<'a> Enqueue<'a> {
     }
 }
 
+/// The names of a Headers record, each after its length.
+pub(super) fn encode_names(headers: &[String]) -> Vec<u8> {
+    let mut out = Vec::new();
+    headers.iter().for_each(|name| put_long(&mut out, name.as_bytes()));
+    out
+}
+
+pub(super) fn decode_names(names: &[u8]) -> Result<Vec<String>, Malformed> {
+    let (mut from, mut headers) = (Cursor::new(names), Vec::new());
+    while !from.is_empty() {
+        headers.push(String::from_utf8_lossy(from.long()?).into_owned());
+    }
+    Ok(headers)
+}
+
 /// The size that the record at the front of `bytes` claims. Not yet checked.
 pub(super) fn peek_size(bytes: &[u8]) -> Option<usize> {
     Some(PREFIX_BYTES + Cursor::new(bytes).u32().ok()? as usize)
@@ -288,10 +414,10 @@ pub(super) fn peek_size(bytes: &[u8]) -> Option<usize> {
 
 /// Whether the front of `bytes` claims a kind that this version knows. Not yet checked.
 pub(super) fn peek_known(bytes: &[u8]) -> bool {
-    matches!(bytes.get(PREFIX_BYTES), Some(FRAME..=PENDING))
+    matches!(bytes.get(PREFIX_BYTES), Some(FRAME..=DELETE_RANGE))
 }
 
-/// The link that the entry at the front of `bytes` claims. Not yet checked.
+/// The link that the record at the front of `bytes` claims. Not yet checked.
 pub(super) fn peek_link(bytes: &[u8]) -> Option<Link> {
     let mut from = Cursor::new(bytes.get(PREFIX_BYTES..)?);
     (from.u8() == Ok(ENQUEUE)).then_some(Link { seq: from.u64().ok()?, back: from.u64().ok()? })

@@ -1,15 +1,62 @@
 //! Reads a file frame by frame, and finds how far a stretch that is not a whole frame reaches.
 
-use super::folder::NamedFile;
+use super::files::Lease;
+use super::folder::{Failure, NamedFile};
 use super::frame::SECTOR_BYTES;
+use super::manifest::{FileKind, ListedFile};
 use super::record::{self, ChecksumSeed, HEADER_BYTES, Header, Record, Unreadable};
 use crate::error::{Error, ErrorKind};
 
 /// How much is read at once, unless one frame is longer.
 const READ_BYTES: u64 = 1 << 18;
 
-/// Records, each with its offset.
-pub(super) type Records<'a> = Vec<(u64, Record<'a>)>;
+/// The records of a frame that is known to be whole, each with its offset.
+pub(super) struct Records<'a> {
+    offset: u64,
+    rest: &'a [u8],
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = (u64, Record<'a>);
+
+    fn next(&mut self) -> Option<(u64, Record<'a>)> {
+        let (offset, (record, size)) = (self.offset, Record::decode_checked(self.rest)?);
+        (self.offset, self.rest) = (offset + size as u64, &self.rest[size..]);
+        Some((offset, record))
+    }
+}
+
+/// Hands `visit` the records of a file that is no longer written, for as long as it returns true. Any frame
+/// that is not whole is damage.
+pub(super) fn records(
+    files: &Lease,
+    listed: ListedFile,
+    kind: FileKind,
+    mut visit: impl FnMut(Record<'_>) -> Result<bool, Failure>,
+) -> Result<(), Failure> {
+    let file = open_whole(files, listed, kind)?;
+    let mut scanner = Scanner::new(&file, files.seed(listed.id), listed.bytes, false);
+    let mut visit_frame = |scanned: Scanned<'_>| match scanned {
+        Scanned::Whole { records, .. } => records
+            .map(|(_, record)| visit(record))
+            .find(|went| !matches!(went, Ok(true)))
+            .unwrap_or(Ok(true)),
+        Scanned::Broken(gap) => Err(file.damaged(gap.offset, gap.why).into()),
+    };
+    while scanner.step(&mut visit_frame)?.transpose()? == Some(true) {}
+    Ok(())
+}
+
+/// Opens a file, and checks that it is as long as the manifest says.
+pub(super) fn open_whole(files: &Lease, listed: ListedFile, kind: FileKind) -> Result<NamedFile, Failure> {
+    let file = files.folder().open(&listed.id.name(kind), false)?;
+    let size = file.size()?;
+    if size < listed.bytes { Err(cut_short(&file, size, listed).into()) } else { Ok(file) }
+}
+
+pub(super) fn cut_short(file: &NamedFile, size: u64, listed: ListedFile) -> Error {
+    file.damaged(size, &format!("it ends there, but {} bytes were synced", listed.bytes))
+}
 
 pub(super) enum Scanned<'a> {
     Whole { header: Header, records: Records<'a> },
@@ -29,8 +76,7 @@ pub(super) struct Gap {
 pub(super) struct Scanner<'f> {
     window: Window<'f>,
     seed: ChecksumSeed,
-    /// Where the next piece starts.
-    pub(super) position: u64,
+    position: u64,
 }
 
 /// The part of a file that was last read.
@@ -59,7 +105,7 @@ impl Window<'_> {
     }
 
     fn read_by_sector(&mut self) {
-        let mut one: Vec<u8> = Vec::new();
+        let mut one = Vec::new();
         for (number, sector) in self.bytes.chunks_mut(SECTOR_BYTES as usize).enumerate() {
             match self.file.read(self.start + number as u64 * SECTOR_BYTES, sector.len(), &mut one) {
                 Ok(()) => sector.copy_from_slice(&one),
@@ -84,7 +130,12 @@ impl<'f> Scanner<'f> {
         }
     }
 
-    /// Hands the next piece to `visit`. `None` at the end.
+    /// Where the next frame starts.
+    pub(super) fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// Hands the next frame, or gap, to `visit`. `None` at the end.
     pub(super) fn step<T>(&mut self, visit: impl FnOnce(Scanned<'_>) -> T) -> Result<Option<T>, Error> {
         let (start, file) = (self.position, self.window.file);
         if start >= self.window.end {
@@ -114,10 +165,9 @@ impl<'f> Scanner<'f> {
     }
 
     /// The records of a gap that are still whole.
-    pub(super) fn intact_records(&mut self, gap: Gap) -> Result<Records<'_>, Error> {
+    pub(super) fn intact_records(&mut self, gap: Gap) -> Result<Vec<(u64, Record<'_>)>, Error> {
         let bytes = self.window.get(gap.start, gap.end - gap.start)?;
-        let mut records: Records<'_> = Vec::new();
-        let mut at: usize = 0;
+        let (mut records, mut at) = (Vec::new(), 0);
         while at < bytes.len() {
             let offset = gap.start + at as u64;
             match record::peek_known(&bytes[at..]).then(|| Record::decode(self.seed, offset, &bytes[at..])) {
@@ -149,13 +199,10 @@ fn split(
     used: usize,
     frame: &[u8],
 ) -> Result<Records<'_>, (u64, Unreadable)> {
-    let mut records: Records<'_> = Vec::new();
     let mut at = HEADER_BYTES;
     while at < used {
         let offset = start + at as u64;
-        let (record, size) = Record::decode(seed, offset, &frame[at..used]).map_err(|why| (offset, why))?;
-        records.push((offset, record));
-        at += size;
+        at += Record::decode(seed, offset, &frame[at..used]).map_err(|why| (offset, why))?.1;
     }
     if !(frame.len() as u64).is_multiple_of(SECTOR_BYTES) {
         return Err((start + frame.len() as u64, Unreadable::Broken("a frame is cut short")));
@@ -163,7 +210,7 @@ fn split(
     if frame[used..].iter().fold(0, |all, byte| all | byte) != 0 {
         return Err((start + used as u64, Unreadable::Broken("the padding of a frame is not zero")));
     }
-    Ok(records)
+    Ok(Records { offset: start + HEADER_BYTES as u64, rest: &frame[HEADER_BYTES..used] })
 }
 
 fn too_new(file: &NamedFile, offset: u64, kind: u8) -> Error {

@@ -4,6 +4,7 @@ use super::disk::Volume;
 use super::folder::{Failure, Folder, NamedFile};
 use super::frame::SECTOR_BYTES;
 use super::manifest::RESERVE;
+use crate::error::Error;
 
 const MIB: u64 = 1 << 20;
 
@@ -18,17 +19,20 @@ pub(super) struct Sizes {
     pub(super) reserve_bytes: u64,
     /// Health is low with less than this free.
     pub(super) free_limit: u64,
+    /// A checkpoint is written once the changes to entries take this much memory, if not before.
+    pub(super) max_changes_bytes: u64,
 }
 
 impl Sizes {
     /// The sizes that suit `volume`. One that does not tell its size is taken to be large.
-    pub(super) fn for_volume(volume: Option<Volume>, free_limit: Option<u64>) -> Sizes {
+    pub(super) fn for_volume(volume: Option<Volume>, free_limit: Option<u64>, memory_limit: u64) -> Sizes {
         let total = volume.map(|volume| volume.total_bytes).filter(|&bytes| bytes > 0).unwrap_or(u64::MAX);
         Sizes {
             segment_bytes: (total / 16).clamp(MIB / 4, 64 * MIB),
             frame_bytes: 2 * MIB as usize,
             reserve_bytes: (total / 32).clamp(SECTOR_BYTES, 16 * MIB),
             free_limit: free_limit.unwrap_or((total / 8).min(256 * MIB)),
+            max_changes_bytes: (memory_limit / 16).clamp(MIB / 16, 64 * MIB),
         }
     }
 
@@ -119,10 +123,10 @@ impl Space {
                 return;
             }
             Err(Failure::Full(_)) => {}
-            Err(Failure::Transient(error) | Failure::Fatal(error)) => {
+            Err(failure) => {
                 self.is_reserve_faulty = true;
                 if !was_faulty {
-                    tracing::warn!("the store holds no room back for a full disk: {error}");
+                    tracing::warn!("the store holds no room back for a full disk: {}", Error::from(failure));
                 }
             }
         }

@@ -1,76 +1,109 @@
 //! All that the log amounts to, apart from the messages themselves. A checkpoint is this, as records.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::folder::Failure;
+use super::entries::{Entries, EntrySizes};
+use super::extent::{self, Extent, Indexed};
 use super::index::{IN_LANE, Index, LANE_SHIFT};
 use super::manifest::{FileId, Manifest};
-use super::record::{NextIds, Record};
+use super::record::{NextIds, PREFIX_BYTES};
 
-/// About what a record takes beside its key and value.
-const RECORD_BYTES: u64 = 24;
-const LIVE_RECORD_BYTES: u64 = 57;
+/// About what a scope takes in a checkpoint, and in memory.
+const SCOPE_RECORD_BYTES: u64 = 24;
+const SCOPE_MEMORY_BYTES: u64 = 96;
+const EXTENT_RECORD_BYTES: u64 = (PREFIX_BYTES + 9 + extent::ENCODED_BYTES) as u64;
+/// About what one of [`Members`] takes in memory.
+const MEMBERS_MEMORY_BYTES: u64 = 96;
 
-type EntryKey = (u64, Vec<u8>);
+/// The names of the headers whose keys are in a scope's rows.
+pub(super) type Headers = Arc<[String]>;
 
 #[derive(Clone, Debug)]
-pub(super) struct Scope {
-    pub(super) durable: bool,
+struct Scope {
+    durable: bool,
+    /// `None` if only flagged messages get rows.
+    headers: Option<Headers>,
     /// For each lane, the last seq that was enqueued since the store was opened.
     lanes: SmallVec<[u64; 1]>,
 }
 
-impl Scope {
-    /// Takes `seq` as the last of its lane, unless one as high came before.
-    pub(super) fn advance(&mut self, seq: u64) -> bool {
-        match self.lanes.binary_search_by_key(&(seq >> LANE_SHIFT), |last| last >> LANE_SHIFT) {
-            Ok(at) if seq <= self.lanes[at] => return false,
-            Ok(at) => self.lanes[at] = seq,
-            Err(at) => self.lanes.insert(at, seq),
-        }
-        true
-    }
+/// Messages of one group, with the consecutive seqs from `first` to `last`.
+#[derive(Clone, Copy, Debug)]
+struct Members {
+    scope: u64,
+    first: u64,
+    last: u64,
 }
 
-#[derive(Clone, Debug)]
+/// The scopes with their entries and live messages, and the groups that wait for their commit.
+#[derive(Debug)]
 pub(super) struct State {
-    pub(super) scopes: BTreeMap<u64, Scope>,
-    /// Of the durable scopes only: nothing reads entries before the next start.
-    entries: BTreeMap<EntryKey, Vec<u8>>,
-    entry_bytes: u64,
-    pub(super) index: Index,
-    /// The scope and seq of each durable message whose group is not committed.
-    groups: BTreeMap<u64, Vec<(u64, u64)>>,
-    pub(super) next_ids: NextIds,
+    scopes: BTreeMap<u64, Scope>,
+    entries: Entries,
+    index: Index,
+    /// The durable messages of each group that is not committed, and how many [`Members`] that makes.
+    groups: BTreeMap<u64, Vec<Members>>,
+    members_count: u64,
+    next_ids: NextIds,
+    /// A scope with messages has asked for rows since the last snapshot.
+    has_new_headers: bool,
 }
 
 impl Default for State {
     fn default() -> State {
-        let mut state = State {
-            scopes: BTreeMap::new(),
-            entries: BTreeMap::new(),
-            entry_bytes: 0,
-            index: Index::default(),
-            groups: BTreeMap::new(),
-            next_ids: NextIds::default(),
-        };
+        let (scopes, entries, index, groups, next_ids) = Default::default();
+        let mut state =
+            State { scopes, entries, index, groups, members_count: 0, next_ids, has_new_headers: false };
         state.create(0, true);
         state
     }
 }
 
 impl State {
+    /// A copy that later changes do not reach. It shares the extents and entries, so it takes little time.
+    pub(super) fn snapshot(&mut self) -> State {
+        // A group that failed never commits, and is forgotten here once its messages are gone.
+        self.groups.retain(|_, members| {
+            members.retain(|it| self.index.has_any(it.scope, it.first, it.last));
+            !members.is_empty()
+        });
+        self.members_count = self.groups.values().map(|members| members.len() as u64).sum();
+        State {
+            scopes: self.scopes.clone(),
+            entries: self.entries.snapshot(),
+            index: self.index.clone(),
+            groups: self.groups.clone(),
+            ..*self
+        }
+    }
+
+    /// Takes in a new checkpoint, which was made from `snapshot` and has entries of these `sizes`.
+    pub(super) fn rebase(&mut self, snapshot: &State, sizes: EntrySizes, updated: &[(u64, Extent)]) {
+        self.entries.rebase(&snapshot.entries, sizes, |scope| self.scopes.contains_key(&scope));
+        for &(scope, extent) in updated {
+            let are_rows_valid =
+                self.headers(scope).map(Arc::as_ptr) == snapshot.headers(scope).map(Arc::as_ptr);
+            self.index.update(scope, extent, |_| extent.rows().filter(|_| are_rows_valid));
+        }
+        self.index.forget_unused_files();
+    }
+
+    /// Takes in extents with exact totals. Their rows may have been given up since they were measured.
+    pub(super) fn note_measured(&mut self, measured: &[(u64, Extent)]) {
+        measured.iter().for_each(|&(scope, extent)| self.index.update(scope, extent, Extent::rows));
+    }
+
     /// Returns whether the scope is new.
     pub(super) fn create(&mut self, scope: u64, durable: bool) -> bool {
         self.note_id(scope);
-        let new = !self.scopes.contains_key(&scope);
-        if new {
-            self.scopes.insert(scope, Scope { durable, lanes: SmallVec::new() });
+        let is_new = !self.scopes.contains_key(&scope);
+        if is_new {
+            self.scopes.insert(scope, Scope { durable, headers: None, lanes: SmallVec::new() });
         }
-        new
+        is_new
     }
 
     /// Returns whether a durable scope went.
@@ -79,106 +112,160 @@ impl State {
             return false;
         }
         self.index.remove(scope, 0, u64::MAX);
-        for ((_, key), value) in self.entries.extract_if(entries_of(scope), |_, _| true) {
-            self.entry_bytes -= entry_bytes(&key, &value);
-        }
+        self.entries.note_dropped(scope);
         self.scopes.remove(&scope).is_some_and(|gone| gone.durable)
     }
 
+    /// `None` if there is no such scope.
+    pub(super) fn durability(&self, scope: u64) -> Option<bool> {
+        self.scopes.get(&scope).map(|found| found.durable)
+    }
+
     pub(super) fn is_durable(&self, scope: u64) -> bool {
-        self.scopes.get(&scope).is_some_and(|found| found.durable)
-    }
-
-    pub(super) fn put(&mut self, scope: u64, key: Vec<u8>, value: Vec<u8>) {
-        let key_bytes = entry_bytes(&key, &[]);
-        self.entry_bytes += key_bytes + value.len() as u64;
-        if let Some(old) = self.entries.insert((scope, key), value) {
-            self.entry_bytes -= key_bytes + old.len() as u64;
-        }
-    }
-
-    /// Returns the key if there was such an entry.
-    pub(super) fn delete(&mut self, scope: u64, key: Vec<u8>) -> Option<Vec<u8>> {
-        let ((_, key), value) = self.entries.remove_entry(&(scope, key))?;
-        self.entry_bytes -= entry_bytes(&key, &value);
-        Some(key)
-    }
-
-    pub(super) fn entries(&self, scope: u64) -> impl Iterator<Item = (&[u8], &[u8])> {
-        self.entries.range(entries_of(scope)).map(|((_, key), value)| (&key[..], &value[..]))
+        self.durability(scope) == Some(true)
     }
 
     pub(super) fn durable_scopes(&self) -> impl Iterator<Item = u64> {
         self.scopes.iter().filter(|(_, scope)| scope.durable).map(|(&id, _)| id)
     }
 
+    /// Returns whether that changes anything.
+    pub(super) fn set_headers(&mut self, scope: u64, headers: Option<Headers>) -> bool {
+        let Some(found) = self.scopes.get_mut(&scope).filter(|it| it.durable && it.headers != headers) else {
+            return false;
+        };
+        self.has_new_headers |= self.index.has_any(scope, 0, u64::MAX);
+        found.headers = headers;
+        self.index.forget_rows(scope);
+        true
+    }
+
+    pub(super) fn headers(&self, scope: u64) -> Option<&Headers> {
+        self.scopes.get(&scope)?.headers.as_ref()
+    }
+
+    /// Whether [`set_headers`](State::set_headers) has left messages without rows since this was last asked.
+    pub(super) fn take_has_new_headers(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_headers)
+    }
+
+    /// Whether `extent`, of `scope`, should have rows and has none.
+    pub(super) fn lacks_rows(&self, scope: u64, extent: &Extent) -> bool {
+        extent.rows().is_none()
+            && (extent.is_flagged() || self.headers(scope).is_some())
+            && !extent.durable().is_empty()
+    }
+
+    pub(super) fn entries(&self) -> &Entries {
+        &self.entries
+    }
+
+    pub(super) fn entries_mut(&mut self) -> &mut Entries {
+        &mut self.entries
+    }
+
+    pub(super) fn index(&self) -> &Index {
+        &self.index
+    }
+
+    /// Adds a message. Returns the offset that its record links back to, or `None`, with nothing added,
+    /// if its scope is missing or its seq is not above all earlier ones of its lane.
+    pub(super) fn enqueue(&mut self, scope: u64, record: Indexed, group: Option<u64>) -> Option<u64> {
+        let (lanes, seq) = (&mut self.scopes.get_mut(&scope)?.lanes, record.seq);
+        match lanes.binary_search_by_key(&(seq >> LANE_SHIFT), |last| last >> LANE_SHIFT) {
+            Ok(at) if seq <= lanes[at] => return None,
+            Ok(at) => lanes[at] = seq,
+            Err(at) => lanes.insert(at, seq),
+        }
+        let back = self.index.add(scope, record)?;
+        self.note_seq(seq);
+        if let Some(group) = group {
+            self.note_id(group);
+            if record.is_durable {
+                self.join(group, scope, seq);
+            }
+        }
+        Some(back)
+    }
+
+    /// Adds an extent of a checkpoint. Returns false if it is out of order.
+    pub(super) fn append_extent(&mut self, scope: u64, extent: Extent) -> bool {
+        self.index.append(scope, extent)
+    }
+
+    /// Returns whether any message of `first..=last` was live.
+    pub(super) fn remove(&mut self, scope: u64, first: u64, last: u64) -> bool {
+        self.index.remove(scope, first, last)
+    }
+
     pub(super) fn join(&mut self, group: u64, scope: u64, seq: u64) {
-        self.groups.entry(group).or_default().push((scope, seq));
+        let members = self.groups.entry(group).or_default();
+        match members.last_mut() {
+            Some(known) if known.scope == scope && known.last.checked_add(1) == Some(seq) => known.last = seq,
+            _ => {
+                members.push(Members { scope, first: seq, last: seq });
+                self.members_count += 1;
+            }
+        }
     }
 
     /// Returns whether any message waited for this.
     pub(super) fn commit(&mut self, group: u64) -> bool {
-        self.groups.remove(&group).is_some()
+        let members = self.groups.remove(&group).unwrap_or_default();
+        self.members_count -= members.len() as u64;
+        !members.is_empty()
     }
 
     /// Removes the messages of every group that is not committed.
     pub(super) fn abort_groups(&mut self) {
-        for (scope, seq) in std::mem::take(&mut self.groups).into_values().flatten() {
-            self.index.remove(scope, seq, seq);
+        for Members { scope, first, last } in std::mem::take(&mut self.groups).into_values().flatten() {
+            self.index.remove(scope, first, last);
         }
+        self.members_count = 0;
     }
 
-    /// Forgets the members that were removed, and so every group that was given up.
-    pub(super) fn prune_groups(&mut self) {
-        self.groups.retain(|_, members| {
-            members.retain(|&(scope, seq)| self.index.is_live(scope, seq));
-            !members.is_empty()
-        });
+    /// The group, scope and seq of each live message that waits for a commit.
+    pub(super) fn uncommitted(&self) -> impl Iterator<Item = (u64, u64, u64)> {
+        let members =
+            self.groups.iter().flat_map(|(&group, members)| members.iter().map(move |it| (group, it)));
+        members
+            .flat_map(|(group, it)| (it.first..=it.last).map(move |seq| (group, it.scope, seq)))
+            .filter(|&(_, scope, seq)| self.index.has_any(scope, seq, seq))
+    }
+
+    pub(super) fn next_ids(&self) -> NextIds {
+        self.next_ids
+    }
+
+    pub(super) fn note_ids(&mut self, other: NextIds) {
+        self.next_ids.next_id = self.next_ids.next_id.max(other.next_id);
+        self.next_ids.next_seq = self.next_ids.next_seq.max(other.next_seq);
     }
 
     pub(super) fn note_id(&mut self, id: u64) {
-        self.next_ids.next_id = self.next_ids.next_id.max(id.saturating_add(1));
+        self.note_ids(NextIds { next_id: id.saturating_add(1), next_seq: 0 });
     }
 
     pub(super) fn note_seq(&mut self, seq: u64) {
-        self.next_ids.next_seq = self.next_ids.next_seq.max((seq & IN_LANE) + 1);
+        self.note_ids(NextIds { next_id: 0, next_seq: (seq & IN_LANE) + 1 });
     }
 
-    /// Whether nothing in `segment` matters any more, so that `manifest` need not list it.
-    pub(super) fn is_dead(&self, manifest: &Manifest, segment: FileId) -> bool {
-        manifest.is_checkpointed(segment) && self.index.live_bytes(segment) == 0
+    /// Whether nothing in a sealed segment or an index file matters any more, so `manifest` need not list it.
+    pub(super) fn is_dead(&self, manifest: &Manifest, file: FileId) -> bool {
+        manifest.is_checkpointed(file) && self.index.usage(file).messages == 0
     }
 
     /// About how large a checkpoint would be.
     pub(super) fn checkpoint_bytes(&self) -> u64 {
-        self.entry_bytes
-            + self.scopes.len() as u64 * RECORD_BYTES
-            + self.index.extents().len() as u64 * LIVE_RECORD_BYTES
+        self.entries.max_bytes()
+            + self.scopes.len() as u64 * SCOPE_RECORD_BYTES
+            + self.index.extent_count() as u64 * EXTENT_RECORD_BYTES
     }
 
-    /// Hands `emit` the records of a checkpoint.
-    pub(super) fn describe(
-        &self,
-        mut emit: impl FnMut(Record<'_>) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        self.durable_scopes().try_for_each(|scope| emit(Record::Create { scope }))?;
-        for ((scope, key), value) in &self.entries {
-            emit(Record::Put { scope: *scope, key, value })?;
-        }
-        for ((scope, first), extent) in self.index.extents().filter(|(key, _)| self.is_durable(key.0)) {
-            emit(Record::Live { scope, first, bits: extent.live })?;
-        }
-        for (&group, members) in &self.groups {
-            members.iter().try_for_each(|&(scope, seq)| emit(Record::Pending { group, scope, seq }))?;
-        }
-        Ok(())
+    pub(super) fn memory_bytes(&self) -> u64 {
+        self.entries.memory_bytes()
+            + self.index.memory_bytes()
+            + self.scopes.len() as u64 * SCOPE_MEMORY_BYTES
+            + self.members_count * MEMBERS_MEMORY_BYTES
     }
-}
-
-fn entries_of(scope: u64) -> Range<EntryKey> {
-    (scope, Vec::new())..(scope.saturating_add(1), Vec::new())
-}
-
-fn entry_bytes(key: &[u8], value: &[u8]) -> u64 {
-    RECORD_BYTES + (key.len() + value.len()) as u64
 }

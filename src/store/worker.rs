@@ -1,29 +1,45 @@
-//! The store's thread: applies what has arrived, flushes it as one frame, and does housekeeping in between.
+//! The writer's thread: applies what has arrived, and flushes it as one frame. It only plans reads and
+//! housekeeping, and leaves their slow parts to two helpers, so that neither holds up a confirm.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock};
+use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use crossbeam_utils::atomic::AtomicCell;
 
-use super::inbox::Inbox;
-use super::interface::{Batch, Health};
+use super::apply::Application;
+use super::fetch::Fetcher;
+use super::helper::Helper;
+use super::housekeeping::Housekeeper;
+use super::inbox::{Inbox, Sender};
+use super::interface::{BACKLOG_BYTES, Batch, Health, Options, Spawn};
+use super::job::{Cancel, Outcome};
 use super::log::Log;
 use super::reads::{PendingRead, Retries};
+use super::writer::Fault;
 use crate::error::{Error, ErrorKind};
-use crate::sync::Counter;
+use crate::sync::{Counter, Gauge, Meter};
 
 /// How long removals and paged messages may wait for a frame that somebody needs.
 const LINGER: Duration = Duration::from_millis(50);
-/// The quiet after which the store counts as idle, and how often one that is low looks for room.
+/// The quiet after which the store counts as idle, and the time between two polls.
 const QUIET: Duration = Duration::from_millis(250);
 /// The most requests that are taken between two looks at the buffer.
-const MAX_REQUESTS: usize = 1 << 14;
+const MAX_REQUESTS: usize = 1 << 12;
 
 pub(super) enum Request {
-    Write { batch: Batch, weight: u64 },
+    Write {
+        batch: Batch,
+        weight: u64,
+    },
     Read(PendingRead),
     Close,
+    /// From the reader: a read that is to be tried again.
+    ReadFailed(PendingRead),
+    /// From the housekeeper's thread. `None` if the job panicked.
+    JobEnded(Option<Outcome>),
 }
 
 /// What the thread publishes for the handle.
@@ -32,6 +48,9 @@ pub(super) struct Status {
     pub(super) backlog_bytes: Counter,
     pub(super) log_bytes: Counter,
     pub(super) health: AtomicCell<Health>,
+    /// Why the store has stopped. It is set before `health` says so.
+    pub(super) fault: OnceLock<Error>,
+    pub(super) reader_thread: Arc<OnceLock<ThreadId>>,
     /// Set when the folder is free again.
     pub(super) outcome: OnceLock<Result<(), Error>>,
 }
@@ -47,41 +66,66 @@ struct Deadlines {
 pub(super) struct Worker {
     log: Log,
     inbox: Inbox<Request>,
+    /// For the helpers' answers.
+    own_sender: Sender<Request>,
+    /// A large batch that is partly applied, with its weight. No later request is taken until it is done.
+    unfinished: Option<(Application, u64)>,
+    /// The weight of the batches in the log's buffer.
+    buffered_weight: u64,
+    /// Reads that are yet to be planned, in the order of their arrival.
+    reads: VecDeque<PendingRead>,
+    retries: Retries,
+    reader: Helper<Fetcher>,
+    housekeeper: Housekeeper,
+    jobs: Helper<()>,
+    cancel: Arc<Cancel>,
+    deadlines: Deadlines,
     status: Arc<Status>,
+    meter: Arc<Meter>,
+    gauge: Gauge,
     on_health: Box<dyn Fn(Health) + Send + Sync>,
     /// What `on_health` was last told.
     reported_health: Health,
-    /// The weight of the batches in the log's buffer.
-    buffered_weight: u64,
-    retries: Retries,
-    deadlines: Deadlines,
-    has_housekeeping: bool,
 }
 
 impl Worker {
-    pub(super) fn new(
-        log: Log,
-        inbox: Inbox<Request>,
-        on_health: Box<dyn Fn(Health) + Send + Sync>,
-        now: Instant,
-    ) -> Worker {
+    /// Without `spawn`, the helpers' work is done on the worker's own thread.
+    pub(super) fn new(mut log: Log, options: Options, spawn: Option<Spawn>, now: Instant) -> Worker {
+        let housekeeper = Housekeeper::start(&mut log);
+        let (inbox, reader) = (Inbox::new(), Helper::new("leveret-reader", spawn.clone(), Fetcher::release));
         let status = Arc::new(Status {
             backlog_bytes: Counter::default(),
             log_bytes: Counter::new(log.log_bytes()),
             health: AtomicCell::new(log.health()),
+            fault: OnceLock::new(),
+            reader_thread: reader.thread_id(),
             outcome: OnceLock::new(),
         });
+        let mut gauge = Gauge::new(&options.meter);
+        gauge.set(log.state().memory_bytes());
         Worker {
             log,
+            own_sender: inbox.sender(),
             inbox,
-            status,
-            on_health,
-            reported_health: Health::Good,
+            unfinished: None,
             buffered_weight: 0,
+            reads: VecDeque::new(),
             retries: Retries::default(),
-            deadlines: Deadlines { flush: None, idle: Some(now + QUIET), poll: Some(now) },
-            has_housekeeping: false,
+            reader,
+            housekeeper,
+            jobs: Helper::new("leveret-compact", spawn, |()| ()),
+            cancel: Arc::default(),
+            deadlines: Deadlines { flush: None, idle: Some(now + QUIET), poll: Some(now + QUIET) },
+            status,
+            meter: options.meter,
+            gauge,
+            on_health: options.on_health,
+            reported_health: Health::Good,
         }
+    }
+
+    pub(super) fn sender(&self) -> Sender<Request> {
+        self.inbox.sender()
     }
 
     pub(super) fn status(&self) -> &Arc<Status> {
@@ -90,116 +134,173 @@ impl Worker {
 
     /// Serves requests until the store is closed.
     pub(super) fn run(mut self) {
-        let served = catch_unwind(AssertUnwindSafe(|| while self.wait_and_serve() {}));
-        let Worker { log, inbox, status, on_health, buffered_weight, retries, .. } = self;
-        let closed = catch_unwind(AssertUnwindSafe(|| served.map(|()| log.close()))).flatten();
-        let has_panicked = closed.is_err();
-        status.backlog_bytes.sub(buffered_weight);
-        status.outcome.get_or_init(|| {
-            closed.unwrap_or_else(|_| Err(Error::new(ErrorKind::Internal, "the store stopped after a panic")))
-        });
-        drop((inbox, retries));
-        if has_panicked {
+        self.own_sender.wake_on_send(std::thread::current());
+        let served = catch_unwind(AssertUnwindSafe(|| {
+            self.log.refresh_space();
+            self.publish_status();
+            while self.wait_and_serve() {}
+            self.dispatch_reads();
+        }));
+        let Worker { mut log, mut housekeeper, mut inbox, status, on_health, .. } = self;
+        self.cancel.set();
+        drop((self.jobs, self.reader, self.gauge));
+        let close = || {
+            // What came after the close fails, but a job's outcome still counts.
+            while let Some(request) = inbox.try_next() {
+                if let Request::JobEnded(Some(outcome)) = request {
+                    housekeeper.finish(&mut log, outcome);
+                }
+            }
+            housekeeper.close(&mut log);
+            log.close()
+        };
+        let closed = catch_unwind(AssertUnwindSafe(|| served.map(|()| close()))).flatten();
+        if closed.is_err() {
+            status.fault.get_or_init(panicked);
             status.health.store(Health::Stopped);
             on_health(Health::Stopped);
         }
+        status.outcome.get_or_init(|| closed.unwrap_or_else(|_| Err(panicked())));
     }
 
     /// Returns false when it is time to close.
     fn wait_and_serve(&mut self) -> bool {
         let Deadlines { flush, idle, poll } = self.deadlines;
-        let first = if self.has_housekeeping {
-            self.inbox.try_next()
-        } else {
-            self.inbox.next_before([flush, idle, poll, self.retries.next_at()].into_iter().flatten().min())
-        };
+        let deadline = [flush, idle, poll, self.retries.next_at()].into_iter().flatten().min();
+        let first = if self.unfinished.is_some() { None } else { self.inbox.next_before(deadline) };
         self.serve(first, Instant::now())
     }
 
     /// Makes one pass without waiting. Returns whether there may be more to do, or `None` at a close.
     #[cfg(feature = "internals")]
     pub(super) fn step(&mut self, now: Instant) -> Option<bool> {
-        let first = self.inbox.try_next();
-        let had_request = first.is_some();
-        self.serve(first, now).then_some(had_request || self.has_housekeeping)
+        let first = if self.unfinished.is_some() { None } else { self.inbox.try_next() };
+        let had_work = first.is_some() || self.unfinished.is_some();
+        self.serve(first, now).then(|| had_work || !self.inbox.is_empty())
     }
 
     /// Takes `first` and the requests behind it, and does what is due. Returns false at a close.
     fn serve(&mut self, first: Option<Request>, now: Instant) -> bool {
-        if first.is_some() {
-            self.deadlines.idle = Some(now + QUIET);
-            if !self.take_requests(first, now) {
-                return false;
-            }
+        if !self.take_requests(first, now) {
+            return false;
         }
-        if let Some(read) = self.retries.pop_due(now) {
-            self.read(read, now);
-        }
+        self.reads.extend(std::iter::from_fn(|| self.retries.pop_due(now)));
+        self.dispatch_reads();
         self.do_what_is_due(now);
-        let health = self.log.health();
-        self.status.health.store(health);
-        if std::mem::replace(&mut self.reported_health, health) != health {
-            (self.on_health)(health);
+        if let Some(job) = self.housekeeper.next_job(&mut self.log, self.deadlines.idle.is_none()) {
+            let (cancel, worker) = (Arc::clone(&self.cancel), self.own_sender.clone());
+            self.jobs.run(move |()| {
+                worker.send(Request::JobEnded(catch_unwind(AssertUnwindSafe(|| job.run(&cancel))).ok()));
+            });
         }
+        if self.log.health() == Health::LowOnSpace || self.housekeeper.needs_poll(&self.log) {
+            self.deadlines.poll.get_or_insert(now + QUIET);
+        }
+        self.publish_status();
         true
     }
 
-    /// Takes requests until a frame's worth is buffered or read. Returns false at a close.
+    /// Takes requests until a frame's worth is buffered. Returns false at a close.
     fn take_requests(&mut self, mut first: Option<Request>, now: Instant) -> bool {
-        let (buffered_before, mut read_bytes) = (self.log.buffered_bytes(), 0);
+        let enough = self.log.buffered_bytes() + self.log.sizes().frame_bytes;
+        if let Some((batch, weight)) = self.unfinished.take() {
+            self.apply(batch, weight, now);
+        }
         for _ in 0..MAX_REQUESTS {
+            if self.unfinished.is_some() || self.log.buffered_bytes() >= enough {
+                break;
+            }
             match first.take().or_else(|| self.inbox.try_next()) {
-                Some(Request::Write { mut batch, weight }) => {
-                    self.log.apply(&mut batch);
-                    self.buffered_weight += weight;
-                }
-                Some(Request::Read(read)) => read_bytes += self.read(read, now),
+                Some(Request::Write { batch, weight }) => self.apply(Application::new(batch), weight, now),
+                Some(Request::Read(read)) => self.reads.push_back(read),
+                Some(Request::ReadFailed(read)) => self.retries.push(read, now),
+                Some(Request::JobEnded(Some(outcome))) => self.housekeeper.finish(&mut self.log, outcome),
+                Some(Request::JobEnded(None)) => self.log.stop(panicked()),
                 Some(Request::Close) => return false,
                 None => break,
             }
-            if self.log.buffered_bytes() - buffered_before + read_bytes >= self.log.sizes().frame_bytes {
-                break;
-            }
         }
         true
     }
 
-    /// Returns the weight of the messages that were read.
-    fn read(&mut self, read: PendingRead, now: Instant) -> usize {
-        let request = read.request();
-        let page = self.log.read(request.scope, request.first, request.last, request.max_bytes);
-        let bytes = page.iter().flat_map(|page| &page.entries).map(|stored| stored.message.weight()).sum();
-        if let Some(failed) = read.answer(page) {
-            self.retries.push(failed, now);
+    fn apply(&mut self, mut batch: Application, weight: u64, now: Instant) {
+        self.deadlines.idle = Some(now + QUIET);
+        self.deadlines.poll.get_or_insert(now + QUIET);
+        if self.log.apply(&mut batch) {
+            self.buffered_weight += weight;
+        } else {
+            self.unfinished = Some((batch, weight));
         }
-        bytes
+    }
+
+    /// Hands the reads to the reader, which sees only what is written.
+    fn dispatch_reads(&mut self) {
+        while let Some(read) = self.reads.pop_front() {
+            let mut plan = self.log.plan_page(read.range(), read.max_bytes(&self.meter));
+            if plan.needs_buffer() {
+                self.log.flush();
+                plan = self.log.plan_page(read.range(), read.max_bytes(&self.meter));
+            }
+            let (meter, worker) = (Arc::clone(&self.meter), self.own_sender.clone());
+            let needs_buffer = plan.needs_buffer();
+            let answer = move |fetcher: &mut Fetcher, buffer: &[u8]| {
+                let page = plan.read(fetcher, buffer, read.max_bytes(&meter));
+                drop(plan);
+                if let Some(failed) = read.answer(page) {
+                    worker.send(Request::ReadFailed(failed));
+                }
+            };
+            if needs_buffer {
+                // The buffer cannot be written, so there is no confirm that this could hold up.
+                answer(&mut Fetcher::default(), self.log.buffer());
+            } else {
+                self.reader.run(move |fetcher| answer(fetcher, &[]));
+            }
+        }
     }
 
     fn do_what_is_due(&mut self, now: Instant) {
         let (log, deadlines) = (&mut self.log, &mut self.deadlines);
         let is_due = |deadline: &mut Option<Instant>| deadline.take_if(|at| *at <= now).is_some();
         if is_due(&mut deadlines.poll) {
-            log.poll();
+            self.housekeeper.poll(log);
         }
-        if is_due(&mut deadlines.flush) || log.is_urgent() {
+        if is_due(&mut deadlines.flush) || log.is_urgent() || self.housekeeper.needs_flush() {
             log.flush();
         }
         if is_due(&mut deadlines.idle) {
             log.go_idle();
+            self.housekeeper.wake();
         }
         if log.needs_sync_proof() {
             deadlines.idle.get_or_insert(now + QUIET);
         }
         if log.buffered_bytes() == 0 {
-            self.status.backlog_bytes.sub(std::mem::take(&mut self.buffered_weight));
             deadlines.flush = None;
         } else if log.fault().is_none() {
             deadlines.flush.get_or_insert(now + LINGER);
         }
-        self.has_housekeeping = log.housekeep(deadlines.idle.is_none());
-        if log.needs_poll() {
-            deadlines.poll.get_or_insert(now + QUIET);
-        }
-        self.status.log_bytes.set(log.log_bytes());
     }
+
+    fn publish_status(&mut self) {
+        if self.log.buffered_bytes() == 0 {
+            self.status.backlog_bytes.sub(std::mem::take(&mut self.buffered_weight));
+        }
+        // Publishers are slowed before the backlog counts, so that a burst is no cause for an alarm.
+        let excess = self.status.backlog_bytes.get().saturating_sub(2 * BACKLOG_BYTES as u64);
+        self.gauge.set(self.log.state().memory_bytes() + excess);
+        self.status.log_bytes.set(self.log.log_bytes());
+        if let Some(Fault::Stopped(error)) = self.log.fault() {
+            self.status.fault.get_or_init(|| error.clone());
+        }
+        let health = self.log.health();
+        self.status.health.store(health);
+        if std::mem::replace(&mut self.reported_health, health) != health {
+            (self.on_health)(health);
+        }
+    }
+}
+
+fn panicked() -> Error {
+    Error::new(ErrorKind::Internal, "the store stopped after a panic")
 }

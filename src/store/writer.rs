@@ -6,12 +6,13 @@
 //!    It is cut off the file and written anew later: a failed sync is never just repeated.
 
 use super::bodies::RecentBodies;
+use super::extent::Indexed;
 use super::folder::Failure;
 use super::frame::Appender;
-use super::manifest::{FileId, ListedFile};
-use super::record::{Content, Enqueue, HEADER_BYTES, NextIds, Record};
+use super::manifest::ListedFile;
+use super::record::{Enqueue, HEADER_BYTES, NextIds, Record};
 use super::space::Space;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::sync::Share;
 
@@ -22,6 +23,13 @@ pub(super) enum Fault {
     Stalled(Error),
     /// Nothing more is written.
     Stopped(Error),
+}
+
+impl Fault {
+    pub(super) fn error(&self) -> &Error {
+        let (Fault::Stalled(error) | Fault::Stopped(error)) = self;
+        error
+    }
 }
 
 /// The end of the log.
@@ -57,11 +65,6 @@ impl Writer {
         self.segment.buffer()
     }
 
-    /// The segment and the offset at which the next record will lie.
-    pub(super) fn next_position(&self) -> (FileId, u64) {
-        (self.segment().id, self.segment.next_offset())
-    }
-
     pub(super) fn fault(&self) -> Option<&Fault> {
         self.fault.as_ref()
     }
@@ -87,12 +90,27 @@ impl Writer {
     }
 
     /// Adds a record for `message`, which only points to the body if this segment has it already.
-    pub(super) fn push_message(&mut self, mut record: Enqueue<'_>, message: &Message) {
-        if let Some(offset) = self.bodies.find_or_note(message, self.segment.next_offset()) {
-            record.content = Content::Shared { offset, bytes: record.content.bytes() };
+    ///
+    /// `index` is told where the record will lie, and gives the offset that it links back to. If it gives
+    /// none, nothing is added and the result is false.
+    pub(super) fn push_message(
+        &mut self,
+        mut record: Enqueue<'_>,
+        message: &Message,
+        index: impl FnOnce(Indexed) -> Option<u64>,
+    ) -> bool {
+        let (offset, earlier) = (self.segment.next_offset(), self.bodies.find(message));
+        if let Some(earlier) = earlier {
+            record.content = record.content.shared_from(earlier);
         }
+        let Some(back) = index(record.indexed(self.segment().id, offset)) else { return false };
+        if earlier.is_none() {
+            self.bodies.note(message, offset);
+        }
+        record.link.back = back;
         self.segment.push(&Record::Enqueue(record));
         self.is_urgent |= record.durable;
+        true
     }
 
     /// Makes the next flush write a frame, if only an empty one.
@@ -144,7 +162,7 @@ impl Writer {
                 self.segment.shrink_to(2 * space.sizes().frame_bytes);
                 self.fault = None;
             }
-            Err(Failure::Full(error) | Failure::Transient(error)) => {
+            Err(Failure::Full(error) | Failure::Transient(error) | Failure::Unreadable(error)) => {
                 if self.fault.is_none() {
                     tracing::warn!("the store confirms nothing until it can write again: {error}");
                 }
@@ -172,8 +190,16 @@ impl Writer {
     }
 
     pub(super) fn stop(&mut self, error: Error) {
-        tracing::error!("the store has stopped, and confirms nothing more: {error}");
+        let advice = match error.kind() {
+            ErrorKind::Damaged => "; stop the broker, and run `leveret store check` on its folder",
+            _ => "",
+        };
+        tracing::error!("the store has stopped, and confirms nothing more: {error}{advice}");
         self.fault = Some(Fault::Stopped(error));
+    }
+
+    pub(super) fn release_unused_bodies(&mut self) {
+        self.bodies.release_unused();
     }
 
     pub(super) fn release_memory(&mut self) {

@@ -9,6 +9,7 @@
 //! 2. Behind a pointer, `area` holds the note and the length of the joined bytes.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -102,6 +103,18 @@ impl<B> Compact<B> {
     #[inline(always)]
     pub(crate) fn note(&self) -> u64 {
         if self.kind() == INLINE { (self.word.addr().get() >> NOTE_SHIFT) as u64 } else { self.area.word(0) }
+    }
+
+    /// How many clones share the allocation at this moment. It is 1 for bytes that lie in place.
+    #[inline]
+    pub(crate) fn holders(&self) -> usize {
+        match self.kind() {
+            INLINE => 1,
+            // SAFETY: rule 1. The `Arc` is never dropped, so the value keeps its count.
+            JOINED => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_joined()) })),
+            // SAFETY: as above.
+            _ => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_boxed()) })),
+        }
     }
 
     /// Sets bits in the low byte of the note.

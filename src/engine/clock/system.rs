@@ -207,7 +207,7 @@ mod tests {
         let options = Options {
             free_disk_limit: Some(0),
             spawn: Arc::new(move |name, run| threads.spawn(name, run)),
-            on_health: Box::new(|_| ()),
+            ..Options::default()
         };
         let ((store, opened), mut globals) = (Store::open(dir, options).unwrap(), Globals::default());
         opened.contents.visit(&mut globals).unwrap();

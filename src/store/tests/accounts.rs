@@ -19,7 +19,7 @@ fn bytes_of(disk: &FakeDisk, ending: &str) -> u64 {
 #[test]
 fn sizes_follow_the_volume() {
     let sizes = |total_bytes| {
-        let sizes = Sizes::for_volume(Some(Volume { total_bytes, free_bytes: 0 }), None);
+        let sizes = Sizes::for_volume(Some(Volume { total_bytes, free_bytes: 0 }), None, u64::MAX);
         [sizes.free_limit, sizes.segment_bytes, sizes.reserve_bytes]
     };
     assert_eq!(sizes(MIB), [MIB / 8, MIB / 4, MIB / 32]);
@@ -40,7 +40,7 @@ fn a_message_is_counted_at_the_size_of_its_record() {
 #[test]
 fn what_waits_is_weighed_by_its_bytes() {
     let ops = [put(0, 950), Op::Delete { scope: 1, key: vec![0; 1000] }, enqueue(1, 1, vec![0; 1000])];
-    assert!(ops.iter().all(|op| (1000..1100).contains(&op.weight())));
+    assert!(ops.iter().all(|op| (1000..1100).contains(&op.payload_bytes())));
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn the_size_of_a_checkpoint_is_foreseen() {
 
     let (foreseen, written) = (log.state().checkpoint_bytes(), bytes_of(&disk, ".checkpoint"));
     assert!(
-        (written / 3..=written).contains(&foreseen) && (45_000..55_000).contains(&foreseen),
+        (written / 3..=written).contains(&foreseen) && (90_000..100_000).contains(&foreseen),
         "{foreseen} {written}"
     );
     assert_eq!(log.log_bytes(), written + bytes_of(&disk, ".log"));
@@ -77,7 +77,7 @@ fn a_persistent_message_or_a_waiting_share_is_urgent_by_itself() {
 fn only_a_removal_that_names_a_message_uses_up_its_seq() {
     let (_, mut log) = fresh_log();
     write(&mut log, [create(1), remove(1, 0, 3 << 56 | 70), remove(1, 0, u64::MAX)]);
-    assert_eq!(log.state().next_ids.next_seq, 71);
+    assert_eq!(log.state().next_ids().next_seq, 71);
 }
 
 #[test]

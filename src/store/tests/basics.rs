@@ -27,7 +27,7 @@ fn scopes_entries_and_messages_survive_a_restart() {
     let entry = |key: &str, value: &str| vec![(key.into(), value.into())];
     assert_eq!(contents.scopes, BTreeMap::from([(0, entry("user", "x")), (1, entry("a", "3"))]));
     let [(1, Stored { seq: 5, meta, message })] = &contents.messages[..] else { panic!() };
-    assert_eq!((*meta, message.head(), message.body()), (!5, head, &b"five"[..]));
+    assert_eq!((*meta, message.head(), message.body()), (!5 & !ROW_FLAG, head, &b"five"[..]));
 }
 
 #[test]

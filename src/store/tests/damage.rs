@@ -21,7 +21,11 @@ fn every_kind_of_file() -> FakeDisk {
     let (disk, mut log) = fresh_log();
     three_messages(&mut log);
     write(&mut log, [enqueue(1, 4, vec![0; 70_000]), remove(1, 4, 4)]);
-    while log.housekeep(true) {}
+    for _ in 0..8 {
+        log.poll();
+        while log.housekeep(true) {}
+    }
+    assert!(!disk.files().contains_key(FIRST_SEGMENT));
     let shared = Message::from(vec![5; 100]);
     write(&mut log, [enqueue(1, 5, shared.clone()), enqueue(1, 6, shared), remove(1, 1, 1)]);
     log.close().unwrap();
@@ -214,8 +218,8 @@ fn foreign_and_newer_folders_are_refused_untouched() {
     let holding = |name: &str, text: &str| refusal(&copy_of(&BTreeMap::from([(name.into(), text.into())])));
     assert!(holding("notes.txt", "").to_string().contains("it holds \"notes.txt\""));
     assert_eq!(holding("manifest", "somebody else's").kind(), ErrorKind::InvalidInput);
-    let newer = holding("manifest", "leveret store, format 2\n");
-    assert!(newer.kind() == ErrorKind::Unsupported && newer.to_string().contains("format 2"));
+    let newer = holding("manifest", "leveret store, format 3\n");
+    assert!(newer.kind() == ErrorKind::Unsupported && newer.to_string().contains("format 3"));
 }
 
 #[test]
@@ -268,7 +272,12 @@ fn a_start_deletes_what_the_manifest_does_not_list() {
 
 #[test]
 fn a_salvage_keeps_the_messages_of_a_damaged_checkpoint_and_says_what_it_found() {
-    let disk = every_kind_of_file();
+    let (disk, mut log) = fresh_log();
+    three_messages(&mut log);
+    write(&mut log, [enqueue(1, 4, vec![0; 70_000]), remove(1, 2, 2)]);
+    while log.housekeep(false) {}
+    write(&mut log, [enqueue(1, 5, "m"), remove(1, 1, 1)]);
+    log.close().unwrap();
     let checkpoint = disk.files().into_keys().find(|name| name.ends_with(".checkpoint")).unwrap();
     disk.put_file(&checkpoint, &[0; 4096]);
     let copy = FakeDisk::new(0, 1 << 30);
@@ -280,7 +289,7 @@ fn a_salvage_keeps_the_messages_of_a_damaged_checkpoint_and_says_what_it_found()
         "{report}"
     );
     assert!(!open_log(&copy).unwrap().1.clean);
-    assert_eq!(contents_of(&copy).seqs(1), [2, 3, 4, 5, 6], "in doubt, even one that was acked");
+    assert_eq!(contents_of(&copy).seqs(1), [2, 3, 4, 5], "in doubt, even one that was acked");
 }
 
 #[test]
@@ -295,6 +304,6 @@ fn a_salvage_of_a_clean_stop_is_one_too_and_a_newer_format_is_not_salvaged() {
     let (disk, copy) = (every_kind_of_file(), FakeDisk::new(0, 1 << 30));
     Inspection::of(Arc::new(disk.clone())).unwrap().copy_to(Arc::new(copy.clone())).unwrap();
     assert!(open_log(&copy).unwrap().1.clean);
-    disk.put_file("manifest", b"leveret store, format 2\n");
+    disk.put_file("manifest", b"leveret store, format 3\n");
     assert_eq!(salvaged(&disk).err().unwrap().kind(), ErrorKind::Unsupported);
 }

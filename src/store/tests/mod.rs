@@ -4,22 +4,30 @@ mod accounts;
 mod basics;
 mod damage;
 mod faults;
+mod memory;
+mod migration;
 mod model;
 mod room;
 mod simulation;
+mod start;
 
 use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
 use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
-use super::log::Log;
+use super::apply::Application;
+use super::fetch::Fetcher;
+use super::housekeeping::Housekeeper;
 use super::space::Sizes;
 use super::*;
 use crate::error::Error;
 use crate::message::Message;
 use crate::sync::Receipt;
+
+const KEY_HEADER: &str = "key";
 
 type Entries = Vec<(Vec<u8>, Vec<u8>)>;
 
@@ -29,23 +37,40 @@ struct Contents {
     messages: Vec<(u64, Stored)>,
 }
 
-impl Visitor for Contents {
-    fn scope(&mut self, scope: u64, entries: Entries) -> Result<(), Error> {
-        assert!(self.messages.is_empty());
-        self.scopes.insert(scope, entries);
-        Ok(())
-    }
-
-    fn message(&mut self, scope: u64, stored: Stored) {
-        self.messages.push((scope, stored));
-    }
-}
-
 impl Contents {
     fn of(opened: Opened) -> Contents {
-        let mut contents = Contents::default();
-        opened.contents.visit(&mut contents).unwrap();
-        contents
+        Contents::read(opened.contents).unwrap()
+    }
+
+    /// Reads everything, and checks what the index says of each span against its messages.
+    fn read(recovered: Recovered) -> Result<Contents, Error> {
+        let scopes = recovered.scopes().map(|scope| (scope, Vec::new())).collect();
+        let mut contents = Contents { scopes, messages: Vec::new() };
+        recovered.entries(|scope, key, value| {
+            contents.scopes.get_mut(&scope).unwrap().push((key.to_vec(), value.to_vec()));
+            Ok(())
+        })?;
+        for (scope, span) in recovered.scopes().flat_map(|id| recovered.spans(id).map(move |span| (id, span)))
+        {
+            let (mut messages, mut rows) = (Vec::new(), Vec::new());
+            span.messages(|stored| messages.push(stored))?;
+            span.rows(&[KEY_HEADER.into()], |row| {
+                rows.push((row.seq, row.meta, row.body_bytes as usize, row.key(0).map(Into::into)));
+            })?;
+            let row_of =
+                |it: &Stored| (it.seq, it.meta, it.message.body().len(), it.message.header_key(KEY_HEADER));
+            assert_eq!(rows, messages.iter().map(row_of).collect::<Vec<_>>());
+            let body_bytes = rows.iter().map(|row| row.2 as u64).sum();
+            assert_eq!(
+                (span.first(), span.last(), span.count(), span.body_bytes()?),
+                (rows[0].0, rows[rows.len() - 1].0, rows.len() as u64, body_bytes)
+            );
+            assert!(span.may_be_flagged() || rows.iter().all(|row| row.1 & ROW_FLAG == 0));
+            assert!(span.may_have_meta() || rows.iter().all(|row| row.1 == 0));
+            contents.messages.extend(messages.into_iter().map(|stored| (scope, stored)));
+        }
+        recovered.finish();
+        Ok(contents)
     }
 
     fn of_folder(dir: &Path) -> Contents {
@@ -67,7 +92,7 @@ fn create(scope: u64) -> Op {
 }
 
 fn enqueue(scope: u64, seq: u64, message: impl Into<Message>) -> Op {
-    Op::Enqueue { scope, seq, meta: !seq, message: message.into(), durable: true, group: None }
+    Op::Enqueue { scope, seq, meta: !seq & !ROW_FLAG, message: message.into(), durable: true, group: None }
 }
 
 fn remove(scope: u64, first: u64, last: u64) -> Op {
@@ -104,17 +129,89 @@ fn live_seqs(store: &Store, scope: u64) -> Vec<u64> {
     read(store, scope, 0, u64::MAX, usize::MAX).unwrap().entries.iter().map(|stored| stored.seq).collect()
 }
 
-const SIZES: Sizes =
-    Sizes { segment_bytes: 64 << 10, frame_bytes: 16 << 10, reserve_bytes: 32 << 10, free_limit: 64 << 10 };
+const SIZES: Sizes = Sizes {
+    segment_bytes: 64 << 10,
+    frame_bytes: 16 << 10,
+    reserve_bytes: 32 << 10,
+    free_limit: 64 << 10,
+    max_changes_bytes: 1 << 20,
+};
+
+/// A log and its housekeeper, driven by hand as the worker would.
+struct Log {
+    log: log::Log,
+    housekeeper: Housekeeper,
+}
+
+impl Log {
+    fn open(disk: &FakeDisk, sizes: Sizes) -> Result<(Log, Opened), Error> {
+        let (mut log, opened) = log::Log::open(Arc::new(disk.clone()), sizes)?;
+        Ok((Log { housekeeper: Housekeeper::start(&mut log), log }, opened))
+    }
+
+    fn apply(&mut self, batch: &mut Batch) {
+        let mut batch = Application::new(std::mem::take(batch));
+        while !self.log.apply(&mut batch) {
+            self.log.flush();
+        }
+    }
+
+    fn read(&self, scope: u64, first: u64, last: u64, max_bytes: usize) -> Result<Page, Error> {
+        self.plan_page((scope, first, last), max_bytes).read(
+            &mut Fetcher::default(),
+            self.buffer(),
+            max_bytes,
+        )
+    }
+
+    /// Runs one job, and returns whether there was one.
+    fn housekeep(&mut self, is_idle: bool) -> bool {
+        self.housekeeper.wake();
+        self.housekeeper.run_inline(&mut self.log, is_idle)
+    }
+
+    fn poll(&mut self) {
+        self.housekeeper.poll(&mut self.log);
+    }
+
+    fn close(mut self) -> Result<(), Error> {
+        self.housekeeper.close(&mut self.log);
+        self.log.close()
+    }
+}
+
+impl Deref for Log {
+    type Target = log::Log;
+
+    fn deref(&self) -> &log::Log {
+        &self.log
+    }
+}
+
+impl DerefMut for Log {
+    fn deref_mut(&mut self) -> &mut log::Log {
+        &mut self.log
+    }
+}
 
 fn open_log(disk: &FakeDisk) -> Result<(Log, Opened), Error> {
-    Log::open(Arc::new(disk.clone()), SIZES)
+    Log::open(disk, SIZES)
 }
 
 fn fresh_log() -> (FakeDisk, Log) {
     let disk = FakeDisk::new(0, 1 << 30);
     let (log, _) = open_log(&disk).unwrap();
     (disk, log)
+}
+
+/// The released sample of format 1, whose contents `tests/format` knows in full.
+fn disk_of_format_1(seed: u64, total_bytes: u64) -> FakeDisk {
+    let disk = FakeDisk::new(seed, total_bytes);
+    let dir = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format/format-1");
+    for file in std::fs::read_dir(dir).unwrap().map(Result::unwrap) {
+        disk.put_file(file.file_name().to_str().unwrap(), &std::fs::read(file.path()).unwrap());
+    }
+    disk
 }
 
 fn contents_of(disk: &FakeDisk) -> Contents {

@@ -24,6 +24,18 @@ pub struct Model {
 }
 
 impl Model {
+    pub fn of(contents: Contents) -> Model {
+        let mut model = Model::default();
+        for (scope, entries) in contents.scopes {
+            model.scopes.extend((scope != 0).then_some((scope, true)));
+            model.entries.extend(entries.into_iter().map(|(key, value)| ((scope, key), value)));
+        }
+        for (scope, Stored { seq, meta, message }) in contents.messages {
+            model.messages.insert((scope, seq), Held { meta, message, durable: true, group: None });
+        }
+        model
+    }
+
     pub fn apply(&mut self, op: &Op) {
         match op.clone() {
             Op::Create { scope, durable } => _ = self.scopes.insert(scope, durable),
@@ -36,6 +48,9 @@ impl Model {
                 self.entries.insert((scope, key), value);
             }
             Op::Delete { scope, key } => _ = self.entries.remove(&(scope, key)),
+            Op::DeleteRange { scope, first, last } => {
+                self.entries.retain(|(of, key), _| *of != scope || !(&first..=&last).contains(&key));
+            }
             Op::Enqueue { scope, seq, meta, message, durable, group } => {
                 if let Some(&lasting) = self.scopes.get(&scope) {
                     self.messages
@@ -48,7 +63,7 @@ impl Model {
             Op::Commit { group } => {
                 self.messages.values_mut().for_each(|held| _ = held.group.take_if(|of| *of == group));
             }
-            Op::Put { .. } | Op::Barrier => {}
+            Op::Put { .. } | Op::IndexHeaders { .. } | Op::Barrier => {}
         }
     }
 
@@ -125,6 +140,17 @@ impl Workload {
             28..65 if !crowded => self.publish(random, model, None),
             65 => vec![remove(scope, 0, u64::MAX)],
             66 => vec![Op::Barrier],
+            67..69 => {
+                let last = vec![b'k', random.u8(..4)];
+                vec![Op::DeleteRange { scope: scope * random.u64(..2), first: key, last }]
+            }
+            69..72 => {
+                let names = [&[KEY_HEADER][..], &[KEY_HEADER, "other"], &["other"], &[]]
+                    .get(random.usize(..5))
+                    .copied();
+                let headers = names.map(|names| names.iter().map(|&name| name.into()).collect());
+                vec![Op::IndexHeaders { scope, headers }]
+            }
             _ => match random.choice(model.messages.keys()) {
                 Some(&(scope, seq)) => vec![remove(scope, seq, seq + [0, 0, 3, 400][random.usize(..4)])],
                 None => Vec::new(),
@@ -134,12 +160,21 @@ impl Workload {
 
     fn publish(&mut self, random: &mut Rng, model: &Model, group: Option<NonZeroU64>) -> Vec<Op> {
         let most = [30, 600, 600, 6000][random.usize(..4)];
-        let message = Message::from(bytes(random, most));
+        let message = Message::builder(bytes(random, most));
+        let key = "k".repeat(random.usize(..40));
+        let message = if random.bool() { message.header(KEY_HEADER, key) } else { message }.build().unwrap();
         let copy = |_| {
             self.next_seq += [1, 1, 1, 1, 2, 9, 300][random.usize(..7)];
             let seq = [0, 0, 0, 255 << 56][random.usize(..4)] | self.next_seq;
             let (scope, durable) = (self.scope(random, model), random.u8(..6) > 0);
-            Op::Enqueue { scope, seq, meta: random.u64(..), message: message.clone(), durable, group }
+            Op::Enqueue {
+                scope,
+                seq,
+                meta: (random.u64(..) >> random.u8(..4)) * random.u64(..2),
+                message: message.clone(),
+                durable,
+                group,
+            }
         };
         (0..1 + message.body().len() % 3).map(copy).collect()
     }

@@ -239,3 +239,61 @@ fn a_store_that_is_low_on_space_does_housekeeping_while_it_is_busy() {
     churn(&mut log, [create(2)]);
     assert!(log.log_bytes() < 20_000);
 }
+
+/// Small writes that never pause for long enough to count as idle.
+fn trickle(log: &mut Log) {
+    for _ in 0..12 {
+        churn(log, [Op::Barrier]);
+        log.poll();
+    }
+}
+
+#[test]
+fn room_comes_back_without_waiting_for_quiet() {
+    let (_, mut log) = fresh_log();
+    churn(&mut log, [create(1), create(2)]);
+    (0..2).for_each(|seq| churn(&mut log, [enqueue(1, seq, vec![0; 70_000]), enqueue(2, seq, "kept")]));
+    churn(&mut log, [remove(1, 0, 9)]);
+    trickle(&mut log);
+    assert!(log.log_bytes() < 20_000);
+}
+
+#[test]
+fn room_comes_back_when_large_messages_go_and_small_ones_between_them_stay() {
+    let (_, mut log) = fresh_log();
+    let small = (1..20).map(|seq| enqueue(1, seq, "small"));
+    churn(&mut log, [create(1), enqueue(1, 0, vec![0; 70_000])].into_iter().chain(small));
+    churn(&mut log, [remove(1, 0, 0)]);
+    trickle(&mut log);
+    assert!(log.log_bytes() < 20_000);
+}
+
+/// Scopes 1 to 40 share the messages 0 to 9, which fill a segment.
+fn fanned_out() -> (FakeDisk, Log) {
+    let (disk, mut log) = fresh_log();
+    let copies = |seq| {
+        (1..=40)
+            .zip(std::iter::repeat(Message::from(vec![0; 10_000])))
+            .map(move |(scope, it)| enqueue(scope, seq, it))
+    };
+    churn(&mut log, (1..=40).map(create).chain((0..10).flat_map(copies)));
+    (disk, log)
+}
+
+#[test]
+fn compaction_copies_a_shared_body_once() {
+    let (disk, mut log) = fanned_out();
+    churn(&mut log, [remove(1, 0, 9)].into_iter().chain((2..=40).map(|scope| remove(scope, 0, 8))));
+    trickle(&mut log);
+    assert!(log.log_bytes() < 40_000);
+    drop(log);
+    assert_eq!(contents_of(&disk).messages.len(), 39);
+}
+
+#[test]
+fn a_segment_is_not_copied_while_other_scopes_share_its_bodies() {
+    let (disk, mut log) = fanned_out();
+    churn(&mut log, [remove(1, 0, 9)]);
+    trickle(&mut log);
+    assert!(disk.files().contains_key("0000000001-000000.log"));
+}

@@ -1,7 +1,8 @@
 //! The real log on a fake disk that fills up, fails syncs, and goes down at any write or sync.
 //!
 //! After every stop, the store must open, and hold exactly what some prefix of the submitted batches
-//! leaves: a prefix that takes in every batch that was confirmed, or seen by an earlier recovery.
+//! leaves: a prefix that takes in every batch that was confirmed, or seen by an earlier recovery. Every fourth
+//! seed starts from a folder of format 1.
 //!
 //! `LEVERET_SIM_CUTS` sets the number of power cuts, and `LEVERET_SIM_SEED` the first seed.
 
@@ -12,11 +13,17 @@ use fastrand::Rng;
 
 use super::model::{Model, Workload};
 use super::*;
+use crate::store::job::{Cancel, Job, Outcome};
 use crate::store::record::NextIds;
 
 const STOPS_PER_SEED: usize = 12;
-const TINY: Sizes =
-    Sizes { segment_bytes: 40 << 10, frame_bytes: 8 << 10, reserve_bytes: 16 << 10, free_limit: 32 << 10 };
+const TINY: Sizes = Sizes {
+    segment_bytes: 40 << 10,
+    frame_bytes: 8 << 10,
+    reserve_bytes: 16 << 10,
+    free_limit: 32 << 10,
+    max_changes_bytes: 2 << 10,
+};
 
 struct World {
     random: Rng,
@@ -27,18 +34,26 @@ struct World {
     unsure: VecDeque<(Vec<Op>, Option<Receipt>)>,
     /// Whether the next opening has to find a clean stop, or has not to.
     clean: Option<bool>,
+    job: Option<Job>,
+    outcome: Option<Outcome>,
     cuts: u64,
     confirms: u64,
 }
 
 impl World {
     fn new(seed: u64) -> World {
+        let (disk, safe) = match seed % 4 {
+            3 => (disk_of_format_1(seed, 64 << 20), Model::of(contents_of(&disk_of_format_1(0, 64 << 20)))),
+            _ => (FakeDisk::new(seed, 64 << 20), Model::default()),
+        };
         World {
             random: Rng::with_seed(seed),
-            disk: FakeDisk::new(seed, 64 << 20),
-            safe: Model::default(),
+            disk,
+            safe,
             unsure: VecDeque::new(),
             clean: None,
+            job: None,
+            outcome: None,
             cuts: 0,
             confirms: 0,
         }
@@ -52,6 +67,7 @@ impl World {
                 self.disk.go_down_after_rename(self.random.u64(..2));
             }
             self.live()?;
+            (self.job, self.outcome) = (None, None);
             if self.random.u8(..3) == 0 {
                 self.disk.restart();
             } else {
@@ -68,12 +84,11 @@ impl World {
 
     /// `None` if the disk went down or was full meanwhile.
     fn open(&mut self) -> Result<Option<(Log, NextIds)>, String> {
-        let mut contents = Contents::default();
-        let opening = Log::open(Arc::new(self.disk.clone()), TINY).and_then(|(log, opened)| {
+        let opening = Log::open(&self.disk, TINY).and_then(|(log, opened)| {
             let next_ids = NextIds { next_id: opened.next_id, next_seq: opened.next_seq };
-            opened.contents.visit(&mut contents).map(|()| (log, next_ids, opened.clean))
+            Ok((log, next_ids, opened.clean, Contents::read(opened.contents)?))
         });
-        let (log, opened, is_clean) = match opening {
+        let (log, opened, is_clean, contents) = match opening {
             Ok(open) => open,
             Err(_) if self.disk.is_down() => {
                 self.clean.take_if(|clean| *clean);
@@ -107,8 +122,10 @@ impl World {
                 ..500 => self.submit(&mut log, &mut workload, &mut model),
                 500..650 => log.flush(),
                 650..880 => {
-                    log.flush();
-                    log.housekeep(self.random.bool());
+                    if self.random.u8(..4) > 0 {
+                        log.flush();
+                    }
+                    self.advance_job(&mut log);
                 }
                 880..930 => self.read(&mut log, workload.scope(&mut self.random.clone(), &model), &model)?,
                 930..950 => log.go_idle(),
@@ -130,6 +147,10 @@ impl World {
             }
         }
         self.clean = None;
+        if let Some(outcome) = self.job.take().map(|job| job.run(&Cancel::default())).or(self.outcome.take())
+        {
+            log.housekeeper.finish(&mut log.log, outcome);
+        }
         if log.close().is_ok() {
             self.unsure.clear();
             self.safe = model;
@@ -137,12 +158,23 @@ impl World {
         Ok(())
     }
 
+    /// Takes a job out, runs it or hands in its outcome. Anything may happen in between, as on two threads.
+    fn advance_job(&mut self, log: &mut Log) {
+        let Log { log, housekeeper } = log;
+        if let Some(outcome) = self.outcome.take() {
+            housekeeper.finish(log, outcome);
+        }
+        self.outcome = self.job.take().map(|job| job.run(&Cancel::default()));
+        housekeeper.wake();
+        self.job = housekeeper.next_job(log, self.random.bool());
+    }
+
     /// Housekeeping while reads fail, or while no file can be opened.
     fn with_passing_fault(&mut self, log: &mut Log) {
         self.disk.fail_reads(self.random.u64(..3));
         self.disk.exhaust_descriptors(self.random.bool());
         log.flush();
-        log.housekeep(true);
+        self.advance_job(log);
         self.disk.fail_reads(0);
         self.disk.exhaust_descriptors(false);
     }
@@ -212,8 +244,8 @@ fn the_simulation_fails_when_any_one_sync_is_taken_out() {
         world.run().unwrap();
         sites.extend(world.disk.sync_sites());
     }
-    // Frame, checkpoint and compaction; three for the manifest; one to create and two to reopen.
-    assert_eq!(sites.len(), 9, "{sites:#?}");
+    // A frame; a file of housekeeping; three for the manifest; one to create and two to reopen.
+    assert_eq!(sites.len(), 8, "{sites:#?}");
     for site in sites {
         let failing = (0..2000).find(|&seed| {
             let mut world = World::new(seed);
