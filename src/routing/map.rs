@@ -96,10 +96,6 @@ impl<K, V> Map<K, V> {
     pub(super) fn is_empty(&self) -> bool {
         matches!(self.0, Node::Empty)
     }
-
-    pub(super) fn len(&self) -> usize {
-        self.0.len()
-    }
 }
 
 impl<K: Clone + Hash + Eq, V: Clone + Vacant> Map<K, V> {
@@ -236,7 +232,7 @@ impl<V: Vacant> Vacant for Arc<V> {
 }
 
 /// A key of bytes. A short one lies in its entry, so comparing it follows no pointer.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Text(SmallVec<[u8; INLINE_TEXT_BYTES]>);
 
 impl Text {
@@ -291,9 +287,9 @@ mod tests {
             model.retain(|_, value| *value != 0);
             let mut visited = 0;
             map.for_each(&mut |_, _| visited += 1);
-            assert_eq!((map.len(), visited, map.is_empty()), (model.len(), model.len(), model.is_empty()));
+            assert_eq!((map.0.len(), visited, map.is_empty()), (model.len(), model.len(), model.is_empty()));
             assert!((0..keys).all(|number| map.get(&key(number)) == model.get(&number)));
-            assert!(map.len() > LEAF_ENTRIES / 2 || !matches!(map.0, Node::Branch(_)));
+            assert!(map.0.len() > LEAF_ENTRIES / 2 || !matches!(map.0, Node::Branch(_)));
         }
     }
 

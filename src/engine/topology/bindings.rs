@@ -19,8 +19,8 @@ use crate::store::Op;
 
 /// The memory of a binding.
 const BINDING_BYTES: usize = 384;
-/// The memory of each word of its key, which may be a node of a topic trie.
-const WORD_BYTES: usize = 192;
+/// The memory of each word of its key and of each argument, which may be a node of a trie.
+const NODE_BYTES: usize = 192;
 
 /// What a caller wants a binding to lead to.
 #[derive(Clone, Copy, Debug)]
@@ -68,9 +68,9 @@ impl Inbound {
         arguments.encode_canonical(&mut identity);
         // The exchange has its own copy of the key and the arguments.
         let copied_bytes = identity.len() + arguments.weight();
+        let nodes = key.split('.').count() + arguments.len();
         Inbound {
-            _claim: DECLARATIONS
-                .claim(BINDING_BYTES + key.split('.').count() * WORD_BYTES + 2 * copied_bytes),
+            _claim: DECLARATIONS.claim(BINDING_BYTES + nodes * NODE_BYTES + 2 * copied_bytes),
             source: Arc::clone(source),
             key: key.into(),
             arguments: arguments.clone(),
