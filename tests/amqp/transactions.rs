@@ -106,3 +106,38 @@ fn a_commit_that_is_refused_uses_up_no_attempt() {
 
     assert_eq!(client.drain("in"), "a*");
 }
+
+#[test]
+fn a_rollback_puts_each_tag_back_in_its_place_whatever_came_between() {
+    let (broker, mut random) = (Broker::new(), fastrand::Rng::with_seed(1));
+    let jobs = broker.engine.queue("jobs").declare().unwrap();
+    let mut client = broker.client();
+    client.call(Method::TxSelect);
+    let (mut held, mut acked) = (Vec::new(), Vec::new());
+    for _ in 0..3000 {
+        match random.u8(..40) {
+            0..20 => {
+                jobs.publish("job").unwrap();
+                held.push(client.get("jobs").tag());
+            }
+            20..37 if !held.is_empty() => {
+                acked.push(held.swap_remove(random.usize(..held.len())));
+                client.ack(acked[acked.len() - 1], false);
+            }
+            37 if !held.is_empty() => {
+                let last = held[random.usize(..held.len())];
+                acked.extend(held.extract_if(.., |tag| *tag <= last));
+                client.ack(last, true);
+            }
+            38 => {
+                held.append(&mut acked);
+                client.call(Method::TxRollback);
+            }
+            _ => {
+                acked.clear();
+                client.call(Method::TxCommit);
+                assert_eq!(broker.counts("jobs").unacked, held.len() as u64);
+            }
+        }
+    }
+}

@@ -131,10 +131,7 @@ impl Channel {
 
     /// Drops what `transaction` has published, and makes what it has settled unsettled again.
     pub(super) fn roll_back(&mut self, transaction: Transaction, session: &mut Session) {
-        let unsettled = transaction.roll_back(&mut session.deliveries);
-        if !unsettled.is_empty() {
-            self.unacked.restore(unsettled.into_iter());
-            self.info.unacked.set(self.unacked.len() as u64);
-        }
+        self.unacked.restore(transaction.roll_back(&mut session.deliveries));
+        self.info.unacked.set(self.unacked.len() as u64);
     }
 }

@@ -3,6 +3,7 @@
 //! Tags ascend, so they lie in a deque. One that is settled out of order leaves a hole, so that the slot of
 //! a later tag is still found by subtraction. Holes are closed only to spare the deque from growing.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 
 use super::Delivered;
@@ -104,11 +105,22 @@ impl Unacked {
         std::iter::from_fn(move || self.pop_up_to(tag))
     }
 
-    /// Puts back deliveries that were taken.
-    pub fn restore(&mut self, taken: impl Iterator<Item = Delivered>) {
-        self.slots.retain(Result::is_ok);
-        self.slots.extend(taken.map(Ok));
-        self.slots.make_contiguous().sort_by_key(tag_of);
-        self.live = self.slots.len();
+    /// Puts back deliveries that were taken, at a cost that does not grow with the others.
+    pub fn restore(&mut self, mut taken: Vec<Delivered>) {
+        self.live += taken.len();
+        taken.sort_unstable_by_key(|delivered| Reverse(delivered.tag));
+        let mut without_hole = Vec::new();
+        for delivered in taken {
+            match self.slots.binary_search_by_key(&delivered.tag, tag_of) {
+                Ok(hole) => self.slots[hole] = Ok(delivered),
+                Err(0) => self.slots.push_front(Ok(delivered)),
+                Err(_) => without_hole.push(Ok(delivered)),
+            }
+        }
+        // Only `make_room` closes a hole, and that took as long as this does.
+        if !without_hole.is_empty() {
+            self.slots.extend(without_hole);
+            self.slots.make_contiguous().sort_by_key(tag_of);
+        }
     }
 }
