@@ -205,7 +205,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Sets how long a client may take from connecting to opening a virtual host. The default is 10 s.
+    /// Sets how long a client may take to log in, and then again to open a virtual host. The default is 10 s.
+    /// The wait for its password to be checked does not count.
     pub fn handshake_timeout(mut self, timeout: Duration) -> ServerBuilder {
         self.options.amqp.handshake_timeout = timeout;
         self

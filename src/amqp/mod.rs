@@ -9,6 +9,7 @@ pub(crate) mod codec;
 mod connection;
 pub(crate) mod extensions;
 mod fault;
+mod large;
 mod wire;
 
 use std::time::Duration;

@@ -2,7 +2,9 @@
 
 use futures_channel::oneshot;
 
-use super::codec::Method;
+use super::codec::{BASIC_CLASS, ContentHeader, Method, put_content};
+use super::large::{LargeOutput, PIECE_BYTES};
+use crate::message::Message;
 use crate::sync::ReadyList;
 
 /// No input is read while this many bytes of answers are unsent, so a peer that asks and never reads
@@ -11,11 +13,14 @@ const MAX_UNSENT_ANSWER_BYTES: usize = 4 << 20;
 
 /// A connection's output and wake-ups, and what was agreed with its client. It outlives the session.
 pub(super) struct Wire {
+    /// Where frames are appended.
     pub(super) out: Vec<u8>,
+    /// What goes out before `out`, while a large body is on its way.
+    pub(super) large: Option<Box<LargeOutput>>,
     pub(super) frame_max: usize,
     pub(super) ready: ReadyList,
     pub(super) now_ms: u64,
-    /// An upper bound on the bytes in `out` that answer requests, as opposed to deliveries.
+    /// An upper bound on the unsent bytes that answer requests, as opposed to deliveries.
     pub(super) answer_bytes: usize,
     /// Short waits, each with the time at which its sender is dropped. The earliest comes first.
     pub(super) timers: Vec<(u64, oneshot::Sender<()>)>,
@@ -35,6 +40,53 @@ pub(super) struct Client {
 }
 
 impl Wire {
+    /// How long the output is.
+    #[inline(always)]
+    pub(super) fn unsent_bytes(&self) -> usize {
+        self.out.len() + self.large.as_ref().map_or(0, |large| large.len())
+    }
+
+    /// The first part of the output. The next part takes its place once it has been emptied.
+    #[inline(always)]
+    pub(super) fn front(&mut self) -> &mut Vec<u8> {
+        if self.large.as_ref().is_some_and(|large| large.front.is_empty()) {
+            self.advance();
+        }
+        self.large.as_mut().map_or(&mut self.out, |large| &mut large.front)
+    }
+
+    #[cold]
+    fn advance(&mut self) {
+        self.large.iter_mut().for_each(|large| large.advance());
+        if let Some(LargeOutput { mut front, .. }) = self.large.take_if(|it| it.len() == 0).map(|it| *it) {
+            // This keeps the larger buffer in use.
+            front.append(&mut self.out);
+            self.out = front;
+        }
+    }
+
+    /// Whether the body of `message` must go through [`send_content`](Wire::send_content).
+    #[inline(always)]
+    pub(super) fn is_large(message: &Message) -> bool {
+        message.body().len() > PIECE_BYTES
+    }
+
+    /// Sends the header and the body of `message`.
+    #[inline(never)]
+    pub(super) fn send_content(&mut self, channel: u16, message: &Message) {
+        let (properties, body) = (message.head().properties, message.body());
+        if !Wire::is_large(message) {
+            return put_content(&mut self.out, channel, properties, body, self.frame_max);
+        }
+        let header = ContentHeader { class_id: BASIC_CLASS, body_bytes: body.len() as u64, properties };
+        header.encode(channel, &mut self.out);
+        let frames = std::mem::take(&mut self.out);
+        match &mut self.large {
+            Some(large) => large.push(frames, channel, message),
+            None => self.large = Some(Box::new(LargeOutput::new(frames, channel, message, self.frame_max))),
+        }
+    }
+
     /// How many more bytes of answers may be added before some are written.
     #[inline]
     pub(super) fn answer_room(&self) -> usize {

@@ -8,8 +8,8 @@ use super::memory;
 use crate::error::{Error, ErrorKind};
 use crate::sync::Counter;
 
-/// For queues, exchanges and bindings, and the virtual hosts that they are in.
-pub static DECLARATIONS: Allowance = Allowance::new("queues, exchanges and bindings", 3);
+/// For queues, exchanges and bindings, the virtual hosts that they are in, policies, and users with their rights.
+pub static DECLARATIONS: Allowance = Allowance::new("users, policies, queues, exchanges and bindings", 3);
 /// For AMQP's channels and consumers. It is apart, so that one can always connect to delete something.
 #[cfg(feature = "server")]
 pub static CLIENTS: Allowance = Allowance::new("channels and consumers", 1);
@@ -34,8 +34,13 @@ impl Allowance {
 
     /// Refuses once it is used up.
     pub fn check(&self) -> Result<(), Error> {
+        self.check_after(0)
+    }
+
+    /// Refuses if it would be used up after a change of `change_bytes`.
+    pub fn check_after(&self, change_bytes: isize) -> Result<(), Error> {
         let (holders, limit) = (self.holders, memory::available_bytes() / 10 * self.tenths);
-        if self.used_bytes.get() < limit {
+        if self.used_bytes.get().saturating_add_signed(change_bytes as i64) < limit {
             return Ok(());
         }
         let text =
@@ -47,6 +52,19 @@ impl Allowance {
     pub fn claim(&'static self, bytes: usize) -> Claim {
         self.used_bytes.add(bytes as u64);
         Claim { allowance: self, bytes: bytes as u64 }
+    }
+}
+
+impl Claim {
+    /// How much it takes.
+    pub fn bytes(&self) -> usize {
+        self.bytes as usize
+    }
+}
+
+impl std::fmt::Debug for Claim {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Claim").field(&self.bytes).finish()
     }
 }
 

@@ -75,6 +75,10 @@ pub struct Core {
     /// Its users and their rights.
     #[cfg(feature = "server")]
     pub access: access::Access,
+    /// What its connections' open transactions take, of the three quarters of the memory limit that they may
+    /// keep during an alarm.
+    #[cfg(feature = "server")]
+    pub open_transactions: Arc<Meter>,
     /// Tells connections to look again at alarms and rights.
     pub notices: Arc<Notices>,
     /// Starts its threads.
@@ -151,6 +155,8 @@ impl Owner {
             vhosts: Vhosts::new(&services, &timers, &notices),
             #[cfg(feature = "server")]
             access: access::Access::new(&services, &notices, &settings.threads),
+            #[cfg(feature = "server")]
+            open_transactions: Meter::new(services.meter.limit() / 4 * 3, || ()),
             services,
             notices,
             threads: settings.threads.clone(),
@@ -166,6 +172,17 @@ impl Owner {
     /// The engine, for a thread that must not keep it running.
     pub fn core(&self) -> &Arc<Core> {
         &self.0
+    }
+}
+
+#[cfg(feature = "management")]
+impl Core {
+    /// Deletes a virtual host, with every user's rights in it.
+    pub async fn delete_vhost(&self, name: &str) -> Result<(), Error> {
+        let vhost = self.vhosts.get(name)?;
+        let deleted = self.vhosts.delete(name).await;
+        self.access.forget_vhost(&vhost);
+        deleted
     }
 }
 

@@ -18,6 +18,8 @@ const MIN_FAN_OUT_READ_BYTES: usize = 40 << 10;
 const _: () = assert!(MIN_FAN_OUT_READ_BYTES >= super::tls::MIN_READ_BYTES);
 /// Deliveries are gathered up to this size for one write.
 const WRITE_BYTES: usize = 256 << 10;
+/// The same past the memory limit, since a slow client's output has to be kept.
+const SHORT_WRITE_BYTES: usize = 16 << 10;
 /// How many writes a connection gets before the loop moves on to the next.
 const WRITES_AT_ONCE: usize = 4;
 /// The loop keeps no output buffer that a large message has grown past this.
@@ -109,9 +111,11 @@ impl Socket {
             self.connection.tick(now_ms);
         }
         let was_output_over = self.is_output_over;
+        let is_short = self.connection.is_short_of_memory();
+        let write_bytes = if is_short { SHORT_WRITE_BYTES } else { WRITE_BYTES };
         let mut has_output = true;
         for _ in 0..WRITES_AT_ONCE {
-            has_output = self.connection.poll(if self.is_writable { WRITE_BYTES } else { 0 }, now_ms);
+            has_output = self.connection.poll(if self.is_writable { write_bytes } else { 0 }, now_ms);
             self.write();
             if self.transport.is_key_nearly_exhausted() && !self.is_closing_for_key {
                 has_output = true;
@@ -126,7 +130,10 @@ impl Socket {
             if (buffers.output.capacity()..=KEPT_OUTPUT_BYTES).contains(&spare.capacity()) {
                 buffers.output = spare;
             }
+        } else if is_short && !self.is_writable {
+            self.connection.output().shrink_to_fit();
         }
+        self.connection.report_unsent();
         // A connection that a failed write has ended needs another poll, to requeue its deliveries.
         let has_just_ended = self.is_output_over && !was_output_over;
         has_output
@@ -137,8 +144,9 @@ impl Socket {
     #[inline]
     fn read(&mut self, buffer: &mut [u8], now_ms: u64) {
         if !self.connection.wants_input() {
-            // A connection that an alarm has blocked is not read, so it would never see that the peer has closed.
-            if self.has_peer_closed && self.connection.is_blocked() {
+            // A connection that waits with no time limit is not read, so it would never see that the peer has closed.
+            let is_login_late = self.is_deadline_reached && self.connection.is_checking_login();
+            if self.has_peer_closed && (self.connection.is_blocked() || is_login_late) {
                 self.end_input();
             }
             return;
@@ -200,7 +208,8 @@ impl Socket {
         if self.written == output.len() {
             output.clear();
             self.written = 0;
-            if self.connection.is_hanging_up() && !mem::replace(&mut self.is_output_over, true) {
+            let is_done = self.connection.is_hanging_up() && self.connection.output().is_empty();
+            if is_done && !mem::replace(&mut self.is_output_over, true) {
                 // A failure here also fails the next read, which ends the connection.
                 drop(self.transport.finish());
             }

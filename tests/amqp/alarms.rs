@@ -155,3 +155,43 @@ fn at_the_memory_limit_handing_a_delivery_back_frees_nothing() {
 
     expect_blocked(client.publish("", "out", [0; 1000]), "low on memory");
 }
+
+/// Clients that each have a transaction open, with one small message for the queue `jobs`.
+fn transacting<const N: usize>(broker: &Broker) -> [Client; N] {
+    [(); N].map(|()| {
+        let mut client = broker.client();
+        client.fill("jobs", "");
+        client.call(Method::TxSelect);
+        client.publish("", "jobs", "begun").sync();
+        client
+    })
+}
+
+#[test]
+fn open_transactions_that_fill_the_memory_together_are_refused_until_the_others_fit() {
+    let broker = Broker::with_memory(1 << 20);
+    let mut clients: [Client; 4] = transacting(&broker);
+    clients[..2].iter_mut().for_each(|client| client.publish("", "jobs", vec![0; 400 << 10]).sync());
+    broker.client().publish("", "jobs", vec![0; 300 << 10]).sync();
+
+    clients[0].publish("", "jobs", "more").fails(406, "all open transactions together take more than");
+
+    clients[1..].iter_mut().for_each(|client| _ = client.publish("", "jobs", "more").call(Method::TxCommit));
+    assert_eq!(broker.counts("jobs").ready, 8);
+}
+
+#[test]
+fn transactions_that_began_before_an_alarm_go_on_only_until_it_is_passed_by_a_quarter() {
+    let broker = Broker::with_memory(1 << 20);
+    let [mut first, mut second] = transacting(&broker);
+    broker.client().publish("", "jobs", vec![0; 1100 << 10]).sync();
+
+    first.publish("", "jobs", vec![0; 400 << 10]).sync();
+    first.publish("", "jobs", "more").call(Method::TxCommit);
+    expect_blocked(second.publish("", "jobs", "more"), "low on memory");
+
+    broker.engine.find_queue("jobs").unwrap().purge().unwrap();
+    second.expect("connection.unblocked");
+    second.call(Method::TxCommit);
+    assert_eq!(second.drain("jobs"), "begun more");
+}

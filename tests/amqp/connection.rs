@@ -1,6 +1,8 @@
 //! Opening and closing connections and channels, heartbeats, and frames that are wrong.
 
 use std::io::{Read, Write};
+use std::net::Shutdown;
+use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
 use leveret::internals::{FrameKind, Method, table};
@@ -79,6 +81,28 @@ fn a_handshake_that_stalls_is_dropped() {
     let broker =
         Broker::with(Engine::in_memory(), |server| server.handshake_timeout(Duration::from_millis(20)));
     assert_eq!(broker.socket().frame(), None);
+}
+
+#[test]
+fn a_login_waits_for_its_check_past_the_handshake_timeout_unless_its_client_has_gone() {
+    let gate = Arc::new(Barrier::new(2));
+    let held = Arc::clone(&gate);
+    let hold_logins = move |thread: &str| _ = (thread == "leveret-login").then(|| held.wait());
+    let engine = Engine::builder().first_user("ann", "secret").on_thread_start(hold_logins);
+    let broker = Broker::with(engine.in_memory().unwrap(), |it| it.handshake_timeout(Duration::from_secs(2)));
+    let login = Login { user: "ann", password: "secret", ..Login::default() };
+    let [mut waiting, mut gone] = [(); 2].map(|()| broker.socket());
+    for client in [&mut waiting, &mut gone] {
+        client.log_in(&login);
+        client.flush();
+    }
+
+    gone.stream.shutdown(Shutdown::Write).unwrap();
+    assert_eq!([gone.frame(), broker.socket().frame()], [None, None]);
+    gate.wait();
+
+    waiting.tune(&login);
+    waiting.expect("connection.open-ok");
 }
 
 #[test]

@@ -27,7 +27,7 @@ fn fetching(engine: &Engine) -> Connection {
     crate::client::eventually(|| {
         input.drain(..connection.receive(&input, 0));
         connection.poll(0, 0);
-        connection.output().len() > 8 << 20
+        connection.output().len() > 100_000
     });
     connection
 }

@@ -1,9 +1,10 @@
 //! Each limit that a client can reach is a clear refusal, and other connections go on.
 
+use leveret::internals::engine::owner_of;
 use leveret::internals::{FrameKind, Method};
 use leveret::{Engine, Table, Value};
 
-use crate::client::{CHANNEL_CLOSE, CONNECTION_CLOSE, Login, Properties};
+use crate::client::{CHANNEL_CLOSE, CONNECTION_CLOSE, Login, Properties, eventually};
 use crate::{Broker, one};
 
 #[test]
@@ -143,4 +144,45 @@ fn a_connection_past_the_limit_is_told_so_and_the_open_ones_go_on() {
     first.fill("jobs", "a");
     second.on(0).call(CONNECTION_CLOSE);
     assert_eq!(broker.client().drain("jobs"), "a");
+}
+
+#[test]
+fn large_deliveries_and_the_frames_between_them_arrive_whole_and_in_order_before_a_close() {
+    let broker = Broker::new();
+    let bodies = [3 << 20, 5, 300 << 10, 1 << 20, 0]
+        .map(|bytes| Vec::from_iter((0..bytes).map(|at| (at % 251) as u8)));
+    let jobs = broker.engine.queue("jobs").declare().unwrap();
+    for frame_max in [4096, 131_072] {
+        let mut client = broker.client_as(&Login { frame_max, ..Login::default() });
+        client.consume("jobs", "worker");
+        jobs.publish_batch(bodies.clone()).unwrap();
+        assert!(bodies.iter().all(|body| client.expect("basic.deliver").body == *body));
+        client.ack(0, true).call(CHANNEL_CLOSE);
+
+        jobs.publish_batch(bodies.clone()).unwrap();
+        client.open_channel(1);
+        (0..3).for_each(|_| _ = client.send_get("jobs"));
+        client.send(Method::ChannelOpen);
+        assert!(bodies[..3].iter().all(|body| client.expect("basic.get-ok").body == *body));
+        client.ends(504, "second 'channel.open'");
+        eventually(|| jobs.counts().unwrap().ready == 5);
+        jobs.purge().unwrap();
+    }
+}
+
+#[test]
+fn output_that_a_client_does_not_read_counts_against_the_memory_limit_until_it_does() {
+    let broker = Broker::new();
+    let used = || owner_of(&broker.engine).services.meter.used();
+    let mut client = broker.client();
+    client.fill("jobs", "");
+    client
+        .publish("", "jobs", vec![0; 16 << 20])
+        .send(Method::BasicGet { queue: b"jobs", no_ack: true })
+        .flush();
+
+    client.stream.peek(&mut [0]).unwrap();
+    eventually(|| broker.counts("jobs").ready == 0 && used() > 1 << 20);
+    client.expect("basic.get-ok");
+    eventually(|| used() < 64 << 10);
 }

@@ -9,6 +9,7 @@ import http.client
 import itertools
 import json
 import resource
+import signal
 import socket
 import struct
 import sys
@@ -192,6 +193,82 @@ def too_many_policies(broker, bystander):
     bystander.works()
 
 
+def leaked_users_rights_and_policies(broker, _):
+    """Each kind is imported until it is refused. The folder must open again under the same cap."""
+    words = "users, policies, queues, exchanges and bindings take"
+    tags = [f"{at}".ljust(255, "t") for at in range(64)]
+
+    def users(names):
+        return {"users": [{"name": name, "tags": tags} for name in names]}
+
+    def rights(pattern):
+        def of(names):
+            rows = [{"user": name, "vhost": "/", "configure": "", "write": "", "read": pattern + name} for name in names]
+            return {"users": [{"name": name} for name in names], "permissions": rows}
+
+        return of
+
+    def policies(names):
+        policy = {"vhost": "/", "pattern": "^none", "definition": {"max-length": 1, "remarks": [0] * 10_000}}
+        return {"policies": [{"name": name, **policy} for name in names]}
+
+    for make, count in [(users, 200), (rights("^shop"), 500), (rights(r"^(\w{1,255}){1,20}"), 50), (policies, 5)]:
+        names = []
+        for first in range(0, 20_000, count):
+            names += [f"n{at}" for at in range(first, first + count)]
+            status, text = request(broker, "POST", "definitions", make(names[first:]))
+            if status >= 300:
+                break
+        assert words in text, text
+        print(f"refused between {first} and {first + count}", flush=True)
+        assert broker.stop(signal.SIGTERM) == 0
+        broker.start()
+        with Bystander(broker) as bystander:
+            bystander.works()
+        assert request(broker, "POST", "users/bulk-delete", {"users": names})[0] < 300
+        assert request(broker, "PUT", "users/more", {"tags": ""})[0] < 300
+
+
+def deleted_vhosts_leave_no_rights_behind(broker, bystander):
+    right = {"configure": r"^(\w{1,255}){1,20}", "write": "", "read": ""}
+    for _ in range(100):
+        for call in [("PUT", "vhosts/v"), ("PUT", "permissions/v/guest", right), ("DELETE", "vhosts/v")]:
+            assert (answer := request(broker, *call))[0] < 300, answer
+    bystander.works()
+
+
+def many_open_transactions(broker, bystander):
+    with contextlib.ExitStack() as connections:
+        clients = [connections.enter_context(Raw(broker.port)) for _ in range(20)]
+        for client in clients:
+            client.call(Tx.Select())
+        for _ in range(30):
+            for client in list(clients):
+                try:
+                    client.send(message("bystander", bytes(MIB))).sync()
+                except Closed as closed:
+                    assert "all open transactions together" in str(closed), closed
+                    clients.remove(client)
+        assert 0 < len(clients) < 20
+    bystander.works()
+
+
+def a_large_message_to_many_consumers_that_do_not_read(broker, bystander):
+    with contextlib.ExitStack() as connections:
+        clients = [connections.enter_context(Raw(broker.port)) for _ in range(50)]
+        for client in clients:
+            queue = client.call(Queue.Declare(exclusive=True)).queue
+            client.call(Queue.Bind(queue=queue, exchange="amq.fanout"))
+            client.call(Basic.Consume(queue=queue, no_ack=True))
+        content = message("", bytes(16 * MIB))[len(encode(Basic.Publish())) :]
+        bystander.send(encode(Basic.Publish(exchange="amq.fanout")) + content).next()
+        for client in clients:
+            assert isinstance(client.next(), Basic.Deliver)
+        for client in clients:
+            client.sync()
+    bystander.works()
+
+
 def a_backlog_goes_to_disk(broker, bystander):
     with Raw(broker.port) as publisher:
         publisher.send(declare("long"))
@@ -245,6 +322,10 @@ def main(binary):
         (unacked_messages, {"caps": memory}),
         (leaked_consumers_and_channels, {"caps": memory}),
         (leaked_declarations, {"caps": memory}),
+        (leaked_users_rights_and_policies, {"caps": memory}),
+        (deleted_vhosts_leave_no_rights_behind, {"caps": memory}),
+        (many_open_transactions, {"caps": memory}),
+        (a_large_message_to_many_consumers_that_do_not_read, {"caps": memory, "in_memory": True}),
         (a_backlog_goes_to_disk, {"caps": memory}),
         (a_backlog_with_no_disk_blocks_its_publisher, {"caps": memory, "in_memory": True}),
         (too_many_connections, {"caps": {**memory, resource.RLIMIT_NOFILE: DESCRIPTORS}}),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::declare::decoded;
 use super::{Channel, Cx, infallible};
-use crate::amqp::codec::{Deliver, DeliverTemplate, Method, ReplyCode, put_content};
+use crate::amqp::codec::{Deliver, DeliverTemplate, Method, ReplyCode};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::wire::Wire;
 use crate::engine::access::Right;
@@ -185,13 +185,13 @@ impl Channel {
             let message_count = u32::try_from(got.remaining).unwrap_or(u32::MAX);
             let (entry, acker) = got.open();
             let origin = Rc::new(Origin { acker, tag: None });
-            let Deliver { delivery_tag, redelivered, exchange, routing_key, properties, body, .. } =
+            let Deliver { delivery_tag, redelivered, exchange, routing_key, .. } =
                 channel.next_delivery(&entry, &origin);
             cx.wire.send(
                 channel.number,
                 Method::BasicGetOk { delivery_tag, redelivered, exchange, routing_key, message_count },
             );
-            put_content(&mut cx.wire.out, channel.number, properties, body, cx.wire.frame_max);
+            cx.wire.send_content(channel.number, &entry.message);
             channel.record_sent(entry, &origin, no_ack, cx);
             cx.session.deliveries.flush_auto_acks(&origin);
             Ok(())
@@ -223,7 +223,7 @@ impl Channel {
             } else {
                 break;
             }
-            if cx.wire.out.len() >= out_limit {
+            if cx.wire.out.len() >= out_limit || cx.wire.large.is_some() {
                 break cx.session.feeds.mark_due(key);
             }
         }
@@ -247,7 +247,16 @@ impl Channel {
 
     #[inline(always)]
     pub(super) fn send_delivery(&mut self, entry: &Entry, origin: &Origin, wire: &mut Wire) {
-        self.next_delivery(entry, origin).encode(self.number, wire.frame_max, &mut wire.out);
+        let delivery = self.next_delivery(entry, origin);
+        if !Wire::is_large(&entry.message) {
+            return delivery.encode(self.number, wire.frame_max, &mut wire.out);
+        }
+        let Deliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key, .. } = delivery;
+        wire.send(
+            self.number,
+            Method::BasicDeliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key },
+        );
+        wire.send_content(self.number, &entry.message);
     }
 
     /// Sends the deliveries that follow `first`, for as long as they are like it. Framing is most of the cost

@@ -1,7 +1,7 @@
 //! `basic.publish` with its content, from frames to the session's intake.
 
 use super::{Channel, Cx};
-use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode, put_content};
+use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Wire;
 use crate::engine::Alarm;
@@ -45,13 +45,13 @@ impl Channel {
     /// Sends a message back, as it reached no queue.
     pub(super) fn send_return(&self, wire: &mut Wire, message: &Message) {
         self.info.returned.bump(1);
-        let Head { exchange, key, properties } = message.head();
+        let Head { exchange, key, .. } = message.head();
         let (reply_code, reply_text) = (ReplyCode::NoRoute.code(), ReplyCode::NoRoute.name().as_bytes());
         wire.send(
             self.number,
             Method::BasicReturn { reply_code, reply_text, exchange, routing_key: key.unwrap_or_default() },
         );
-        put_content(&mut wire.out, self.number, properties, message.body(), wire.frame_max);
+        wire.send_content(self.number, message);
     }
 
     #[inline]

@@ -70,8 +70,9 @@ pub fn put_content(out: &mut Vec<u8>, channel: u16, properties: &[u8], body: &[u
     put_body(out, channel, body, frame_max);
 }
 
+/// Appends `body` in frames of at most `frame_max` bytes.
 #[inline(always)]
-pub(super) fn put_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
+pub(in crate::amqp) fn put_body(out: &mut Vec<u8>, channel: u16, body: &[u8], frame_max: usize) {
     if !body.is_empty() && body.len() + FRAME_OVERHEAD_BYTES <= frame_max {
         Frame { kind: FrameKind::Body, channel, payload: body }.encode(out);
     } else {

@@ -82,6 +82,11 @@ impl Handshake {
         matches!(self.awaits, Awaits::Login(_))
     }
 
+    /// When the client's time is up, if it starts at `now_ms`.
+    pub(super) fn deadline_ms(&self, now_ms: u64) -> u64 {
+        now_ms.saturating_add(u64::try_from(self.config.handshake_timeout.as_millis()).unwrap_or(u64::MAX))
+    }
+
     /// Whether the client would understand a close with `code`.
     pub(super) fn understands_close(&self, code: ReplyCode, client: Client) -> bool {
         !matches!(self.awaits, Awaits::Header)
@@ -246,6 +251,8 @@ impl Connection {
             Fault::new(ReplyCode::AccessRefused, text).of((0, 0))
         };
         handshake.awaits = Awaits::TuneOk(user.map_err(refused)?);
+        // The wait for the check was no delay of the client's.
+        self.deadline_ms = handshake.deadline_ms(self.wire.now_ms);
         let (frame_max, heartbeat) = (FRAME_MAX_BYTES as u32, handshake.config.heartbeat_s);
         self.wire.send(0, Method::ConnectionTune { channel_max: CHANNEL_MAX, frame_max, heartbeat });
         Ok(())

@@ -19,7 +19,7 @@ use super::fault::Fault;
 use super::wire::{Client, Wire};
 use crate::engine::Core;
 use crate::session::{Peer, Pending, Registry, TlsFacts, WakeKey};
-use crate::sync::ReadyList;
+use crate::sync::{Gauge, ReadyList};
 
 /// How long a peer has to answer a close, and then to hang up.
 const CLOSE_TIMEOUT_MS: u64 = 3000;
@@ -28,6 +28,8 @@ const CLOSE_TIMEOUT_MS: u64 = 3000;
 pub struct Connection {
     phase: Phase,
     wire: Wire,
+    /// The memory of the output that waits for the socket.
+    gauge: Gauge,
     core: Arc<Core>,
     registry: Arc<Registry>,
     peer: Peer,
@@ -73,11 +75,14 @@ impl Connection {
         now_ms: u64,
     ) -> Connection {
         let ready = ReadyList::new(waker);
+        let handshake = Box::new(Handshake::new(config));
         Connection {
-            phase: Phase::Handshake(Box::new(Handshake::new(config))),
+            deadline_ms: handshake.deadline_ms(now_ms),
+            phase: Phase::Handshake(handshake),
             waker: ready.waker(WakeKey::Channel(0).into()),
             wire: Wire {
                 out: Vec::new(),
+                large: None,
                 frame_max: super::FRAME_MAX_BYTES,
                 ready,
                 now_ms,
@@ -85,13 +90,12 @@ impl Connection {
                 timers: Vec::new(),
                 client: Client::default(),
             },
+            gauge: Gauge::new(&core.services.meter),
             core: Arc::clone(core),
             registry: Arc::clone(registry),
             peer,
             keys: Vec::new(),
             teardown: None,
-            deadline_ms: now_ms
-                .saturating_add(u64::try_from(config.handshake_timeout.as_millis()).unwrap_or(u64::MAX)),
             heartbeat_ms: 0,
             received_ms: now_ms,
             sent_ms: now_ms,
@@ -104,10 +108,24 @@ impl Connection {
         self.peer.tls = Some(facts);
     }
 
-    /// What is to be written. The owner removes what it has written, and calls [`sent`](Connection::sent).
+    /// What is to be written next. The owner removes what it has written, and calls [`sent`](Connection::sent).
+    /// A large body comes in pieces, so more may be there once this has been emptied.
     #[inline]
     pub fn output(&mut self) -> &mut Vec<u8> {
-        &mut self.wire.out
+        self.wire.front()
+    }
+
+    /// Counts the output that the socket has not taken against the memory limit. Call it after writing.
+    #[inline]
+    pub fn report_unsent(&mut self) {
+        let spare_bytes = self.output().spare_capacity_mut().len();
+        self.gauge.set((self.wire.unsent_bytes() + spare_bytes) as u64);
+    }
+
+    /// Whether the engine is past its memory limit, so that little output should be gathered.
+    #[inline]
+    pub fn is_short_of_memory(&self) -> bool {
+        self.core.services.meter.is_over()
     }
 
     /// Notes bytes that were written.
@@ -151,9 +169,9 @@ impl Connection {
         self.wire.ready.take(&mut self.keys);
         let mut rest = input;
         while !rest.is_empty() && self.wants_input() {
-            let (before, out_before) = (rest.len(), self.wire.out.len());
+            let (before, out_before) = (rest.len(), self.wire.unsent_bytes());
             let taken = self.take_some(&mut rest);
-            self.wire.answer_bytes += self.wire.out.len() - out_before;
+            self.wire.answer_bytes += self.wire.unsent_bytes() - out_before;
             if let Err(fault) = taken {
                 self.fail(&fault);
             } else if rest.len() == before {
@@ -210,7 +228,7 @@ impl Connection {
         if !matches!(self.phase, Phase::Running(_)) || self.is_input_over {
             self.poll_end();
         }
-        (has_more && out_bytes > 0) || !self.wire.ready.prepare_to_sleep()
+        ((has_more || self.wire.large.is_some()) && out_bytes > 0) || !self.wire.ready.prepare_to_sleep()
     }
 
     fn poll_end(&mut self) {
@@ -257,6 +275,11 @@ impl Connection {
             // The server is why the peer seems silent: it has stopped reading, or holds back a confirm.
             self.received_ms = now_ms;
         }
+        if let Phase::Handshake(handshake) = &self.phase
+            && handshake.is_checking_login()
+        {
+            self.deadline_ms = handshake.deadline_ms(now_ms);
+        }
         let Phase::Running(_) = &self.phase else {
             if now_ms >= self.deadline_ms {
                 self.lose("it did not finish opening or closing in time");
@@ -268,7 +291,7 @@ impl Connection {
             self.lose("it missed two heartbeats");
         } else if self.heartbeat_ms != 0 && now_ms >= self.sent_ms + self.heartbeat_ms / 2 {
             self.sent_ms = now_ms;
-            if self.wire.out.is_empty() {
+            if self.wire.unsent_bytes() == 0 {
                 put_heartbeat(&mut self.wire.out);
             }
         }
@@ -282,6 +305,11 @@ impl Connection {
     /// Whether an alarm holds its publishes.
     pub fn is_blocked(&self) -> bool {
         matches!(&self.phase, Phase::Running(running) if running.session.intake.is_blocked())
+    }
+
+    /// Whether it waits for its password to be checked, which has no time limit.
+    pub fn is_checking_login(&self) -> bool {
+        matches!(&self.phase, Phase::Handshake(handshake) if handshake.is_checking_login())
     }
 
     /// Ends the connection without sending a close, and logs `why`.

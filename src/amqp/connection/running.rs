@@ -81,10 +81,10 @@ impl Running {
         wire: &mut Wire,
         waker: &Waker,
     ) -> Result<bool, Fault> {
-        let (before, out_limit) = (rest.len(), wire.out.len() + MAX_ANSWER_BYTES);
+        let (before, out_limit) = (rest.len(), wire.unsent_bytes() + MAX_ANSWER_BYTES);
         let mut is_closed = false;
         while !is_closed
-            && wire.out.len() < out_limit
+            && wire.unsent_bytes() < out_limit
             && self.wants_input()
             && let Some((frame, length)) = Frame::parse(rest, wire.frame_max)?
         {
@@ -131,7 +131,7 @@ impl Running {
             if taken.is_err()
                 || channel.is_busy()
                 || channel.closed().is_some()
-                || cx.wire.out.len() >= out_limit
+                || cx.wire.unsent_bytes() >= out_limit
             {
                 break;
             }
@@ -239,7 +239,7 @@ impl Running {
         }
         self.session.poll_flow(waker);
         self.has_close_waiting = self.has_close_waiting && self.is_any_busy();
-        while wire.out.len() < out_bytes
+        while wire.unsent_bytes() < out_bytes
             && !self.session.holds_too_much()
             && let Some((key, number)) = self.session.feeds.next_due()
         {
@@ -255,7 +255,7 @@ impl Running {
     fn wake_channel(&mut self, number: u16, wire: &mut Wire) -> Result<(), Fault> {
         let index = usize::from(number);
         let Some(Some(channel)) = self.channels.get_mut(index) else { return Ok(()) };
-        let (before, out_limit) = (wire.out.len(), wire.out.len() + wire.answer_room());
+        let (before, out_limit) = (wire.unsent_bytes(), wire.unsent_bytes() + wire.answer_room());
         channel.poll(&mut Cx { session: &mut self.session, wire })?;
         let (mut held, held_at) = (std::mem::take(&mut channel.held), std::mem::take(&mut channel.held_at));
         if let Some(late_frames) = channel.closed() {
@@ -264,7 +264,7 @@ impl Running {
         let mut rest: &[u8] = &held[held_at..];
         while self.channels[index]
             .as_ref()
-            .is_none_or(|channel| !channel.is_busy() && wire.out.len() < out_limit)
+            .is_none_or(|channel| !channel.is_busy() && wire.unsent_bytes() < out_limit)
             && let Some((frame, length)) = Frame::parse(rest, wire.frame_max)?
         {
             if self.channels[index].is_some() {
@@ -277,7 +277,7 @@ impl Running {
         self.session.deliveries.flush_acks();
         let (left, mut done) = (rest.len(), held.len() - rest.len());
         self.held_bytes -= done - held_at;
-        wire.answer_bytes += wire.out.len() - before;
+        wire.answer_bytes += wire.unsent_bytes() - before;
         if let Some(channel) = self.channels[index].as_mut().filter(|_| left > 0) {
             if done > left {
                 held.drain(..std::mem::take(&mut done));

@@ -147,11 +147,8 @@ impl Access {
     fn add_administrator(&self, name: &str, password: Password, vhosts: &Vhosts) -> Vec<Op> {
         let all = Arc::new(Permission::all());
         let user = User {
-            name: name.into(),
-            tags: vec!["administrator".into()],
-            password: Some(password),
-            id: self.services.ids.add(1),
             permissions: vhosts.all().iter().map(|vhost| (vhost.id, Arc::clone(&all))).collect(),
+            ..User::new(self.services.ids.add(1), name, vec!["administrator".into()], Some(password))
         };
         let mut ops = vec![user.record()];
         ops.extend(user.permissions.keys().map(|vhost_id| user.permission_record(*vhost_id)));

@@ -1,6 +1,7 @@
 //! Users, their passwords, and their rights in each virtual host.
 
 mod first_user;
+mod login_thread;
 mod password;
 mod permission;
 
@@ -9,10 +10,11 @@ use std::sync::{Arc, Mutex};
 use rpds::RedBlackTreeMapSync;
 
 use first_user::Setup;
-use password::HashWorker;
+use login_thread::LoginThread;
 pub use password::{Algorithm, Password};
 pub use permission::{Permission, Right, Role};
 
+use super::allowance::{Claim, DECLARATIONS};
 use super::record;
 use super::topology::{Target, Vhost, Vhosts, check_name};
 use super::{Settings, Threads};
@@ -31,6 +33,9 @@ const PERMISSION: u8 = b'p';
 pub const GUEST: &str = "guest";
 const MAX_USERS: usize = 100_000;
 const MAX_TAGS: usize = 64;
+/// The memory of a user and of each tag, without their texts. The store's copy is included.
+const USER_BYTES: usize = 1024;
+const TAG_BYTES: usize = 64;
 
 /// The id of a scope in the store, with its keys and values.
 type Scope = (u64, Vec<(Vec<u8>, Vec<u8>)>);
@@ -48,6 +53,7 @@ pub struct User {
     id: u64,
     /// The user's rights, keyed by the id of the virtual host.
     permissions: RedBlackTreeMapSync<u64, Arc<Permission>>,
+    claim: Arc<Claim>,
 }
 
 /// An engine's users. Logins and checks of rights read a snapshot, and take no lock.
@@ -55,12 +61,22 @@ pub struct Access {
     users: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<User>>>,
     /// Held for every change to `users`, so that the store sees changes in the same order.
     setup: Mutex<Setup>,
-    hash_worker: HashWorker,
+    login_thread: LoginThread,
     services: Arc<Services>,
     notices: Arc<Notices>,
 }
 
 impl User {
+    /// A user with no rights.
+    fn new(id: u64, name: &str, tags: Vec<String>, password: Option<Password>) -> User {
+        let tag_bytes: usize = tags.iter().map(|tag| TAG_BYTES + 2 * tag.len()).sum();
+        // Any usable hash fits in `USER_BYTES`, so that a new password never needs room.
+        let odd_hash_bytes =
+            password.as_ref().filter(|it| !it.is_usable()).map_or(0, |it| 2 * it.hash().len());
+        let claim = Arc::new(DECLARATIONS.claim(USER_BYTES + 3 * name.len() + tag_bytes + odd_hash_bytes));
+        User { name: name.into(), tags, password, id, permissions: Default::default(), claim }
+    }
+
     /// Whether the user has `tag`.
     pub fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().any(|own| own == tag)
@@ -170,7 +186,7 @@ impl Access {
         Access {
             users: Snapshot::default(),
             setup: Mutex::default(),
-            hash_worker: HashWorker::new(threads.clone()),
+            login_thread: LoginThread::new(threads.clone()),
             services: Arc::clone(services),
             notices: Arc::clone(notices),
         }
@@ -198,8 +214,12 @@ impl Access {
     /// Checks a name and password. An Argon2 hash is checked on the login thread.
     pub async fn login(&self, name: &str, password: &[u8], is_loopback: bool) -> Result<Arc<User>, Error> {
         let user = self.user(name).ok();
-        let is_right =
-            self.hash_worker.verify(user.as_ref().and_then(|user| user.password.as_ref()), password).await?;
+        let is_right = password::verify(
+            &self.login_thread,
+            user.as_ref().and_then(|user| user.password.as_ref()),
+            password,
+        )
+        .await?;
         let checked = user.filter(|_| is_right).ok_or_else(refused)?;
         // The password may have changed while the check was queued.
         let now = self.admit(name, is_loopback)?;
@@ -216,7 +236,8 @@ impl Access {
 
     /// Hashes a new password with Argon2, on the login thread.
     pub async fn hash(&self, password: &str) -> Result<Password, Error> {
-        self.hash_worker.hash(password).await
+        let password = password.to_owned();
+        self.login_thread.run(move || Password::argon2(&password)).await?
     }
 
     /// Adds a user or replaces one's tags and password, and returns whether the user is new.
@@ -256,7 +277,10 @@ impl Access {
         }
         let id = old.as_ref().map_or_else(|| self.services.ids.add(1), |old| old.id);
         let permissions = old.as_ref().map(|old| old.permissions.clone()).unwrap_or_default();
-        let user = User { name: name.into(), tags, password, id, permissions };
+        let user = User { permissions, ..User::new(id, name, tags, password) };
+        if store && old.as_ref().is_none_or(|old| user.claim.bytes() > old.claim.bytes()) {
+            DECLARATIONS.check()?;
+        }
         self.install(store.then(|| user.record()), user);
         Ok(old.is_none())
     }
@@ -304,12 +328,26 @@ impl Access {
     ) -> Result<bool, Error> {
         let _setup = lock(&self.setup);
         let mut user = User::clone(&*self.user(name)?);
+        vhost.ended().cloned().map_or(Ok(()), Err)?;
+        let old_weight = user.permission(vhost).map_or(0, |old| old.weight());
         let had_rights = user.permissions.remove_mut(&vhost.id);
         if let Some(permission) = permission {
+            if store && permission.weight() > old_weight {
+                DECLARATIONS.check()?;
+            }
             user.permissions.insert_mut(vhost.id, Arc::new(permission));
         }
         self.install(store.then(|| user.permission_record(vhost.id)), user);
         Ok(had_rights)
+    }
+
+    /// Drops every user's rights in a virtual host that has been deleted. The store dropped them with it.
+    #[cfg(feature = "management")]
+    pub(super) fn forget_vhost(&self, vhost: &Vhost) {
+        let _setup = lock(&self.setup);
+        for user in self.users().iter().filter(|user| user.permission(vhost).is_some()) {
+            self.insert(User { permissions: user.permissions.remove(&vhost.id), ..User::clone(user) });
+        }
     }
 
     /// Loads the stored users and permissions, and then sets up the first user.

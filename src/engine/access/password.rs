@@ -1,29 +1,23 @@
 //! Password hashes: Argon2id for new passwords, and RabbitMQ's salted digests for imported ones.
 //!
-//! A slow hash is worked out on one thread, started when first needed, so that no loop waits for it and
-//! a flood of logins takes a bounded amount of memory. A password that has passed once is remembered
-//! as a fast salted digest, in memory only, so that a pool of connections pays for one.
+//! A slow hash is left to the [`LoginThread`]. A password that has passed once is remembered as a fast salted
+//! digest, in memory only, so that a pool of connections pays for one.
 
 use std::fmt;
-use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use argon2::{Argon2, Params, Version};
-use futures_channel::oneshot;
 use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
-use crate::engine::Threads;
+use super::login_thread::LoginThread;
 use crate::error::{Error, ErrorKind};
-use crate::sync::lock;
 
 /// Stored hashes do not record these two costs, so changing either needs a new [`Algorithm`].
 const ARGON2_MEMORY_KIB: u32 = 19 * 1024;
 const ARGON2_PASSES: u32 = 2;
 const MAX_PASSWORD_BYTES: usize = 4096;
 const MAX_HASH_BYTES: usize = 1024;
-/// How many Argon2 jobs may wait for the login thread.
-const MAX_WAITING: usize = 1024;
 
 /// How a password was hashed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,14 +42,6 @@ struct Hashed {
     hash: Vec<u8>,
     /// A fast digest of the password once it has matched, so that later logins skip Argon2.
     cached_digest: OnceLock<Vec<u8>>,
-}
-
-type Job = Box<dyn FnOnce() + Send>;
-
-/// Runs Argon2 on the thread `leveret-login`, which starts with the first job.
-pub(super) struct HashWorker {
-    threads: Threads,
-    jobs: Mutex<Option<SyncSender<Job>>>,
 }
 
 impl Algorithm {
@@ -189,55 +175,25 @@ impl fmt::Debug for Password {
     }
 }
 
-impl HashWorker {
-    pub(super) fn new(threads: Threads) -> HashWorker {
-        HashWorker { threads, jobs: Mutex::new(None) }
-    }
-
-    /// Whether `attempt` is the password. An empty one never is, whatever the hash says.
-    pub(super) async fn verify(&self, password: Option<&Password>, attempt: &[u8]) -> Result<bool, Error> {
-        match password.filter(|_| (1..=MAX_PASSWORD_BYTES).contains(&attempt.len())).cloned() {
-            Some(password) if password.algorithm() == Algorithm::Argon2id && !password.is_cached(attempt) => {
-                let attempt = attempt.to_vec();
-                self.run(move || password.matches(&attempt)).await
-            }
-            password => Ok(password.is_some_and(|password| password.matches(attempt))),
+/// Whether `attempt` is the password. An empty one never is, whatever the hash says.
+pub(super) async fn verify(
+    thread: &LoginThread,
+    password: Option<&Password>,
+    attempt: &[u8],
+) -> Result<bool, Error> {
+    match password.filter(|_| (1..=MAX_PASSWORD_BYTES).contains(&attempt.len())).cloned() {
+        Some(password) if password.algorithm() == Algorithm::Argon2id && !password.is_cached(attempt) => {
+            let attempt = attempt.to_vec();
+            thread.run(move || password.matches(&attempt)).await
         }
-    }
-
-    pub(super) async fn hash(&self, password: &str) -> Result<Password, Error> {
-        let password = password.to_owned();
-        self.run(move || Password::argon2(&password)).await?
-    }
-
-    async fn run<T: Send + 'static>(&self, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
-        let (sender, result) = oneshot::channel();
-        let job = Box::new(move || {
-            if !sender.is_canceled() {
-                drop(sender.send(work()));
-            }
-        });
-        let busy =
-            || Error::new(ErrorKind::ResourceLimit, "too many passwords wait to be checked; try again");
-        self.sender()?.try_send(job).map_err(|_| busy())?;
-        result.await.map_err(|_| busy())
-    }
-
-    fn sender(&self) -> Result<SyncSender<Job>, Error> {
-        let mut jobs = lock(&self.jobs);
-        if let Some(sender) = &*jobs {
-            return Ok(sender.clone());
-        }
-        let (sender, receiver) = sync_channel::<Job>(MAX_WAITING);
-        let started = self.threads.spawn("leveret-login", move || receiver.into_iter().for_each(|job| job()));
-        started.map_err(|cause| Error::io("cannot start the thread that checks passwords", &cause))?;
-        Ok(jobs.insert(sender).clone())
+        password => Ok(password.is_some_and(|password| password.matches(attempt))),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::engine::Threads;
     use crate::sync::block_on;
 
     fn hash_of(algorithm: Algorithm, password: &[u8]) -> Vec<u8> {
@@ -246,7 +202,7 @@ mod tests {
     }
 
     fn logs_in(password: &Password, attempt: &[u8]) -> bool {
-        block_on(HashWorker::new(Threads::default()).verify(Some(password), attempt)).unwrap()
+        block_on(verify(&LoginThread::new(Threads::default()), Some(password), attempt)).unwrap()
     }
 
     #[test]

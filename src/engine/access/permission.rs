@@ -3,7 +3,11 @@
 use std::fmt;
 
 use crate::engine::Pattern;
+use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::error::Error;
+
+/// The memory of a permission without its patterns, the store's copy included.
+const PERMISSION_BYTES: usize = 1024;
 
 /// A kind of operation on a queue or exchange.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,8 +21,11 @@ pub enum Right {
 }
 
 /// A user's rights in one virtual host: for each [`Right`], a pattern of the names that it covers.
-#[derive(Clone, Debug)]
-pub struct Permission([Pattern; 3]);
+#[derive(Debug)]
+pub struct Permission {
+    patterns: [Pattern; 3],
+    claim: Claim,
+}
 
 /// What a user's tags allow in the management API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +66,20 @@ impl fmt::Display for Right {
 impl Permission {
     /// Compiles one regular expression for each right. An empty one covers no name.
     pub fn new(configure: &str, write: &str, read: &str) -> Result<Permission, Error> {
-        Ok(Permission([Pattern::new(configure)?, Pattern::new(write)?, Pattern::new(read)?]))
+        let compile = |text: &str, earlier: &[&Pattern]| match earlier.iter().find(|it| it.as_str() == text) {
+            Some(same) => Ok(Pattern::clone(same)),
+            None => Pattern::new(text),
+        };
+        let claim = DECLARATIONS.claim(PERMISSION_BYTES + 2 * (configure.len() + write.len() + read.len()));
+        let configure = Pattern::new(configure)?;
+        let write = compile(write, &[&configure])?;
+        let read = compile(read, &[&configure, &write])?;
+        Ok(Permission { patterns: [configure, write, read], claim })
+    }
+
+    /// At least the memory that it takes.
+    pub fn weight(&self) -> usize {
+        self.claim.bytes() + self.patterns.iter().map(Pattern::weight).sum::<usize>()
     }
 
     /// Every right to every name.
@@ -69,10 +89,10 @@ impl Permission {
 
     /// The expression for `right`, as it was given.
     pub fn pattern(&self, right: Right) -> &str {
-        self.0[right as usize].as_str()
+        self.patterns[right as usize].as_str()
     }
 
     pub(super) fn allows(&self, right: Right, name: &str) -> Result<bool, Error> {
-        Ok(!self.pattern(right).is_empty() && self.0[right as usize].matches(name)?)
+        Ok(!self.pattern(right).is_empty() && self.patterns[right as usize].matches(name)?)
     }
 }

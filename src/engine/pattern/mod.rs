@@ -2,6 +2,7 @@
 
 mod pcre;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use fancy_regex::{BytesMode, Regex, RegexBuilder};
@@ -12,8 +13,13 @@ use crate::error::Error;
 const MAX_PATTERN_BYTES: usize = 4096;
 /// The most steps that a pattern with look-around or back-references may take for one name.
 const MAX_BACKTRACKS: usize = 100_000;
-/// Roughly the memory of a compiled expression, and what each byte of its text adds.
-const REGEX_BYTES: usize = 4096;
+/// An expression is compiled under the first of these limits on its automaton, as powers of two, that it fits.
+/// That is the only way to learn its size.
+const SIZE_LIMITS: RangeInclusive<u32> = 10..=24;
+/// The most that an automaton may remember between matches.
+const CACHE_BYTES: usize = 16 << 10;
+/// Roughly the memory of the smallest automaton in use, and what each byte of an expression's text adds.
+const AUTOMATON_BYTES: usize = 10 << 10;
 const BYTES_PER_BYTE: usize = 64;
 
 /// An expression that matches anywhere in a name, unless it is anchored. Look-ahead works, as
@@ -41,15 +47,19 @@ impl Pattern {
         Pattern::compile(text, || build(text, BytesMode::Unicode))
     }
 
-    fn compile(text: &str, build: impl FnOnce() -> Result<Regex, String>) -> Result<Pattern, Error> {
+    fn compile(text: &str, build: impl FnOnce() -> Result<(Regex, Claim), String>) -> Result<Pattern, Error> {
         if text.len() > MAX_PATTERN_BYTES {
             return Err(Error::invalid(format!("a pattern is longer than {MAX_PATTERN_BYTES} bytes")));
         }
         let regex = (!matches!(text, "" | ".*")).then(build).transpose();
         let regex =
             regex.map_err(|cause| Error::invalid(format!("invalid regular expression '{text}': {cause}")))?;
-        let claim = || DECLARATIONS.claim(REGEX_BYTES + text.len() * BYTES_PER_BYTE);
-        Ok(Pattern { text: text.into(), regex: regex.map(|regex| Arc::new((regex, claim()))) })
+        Ok(Pattern { text: text.into(), regex: regex.map(Arc::new) })
+    }
+
+    /// The memory that it takes, which its clones share.
+    pub fn weight(&self) -> usize {
+        self.regex.as_deref().map_or(0, |(_, claim)| claim.bytes())
     }
 
     /// As it was given.
@@ -75,9 +85,23 @@ impl std::fmt::Debug for Pattern {
     }
 }
 
-fn build(text: &str, mode: BytesMode) -> Result<Regex, String> {
-    let regex = RegexBuilder::new(text).bytes_mode(mode).backtrack_limit(MAX_BACKTRACKS).build();
-    regex.map_err(|cause| cause.to_string())
+fn build(text: &str, mode: BytesMode) -> Result<(Regex, Claim), String> {
+    let mut builder = RegexBuilder::new(text);
+    builder.bytes_mode(mode).backtrack_limit(MAX_BACKTRACKS).delegate_dfa_size_limit(CACHE_BYTES);
+    // What a look-around or an atomic group holds is an automaton of its own.
+    let automata =
+        1 + ["(?=", "(?!", "(?<", "(?>"].map(|group| text.matches(group).count()).iter().sum::<usize>();
+    let mut failure = String::new();
+    for limit in SIZE_LIMITS.map(|power| 1 << power) {
+        match builder.delegate_size_limit(limit).build() {
+            Ok(regex) => {
+                let bytes = automata * (AUTOMATON_BYTES + 2 * limit) + text.len() * BYTES_PER_BYTE;
+                return Ok((regex, DECLARATIONS.claim(bytes)));
+            }
+            Err(cause) => failure = cause.to_string(),
+        }
+    }
+    Err(failure)
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ use super::exchange::{ALTERNATE, Exchange};
 use super::names::REPLY_TO;
 use super::policy::{ApplyTo, Dialect, Policy};
 use super::queue::QueueSpec;
+use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::record::{self, Entries, POLICY};
 use crate::error::Error;
 use crate::message::Table;
@@ -21,28 +22,39 @@ pub(super) const MAX_POLICIES: usize = 1000;
 
 /// The policies of one virtual host, the best priority first.
 #[derive(Default)]
-pub(super) struct Policies(Snapshot<Vec<Arc<Policy>>>);
+pub(super) struct Policies {
+    all: Snapshot<Vec<Arc<Policy>>>,
+    claim: Snapshot<Option<Claim>>,
+}
 
 impl Policies {
     pub(super) fn all(&self) -> Vec<Arc<Policy>> {
-        self.0.load().to_vec()
+        self.all.load().to_vec()
     }
 
     /// Only for the holder of the virtual host's lock.
     pub(super) fn replace(&self, mut all: Vec<Arc<Policy>>) {
         all.sort_by_cached_key(|policy| (Reverse(policy.priority), policy.name.clone()));
-        self.0.store(all);
+        self.claim.store(Some(DECLARATIONS.claim(all.iter().map(|policy| policy.weight()).sum())));
+        self.all.store(all);
+    }
+
+    /// Refuses `all` in place of the present policies if they take more memory, and there is none.
+    pub(super) fn check_room(&self, all: &[Arc<Policy>]) -> Result<(), Error> {
+        let weight =
+            |all: &[Arc<Policy>]| all.iter().map(|it| it.weight() + it.pattern.weight()).sum::<usize>();
+        if weight(all) > weight(&self.all.load()) { DECLARATIONS.check() } else { Ok(()) }
     }
 
     /// Refuses a new name if some policy's pattern cannot tell whether it matches.
     pub(super) fn check_name(&self, name: &str) -> Result<(), Error> {
-        self.0.load().iter().try_for_each(|policy| policy.matches(name).map(drop))
+        self.all.load().iter().try_for_each(|policy| policy.matches(name).map(drop))
     }
 
     /// New names and new policies are checked against each other, so a match can fail only between those that
     /// Leveret 0.1 stored. The policy did not apply there, and does not here.
     fn find(&self, name: &str, suits: impl Fn(&Policy) -> bool) -> Option<Arc<Policy>> {
-        self.0.load().iter().find(|policy| suits(policy) && policy.matches(name).unwrap_or(false)).cloned()
+        self.all.load().iter().find(|policy| suits(policy) && policy.matches(name).unwrap_or(false)).cloned()
     }
 
     pub(super) fn of_queue(&self, name: &str, quorum: bool) -> Option<Arc<Policy>> {

@@ -13,6 +13,8 @@ use crate::message::{MAX_TIME_MS, Table, Value};
 const LIMITS: [&str; 5] =
     ["x-message-ttl", "x-expires", "x-max-length", "x-max-length-bytes", "x-delivery-limit"];
 const TIMES: [&str; 3] = ["x-message-ttl", "x-expires", "x-consumer-timeout"];
+/// The memory of a policy without its pattern and definition, the store's copy included.
+const POLICY_BYTES: usize = 1024;
 
 /// Keys that RabbitMQ has and that set nothing here, each with the only types of queue that RabbitMQ
 /// applies a policy to once it has that key.
@@ -178,6 +180,11 @@ impl Policy {
     pub fn has_text_of(&self, other: &Policy) -> bool {
         (&self.name, self.pattern.as_str(), self.apply_to, self.priority, &self.definition)
             == (&other.name, other.pattern.as_str(), other.apply_to, other.priority, &other.definition)
+    }
+
+    /// The memory that it takes, leaving aside its pattern.
+    pub fn weight(&self) -> usize {
+        POLICY_BYTES + 2 * self.definition.weight()
     }
 
     /// Whether its pattern matches `name`. Fails if finding that out takes too many steps.

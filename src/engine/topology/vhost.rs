@@ -537,6 +537,7 @@ impl Vhost {
                 ops.push(policies::record(&policy, self.id));
                 all.push(Arc::new(policy));
             }
+            self.policies.check_room(&all)?;
             self.journal.record(ops);
             let added = all.len() - before;
             self.install_policies(all);

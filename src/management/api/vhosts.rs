@@ -60,7 +60,7 @@ pub async fn put(call: Call) -> Reply {
 }
 
 pub async fn delete(call: Call) -> Reply {
-    call.core().vhosts.delete(call.named("vhost")).await.or_missing()?;
+    call.core().delete_vhost(call.named("vhost")).await.or_missing()?;
     done()
 }
 

@@ -13,6 +13,7 @@ use super::scratch::Scratch;
 use super::step::{Change, Step, Subject};
 use crate::engine::Core;
 use crate::engine::access::GUEST;
+use crate::engine::allowance::DECLARATIONS;
 use crate::engine::topology::{Policy, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::management::json::{ImportFailure, ImportReport};
@@ -21,6 +22,8 @@ use crate::management::raw;
 /// The most items, and the most bytes of their text, that share a wait for the disk.
 const BATCH_ITEMS: usize = 256;
 const BATCH_BYTES: usize = 256 << 10;
+/// The most memory that the permissions of one batch may take.
+const BATCH_WEIGHT: usize = 4 << 20;
 
 pub struct Import<'a> {
     pub core: &'a Core,
@@ -80,10 +83,16 @@ impl Import<'_> {
     async fn check(&self, document: &Document<'_>) -> Result<ImportReport, Error> {
         let mut planner = Planner::new(self.core, document, self.only)?;
         planner.home()?;
+        let mut policy_bytes = 0;
         for section in Section::ALL {
             if planner.enter(section) {
                 for (index, item) in document.items(section).enumerate() {
-                    planner.plan(section, index, item)?;
+                    let weight = weight_of(&planner.plan(section, index, item)?);
+                    // The policies are applied in one batch, so there must be room for all of them.
+                    if section == Section::Policies && weight > 0 {
+                        policy_bytes += weight as isize;
+                        DECLARATIONS.check_after(policy_bytes)?;
+                    }
                     if index % BATCH_ITEMS == 0 {
                         yield_now().await;
                     }
@@ -106,19 +115,21 @@ impl Pass<'_> {
             if !planner.enter(section) {
                 continue;
             }
-            let (mut batch, mut batch_bytes) = (Vec::new(), 0);
+            let (mut batch, mut batch_bytes, mut batch_weight) = (Vec::new(), 0, 0);
             for (index, item) in document.items(section).enumerate() {
                 let steps = planner.plan(section, index, item)?;
                 // A file that mentions `guest` wants that user, even if it changes nothing about it.
                 if section.is_of_a_user() && steps.iter().any(|step| step.subject.name == GUEST) {
                     self.core().access.keep_guest();
                 }
+                batch_weight += weight_of(&steps);
                 batch.extend(steps);
                 batch_bytes += item.as_str().len();
-                if section != Section::Policies && (batch.len() >= BATCH_ITEMS || batch_bytes >= BATCH_BYTES)
-                {
+                let is_full =
+                    batch.len() >= BATCH_ITEMS || batch_bytes >= BATCH_BYTES || batch_weight >= BATCH_WEIGHT;
+                if is_full && section != Section::Policies {
                     self.apply_all(std::mem::take(&mut batch)).await?;
-                    batch_bytes = 0;
+                    (batch_bytes, batch_weight) = (0, 0);
                 }
             }
             self.apply_all(batch).await?;
@@ -170,6 +181,10 @@ impl Pass<'_> {
         }
         Ok(())
     }
+}
+
+fn weight_of(steps: &[Step]) -> usize {
+    steps.iter().map(|step| step.change.weight()).sum()
 }
 
 async fn apply_step(core: &Core, step: Step, importer: Option<&str>) -> (Subject, Result<bool, Error>) {

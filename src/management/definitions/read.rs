@@ -1,9 +1,14 @@
 //! One object of each sort, from JSON. The engine judges the values.
 
 use crate::engine::access::{Access, Algorithm, Password, Permission};
+use crate::engine::allowance::DECLARATIONS;
 use crate::engine::topology::{ApplyTo, Dialect, ExchangeSpec, Policy, QueueSpec, VhostSpec};
 use crate::error::Error;
 use crate::management::fields::{Fields, absent};
+
+/// Permissions are compiled before the engine finds room for them or refuses them. One user may list thousands, so
+/// reading stops once they have passed the limit on memory by this much.
+const MAX_OVERDRAFT_BYTES: isize = 8 << 20;
 
 /// What a user logs in with.
 pub enum Secret {
@@ -65,6 +70,7 @@ pub fn patterns<'a>(fields: Fields<'a>) -> Result<[&'a str; 3], Error> {
 
 pub fn permission(fields: Fields<'_>) -> Result<Permission, Error> {
     let [configure, write, read] = patterns(fields)?;
+    DECLARATIONS.check_after(-MAX_OVERDRAFT_BYTES)?;
     Permission::new(configure, write, read)
 }
 

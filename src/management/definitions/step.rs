@@ -43,6 +43,17 @@ pub(super) struct Binding {
     pub(super) arguments: Table,
 }
 
+impl Change {
+    /// The memory of what has been compiled for it, which may be far more than that of its text.
+    pub(super) fn weight(&self) -> usize {
+        match self {
+            Change::Permission(permission) => permission.weight(),
+            Change::Policy(policy) => policy.weight() + policy.pattern.weight(),
+            _ => 0,
+        }
+    }
+}
+
 impl Subject {
     pub(super) fn vhost(&self) -> &str {
         self.vhost.as_deref().unwrap_or_default()

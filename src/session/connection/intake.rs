@@ -143,7 +143,7 @@ impl Intake {
             self.outbox.count_return();
         }
         let Some(transaction) = transaction else { return Ok(returnable) };
-        transaction.publish(&self.outbox, message, returnable).map(|()| None)
+        transaction.publish(&self.core, &self.outbox, message, returnable).map(|()| None)
     }
 
     /// Whether further messages with the address of the last one may be offered to

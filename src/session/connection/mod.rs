@@ -144,10 +144,12 @@ impl Session {
     }
 
     /// The alarm that a publish has to wait for, unless [`can_advance`](Session::can_advance) says otherwise.
-    /// A transaction that began before the alarm may go on, as nothing else would free what it holds.
+    /// A transaction that began before the alarm may go on for a while, as nothing else would free what it holds.
     #[inline]
     pub fn alarm(&self, transaction: Option<&Transaction>) -> Option<Alarm> {
-        self.core.alarm().filter(|_| !transaction.is_some_and(Transaction::began_before_alarm))
+        self.core
+            .alarm()
+            .filter(|_| !transaction.is_some_and(|it| it.may_pass_alarm(&self.core.services.meter)))
     }
 
     /// Whether such a message may be published during an alarm, in advance of acks. See [`holdings`].

@@ -1,4 +1,9 @@
 //! What a transactional channel has done since its last commit.
+//!
+//! Only its end frees what a transaction holds, so a memory alarm cannot simply stop it:
+//!
+//! 1. One that began before the alarm goes on, until all else has passed the limit by a quarter.
+//! 2. While open transactions are most of the cause, the next to grow is refused. Waiting would never end.
 
 use std::future::Future;
 
@@ -6,8 +11,9 @@ use super::{Delivered, Deliveries};
 use crate::engine::Core;
 use crate::engine::publish::{self, Outbox};
 use crate::engine::queues::{Arrival, Outcome, Targets};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::message::Message;
+use crate::sync::{Gauge, Meter};
 
 /// A client's transaction. Unlike the library's, a rollback leaves its deliveries with the client.
 pub struct Transaction {
@@ -18,6 +24,10 @@ pub struct Transaction {
     mandatory: Vec<(Message, Targets)>,
     /// What its messages were charged as an advance, during a memory alarm.
     advance_bytes: u64,
+    /// The memory that its messages take.
+    weight: u64,
+    /// Its part of [`Core::open_transactions`].
+    gauge: Gauge,
 }
 
 impl Transaction {
@@ -28,11 +38,16 @@ impl Transaction {
             settled: Vec::new(),
             mandatory: Vec::new(),
             advance_bytes: 0,
+            weight: 0,
+            gauge: Gauge::new(&core.open_transactions),
         }
     }
 
-    pub(super) fn began_before_alarm(&self) -> bool {
-        !self.changes.is_empty() && self.advance_bytes == 0
+    /// Whether it may grow during an alarm, by rule 1.
+    pub(super) fn may_pass_alarm(&self, meter: &Meter) -> bool {
+        let began_before = !self.changes.is_empty() && self.advance_bytes == 0;
+        began_before
+            && meter.used().saturating_sub(self.weight) <= meter.limit().saturating_add(meter.limit() / 4)
     }
 
     pub(super) fn count_advance(&mut self, cost_bytes: u64) {
@@ -44,10 +59,20 @@ impl Transaction {
     /// commit, if none of the message's queues is there by then.
     pub(super) fn publish(
         &mut self,
+        core: &Core,
         outbox: &Outbox,
         message: &Message,
         returnable: Option<Message>,
     ) -> Result<(), Error> {
+        if self.weight > 0 && core.open_transactions.is_over() && core.services.meter.is_over() {
+            let limit = core.open_transactions.limit();
+            let text =
+                format!("all open transactions together take more than {limit} bytes; commit more often");
+            return Err(Error::new(ErrorKind::ResourceLimit, text));
+        }
+        self.weight +=
+            (message.weight() * (outbox.routed_count() + usize::from(returnable.is_some()))) as u64;
+        self.gauge.set(self.weight);
         if let Some(returnable) = returnable {
             self.changes.weigh(&returnable)?;
             self.mandatory.push((returnable, outbox.targets()));
