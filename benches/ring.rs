@@ -1,7 +1,6 @@
 //! A consumer's ring beside a bounded crossbeam channel, with items the size of a queue's entries.
 
 use std::hint::black_box;
-use std::iter::once;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -34,7 +33,7 @@ fn main() {
                 pass(
                     count,
                     two_threads,
-                    move |item| writer.ring().send(once(item), false, || true).ok().map(drop),
+                    move |item| writer.ring().send(item, false, || true).ok().map(drop),
                     move || reader.pop(|_| ()).map(|(item, _)| item),
                 )
             });

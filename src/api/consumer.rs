@@ -23,9 +23,11 @@ const SPIN: Duration = Duration::from_micros(10);
 /// How much of that passes before it first offers its core to others. An offer is a system call, and an
 /// answer from another core usually comes sooner than that would return.
 const SPIN_ALONE: Duration = Duration::from_nanos(1500);
-/// How long a thread that has caught up with a stream keeps away from its ring. Each look takes a cache
-/// line from the publisher, who then pays a trip between cores for every message.
-const GATHER: Duration = Duration::from_micros(2);
+/// How long a thread that has caught up with a stream keeps away from its ring, for each slot of the ring.
+/// Each look takes a cache line from the publisher, who then pays a trip between cores for every message.
+const GATHER_PER_SLOT: Duration = Duration::from_nanos(12);
+/// How many times in a row it does so before it checks that it is still ahead of the publisher.
+const MAX_GATHERS: u8 = 32;
 /// How often a spinning thread looks at its ring between two looks at the clock.
 const LOOKS: u32 = 32;
 
@@ -74,6 +76,8 @@ const LOOKS: u32 = 32;
 pub struct Consumer {
     subscription: Subscription,
     wait: Wait,
+    /// How many more times the thread lets deliveries gather before it looks at its ring.
+    gathers_left: u8,
     /// Whether the stream has given its error.
     is_terminated: bool,
     pub(super) source: Lender<Source>,
@@ -96,7 +100,7 @@ impl Consumer {
     pub(super) fn new(subscription: Subscription, wait: Wait, owner: &Arc<Owner>) -> Consumer {
         let auto_ack: bool = subscription.subscriber().spec.auto_ack;
         let source: Lender<Source> = Lender::new(Source::new(subscription.acker().clone(), auto_ack, owner));
-        Consumer { subscription, wait, is_terminated: false, source }
+        Consumer { subscription, wait, gathers_left: 0, is_terminated: false, source }
     }
 
     /// Its name, by which [`Queue::cancel_consumer`](crate::Queue::cancel_consumer) finds it.
@@ -113,6 +117,9 @@ impl Consumer {
     /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut), [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
     #[inline(always)]
     pub fn recv(&mut self) -> Result<Delivery, Error> {
+        if self.gathers_left > 0 && !self.subscription.knows_of_more() {
+            self.gather();
+        }
         loop {
             if let Some(entry) = self.subscription.pop() {
                 return Ok(Delivery::new(entry, self.source.lend()));
@@ -151,7 +158,9 @@ impl Consumer {
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Delivery, Error> {
         let deadline: Option<Instant> = Instant::now().checked_add(timeout);
         let late = || Error::new(ErrorKind::TimedOut, format!("no delivery came within {timeout:?}"));
-        self.wait_for_delivery(deadline)?;
+        if !self.subscription.has_news() {
+            self.wait_for_delivery(deadline)?;
+        }
         self.take_arrived()?.ok_or_else(late)
     }
 
@@ -198,14 +207,26 @@ impl Consumer {
         self.subscription.end().map_or(Ok(()), |end| Err(end.to_error(self.tag())))
     }
 
+    /// Keeps away from the ring for a moment. It will do so again for as long as that gathers several
+    /// deliveries, and does not leave the publisher short of space.
+    #[inline(never)]
+    fn gather(&mut self) {
+        let (started, pause) = (Instant::now(), GATHER_PER_SLOT * self.subscription.ring_slots());
+        while started.elapsed() < pause {
+            spin_loop();
+        }
+        self.gathers_left = if self.subscription.is_partly_full() { self.gathers_left - 1 } else { 0 };
+    }
+
     /// Spins for as long as the consumer's way of waiting says. Returns whether there is news.
-    fn spin(&self, deadline: Option<Instant>) -> bool {
-        if self.wait == Wait::Park || self.subscription.has_news() {
+    fn spin(&mut self, deadline: Option<Instant>) -> bool {
+        if self.wait == Wait::Park {
             return self.subscription.has_news();
         }
-        let (started, will_park): (Instant, bool) = (Instant::now(), self.wait == Wait::SpinThenPark);
-        while will_park && self.subscription.is_streaming() && started.elapsed() < GATHER {
-            spin_loop();
+        let (started, will_park) = (Instant::now(), self.wait == Wait::SpinThenPark);
+        if will_park && self.subscription.is_streaming() {
+            self.gathers_left = MAX_GATHERS;
+            self.gather();
         }
         loop {
             for _ in 0..LOOKS {

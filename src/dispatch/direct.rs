@@ -7,21 +7,43 @@
 //!
 //! Whatever it cannot send goes back to its caller, who takes it to the turn under a new number.
 
+use std::cell::RefCell;
 use std::sync::Arc;
+
+use crossbeam_utils::CachePadded;
 
 use super::window::SharedWindow;
 use crate::message::Message;
 use crate::queue::{Arrival, Entry, Intake};
-use crate::sync::{RoundRobin, Sequence, SharedRing, Snapshot};
+use crate::sync::{Counter, Generation, RoundRobin, Sent, Sequence, SharedRing, Snapshot, thread_local};
 
 /// How many consumers a publisher tries before it leaves the search to the turn, which knows who has room.
 const MAX_TRIES: usize = 16;
 
+/// How many queues' consumers a thread keeps in its cache.
+const CACHED_SETS: usize = 16;
+/// A larger set is not cached, as a thread that has stopped publishing would keep all of its rings.
+const MAX_CACHED_TARGETS: usize = 16;
+
 /// What direct publishers share.
-#[derive(Default)]
 pub(super) struct DirectPath {
+    /// Unlike the queue's own id, it is unique among all engines of the process.
+    id: u64,
+    /// Counts the changes to `consumers`.
+    generation: Generation,
     consumers: Snapshot<Option<ConsumerSet>>,
-    sequence: Sequence,
+    sequence: CachePadded<Sequence>,
+}
+
+/// A thread's own reference to a snapshot, which spares it the two atomic operations of loading one.
+struct Cached {
+    /// The direct path's id, and its generation.
+    version: (u64, u64),
+    consumers: Arc<Option<ConsumerSet>>,
+}
+
+thread_local! {
+    static CACHE: [RefCell<Option<Cached>>; CACHED_SETS] = Default::default();
 }
 
 /// The consumers of the highest priority that take deliveries.
@@ -48,16 +70,26 @@ pub(super) trait Gatekeeper {
     fn weigh(&self, index: u32);
 }
 
+impl Default for DirectPath {
+    fn default() -> DirectPath {
+        static IDS: Counter = Counter::new(0);
+        let (generation, consumers, sequence) = Default::default();
+        DirectPath { id: IDS.add(1), generation, consumers, sequence }
+    }
+}
+
 impl DirectPath {
     /// For the turn, while the gate is shut.
     pub(super) fn set_consumers(&self, consumers: ConsumerSet) {
         self.consumers.store(Some(consumers));
+        self.generation.advance();
     }
 
     /// For the turn, while the gate is shut.
     pub(super) fn clear_consumers(&self) {
         if self.consumers.load().is_some() {
             self.consumers.store(None);
+            self.generation.advance();
         }
     }
 
@@ -77,14 +109,61 @@ impl DirectPath {
         arrival: Arrival,
         queue: &impl Gatekeeper,
     ) -> Result<(), Message> {
-        let consumers = self.consumers.load();
-        if let Some(consumers) = &**consumers
-            && consumers.intake.needs_no_rule(&message, arrival)
-            && let Some(seq) = self.sequence.take(1)
-        {
-            return consumers.send(Entry::plain(seq, message), arrival, queue).map_err(|entry| entry.message);
+        let (version, mut unsent) = ((self.id, self.generation.get()), Some(message));
+        let is_cached = CACHE.try_with(
+            #[inline(always)]
+            |cache| {
+                let cached = cache[self.id as usize % CACHED_SETS].borrow();
+                let cached = cached.as_ref().filter(|cached| cached.version == version);
+                cached
+                    .inspect(
+                        #[inline(always)]
+                        |cached| self.send_to(&cached.consumers, &mut unsent, arrival, queue),
+                    )
+                    .is_some()
+            },
+        );
+        if !is_cached.unwrap_or(false) {
+            self.send_and_cache(version, &mut unsent, arrival, queue);
         }
-        Err(message)
+        unsent.map_or(Ok(()), Err)
+    }
+
+    #[inline(never)]
+    fn send_and_cache(
+        &self,
+        version: (u64, u64),
+        message: &mut Option<Message>,
+        arrival: Arrival,
+        queue: &impl Gatekeeper,
+    ) {
+        let consumers = self.consumers.load();
+        self.send_to(&consumers, message, arrival, queue);
+        if (**consumers).as_ref().is_some_and(|set| set.targets.len() <= MAX_CACHED_TARGETS) {
+            let cached = Cached { version, consumers: Arc::clone(&consumers) };
+            // The entry is borrowed if this publish comes from a waker that another has called.
+            let replace = |entry: &RefCell<Option<Cached>>| entry.try_borrow_mut().ok()?.replace(cached);
+            drop(CACHE.try_with(|cache| replace(&cache[self.id as usize % CACHED_SETS])));
+        }
+    }
+
+    /// Takes `message` if it has sent it.
+    #[inline(always)]
+    fn send_to(
+        &self,
+        consumers: &Option<ConsumerSet>,
+        message: &mut Option<Message>,
+        arrival: Arrival,
+        queue: &impl Gatekeeper,
+    ) {
+        if let Some(consumers) = consumers
+            && message.as_ref().is_some_and(|message| consumers.intake.needs_no_rule(message, arrival))
+            && let Some(seq) = self.sequence.take(1)
+            && let Some(taken) = message.take()
+            && let Err(entry) = consumers.send(Entry::plain(seq, taken), arrival, queue)
+        {
+            *message = Some(entry.message);
+        }
     }
 
     /// Like [`send`](DirectPath::send) for each of `messages` in order, until one fails. It and the rest stay.
@@ -101,7 +180,9 @@ impl DirectPath {
         }
         let Some(first_seq) = self.sequence.take(messages.len() as u64) else { return };
         let mut sent = 0;
-        if let [only] = &consumers.targets[..] {
+        if let [only] = &consumers.targets[..]
+            && !only.is_windowed()
+        {
             sent = consumers.send_run(only, first_seq, messages, arrival, queue);
         } else {
             for ((_, message), seq) in messages.iter_mut().zip(first_seq..) {
@@ -120,9 +201,9 @@ impl ConsumerSet {
     /// Sends to the next consumer that has room.
     #[inline(always)]
     fn send(&self, entry: Entry, arrival: Arrival, queue: &impl Gatekeeper) -> Result<(), Entry> {
-        let (before, target) = self.advance();
+        let (before, Some(target)) = self.advance() else { return Err(entry) };
         target
-            .send_one(entry, arrival, queue)
+            .send(entry, arrival, queue)
             .or_else(|entry| self.send_to_another(entry, before, target, arrival, queue))
     }
 
@@ -142,10 +223,10 @@ impl ConsumerSet {
                 break;
             }
             // The counter is not asked again: others may have moved it, and then a consumer would be missed.
-            position = (position + 1) % self.targets.len();
+            position = self.position_after(position);
             let next = &self.targets[position];
             self.round_robin.move_from(tried.index + 1, next.index + 1);
-            match next.send_one(entry, arrival, queue) {
+            match next.send(entry, arrival, queue) {
                 Ok(()) => return Ok(()),
                 Err(unsent) => (entry, tried) = (unsent, next),
             }
@@ -164,12 +245,15 @@ impl ConsumerSet {
         arrival: Arrival,
         queue: &impl Gatekeeper,
     ) -> usize {
-        let entries =
-            messages.iter_mut().zip(first_seq..).map(|((_, message), seq)| Entry::plain(seq, message.take()));
-        match only.send(entries, arrival, queue) {
-            Ok(count) => {
-                self.advance();
-                count as usize
+        let entries = messages
+            .iter_mut()
+            .enumerate()
+            .map(|(offset, (_, message))| Entry::plain(first_seq + offset as u64, message.take()));
+        match only.ring.send_all(entries, arrival.is_unrouted, || queue.is_open()) {
+            Ok(sent) => {
+                only.follow_up(sent, queue);
+                self.round_robin.advance(|_| (only.index + 1, ()));
+                sent.count as usize
             }
             Err(drawn) => {
                 messages.iter_mut().zip(drawn).for_each(|((_, message), entry)| *message = entry.message);
@@ -178,18 +262,38 @@ impl ConsumerSet {
         }
     }
 
-    /// Moves the round-robin counter past the next consumer. Returns what it was, and that consumer.
+    /// Moves the round-robin counter past the next consumer that is not known to be full. Returns what the
+    /// counter was, and that consumer.
     #[inline(always)]
-    fn advance(&self) -> (u32, &Target) {
-        self.round_robin.advance(|from| {
-            let target = &self.targets[self.position_from(from)];
-            (target.index + 1, target)
-        })
+    fn advance(&self) -> (u32, Option<&Target>) {
+        self.round_robin.advance(
+            #[inline(always)]
+            |from| {
+                let mut position = self.position_from(from);
+                for _ in 0..self.targets.len().min(MAX_TRIES) {
+                    let target = &self.targets[position];
+                    if !target.ring.is_still_full() {
+                        return (target.index + 1, Some(target));
+                    }
+                    position = self.position_after(position);
+                }
+                (from, None)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn position_after(&self, position: usize) -> usize {
+        if position + 1 == self.targets.len() { 0 } else { position + 1 }
     }
 
     /// The position in `targets` of the first at or after `index`, going round to the start if need be.
     #[inline(always)]
     fn position_from(&self, index: u32) -> usize {
+        // Unless a consumer has left, each index is its own position.
+        if self.targets.get(index as usize).is_some_and(|target| target.index == index) {
+            return index as usize;
+        }
         let position = self.targets.partition_point(|target| target.index < index);
         if position == self.targets.len() { 0 } else { position }
     }
@@ -202,28 +306,17 @@ impl Target {
     }
 
     #[inline(always)]
-    fn send_one(&self, entry: Entry, arrival: Arrival, queue: &impl Gatekeeper) -> Result<(), Entry> {
-        let mut entry = Some(entry).into_iter();
-        match self.send(&mut entry, arrival, queue) {
-            Ok(_) => Ok(()),
-            Err(mut drawn) => Err(entry.next().or_else(|| drawn.pop()).expect("what is not sent comes back")),
+    fn send(&self, entry: Entry, arrival: Arrival, queue: &impl Gatekeeper) -> Result<(), Entry> {
+        if self.is_windowed() {
+            return Err(entry);
         }
+        self.ring.send(entry, arrival.is_unrouted, || queue.is_open()).map(|sent| self.follow_up(sent, queue))
     }
 
     #[inline(always)]
-    fn send(
-        &self,
-        entries: impl Iterator<Item = Entry>,
-        arrival: Arrival,
-        queue: &impl Gatekeeper,
-    ) -> Result<u64, Vec<Entry>> {
-        if self.is_windowed() {
-            return Err(Vec::new());
-        }
-        let sent = self.ring.send(entries, arrival.is_unrouted, || queue.is_open())?;
+    fn follow_up(&self, sent: Sent, queue: &impl Gatekeeper) {
         if sent.is_heavy {
             queue.weigh(self.index);
         }
-        Ok(sent.count)
     }
 }

@@ -106,7 +106,7 @@ impl Queue {
     /// Hands the turn back if a command waits, or the backlog has more to move than the budget allowed.
     #[inline(always)]
     fn try_release<'a>(&self, mut held: HeldTurn<'a>) -> Result<(), HeldTurn<'a>> {
-        if held.state().dispatcher.step().budget == 0 || held.has_commands() {
+        if held.state().dispatcher.step().budget == 0 {
             return Err(held);
         }
         let gate = held.state().dispatcher.gate(self.direct());

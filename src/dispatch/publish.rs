@@ -17,8 +17,10 @@ use crate::sync::{Gate, Pledge, Receipt};
 /// How often a publisher looks again at a held turn before it leaves a command. A hold is usually
 /// shorter than the trip of a command between two cores, and a holder that is fed one command after
 /// another never gets away to do its own work.
-const LOOKS: u32 = if cfg!(leveret_loom) { 0 } else { 32 };
-const PAUSES_PER_LOOK: u32 = 4;
+const LOOKS: u32 = if cfg!(leveret_loom) { 0 } else { 4 };
+/// About a microsecond. Publishers that took turns message by message would spend their time moving the
+/// queue's state between their cores.
+const PAUSES_PER_LOOK: u32 = 48;
 /// An inbox longer than this means that the holder is not running, so looking again would be in vain.
 const SHORT_INBOX_BYTES: u64 = 1024;
 
@@ -39,6 +41,13 @@ pub enum Unsent {
     Busy,
 }
 
+/// Unlike `once((index, message))` it keeps the message apart from its index. The compiler copies that pair
+/// in pieces that straddle words, which stalls the processor.
+#[inline(always)]
+fn single(index: u32, message: Message) -> impl ExactSizeIterator<Item = (u32, Message)> {
+    once(message).map(move |message| (index, message))
+}
+
 impl Gatekeeper for Arc<Queue> {
     #[inline(always)]
     fn is_open(&self) -> bool {
@@ -52,18 +61,20 @@ impl Gatekeeper for Arc<Queue> {
 }
 
 impl Queue {
-    /// Publishes one message, if the queue is sure to take it. It never waits for another thread.
+    /// Publishes one message, if the queue is sure to take it. It never waits for the turn to be released.
     ///
     /// # Errors
     ///
     /// The message, if the queue [can refuse](Queue::can_refuse).
     #[inline]
     pub fn publish_one(self: &Arc<Queue>, mut message: Message, arrival: Arrival) -> Result<(), Message> {
-        if self.is_open() {
-            match self.direct().send(message, arrival, self) {
+        match self.turn().gate() {
+            Gate::Open => match self.direct().send(message, arrival, self) {
                 Ok(()) => return Ok(()),
                 Err(unsent) => message = unsent,
-            }
+            },
+            Gate::Shut => {}
+            Gate::Checked => return Err(message),
         }
         self.publish_one_in_turn(message, arrival)
     }
@@ -71,7 +82,7 @@ impl Queue {
     #[inline(never)]
     fn publish_one_in_turn(self: &Arc<Queue>, message: Message, arrival: Arrival) -> Result<(), Message> {
         let unsent = |mut messages: Messages| messages.pop().expect("what is not sent comes back").1;
-        self.publish_unchecked(once((0, message)), arrival).map_err(unsent)
+        self.publish_unchecked(single(0, message), arrival).map_err(unsent)
     }
 
     /// Publishes messages with no other's between them, if the queue is sure to take them.
@@ -85,11 +96,8 @@ impl Queue {
         messages: impl ExactSizeIterator<Item = (u32, Message)>,
         arrival: Arrival,
     ) -> Result<(), Messages> {
-        if self.can_refuse() {
-            return Err(messages.collect());
-        }
-        match self.wait_for_turn() {
-            Some(held) if !self.can_refuse() => {
+        match self.wait_for_turn(messages.len()) {
+            Some(held) if held.gate() != Gate::Checked => {
                 self.hold(held, |hold| _ = hold.publish(messages, arrival, || None));
                 Ok(())
             }
@@ -123,11 +131,11 @@ impl Queue {
     /// Why the message did not go in.
     pub fn offer(self: &Arc<Queue>, message: &Message, arrival: Arrival) -> Result<(), Unsent> {
         let copy = message.clone();
-        let held = self.wait_for_turn().ok_or(Unsent::Busy)?;
+        let held = self.wait_for_turn(1).ok_or(Unsent::Busy)?;
         let mut unsent = Some(Unsent::Ended);
         self.hold(held, |hold| match self.ended() {
             Some(_) => hold.deferred().drop_later(copy),
-            None => unsent = hold.publish(once((0, copy)), arrival, || None).then_some(Unsent::Full),
+            None => unsent = hold.publish(single(0, copy), arrival, || None).then_some(Unsent::Full),
         });
         unsent.map_or(Ok(()), Err)
     }
@@ -142,7 +150,7 @@ impl Queue {
     ) {
         let sent = if self.is_open() { self.direct().send(message, arrival, self) } else { Err(message) };
         if let Err(message) = sent {
-            self.publish(once((index, message)), arrival, Some(receipt));
+            self.publish(single(index, message), arrival, Some(receipt));
         }
     }
 
@@ -173,7 +181,7 @@ impl Queue {
         receipt: Option<&Receipt>,
     ) {
         let share = || receipt.map(Receipt::share);
-        let Some(held) = self.wait_for_turn() else {
+        let Some(held) = self.wait_for_turn(messages.len()) else {
             return self.submit(self.queued(messages.collect(), arrival, share(), None), Gate::Shut);
         };
         let pledge = receipt.map(Receipt::pledge);
@@ -183,22 +191,26 @@ impl Queue {
         });
     }
 
-    /// Wins the turn with the gate shut, unless it stays held for more than a few microseconds.
+    /// Wins the turn with the gate shut, unless it stays held. `count` is how many messages there are to publish.
     #[inline(always)]
-    fn wait_for_turn(&self) -> Option<HeldTurn<'_>> {
-        self.turn().try_hold(Gate::Shut).or_else(|| self.spin_for_turn())
+    fn wait_for_turn(&self, count: usize) -> Option<HeldTurn<'_>> {
+        self.turn().try_hold(Gate::Shut).or_else(|| self.retry_turn(count == 1))
     }
 
+    /// A command costs a single message far more than its publish would, so that is worth offering the core
+    /// to the holder, which may be waiting for one.
     #[inline(never)]
-    fn spin_for_turn(&self) -> Option<HeldTurn<'_>> {
+    fn retry_turn(&self, may_yield: bool) -> Option<HeldTurn<'_>> {
         if self.inbox_bytes() > SHORT_INBOX_BYTES {
             return None;
         }
-        (0..LOOKS).find(|_| {
+        (0..LOOKS).find_map(|look| {
+            if may_yield && look > 0 {
+                std::thread::yield_now();
+            }
             (0..PAUSES_PER_LOOK).for_each(|_| spin_loop());
-            !self.turn().is_held()
-        })?;
-        self.turn().try_hold(Gate::Shut)
+            (!self.turn().is_held()).then(|| self.turn().try_hold(Gate::Shut)).flatten()
+        })
     }
 
     /// Publishes as part of a group. The messages are not refused: `room` stands for them if they could be.

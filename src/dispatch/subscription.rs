@@ -179,6 +179,18 @@ impl Subscription {
         self.reader.as_ref().is_some_and(Reader::is_ready)
     }
 
+    /// How many deliveries the ring can hold.
+    #[inline]
+    pub fn ring_slots(&self) -> u32 {
+        self.reader.as_ref().map_or(0, Reader::capacity)
+    }
+
+    /// Whether the ring holds several deliveries, and has space for many more.
+    #[inline]
+    pub fn is_partly_full(&self) -> bool {
+        self.reader.as_ref().is_some_and(Reader::is_partly_full)
+    }
+
     /// Whether a delivery is known to be in the ring, without a look at what publishers write.
     #[inline(always)]
     pub fn knows_of_more(&self) -> bool {

@@ -16,7 +16,7 @@ pub mod queues;
 mod record;
 mod recovery;
 mod threads;
-mod timers;
+pub(crate) mod timers;
 pub mod topology;
 mod visited;
 

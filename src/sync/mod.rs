@@ -41,7 +41,7 @@ pub(crate) use primitives::thread_local;
 pub use ready::{ReadyList, Signal};
 pub use receipt::{Pledge, Receipt, Share, Verdict};
 pub use ring::{
-    LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Reader, SharedRing, Then,
+    LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Reader, Sent, SharedRing, Then,
     Wakeups, Want, Writer, ring,
 };
 pub use round_robin::RoundRobin;

@@ -24,7 +24,9 @@ impl RoundRobin {
     /// For the turn, while the gate is shut. A publisher that is just giving up may undo it, or be undone.
     #[inline(always)]
     pub fn set(&self, index: u32) {
-        self.0.store(index, Relaxed);
+        if self.get() != index {
+            self.0.store(index, Relaxed);
+        }
     }
 
     /// Moves the counter to what `choose` makes of it, so that no two callers choose from the same value.

@@ -65,7 +65,11 @@ pub struct Spares<C>(Chain<C>);
 
 /// Proof of holding the turn. Dropping it leaves the turn held for good.
 #[must_use = "a turn must be released or paused"]
-pub struct Held<'a, S, C>(&'a Turn<S, C>);
+pub struct Held<'a, S, C> {
+    turn: &'a Turn<S, C>,
+    /// The word's flags as the holder last saw them. They change only together with the inbox.
+    flags: usize,
+}
 
 // SAFETY: the state and the commands move between threads, but only the holder refers to them.
 unsafe impl<S: Send, C: Send> Send for Turn<S, C> {}
@@ -132,10 +136,17 @@ impl<S, C> Turn<S, C> {
     /// Wins the turn and narrows the gate to `gate`, if nobody holds the turn and nothing waits in it.
     #[inline]
     pub fn try_hold(&self, gate: Gate) -> Option<Held<'_, S, C>> {
-        let idle = self.word.load(Relaxed) & GATE;
-        // Acquire pairs with the Release in `Held::release`: the last holder's work is seen.
-        let won = self.word.compare_exchange(idle, idle | HELD | gate as usize, Acquire, Relaxed);
-        won.ok().map(|_| Held(self))
+        // A queue whose turn is in demand is usually shut.
+        let mut idle = SHUT;
+        loop {
+            let flags = idle | HELD | gate as usize;
+            // Acquire pairs with the Release in `Held::release`: the last holder's work is seen.
+            match self.word.compare_exchange(idle, flags, Acquire, Relaxed) {
+                Ok(_) => return Some(Held { turn: self, flags }),
+                Err(seen) if seen & !GATE == 0 => idle = seen,
+                Err(_) => return None,
+            }
+        }
     }
 
     /// Leaves a command and narrows the gate to `gate`. Wins the turn as well if nobody holds it.
@@ -157,7 +168,7 @@ impl<S, C> Turn<S, C> {
     }
 
     fn win(&self, word_before: usize) -> Option<Held<'_, S, C>> {
-        (word_before & HELD == 0).then(|| Held(self))
+        (word_before & HELD == 0).then(|| Held { turn: self, flags: HELD })
     }
 
     /// Leaves a command without trying for the turn. The caller must [`resume`](Turn::resume) later.
@@ -172,7 +183,7 @@ impl<S, C> Turn<S, C> {
         loop {
             // Acquire pairs with the Release in `Held::release` and `Held::pause`.
             match self.word.compare_exchange(word, (word & !PENDING) | HELD, Acquire, Relaxed) {
-                Ok(_) => return Some(Held(self)),
+                Ok(_) => return Some(Held { turn: self, flags: (word & GATE) | HELD }),
                 Err(seen) if seen & !GATE == 0 || seen & HELD != 0 => return None,
                 Err(seen) => word = seen,
             }
@@ -221,7 +232,7 @@ impl<'a, S, C> Held<'a, S, C> {
     #[inline(always)]
     fn guarded(&mut self) -> &mut Guarded<S, C> {
         // SAFETY: there is one `Held` at a time (rule 1), and it is borrowed mutably.
-        self.0.guarded.with_mut(|guarded| unsafe { &mut *guarded })
+        self.turn.guarded.with_mut(|guarded| unsafe { &mut *guarded })
     }
 
     /// What the turn guards.
@@ -230,22 +241,24 @@ impl<'a, S, C> Held<'a, S, C> {
         &mut self.guarded().state
     }
 
+    /// The gate as it was when the turn was won with [`Turn::try_hold`].
+    #[inline(always)]
+    pub fn gate(&self) -> Gate {
+        gate_of(self.flags)
+    }
+
     /// The oldest command that has not run.
     #[inline]
     pub fn next_command(&mut self) -> Option<C> {
-        if self.has_commands() { self.take_command() } else { None }
-    }
-
-    /// Whether a command waits.
-    #[inline]
-    pub fn has_commands(&mut self) -> bool {
-        !self.guarded().taken.is_empty() || inbox(self.0.word.load(Relaxed)) != EMPTY
+        let is_waiting = !self.guarded().taken.is_empty() || inbox(self.turn.word.load(Relaxed)) != EMPTY;
+        if is_waiting { self.take_command() } else { None }
     }
 
     fn take_command(&mut self) -> Option<C> {
         if self.guarded().taken.is_empty() {
             // Acquire pairs with the Release in `push`: each node is written before it is read.
-            let word = self.0.word.fetch_and(FLAGS, Acquire);
+            let word = self.turn.word.fetch_and(FLAGS, Acquire);
+            self.flags = word & FLAGS;
             // SAFETY: that has left the nodes to this thread alone.
             self.guarded().taken = unsafe { Chain::reversed(inbox(word)) };
         }
@@ -270,12 +283,12 @@ impl<'a, S, C> Held<'a, S, C> {
 
     fn offer_spares(&mut self) {
         // Only the holder fills `spares`, so once seen empty it stays so.
-        if self.0.spares.load(Relaxed) == EMPTY {
+        if self.turn.spares.load(Relaxed) == EMPTY {
             let guarded = self.guarded();
             guarded.used_count = 0;
             let used = mem::take(&mut guarded.used).0.into_address();
             // A swap and not a store, to keep its place among the senders' swaps under loom.
-            self.0.spares.swap(used, Release);
+            self.turn.spares.swap(used, Release);
         }
     }
 
@@ -289,15 +302,18 @@ impl<'a, S, C> Held<'a, S, C> {
         if !self.guarded().taken.is_empty() {
             return Err(self);
         }
-        let alone = self.0.word.load(Relaxed) & FLAGS;
         // Release pairs with the Acquire of whoever wins the turn next, or passes its gate.
-        self.0.word.compare_exchange(alone, gate as usize, Release, Relaxed).map(drop).map_err(|_| self)
+        self.turn
+            .word
+            .compare_exchange(self.flags, gate as usize, Release, Relaxed)
+            .map(drop)
+            .map_err(|_| self)
     }
 
     /// Lets go with work left over. The gate is at least shut until that is done.
     pub fn pause(self) {
         // Release pairs with the Acquire of whoever wins the turn next.
-        let _ = self.0.word.fetch_update(Release, Relaxed, |word| Some((word & !HELD) | PENDING | SHUT));
+        let _ = self.turn.word.fetch_update(Release, Relaxed, |word| Some((word & !HELD) | PENDING | SHUT));
     }
 }
 

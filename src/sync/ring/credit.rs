@@ -20,6 +20,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::sync::cells::Counter;
 use crate::sync::primitives::AtomicU64;
 
 const WANTS_CREDIT: u64 = 1;
@@ -41,7 +42,8 @@ pub const MAX_UNSETTLED_BYTES: u64 = (1 << (63 - FLAG_BITS - COUNT_BITS)) - 1;
 pub(super) struct Credit {
     word: AtomicU64,
     taken: AtomicU64,
-    taken_bytes: AtomicU64,
+    /// Written just before `taken`, and read just after it.
+    taken_bytes: Counter,
 }
 
 /// What a starved queue waits for.
@@ -115,7 +117,7 @@ impl Credit {
     fn totals(&self, word: u64) -> Returned {
         // Acquire pairs with the Release in `set_taken`: a slot is read before it is written again.
         let taken = self.taken.load(Acquire);
-        Returned { settled: word >> FLAG_BITS, taken, taken_bytes: self.taken_bytes.load(Relaxed) }
+        Returned { settled: word >> FLAG_BITS, taken, taken_bytes: self.taken_bytes.get() }
     }
 
     /// Returns the credit of `count` deliveries, from any thread.
@@ -134,7 +136,7 @@ impl Credit {
     /// States how many values the reader has taken in all, and the memory that they took.
     #[inline]
     pub(super) fn set_taken(&self, count: u64, bytes: u64) {
-        self.taken_bytes.store(bytes, Relaxed);
+        self.taken_bytes.set(bytes);
         self.taken.store(count, Release);
     }
 

@@ -1,9 +1,10 @@
 //! One lane of a ring: a buffer that one producer at a time writes, and what that producer knows.
 //!
-//! Lanes form a list that only grows. The first is the writer's, and a sender adds another only when it
-//! finds all the others borrowed.
+//! Lanes form a list that only grows. The first is the writer's. The second is kept for the thread that
+//! added it, which is often the only sender, so that borrowing it takes no atomic operation. Any sender may
+//! borrow the others, and adds one only when it finds them all borrowed.
 //!
-//! Model: `two_senders_and_the_writer_share_a_ring`.
+//! Models: `two_senders_and_the_writer_share_a_ring`, `two_senders_share_a_ring_with_its_reader`.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,7 +14,17 @@ use crossbeam_utils::CachePadded;
 use super::credit::Returned;
 use super::slots::{Cursor, Slots};
 use crate::sync::cells::Counter;
-use crate::sync::primitives::{AtomicBool, AtomicPtr, AtomicU64, UnsafeCell};
+use crate::sync::primitives::{AtomicBool, AtomicPtr, AtomicU64, UnsafeCell, thread_local};
+
+/// The index of the lane that one thread has to itself.
+const OWNED_LANE: u8 = 1;
+
+static THREADS: Counter = Counter::new(0);
+
+thread_local! {
+    /// No two threads ever have the same.
+    static THREAD_NUMBER: u64 = THREADS.add(1);
+}
 
 /// The sizes by which a ring counts its values.
 pub trait Measure {
@@ -26,6 +37,8 @@ pub trait Measure {
 
 pub(super) struct Lane<T> {
     pub(super) index: u8,
+    /// The number of the thread that added it.
+    maker: u64,
     pub(super) slots: Slots<T>,
     next: AtomicPtr<Lane<T>>,
     /// The count of values sent after this lane's last commit, once another lane has been about to commit.
@@ -76,6 +89,7 @@ impl<T> Lane<T> {
     pub(super) fn new(index: u8, capacity: u32) -> Lane<T> {
         Lane {
             index,
+            maker: THREAD_NUMBER.try_with(|number| *number).unwrap_or(u64::MAX),
             slots: Slots::new(capacity),
             next: AtomicPtr::new(ptr::null_mut()),
             committed: AtomicU64::new(0),
@@ -108,6 +122,15 @@ impl<T> Lane<T> {
 
     #[inline(always)]
     pub(super) fn try_borrow(&self) -> bool {
+        if self.index == OWNED_LANE {
+            // No other thread touches the flag. It keeps this one from borrowing the lane twice.
+            let is_free = THREAD_NUMBER.try_with(|number| *number == self.maker).unwrap_or(false)
+                && !self.write.is_borrowed.load(Relaxed);
+            if is_free {
+                self.write.is_borrowed.store(true, Relaxed);
+            }
+            return is_free;
+        }
         // Acquire pairs with the Release in `give_back`: the last borrower's writes are seen.
         self.write.is_borrowed.compare_exchange(false, true, Acquire, Relaxed).is_ok()
     }

@@ -33,6 +33,7 @@ mod writer;
 pub use credit::{MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Then, Want};
 pub use lane::Measure;
 pub use reader::Reader;
+pub use send::Sent;
 pub use shared::LIGHT_BYTES;
 use shared::Ring;
 pub use slots::MAX_RING_SLOTS;

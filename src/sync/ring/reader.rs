@@ -81,11 +81,24 @@ impl<T> Reader<T> {
         self.known.sent() > self.taken
     }
 
+    /// How many values the ring can hold.
+    #[inline]
+    pub fn capacity(&self) -> u32 {
+        self.ring.capacity
+    }
+
+    /// Whether the ring holds several values, and has space for many more.
+    #[inline]
+    pub fn is_partly_full(&self) -> bool {
+        (2..u64::from(self.ring.capacity) * 3 / 4).contains(&(self.ring.commit().sent() - self.taken))
+    }
+
     /// Whether a value has come or the ring is closed. Meant to be spun on.
     #[inline]
     pub fn has_news(&self) -> bool {
-        // The value's line then travels beside the commit word's, and not after it.
+        // The cache lines of the value and of its ack then travel beside the commit word's, and not after it.
         self.at.prefetch::<false>(0);
+        self.ring.prefetch_credit();
         self.knows_of_more() || self.is_news(self.ring.commit())
     }
 

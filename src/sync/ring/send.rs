@@ -5,6 +5,7 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
+use super::credit::MAX_UNSETTLED;
 use super::lane::{Lane, Measure, Producer};
 use super::shared::{CLOSED, Commit, LIGHT_BYTES, MAX_LANES, RESERVED, Ring};
 use super::slots::Cursor;
@@ -22,37 +23,104 @@ pub struct Sent {
     pub is_heavy: bool,
 }
 
+/// A borrowed lane, and the values that its borrower has written to it and not committed.
+struct Draft<'a, T> {
+    ring: &'a Ring<T>,
+    lane: &'a Lane<T>,
+    producer: &'a mut Producer<T>,
+    /// The commit word that the values are to follow.
+    after: Commit,
+    /// The position after the values.
+    end: Cursor<T>,
+    count: u64,
+    memory_bytes: u64,
+    body_bytes: u64,
+}
+
 impl<T: Measure> Ring<T> {
-    /// Sends as many of `values` as there is credit and space for, in one commit, and wakes the reader.
-    /// `may_commit` is asked just before each try, after the credit has been read. Neither may panic.
-    /// Values that are `is_marked` are also counted by themselves, which here needs no atomic addition.
+    /// Sends `value` if there is credit and space for it, and wakes the reader. `may_commit` is asked just
+    /// before each try, after the credit has been read, and must not panic. Values that are `is_marked` are
+    /// also counted by themselves, which here needs no atomic addition.
     ///
     /// # Errors
     ///
-    /// The values that it had drawn from `values`, if any, when it found that it could not send them.
+    /// The value, if it was not sent.
     #[inline(always)]
-    pub fn send(
+    pub fn send(&self, value: T, is_marked: bool, may_commit: impl Fn() -> bool) -> Result<Sent, T> {
+        let Some((mut draft, _)) = self.begin(1) else { return Err(value) };
+        draft.write(value);
+        draft.commit(is_marked, may_commit).map_err(|mut unsent| unsent.pop().expect("one value was written"))
+    }
+
+    /// Like [`send`](Ring::send), for as many of `values` as there is room for, in one commit. The iterator
+    /// must not panic.
+    ///
+    /// # Errors
+    ///
+    /// The values that it had drawn, if any, when it found that it could not send them.
+    #[inline(always)]
+    pub fn send_all(
         &self,
-        values: impl Iterator<Item = T>,
+        mut values: impl ExactSizeIterator<Item = T>,
         is_marked: bool,
         may_commit: impl Fn() -> bool,
     ) -> Result<Sent, Vec<T>> {
-        prefetch::<true, _>(&raw const self.head);
-        let Some(lane) = self.borrow_lane() else { return Err(Vec::new()) };
+        let (mut draft, room) = self.begin(values.len() as u64).ok_or_else(Vec::new)?;
+        let room_bytes = self.max_bytes.get().saturating_sub(draft.producer.held_bytes());
+        while draft.count < room
+            && draft.memory_bytes <= room_bytes
+            && let Some(value) = values.next()
+        {
+            draft.write(value);
+        }
+        draft.commit(is_marked, may_commit)
+    }
+
+    /// Borrows a lane if there is room for a value, and says for how many.
+    #[inline(always)]
+    fn begin(&self, wanted: u64) -> Option<(Draft<'_, T>, u64)> {
+        let lane = self.borrow_lane()?;
         // SAFETY: the lane is borrowed, so its producer is ours until it is given back.
         let producer = lane.write.producer.with_mut(|producer| unsafe { &mut *producer });
-        let committed = self.send_through(lane, producer, values, may_commit);
-        let is_heavy = producer.unweighed_bytes > LIGHT_BYTES && self.weigh(producer);
-        if is_marked && let Ok((count, _)) = &committed {
-            lane.write.marked.bump(*count);
+        let mut after = self.commit();
+        let mut room = self.room(producer, after);
+        if room < wanted {
+            // A consumer this near its prefetch is probably waiting, and so has the slot in its cache.
+            producer.at.prefetch::<true>(0);
+            after = self.look_again(producer);
+            room = self.room(producer, after);
+            if room == 0 {
+                self.was_full.set(1);
+                lane.give_back();
+                return None;
+            }
         }
-        lane.give_back();
-        let (count, sent) = committed?;
-        match &self.signal {
-            Some(signal) => signal.wake(),
-            None => self.head.bell.due(sent).into_iter().for_each(|awaited| self.head.bell.wake(awaited)),
+        // The commit word's cache line then travels beside the slot's, and not after it.
+        prefetch::<true, _>(&raw const self.head);
+        let end = producer.at;
+        Some((
+            Draft { ring: self, lane, producer, after, end, count: 0, memory_bytes: 0, body_bytes: 0 },
+            room,
+        ))
+    }
+
+    /// Whether a sender has found no room, and there is still none. It writes nothing to a ring that stays
+    /// full, and does not read the credit of one that was not.
+    #[inline(always)]
+    pub fn is_still_full(&self) -> bool {
+        self.was_full.get() != 0 && self.is_full()
+    }
+
+    #[inline]
+    fn is_full(&self) -> bool {
+        // The totals are newer than the count, so a ring that looks full was so when they were read.
+        let (sent, returned) = (self.commit().sent(), self.credit.returned());
+        let is_full = (self.max_unsettled.get()..=MAX_UNSETTLED).contains(&returned.unsettled(sent))
+            || sent >= returned.taken + u64::from(self.capacity);
+        if !is_full {
+            self.was_full.set(0);
         }
-        Ok(Sent { count, is_heavy })
+        is_full
     }
 
     #[inline(always)]
@@ -70,65 +138,6 @@ impl<T: Measure> Ring<T> {
                 }
             }
         }
-    }
-
-    /// Returns how many values it has committed, and the ring's count after them.
-    #[inline(always)]
-    fn send_through(
-        &self,
-        lane: &Lane<T>,
-        producer: &mut Producer<T>,
-        mut values: impl Iterator<Item = T>,
-        may_commit: impl Fn() -> bool,
-    ) -> Result<(u64, u64), Vec<T>> {
-        let mut commit = self.commit();
-        let wanted = values.size_hint().1.map_or(u64::MAX, |most| most as u64);
-        if self.room(producer, commit) < wanted {
-            commit = self.look_again(producer);
-        }
-        let room = self.room(producer, commit).min(wanted);
-        let room_bytes = self.max_bytes.get().saturating_sub(producer.held_bytes());
-        let (mut at, mut count, mut memory_bytes, mut body_bytes) = (producer.at, 0, 0, 0);
-        while count < room
-            && memory_bytes <= room_bytes
-            && let Some(value) = values.next()
-        {
-            memory_bytes += value.memory_bytes();
-            body_bytes += value.body_bytes();
-            at.prefetch::<true>(WRITE_AHEAD);
-            // SAFETY: we are the lane's producer, and `room` keeps the ring's rule 3.
-            unsafe { at.write(&lane.slots, commit.sent() + count, value) };
-            count += 1;
-        }
-        loop {
-            if count == 0 || !may_commit() {
-                break;
-            }
-            self.record_last_lane(commit, lane);
-            let sent = commit.sent() + count;
-            // Release publishes the values, and passes on the record. Acquire pairs with the Release in
-            // `Reader::listen`, for the bell, and on failure with that of the commit that came first.
-            match self.head.commit.compare_exchange(
-                commit.0,
-                Commit::new(sent, lane.index).0,
-                AcqRel,
-                Acquire,
-            ) {
-                Ok(_) => {
-                    producer.at = at;
-                    producer.sent_bytes += memory_bytes;
-                    producer.unweighed_bytes += memory_bytes;
-                    lane.write.memory_bytes.bump(memory_bytes);
-                    lane.write.body_bytes.bump(body_bytes);
-                    return Ok((count, sent));
-                }
-                Err(seen) => match self.renumber(lane, producer, Commit(seen), count) {
-                    Some(seen) => commit = seen,
-                    None => break,
-                },
-            }
-        }
-        Err(take_back(lane, producer.at, count))
     }
 
     /// How many values `producer` knows that it may send after `commit`.
@@ -184,9 +193,61 @@ impl<T: Measure> Ring<T> {
     }
 }
 
-/// For the producer of `lane`, which has written `count` values from `at` on and has not committed them.
+impl<T: Measure> Draft<'_, T> {
+    /// To be called no more often than [`Ring::begin`] has found room for.
+    #[inline(always)]
+    fn write(&mut self, value: T) {
+        self.memory_bytes += value.memory_bytes();
+        self.body_bytes += value.body_bytes();
+        self.end.prefetch::<true>(WRITE_AHEAD);
+        // SAFETY: we are the lane's producer, and the room keeps the ring's rule 3.
+        unsafe { self.end.write(&self.lane.slots, self.after.sent() + self.count, value) };
+        self.count += 1;
+    }
+
+    /// Publishes the values, gives the lane back, and wakes the reader.
+    #[inline(always)]
+    fn commit(self, is_marked: bool, may_commit: impl Fn() -> bool) -> Result<Sent, Vec<T>> {
+        let Draft { ring, lane, producer, mut after, end, count, memory_bytes, body_bytes } = self;
+        let sent = loop {
+            if count == 0 || !may_commit() {
+                return Err(take_back(lane, producer.at, count));
+            }
+            ring.record_last_lane(after, lane);
+            let sent = after.sent() + count;
+            // Release publishes the values, and passes on the record. Acquire pairs with the Release in
+            // `Reader::listen`, for the bell, and on failure with that of the commit that came first.
+            match ring.head.commit.compare_exchange(after.0, Commit::new(sent, lane.index).0, AcqRel, Acquire)
+            {
+                Ok(_) => break sent,
+                Err(seen) => match ring.renumber(lane, producer, Commit(seen), count) {
+                    Some(seen) => after = seen,
+                    None => return Err(take_back(lane, producer.at, count)),
+                },
+            }
+        };
+        producer.at = end;
+        producer.sent_bytes += memory_bytes;
+        producer.unweighed_bytes += memory_bytes;
+        lane.write.memory_bytes.bump(memory_bytes);
+        lane.write.body_bytes.bump(body_bytes);
+        lane.write.marked.bump(if is_marked { count } else { 0 });
+        let is_heavy = producer.unweighed_bytes > LIGHT_BYTES && ring.weigh(producer);
+        lane.give_back();
+        match &ring.signal {
+            Some(signal) => signal.wake(),
+            None => ring.head.bell.due(sent).into_iter().for_each(|awaited| ring.head.bell.wake(awaited)),
+        }
+        Ok(Sent { count, is_heavy })
+    }
+}
+
+/// For the borrower of `lane`, which has written `count` values from `at` on and has not committed them.
+/// Gives the lane back.
 #[cold]
 fn take_back<T>(lane: &Lane<T>, mut at: Cursor<T>, count: u64) -> Vec<T> {
     // SAFETY: the reader never looks at a value that is not committed, so these are still ours.
-    (0..count).map(|_| unsafe { at.take(&lane.slots) }).collect()
+    let values = (0..count).map(|_| unsafe { at.take(&lane.slots) }).collect();
+    lane.give_back();
+    values
 }

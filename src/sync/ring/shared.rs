@@ -69,6 +69,8 @@ pub struct Ring<T> {
     pub(super) max_unsettled: Counter,
     /// A ring that holds more memory than this takes no further value.
     pub(super) max_bytes: Counter,
+    /// Not zero once a sender has found no room, until one finds some.
+    pub(super) was_full: CachePadded<Counter>,
     pub(super) signal: Option<Signal>,
     pub(super) first: Lane<T>,
 }
@@ -86,6 +88,7 @@ impl<T> Ring<T> {
             capacity,
             max_unsettled: Counter::new(u64::MAX),
             max_bytes: Counter::new(u64::MAX),
+            was_full: CachePadded::default(),
             signal,
             first: Lane::new(0, capacity),
         }
