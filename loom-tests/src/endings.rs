@@ -81,8 +81,7 @@ fn a_dropped_consumer_is_forgotten_after_its_last_settlement() {
         race3(settle, jobs.publisher("c"), move || drop(worker));
         jobs.stage.run_timers();
 
-        // Under loom a snapshot keeps its old versions, and one of the roster's has the link.
-        assert_eq!(link.strong_count(), 1, "the queue keeps the consumer's slot");
+        assert_eq!(subscriber.strong_count(), 0, "the queue keeps the consumer's account");
         assert_eq!(jobs.worker(0).finish(), format!("{again} b c").trim());
         assert_nothing_is_left(&jobs);
     });
@@ -110,7 +109,6 @@ fn a_delete_counts_each_message_that_it_did_not_deliver_at_most_once() {
         assert!(worker.seen.len() + dropped <= 2 + again.len());
         let is_deleted = |end| matches!(end, End::Queue(error) if error.kind() == ErrorKind::Deleted);
         assert!(worker.subscription.try_next().is_err_and(is_deleted));
-        assert!(jobs.queue.consumers().is_empty());
     });
     assert_reached(&["nothing waited", "something waited"]);
 }

@@ -8,9 +8,13 @@ compile_error!(
 
 mod confirms;
 mod delivery;
+mod direct;
 mod endings;
 mod explore;
+mod groups;
 mod prefetch;
 mod primitives;
+mod rings;
 mod stage;
+mod timers;
 mod wakes;

@@ -100,7 +100,7 @@ fn a_drained_ring_always_resumes_its_queue() {
 }
 
 #[test]
-fn a_skimmed_ring_always_resumes_its_queue() {
+fn a_ring_drained_in_bulk_always_resumes_its_queue() {
     explore(2, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker_with(ConsumerSpec { auto_ack: true, ..ConsumerSpec::default() });
@@ -108,7 +108,7 @@ fn a_skimmed_ring_always_resumes_its_queue() {
         let (_, mut worker) = race(with(&jobs, |jobs| jobs.publish_batch("b c d", None)), || {
             worker.take();
             worker.subscription.drop_while(|entry| {
-                reach("skimmed");
+                reach("dropped in bulk");
                 worker.seen.push(body(entry));
                 true
             });
@@ -116,7 +116,7 @@ fn a_skimmed_ring_always_resumes_its_queue() {
         });
         assert_eq!(taken_unacked(&mut worker), "a b c d");
     });
-    assert_reached(&["skimmed"]);
+    assert_reached(&["dropped in bulk"]);
 }
 
 #[test]

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
 use leveret::internals::concurrent::{
-    Generation, Held, Latch, Lender, Notices, ReadyList, Receipt, Snapshot, Spares, Stack, Turn, Verdict,
-    ring,
+    Gate, Generation, Held, Latch, Lender, Notices, Parker, ReadyList, Receipt, Snapshot, Spares, Stack,
+    Turn, Verdict,
 };
 
 use crate::explore::{Fact, Wakes, assert_reached, explore, race, race3, reach, with};
@@ -20,7 +20,7 @@ fn run_all(mut held: Held<'_, Vec<u32>, u32>) {
         while let Some(command) = held.next_command() {
             held.state().push(command);
         }
-        match held.release() {
+        match held.release(Gate::Shut) {
             Ok(()) => return,
             Err(kept) => held = kept,
         }
@@ -30,10 +30,10 @@ fn run_all(mut held: Held<'_, Vec<u32>, u32>) {
 fn send(turn: &Log, commands: &[u32]) {
     let mut spares = Spares::default();
     for command in commands {
-        if let Some(mut held) = turn.try_hold() {
+        if let Some(mut held) = turn.try_hold(Gate::Shut) {
             held.state().push(*command);
             run_all(held);
-        } else if let Some(held) = turn.submit(*command, &mut spares) {
+        } else if let Some(held) = turn.submit(*command, Gate::Shut, &mut spares) {
             reach("a turn won by leaving a command");
             run_all(held);
         }
@@ -41,7 +41,7 @@ fn send(turn: &Log, commands: &[u32]) {
 }
 
 fn commands_run(turn: &Log) -> Vec<u32> {
-    turn.try_hold().expect("the turn is idle and its inbox empty").state().clone()
+    turn.try_hold(Gate::Shut).expect("the turn is idle and its inbox empty").state().clone()
 }
 
 /// The tens of a value name its sender.
@@ -53,7 +53,7 @@ fn assert_once_in_each_senders_order(mut values: Vec<u32>, expected: &[u32]) {
 #[test]
 fn a_turn_runs_every_command_once_in_each_senders_order() {
     explore(4, || {
-        let turn: Log = Arc::new(Turn::new(Vec::new()));
+        let turn: Log = Arc::new(Turn::new(Vec::new(), Gate::Shut));
         race(with(&turn, |turn| send(&turn, &[10, 11])), with(&turn, |turn| send(&turn, &[20, 21, 22])));
         assert_once_in_each_senders_order(commands_run(&turn), &[10, 11, 20, 21, 22]);
     });
@@ -63,7 +63,7 @@ fn a_turn_runs_every_command_once_in_each_senders_order() {
 #[test]
 fn a_turn_serves_three_senders() {
     explore(3, || {
-        let turn: Log = Arc::new(Turn::new(Vec::new()));
+        let turn: Log = Arc::new(Turn::new(Vec::new(), Gate::Shut));
         let sender = |commands: &'static [u32]| with(&turn, move |turn| send(&turn, commands));
         race3(sender(&[10]), sender(&[20, 21]), sender(&[30]));
         assert_once_in_each_senders_order(commands_run(&turn), &[10, 20, 21, 30]);
@@ -73,9 +73,9 @@ fn a_turn_serves_three_senders() {
 #[test]
 fn a_paused_turn_is_picked_up_by_whoever_comes_next() {
     explore(2, || {
-        let turn: Log = Arc::new(Turn::new(Vec::new()));
+        let turn: Log = Arc::new(Turn::new(Vec::new(), Gate::Shut));
         let pause = with(&turn, |turn| {
-            if let Some(mut held) = turn.submit(10, &mut Spares::default()) {
+            if let Some(mut held) = turn.submit(10, Gate::Shut, &mut Spares::default()) {
                 let first = held.next_command();
                 held.state().extend(first);
                 held.pause();
@@ -83,49 +83,11 @@ fn a_paused_turn_is_picked_up_by_whoever_comes_next() {
             }
         });
         let leave = with(&turn, |turn| {
-            turn.leave(20, &mut Spares::default());
+            turn.leave(20, Gate::Shut, &mut Spares::default());
             turn.resume().map(run_all);
         });
         race3(pause, leave, with(&turn, |turn| send(&turn, &[30])));
         assert_once_in_each_senders_order(commands_run(&turn), &[10, 20, 30]);
-    });
-}
-
-#[test]
-fn a_ring_hands_over_every_value_once_and_in_order() {
-    for capacity in [1, 2] {
-        explore(4, move || {
-            let (mut writer, mut reader) = ring(capacity);
-            let write = move || {
-                let mut pushed = 0;
-                for _ in 0..4 {
-                    if writer.has_room() {
-                        writer.push(pushed);
-                        pushed += 1;
-                    }
-                }
-                pushed
-            };
-            let read = move || ((0..3).filter_map(|_| reader.pop()).collect::<Vec<u32>>(), reader);
-            let (pushed, (mut popped, mut reader)) = race(write, read);
-            assert!(pushed - popped.len() as u32 <= capacity);
-            if pushed > capacity {
-                reach("a second lap");
-            }
-            popped.extend(std::iter::from_fn(|| reader.pop()));
-            assert_eq!(popped, Vec::from_iter(0..pushed));
-        });
-        assert_reached(&["a second lap"]);
-    }
-}
-
-#[test]
-fn a_ring_drops_what_is_left_once_whichever_end_goes_last() {
-    explore(4, || {
-        let (value, (mut writer, mut reader)) = (Arc::new(()), ring(2));
-        let write = with(&value, move |value| (0..2).for_each(|_| writer.push(Arc::clone(&value))));
-        race(write, move || drop(reader.pop()));
-        assert_eq!(Arc::strong_count(&value), 1);
     });
 }
 
@@ -170,7 +132,7 @@ fn a_receipt_completes_only_after_every_share() {
 }
 
 #[test]
-fn a_wake_always_reaches_a_dozing_loop() {
+fn a_wake_always_reaches_a_sleeping_loop() {
     explore(3, || {
         let wakes = Arc::new(Wakes::default());
         let mut list = ReadyList::new(wakes.waker());
@@ -195,14 +157,53 @@ fn a_wake_always_reaches_a_dozing_loop() {
         let run = with(&work, move |work| {
             let mut seen = [false; 3];
             look(&mut list, &work, &mut seen);
-            (list.doze(), list, seen)
+            (list.prepare_to_sleep(), list, seen)
         });
         let (_, _, (is_asleep, mut list, mut seen)) = race3(post(&[0, 1]), post(&[2]), run);
-        assert!(wakes.count() <= is_asleep.into(), "only a loop that sleeps is woken, and only once");
-        if !is_asleep || wakes.count() == 1 {
+        if !is_asleep || wakes.count() > 0 {
             look(&mut list, &work, &mut seen);
         }
         assert_eq!(seen, [true; 3]);
+    });
+}
+
+/// Whatever the other raiser has got to, the second's own raise is enough to list the key and end the sleep.
+#[test]
+fn a_raise_that_stops_halfway_holds_up_no_other() {
+    explore(4, || {
+        let wakes = Arc::new(Wakes::default());
+        let mut list = ReadyList::new(wakes.waker());
+        let waker = list.waker(7);
+        assert!(list.prepare_to_sleep());
+        let second = with(&(waker.clone(), wakes), move |(waker, wakes)| {
+            let mut keys = Vec::new();
+            waker.wake_by_ref();
+            list.take(&mut keys);
+            assert!(keys.contains(&7) && wakes.count() > 0);
+            reach(if keys.len() > 1 { "a proxy beside its flag" } else { "one key" });
+            list
+        });
+        race(with(&waker, Waker::wake), second);
+    });
+    assert_reached(&["a proxy beside its flag", "one key"]);
+}
+
+#[test]
+fn a_parked_thread_sees_what_came_before_its_wake() {
+    explore(4, || {
+        let shared = Arc::new((Fact::default(), Parker::default()));
+        let wake = with(&shared, |shared| {
+            shared.0.establish();
+            shared.1.unpark();
+        });
+        let sleep = with(&shared, |shared| {
+            while let seen = shared.1.wake_count()
+                && !shared.0.is_seen()
+            {
+                shared.1.park(seen, None);
+            }
+        });
+        race(wake, sleep);
     });
 }
 

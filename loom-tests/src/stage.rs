@@ -21,7 +21,7 @@ pub const REQUEUE: Outcome = Outcome::Requeue(Cause::Failure);
 /// The host of a model's queues. It orders nothing between threads.
 pub struct Stage {
     pub services: Arc<Services>,
-    pub clock: Arc<Hands>,
+    pub clock: Arc<SetClock>,
     /// Queues that have left their turn pending.
     pending: Mutex<Vec<Arc<Queue>>>,
     /// Where dead letters go, by the name of the exchange.
@@ -29,9 +29,9 @@ pub struct Stage {
 }
 
 /// A clock that shows what it is set to.
-pub struct Hands(pub Counter);
+pub struct SetClock(pub Counter);
 
-impl Clock for Hands {
+impl Clock for SetClock {
     fn now_us(&self) -> u64 {
         self.0.get()
     }
@@ -42,12 +42,14 @@ impl Host for Stage {
         "/"
     }
 
-    fn wake_at(&self, queue: &Arc<Queue>, at_us: u64) {
+    fn request_tick(&self, queue: &Arc<Queue>, at_us: u64) {
         if at_us == 0 {
             reach("a pending turn");
             self.pending.lock().unwrap().push(Arc::clone(queue));
         }
     }
+
+    fn wake_timers(&self, _: u64) {}
 
     fn route(&self, from: &Queue, _: &Rules, letter: &Outbound, to: &mut Targets) -> Message {
         to.extend(self.queues[1 - from.id as usize].get().and_then(Weak::upgrade));
@@ -59,7 +61,7 @@ impl Host for Stage {
 
 impl Stage {
     pub fn new(store: Option<Store>) -> Arc<Stage> {
-        let (clock, meter) = (Arc::new(Hands(Counter::new(1))), Meter::new(u64::MAX, || ()));
+        let (clock, meter) = (Arc::new(SetClock(Counter::new(1))), Meter::new(u64::MAX, || ()));
         let services = Services { clock: clock.clone(), store, meter, ids: Counter::new(2), first_seq: 0 };
         Arc::new(Stage {
             services: Arc::new(services),
@@ -98,9 +100,18 @@ impl Jobs {
         Stage::new(None).queue(Rules::default())
     }
 
-    /// Publishes one message for each word, each in a turn of its own.
+    /// Publishes one message for each word. Each takes the direct path if it can.
     pub fn publish(&self, words: &str) {
-        words.split(' ').for_each(|word| self.queue.publish_one(message(word), Arrival::default()));
+        words.split(' ').for_each(|word| drop(self.queue.publish_one(message(word), Arrival::default())));
+    }
+
+    /// Publishes as a connection does with the messages of one read.
+    pub fn publish_each(&self, words: &str) {
+        self.queue.publish_each(
+            &mut (0..).zip(words.split(' ').map(message)).collect(),
+            Arrival::default(),
+            None,
+        );
     }
 
     pub fn publish_batch(&self, words: &str, receipt: Option<&Receipt>) {
@@ -146,7 +157,7 @@ pub struct Worker {
     stage: Arc<Stage>,
 }
 
-fn message(word: &str) -> Message {
+pub fn message(word: &str) -> Message {
     Message::builder(word).persistent(true).build().unwrap()
 }
 

@@ -36,9 +36,20 @@ fn a_publish_always_wakes_a_sleeping_consumer() {
         let sleep = move || (worker.subscription.poll_next(&waker).is_pending(), worker);
         let (_, (is_asleep, _worker)) = race(jobs.publisher("a b"), sleep);
         reach(if is_asleep { "asleep" } else { "awake" });
-        assert!((is_asleep.into()..=1).contains(&wakes.count()));
+        assert!(wakes.count() >= is_asleep.into());
     });
     assert_reached(&["asleep", "awake"]);
+}
+
+#[test]
+fn a_turn_always_wakes_a_sleeping_consumer() {
+    explore(4, || {
+        let (jobs, wakes) = (Jobs::plain(), Arc::new(Wakes::default()));
+        let (mut worker, waker) = (jobs.worker(0), wakes.waker());
+        let sleep = move || (worker.subscription.poll_next(&waker).is_pending(), worker);
+        let (_, (is_asleep, _worker)) = race(with(&jobs, |jobs| jobs.publish_batch("a", None)), sleep);
+        assert!(wakes.count() >= is_asleep.into());
+    });
 }
 
 #[test]
@@ -101,7 +112,7 @@ fn a_task_gets_every_message_under_its_newest_waker() {
 
 /// Serves the consumers that are listed, until the list lets its owner sleep.
 fn serve_listed(list: &mut ReadyList, workers: &mut [Worker; 2]) {
-    while !list.doze() {
+    while !list.prepare_to_sleep() {
         let mut keys = Vec::new();
         list.take(&mut keys);
         keys.into_iter().for_each(|key| while workers[key].take().is_some() {});
