@@ -33,7 +33,7 @@ pub enum ErrorKind {
     QueueFull,
     /// The engine is at its memory or free-disk limit.
     ResourceLimit,
-    /// The call would have had to wait.
+    /// Publishers have outrun the engine, and the call does not wait for it.
     WouldBlock,
     /// Nothing arrived in the time allowed.
     TimedOut,

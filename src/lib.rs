@@ -32,13 +32,15 @@
 //!
 //! # Threads and async
 //!
-//! Messages are dispatched on the threads that publish and settle them. Publishers and consumers never
-//! wait for one another, though a thread that is descheduled in the middle of a queue's turn delays that
-//! queue.
+//! Messages are dispatched on the threads that publish and settle them. Publishing a transient message to a
+//! queue with no backlog and no rules, receiving it and acking it are lock-free: a thread that stops halfway
+//! holds up no other. Everything else goes through the queue's *turn*, a combining lock, where a thread that
+//! is descheduled delays that queue.
 //!
-//! No async runtime is needed, and any will do. These never park a thread: methods named `try_*` or
-//! `*_async`, `publish_confirmed` and awaiting its [`Receipt`], a [`Consumer`] as a stream, and settling
-//! a [`Delivery`]. Other calls, such as declaring, may park for a moment, or for a sync of the disk.
+//! No async runtime is needed, and any will do. These never park a thread: methods named `*_async`,
+//! `publish_confirmed` and awaiting its [`Receipt`], a [`Consumer`] as a stream, and settling a [`Delivery`].
+//! Methods named `try_*` never wait for room or for a publisher, only for work that the queue has in hand.
+//! Other calls, such as declaring, may park for a moment, or for a sync of the disk.
 //!
 //! # Features
 //!

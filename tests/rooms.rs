@@ -160,10 +160,13 @@ fn circles_in(folder: &str, imports: &[Import]) -> Vec<String> {
 }
 
 #[test]
-fn the_files_of_the_topology_and_of_management_import_each_other_in_no_circle() {
+fn the_files_of_dispatch_the_topology_and_management_import_each_other_in_no_circle() {
     let imports = imports();
     let inner = ["api", "definitions", "json", "metrics"].map(|name| format!("management/{name}"));
-    for folder in ["engine/topology", "management"].into_iter().chain(inner.iter().map(String::as_str)) {
+    for folder in ["dispatch", "sync/ring", "engine/topology", "management"]
+        .into_iter()
+        .chain(inner.iter().map(String::as_str))
+    {
         assert_eq!(circles_in(folder, &imports), [""; 0], "in {folder}");
     }
 }
