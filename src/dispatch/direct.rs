@@ -10,8 +10,6 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use crossbeam_utils::CachePadded;
-
 use super::window::SharedWindow;
 use crate::message::Message;
 use crate::queue::{Arrival, Entry, Intake};
@@ -32,7 +30,7 @@ pub(super) struct DirectPath {
     /// Counts the changes to `consumers`.
     generation: Generation,
     consumers: Snapshot<Option<ConsumerSet>>,
-    sequence: CachePadded<Sequence>,
+    sequence: Sequence,
 }
 
 /// A thread's own reference to a snapshot, which spares it the two atomic operations of loading one.

@@ -6,13 +6,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use crossbeam_utils::CachePadded;
-
 use super::primitives::AtomicU32;
 
 /// The index from which to look for the next consumer.
 #[derive(Default)]
-pub struct RoundRobin(CachePadded<AtomicU32>);
+#[repr(align(64))]
+pub struct RoundRobin(AtomicU32);
 
 impl RoundRobin {
     /// For the turn, while the gate is shut.

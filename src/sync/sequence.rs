@@ -14,6 +14,7 @@ const CLAIMED: u64 = 1;
 const ONE: u64 = 2;
 
 /// A count that starts out claimed by the turn.
+#[repr(align(64))]
 pub struct Sequence(AtomicU64);
 
 impl Default for Sequence {

@@ -39,6 +39,7 @@ pub const MAX_UNSETTLED_BYTES: u64 = (1 << (63 - FLAG_BITS - COUNT_BITS)) - 1;
 
 /// One consumer's totals of what it has settled and taken.
 #[derive(Default)]
+#[repr(align(64))]
 pub(super) struct Credit {
     word: AtomicU64,
     taken: AtomicU64,

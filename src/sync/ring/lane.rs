@@ -9,8 +9,6 @@
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crossbeam_utils::CachePadded;
-
 use super::credit::Returned;
 use super::slots::{Cursor, Slots};
 use crate::sync::cells::Counter;
@@ -45,10 +43,11 @@ pub(super) struct Lane<T> {
     committed: AtomicU64,
     /// Where the reader stands in this lane, while it is reading another. Only the reader touches it.
     pub(super) read: UnsafeCell<Cursor<T>>,
-    pub(super) write: CachePadded<WriteSide<T>>,
+    pub(super) write: WriteSide<T>,
 }
 
 /// The part of a lane that changes with every commit.
+#[repr(align(64))]
 pub(super) struct WriteSide<T> {
     is_borrowed: AtomicBool,
     /// Only the lane's borrower touches it.
@@ -94,13 +93,13 @@ impl<T> Lane<T> {
             next: AtomicPtr::new(ptr::null_mut()),
             committed: AtomicU64::new(0),
             read: UnsafeCell::new(Cursor::START),
-            write: CachePadded::new(WriteSide {
+            write: WriteSide {
                 is_borrowed: AtomicBool::new(true),
                 producer: UnsafeCell::new(Producer::default()),
                 memory_bytes: Counter::default(),
                 body_bytes: Counter::default(),
                 marked: Counter::default(),
-            }),
+            },
         }
     }
 

@@ -90,7 +90,7 @@ impl<T: Measure> Ring<T> {
             after = self.look_again(producer);
             room = self.room(producer, after);
             if room == 0 {
-                self.was_full.set(1);
+                self.head.was_full.set(1);
                 lane.give_back();
                 return None;
             }
@@ -108,7 +108,7 @@ impl<T: Measure> Ring<T> {
     /// full, and does not read the credit of one that was not.
     #[inline(always)]
     pub fn is_still_full(&self) -> bool {
-        self.was_full.get() != 0 && self.is_full()
+        self.head.was_full.get() != 0 && self.is_full()
     }
 
     #[inline]
@@ -118,7 +118,7 @@ impl<T: Measure> Ring<T> {
         let is_full = (self.max_unsettled.get()..=MAX_UNSETTLED).contains(&returned.unsettled(sent))
             || sent >= returned.taken + u64::from(self.capacity);
         if !is_full {
-            self.was_full.set(0);
+            self.head.was_full.set(0);
         }
         is_full
     }

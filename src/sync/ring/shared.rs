@@ -5,8 +5,6 @@
 use std::iter::successors;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use crossbeam_utils::CachePadded;
-
 use super::bell::Bell;
 use super::credit::{Credit, Then};
 use super::lane::{Lane, Producer};
@@ -55,22 +53,23 @@ impl Commit {
 
 /// What producers write and the reader polls. A producer that has just committed finds the bell in cache.
 #[derive(Default)]
+#[repr(align(64))]
 pub(super) struct Head {
     pub(super) commit: AtomicU64,
     pub(super) bell: Bell,
+    /// Not zero once a sender has found no room, until one finds some.
+    pub(super) was_full: Counter,
 }
 
 /// What any thread can do with a consumer's ring: send to it, and return its credit.
 pub struct Ring<T> {
-    pub(super) head: CachePadded<Head>,
-    pub(super) credit: CachePadded<Credit>,
+    pub(super) head: Head,
+    pub(super) credit: Credit,
     pub(super) capacity: u32,
     /// The most unsettled deliveries.
     pub(super) max_unsettled: Counter,
     /// A ring that holds more memory than this takes no further value.
     pub(super) max_bytes: Counter,
-    /// Not zero once a sender has found no room, until one finds some.
-    pub(super) was_full: CachePadded<Counter>,
     pub(super) signal: Option<Signal>,
     pub(super) first: Lane<T>,
 }
@@ -83,12 +82,11 @@ unsafe impl<T: Send> Sync for Ring<T> {}
 impl<T> Ring<T> {
     pub(super) fn new(capacity: u32, signal: Option<Signal>) -> Ring<T> {
         Ring {
-            head: CachePadded::default(),
-            credit: CachePadded::default(),
+            head: Head::default(),
+            credit: Credit::default(),
             capacity,
             max_unsettled: Counter::new(u64::MAX),
             max_bytes: Counter::new(u64::MAX),
-            was_full: CachePadded::default(),
             signal,
             first: Lane::new(0, capacity),
         }
