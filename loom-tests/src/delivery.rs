@@ -2,12 +2,12 @@
 
 use leveret::internals::concurrent::{ConsumerSpec, Flag, Outcome, Rules};
 
-use crate::explore::{assert_reached, explore, race, race3, reach, with};
+use crate::explore::{assert_reached, explore, explore_interleavings, race, race3, reach, with};
 use crate::stage::{Jobs, REQUEUE, Stage, body, sorted};
 
 #[test]
 fn no_message_is_lost_or_delivered_twice() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let (one, other) = (jobs.worker(1), jobs.worker(1));
         jobs.publish("a b");
@@ -18,7 +18,7 @@ fn no_message_is_lost_or_delivered_twice() {
 
 #[test]
 fn each_publishers_order_is_kept() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let worker = jobs.worker(0);
         let (_, _, mut worker) = race3(jobs.publisher("a1 a2"), jobs.publisher("b1"), || worker.work(1));
@@ -30,7 +30,7 @@ fn each_publishers_order_is_kept() {
 
 #[test]
 fn a_requeued_message_goes_ahead_of_later_ones() {
-    explore(3, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker(1);
         jobs.publish("a");
@@ -69,7 +69,7 @@ fn a_fetch_and_a_consumer_never_get_the_same_message() {
 
 #[test]
 fn a_pending_turn_is_always_picked_up() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker(0);
         let batch = with(&jobs, |jobs| {

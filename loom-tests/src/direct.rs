@@ -8,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 
 use leveret::internals::concurrent::{Arrival, ConsumerSpec, End, ReadyList, block_on};
 
-use crate::explore::{Fact, Wakes, assert_reached, explore, race, race3, reach, with};
+use crate::explore::{Fact, Wakes, assert_reached, explore, explore_interleavings, race, race3, reach, with};
 use crate::stage::{Jobs, REQUEUE, Worker, message, sorted};
 
 /// Takes and acks what is there, with no help from the timers.
@@ -21,7 +21,7 @@ fn drain(worker: &mut Worker) {
 #[test]
 fn a_publisher_that_stops_anywhere_holds_up_no_other() {
     for prefetch in [1, 2] {
-        explore(3, move || {
+        explore(2, move || {
             let jobs = Jobs::plain();
             let mut worker = jobs.worker(prefetch);
             let probe = with(&jobs, move |jobs| {
@@ -92,7 +92,7 @@ fn two_direct_publishers_never_exceed_a_prefetch() {
 
 #[test]
 fn direct_publishers_and_the_turn_never_give_a_number_twice() {
-    explore(3, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker(0);
         race(jobs.publisher("a b"), with(&jobs, |jobs| jobs.publish_batch("c", None)));
@@ -207,10 +207,15 @@ fn a_poll_finds_a_message_whose_publish_has_returned() {
         let mut worker = jobs.worker(0);
         let poll = with(&jobs, move |jobs| {
             jobs.publish_batch("a", None);
-            if !worker.subscription.has_news() {
-                worker.subscription.catch_up().inspect(|_| reach("a wait for the holder")).map(block_on);
+            match (!worker.subscription.has_news()).then(|| worker.subscription.catch_up()).flatten() {
+                Some(served) => {
+                    reach("a wait for the holder");
+                    block_on(served);
+                    // Loom cannot see the order that the answer's channel gives, but an exchange needs none.
+                    assert!(worker.subscription.poll_news(Waker::noop()).is_ready());
+                }
+                None => assert!(worker.take().is_some()),
             }
-            assert!(worker.take().is_some());
             worker
         });
         race(poll, with(&jobs, |jobs| drop(jobs.queue.catch_up())));

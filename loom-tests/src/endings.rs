@@ -8,13 +8,13 @@ use std::task::{Context, Poll, Waker};
 use leveret::ErrorKind;
 use leveret::internals::concurrent::{End, Flag, Outcome};
 
-use crate::explore::{Part, assert_reached, explore, race3, reach, with};
+use crate::explore::{Part, assert_reached, explore, explore_interleavings, race3, reach, with};
 use crate::stage::{Jobs, REQUEUE, Worker, body, sorted};
 
 /// Runs `model` with the part that settles `a`, and with what that leaves of `a` to be delivered again.
 fn for_ack_and_requeue(model: fn(Jobs, Worker, Box<dyn Part<()>>, &str)) {
     for (outcome, again) in [(Outcome::Ack, ""), (REQUEUE, "a")] {
-        explore(2, move || {
+        explore_interleavings(2, move || {
             let jobs = Jobs::plain();
             let mut worker = jobs.worker(2);
             jobs.publish("a b");

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::sync::{Arc, Once};
 use std::task::{Wake, Waker};
 
-use leveret::internals::concurrent::Counter;
+use leveret::internals::concurrent::{ALLOWS_STALE_LOADS, Counter};
 use loom::thread::JoinHandle;
 
 /// In words. Loom's default is too small for a panic's report.
@@ -40,6 +40,15 @@ pub fn explore(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     }
     println!("{}: {} executions", std::thread::current().name().unwrap_or_default(), executions.get());
     assert!(executions.get() > 2, "loom found no race to explore");
+}
+
+/// Like [`explore`], but every load gives the newest value. Loom still checks that each access to a slot or
+/// to guarded state is ordered. It is for models that are too large to try stale loads as well, whose
+/// protocols have smaller models that do.
+pub fn explore_interleavings(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+    ALLOWS_STALE_LOADS.set(false);
+    explore(preemptions, model);
+    ALLOWS_STALE_LOADS.set(true);
 }
 
 /// A failing model often aborts while it unwinds, which would lose captured output.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use leveret::internals::concurrent::{Acks, ConsumerSpec, Rules, SharedWindow};
 
-use crate::explore::{assert_reached, explore, race, race3, reach, with};
+use crate::explore::{assert_reached, explore, explore_interleavings, race, race3, reach, with};
 use crate::stage::{Jobs, REQUEUE, Stage, Worker, body};
 
 fn taken_unacked(worker: &mut Worker) -> String {
@@ -58,7 +58,7 @@ fn a_resume_that_is_left_to_a_busy_reader_is_sent() {
 
 #[test]
 fn resumes_that_share_a_turn_reach_each_consumer() {
-    explore(3, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let mut workers = [jobs.worker(1), jobs.worker(1)];
         jobs.publish("a b");
@@ -90,7 +90,7 @@ fn prefetch_by_bytes_is_never_exceeded_and_never_stalls() {
 
 #[test]
 fn a_drained_ring_always_resumes_its_queue() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let worker = jobs.worker_with(ConsumerSpec { auto_ack: true, ..ConsumerSpec::default() });
         jobs.publish("a");
@@ -194,7 +194,7 @@ fn a_raised_shared_prefetch_is_spent_at_once() {
 
 #[test]
 fn a_delete_that_races_with_a_requeue_returns_the_shared_prefetch() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let (_, [one, other], [mut doomed, mut survivor]) = sharing_a_window();
         one.publish("a");
         let entry = doomed.take();

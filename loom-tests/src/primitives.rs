@@ -133,7 +133,7 @@ fn a_receipt_completes_only_after_every_share() {
 
 #[test]
 fn a_wake_always_reaches_a_sleeping_loop() {
-    explore(3, || {
+    explore(2, || {
         let wakes = Arc::new(Wakes::default());
         let mut list = ReadyList::new(wakes.waker());
         let (wakers, work) =

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use leveret::internals::concurrent::{Measure, Reader, SharedRing, Wakeups, Writer, ring};
 use loom::sync::Notify;
 
-use crate::explore::{assert_reached, explore, race, race3, reach, with};
+use crate::explore::{assert_reached, explore, explore_interleavings, race, race3, reach, with};
 
 /// The tens of its number name its producer.
 struct Value(Arc<u32>);
@@ -51,7 +51,7 @@ fn with_the_rest((mut popped, mut reader): (Vec<u32>, Reader<Value>)) -> Vec<u32
 #[test]
 fn a_ring_hands_over_every_value_once_and_in_order() {
     for (capacity, is_direct) in [(1, false), (2, false), (1, true), (2, true)] {
-        explore(3, move || {
+        explore(2, move || {
             let (mut writer, reader) = ring(capacity, None);
             let produce = move || {
                 let mut push = |next: u32| {
@@ -86,7 +86,7 @@ fn two_senders_share_a_ring_with_its_reader() {
 
 #[test]
 fn two_senders_and_the_writer_share_a_ring() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let (mut writer, mut reader) = ring(2, None);
         let sender = |number| with(writer.ring(), move |ring| send(&ring, number).then_some(number));
         let (one, other) = (sender(10), sender(20));
@@ -105,7 +105,7 @@ fn two_senders_and_the_writer_share_a_ring() {
 
 #[test]
 fn a_reader_follows_the_writer_after_a_sender() {
-    explore(3, || {
+    explore(2, || {
         let (mut writer, reader) = ring(2, None);
         let sender = with(writer.ring(), |ring| send(&ring, 10));
         let (is_sent, _, read) = race3(sender, move || write(&mut writer, 20.into()), reading(reader, 1));

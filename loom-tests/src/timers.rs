@@ -10,7 +10,7 @@ use leveret::internals::concurrent::{
     Subscription, Targets, Timers, block_on, park_until,
 };
 
-use crate::explore::{Part, assert_reached, explore, race, reach, with};
+use crate::explore::{Part, assert_reached, explore_interleavings, race, reach, with};
 use crate::stage::{SetClock, body};
 
 /// A host with the real timers.
@@ -45,7 +45,7 @@ impl Host for Timed {
 
 /// Runs the part that `prepare` gives beside the timers' thread. The part returns what has to outlive the race.
 fn beside_the_timers<P: Part<Vec<Subscription>>>(prepare: fn(&Arc<Queue>, &Arc<Timed>) -> P) {
-    explore(2, move || {
+    explore_interleavings(2, move || {
         let (clock, meter) = (Arc::new(SetClock(Counter::new(1))), Meter::new(u64::MAX, || ()));
         let services =
             Services { clock: clock.clone(), store: None, meter, ids: Counter::new(2), first_seq: 0 };

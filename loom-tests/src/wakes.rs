@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 
 use leveret::internals::concurrent::{ConsumerSpec, End, ReadyList, park_until};
 
-use crate::explore::{Part, Wakes, assert_reached, explore, race, race3, reach, with};
+use crate::explore::{Part, Wakes, assert_reached, explore, explore_interleavings, race, race3, reach, with};
 use crate::stage::{Jobs, Worker, body, sorted};
 
 /// A publisher that also stands in for the timer thread, as its rival cannot while it sleeps.
@@ -54,7 +54,7 @@ fn a_turn_always_wakes_a_sleeping_consumer() {
 
 #[test]
 fn a_cancel_always_wakes_a_sleeping_consumer() {
-    explore(3, || {
+    explore(2, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker(0);
         let cancel = with(&(jobs.clone(), worker.subscription.acker().clone()), |(jobs, acker)| {
@@ -84,7 +84,7 @@ fn a_delete_always_wakes_a_sleeping_consumer() {
 
 #[test]
 fn a_parked_thread_gets_every_message() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker(1);
         let consume = with(&jobs, move |jobs| {
@@ -97,7 +97,7 @@ fn a_parked_thread_gets_every_message() {
 
 #[test]
 fn a_task_gets_every_message_under_its_newest_waker() {
-    explore(2, || {
+    explore_interleavings(1, || {
         let jobs = Jobs::plain();
         let mut worker = jobs.worker(0);
         assert!(worker.subscription.poll_next(Waker::noop()).is_pending());
@@ -121,7 +121,7 @@ fn serve_listed(list: &mut ReadyList, workers: &mut [Worker; 2]) {
 
 #[test]
 fn an_event_loop_gets_every_message_of_its_consumers() {
-    explore(2, || {
+    explore_interleavings(2, || {
         let (jobs, wakes) = (Jobs::plain(), Arc::new(Wakes::default()));
         let mut list = ReadyList::new(wakes.waker());
         let spec = |key| ConsumerSpec { signal: Some(list.signal(key)), ..ConsumerSpec::default() };

@@ -6,16 +6,20 @@
 //!
 //! The ordering key of a delivery that a group settles is freed only after that batch. So two groups that
 //! settle messages of one key reach every queue, and the disk, in the order of those messages.
+//!
+//! Models: `a_group_commits_once_and_after_every_part`, `a_key_is_freed_only_after_its_groups_other_parts`.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use super::services::Services;
 use crate::store::{Batch, Op};
-use crate::sync::{Latch, Share, Stack};
+use crate::sync::{self, Latch, Share, Stack};
 
 /// A transaction or a batch of dead letters. It commits once it and all of its members have been dropped.
-pub struct Group {
+pub struct Group(sync::Arc<Shared>);
+
+struct Shared {
     id: NonZeroU64,
     services: Arc<Services>,
     share: Option<Share>,
@@ -30,14 +34,14 @@ pub struct Group {
 
 /// One queue's part in a group. Dropped unfinished, it keeps the group from committing.
 pub struct Member {
-    group: Arc<Group>,
+    group: sync::Arc<Shared>,
     done: bool,
 }
 
 impl Group {
     /// `share` ends once the commit record is on disk.
-    pub fn new(services: &Arc<Services>, share: Option<Share>) -> Arc<Group> {
-        Arc::new(Group {
+    pub fn new(services: &Arc<Services>, share: Option<Share>) -> Group {
+        Group(sync::Arc::new(Shared {
             id: NonZeroU64::new(services.ids.add(1)).expect("ids start above zero"),
             services: Arc::clone(services),
             share,
@@ -45,16 +49,16 @@ impl Group {
             has_records: Latch::default(),
             failed: Latch::default(),
             watchers: Stack::default(),
-        })
+        }))
     }
 
     /// Adds a part.
-    pub fn member(self: &Arc<Group>) -> Member {
-        Member { group: Arc::clone(self), done: false }
+    pub fn member(&self) -> Member {
+        Member { group: self.0.clone(), done: false }
     }
 }
 
-impl Drop for Group {
+impl Drop for Shared {
     fn drop(&mut self) {
         let is_whole = self.failed.get().is_none();
         let share = self.share.take().filter(|_| is_whole);
@@ -80,7 +84,7 @@ impl Member {
     }
 
     pub(super) fn another(&self) -> Member {
-        self.group.member()
+        Member { group: self.group.clone(), done: false }
     }
 
     /// Holds a record back until the commit.

@@ -37,7 +37,9 @@ pub use meter::{Gauge, Meter};
 pub use notices::Notices;
 pub use park::{Parker, block_on, park_until};
 pub(crate) use prefetch::prefetch;
-pub(crate) use primitives::thread_local;
+#[cfg(leveret_loom)]
+pub use primitives::ALLOWS_STALE_LOADS;
+pub(crate) use primitives::{Arc, thread_local};
 pub use ready::{ReadyList, Signal};
 pub use receipt::{Pledge, Receipt, Share, Verdict};
 pub use ring::{

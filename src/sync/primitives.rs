@@ -1,5 +1,7 @@
 //! The one place where loom's types are swapped in, with stand-ins for crates that loom cannot see into.
 
+#[cfg(leveret_loom)]
+pub use imp::ALLOWS_STALE_LOADS;
 pub(crate) use imp::*;
 
 #[cfg(not(leveret_loom))]
@@ -40,13 +42,55 @@ mod imp {
 /// Its `std` mutex is only a cell: loom never switches threads while one is held.
 #[cfg(leveret_loom)]
 mod imp {
-    use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+    use std::cell::Cell;
+    use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Release};
     use std::task::Waker;
 
     pub(crate) use loom::cell::UnsafeCell;
-    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, fence};
     pub(crate) use loom::sync::{Arc, Condvar, Mutex};
     pub(crate) use loom::thread_local;
+
+    std::thread_local! {
+        /// Whether a load may give any value that the memory model allows, or only the newest. Loom tries each
+        /// of the older values in turn, which is more than the largest models can afford.
+        pub static ALLOWS_STALE_LOADS: Cell<bool> = const { Cell::new(true) };
+    }
+
+    /// Loom's atomic, with a load that heeds `ALLOWS_STALE_LOADS`.
+    macro_rules! atomic {
+        ($name:ident, $value:ty) => {
+            #[derive(Default)]
+            pub(crate) struct $name(loom::sync::atomic::$name);
+
+            impl $name {
+                pub(crate) fn new(value: $value) -> $name {
+                    $name(value.into())
+                }
+
+                pub(crate) fn load(&self, order: Ordering) -> $value {
+                    if ALLOWS_STALE_LOADS.get() {
+                        return self.0.load(order);
+                    }
+                    // An exchange always reads the newest value, and this one changes none.
+                    let (Ok(value) | Err(value)) =
+                        self.0.compare_exchange(<$value>::MAX, <$value>::MAX, order, order);
+                    value
+                }
+            }
+
+            impl std::ops::Deref for $name {
+                type Target = loom::sync::atomic::$name;
+
+                fn deref(&self) -> &Self::Target {
+                    &self.0
+                }
+            }
+        };
+    }
+
+    atomic!(AtomicU64, u64);
+    atomic!(AtomicUsize, usize);
 
     pub(crate) struct AtomicWaker {
         state: AtomicUsize,

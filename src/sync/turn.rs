@@ -69,6 +69,8 @@ pub struct Held<'a, S, C> {
     turn: &'a Turn<S, C>,
     /// The word's flags as the holder last saw them. They change only together with the inbox.
     flags: usize,
+    /// Whether the word may hold commands. The holder learns of later ones when its release fails.
+    has_arrivals: bool,
 }
 
 // SAFETY: the state and the commands move between threads, but only the holder refers to them.
@@ -142,7 +144,7 @@ impl<S, C> Turn<S, C> {
             let flags = idle | HELD | gate as usize;
             // Acquire pairs with the Release in `Held::release`: the last holder's work is seen.
             match self.word.compare_exchange(idle, flags, Acquire, Relaxed) {
-                Ok(_) => return Some(Held { turn: self, flags }),
+                Ok(_) => return Some(Held { turn: self, flags, has_arrivals: false }),
                 Err(seen) if seen & !GATE == 0 => idle = seen,
                 Err(_) => return None,
             }
@@ -168,7 +170,7 @@ impl<S, C> Turn<S, C> {
     }
 
     fn win(&self, word_before: usize) -> Option<Held<'_, S, C>> {
-        (word_before & HELD == 0).then(|| Held { turn: self, flags: HELD })
+        (word_before & HELD == 0).then(|| Held { turn: self, flags: HELD, has_arrivals: true })
     }
 
     /// Leaves a command without trying for the turn. The caller must [`resume`](Turn::resume) later.
@@ -183,7 +185,7 @@ impl<S, C> Turn<S, C> {
         loop {
             // Acquire pairs with the Release in `Held::release` and `Held::pause`.
             match self.word.compare_exchange(word, (word & !PENDING) | HELD, Acquire, Relaxed) {
-                Ok(_) => return Some(Held { turn: self, flags: (word & GATE) | HELD }),
+                Ok(_) => return Some(Held { turn: self, flags: (word & GATE) | HELD, has_arrivals: true }),
                 Err(seen) if seen & !GATE == 0 || seen & HELD != 0 => return None,
                 Err(seen) => word = seen,
             }
@@ -207,7 +209,8 @@ impl<S, C> Turn<S, C> {
         let node = spares.0.pop_node().unwrap_or_else(|| Node::boxed(None));
         // SAFETY: the node is ours until the exchange succeeds.
         unsafe { Node::fill(node, Some(command)) };
-        let mut word = self.word.load(Relaxed);
+        // A guess. Reading the word first would move its cache line twice.
+        let mut word = HELD | SHUT;
         while word & unless == 0 {
             // SAFETY: as above.
             unsafe { Node::link(node, inbox(word)) };
@@ -247,18 +250,17 @@ impl<'a, S, C> Held<'a, S, C> {
         gate_of(self.flags)
     }
 
-    /// The oldest command that has not run.
+    /// The oldest command that has not run, of those that came before the turn was won or a release failed.
     #[inline]
     pub fn next_command(&mut self) -> Option<C> {
-        let is_waiting = !self.guarded().taken.is_empty() || inbox(self.turn.word.load(Relaxed)) != EMPTY;
-        if is_waiting { self.take_command() } else { None }
+        if self.has_arrivals || !self.guarded().taken.is_empty() { self.take_command() } else { None }
     }
 
     fn take_command(&mut self) -> Option<C> {
         if self.guarded().taken.is_empty() {
             // Acquire pairs with the Release in `push`: each node is written before it is read.
             let word = self.turn.word.fetch_and(FLAGS, Acquire);
-            self.flags = word & FLAGS;
+            (self.flags, self.has_arrivals) = (word & FLAGS, false);
             // SAFETY: that has left the nodes to this thread alone.
             self.guarded().taken = unsafe { Chain::reversed(inbox(word)) };
         }
@@ -307,7 +309,7 @@ impl<'a, S, C> Held<'a, S, C> {
             .word
             .compare_exchange(self.flags, gate as usize, Release, Relaxed)
             .map(drop)
-            .map_err(|_| self)
+            .map_err(|_| Held { has_arrivals: true, ..self })
     }
 
     /// Lets go with work left over. The gate is at least shut until that is done.

@@ -134,7 +134,7 @@ impl Transaction {
             }
         }
         let receipt: Receipt = Receipt::default();
-        let group: Arc<Group> = Group::new(&self.services, Some(receipt.share()));
+        let group = Group::new(&self.services, Some(receipt.share()));
         // Settlements go first, as they may free the deduplication key of one of the messages.
         settlements.into_iter().for_each(|settlement| settlement.commit(group.member()));
         for (queue, messages) in std::mem::take(&mut self.publishes) {

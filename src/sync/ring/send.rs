@@ -87,7 +87,7 @@ impl<T: Measure> Ring<T> {
         if room < wanted {
             // A consumer this near its prefetch is probably waiting, and so has the slot in its cache.
             producer.at.prefetch::<true>(0);
-            after = self.look_again(producer);
+            after = self.look_again(producer, after);
             room = self.room(producer, after);
             if room == 0 {
                 self.head.was_full.set(1);
@@ -150,11 +150,10 @@ impl<T: Measure> Ring<T> {
         credit.min(self.space(producer, commit.sent()))
     }
 
-    /// Reads what the consumer has returned, and gives the commit word of that same moment. An older word
-    /// or older totals would make a consumer with room look full.
+    /// Reads what the consumer has returned, and gives the commit word of that same moment, starting from
+    /// a `commit` that was read before. An older word or older totals would make a consumer with room look full.
     #[inline(never)]
-    fn look_again(&self, producer: &mut Producer<T>) -> Commit {
-        let mut commit = self.commit();
+    fn look_again(&self, producer: &mut Producer<T>, mut commit: Commit) -> Commit {
         loop {
             let sent_before = self.lanes().map(|lane| lane.write.memory_bytes.get()).sum();
             (producer.returned, producer.sent_bytes) = (self.credit.returned(), sent_before);
@@ -175,7 +174,7 @@ impl<T: Measure> Ring<T> {
         seen: Commit,
         count: u64,
     ) -> Option<Commit> {
-        let commit = if self.room(producer, seen) < count { self.look_again(producer) } else { seen };
+        let commit = if self.room(producer, seen) < count { self.look_again(producer, seen) } else { seen };
         if self.room(producer, commit) < count {
             return None;
         }
@@ -187,7 +186,7 @@ impl<T: Measure> Ring<T> {
 
     #[cold]
     fn weigh(&self, producer: &mut Producer<T>) -> bool {
-        self.look_again(producer);
+        self.look_again(producer, self.commit());
         producer.unweighed_bytes = 0;
         producer.held_bytes() > LIGHT_BYTES
     }
