@@ -17,7 +17,7 @@ use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 use super::window::Resume;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Admission, Arrival, Backlog, Cause, Entry, Flag, Outcome, Rules, Step, Storage};
+use crate::queue::{Admission, Arrival, Backlog, Cause, Demand, Entry, Flag, Outcome, Rules, Step, Storage};
 use crate::sync::{Gate, Reader};
 
 /// The direct path's snapshot is rebuilt once a message has been published for this many consumers, so that
@@ -257,9 +257,14 @@ impl Dispatcher {
         loop {
             let Dispatcher { backlog, step, consumers, totals, fetches, .. } = self;
             let risk = risk(backlog, self.has_expiring);
+            let demand = match consumers.count() {
+                0 => Demand::None,
+                _ if consumers.any_ready() => Demand::Now,
+                _ => Demand::Later,
+            };
             backlog.trim(step);
             while fetches.is_empty()
-                && let Some(body_bytes) = backlog.front(step)
+                && let Some(body_bytes) = backlog.front(demand, step)
                 && step.budget > 0
                 && let Some(account) = consumers.choose(body_bytes, risk)
             {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::deferred::Deferred;
 use super::stats::{Stats, Totals};
-use crate::queue::{Backlog, Entry, Flag, Step};
+use crate::queue::{Backlog, Demand, Entry, Flag, Step};
 
 /// Takes a fetched message and how many were ready after it, or `None` from an empty queue. It runs
 /// outside the turn.
@@ -39,7 +39,7 @@ impl Fetches {
         if self.is_empty() {
             return false;
         }
-        let entry = backlog.front(step).and_then(|_| backlog.take());
+        let entry = backlog.front(Demand::Now, step).and_then(|_| backlog.take());
         let Some((auto_ack, reply)) = self.waiting.pop_front_if(|_| entry.is_some() || backlog.is_clear())
         else {
             return false;

@@ -168,6 +168,14 @@ impl Queue {
         }
     }
 
+    /// For the host: memory is short, so the queue leaves its backlog to the store.
+    pub fn evict(self: &Arc<Queue>) {
+        let may_write = self.services().has_store_room();
+        self.tell(Gate::Shut, move |hold| {
+            hold.dispatcher().edit(|backlog, step, _| backlog.evict(may_write, step))
+        });
+    }
+
     /// For the host: a time that the queue asked for has come.
     pub fn tick(self: &Arc<Queue>) {
         self.tell(Gate::Shut, |hold| {
@@ -279,6 +287,12 @@ impl Hold<'_> {
             self.state.records.submit(step, store);
             let page_bytes = if step.is_memory_short { SMALL_PAGE_BYTES } else { PAGE_BYTES };
             step.loads.drain(..).for_each(|load| store.read(read_of(self.queue, load, page_bytes)));
+        }
+        if std::mem::take(&mut step.has_become_evictable) {
+            let queue = Arc::clone(self.queue);
+            self.after
+                .deferred
+                .call(move || queue.host().into_iter().for_each(|host| host.request_eviction(&queue)));
         }
         self.after.deferred.drop_all_later(step.deferred_drops.drain(..));
         let wake_us = std::mem::replace(&mut step.wake_us, NEVER);

@@ -45,6 +45,10 @@ pub trait Host: Send + Sync {
     /// the turn of `from`.
     fn route(&self, from: &Queue, rules: &Rules, outbound: &Outbound, to: &mut Targets) -> Message;
 
+    /// Asks for [`Queue::evict`] to be called once memory is short. Called after the release. A host that never
+    /// does so leaves the queue's messages where they are.
+    fn request_eviction(&self, _queue: &Arc<Queue>) {}
+
     /// Forgets a queue that was deleted. Called after the release.
     fn forget(&self, queue: &Arc<Queue>);
 }

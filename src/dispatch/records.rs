@@ -11,7 +11,7 @@ pub(super) struct Records(Batch);
 
 /// Whether `op` takes something away, which a group must not do before it commits.
 fn waits_for_commit(op: &Op) -> bool {
-    matches!(op, Op::Remove { .. } | Op::Put { .. } | Op::Delete { .. })
+    matches!(op, Op::Remove { .. } | Op::Put { .. } | Op::Delete { .. } | Op::DeleteRange { .. })
 }
 
 impl Records {

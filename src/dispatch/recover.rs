@@ -4,34 +4,67 @@ use std::sync::Arc;
 
 use super::queue::Queue;
 use crate::error::{Error, ErrorKind};
-use crate::queue::{Backlog, Step};
-use crate::store::Stored;
+use crate::message::wire::Malformed;
+use crate::queue::{Backlog, Step, Stretch, indexed_headers};
+use crate::store::Span;
 use crate::sync::Gate;
 
 /// A queue that nothing else uses yet.
-pub struct Recovering(Arc<Queue>);
+pub struct Recovering {
+    queue: Arc<Queue>,
+    /// Whether the last stop was clean.
+    was_clean: bool,
+}
 
 impl Recovering {
-    /// Starts with the notes in the queue's scope. `was_clean` says whether the last stop was.
-    pub fn new(
-        queue: &Arc<Queue>,
-        notes: &[(Vec<u8>, Vec<u8>)],
-        was_clean: bool,
-    ) -> Result<Recovering, Error> {
-        let recovering = Recovering(Arc::clone(queue));
-        let restored = recovering.edit(|backlog, step| backlog.restore_notes(notes, was_clean, step));
-        restored.map_err(|cause| recovering.damaged(cause.0)).map(|()| recovering)
+    /// The queue is to be given its notes, and then its messages.
+    pub fn new(queue: &Arc<Queue>, was_clean: bool) -> Recovering {
+        let recovering = Recovering { queue: Arc::clone(queue), was_clean };
+        recovering.edit(|backlog, _| backlog.begin_restore());
+        recovering
     }
 
-    /// Adds the next message.
-    pub fn restore(&self, stored: Stored) -> Result<(), Error> {
-        let fits = self.edit(|backlog, step| backlog.restore(stored, step));
-        if fits { Ok(()) } else { Err(self.damaged("a message has a priority that its queue lacks")) }
+    /// Takes an entry of the queue's scope.
+    pub fn restore_note(&self, key: &[u8], value: &[u8]) -> Result<(), Error> {
+        self.edit(|backlog, step| backlog.restore_note(key, value, self.was_clean, step))
+            .map_err(|cause| self.damaged(cause))
+    }
+
+    /// Ends the notes, and takes the queue's messages. They stay on disk, unless `reads_bodies`.
+    pub fn restore<'a>(
+        &self,
+        mut spans: impl Iterator<Item = Span<'a>>,
+        reads_bodies: bool,
+    ) -> Result<(), Error> {
+        self.edit(|backlog, step| {
+            backlog.notes_restored(step);
+            let headers = indexed_headers(backlog.rules()).unwrap_or_default();
+            spans.try_for_each(|span| {
+                let (first, last) = (span.first(), span.last());
+                let mut restored = Ok(());
+                if reads_bodies || span.may_be_flagged() || backlog.needs_rows(first, last, step) {
+                    let mut messages = Vec::new();
+                    if reads_bodies {
+                        span.messages(|stored| messages.push(stored.message))?;
+                    }
+                    let mut messages = messages.into_iter();
+                    span.rows(&headers, |row| {
+                        restored = restored.and_then(|()| backlog.restore_row(row, messages.next(), step))
+                    })?;
+                } else {
+                    let (count, body_bytes, may_expire) =
+                        (span.count(), span.body_bytes()?, span.may_have_meta());
+                    let stretch = Stretch { first, last, count, body_bytes, may_expire };
+                    restored = backlog.restore_stretch(stretch, |seq| span.contains(seq));
+                }
+                restored.map_err(|cause| self.damaged(cause))
+            })
+        })
     }
 
     /// Lets the queue run. Every queue that it might send letters to must be filled by now.
     pub fn start(self) {
-        self.0.tell(Gate::Shut, |hold| {
+        self.queue.tell(Gate::Shut, |hold| {
             hold.dispatcher().edit(|backlog, step, _| backlog.restored(step));
             hold.note_use();
         });
@@ -39,7 +72,7 @@ impl Recovering {
 
     /// Changes the backlog, and leaves the effects of that to [`start`](Recovering::start).
     fn edit<R>(&self, edit: impl FnOnce(&mut Backlog, &mut Step) -> R) -> R {
-        let (turn, meter) = (self.0.turn(), &self.0.services().meter);
+        let (turn, meter) = (self.queue.turn(), &self.queue.services().meter);
         let mut held = turn.try_hold(Gate::Shut).expect("nothing else uses the queue yet");
         let state = held.state();
         state.dispatcher.step().is_memory_short = meter.is_pressed();
@@ -50,10 +83,10 @@ impl Recovering {
         result
     }
 
-    fn damaged(&self, cause: &str) -> Error {
+    fn damaged(&self, Malformed(cause): Malformed) -> Error {
         Error::new(
             ErrorKind::Damaged,
-            format!("the stored state of queue '{}' cannot be read: {cause}", self.0.name),
+            format!("the stored state of queue '{}' cannot be read: {cause}", self.queue.name),
         )
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind};
 use crate::queue::Clock;
-use crate::store::{BACKLOG_BYTES, Batch, Op, Store};
+use crate::store::{BACKLOG_BYTES, Batch, Health, Op, Store};
 use crate::sync::{Counter, Meter, Receipt};
 
 /// What all the queues of one engine share.
@@ -45,6 +45,11 @@ impl Services {
             }
             false => Ok(()),
         }
+    }
+
+    /// Whether there is a store that would soon write whatever more it was given.
+    pub(super) fn has_store_room(&self) -> bool {
+        self.store.as_ref().is_some_and(|store| store.health() == Health::Good) && !self.is_store_behind()
     }
 
     /// Whether publishers have outrun the disk.

@@ -9,6 +9,7 @@ mod alarms;
 pub mod allowance;
 mod clock;
 mod detach;
+mod evictor;
 mod memory;
 mod pattern;
 pub mod publish;
@@ -149,6 +150,9 @@ impl Owner {
             None => system_clock.clone(),
         };
         let timers = Timers::new(Arc::clone(&clock), settings.clock.as_deref(), &settings.threads);
+        if store.is_some() {
+            timers.evict_by(&meter);
+        }
         let ids = Counter::new(next_id);
         let services = Arc::new(Services { clock, store, meter, ids, first_seq });
         let core = Core {

@@ -1,7 +1,8 @@
 //! Builds an engine from its store, or gives an empty one what it starts with.
 //!
-//! Virtual hosts come first, then exchanges and queues, then bindings, then messages. No queue runs
-//! until all of that is there, so nothing expires into a queue that is not loaded yet.
+//! Virtual hosts come first, then exchanges and queues, then bindings, then the queues' notes, then their
+//! messages, which stay on disk. No queue runs until all of that is there, so nothing expires into a queue that
+//! is not loaded yet.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,7 +15,14 @@ use super::{Core, Settings};
 use crate::dispatch::{Queue, Recovering};
 use crate::error::Error;
 use crate::message::Table;
-use crate::store::{Op, Opened, Stored, Visitor};
+use crate::queue::is_message_note;
+use crate::store::{Op, Opened, Recovered};
+
+/// Short queues are read into memory until they come to this much, so that a small engine has dealt with all that
+/// fell due by the time that it is open.
+const PRELOAD_BYTES: u64 = 1 << 20;
+/// A read counts as at least this much of that.
+const READ_BYTES: u64 = 16 << 10;
 
 type Scope = (u64, Vec<(Vec<u8>, Vec<u8>)>);
 
@@ -22,36 +30,30 @@ struct Recovery<'a> {
     core: &'a Core,
     settings: &'a Settings,
     was_clean: bool,
-    /// The scopes, until the first message has them built.
-    scopes: Option<Vec<Scope>>,
     queues: BTreeMap<u64, Recovering>,
-    /// Scopes that hold nothing of use, unless a message turns up in one.
+    /// Scopes that hold nothing of use, unless they have messages.
     unused: Vec<u64>,
     /// Scopes whose messages are passed over: those of a kind that a later version has added, and those of
     /// deleted queues and exchanges whose removal did not reach the disk.
     ignored: AHashSet<u64>,
-    messages: u64,
-    failure: Option<Error>,
 }
 
 pub(super) fn recover(core: &Core, settings: &Settings, opened: Option<Opened>) -> Result<(), Error> {
     let was_clean = opened.as_ref().is_none_or(|opened| opened.clean);
-    let mut recovery: Recovery<'_> = Recovery {
-        core,
-        settings,
-        was_clean,
-        scopes: Some(Vec::new()),
-        queues: BTreeMap::new(),
-        unused: Vec::new(),
-        ignored: AHashSet::new(),
-        messages: 0,
-        failure: None,
-    };
-    if let Some(opened) = opened {
-        opened.contents.visit(&mut recovery)?;
+    let (queues, unused, ignored) = Default::default();
+    let mut recovery = Recovery { core, settings, was_clean, queues, unused, ignored };
+    let Some(Opened { contents, .. }) = opened else { return recovery.define(&[]) };
+    let (scopes, has_notes) = definitions(&contents)?;
+    recovery.define(&scopes)?;
+    drop(scopes);
+    if has_notes {
+        contents.entries(|scope, key, value| match recovery.queues.get(&scope) {
+            Some(queue) if is_message_note(key) => queue.restore_note(key, value),
+            _ => Ok(()),
+        })?;
     }
-    recovery.failure.take().map_or_else(|| recovery.define(), Err)?;
-    let Recovery { queues, unused, messages, .. } = recovery;
+    let messages = recovery.restore_messages(&contents)?;
+    let Recovery { queues, unused, .. } = recovery;
     if messages > 0 {
         tracing::info!(messages, queues = queues.len(), clean_stop = was_clean, "recovered");
     }
@@ -59,31 +61,45 @@ pub(super) fn recover(core: &Core, settings: &Settings, opened: Option<Opened>) 
         unused.into_iter().filter(|id| !queues.contains_key(id)).map(|scope| Op::Drop { scope }).collect(),
     );
     queues.into_values().for_each(Recovering::start);
+    contents.finish();
     Ok(())
 }
 
-impl Visitor for Recovery<'_> {
-    fn scope(&mut self, scope: u64, entries: Vec<(Vec<u8>, Vec<u8>)>) -> Result<(), Error> {
-        self.scopes.get_or_insert_default().push((scope, entries));
-        Ok(())
-    }
-
-    fn message(&mut self, scope: u64, stored: Stored) {
-        if self.failure.is_none() {
-            self.failure = self.define().and_then(|()| self.restore(scope, stored)).err();
+/// Every scope with its entries, and whether any notes on messages were left out: those may be too many to hold.
+fn definitions(contents: &Recovered) -> Result<(Vec<Scope>, bool), Error> {
+    let mut scopes: BTreeMap<u64, Vec<_>> = contents.scopes().map(|id| (id, Vec::new())).collect();
+    let mut has_notes = false;
+    contents.entries(|scope, key, value| {
+        if scope != 0 && is_message_note(key) {
+            has_notes = true;
+        } else {
+            scopes.entry(scope).or_default().push((key.to_vec(), value.to_vec()));
         }
+        Ok(())
+    })?;
+    Ok((scopes.into_iter().collect(), has_notes))
+}
+
+/// What is left of `budget_bytes` after reading every message of `scope`. `None` if that takes more.
+fn left_after_preload(contents: &Recovered, scope: u64, mut budget_bytes: u64) -> Result<Option<u64>, Error> {
+    for span in contents.spans(scope) {
+        let least_bytes = span.record_bytes().max(READ_BYTES);
+        let bytes =
+            if least_bytes > budget_bytes { least_bytes } else { least_bytes.max(span.body_bytes()?) };
+        let Some(left) = budget_bytes.checked_sub(bytes) else { return Ok(None) };
+        budget_bytes = left;
     }
+    Ok(Some(budget_bytes))
 }
 
 impl Recovery<'_> {
-    fn define(&mut self) -> Result<(), Error> {
-        let Some(scopes) = self.scopes.take() else { return Ok(()) };
+    fn define(&mut self, scopes: &[Scope]) -> Result<(), Error> {
         let has = |entries: &Entries, letter: u8| entries.iter().any(|(key, _)| key[..] == [letter]);
         let global: &Entries = scopes.first().filter(|(id, _)| *id == 0).map_or(&[], |(_, entries)| entries);
         if let Some(clock) = &self.core.system_clock {
             clock.resume(global, &self.core.services)?;
         }
-        for (id, entries) in &scopes {
+        for (id, entries) in scopes {
             if let Some(definition) = record::all(entries, VHOST).next() {
                 self.core.vhosts.restore(*id, &definition?, entries)?;
             }
@@ -107,7 +123,7 @@ impl Recovery<'_> {
             self.core.services.record(vec![record::put(0, SEEDED, &[], &Table::new())]);
         }
         #[cfg(feature = "server")]
-        self.core.access.restore(&scopes, &self.core.vhosts, self.settings)?;
+        self.core.access.restore(scopes, &self.core.vhosts, self.settings)?;
         Ok(())
     }
 
@@ -134,26 +150,33 @@ impl Recovery<'_> {
             )
         };
         if let Some(queue) = queue {
-            self.queues.insert(id, Recovering::new(&queue, entries, self.was_clean)?);
+            let queue = Recovering::new(&queue, self.was_clean);
+            entries.iter().try_for_each(|(key, value)| queue.restore_note(key, value))?;
+            self.queues.insert(id, queue);
         } else if destination.is_none() {
             self.ignored.insert(id);
         }
         Ok(destination.map(|destination| (vhost, destination)))
     }
 
-    fn restore(&mut self, scope: u64, stored: Stored) -> Result<(), Error> {
-        if let Some(queue) = self.queues.get(&scope) {
-            self.messages += 1;
-            return queue.restore(stored);
+    /// Returns how many there are.
+    fn restore_messages(&mut self, contents: &Recovered) -> Result<u64, Error> {
+        let (mut messages, mut budget_bytes) = (0, PRELOAD_BYTES.min(self.core.services.meter.limit() / 8));
+        for scope in contents.scopes().filter(|scope| !self.ignored.contains(scope)) {
+            let count: u64 = contents.spans(scope).map(|span| span.count()).sum();
+            // Only a salvaged store has messages whose queue is not defined.
+            if count > 0 && !self.queues.contains_key(&scope) {
+                let vhost = self.core.vhosts.ensure(&self.settings.first_vhost, VhostSpec::default())?;
+                let queue = vhost.adopt_messages(scope)?;
+                tracing::warn!(queue = ?queue.name, "messages whose queue was lost are in a new queue");
+                self.queues.insert(scope, Recovering::new(&queue, false));
+            }
+            if let Some(queue) = self.queues.get(&scope) {
+                let left = left_after_preload(contents, scope, budget_bytes)?;
+                queue.restore(contents.spans(scope), left.is_some())?;
+                (messages, budget_bytes) = (messages + count, left.unwrap_or(budget_bytes));
+            }
         }
-        if self.ignored.contains(&scope) {
-            return Ok(());
-        }
-        // Only a salvaged store has messages whose queue is not defined.
-        let vhost: Arc<Vhost> = self.core.vhosts.ensure(&self.settings.first_vhost, VhostSpec::default())?;
-        let queue: Arc<Queue> = vhost.adopt_messages(scope)?;
-        tracing::warn!(queue = ?queue.name, "messages whose queue was lost are in a new queue");
-        self.queues.insert(scope, Recovering::new(&queue, &[], false)?);
-        self.restore(scope, stored)
+        Ok(messages)
     }
 }

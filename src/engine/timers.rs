@@ -1,4 +1,4 @@
-//! Calls each queue back at the earliest time that it has asked for.
+//! Calls each queue back at the earliest time that it has asked for, and runs the [`Evictor`].
 //!
 //! A queue leaves its request in its turn, which takes no lock, and wakes the thread after the release. The
 //! thread starts with the first wake, and sleeps until the next deadline.
@@ -6,16 +6,17 @@
 //! Models: `the_timers_call_back_a_queue_that_has_paused`, `the_timers_hear_of_an_earlier_deadline`.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use ahash::AHashMap;
 
 use super::clock::Manual;
+use super::evictor::Evictor;
 use super::threads::Threads;
 use crate::dispatch::Queue;
 use crate::queue::{Clock, NEVER};
-use crate::sync::{Latch, Parker, Stack, lock};
+use crate::sync::{Latch, Meter, Parker, Stack, lock};
 
 /// The longest sleep while a deadline is pending. A sleep does not count the time of a suspend, and only
 /// a reading of the clock notices that the wall clock was set.
@@ -30,6 +31,8 @@ pub struct Timers {
     requests: Stack<(u64, u64, Weak<Queue>)>,
     /// Held while timers run, so that moving a manual clock waits for the thread.
     schedule: Mutex<Schedule>,
+    /// Set before any queue is made, if there is a store.
+    evictor: OnceLock<Evictor>,
     parker: Parker,
     starting: Mutex<()>,
     started: Latch<()>,
@@ -52,6 +55,7 @@ impl Timers {
             threads: threads.clone(),
             requests: Stack::default(),
             schedule: Mutex::default(),
+            evictor: OnceLock::new(),
             parker: Parker::default(),
             starting: Mutex::new(()),
             started: Latch::default(),
@@ -85,6 +89,25 @@ impl Timers {
             self.start();
         }
         self.parker.unpark();
+    }
+
+    /// Has queues evicted whenever `meter` finds memory short. With a manual clock, that waits until it is moved.
+    pub(super) fn evict_by(self: &Arc<Timers>, meter: &Arc<Meter>) {
+        self.evictor.get_or_init(|| Evictor::new(meter));
+        if !self.is_manual {
+            let timers = Arc::downgrade(self);
+            meter.on_pressed(move || timers.upgrade().into_iter().for_each(|timers| timers.parker.unpark()));
+        }
+    }
+
+    /// Asks for `queue` to be evicted once memory is short.
+    pub(super) fn request_eviction(self: &Arc<Timers>, queue: &Arc<Queue>) {
+        let Some(evictor) = self.evictor.get() else { return };
+        evictor.add(queue);
+        // Memory runs short in a queue's turn, which can wake the thread but not start it.
+        if !self.is_manual && (self.started.get().is_none() || evictor.has_work()) {
+            self.wake(0);
+        }
     }
 
     /// Takes back the request of a queue that was deleted.
@@ -133,14 +156,17 @@ impl Timers {
         let mut schedule = lock(&self.schedule);
         loop {
             let now_us = self.clock.now_us();
+            // A manual clock must not stop at every round while a queue cannot be evicted.
+            let evict_us =
+                self.evictor.get().map(|it| it.run(now_us)).filter(|_| !self.is_manual).unwrap_or(NEVER);
             for (id, at_us, queue) in self.requests.take() {
                 schedule.add(id, at_us.max(now_us), queue);
             }
             let Some(first) = schedule.by_time.first_entry().filter(|_| self.stopped.get().is_none()) else {
-                return NEVER;
+                return evict_us;
             };
             if first.key().0 > self.clock.now_us() {
-                return first.key().0;
+                return first.key().0.min(evict_us);
             }
             let (id, queue) = first.remove();
             schedule.by_queue.remove(&id);

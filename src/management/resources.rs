@@ -1,6 +1,7 @@
 //! The broker's memory and disk, as the node, the metrics and the health checks report them.
 
 use crate::engine::{Core, Health, Store, Usage};
+use crate::error::ErrorKind;
 
 /// `None` without a data folder.
 pub(super) fn disk(core: &Core) -> Option<Usage> {
@@ -13,7 +14,9 @@ pub(super) fn is_low_on_disk(core: &Core) -> bool {
 
 /// Why the broker cannot do its work. An alarm is no such reason: consumers must still reach it.
 pub(super) fn fault(core: &Core) -> Option<&'static str> {
-    let has_stopped = core.services.store.as_ref().is_some_and(|store| store.health() == Health::Stopped);
-    let closed = core.is_closed().then_some("the engine is closed");
-    closed.or(has_stopped.then_some("the store has stopped after a disk error; the log says why"))
+    let stopped = core.services.store.as_ref().and_then(Store::fault).map(|fault| match fault.kind() {
+        ErrorKind::Damaged => "the store has stopped at a damaged file; the log names it",
+        _ => "the store has stopped after a disk error; the log says why",
+    });
+    core.is_closed().then_some("the engine is closed").or(stopped)
 }

@@ -12,6 +12,7 @@ pub(crate) mod wire;
 use std::time::Duration;
 
 pub use builder::MessageBuilder;
+pub(crate) use key::{Digest, digest_of};
 pub use layout::Message;
 pub(crate) use layout::{Head, NO_PROPERTIES};
 pub(crate) use properties::{Properties, Property};

@@ -3,8 +3,8 @@
 use super::Backlog;
 use super::dedup::Match;
 use super::delays::WAITING_LANE;
-use super::entry::{BACKUP, Entry, Flag, LANE_SHIFT, Tally, WAITING, stored_state, time_state};
-use super::paging::Storage;
+use super::entry::{BACKUP, Entry, Flag, LANE_SHIFT, Tally, WAITING, time_state};
+use super::paging::{Storage, unpaged_bytes};
 use super::rules::Overflow;
 use super::step::{Outbound, Reason, Step};
 use crate::message::{BCC, DELAY_HEADER, Message, Property, Table};
@@ -275,22 +275,10 @@ impl Backlog {
     /// Puts an entry just admitted at the end of the line.
     #[inline(always)]
     pub fn enqueue(&mut self, entry: Entry, step: &mut Step) {
-        if self.is_too_heavy(self.ready(), step) {
+        if unpaged_bytes(self.ready()).max(entry.body_bytes()) > self.resident_limit(step) {
             return self.page_out(entry, step);
         }
         self.line.push(entry);
-    }
-
-    #[inline(never)]
-    fn page_out(&mut self, mut entry: Entry, step: &mut Step) {
-        let meta = stored_state(entry.state);
-        self.record_for_paging(&mut entry, meta, step);
-        // The first message stays in memory, or it would be read back at once.
-        if self.line.is_empty() {
-            return self.line.push(entry);
-        }
-        self.line.push_cold(entry.seq, entry.body_bytes());
-        step.drop_later(entry.message);
     }
 
     /// Whether `count` more messages with `body_bytes` between them would be taken without a refusal.

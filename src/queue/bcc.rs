@@ -3,7 +3,10 @@
 //! Consumers must not see the header, yet a dead letter is routed by it. So the queue takes it off as a
 //! message joins, keeps it here, and puts it back if the message dies.
 
-use ahash::{AHashMap, AHashSet};
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use ahash::AHashMap;
 
 use super::Backlog;
 use super::notes::BCC_KEYS;
@@ -18,7 +21,7 @@ const ENTRY_BYTES: u64 = 64;
 pub(super) struct Bcc {
     by_seq: AHashMap<u64, Header>,
     /// During recovery, the sequence numbers whose messages have not been seen yet.
-    unclaimed: AHashSet<u64>,
+    unclaimed: BTreeSet<u64>,
     pub(super) resident: u64,
 }
 
@@ -65,9 +68,9 @@ impl Bcc {
         Ok(())
     }
 
-    /// Notes that the message numbered `seq` was recovered.
-    pub(super) fn claim(&mut self, seq: u64) {
-        self.unclaimed.remove(&seq);
+    /// Keeps the notes of those of `seqs` that were recovered.
+    pub(super) fn claim(&mut self, seqs: RangeInclusive<u64>, is_recovered: impl Fn(u64) -> bool) {
+        self.unclaimed.extract_if(seqs, |seq| is_recovered(*seq)).for_each(drop);
     }
 
     /// Erases the notes whose messages were not recovered.

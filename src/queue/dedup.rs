@@ -13,34 +13,29 @@
 //! cannot wait for that record: its own group may be what the other group is waiting for.
 
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use super::entry::Entry;
-use super::key::{Key, key_of};
-use super::notes::REMEMBERED;
+use super::remembered::Remembered;
 use super::rules::Deduplication;
 use super::step::{NEVER, Step};
-use crate::message::{DEATH_HEADER, DEDUPLICATION_HEADER, Message};
+use crate::message::{DEATH_HEADER, DEDUPLICATION_HEADER, Digest, Message, digest_of};
 
 /// Roughly what a key costs in one table.
 const KEY_BYTES: u64 = 80;
 
 pub(super) struct Dedup {
     pub(super) rule: Deduplication,
-    is_durable: bool,
     /// The messages that are ready, delayed or unacked.
-    originals: AHashMap<Key, Original>,
-    backups: AHashMap<Key, SmallVec<[Backup; 1]>>,
+    originals: AHashMap<Digest, Original>,
+    backups: AHashMap<Digest, SmallVec<[Backup; 1]>>,
     /// The groups that wrote an original or a backup and have not committed, each with the keys whose
     /// backups its commit may make needless. A group that failed stays here.
-    uncommitted: AHashMap<NonZeroU64, Vec<Key>>,
-    remembered: AHashSet<Key>,
-    /// The keys of `remembered`, with when each is forgotten, oldest first.
-    order: VecDeque<(u64, Key)>,
+    uncommitted: AHashMap<NonZeroU64, Vec<Digest>>,
+    pub(super) remembered: Remembered,
 }
 
 struct Original {
@@ -71,34 +66,51 @@ pub(super) enum Match {
     AtRisk,
 }
 
+#[inline]
+fn key_of(message: &Message) -> Option<Digest> {
+    message.header_key(DEDUPLICATION_HEADER).map(|key| digest_of(&key))
+}
+
 impl Dedup {
     pub(super) fn new(rule: Deduplication, is_durable: bool) -> Dedup {
-        let (originals, backups, uncommitted, remembered, order) = Default::default();
-        Dedup { rule, is_durable, originals, backups, uncommitted, remembered, order }
+        let (originals, backups, uncommitted) = Default::default();
+        Dedup { rule, originals, backups, uncommitted, remembered: Remembered::new(is_durable) }
     }
 
     pub(super) fn resident(&self) -> u64 {
-        (self.originals.len() + self.backups.len() + 2 * self.order.len()) as u64 * KEY_BYTES
+        (self.originals.len() + self.backups.len()) as u64 * KEY_BYTES + self.remembered.resident()
     }
 
     /// Looks for the original of `message`. `is_forwarded` says that it comes from another queue.
     pub(super) fn find(&mut self, message: &Message, is_forwarded: bool, step: &mut Step) -> Match {
-        let Some(key) = key_of(message, DEDUPLICATION_HEADER) else { return Match::New };
-        self.forget_old(step);
-        if let Some(original) = self.originals.get(&*key) {
+        let is_dead_letter = || is_forwarded && message.header_bytes().find(DEATH_HEADER).is_some();
+        key_of(message).map_or(Match::New, |key| self.find_key(key, is_dead_letter, step))
+    }
+
+    /// Like [`find`](Dedup::find), given the message's key.
+    pub(super) fn find_key(
+        &mut self,
+        key: Digest,
+        is_dead_letter: impl Fn() -> bool,
+        step: &mut Step,
+    ) -> Match {
+        if let Some(original) = self.originals.get(&key) {
             if original.expires_us == NEVER || original.is_out.get() || original.expires_us > step.now_us() {
                 let survives = |group| group == step.group || self.is_committed(group);
-                let mut backups = self.backups.get(&*key).into_iter().flatten();
+                let mut backups = self.backups.get(&key).into_iter().flatten();
                 let is_safe = (original.is_recorded && survives(original.group))
                     || backups.any(|backup| survives(backup.group));
                 return if is_safe { Match::Safe } else { Match::AtRisk };
             }
-            self.originals.remove(&*key);
+            self.originals.remove(&key);
             self.remove_backups(&key, step);
         }
         // A message that was moved out of a dead-letter queue and fails again left its own key there.
-        let is_dead_letter = || is_forwarded && message.header_bytes().find(DEATH_HEADER).is_some();
-        if self.remembered.contains(&*key) && !is_dead_letter() { Match::Safe } else { Match::New }
+        if self.remembered.contains(&key, self.rule, step) && !is_dead_letter() {
+            Match::Safe
+        } else {
+            Match::New
+        }
     }
 
     fn is_committed(&self, group: Option<NonZeroU64>) -> bool {
@@ -107,24 +119,36 @@ impl Dedup {
 
     /// Notes a message that has joined the queue, or that has a new sequence number in it.
     pub(super) fn joined(&mut self, entry: &Entry, is_recorded: bool, step: &Step) {
-        let Some(key) = key_of(&entry.message, DEDUPLICATION_HEADER) else { return };
+        if let Some(key) = key_of(&entry.message) {
+            self.joined_with(key, entry.seq, entry.expires_us(), is_recorded, step);
+        }
+    }
+
+    /// Like [`joined`](Dedup::joined), given the message's key.
+    pub(super) fn joined_with(
+        &mut self,
+        key: Digest,
+        seq: u64,
+        expires_us: Option<u64>,
+        is_recorded: bool,
+        step: &Step,
+    ) {
         let group = step.group.filter(|_| is_recorded);
         if let Some(group) = group {
             self.uncommitted.entry(group).or_default();
         }
-        let expires_us = entry.expires_us().unwrap_or(NEVER);
-        let original = Original { seq: entry.seq, expires_us, is_recorded, group, is_out: Cell::new(false) };
-        self.originals.insert(Key::from_slice(&key), original);
+        let expires_us = expires_us.unwrap_or(NEVER);
+        let original = Original { seq, expires_us, is_recorded, group, is_out: Cell::new(false) };
+        self.originals.insert(key, original);
     }
 
     /// Notes that `duplicate` was written as a backup under `seq`.
     pub(super) fn backed_up(&mut self, duplicate: &Message, seq: u64, step: &mut Step) {
-        let Some(key) = key_of(duplicate, DEDUPLICATION_HEADER) else { return };
-        let key = Key::from_slice(&key);
-        self.backups.entry(key.clone()).or_default().push(Backup { seq, group: step.group });
+        let Some(key) = key_of(duplicate) else { return };
+        self.backups.entry(key).or_default().push(Backup { seq, group: step.group });
         let of_original = self.originals.get(&key).and_then(|original| original.group);
         for group in [of_original, step.group].into_iter().flatten() {
-            self.uncommitted.entry(group).or_default().push(key.clone());
+            self.uncommitted.entry(group).or_default().push(key);
         }
     }
 
@@ -156,8 +180,8 @@ impl Dedup {
     #[inline]
     pub(super) fn set_out(&self, entry: &Entry, is_out: bool) {
         if entry.expires_us().is_some()
-            && let Some(key) = key_of(&entry.message, DEDUPLICATION_HEADER)
-            && let Some(original) = self.originals.get(&*key).filter(|original| original.seq == entry.seq)
+            && let Some(key) = key_of(&entry.message)
+            && let Some(original) = self.originals.get(&key).filter(|original| original.seq == entry.seq)
         {
             original.is_out.set(is_out);
         }
@@ -165,8 +189,8 @@ impl Dedup {
 
     /// Notes a message that has left for good.
     pub(super) fn left(&mut self, entry: &Entry, was_acked: bool, step: &mut Step) {
-        if let Some(key) = key_of(&entry.message, DEDUPLICATION_HEADER)
-            && let Some((key, original)) = self.originals.remove_entry(&*key)
+        if let Some(key) = key_of(&entry.message)
+            && let Some((key, original)) = self.originals.remove_entry(&key)
         {
             if original.seq != entry.seq {
                 self.originals.insert(key, original);
@@ -174,7 +198,7 @@ impl Dedup {
             }
             self.remove_backups(&key, step);
             if was_acked {
-                self.remember(key, step);
+                self.remembered.add(key, self.rule, step);
             }
         }
     }
@@ -182,50 +206,24 @@ impl Dedup {
     /// Notes that the messages for which `is_gone` holds were purged.
     pub(super) fn purged(&mut self, is_gone: impl Fn(u64) -> bool, step: &mut Step) {
         let mut gone: Vec<_> = self.originals.extract_if(|_, original| is_gone(original.seq)).collect();
+        self.originals.shrink_to_fit();
         gone.sort_unstable_by_key(|(_, original)| original.seq);
         for (key, original) in gone {
             self.remove_backups(&key, step);
             if original.expires_us > step.now_us() {
-                self.remember(key, step);
+                self.remembered.add(key, self.rule, step);
             }
         }
     }
 
-    fn remove_backups(&mut self, key: &[u8], step: &mut Step) {
+    fn remove_backups(&mut self, key: &Digest, step: &mut Step) {
         if !self.backups.is_empty() {
             self.backups.remove(key).iter().flatten().for_each(|backup| step.remove(backup.seq, backup.seq));
         }
     }
 
-    fn remember(&mut self, key: Key, step: &mut Step) {
-        if self.rule.cache_ttl_ms == 0 || !self.remembered.insert(key.clone()) {
-            return;
-        }
-        let until_us = step.after_ms(self.rule.cache_ttl_ms);
-        if self.is_durable {
-            step.note(REMEMBERED, &key, until_us.to_be_bytes().into());
-        }
-        self.order.push_back((until_us, key));
-        self.forget_old(step);
-    }
-
-    /// Takes back the remembered keys of an earlier run, each with when it is forgotten.
-    pub(super) fn restore(&mut self, mut keys: Vec<(u64, Key)>) {
-        keys.sort_unstable();
-        self.remembered = keys.iter().map(|(_, key)| key.clone()).collect();
-        self.order = keys.into();
-    }
-
     /// Forgets the keys that are past their time, or past the size of the cache.
     pub(super) fn forget_old(&mut self, step: &mut Step) {
-        while let Some((until_us, key)) = self.order.front()
-            && (self.order.len() as u64 > self.rule.cache_size || step.has_come(*until_us))
-        {
-            self.remembered.remove(key);
-            if self.is_durable {
-                step.erase(REMEMBERED, key);
-            }
-            self.order.pop_front();
-        }
+        self.remembered.forget_old(self.rule, step);
     }
 }

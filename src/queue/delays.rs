@@ -31,7 +31,7 @@ pub(super) struct Delays {
 struct Wait {
     due_us: u64,
     seq: u64,
-    /// Its index in `warm`, or `COLD`.
+    /// Its index in `warm`, or `COLD`. After an eviction the slot may be empty, or hold another message.
     slot: u32,
     body_bytes: u32,
 }
@@ -54,6 +54,25 @@ impl Delays {
         }
         self.tally += wait.tally();
         self.heap.push(Reverse(wait));
+    }
+
+    /// Adds a message that only the store holds.
+    pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u32, due_us: u64) {
+        let wait = Wait { due_us, seq, slot: COLD, body_bytes };
+        self.tally += wait.tally();
+        self.heap.push(Reverse(wait));
+    }
+
+    /// Drops from memory the messages that the store has, and that are not lined up.
+    pub(super) fn evict(&mut self, step: &mut Step) {
+        self.warm.retain(|_, entry| {
+            if entry.is(Flag::Stored) {
+                self.tally.resident -= entry.message.weight() as u64;
+                step.drop_later(entry.message.clone());
+            }
+            !entry.is(Flag::Stored)
+        });
+        self.warm.shrink_to_fit();
     }
 
     /// The first message whose time has come, if it is in memory.
@@ -80,7 +99,8 @@ impl Delays {
             && let Some(Reverse(wait)) = self.heap.pop()
         {
             self.tally -= wait.tally();
-            let item = match self.warm.try_remove(wait.slot as usize) {
+            let is_warm = self.warm.get(wait.slot as usize).is_some_and(|entry| entry.seq == wait.seq);
+            let item = match is_warm.then(|| self.warm.remove(wait.slot as usize)) {
                 Some(entry) => {
                     self.tally.resident -= entry.message.weight() as u64;
                     Item::Warm(entry)

@@ -3,6 +3,7 @@
 use super::step::Step;
 use crate::message::Message;
 pub(super) use crate::store::LANE_SHIFT;
+use crate::store::ROW_FLAG;
 
 /// The low bits of an entry's state are a time; the top eight are flags.
 const TIME_MASK: u64 = (1 << 56) - 1;
@@ -37,8 +38,9 @@ pub enum Flag {
     Forwarded = 1 << 61,
 }
 
-/// In a record's `meta`: the message has not joined the line, and the time bits say when it may.
-pub(super) const WAITING: u64 = 1 << 63;
+/// In a record's `meta`: the message has not joined the line, and the time bits say when it may. A start
+/// needs that time, so the store keeps a row for the message.
+pub(super) const WAITING: u64 = ROW_FLAG;
 /// Beside [`WAITING`]: the record is the backup of a duplicate.
 pub(super) const BACKUP: u64 = 1 << 56;
 /// Beside [`WAITING`]: the record is a dead letter that has reached no queue yet.
@@ -140,6 +142,18 @@ impl Item {
             Item::Cold { body_bytes, .. } => {
                 Tally { count: 1, body_bytes: (*body_bytes).into(), resident: 64 }
             }
+        }
+    }
+
+    /// Drops the message from memory if the store has it, and updates the `tally` that counts the item.
+    pub(super) fn evict(&mut self, tally: &mut Tally, step: &mut Step) {
+        if let Item::Warm(entry) = self
+            && entry.is(Flag::Stored)
+        {
+            let cold = Item::new(entry.clone(), true, step);
+            *tally -= self.tally();
+            *tally += cold.tally();
+            *self = cold;
         }
     }
 

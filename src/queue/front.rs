@@ -4,28 +4,33 @@
 use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::rules::Overflow;
-use super::step::{Outbound, Reason, Step};
+use super::step::{Demand, Outbound, Reason, Step};
 use crate::message::{DELIVERY_COUNT_HEADER, Table};
 
 impl Backlog {
     /// Expires and parks messages at the front of the line, and returns the body size of the message that
-    /// is next to go out. `None` if there is none, it is on its way from the store, or the step's
-    /// budget has run out.
+    /// is next to go out. `None` if there is none, only the store has it, or the step's
+    /// budget has run out. With [`Demand::Now`], it is on its way from the store then.
     #[inline(always)]
-    pub fn front(&mut self, step: &mut Step) -> Option<u64> {
+    pub fn front(&mut self, demand: Demand, step: &mut Step) -> Option<u64> {
         if self.is_plain {
-            let first: &Entry = self.line.front(step)?;
+            let first: &Entry = self.line.front(demand, step)?;
             if first.expires_us().is_none() {
                 return Some(first.body_bytes());
             }
         }
-        self.front_by_rules(step)
+        self.front_by_rules(demand, step)
     }
 
-    fn front_by_rules(&mut self, step: &mut Step) -> Option<u64> {
+    fn front_by_rules(&mut self, demand: Demand, step: &mut Step) -> Option<u64> {
         loop {
             self.expire_parked(step);
-            let first: &Entry = self.line.front(step)?;
+            // A message whose key is held has to be parked, or it would keep those behind it from expiring.
+            let needs_key = self
+                .keys
+                .as_ref()
+                .is_some_and(|keys| self.line.front_seq().is_some_and(|seq| !keys.is_known_free(seq)));
+            let first: &Entry = self.line.front(if needs_key { Demand::Now } else { demand }, step)?;
             let is_expired = first.expires_us().is_some_and(|expires_us| step.has_come(expires_us));
             if !is_expired && self.keys.as_mut().is_none_or(|keys| keys.try_hold(first)) {
                 return Some(first.body_bytes());
@@ -88,8 +93,8 @@ impl Backlog {
         count > 0
     }
 
-    /// Ends the waits of retries that are over, forgets old deduplication keys, and offers waiting
-    /// dead letters again.
+    /// Ends the waits of retries that are over, forgets old deduplication keys, offers waiting dead letters
+    /// again, and says if there is something to evict.
     #[inline]
     pub fn wake(&mut self, step: &mut Step) {
         while self.returns.tally.count > 0
@@ -105,6 +110,7 @@ impl Backlog {
         if let Some(unrouted) = &mut self.unrouted {
             unrouted.offer_again(step);
         }
+        self.offer_for_eviction(step);
     }
 
     /// A message whose delay is over and that has room. The caller treats it as one just admitted.
@@ -160,7 +166,7 @@ impl Backlog {
                 keys.take_oldest(step)
             }
             _ => {
-                self.line.front(step)?;
+                self.line.front(Demand::Now, step)?;
                 self.line.pop()
             }
         }

@@ -13,7 +13,6 @@ use std::collections::{BTreeMap, VecDeque};
 use ahash::{AHashMap, AHashSet, RandomState};
 
 use super::entry::{Entry, Item, Tally};
-use super::key::key_of;
 use super::line::{LOAD_ITEMS, lane_of, load_items};
 use super::step::Step;
 use crate::message::Message;
@@ -85,7 +84,7 @@ impl Keys {
 
     #[inline]
     fn key(&self, message: &Message) -> Option<KeyHash> {
-        key_of(message, &self.header).map(|value| self.hasher.hash_one(&*value))
+        message.header_key(&self.header).map(|key| self.hasher.hash_one(&*key))
     }
 
     /// The best lane that `message` may take without overtaking another of its key.
@@ -96,24 +95,45 @@ impl Keys {
 
     /// Notes a message that has joined the queue.
     pub(super) fn joined(&mut self, seq: u64, message: &Message) {
-        if self.newest.is_some()
-            && let Some((key, newest)) = self.key(message).zip(self.newest.as_mut())
-        {
-            let known: &mut u64 = newest.entry(key).or_default();
+        if self.tracks_newest() {
+            self.joined_with(seq, message.header_key(&self.header).as_deref());
+        }
+    }
+
+    /// Like [`joined`](Keys::joined), given the message's key.
+    pub(super) fn joined_with(&mut self, seq: u64, key: Option<&[u8]>) {
+        if let Some((key, newest)) = key.zip(self.newest.as_mut()) {
+            let known = newest.entry(self.hasher.hash_one(key)).or_default();
             *known = seq.max(*known);
         }
+    }
+
+    /// Whether every message has to be noted as it joins.
+    pub(super) fn tracks_newest(&self) -> bool {
+        self.newest.is_some()
     }
 
     /// Makes `entry` the holder of its key, unless another message is. Returns whether it may go out.
     #[inline]
     pub(super) fn try_hold(&mut self, entry: &Entry) -> bool {
-        let new = || Held { holder: entry.seq, parked: VecDeque::new() };
-        let is_free = self.last_free == Some(entry.seq)
-            || self
-                .key(&entry.message)
-                .is_none_or(|key| self.held.entry(key).or_insert_with(new).holder == entry.seq);
-        self.last_free = is_free.then_some(entry.seq);
+        self.is_known_free(entry.seq)
+            || self.try_hold_with(entry.seq, entry.message.header_key(&self.header).as_deref())
+    }
+
+    /// Like [`try_hold`](Keys::try_hold), given the message's key.
+    #[inline]
+    pub(super) fn try_hold_with(&mut self, seq: u64, key: Option<&[u8]>) -> bool {
+        let new = || Held { holder: seq, parked: VecDeque::new() };
+        let is_free = key
+            .is_none_or(|key| self.held.entry(self.hasher.hash_one(key)).or_insert_with(new).holder == seq);
+        self.last_free = is_free.then_some(seq);
         is_free
+    }
+
+    /// True only if the message `seq` has no key, or holds its key.
+    #[inline]
+    pub(super) fn is_known_free(&self, seq: u64) -> bool {
+        self.last_free == Some(seq)
     }
 
     /// Parks a message that [`try_hold`](Keys::try_hold) has just turned away.

@@ -1,15 +1,16 @@
 //! The messages of one priority that have never been out, oldest first.
 //!
 //! A short lane is one deque. In a long one, a stretch that only the store holds is a *paged range*: two
-//! sequence numbers and two totals, however long it is. The first range is read back ahead of need.
+//! sequence numbers and two totals, however long it is. The first range is read back when somebody
+//! can take its messages, or its first one may have expired.
 
 use std::collections::VecDeque;
 
 use super::entry::{Entry, Flag, Tally, WAITING, stored_state};
 use super::paging::unpaged_bytes;
 use super::peek::Piece;
-use super::step::{Load, Step};
-use crate::store::{Page, Stored};
+use super::step::{Demand, Load, NEVER, Step};
+use crate::store::Page;
 
 /// The next page is asked for once less than this much is left in front of a range.
 const READ_AHEAD_BYTES: u64 = 1 << 20;
@@ -23,6 +24,9 @@ pub(super) struct Lane {
     /// What follows `head`. It is empty, or starts with a paged range.
     rest: VecDeque<Part>,
     loading: Option<Load>,
+    /// The last recovered message that did not join the lane. No range may grow across such a message, as every
+    /// stored message from a range's first to its last must belong to it.
+    last_left_out: Option<u64>,
     /// Stored messages below this were recovered, and may have been delivered before.
     pub(super) redelivered_below: u64,
 }
@@ -32,15 +36,31 @@ enum Part {
     Paged(PagedRange),
 }
 
+/// Messages that only the store holds.
 #[derive(Clone, Copy)]
-struct PagedRange {
-    first: u64,
-    last: u64,
-    count: u64,
-    body_bytes: u64,
-    /// Whether it may grow. Every stored message from `first` to `last` must belong to the range, so it is
-    /// closed when one is stored that does not.
-    is_open: bool,
+pub(super) struct PagedRange {
+    pub(super) first: u64,
+    pub(super) last: u64,
+    pub(super) count: u64,
+    pub(super) body_bytes: u64,
+    /// The first message does not expire before this. With `None`, reading the message `first` will tell.
+    pub(super) first_expires_us: Option<u64>,
+}
+
+impl PagedRange {
+    pub(super) fn single(seq: u64, body_bytes: u64, expires_us: Option<u64>) -> PagedRange {
+        PagedRange {
+            first: seq,
+            last: seq,
+            count: 1,
+            body_bytes,
+            first_expires_us: expires_us.or(Some(NEVER)),
+        }
+    }
+
+    pub(super) fn of(entry: &Entry) -> PagedRange {
+        PagedRange::single(entry.seq, entry.body_bytes(), entry.expires_us())
+    }
 }
 
 /// Takes entries up to the first that has a flag or an expiry, and brings the totals up to date at the end.
@@ -95,33 +115,69 @@ impl Lane {
         *tally += added;
     }
 
-    /// Adds a message that only the store is to hold.
-    pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u64, tally: &mut Tally) {
-        *tally += Tally { count: 1, body_bytes, resident: 0 };
+    /// Adds messages that only the store is to hold.
+    pub(super) fn push_cold(&mut self, range: PagedRange, tally: &mut Tally) {
+        *tally += Tally { count: range.count, body_bytes: range.body_bytes, resident: 0 };
+        self.append_range(range);
+    }
+
+    fn append_range(&mut self, next: PagedRange) {
         match self.rest.back_mut() {
-            Some(Part::Paged(range)) if range.is_open => {
-                *range = PagedRange {
-                    last: seq,
-                    count: range.count + 1,
-                    body_bytes: range.body_bytes + body_bytes,
-                    ..*range
-                };
+            Some(Part::Paged(range))
+                if range.last + 1 == next.first || Some(range.last) > self.last_left_out =>
+            {
+                range.last = next.last;
+                range.count += next.count;
+                range.body_bytes += next.body_bytes;
             }
-            _ => self.rest.push_back(Part::Paged(PagedRange {
-                first: seq,
-                last: seq,
-                count: 1,
-                body_bytes,
-                is_open: true,
-            })),
+            _ => self.rest.push_back(Part::Paged(next)),
         }
     }
 
-    /// Closes the last paged range, as the next stored message does not join the lane.
-    pub(super) fn end_range(&mut self) {
-        if let Some(Part::Paged(range)) = self.rest.back_mut() {
-            range.is_open = false;
+    /// Notes that the recovered message `seq` does not join the lane.
+    pub(super) fn leave_out(&mut self, seq: u64) {
+        self.last_left_out = Some(seq);
+    }
+
+    /// The messages after the last that the store has, oldest first. It takes a lane's messages only in order,
+    /// so no earlier one can be left to it any more.
+    pub(super) fn unstored_tail(&mut self) -> impl Iterator<Item = &mut Entry> {
+        let is_unstored = |entry: &Entry| !entry.is(Flag::Stored);
+        let in_rest = self
+            .rest
+            .iter()
+            .rev()
+            .take_while(|part| matches!(part, Part::Warm(entry) if is_unstored(entry)))
+            .count();
+        let in_head =
+            self.head.iter().rev().take_while(|entry| self.rest.is_empty() && is_unstored(entry)).count();
+        let rest = self.rest.range_mut(self.rest.len() - in_rest..).filter_map(|part| match part {
+            Part::Warm(entry) => Some(entry),
+            Part::Paged(_) => None,
+        });
+        self.head.range_mut(self.head.len() - in_head..).chain(rest)
+    }
+
+    /// Drops from memory the messages that the store has. Returns false, and does nothing, while a page is on its way.
+    pub(super) fn evict(&mut self, tally: &mut Tally, step: &mut Step) -> bool {
+        if self.loading.is_some() {
+            return false;
         }
+        let (head, rest) = (std::mem::take(&mut self.head), std::mem::take(&mut self.rest));
+        self.head_resident = 0;
+        for part in head.into_iter().map(Part::Warm).chain(rest) {
+            match part {
+                Part::Paged(range) => self.append_range(range),
+                Part::Warm(entry) if entry.is(Flag::Stored) => {
+                    tally.resident -= entry.message.weight() as u64;
+                    self.append_range(PagedRange::of(&entry));
+                    step.drop_later(entry.message);
+                }
+                // The tally has it already.
+                Part::Warm(entry) => self.push(entry, &mut Tally::default()),
+            }
+        }
+        true
     }
 
     /// A sequence number that is at most the first message's, and above those of all that have left the lane.
@@ -169,14 +225,24 @@ impl Lane {
     }
 
     #[inline(always)]
-    pub(super) fn read_ahead(&mut self, step: &mut Step) {
+    pub(super) fn read_ahead(&mut self, demand: Demand, step: &mut Step) {
         if let Some(range) = self.first_range()
             && self.loading.is_none()
-            && self.head_resident < if step.is_memory_short { 1 } else { READ_AHEAD_BYTES }
+            && self.head_resident < READ_AHEAD_BYTES
         {
-            let load = Load { first: range.first, last: range.last, is_range: true };
-            self.loading = Some(load);
-            step.loads.push(load);
+            self.loading = self.next_load(range, demand, step);
+            step.loads.extend(self.loading);
+        }
+    }
+
+    fn next_load(&self, range: &PagedRange, demand: Demand, step: &mut Step) -> Option<Load> {
+        let page = Load { first: range.first, last: range.last, is_range: true };
+        match range.first_expires_us {
+            _ if !self.head.is_empty() => (demand != Demand::None && !step.is_memory_short).then_some(page),
+            _ if demand == Demand::Now => Some(page),
+            None => Some(Load { last: range.first, ..page }),
+            Some(NEVER) => None,
+            Some(expires_us) => step.has_come(expires_us).then_some(page),
         }
     }
 
@@ -187,7 +253,11 @@ impl Lane {
         }
         let Some(Part::Paged(mut range)) = self.rest.pop_front() else { return false };
         for stored in page.entries.into_iter().filter(|stored| stored.meta & WAITING == 0) {
-            let entry = self.restore(stored);
+            let entry = Entry {
+                seq: stored.seq,
+                state: self.restored_state(stored.seq, stored.meta),
+                message: stored.message,
+            };
             let Some(count) = range.count.checked_sub(1) else { return false };
             range.count = count;
             range.body_bytes = range.body_bytes.saturating_sub(entry.body_bytes());
@@ -197,6 +267,7 @@ impl Lane {
         }
         if range.count > 0 {
             range.first = page.next.unwrap_or(load.last + 1);
+            range.first_expires_us = Some(0);
             self.rest.push_front(Part::Paged(range));
             return range.first <= range.last;
         }
@@ -207,11 +278,10 @@ impl Lane {
         true
     }
 
-    pub(super) fn restore(&self, stored: Stored) -> Entry {
-        let mut entry = Entry { seq: stored.seq, state: stored_state(stored.meta), message: stored.message };
-        entry.mark(Flag::Stored, true);
-        entry.mark(Flag::Redelivered, stored.seq < self.redelivered_below);
-        entry
+    /// The state of an entry that comes from the store.
+    pub(super) fn restored_state(&self, seq: u64, meta: u64) -> u64 {
+        let redelivered = if seq < self.redelivered_below { Flag::Redelivered as u64 } else { 0 };
+        stored_state(meta) | Flag::Stored as u64 | redelivered
     }
 
     /// Empties the lane, and returns the range that held all of its messages and none that is out.

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use super::entry::{Entry, Item, LANE_SHIFT, Tally};
-use super::lane::Lane;
-use super::step::{Load, Step};
+use super::lane::{Lane, PagedRange};
+use super::step::{Demand, Load, Step};
 use crate::message::Message;
 use crate::store::Page;
 
@@ -70,10 +70,10 @@ impl Line {
         self.lanes[0].extend(entries, room, &mut self.tally);
     }
 
-    /// Adds a new message that only the store is to hold.
-    pub(super) fn push_cold(&mut self, seq: u64, body_bytes: u64) {
-        self.first_lane = self.first_lane.min(lane_of(seq));
-        self.lanes[lane_of(seq)].push_cold(seq, body_bytes, &mut self.tally);
+    /// Adds new messages of one lane that only the store is to hold.
+    pub(super) fn push_cold(&mut self, range: PagedRange) {
+        self.first_lane = self.first_lane.min(lane_of(range.first));
+        self.lanes[lane_of(range.first)].push_cold(range, &mut self.tally);
     }
 
     pub(super) fn put_back(&mut self, item: Item) {
@@ -92,19 +92,23 @@ impl Line {
             .is_some_and(|(seq, _)| self.lanes[self.first_lane].front_seq().is_none_or(|first| *seq < first))
     }
 
-    /// The first message. `None` if there is none, or it is on its way from the store.
+    /// The first message. `None` if there is none, or only the store has it. Then it is read back if
+    /// `demand` or its expiry calls for that.
     #[inline(always)]
-    pub(super) fn front(&mut self, step: &mut Step) -> Option<&Entry> {
+    pub(super) fn front(&mut self, demand: Demand, step: &mut Step) -> Option<&Entry> {
         if !self.is_led_by_returned() {
             let lane: &mut Lane = &mut self.lanes[self.first_lane];
-            lane.read_ahead(step);
+            lane.read_ahead(demand, step);
             return lane.front();
         }
-        self.first_returned(step)
+        self.first_returned(demand, step)
     }
 
-    fn first_returned(&mut self, step: &mut Step) -> Option<&Entry> {
-        if self.returned.values().next().is_some_and(Item::is_unasked) {
+    fn first_returned(&mut self, demand: Demand, step: &mut Step) -> Option<&Entry> {
+        if let Some(first) = self.returned.values().next().filter(|first| first.is_unasked())
+            && (demand == Demand::Now
+                || first.expires_us().is_some_and(|expires_us| step.has_come(expires_us)))
+        {
             load_items(self.returned.values_mut(), step);
         }
         match self.returned.values().next() {

@@ -9,14 +9,17 @@ mod bcc;
 mod dedup;
 mod delays;
 mod entry;
+mod evict;
 mod front;
-mod key;
 mod keys;
 mod lane;
 mod line;
 mod notes;
 mod paging;
 mod peek;
+mod ranges;
+mod remembered;
+mod restore;
 mod returns;
 mod rules;
 mod settle;
@@ -32,18 +35,22 @@ use bcc::Bcc;
 use dedup::Dedup;
 use delays::Delays;
 pub use entry::{Entry, Flag, Tally};
+use evict::Eviction;
 pub use keys::HeldKey;
 use keys::Keys;
 use line::Line;
-pub use notes::UNDELIVERED;
+pub use notes::{UNDELIVERED, is_message_note};
 pub use paging::Storage;
 pub use peek::Piece;
+pub use restore::{Stretch, indexed_headers};
 pub use returns::Cause;
 use returns::Returns;
 pub use rules::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
 pub use settle::Outcome;
-pub use step::{Clock, Load, NEVER, Outbound, Reason, Step};
+pub use step::{Clock, Demand, Load, NEVER, Outbound, Reason, Step};
 use unrouted::Unrouted;
+
+use crate::store::Op;
 
 /// The messages of one queue that are not out with a consumer, and the rules that apply to them.
 pub struct Backlog {
@@ -66,6 +73,7 @@ pub struct Backlog {
     /// Present once the queue has had a dead-letter exchange, as messages then come with their `BCC`.
     bcc: Option<Box<Bcc>>,
     unrouted: Option<Box<Unrouted>>,
+    eviction: Eviction,
     /// How many messages died while there was no dead-letter exchange.
     dropped: u64,
 }
@@ -89,8 +97,10 @@ impl Backlog {
             dedup: None,
             bcc: None,
             unrouted: None,
+            eviction: Eviction::new(storage),
             dropped: 0,
         };
+        backlog.index_headers(None, indexed_headers(&rules), step);
         backlog.set_rules(rules, step);
         backlog
     }
@@ -103,6 +113,7 @@ impl Backlog {
 
     /// Changes the rules, all but the priorities. Expiry and deduplication reach only later messages.
     pub fn set_rules(&mut self, rules: Arc<Rules>, step: &mut Step) {
+        self.index_headers(indexed_headers(&self.rules), indexed_headers(&rules), step);
         if self.keys.as_ref().map(|keys| &keys.header) != rules.order_header.as_ref() {
             let has_priorities = self.line.lanes.len() > 1;
             let keys = rules.order_header.clone().map(|header| Box::new(Keys::new(header, has_priorities)));
@@ -110,12 +121,15 @@ impl Backlog {
                 old.take_parked().into_iter().for_each(|item| self.line.put_back(item));
             }
         }
-        if let Some(dedup) = &mut self.dedup {
-            dedup.rule = rules.deduplication.unwrap_or(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
+        if let Some(rule) = rules.deduplication {
+            let new = || Box::new(Dedup::new(rule, self.storage == Storage::Durable));
+            let dedup = self.dedup.get_or_insert_with(new);
+            dedup.rule = rule;
             dedup.forget_old(step);
+        } else if let Some(dedup) = self.dedup.take() {
+            dedup.remembered.erase(step);
+            step.deferred_drops.push(dedup);
         }
-        let new = |rule: Deduplication| Box::new(Dedup::new(rule, self.storage == Storage::Durable));
-        self.dedup = rules.deduplication.map(|rule| self.dedup.take().unwrap_or_else(|| new(rule)));
         if rules.dead_letter_exchange.is_some() {
             self.bcc.get_or_insert_default();
         }
@@ -126,6 +140,13 @@ impl Backlog {
             && self.line.lanes.len() == 1
             && !(rules.is_limited() || rules.forwards || rules.message_ttl_ms.is_some());
         self.rules = rules;
+    }
+
+    /// Tells the store what the next start will need of each message, if that has changed.
+    fn index_headers(&self, before: Option<Vec<String>>, headers: Option<Vec<String>>, step: &mut Step) {
+        if self.storage == Storage::Durable && headers != before {
+            step.ops.push(Op::IndexHeaders { scope: step.scope, headers });
+        }
     }
 
     /// The messages that are ready, those behind a key included.

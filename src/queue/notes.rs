@@ -7,12 +7,24 @@ use crate::store::Op;
 
 /// Followed by a sequence number. The value is two 32-bit counts of returns, and when the retry's wait ends.
 pub(super) const RETURNS: u8 = b'r';
-/// Followed by a deduplication key. The value is when the key is forgotten.
-pub(super) const REMEMBERED: u8 = b'k';
+/// Followed by the serial number of the last deduplication key in the value. The value has, for each key, when it
+/// is forgotten and its digest.
+pub(super) const REMEMBERED: u8 = b'm';
+/// What format 1 has instead. Followed by a deduplication key, and the value is when the key is forgotten.
+pub(super) const REMEMBERED_SINGLY: u8 = b'k';
 /// Followed by a sequence number. The value is the `BCC` header that was taken off that message.
 pub(super) const BCC_KEYS: u8 = b'h';
 /// The whole key. Only a clean stop writes it. The value gives each lane's first message that was never delivered.
 pub const UNDELIVERED: u8 = b'f';
+
+/// Whether `key`, in the scope of a queue or an exchange, is a note of which there may be one for each message.
+pub fn is_message_note(key: &[u8]) -> bool {
+    matches!(key, [RETURNS | REMEMBERED | REMEMBERED_SINGLY | BCC_KEYS, _, ..])
+}
+
+pub(super) fn numbered(prefix: u8, number: u64) -> Vec<u8> {
+    [&[prefix][..], &number.to_be_bytes()].concat()
+}
 
 impl Step {
     pub(super) fn note(&mut self, prefix: u8, name: &[u8], value: Vec<u8>) {
@@ -21,5 +33,18 @@ impl Step {
 
     pub(super) fn erase(&mut self, prefix: u8, name: &[u8]) {
         self.ops.push(Op::Delete { scope: self.scope, key: [&[prefix], name].concat() });
+    }
+
+    /// Erases the notes under `prefix` that are named by a number from `first` to `last`.
+    pub(super) fn erase_range(&mut self, prefix: u8, first: u64, last: u64) {
+        self.ops.push(Op::DeleteRange {
+            scope: self.scope,
+            first: numbered(prefix, first),
+            last: numbered(prefix, last),
+        });
+    }
+
+    pub(super) fn erase_all(&mut self, prefix: u8) {
+        self.ops.push(Op::DeleteRange { scope: self.scope, first: vec![prefix], last: vec![prefix + 1] });
     }
 }

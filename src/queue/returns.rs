@@ -1,11 +1,13 @@
 //! Messages that came back: how often, and the wait before they go out again.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use ahash::AHashMap;
 
 use super::entry::{Entry, Item, Tally};
 use super::notes::RETURNS;
+use super::ranges::SeqRanges;
 use super::rules::{RetryOn, Rules};
 use super::step::Step;
 use crate::message::wire::{Cursor, Malformed};
@@ -104,11 +106,19 @@ impl Returns {
         Ok(())
     }
 
-    /// Gives a recovered message its count. Returns whether it or a later message has one.
-    pub(super) fn claim(&mut self, seq: u64) -> bool {
-        let any = self.unclaimed.last_key_value().is_some_and(|(last, _)| seq <= *last);
-        self.counts.extend(self.unclaimed.remove_entry(&seq));
-        any
+    /// Whether the message `seq`, or a later one, has a count that is not claimed.
+    pub(super) fn has_unclaimed_from(&self, seq: u64) -> bool {
+        self.unclaimed.last_key_value().is_some_and(|(last, _)| seq <= *last)
+    }
+
+    /// Whether a count among `seqs` that is not claimed has a wait that is not over.
+    pub(super) fn has_unclaimed_wait(&self, seqs: RangeInclusive<u64>, step: &mut Step) -> bool {
+        self.unclaimed.range(seqs).any(|(_, count)| count.due_us > step.now_us())
+    }
+
+    /// Gives their counts to those of `seqs` that were recovered.
+    pub(super) fn claim(&mut self, seqs: RangeInclusive<u64>, is_recovered: impl Fn(u64) -> bool) {
+        self.counts.extend(self.unclaimed.extract_if(seqs, |seq, _| is_recovered(*seq)));
     }
 
     /// Erases the counts whose messages were not recovered.
@@ -123,9 +133,16 @@ impl Returns {
         }
     }
 
-    pub(super) fn forget_all(&mut self, is_gone: impl Fn(u64) -> bool, step: &mut Step) {
-        let gone = self.counts.extract_if(|seq, _| is_gone(*seq)).filter(|(_, count)| count.noted);
-        gone.for_each(|(seq, _)| step.erase(RETURNS, &seq.to_be_bytes()));
+    /// Forgets the counts of the messages in `gone`, with one record for each range that had any.
+    pub(super) fn forget_all(&mut self, gone: &SeqRanges, step: &mut Step) {
+        let mut is_noted = vec![false; gone.len()];
+        let is_kept = |(seq, count): &(u64, Count)| {
+            gone.position(*seq).inspect(|at| is_noted[*at] |= count.noted).is_none()
+        };
+        self.counts = std::mem::take(&mut self.counts).into_iter().filter(is_kept).collect();
+        for ((first, last), _) in gone.iter().zip(is_noted).filter(|(_, is_noted)| *is_noted) {
+            step.erase_range(RETURNS, first, last);
+        }
     }
 
     pub(super) fn await_retry(&mut self, due_us: u64, item: Item) {
@@ -140,8 +157,8 @@ impl Returns {
         Some(item)
     }
 
-    pub(super) fn take_retrying(&mut self) -> impl Iterator<Item = Item> + use<> {
+    pub(super) fn take_retrying(&mut self) -> BTreeMap<(u64, u64), Item> {
         self.tally = Tally::default();
-        std::mem::take(&mut self.retrying).into_values()
+        std::mem::take(&mut self.retrying)
     }
 }

@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::keys::HeldKey;
+use super::ranges::SeqRanges;
 use super::returns::Cause;
 use super::step::{Outbound, Reason, Step};
 use crate::message::{BCC, Table};
@@ -130,30 +131,24 @@ impl Backlog {
     pub fn purge(&mut self, step: &mut Step) -> u64 {
         let count = self.ready().count + self.delayed();
         let mut items: Vec<Item> = self.keys.as_mut().map(|keys| keys.take_parked()).unwrap_or_default();
-        items.extend(std::mem::take(&mut self.line.returned).into_values());
-        items.extend(self.returns.take_retrying());
         items.extend(self.unrouted.take().into_iter().flat_map(|unrouted| unrouted.into_items()));
-        let mut gone: Vec<(u64, u64)> =
-            self.line.lanes.iter_mut().filter_map(|lane| lane.clear(step)).collect();
-        gone.extend(items.iter().map(Item::seq).chain(self.delays.seqs()).map(|seq| (seq, seq)));
-        gone.sort_unstable();
-        gone.dedup_by(|next, kept| {
-            let touches = next.0 <= kept.1 + 1;
-            if touches {
-                kept.1 = kept.1.max(next.1);
-            }
-            touches
-        });
+        let (returned, retrying) = (std::mem::take(&mut self.line.returned), self.returns.take_retrying());
+        let singles = items
+            .iter()
+            .map(Item::seq)
+            .chain(returned.keys().copied())
+            .chain(retrying.keys().map(|(_, seq)| *seq))
+            .chain(self.delays.seqs());
+        let lanes = self.line.lanes.iter_mut().filter_map(|lane| lane.clear(step));
+        let gone = SeqRanges::of(singles.map(|seq| (seq, seq)).chain(lanes));
         self.line.tally = Tally::default();
-        step.deferred_drops.push(Box::new((items, std::mem::take(&mut self.delays))));
+        step.deferred_drops.push(Box::new((items, returned, retrying, std::mem::take(&mut self.delays))));
 
         if self.has_scope {
-            gone.iter().for_each(|(first, last)| step.remove(*first, *last));
+            gone.iter().for_each(|(first, last)| step.remove(first, last));
         }
-        let is_gone = |seq: u64| {
-            gone.get(gone.partition_point(|range| range.1 < seq)).is_some_and(|range| range.0 <= seq)
-        };
-        self.returns.forget_all(is_gone, step);
+        let is_gone = |seq: u64| gone.position(seq).is_some();
+        self.returns.forget_all(&gone, step);
         if let Some(keys) = &mut self.keys {
             keys.forget(is_gone);
         }

@@ -48,6 +48,8 @@ pub struct Step {
     pub held_keys: Vec<HeldKey>,
     /// Reads that the queue is waiting for.
     pub loads: Vec<Load>,
+    /// Whether the backlog asks to be told to [evict](super::Backlog::evict) once memory is short.
+    pub has_become_evictable: bool,
     /// When the queue next has something to do.
     pub wake_us: u64,
     /// Values to drop after the turn, as that is slow or may run a user's code.
@@ -80,6 +82,17 @@ pub enum Reason {
     Due,
 }
 
+/// How soon somebody will take the message at the front of a queue, which decides what is read back for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Demand {
+    /// There is no consumer.
+    None,
+    /// Every consumer is full.
+    Later,
+    /// A consumer may have room, or a fetch waits.
+    Now,
+}
+
 /// A read of the stored messages from `first` to `last`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Load {
@@ -106,6 +119,7 @@ impl Step {
             outbound: Vec::new(),
             held_keys: Vec::new(),
             loads: Vec::new(),
+            has_become_evictable: false,
             wake_us: NEVER,
             deferred_drops: Vec::new(),
         }
@@ -120,7 +134,12 @@ impl Step {
     /// Whether any list of effects holds something.
     #[inline]
     pub fn has_effects(&self) -> bool {
-        self.ops.len() | self.outbound.len() | self.loads.len() | self.deferred_drops.len() != 0
+        self.ops.len()
+            | self.outbound.len()
+            | self.loads.len()
+            | self.deferred_drops.len()
+            | usize::from(self.has_become_evictable)
+            != 0
     }
 
     /// The time, which stands still during a step.

@@ -12,7 +12,6 @@ use super::line::load_items;
 use super::rules::Overflow;
 use super::step::{Outbound, Reason, Step};
 use crate::message::Message;
-use crate::store::Stored;
 
 /// The shortest pause between two passes.
 const PAUSE_MS: u64 = 1000;
@@ -116,8 +115,9 @@ impl Backlog {
         Ok(())
     }
 
-    pub(super) fn restore_unrouted(&mut self, Stored { seq, meta, message }: Stored, step: &mut Step) {
-        self.push_unrouted(Entry { seq, state: stored_state(meta) | Flag::Stored as u64, message }, step);
+    pub(super) fn restore_unrouted(&mut self, item: Item, step: &mut Step) {
+        self.is_plain = false;
+        self.unrouted.get_or_insert_default().push(item, step);
     }
 
     fn push_unrouted(&mut self, mut entry: Entry, step: &mut Step) {

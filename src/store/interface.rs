@@ -209,16 +209,6 @@ impl Default for Options {
     }
 }
 
-/// Receives what a store holds.
-pub trait Visitor {
-    /// Every durable scope with its entries, ascending and before any message. After a salvage a
-    /// scope may lack any or all of its entries.
-    fn scope(&mut self, scope: u64, entries: Vec<(Vec<u8>, Vec<u8>)>) -> Result<(), Error>;
-
-    /// Every live message, ascending by scope and then by seq.
-    fn message(&mut self, scope: u64, stored: Stored);
-}
-
 /// How much room the store takes and has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {

@@ -52,15 +52,15 @@ mod state;
 mod stepper;
 #[cfg(test)]
 mod tests;
+#[cfg(any(test, feature = "internals"))]
+mod visitor;
 mod worker;
 mod writer;
 
 pub use handle::Store;
 pub use index::LANE_SHIFT;
 pub use inspect::{Report, check, salvage};
-pub use interface::{
-    BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Stored, Usage, Visitor,
-};
+pub use interface::{BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Stored, Usage};
 pub use recovered::{Opened, Recovered, Span};
 pub use rows::Row;
 #[cfg(feature = "internals")]
@@ -69,4 +69,5 @@ pub use stepper::Stepper;
 pub use {
     disk::{Disk, DiskFile, Volume},
     fake::{FakeDisk, SyncSite},
+    visitor::Visitor,
 };

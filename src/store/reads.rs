@@ -10,8 +10,9 @@ use crate::sync::{Meter, contain};
 /// The wait after a read's first failure. It doubles with each further one.
 const FIRST_WAIT: Duration = Duration::from_millis(2);
 const LONGEST_WAIT: Duration = Duration::from_secs(1);
-/// The largest page while memory is short.
+/// The largest page while memory is short, and once three quarters of it are in use.
 const PRESSED_PAGE_BYTES: usize = 32 << 10;
+const SCARCE_PAGE_BYTES: usize = 4 << 10;
 
 /// A read that is answered whatever happens: with an error, if it is dropped.
 pub(super) struct PendingRead {
@@ -35,6 +36,9 @@ impl PendingRead {
     /// Memory may have run short since the read was asked for, as when many queues ask at once.
     pub(super) fn max_bytes(&self, meter: &Meter) -> usize {
         match self.request().max_bytes {
+            bytes if bytes < usize::MAX && meter.used() > meter.limit() / 4 * 3 => {
+                bytes.min(SCARCE_PAGE_BYTES)
+            }
             bytes if bytes < usize::MAX && meter.is_pressed() => bytes.min(PRESSED_PAGE_BYTES),
             bytes => bytes,
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::extent::Extent;
 use super::fetch::Fetcher;
 use super::folder::Failure;
-use super::interface::{Stored, Visitor};
+use super::interface::Stored;
 use super::job::Snapshot;
 use super::rows::{self, Row, RowReader};
 use crate::error::{Error, ErrorKind};
@@ -74,24 +74,6 @@ impl Recovered {
     /// Says that an unclean stop has been dealt with. Until then, the next stop counts as unclean too.
     pub fn finish(self) {
         self.needs_recovery.store(false, Relaxed);
-    }
-
-    /// Shows `visitor` everything, bodies included, and finishes.
-    pub fn visit(self, visitor: &mut dyn Visitor) -> Result<(), Error> {
-        let mut scopes: std::collections::BTreeMap<u64, Vec<_>> =
-            self.scopes().map(|id| (id, Vec::new())).collect();
-        self.entries(|scope, key, value| {
-            scopes.entry(scope).or_default().push((key.to_vec(), value.to_vec()));
-            Ok(())
-        })?;
-        scopes.into_iter().try_for_each(|(scope, entries)| visitor.scope(scope, entries))?;
-        for scope in self.scopes() {
-            for span in self.spans(scope) {
-                span.messages(|stored| visitor.message(scope, stored))?;
-            }
-        }
-        self.finish();
-        Ok(())
     }
 }
 

@@ -3,7 +3,7 @@
 //! Each holder of messages keeps a [`Gauge`], and tells the [`Meter`] only when its own figure has
 //! drifted by an eighth, or by 4 KiB if that is more.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::cells::Counter;
 
@@ -14,6 +14,7 @@ pub struct Meter {
     used: Counter,
     limit: u64,
     on_crossing: Box<dyn Fn() + Send + Sync>,
+    on_pressed: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 /// One holder's part of the total.
@@ -25,7 +26,17 @@ pub struct Gauge {
 impl Meter {
     /// `on_crossing` runs whenever the total passes `limit`, in either direction.
     pub fn new(limit: u64, on_crossing: impl Fn() + Send + Sync + 'static) -> Arc<Meter> {
-        Arc::new(Meter { used: Counter::default(), limit, on_crossing: Box::new(on_crossing) })
+        Arc::new(Meter {
+            used: Counter::default(),
+            limit,
+            on_crossing: Box::new(on_crossing),
+            on_pressed: OnceLock::new(),
+        })
+    }
+
+    /// Has `call` run whenever the meter becomes [pressed](Meter::is_pressed). Only the first such request counts.
+    pub fn on_pressed(&self, call: impl Fn() + Send + Sync + 'static) {
+        self.on_pressed.get_or_init(|| Box::new(call));
     }
 
     /// Bytes in use.
@@ -77,6 +88,9 @@ impl Gauge {
         self.reported = bytes;
         if (before > self.meter.limit) != (before.wrapping_add(change) > self.meter.limit) {
             (self.meter.on_crossing)();
+        }
+        if (before..before.wrapping_add(change)).contains(&(self.meter.limit / 2)) {
+            self.meter.on_pressed.get().inspect(|call| call());
         }
     }
 }

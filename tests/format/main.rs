@@ -1,4 +1,4 @@
-//! A data folder of format 1, which every later version has to read in full.
+//! A data folder of each format, which every later version has to read in full.
 //!
 //! `LEVERET_WRITE_SAMPLE=DIR cargo test --test format` also saves, in the new folder `DIR`, the same
 //! contents as today's code writes them.
@@ -11,7 +11,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use leveret::internals::engine::{Manual, Settings};
+use leveret::internals::engine::{Manual, Owner, Settings};
 
 type Files = BTreeMap<String, Vec<u8>>;
 
@@ -23,8 +23,8 @@ fn settings() -> (Settings, Arc<Manual>) {
     (Settings { clock: Some(clock.clone()), ..Settings::default() }, clock)
 }
 
-fn sample() -> Files {
-    let files = fs::read_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/format/format-1")).unwrap();
+fn sample(format: u32) -> Files {
+    let files = fs::read_dir(format!("{}/tests/format/format-{format}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let read = |file: fs::DirEntry| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
     files.map(Result::unwrap).map(read).collect()
 }
@@ -41,7 +41,23 @@ fn read_copy(files: &Files) {
 
 #[test]
 fn a_folder_of_format_1_is_read_in_full() {
-    read_copy(&sample());
+    read_copy(&sample(1));
+}
+
+#[test]
+fn a_folder_of_format_1_is_read_in_full_once_it_is_migrated() {
+    let dir = tempfile::tempdir().unwrap();
+    save(&sample(1), dir.path());
+
+    Owner::open(dir.path(), settings().0).unwrap().close().unwrap();
+
+    assert!(fs::read(dir.path().join("manifest")).unwrap().starts_with(b"leveret store, format 2\n"));
+    read::all_of(dir.path());
+}
+
+#[test]
+fn a_folder_of_format_2_is_read_in_full() {
+    read_copy(&sample(2));
 }
 
 #[test]
@@ -54,11 +70,17 @@ fn the_same_contents_written_today_are_read_in_full() {
     read_copy(&files);
 }
 
-/// Walks the files as `docs/storage.md` describes them, with none of the store's code.
 #[test]
-fn the_sample_has_every_kind_of_record() {
+fn each_sample_has_every_kind_of_record() {
+    assert_eq!(survey(sample(1)), ((1..=10).collect(), "bfijkpqruvxy".into(), 0b1111));
+    assert_eq!(survey(sample(2)), ((1..=8).chain(10..=14).collect(), "bfijmpqruvxy".into(), 0b1111));
+}
+
+/// The kinds of records, the letters of keys and the flags of messages. It walks the files as `docs/storage.md`
+/// describes them, with none of the store's code.
+fn survey(files: Files) -> (BTreeSet<u8>, String, u8) {
     let (mut kinds, mut letters, mut flags) = (BTreeSet::new(), BTreeSet::new(), 0);
-    for (_, bytes) in sample().into_iter().filter(|(name, _)| name != "manifest") {
+    for (_, bytes) in files.into_iter().filter(|(name, _)| name != "manifest") {
         let (mut at, mut frame_end) = (0, 0);
         while at < bytes.len() {
             let length = u32::from_be_bytes(*bytes[at..].first_chunk().unwrap()) as usize;
@@ -74,7 +96,5 @@ fn the_sample_has_every_kind_of_record() {
             at = if at == frame_end { at.next_multiple_of(4096) } else { at };
         }
     }
-    assert_eq!(kinds, (1..=10).collect());
-    assert_eq!(String::from_iter(letters), "bfijkpqruvxy");
-    assert_eq!(flags, 0b1111);
+    (kinds, String::from_iter(letters), flags)
 }

@@ -30,6 +30,7 @@ pub fn sample() -> Files {
         (engine.vhosts.get("/").unwrap(), block_on(engine.vhosts.put("shop", spec)).unwrap().0);
     block_on(define(&engine, &root, &shop)).unwrap();
 
+    send(&engine, &root, ("later", "reminder"), text("held by an exchange").delay(Duration::from_secs(30)));
     let orders = declare(&shop, "orders", Table::new());
     publish(&orders, text("acked"));
     publish(&orders, text("normal"));
@@ -90,17 +91,29 @@ fn wait_for_checkpoint(engine: &Owner, disk: &FakeDisk) {
     panic!("the store has not compacted its first segment");
 }
 
+fn send(engine: &Owner, root: &Vhost, (exchange, key): (&str, &str), message: MessageBuilder) {
+    let (exchange, message) = (root.exchange(exchange).unwrap(), message.build().unwrap());
+    let routed = Publisher::local(engine).route(root, &exchange, key.as_bytes(), &message, |queue, copy| {
+        queue.publish([(0, copy)].into_iter(), Arrival::default(), None);
+    });
+    routed.unwrap();
+}
+
 fn fill(engine: &Owner, root: &Vhost) {
-    let send = |exchange: &str, key: &str, message: MessageBuilder| {
-        let (exchange, message) = (root.exchange(exchange).unwrap(), message.build().unwrap());
-        let routed =
-            Publisher::local(engine).route(root, &exchange, key.as_bytes(), &message, |queue, copy| {
-                queue.publish([(0, copy)].into_iter(), Arrival::default(), None);
-            });
-        routed.unwrap();
-    };
-    send("events", "order.paid", text("shared").header("region", "eu").content_type("text/plain"));
-    send("later", "reminder", text("held by an exchange").delay(Duration::from_secs(30)));
+    send(
+        engine,
+        root,
+        ("events", "order.paid"),
+        text("shared").header("region", "eu").content_type("text/plain"),
+    );
+
+    let arguments = Table::new().with("x-message-deduplication", true).with("x-cache-ttl", 1000);
+    let forgetful = declare(root, "forgetful", arguments.with("x-cache-size", 1));
+    for key in ["forgotten", "dropped"] {
+        publish(&forgetful, text("done").deduplication_key(key));
+        settle_next(&forgetful, Outcome::Ack);
+    }
+    block_on(root.delete_queue("forgetful", None, false, false)).unwrap();
 
     let arguments = Table::new()
         .with("x-dead-letter-exchange", "")

@@ -6,6 +6,7 @@ mod dispatch;
 mod examples;
 mod lifetimes;
 mod memory_limit;
+mod paging;
 mod publishing;
 mod restart;
 mod routing;

@@ -216,8 +216,6 @@ impl Model {
             }
             kept.reached = false;
         }
-        // Keys that left at the same moment have no order of their own.
-        self.cache.sort_unstable();
         self.run();
     }
 

@@ -655,6 +655,10 @@ impl Host for Vhost {
         death::route(&self.directory, from, rules, letter, self.services.clock.wall_us(), to)
     }
 
+    fn request_eviction(&self, queue: &Arc<Queue>) {
+        self.timers.request_eviction(queue);
+    }
+
     fn forget(&self, queue: &Arc<Queue>) {
         self.timers.forget(queue);
         self.edit(|editor| editor.remove_queue(queue));
