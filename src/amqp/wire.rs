@@ -1,15 +1,19 @@
 //! A connection's output, and what else its channels share that is particular to AMQP.
 
+use std::sync::Arc;
+
 use futures_channel::oneshot;
 
 use super::codec::{BASIC_CLASS, ContentHeader, Method, put_content};
 use super::large::{LargeOutput, PIECE_BYTES};
 use crate::message::Message;
-use crate::sync::ReadyList;
+use crate::sync::{Meter, ReadyList};
 
 /// No input is read while this many bytes of answers are unsent, so a peer that asks and never reads
 /// takes bounded memory.
 const MAX_UNSENT_ANSWER_BYTES: usize = 4 << 20;
+/// While memory is plentiful, a body up to this size is framed whole, which takes fewer writes.
+const WHOLE_BYTES: usize = 2 << 20;
 
 /// A connection's output and wake-ups, and what was agreed with its client. It outlives the session.
 pub(super) struct Wire {
@@ -17,6 +21,8 @@ pub(super) struct Wire {
     pub(super) out: Vec<u8>,
     /// What goes out before `out`, while a large body is on its way.
     pub(super) large: Option<Box<LargeOutput>>,
+    /// The engine's memory.
+    pub(super) meter: Arc<Meter>,
     pub(super) frame_max: usize,
     pub(super) ready: ReadyList,
     pub(super) now_ms: u64,
@@ -67,15 +73,16 @@ impl Wire {
 
     /// Whether the body of `message` must go through [`send_content`](Wire::send_content).
     #[inline(always)]
-    pub(super) fn is_large(message: &Message) -> bool {
-        message.body().len() > PIECE_BYTES
+    pub(super) fn is_large(&self, message: &Message) -> bool {
+        let body_bytes = message.body().len();
+        body_bytes > PIECE_BYTES && (body_bytes > WHOLE_BYTES || self.meter.is_pressed())
     }
 
     /// Sends the header and the body of `message`.
     #[inline(never)]
     pub(super) fn send_content(&mut self, channel: u16, message: &Message) {
         let (properties, body) = (message.head().properties, message.body());
-        if !Wire::is_large(message) {
+        if !self.is_large(message) {
             return put_content(&mut self.out, channel, properties, body, self.frame_max);
         }
         let header = ContentHeader { class_id: BASIC_CLASS, body_bytes: body.len() as u64, properties };

@@ -149,7 +149,7 @@ fn a_connection_past_the_limit_is_told_so_and_the_open_ones_go_on() {
 #[test]
 fn large_deliveries_and_the_frames_between_them_arrive_whole_and_in_order_before_a_close() {
     let broker = Broker::new();
-    let bodies = [3 << 20, 5, 300 << 10, 1 << 20, 0]
+    let bodies = [3 << 20, 5, (2 << 20) + 1, 1 << 20, 0]
         .map(|bytes| Vec::from_iter((0..bytes).map(|at| (at % 251) as u8)));
     let jobs = broker.engine.queue("jobs").declare().unwrap();
     for frame_max in [4096, 131_072] {

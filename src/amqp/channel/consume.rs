@@ -248,7 +248,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn send_delivery(&mut self, entry: &Entry, origin: &Origin, wire: &mut Wire) {
         let delivery = self.next_delivery(entry, origin);
-        if !Wire::is_large(&entry.message) {
+        if !wire.is_large(&entry.message) {
             return delivery.encode(self.number, wire.frame_max, &mut wire.out);
         }
         let Deliver { consumer_tag, delivery_tag, redelivered, exchange, routing_key, .. } = delivery;

@@ -83,6 +83,7 @@ impl Connection {
             wire: Wire {
                 out: Vec::new(),
                 large: None,
+                meter: Arc::clone(&core.services.meter),
                 frame_max: super::FRAME_MAX_BYTES,
                 ready,
                 now_ms,
@@ -125,7 +126,7 @@ impl Connection {
     /// Whether the engine is past its memory limit, so that little output should be gathered.
     #[inline]
     pub fn is_short_of_memory(&self) -> bool {
-        self.core.services.meter.is_over()
+        self.wire.meter.is_over()
     }
 
     /// Notes bytes that were written.
