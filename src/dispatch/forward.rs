@@ -13,6 +13,11 @@ use crate::store::Op;
 /// How often, at most, the log says that one queue's messages reach no other.
 const WARNING_INTERVAL_MS: u64 = 60_000;
 
+/// About how many copies one publisher or one hold makes, before it lets the queues and the store catch up.
+pub const MAX_COPIES_AT_ONCE: usize = 16_384;
+/// The most messages that fall due in one step, as the next may reach far more queues than the last did.
+const MAX_OUTBOUND: usize = 256;
+
 /// A batch of messages for one queue, each with its position in its publisher's batch.
 pub(super) type Messages = SmallVec<[(u32, Message); 1]>;
 
@@ -51,9 +56,10 @@ impl Forwarder {
         route: impl Fn(&Rules, &Outbound, &mut SmallVec<[Q; 4]>) -> Message,
     ) -> Forwarded<Q> {
         let mut forwarded: Forwarded<Q> = Forwarded { by_queue: BTreeMap::new(), warning: None };
-        let (mut targets, mut has_unrouted) = (SmallVec::new(), false);
+        let (mut targets, mut has_unrouted, mut widest) = (SmallVec::new(), false, 1);
         for outbound in std::mem::take(&mut step.outbound) {
             let message = route(backlog.rules(), &outbound, &mut targets);
+            widest = widest.max(targets.len());
             if targets.is_empty() {
                 has_unrouted = true;
                 if let Err(outbound) = backlog.keep_unrouted(outbound, step) {
@@ -80,6 +86,7 @@ impl Forwarder {
             }
             step.drop_later(message);
         }
+        step.max_outbound = (MAX_COPIES_AT_ONCE / widest).clamp(1, MAX_OUTBOUND);
         if has_unrouted && step.now_us() >= self.next_warning_us {
             self.next_warning_us = step.after_ms(WARNING_INTERVAL_MS);
             let rules = backlog.rules();

@@ -65,7 +65,7 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// The message, if the queue [can refuse](Queue::can_refuse).
+    /// The message, if the queue has a limit that refuses, or has stopped, or is about to do either.
     #[inline]
     pub fn publish_one(self: &Arc<Queue>, mut message: Message, arrival: Arrival) -> Result<(), Message> {
         match self.turn().gate() {
@@ -89,7 +89,7 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// The messages, if the queue [can refuse](Queue::can_refuse).
+    /// The messages, if the queue has a limit that refuses, or has stopped, or is about to do either.
     #[inline(always)]
     pub fn publish_unchecked(
         self: &Arc<Queue>,

@@ -196,13 +196,6 @@ impl Queue {
         Arc::clone(&**self.rules.load())
     }
 
-    /// Whether a publisher has to wait for this queue's verdict: the queue has a limit that refuses, or it
-    /// has stopped, or it is about to do either.
-    #[inline]
-    pub fn can_refuse(&self) -> bool {
-        self.turn.gate() == Gate::Checked
-    }
-
     /// Whether publishers have outrun the holder of the turn.
     #[inline]
     pub fn is_crowded(&self) -> bool {
@@ -219,8 +212,9 @@ impl Queue {
         &self.direct
     }
 
+    /// What it shares with the other queues of its engine.
     #[inline(always)]
-    pub(super) fn services(&self) -> &Arc<Services> {
+    pub fn services(&self) -> &Arc<Services> {
         &self.services
     }
 

@@ -52,6 +52,14 @@ impl Services {
         self.store.as_ref().is_some_and(|store| store.health() == Health::Good) && !self.is_store_behind()
     }
 
+    /// Waits for the store, if it is [behind](Services::is_store_behind).
+    pub async fn keep_pace(&self) {
+        if self.is_store_behind() {
+            // A failure is for the messages' own receipts to report.
+            drop(self.sync().await);
+        }
+    }
+
     /// Whether publishers have outrun the disk.
     #[inline]
     pub fn is_store_behind(&self) -> bool {

@@ -16,7 +16,8 @@ use super::evictor::Evictor;
 use super::threads::Threads;
 use crate::dispatch::Queue;
 use crate::queue::{Clock, NEVER};
-use crate::sync::{Latch, Meter, Parker, Stack, lock};
+use crate::store::{BACKLOG_BYTES, Store};
+use crate::sync::{Latch, Meter, Parker, Stack, block_on, lock};
 
 /// The longest sleep while a deadline is pending. A sleep does not count the time of a suspend, and only
 /// a reading of the clock notices that the wall clock was set.
@@ -45,6 +46,8 @@ struct Schedule {
     by_time: BTreeMap<(u64, u64), (u64, Weak<Queue>)>,
     by_queue: AHashMap<u64, (u64, u64)>,
     requests: u64,
+    /// About how much the ticks have given the store to write since they last kept pace with it.
+    unpaced_bytes: usize,
 }
 
 impl Timers {
@@ -170,12 +173,27 @@ impl Timers {
             }
             let (id, queue) = first.remove();
             schedule.by_queue.remove(&id);
-            queue.upgrade().inspect(|queue| queue.tick());
+            if let Some(queue) = queue.upgrade() {
+                schedule.tick(&queue);
+            }
         }
     }
 }
 
 impl Schedule {
+    /// Expiry and delays make work for the store, so they wait for it as a publisher does. They wait only
+    /// after work of their own, or busy publishers would hold up every timer.
+    fn tick(&mut self, queue: &Arc<Queue>) {
+        let unwritten = || queue.services().store.as_ref().map_or(0, Store::backlog_bytes);
+        let before = unwritten();
+        queue.tick();
+        self.unpaced_bytes += unwritten().saturating_sub(before);
+        if self.unpaced_bytes > BACKLOG_BYTES / 2 {
+            self.unpaced_bytes = 0;
+            block_on(queue.services().keep_pace());
+        }
+    }
+
     fn add(&mut self, id: u64, at_us: u64, queue: Weak<Queue>) {
         if at_us != NEVER && self.by_queue.get(&id).is_some_and(|(earlier_us, _)| *earlier_us <= at_us) {
             return;

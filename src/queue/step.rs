@@ -23,6 +23,8 @@ pub trait Clock: Send + Sync {
 
 /// Stands for "no deadline".
 pub const NEVER: u64 = u64::MAX;
+/// How many messages leave for other queues in one step, until it is known how many queues each reaches.
+const FIRST_MAX_OUTBOUND: usize = 64;
 
 /// The clock and the limits for one step of a queue, and the effects that the step has had. The caller
 /// carries those out and empties them.
@@ -46,6 +48,8 @@ pub struct Step {
     pub outbound: Vec<Outbound>,
     /// Ordering keys that stay held until the group that removes their messages has committed.
     pub held_keys: Vec<HeldKey>,
+    /// The budget ends once this many are outbound.
+    pub max_outbound: usize,
     /// Reads that the queue is waiting for.
     pub loads: Vec<Load>,
     /// Whether the backlog asks to be told to [evict](super::Backlog::evict) once memory is short.
@@ -117,6 +121,7 @@ impl Step {
             ops: Vec::new(),
             needs_sync: false,
             outbound: Vec::new(),
+            max_outbound: FIRST_MAX_OUTBOUND,
             held_keys: Vec::new(),
             loads: Vec::new(),
             has_become_evictable: false,
@@ -166,9 +171,12 @@ impl Step {
         has_come
     }
 
-    /// Takes one unit of the budget. Returns false if none was left.
+    /// Takes one unit of the budget. Returns false if none was left, or enough is outbound for one step.
     #[inline]
     pub fn spend(&mut self) -> bool {
+        if self.outbound.len() >= self.max_outbound {
+            self.budget = 0;
+        }
         let had_budget = self.budget > 0;
         self.budget = self.budget.saturating_sub(1);
         had_budget

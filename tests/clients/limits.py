@@ -291,6 +291,36 @@ def a_backlog_with_no_disk_blocks_its_publisher(broker, bystander):
     bystander.works()
 
 
+def spread(client, queues):
+    """Declares the fanout exchange `wide`, with that many durable queues."""
+    client.call(Exchange.Declare(exchange="wide", exchange_type="fanout", durable=True))
+    for name in map("wide{}".format, range(queues)):
+        client.send(encode(Queue.Declare(queue=name, durable=True, nowait=True)))
+        client.send(encode(Queue.Bind(queue=name, exchange="wide", nowait=True)))
+    client.sync()
+
+
+def small_messages_to_many_queues(broker, bystander):
+    """All of the copies together would take more than the cap."""
+    with Raw(broker.port) as publisher:
+        spread(publisher, 2000)
+        publisher.send(message("", b"small", exchange="wide", delivery_mode=2) * 700)
+        bystander.works()
+        assert publisher.call(Queue.Declare(queue="wide1999", passive=True)).message_count == 700
+
+
+def small_messages_that_expire_together_into_many_queues(broker, bystander):
+    with Raw(broker.port) as publisher:
+        spread(publisher, 500)
+        arguments = {"x-dead-letter-exchange": "wide"}
+        publisher.call(Queue.Declare(queue="source", durable=True, arguments=arguments))
+        publisher.send(message("source", b"first", expiration="1000"))
+        publisher.send(message("source", b"small", delivery_mode=2, expiration="1") * 3000)
+        depth = Queue.Declare(queue="wide499", passive=True)
+        eventually(lambda: publisher.call(depth).message_count == 3001, "every dead letter")
+    bystander.works()
+
+
 def too_many_connections(broker, bystander):
     with contextlib.ExitStack() as connections:
         try:
@@ -327,6 +357,8 @@ def main(binary):
         (many_open_transactions, {"caps": memory}),
         (a_large_message_to_many_consumers_that_do_not_read, {"caps": memory, "in_memory": True}),
         (a_backlog_goes_to_disk, {"caps": memory}),
+        (small_messages_to_many_queues, {"caps": memory}),
+        (small_messages_that_expire_together_into_many_queues, {"caps": memory}),
         (a_backlog_with_no_disk_blocks_its_publisher, {"caps": memory, "in_memory": True}),
         (too_many_connections, {"caps": {**memory, resource.RLIMIT_NOFILE: DESCRIPTORS}}),
     ]:

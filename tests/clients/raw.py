@@ -21,8 +21,9 @@ def framed(kind, payload, channel=1):
     return struct.pack(">BHI", kind, channel, len(payload)) + payload + b"\xce"
 
 
-def message(queue, content, channel=1, **properties):
-    frames = [Basic.Publish(routing_key=queue), header.ContentHeader(0, len(content), Basic.Properties(**properties))]
+def message(queue, content, channel=1, exchange="", **properties):
+    method = Basic.Publish(exchange=exchange, routing_key=queue)
+    frames = [method, header.ContentHeader(0, len(content), Basic.Properties(**properties))]
     frames += [body.ContentBody(content[at : at + 131_000]) for at in range(0, len(content), 131_000)]
     return b"".join(encode(each, channel) for each in frames)
 

@@ -244,7 +244,22 @@ impl Channel {
         }
         cx.session.intake.add(self.batched, message);
         self.batched += 1;
-        Ok(())
+        if cx.session.intake.take_need_to_rest() { self.rest(cx) } else { Ok(()) }
+    }
+
+    /// Holds the channel's later frames until the copies that it has made so far have been dealt with.
+    #[cold]
+    fn rest(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        self.flush_publishes(cx);
+        let rested = cx.session.intake.rest();
+        self.wait(
+            cx,
+            async {
+                rested.await;
+                Ok(())
+            },
+            |_, _, ()| Ok(()),
+        )
     }
 
     /// Takes a message that is part of a transaction, or has no queue.

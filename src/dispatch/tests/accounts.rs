@@ -108,5 +108,4 @@ fn ackers_are_equal_only_for_one_consumer_of_one_queue() {
     let (first, second) = (subscribe(&queue, None), subscribe(&queue, None));
     assert!(**first.acker().queue() == **second.acker().queue());
     assert!(first.acker() == first.acker() && first.acker() != second.acker());
-    assert!(!queue.can_refuse());
 }

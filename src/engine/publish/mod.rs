@@ -20,7 +20,5 @@ pub fn is_ahead(services: &Services, queue: &Queue) -> bool {
 pub async fn catch_up(services: &Services, queue: &Arc<Queue>) {
     // A failure is for the messages' own receipts to report.
     drop(queue.catch_up().await);
-    if services.is_store_behind() {
-        drop(services.sync().await);
-    }
+    services.keep_pace().await;
 }

@@ -8,7 +8,7 @@ use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use super::is_ahead;
-use crate::dispatch::{Queue, Targets};
+use crate::dispatch::{MAX_COPIES_AT_ONCE, Queue, Targets};
 use crate::engine::topology::{Exchange, Route, Vhost};
 use crate::error::Error;
 use crate::message::Message;
@@ -18,6 +18,8 @@ use crate::sync::Receipt;
 /// An empty outbox forgets its queues once it knows more than this, or has room for more messages.
 const MAX_KEPT_BATCHES: usize = 4096;
 const MAX_KEPT_MESSAGES: usize = 16_384;
+/// A message that goes to more queues than this is *wide*. A batch of narrow ones is a short step by itself.
+const MAX_NARROW_QUEUES: usize = 64;
 
 /// One publisher's messages, sorted by queue until the next [`flush`](Outbox::flush).
 pub struct Outbox {
@@ -46,6 +48,8 @@ pub struct Outbox {
     /// The indices of the batches that hold messages.
     filled: Vec<usize>,
     fan_out: usize,
+    /// The copies of wide messages since the publisher last rested.
+    wide_copies: usize,
     /// About how many messages all batches have room for.
     capacity: usize,
 }
@@ -83,6 +87,7 @@ impl Outbox {
             by_id: AHashMap::new(),
             filled: Vec::new(),
             fan_out: 0,
+            wide_copies: 0,
             capacity: 0,
         }
     }
@@ -171,6 +176,7 @@ impl Outbox {
     #[inline(never)]
     fn add_copies(&mut self, position: u32, message: Message) {
         let route: SmallVec<[usize; 4]> = std::mem::take(&mut self.route);
+        self.wide_copies += if route.len() > MAX_NARROW_QUEUES { route.len() } else { 0 };
         if self.last.has_bcc {
             route.iter().for_each(|index| self.push(*index, position, self.copy_for(*index, &message)));
         } else {
@@ -179,10 +185,11 @@ impl Outbox {
         self.route = route;
     }
 
-    /// Whether a message with no headers, sent just as the last one was, goes to the same queues, and to some.
+    /// Whether a message with no headers, sent just as the last one was, goes to the same queues, and to
+    /// some, and is not wide.
     #[inline]
     pub fn can_repeat(&self) -> bool {
-        self.is_route_cached && !self.route.is_empty()
+        self.is_route_cached && (1..=MAX_NARROW_QUEUES).contains(&self.route.len())
     }
 
     /// Routes and adds a message for which [`can_repeat`](Outbox::can_repeat) holds.
@@ -190,6 +197,12 @@ impl Outbox {
     pub fn repeat(&mut self, position: u32, message: Message) {
         self.uncounted += 1;
         self.add(position, message);
+    }
+
+    /// Whether the publisher has made so many copies that it must flush and rest. Says so once.
+    #[inline(always)]
+    pub fn take_need_to_rest(&mut self) -> bool {
+        self.wide_copies >= MAX_COPIES_AT_ONCE && std::mem::take(&mut self.wide_copies) > 0
     }
 
     /// How many queues the last flush went to.

@@ -1,7 +1,8 @@
 //! A connection's publishes: checked, routed and gathered, and held back when the engine is behind.
 
+use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
 use super::sizes::SizeCounts;
 use super::{Flow, Pending, Registry, Transaction};
@@ -172,6 +173,31 @@ impl Intake {
         if let Some(queue) = self.outbox.flush(receipt) {
             let services = Arc::clone(&self.core.services);
             self.catching_up = Some(Box::pin(async move { catch_up(&services, &queue).await }));
+        }
+    }
+
+    /// Whether the messages so far have gone to so many queues that the channel must [`flush`](Intake::flush)
+    /// and [`rest`](Intake::rest) before it takes another. Says so once.
+    #[inline(always)]
+    pub fn take_need_to_rest(&mut self) -> bool {
+        self.outbox.take_need_to_rest()
+    }
+
+    /// Ends once the queues and the store have caught up, and the thread's other connections have been served.
+    pub fn rest(&mut self) -> impl Future<Output = ()> + use<> {
+        let (catching_up, mut has_yielded) = (self.catching_up.take(), false);
+        async move {
+            if let Some(catching_up) = catching_up {
+                catching_up.await;
+            }
+            poll_fn(|context| {
+                if std::mem::replace(&mut has_yielded, true) {
+                    return Poll::Ready(());
+                }
+                context.waker().wake_by_ref();
+                Poll::Pending
+            })
+            .await;
         }
     }
 
