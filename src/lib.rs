@@ -39,7 +39,7 @@
 //!
 //! No async runtime is needed, and any will do. These never park a thread: methods named `*_async`,
 //! `publish_confirmed` and awaiting its [`Receipt`], a [`Consumer`] as a stream, and settling a [`Delivery`].
-//! Methods named `try_*` never wait for room or for a publisher, only for work that the queue has in hand.
+//! Methods named `try_*` never wait for room or for a new message, only for work that the queue has in hand.
 //! Other calls, such as declaring, may park for a moment, or for a sync of the disk.
 //!
 //! # Features

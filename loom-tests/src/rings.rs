@@ -3,7 +3,7 @@
 use std::iter::once;
 use std::sync::Arc;
 
-use leveret::internals::concurrent::{Measure, Reader, SharedRing, Wakeups, Writer, ring};
+use leveret::internals::concurrent::{Measure, Reader, SharedRing, Then, Wakeups, Want, Writer, ring};
 use loom::sync::Notify;
 
 use crate::explore::{assert_reached, explore, explore_interleavings, race, race3, reach, with};
@@ -68,6 +68,21 @@ fn a_ring_hands_over_every_value_once_and_in_order() {
         });
         assert_reached(&["a second lap"]);
     }
+}
+
+#[test]
+fn a_starved_writer_sees_the_space_or_is_resumed() {
+    explore(4, || {
+        let (mut writer, mut reader) = ring(1, None);
+        assert!(write(&mut writer, 0.into()));
+        let starve = move || {
+            writer.starve(Want::Space);
+            (writer.has_space(), writer)
+        };
+        let ((has_space, _writer), (then, _reader)) =
+            race(starve, move || (reader.pop(|_| ()).unwrap().1, reader));
+        assert!(has_space || then == Then::Resume);
+    });
 }
 
 #[test]

@@ -130,8 +130,8 @@ impl Consumer {
 
     /// The next delivery, or `None` if the queue has no message for this consumer now.
     ///
-    /// It never waits for a publisher. It does wait for a message that is the consumer's already: one that
-    /// another thread is handing over, or that is being read back from disk.
+    /// It does not wait for a message to be published. If none has arrived, it does wait while another thread
+    /// is at work on the queue or the backlog is being read from disk, as either may bring one.
     ///
     /// # Errors
     ///

@@ -28,6 +28,7 @@ pub(super) struct Account {
     is_detached: bool,
     /// Whether the room that was claimed last spent shared prefetch.
     is_windowed: bool,
+    awaits_unreserve: bool,
     max_unsettled: u64,
     /// Zero for no limit.
     max_unsettled_bytes: u64,
@@ -78,6 +79,7 @@ impl Account {
             is_paused: spec.paused,
             is_detached: false,
             is_windowed: false,
+            awaits_unreserve: false,
             max_unsettled: MAX_UNSETTLED,
             max_unsettled_bytes: if needs_ack { spec.prefetch_bytes.min(MAX_UNSETTLED_BYTES / 2) } else { 0 },
             timeout_ms: spec.timeout_ms,
@@ -136,7 +138,12 @@ impl Account {
 
     pub(super) fn target(&self) -> Target {
         let ring = SharedRing::clone(self.ring.ring());
-        Target { index: self.subscriber.id().index, ring, window: self.window().cloned() }
+        Target {
+            index: self.subscriber.id().index,
+            ring,
+            window: self.window().cloned(),
+            is_remote: self.subscriber.is_remote(),
+        }
     }
 
     /// Zero lifts the limit.
@@ -180,18 +187,21 @@ impl Account {
         (self.overflow.is_some() || !self.ring.has_space()).then_some(Want::Space)
     }
 
-    /// Keeps direct publishers from the ring, so that room can be claimed. Returns false if they were already.
+    /// Keeps direct publishers from the ring, so that room can be claimed. Returns true if the caller must
+    /// remember to [`unreserve`](Account::unreserve) it, and false if that is remembered already.
     #[inline(always)]
     pub(super) fn reserve(&mut self) -> bool {
-        self.ring.reserve()
+        self.ring.reserve();
+        !std::mem::replace(&mut self.awaits_unreserve, true)
     }
 
-    /// Lets direct publishers in again, unless they would overtake the overflow. Returns whether it has.
-    pub(super) fn unreserve(&mut self) -> bool {
+    /// Lets direct publishers in again, unless they would overtake the overflow. Then the ring stays reserved
+    /// until it is unreserved after the overflow has drained.
+    pub(super) fn unreserve(&mut self) {
+        self.awaits_unreserve = false;
         if self.overflow.is_none() {
             self.ring.unreserve();
         }
-        self.overflow.is_none()
     }
 
     /// Claims room for one delivery, which must then be made. If there is none, the queue is resumed once

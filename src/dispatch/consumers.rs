@@ -202,9 +202,16 @@ impl Consumers {
     /// Lets direct publishers into the rings again, after a [`commit`](Consumers::commit).
     #[inline]
     pub(super) fn unreserve(&mut self) {
-        let accounts = &mut self.accounts;
-        self.reserved
-            .retain(|index| accounts.get_mut(*index as usize).is_some_and(|account| !account.unreserve()));
+        for index in self.reserved.drain(..) {
+            self.accounts.get_mut(index as usize).map(Account::unreserve);
+        }
+    }
+
+    /// Keeps direct publishers out of every ring.
+    pub(super) fn reserve_all(&mut self) {
+        for (index, account) in &mut self.accounts {
+            self.reserved.extend(account.reserve().then_some(index as u32));
+        }
     }
 
     /// Counts the memory in the ring of the consumer at `index` again.
@@ -222,6 +229,7 @@ impl Consumers {
         let account = self.accounts.get_mut(index as usize)?;
         if account.drain_overflow() {
             self.uncommitted.push(index);
+            self.reserved.extend(account.reserve().then_some(index));
         }
         let (is_heavy, is_finished) = (account.heavy_bytes() != 0, account.is_finished());
         if is_heavy {

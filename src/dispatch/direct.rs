@@ -20,7 +20,6 @@ const MAX_TRIES: usize = 16;
 
 /// How many queues' consumers a thread keeps in its cache.
 const CACHED_SETS: usize = 16;
-/// A larger set is not cached, as a thread that has stopped publishing would keep all of its rings.
 const MAX_CACHED_TARGETS: usize = 16;
 
 /// What direct publishers share.
@@ -57,6 +56,8 @@ pub(super) struct Target {
     pub(super) index: u32,
     pub(super) ring: SharedRing<Entry>,
     pub(super) window: Option<Arc<SharedWindow>>,
+    /// Whether its ring leads to an event loop, and so keeps a file descriptor open.
+    pub(super) is_remote: bool,
 }
 
 /// The queue, as one direct publish knows it.
@@ -137,7 +138,7 @@ impl DirectPath {
     ) {
         let consumers = self.consumers.load();
         self.send_to(&consumers, message, arrival, queue);
-        if (**consumers).as_ref().is_some_and(|set| set.targets.len() <= MAX_CACHED_TARGETS) {
+        if (**consumers).as_ref().is_some_and(ConsumerSet::may_be_cached) {
             let cached = Cached { version, consumers: Arc::clone(&consumers) };
             // The entry is borrowed if this publish comes from a waker that another has called.
             let replace = |entry: &RefCell<Option<Cached>>| entry.try_borrow_mut().ok()?.replace(cached);
@@ -196,6 +197,11 @@ impl DirectPath {
 }
 
 impl ConsumerSet {
+    /// A thread that has stopped publishing keeps what it has cached, so that must be little.
+    fn may_be_cached(&self) -> bool {
+        self.targets.len() <= MAX_CACHED_TARGETS && !self.targets.iter().any(|target| target.is_remote)
+    }
+
     /// Sends to the next consumer that has room.
     #[inline(always)]
     fn send(&self, entry: Entry, arrival: Arrival, queue: &impl Gatekeeper) -> Result<(), Entry> {

@@ -229,6 +229,7 @@ impl Dispatcher {
         let is_next = self.backlog.offer(&entry);
         self.has_expiring |= entry.expires_us().is_some();
         self.place(entry, is_next);
+        self.has_expiring &= self.backlog.ready().count > 0;
     }
 
     /// `is_next` says whether the entry may pass by the line.
@@ -484,6 +485,12 @@ impl Dispatcher {
         deferred.drop_later(std::mem::replace(&mut self.backlog, empty));
         self.fetches.abandon(deferred);
         self.review();
+    }
+
+    /// All that the queue did, for one that is about to end. No direct publisher adds to it afterwards.
+    pub(super) fn final_totals(&mut self) -> Totals {
+        self.consumers.reserve_all();
+        self.stats().totals
     }
 
     pub(super) fn stats(&mut self) -> Stats {

@@ -541,7 +541,7 @@ impl Hold<'_> {
     /// Stops the queue and all who wait for it. Returns false if it had stopped already.
     pub(super) fn end(&mut self, error: Error) -> bool {
         self.forward_outbound(None);
-        let is_first = self.queue.set_ended(error.clone(), self.state.dispatcher.stats().totals);
+        let is_first = self.queue.set_ended(error.clone(), self.state.dispatcher.final_totals());
         if is_first {
             self.state.dispatcher.end(&error, &mut self.after.deferred);
         }

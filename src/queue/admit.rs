@@ -67,12 +67,14 @@ impl Intake {
     #[inline(always)]
     pub fn needs_no_rule(self, message: &Message, arrival: Arrival) -> bool {
         let has = |property: Property| property.is_in(message.head().properties);
-        let has_bcc = || self.hides_bcc && message.header_bytes().find(BCC).is_some();
+        let has_header = |name: &str| message.header_bytes().find(name).is_some();
+        let has_ruled_header =
+            || (arrival.may_wait && has_header(DELAY_HEADER)) || (self.hides_bcc && has_header(BCC));
         !(self.is_durable && message.is_persistent())
             && (message.is_bare()
                 || !(arrival.is_forwarded
                     || has(Property::Expiration)
-                    || (has(Property::Headers) && (arrival.may_wait || has_bcc()))))
+                    || (has(Property::Headers) && has_ruled_header())))
     }
 }
 

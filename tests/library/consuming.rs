@@ -413,6 +413,19 @@ fn a_better_consumer_of_a_quorum_queue_takes_over_once_the_active_one_has_settle
 }
 
 #[test]
+fn a_message_that_expires_does_not_send_later_bursts_past_the_backlog() -> Test {
+    let jobs = plain_queue();
+    let mut worker = jobs.consumer().prefetch(1000).start()?;
+    jobs.publish(Message::builder("urgent").expiration(PATIENCE).build()?)?;
+    next(&mut worker).ack();
+
+    (0..1000).try_for_each(|_| jobs.publish("job"))?;
+
+    assert_eq!(jobs.purge()?, 1000 - 256);
+    Ok(())
+}
+
+#[test]
 fn try_recv_finds_a_message_whose_publish_has_returned() -> Test {
     let jobs = plain_queue();
     let mut worker = jobs.consumer().start()?;

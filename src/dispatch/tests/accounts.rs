@@ -47,6 +47,35 @@ fn every_way_in_and_out_has_its_total() {
 }
 
 #[test]
+fn a_message_with_headers_needs_the_turn_only_for_a_delay() {
+    let (queue, arrival) = (queue(), Arrival { may_wait: true, ..Arrival::default() });
+    let mut worker = subscribe(&queue, None);
+
+    let seen = while_held(&queue, || {
+        ["trace-id", "x-delay"].map(|header| {
+            queue.publish_one(Message::builder("job").header(header, 5).build().unwrap(), arrival).unwrap();
+            (worker.pop().is_some(), queue.turn().gate())
+        })
+    });
+
+    assert_eq!(seen, [(true, Gate::Open), (false, Gate::Shut)]);
+}
+
+#[test]
+fn the_direct_path_is_open_again_once_an_overflow_has_drained() {
+    let queue = queue();
+    let mut worker = subscribe(&queue, None);
+    let expiring = Message::builder("job").expiration(std::time::Duration::from_secs(9)).build().unwrap();
+    (0..300).for_each(|_| queue.publish_one(expiring.clone(), Arrival::default()).unwrap());
+    assert_eq!(std::iter::from_fn(|| worker.pop()).count(), 300);
+
+    while_held(&queue, || {
+        queue.publish_one("job".into(), Arrival::default()).unwrap();
+        assert!(worker.is_ready());
+    });
+}
+
+#[test]
 fn a_consumer_is_listed_as_paused_or_at_its_shared_prefetch() {
     let (queue, window) = (queue(), Arc::new(SharedWindow::default()));
     window.set_limit(1);

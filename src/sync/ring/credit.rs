@@ -14,7 +14,8 @@
 //! 4. The reader states what it has taken before it changes the word, and the turn reads that after it has
 //!    set a flag. So the turn sees the space, or the reader sees the flag.
 //!
-//! Models: `an_ack_always_resumes_a_starved_queue`, `a_drained_ring_always_resumes_its_queue`,
+//! Models: `a_starved_writer_sees_the_space_or_is_resumed`,
+//! `an_ack_always_resumes_a_starved_queue`, `a_drained_ring_always_resumes_its_queue`,
 //! `a_ring_drained_in_bulk_always_resumes_its_queue`, `prefetch_by_bytes_is_never_exceeded_and_never_stalls`,
 //! `a_ring_hands_over_every_value_once_and_in_order`, `a_direct_publish_never_overtakes_a_requeued_message`.
 

@@ -76,14 +76,12 @@ impl<T: Measure> Writer<T> {
         }
     }
 
-    /// Shuts out other producers until [`unreserve`](Writer::unreserve). Returns false if they were already.
+    /// Shuts out other producers until [`unreserve`](Writer::unreserve).
     #[inline(always)]
-    pub fn reserve(&mut self) -> bool {
-        let is_new = self.reserved.is_none();
-        if is_new {
+    pub fn reserve(&mut self) {
+        if self.reserved.is_none() {
             self.reserve_now();
         }
-        is_new
     }
 
     #[inline(never)]
