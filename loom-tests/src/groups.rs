@@ -37,10 +37,10 @@ fn a_group_commits_once_and_after_every_part() {
             assert_eq!(written(&mut next_batch), ["enqueue"]);
             let group = Group::new(&stage.services, Some(receipt.share()));
             let commit = with(&(worker.subscription.acker().clone(), to.clone()), move |(acker, to)| {
-                acker.settle(entry, Outcome::Ack, Some(group.member()));
-                to.queue.publish_in(group.member(), vec![message("b")], Arrival::default(), None);
+                acker.settle(entry, Outcome::Ack, Some(group.participant()));
+                to.queue.publish_in(group.participant(), vec![message("b")], Arrival::default(), None);
                 if loses_a_part {
-                    drop(group.member());
+                    drop(group.participant());
                 }
             });
             race(commit, with(&to, |to| drop(to.queue.catch_up())));
@@ -71,8 +71,8 @@ fn a_key_is_freed_only_after_its_groups_other_parts() {
         let (first, services) = (worker.take(), Arc::clone(&stage.services));
         let commit = with(&(worker.subscription.acker().clone(), to.clone()), move |(acker, to)| {
             let group = Group::new(&services, None);
-            acker.settle(first, Outcome::Ack, Some(group.member()));
-            to.queue.publish_in(group.member(), vec![message("1")], Arrival::default(), None);
+            acker.settle(first, Outcome::Ack, Some(group.participant()));
+            to.queue.publish_in(group.participant(), vec![message("1")], Arrival::default(), None);
         });
         let next = with(&to, move |to| {
             drop(to.queue.catch_up());

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
 
 use leveret::internals::concurrent::{
-    Gate, Generation, Held, Latch, Lender, Notices, Parker, ReadyList, Receipt, Snapshot, Spares, Stack,
+    BiasedOwner, Gate, Generation, Held, Latch, Notices, Parker, ReadyList, Receipt, Snapshot, Spares, Stack,
     Turn, Verdict,
 };
 
@@ -261,7 +261,7 @@ fn a_latch_shows_all_that_came_before_it() {
 }
 
 #[test]
-fn a_lent_value_is_dropped_once_and_after_every_use() {
+fn a_biased_arc_drops_its_value_once_and_after_every_use() {
     struct Value([Fact; 3], Arc<AtomicUsize>);
 
     impl Drop for Value {
@@ -273,12 +273,12 @@ fn a_lent_value_is_dropped_once_and_after_every_use() {
 
     explore(3, || {
         let drops = Arc::new(AtomicUsize::new(0));
-        let mut lender = Lender::new(Value(Default::default(), Arc::clone(&drops)));
-        let (first, second) = (lender.lend(), lender.lend());
+        let mut owner = BiasedOwner::new(Value(Default::default(), Arc::clone(&drops)));
+        let (first, second) = (owner.new_ref(), owner.new_ref());
         race3(
             move || first.0[0].establish(),
             move || second.0[1].establish(),
-            move || lender.lend().0[2].establish(),
+            move || owner.new_ref().0[2].establish(),
         );
         assert_eq!(drops.load(Relaxed), 1);
     });

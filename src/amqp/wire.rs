@@ -75,7 +75,7 @@ impl Wire {
     #[inline(always)]
     pub(super) fn is_large(&self, message: &Message) -> bool {
         let body_bytes = message.body().len();
-        body_bytes > PIECE_BYTES && (body_bytes > WHOLE_BYTES || self.meter.is_pressed())
+        body_bytes > PIECE_BYTES && (body_bytes > WHOLE_BYTES || self.meter.is_half_full())
     }
 
     /// Sends the header and the body of `message`.

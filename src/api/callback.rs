@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use super::delivery::Source;
 use super::{Consumer, Delivery};
 use crate::error::{Error, ErrorKind};
-use crate::sync::{Latch, Loan};
+use crate::sync::{BiasedArc, Latch};
 
 /// A consumer that calls a closure with each delivery, on a thread named `leveret-consume`.
 /// [`ConsumerBuilder::spawn`](crate::ConsumerBuilder::spawn) starts one.
@@ -39,7 +39,7 @@ pub struct CallbackConsumer {
     /// Set by whichever comes first: a stop, or what ends the thread.
     outcome: Arc<Latch<Result<(), Error>>>,
     thread: Option<JoinHandle<()>>,
-    source: Loan<Source>,
+    source: BiasedArc<Source>,
 }
 
 impl CallbackConsumer {
@@ -47,7 +47,7 @@ impl CallbackConsumer {
         mut consumer: Consumer,
         mut callback: impl FnMut(Delivery) + Send + 'static,
     ) -> Result<CallbackConsumer, Error> {
-        let (tag, source): (String, Loan<Source>) = (consumer.tag().into(), consumer.source.lend());
+        let (tag, source): (String, BiasedArc<Source>) = (consumer.tag().into(), consumer.source.new_ref());
         let outcome: Arc<Latch<Result<(), Error>>> = Arc::default();
         let ended: Arc<Latch<Result<(), Error>>> = Arc::clone(&outcome);
         let run = move || {

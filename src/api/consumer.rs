@@ -16,7 +16,7 @@ use super::delivery::Source;
 use crate::engine::Owner;
 use crate::engine::queues::{End, Entry, Subscription};
 use crate::error::{Error, ErrorKind};
-use crate::sync::{Lender, block_on, park_until};
+use crate::sync::{BiasedOwner, block_on, park_until};
 
 /// How long a thread spins before it parks: about what parking and being woken would cost.
 const SPIN: Duration = Duration::from_micros(10);
@@ -80,7 +80,7 @@ pub struct Consumer {
     gathers_left: u8,
     /// Whether the stream has given its error.
     is_terminated: bool,
-    pub(super) source: Lender<Source>,
+    pub(super) source: BiasedOwner<Source>,
 }
 
 /// How a thread waits for a delivery. See [`ConsumerBuilder::wait`](crate::ConsumerBuilder::wait).
@@ -99,7 +99,8 @@ pub enum Wait {
 impl Consumer {
     pub(super) fn new(subscription: Subscription, wait: Wait, owner: &Arc<Owner>) -> Consumer {
         let auto_ack: bool = subscription.subscriber().spec.auto_ack;
-        let source: Lender<Source> = Lender::new(Source::new(subscription.acker().clone(), auto_ack, owner));
+        let source: BiasedOwner<Source> =
+            BiasedOwner::new(Source::new(subscription.acker().clone(), auto_ack, owner));
         Consumer { subscription, wait, gathers_left: 0, is_terminated: false, source }
     }
 
@@ -122,7 +123,7 @@ impl Consumer {
         }
         loop {
             if let Some(entry) = self.subscription.pop() {
-                return Ok(Delivery::new(entry, self.source.lend()));
+                return Ok(Delivery::new(entry, self.source.new_ref()));
             }
             self.wait_for_delivery(None)?;
         }
@@ -193,7 +194,7 @@ impl Consumer {
     #[inline]
     fn open(&mut self, next: Result<Entry, End>) -> Result<Delivery, Error> {
         match next {
-            Ok(entry) => Ok(Delivery::new(entry, self.source.lend())),
+            Ok(entry) => Ok(Delivery::new(entry, self.source.new_ref())),
             Err(end) => Err(end.to_error(self.tag())),
         }
     }

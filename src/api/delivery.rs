@@ -8,7 +8,7 @@ use crate::engine::Owner;
 use crate::engine::queues::{Acker, Cause, Entry, Outcome};
 use crate::message::{DELIVERY_COUNT_HEADER, Message};
 use crate::session::{self, holdings};
-use crate::sync::Loan;
+use crate::sync::BiasedArc;
 
 /// A message that a queue has handed out, and that is to be settled exactly once.
 ///
@@ -26,7 +26,7 @@ use crate::sync::Loan;
 pub struct Delivery(Option<Parts>);
 
 /// A delivery loses them only on the way to being dropped.
-type Parts = (Entry, Loan<Source>);
+type Parts = (Entry, BiasedArc<Source>);
 
 /// What one consumer's deliveries share.
 pub(super) struct Source {
@@ -52,7 +52,7 @@ pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a
 
 impl Delivery {
     #[inline(always)]
-    pub(super) fn new(entry: Entry, source: Loan<Source>) -> Delivery {
+    pub(super) fn new(entry: Entry, source: BiasedArc<Source>) -> Delivery {
         if source.auto_ack {
             session::auto_ack(&source.acker, &entry);
         }

@@ -14,7 +14,7 @@ use crate::engine::topology::{Declared, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Head, Message};
 use crate::session::{Publisher, holdings};
-use crate::sync::{Loan, block_on};
+use crate::sync::{BiasedArc, block_on};
 
 /// The most messages that share one turn.
 const MAX_BATCH: usize = 1 << 20;
@@ -239,8 +239,9 @@ impl Queue {
     /// Why the queue has stopped, if it has.
     pub fn get(&self) -> Result<Option<Delivery>, Error> {
         let fetched = block_on(self.queue.get(false))?.map(Fetched::open);
-        Ok(fetched
-            .map(|(entry, acker)| Delivery::new(entry, Loan::only(Source::new(acker, false, &self.owner)))))
+        Ok(fetched.map(|(entry, acker)| {
+            Delivery::new(entry, BiasedArc::only(Source::new(acker, false, &self.owner)))
+        }))
     }
 
     /// Cancels the consumer called `tag`, whether it is in this process or on an AMQP connection. AMQP

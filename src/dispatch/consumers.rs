@@ -141,7 +141,7 @@ impl Consumers {
 
     #[inline(never)]
     fn choose_overflow(&mut self, body_bytes: u64, risk: Risk) -> Option<&mut Account> {
-        if self.meter.is_pressed() {
+        if self.meter.is_half_full() {
             return None;
         }
         for tier in &mut self.tiers {

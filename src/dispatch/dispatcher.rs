@@ -167,9 +167,9 @@ impl Dispatcher {
                 continue;
             }
             let entry = self.backlog.number(message);
-            self.place(entry, self.backlog.is_clear());
+            self.deliver_or_enqueue(entry, self.backlog.is_clear());
             if messages.len() > 0
-                && let Some((index, message)) = self.place_in_bulk(&mut messages, arrival)
+                && let Some((index, message)) = self.move_in_bulk(&mut messages, arrival)
             {
                 self.admit(index, message, arrival, &mut untaken, deferred);
             }
@@ -180,7 +180,7 @@ impl Dispatcher {
     /// Sends messages the way that the one before them went, where there is no choice to make: to the end
     /// of the line, or to the only consumer with room. Stops at one that needs a rule, and returns it.
     #[inline(never)]
-    fn place_in_bulk(
+    fn move_in_bulk(
         &mut self,
         messages: &mut impl Iterator<Item = (u32, Message)>,
         arrival: Arrival,
@@ -228,13 +228,13 @@ impl Dispatcher {
     fn accept(&mut self, entry: Entry) {
         let is_next = self.backlog.offer(&entry);
         self.has_expiring |= entry.expires_us().is_some();
-        self.place(entry, is_next);
+        self.deliver_or_enqueue(entry, is_next);
         self.has_expiring &= self.backlog.ready().count > 0;
     }
 
     /// `is_next` says whether the entry may pass by the line.
     #[inline(always)]
-    fn place(&mut self, entry: Entry, is_next: bool) {
+    fn deliver_or_enqueue(&mut self, entry: Entry, is_next: bool) {
         if is_next
             && let Some(account) =
                 self.consumers.choose(entry.body_bytes(), risk(&self.backlog, self.has_expiring))

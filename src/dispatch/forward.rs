@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
-use super::group::Member;
+use super::group::Participant;
 use super::stats::Totals;
 use crate::message::Message;
 use crate::queue::{Backlog, Entry, Flag, Outbound, Reason, Rules, Step};
@@ -47,12 +47,12 @@ pub(super) fn is_durable(entry: &Entry, backlog: &Backlog) -> bool {
 }
 
 impl Forwarder {
-    /// Routes the step's outbound messages and removes their records, the durable ones as part of `member`'s group.
+    /// Routes the step's outbound messages and removes their records, the durable ones as part of `participant`'s group.
     /// `route` finds a message's next queues, and returns it as they are to get it.
     pub(super) fn forward<Q: Ord>(
         &mut self,
         (backlog, step, totals): (&mut Backlog, &mut Step, &mut Totals),
-        (scope, member): (u64, Option<&Member>),
+        (scope, participant): (u64, Option<&Participant>),
         route: impl Fn(&Rules, &Outbound, &mut SmallVec<[Q; 4]>) -> Message,
     ) -> Forwarded<Q> {
         let mut forwarded: Forwarded<Q> = Forwarded { by_queue: BTreeMap::new(), warning: None };
@@ -68,10 +68,10 @@ impl Forwarder {
                 }
             } else {
                 totals.dead_lettered += u64::from(outbound.reason != Reason::Due);
-                match member.filter(|_| is_durable(&outbound.entry, backlog)) {
+                match participant.filter(|_| is_durable(&outbound.entry, backlog)) {
                     // A durable record goes only with the group's commit, once the next queues have theirs.
-                    Some(member) => {
-                        member.hold_back(Op::Remove {
+                    Some(participant) => {
+                        participant.hold_back(Op::Remove {
                             scope,
                             first: outbound.entry.seq,
                             last: outbound.entry.seq,

@@ -1,7 +1,7 @@
 //! Changes to several queues that a crash keeps or undoes together: a transaction, or dead letters.
 //!
 //! Each queue records its new messages under the group's id, and hands its removals to the group.
-//! The last member to finish writes those removals with the commit record, in one batch. Recovery
+//! The last participant to finish writes those removals with the commit record, in one batch. Recovery
 //! drops the messages of a group that has no commit record, and so finds the old ones still there.
 //!
 //! The ordering key of a delivery that a group settles is freed only after that batch. So two groups that
@@ -16,7 +16,7 @@ use super::services::Services;
 use crate::store::{Batch, Op};
 use crate::sync::{self, Latch, Share, Stack};
 
-/// A transaction or a batch of dead letters. It commits once it and all of its members have been dropped.
+/// A transaction or a batch of dead letters. It commits once it and all of its participants have been dropped.
 pub struct Group(sync::Arc<Shared>);
 
 struct Shared {
@@ -33,7 +33,7 @@ struct Shared {
 }
 
 /// One queue's part in a group. Dropped unfinished, it keeps the group from committing.
-pub struct Member {
+pub struct Participant {
     group: sync::Arc<Shared>,
     done: bool,
 }
@@ -53,8 +53,8 @@ impl Group {
     }
 
     /// Adds a part.
-    pub fn member(&self) -> Member {
-        Member { group: self.0.clone(), done: false }
+    pub fn participant(&self) -> Participant {
+        Participant { group: self.0.clone(), done: false }
     }
 }
 
@@ -74,7 +74,7 @@ impl Drop for Shared {
     }
 }
 
-impl Member {
+impl Participant {
     pub(super) fn id(&self) -> NonZeroU64 {
         self.group.id
     }
@@ -83,8 +83,8 @@ impl Member {
         self.group.share.as_ref()
     }
 
-    pub(super) fn another(&self) -> Member {
-        Member { group: self.group.clone(), done: false }
+    pub(super) fn another(&self) -> Participant {
+        Participant { group: self.group.clone(), done: false }
     }
 
     /// Holds a record back until the commit.
@@ -107,7 +107,7 @@ impl Member {
     }
 }
 
-impl Drop for Member {
+impl Drop for Participant {
     fn drop(&mut self) {
         if !self.done {
             self.group.failed.set(());

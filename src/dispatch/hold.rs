@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::deferred::Deferred;
 use super::dispatcher::{Dispatcher, Untaken};
 use super::forward::is_durable;
-use super::group::{Group, Member};
+use super::group::{Group, Participant};
 use super::queue::{AfterRelease, Command, Queue, QueuedPublish, Settlement, State, with_spares};
 use super::subscriber::{End, SubscriberId};
 use super::window::Resume;
@@ -160,7 +160,7 @@ impl Queue {
     ) {
         state.dispatcher.step().begin();
         if self.storage != Storage::Memory {
-            state.dispatcher.step().is_memory_short = self.services().meter.is_pressed();
+            state.dispatcher.step().is_memory_short = self.services().meter.is_half_full();
         }
         let mut hold = Hold { queue: self, state, after };
         if catch_unwind(AssertUnwindSafe(|| step(&mut hold))).is_err() {
@@ -242,8 +242,8 @@ impl Hold<'_> {
             // Resumes that come together are served together, so that the round robin decides.
             Command::Resume(index) => self.state.dispatcher.resume(index, &mut self.after.deferred),
             Command::Publish(publish) => self.publish_queued(publish),
-            Command::Settle(Settlement { holder, outcome, entries, member }) => {
-                self.maybe_in_group(member, |hold, _| {
+            Command::Settle(Settlement { holder, outcome, entries, participant }) => {
+                self.maybe_in_group(participant, |hold, _| {
                     hold.state.dispatcher.settle(holder, outcome, entries, &mut hold.after.deferred);
                 });
             }
@@ -337,14 +337,14 @@ impl Hold<'_> {
 
     fn publish_queued(&mut self, publish: QueuedPublish) {
         self.queue.unqueue(&publish);
-        let QueuedPublish { messages, arrival, share, member, .. } = publish;
-        if member.is_some() && arrival.may_wait {
+        let QueuedPublish { messages, arrival, share, participant, .. } = publish;
+        if participant.is_some() && arrival.may_wait {
             // A library's transaction mixes both kinds, and only an exchange gives a message a routing key.
             let unrouted = messages.iter().filter(|(_, message)| message.head().key.is_none()).count();
             self.dispatcher().edit(|_, _, totals| totals.published_directly += unrouted as u64);
         }
-        self.maybe_in_group(member, |hold, member| {
-            let share = member.map_or(share.as_ref(), Member::share);
+        self.maybe_in_group(participant, |hold, participant| {
+            let share = participant.map_or(share.as_ref(), Participant::share);
             hold.publish(messages.into_iter(), arrival, || share.map(Share::split));
         });
         share.into_iter().for_each(|share| self.deferred().confirm(share));
@@ -375,44 +375,44 @@ impl Hold<'_> {
         self.deferred().drop_later(messages);
     }
 
-    /// Does `part`, as this queue's part in `member`'s group if there is one. All that follows from it at
+    /// Does `part`, as this queue's part in `participant`'s group if there is one. All that follows from it at
     /// once then belongs to the group too: what it pushes out or lets in, and the dead letters that it sends on.
     #[inline]
     pub(super) fn maybe_in_group(
         &mut self,
-        member: Option<Member>,
-        part: impl FnOnce(&mut Self, Option<&Member>),
+        participant: Option<Participant>,
+        part: impl FnOnce(&mut Self, Option<&Participant>),
     ) {
-        let Some(member) = member else { return part(self, None) };
+        let Some(participant) = participant else { return part(self, None) };
         self.pump();
         self.forward_outbound(None);
-        self.state.records.begin_part(&member, self.state.dispatcher.step());
-        part(self, Some(&member));
+        self.state.records.begin_part(&participant, self.state.dispatcher.step());
+        part(self, Some(&participant));
         self.pump();
-        self.forward_outbound(Some(&member));
+        self.forward_outbound(Some(&participant));
         self.dispatcher().step().group = None;
-        self.watch(&member);
+        self.watch(&participant);
         if self.queue.storage == Storage::Durable {
-            self.state.records.hand_to_group(&member, self.state.dispatcher.step());
+            self.state.records.hand_to_group(&participant, self.state.dispatcher.step());
             if self.queue.is_deleted() {
                 // Until the delete is on disk, a crash would bring back what the group has settled.
-                member.hold_back(Op::Barrier);
+                participant.hold_back(Op::Barrier);
             }
         }
-        // By the time that the member is done, the records of this hold are with the store.
+        // By the time that the participant is done, the records of this hold are with the store.
         if self.queue.ended().is_none() || self.queue.is_deleted() {
-            self.deferred().call(|| member.done());
+            self.deferred().call(|| participant.done());
         } else {
-            self.deferred().drop_later(member);
+            self.deferred().drop_later(participant);
         }
     }
 
-    /// Has `member`'s group tell this queue when it ends, if ordering keys or duplicates depend on that.
-    fn watch(&mut self, member: &Member) {
+    /// Has `participant`'s group tell this queue when it ends, if ordering keys or duplicates depend on that.
+    fn watch(&mut self, participant: &Participant) {
         let held_keys = std::mem::take(&mut self.dispatcher().step().held_keys);
-        let (queue, id) = (Arc::clone(self.queue), member.id());
+        let (queue, id) = (Arc::clone(self.queue), participant.id());
         if !held_keys.is_empty() || self.dispatcher().backlog().awaits(id) {
-            member.watch(move |has_committed| {
+            participant.watch(move |has_committed| {
                 queue.tell(Gate::Shut, move |hold| hold.close_group(id, held_keys, has_committed));
             });
         }
@@ -429,8 +429,8 @@ impl Hold<'_> {
         }
     }
 
-    /// Leaves the step's outbound messages in the inboxes of their next queues, as part of `member`'s group or of a new one.
-    fn forward_outbound(&mut self, member: Option<&Member>) {
+    /// Leaves the step's outbound messages in the inboxes of their next queues, as part of `participant`'s group or of a new one.
+    fn forward_outbound(&mut self, participant: Option<&Participant>) {
         let (queue, State { dispatcher, forwarder, .. }) = (self.queue, &mut *self.state);
         if dispatcher.step().outbound.is_empty() {
             return;
@@ -439,27 +439,28 @@ impl Hold<'_> {
         let Some(host) = queue.host() else {
             return self.after.deferred.drop_later(std::mem::take(&mut dispatcher.step().outbound));
         };
-        let (member, forwarded) = dispatcher.edit(|backlog, step, totals| {
+        let (participant, forwarded) = dispatcher.edit(|backlog, step, totals| {
             let needs_group = || step.outbound.iter().any(|outbound| is_durable(&outbound.entry, backlog));
-            let member = member
-                .map(Member::another)
-                .or_else(|| needs_group().then(|| Group::new(queue.services(), None).member()));
+            let participant = participant
+                .map(Participant::another)
+                .or_else(|| needs_group().then(|| Group::new(queue.services(), None).participant()));
             let route =
                 |rules: &_, outbound: &_, targets: &mut _| host.route(queue, rules, outbound, targets);
-            let forwarded = forwarder.forward((backlog, step, totals), (queue.id, member.as_ref()), route);
-            (member, forwarded)
+            let forwarded =
+                forwarder.forward((backlog, step, totals), (queue.id, participant.as_ref()), route);
+            (participant, forwarded)
         });
         let arrival = Arrival { is_forwarded: true, ..Arrival::default() };
         for (target, messages) in forwarded.by_queue {
             target.leave(
-                target.queued(messages, arrival, None, member.as_ref().map(Member::another)),
+                target.queued(messages, arrival, None, participant.as_ref().map(Participant::another)),
                 Gate::Shut,
             );
             self.after.to_run.push(target);
         }
-        if let Some(member) = member {
-            self.watch(&member);
-            self.deferred().call(|| member.done());
+        if let Some(participant) = participant {
+            self.watch(&participant);
+            self.deferred().call(|| participant.done());
         }
         let (warning, name) = (forwarded.warning, Arc::clone(&queue.name));
         self.deferred().call(move || warning.into_iter().for_each(|warning| warning.log(host.name(), &name)));

@@ -2,7 +2,7 @@
 
 use futures_channel::oneshot;
 
-use super::group::Member;
+use super::group::Participant;
 use super::subscription::Acker;
 use crate::error::{Error, ErrorKind};
 use crate::queue::{Cause, Entry, Flag, Outcome};
@@ -54,8 +54,8 @@ impl PendingSettlement {
     }
 
     /// Settles the deliveries as part of a group.
-    pub fn commit(mut self, member: Member) {
-        self.acker.settle(std::mem::take(&mut self.entries), self.outcome, Some(member));
+    pub fn commit(mut self, participant: Participant) {
+        self.acker.settle(std::mem::take(&mut self.entries), self.outcome, Some(participant));
     }
 }
 

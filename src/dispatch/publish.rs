@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::direct::Gatekeeper;
 use super::forward::Messages;
-use super::group::Member;
+use super::group::Participant;
 use super::hold::HeldTurn;
 use super::queue::{Command, Queue, with_spares};
 use crate::error::Error;
@@ -216,14 +216,14 @@ impl Queue {
     /// Publishes as part of a group. The messages are not refused: `room` stands for them if they could be.
     pub fn publish_in(
         self: &Arc<Queue>,
-        member: Member,
+        participant: Participant,
         messages: Vec<Message>,
         arrival: Arrival,
         room: Option<Reservation>,
     ) {
         let messages = messages.into_iter().map(|message| (0, message)).collect();
         self.submit(
-            self.queued(messages, Arrival { is_reserved: true, ..arrival }, None, Some(member)),
+            self.queued(messages, Arrival { is_reserved: true, ..arrival }, None, Some(participant)),
             Gate::Shut,
         );
         drop(room);

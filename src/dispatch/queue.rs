@@ -12,7 +12,7 @@ use super::deferred::Deferred;
 use super::direct::DirectPath;
 use super::dispatcher::Dispatcher;
 use super::forward::{Forwarder, Messages};
-use super::group::Member;
+use super::group::Participant;
 use super::lifetime::Lifetime;
 use super::records::Records;
 use super::services::Services;
@@ -112,7 +112,7 @@ pub(super) struct QueuedPublish {
     pub(super) messages: Messages,
     pub(super) arrival: Arrival,
     pub(super) share: Option<Share>,
-    pub(super) member: Option<Member>,
+    pub(super) participant: Option<Participant>,
     memory_bytes: u64,
 }
 
@@ -122,7 +122,7 @@ pub(super) struct Settlement {
     pub(super) holder: Option<SubscriberId>,
     pub(super) outcome: Outcome,
     pub(super) entries: SmallVec<[Entry; 1]>,
-    pub(super) member: Option<Member>,
+    pub(super) participant: Option<Participant>,
 }
 
 thread_local! {
@@ -198,7 +198,7 @@ impl Queue {
 
     /// Whether publishers have outrun the holder of the turn.
     #[inline]
-    pub fn is_crowded(&self) -> bool {
+    pub fn is_inbox_full(&self) -> bool {
         self.inbox_bytes() > INBOX_BYTES
     }
 
@@ -262,11 +262,11 @@ impl Queue {
         messages: Messages,
         arrival: Arrival,
         share: Option<Share>,
-        member: Option<Member>,
+        participant: Option<Participant>,
     ) -> Command {
         let memory_bytes = messages.iter().map(|(_, message)| message.weight() as u64).sum();
         self.inbox_bytes.add(memory_bytes);
-        Command::Publish(QueuedPublish { messages, arrival, share, member, memory_bytes })
+        Command::Publish(QueuedPublish { messages, arrival, share, participant, memory_bytes })
     }
 
     pub(super) fn unqueue(&self, publish: &QueuedPublish) {

@@ -1,6 +1,6 @@
 //! What one hold of the turn hands to the store: its records, in order, and the confirms that wait for them.
 
-use super::group::Member;
+use super::group::Participant;
 use crate::queue::Step;
 use crate::store::{Batch, Op, Store};
 use crate::sync::Share;
@@ -25,18 +25,18 @@ impl Records {
         self.0.shares.push(share);
     }
 
-    /// Makes the records that follow part of `member`'s group.
-    pub(super) fn begin_part(&mut self, member: &Member, step: &mut Step) {
+    /// Makes the records that follow part of `participant`'s group.
+    pub(super) fn begin_part(&mut self, participant: &Participant, step: &mut Step) {
         self.0.ops.append(&mut step.ops);
-        step.group = Some(member.id());
+        step.group = Some(participant.id());
     }
 
     /// On a durable queue, after [`begin_part`](Records::begin_part): gives the group what waits for its commit.
-    pub(super) fn hand_to_group(&self, member: &Member, step: &mut Step) {
+    pub(super) fn hand_to_group(&self, participant: &Participant, step: &mut Step) {
         if step.ops.iter().any(|op| matches!(op, Op::Enqueue { group: Some(_), .. })) {
-            member.note_records();
+            participant.note_records();
         }
-        step.ops.extract_if(.., |op| waits_for_commit(op)).for_each(|op| member.hold_back(op));
+        step.ops.extract_if(.., |op| waits_for_commit(op)).for_each(|op| participant.hold_back(op));
     }
 
     /// After a panic, which may have come in a part whose group will never commit.

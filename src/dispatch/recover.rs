@@ -75,7 +75,7 @@ impl Recovering {
         let (turn, meter) = (self.queue.turn(), &self.queue.services().meter);
         let mut held = turn.try_hold(Gate::Shut).expect("nothing else uses the queue yet");
         let state = held.state();
-        state.dispatcher.step().is_memory_short = meter.is_pressed();
+        state.dispatcher.step().is_memory_short = meter.is_half_full();
         let result = state.dispatcher.edit(|backlog, step, _| edit(backlog, step));
         state.dispatcher.step().deferred_drops.clear();
         state.gauge.set(state.dispatcher.memory_bytes());

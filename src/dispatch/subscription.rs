@@ -6,7 +6,7 @@ use std::task::{Poll, Waker, ready};
 use futures_channel::oneshot;
 
 use super::account::Subscribed;
-use super::group::Member;
+use super::group::Participant;
 use super::hold::Hold;
 use super::questions::Answer;
 use super::queue::{Command, Queue, Settlement};
@@ -424,17 +424,24 @@ impl Acker {
 
     /// Settles deliveries through the turn, alone or as part of a group. The iterator may run in the turn.
     #[inline(never)]
-    pub fn settle(&self, entries: impl IntoIterator<Item = Entry>, outcome: Outcome, member: Option<Member>) {
+    pub fn settle(
+        &self,
+        entries: impl IntoIterator<Item = Entry>,
+        outcome: Outcome,
+        participant: Option<Participant>,
+    ) {
         let holder = self.holder();
-        match member.is_none().then(|| self.queue.turn().try_hold(Gate::Shut)).flatten() {
+        match participant.is_none().then(|| self.queue.turn().try_hold(Gate::Shut)).flatten() {
             Some(held) => self.queue.hold(held, |hold| {
                 let (dispatcher, deferred) = hold.parts();
                 dispatcher.settle(holder, outcome, entries, deferred);
             }),
             None => {
                 let entries = entries.into_iter().collect();
-                self.queue
-                    .submit(Command::Settle(Settlement { holder, outcome, entries, member }), Gate::Shut);
+                self.queue.submit(
+                    Command::Settle(Settlement { holder, outcome, entries, participant }),
+                    Gate::Shut,
+                );
             }
         }
     }

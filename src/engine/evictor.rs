@@ -47,7 +47,7 @@ impl Evictor {
     }
 
     pub(super) fn has_work(&self) -> bool {
-        self.meter.is_pressed() && !self.queues.is_empty()
+        self.meter.is_half_full() && !self.queues.is_empty()
     }
 
     /// Evicts some queues if that is due, and returns when to call again.

@@ -99,7 +99,8 @@ impl Timers {
         self.evictor.get_or_init(|| Evictor::new(meter));
         if !self.is_manual {
             let timers = Arc::downgrade(self);
-            meter.on_pressed(move || timers.upgrade().into_iter().for_each(|timers| timers.parker.unpark()));
+            meter
+                .on_half_full(move || timers.upgrade().into_iter().for_each(|timers| timers.parker.unpark()));
         }
     }
 

@@ -39,7 +39,7 @@ impl PendingRead {
             bytes if bytes < usize::MAX && meter.used() > meter.limit() / 4 * 3 => {
                 bytes.min(SCARCE_PAGE_BYTES)
             }
-            bytes if bytes < usize::MAX && meter.is_pressed() => bytes.min(PRESSED_PAGE_BYTES),
+            bytes if bytes < usize::MAX && meter.is_half_full() => bytes.min(PRESSED_PAGE_BYTES),
             bytes => bytes,
         }
     }

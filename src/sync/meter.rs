@@ -14,7 +14,7 @@ pub struct Meter {
     used: Counter,
     limit: u64,
     on_crossing: Box<dyn Fn() + Send + Sync>,
-    on_pressed: OnceLock<Box<dyn Fn() + Send + Sync>>,
+    on_half_full: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 /// One holder's part of the total.
@@ -30,13 +30,13 @@ impl Meter {
             used: Counter::default(),
             limit,
             on_crossing: Box::new(on_crossing),
-            on_pressed: OnceLock::new(),
+            on_half_full: OnceLock::new(),
         })
     }
 
-    /// Has `call` run whenever the meter becomes [pressed](Meter::is_pressed). Only the first such request counts.
-    pub fn on_pressed(&self, call: impl Fn() + Send + Sync + 'static) {
-        self.on_pressed.get_or_init(|| Box::new(call));
+    /// Has `call` run whenever the meter becomes [half full](Meter::is_half_full). Only the first such request counts.
+    pub fn on_half_full(&self, call: impl Fn() + Send + Sync + 'static) {
+        self.on_half_full.get_or_init(|| Box::new(call));
     }
 
     /// Bytes in use.
@@ -53,7 +53,7 @@ impl Meter {
 
     /// Whether over half of what is allowed is in use.
     #[inline]
-    pub fn is_pressed(&self) -> bool {
+    pub fn is_half_full(&self) -> bool {
         self.used() > self.limit / 2
     }
 
@@ -90,7 +90,7 @@ impl Gauge {
             (self.meter.on_crossing)();
         }
         if (before..before.wrapping_add(change)).contains(&(self.meter.limit / 2)) {
-            self.meter.on_pressed.get().inspect(|call| call());
+            self.meter.on_half_full.get().inspect(|call| call());
         }
     }
 }

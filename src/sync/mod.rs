@@ -4,12 +4,12 @@
 
 #![allow(unsafe_code)]
 
+mod biased;
 mod cells;
 mod compact;
 mod contain;
 mod futex;
 mod join;
-mod loan;
 mod lock;
 mod meter;
 mod notices;
@@ -27,11 +27,11 @@ mod tests;
 mod turn;
 mod window;
 
+pub use biased::{BiasedArc, BiasedOwner};
 pub use cells::{Counter, Generation, Latch, Snapshot};
 pub(crate) use compact::{Compact, View};
 pub use contain::contain;
 pub(crate) use join::append;
-pub use loan::{Lender, Loan};
 pub use lock::lock;
 pub use meter::{Gauge, Meter};
 pub use notices::Notices;

@@ -14,7 +14,7 @@ use std::task::Waker;
 use super::primitives::fence;
 use super::{Counter, Snapshot, lock};
 
-/// See the module's description.
+/// The wakers of those who listen for changes.
 #[derive(Default)]
 pub struct Notices {
     posted: Counter,

@@ -1,16 +1,16 @@
 //! Asks for a cache line before it is needed.
 
-/// Hints that this core will soon read, or write, at `place`.
+/// Hints that this core will soon read, or write, at `address`.
 #[inline(always)]
-pub(crate) fn prefetch<const TO_WRITE: bool, T>(place: *const T) {
+pub(crate) fn prefetch<const TO_WRITE: bool, T>(address: *const T) {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: a prefetch changes nothing that a program can see, and never faults.
     unsafe {
         if TO_WRITE {
-            std::arch::asm!("prefetchw [{}]", in(reg) place, options(nostack, readonly, preserves_flags));
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         } else {
-            std::arch::asm!("prefetcht0 [{}]", in(reg) place, options(nostack, readonly, preserves_flags));
+            std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
     }
-    let _unused_elsewhere: *const T = place;
+    let _unused_elsewhere: *const T = address;
 }

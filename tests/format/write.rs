@@ -35,7 +35,7 @@ pub fn sample() -> Files {
     publish(&orders, text("acked"));
     publish(&orders, text("normal"));
     let group = Group::new(&engine.services, None);
-    orders.publish_in(group.member(), vec![text("across a checkpoint").build().unwrap()], ARRIVAL, None);
+    orders.publish_in(group.participant(), vec![text("across a checkpoint").build().unwrap()], ARRIVAL, None);
     wait_for_checkpoint(&engine, &disk);
     drop(group);
 
@@ -144,8 +144,8 @@ fn fill(engine: &Owner, root: &Vhost) {
     }
     block_on(transaction.commit()).unwrap();
     let group = Group::new(&engine.services, None);
-    let _unfinished = group.member();
-    brief.publish_in(group.member(), vec![text("never committed").build().unwrap()], ARRIVAL, None);
+    let _unfinished = group.participant();
+    brief.publish_in(group.participant(), vec![text("never committed").build().unwrap()], ARRIVAL, None);
 }
 
 fn declare(vhost: &Vhost, name: &str, arguments: Table) -> Arc<Queue> {

@@ -264,7 +264,7 @@ impl Run {
         self.tell(format!("... but {end:?}, in a transaction that stays open"));
         let group = Group::new(&self.rig().engine.services, None);
         self.settle_uncommitted(&ids(&entries), end, true);
-        acker.settle(entries, outcome(end), Some(group.member()));
+        acker.settle(entries, outcome(end), Some(group.participant()));
         self.compare();
         for _ in 0..self.random.u8(..4) {
             if self.random.bool() {
@@ -283,18 +283,18 @@ impl Run {
     /// The model hears only of the confirmed duplicates of its messages, which must outlive it.
     fn tear_transaction(&mut self) -> Option<impl Sized + use<>> {
         let group = Group::new(&self.rig().engine.services, None);
-        let mut unfinished = Some(group.member());
+        let mut unfinished = Some(group.participant());
         let mut held_keys = Vec::new();
         if let Some((acker, entries, end)) = self.choose_held() {
             if matches!(end, End::Ack | End::Reject) {
                 held_keys.extend(entries.iter().filter_map(|entry| entry.message.header("key")));
             }
-            acker.settle(entries, outcome(end), Some(group.member()));
+            acker.settle(entries, outcome(end), Some(group.participant()));
         }
         let drafts: Vec<Draft> = (0..self.random.u8(1..5)).map(|_| self.draft()).collect();
         self.tell(format!("... in a transaction that is cut short, with {drafts:?}"));
         let messages: Vec<Message> = drafts.iter().map(Draft::message).collect();
-        self.rig().queue.publish_in(group.member(), messages, ARRIVAL, None);
+        self.rig().queue.publish_in(group.participant(), messages, ARRIVAL, None);
         drop((group, unfinished.take_if(|_| self.random.bool())));
 
         let first = drafts[0];

@@ -166,15 +166,15 @@ fn a_holder_hands_out_only_so_much_and_leaves_the_rest_to_the_timer() {
 }
 
 #[test]
-fn a_long_inbox_is_crowded_and_takes_more_than_one_hold() {
+fn a_long_inbox_is_full_and_takes_more_than_one_hold() {
     let host = Arc::new(Still::default());
     let queue = queue_in(Arc::downgrade(&host));
     let batch = || queue.publish((0..5000).map(|index| (index, "job".into())), Arrival::default(), None);
 
-    let crowded = while_held(&queue, || [(); 4].map(|()| (batch(), queue.is_crowded()).1));
+    let is_full = while_held(&queue, || [(); 4].map(|()| (batch(), queue.is_inbox_full()).1));
 
-    assert_eq!((crowded, host.pauses.get()), ([false, false, false, true], 1));
-    assert!(!queue.is_crowded());
+    assert_eq!((is_full, host.pauses.get()), ([false, false, false, true], 1));
+    assert!(!queue.is_inbox_full());
 }
 
 #[test]

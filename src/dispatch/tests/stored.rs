@@ -19,7 +19,7 @@ fn a_duplicate_in_a_group_is_on_disk_until_the_group_of_its_original_has_committ
     let start = |key: &str, body: &str| {
         let message = Message::builder(body).persistent(true).deduplication_key(key).build().unwrap();
         let group = Group::new(queue.services(), None);
-        queue.publish_in(group.member(), vec![message], Arrival::default(), None);
+        queue.publish_in(group.participant(), vec![message], Arrival::default(), None);
         group
     };
     let (originals_group, other_group) = (start("key", "original"), start("other key", "other"));
@@ -75,8 +75,8 @@ fn a_duplicate_of_a_failed_groups_message_is_on_disk_until_that_is_acked() {
     let deduplication = Some(Deduplication { cache_ttl_ms: 0, cache_size: 0 });
     let queue = stored_queue(Rules { deduplication, ..Rules::default() }, u64::MAX);
     let (group, receipt) = (Group::new(queue.services(), None), Receipt::default());
-    queue.publish_in(group.member(), vec![persistent("a")], Arrival::default(), None);
-    drop((group.member(), group));
+    queue.publish_in(group.participant(), vec![persistent("a")], Arrival::default(), None);
+    drop((group.participant(), group));
 
     queue.publish(
         [(0, persistent("a")), (1, persistent("a"))].into_iter(),
@@ -150,10 +150,10 @@ fn a_key_is_held_until_its_transaction_or_its_dead_letter_has_committed() {
     let dead = Queue::new(9, "dead".into(), false, Rules::default(), &services, Weak::<Still>::new());
     host.dead_letters.set(Arc::clone(&dead));
     let message = Message::builder("job").persistent(true).header("key", 1).build().unwrap();
-    jobs.publish((0..3).map(|place| (place, message.clone())), Arrival::default(), None);
+    jobs.publish((0..3).map(|index| (index, message.clone())), Arrival::default(), None);
 
     let (group, (first, acker)) = (Group::new(&services, None), fetched(&jobs).unwrap());
-    acker.settle([first], Outcome::Ack, Some(group.member()));
+    acker.settle([first], Outcome::Ack, Some(group.participant()));
     assert!(fetched(&jobs).is_none());
     drop(group);
     let (second, _) = fetched(&jobs).unwrap();
@@ -215,10 +215,10 @@ fn a_group_whose_part_panics_removes_nothing() {
     let queue = stored_queue(Rules::default(), u64::MAX);
     queue.publish([(0, persistent("a"))].into_iter(), Arrival::default(), None);
     let (entry, _) = block_on(queue.get(false)).unwrap().unwrap().open();
-    let member = Group::new(queue.services(), None).member();
+    let participant = Group::new(queue.services(), None).participant();
 
     queue.tell(Gate::Shut, move |hold| {
-        hold.maybe_in_group(Some(member), |hold, _| {
+        hold.maybe_in_group(Some(participant), |hold, _| {
             let (dispatcher, deferred) = hold.parts();
             dispatcher.settle(None, Outcome::Ack, [entry], deferred);
             panic!("on purpose");

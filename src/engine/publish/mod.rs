@@ -13,7 +13,7 @@ use crate::dispatch::{Queue, Services};
 /// Whether a publisher that has just sent to `queue` should wait for [`catch_up`].
 #[inline]
 pub fn is_ahead(services: &Services, queue: &Queue) -> bool {
-    queue.is_crowded() || services.is_store_behind()
+    queue.is_inbox_full() || services.is_store_behind()
 }
 
 /// Waits until `queue` and the store have dealt with all that they were sent.

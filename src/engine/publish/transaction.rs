@@ -136,9 +136,9 @@ impl Transaction {
         let receipt: Receipt = Receipt::default();
         let group = Group::new(&self.services, Some(receipt.share()));
         // Settlements go first, as they may free the deduplication key of one of the messages.
-        settlements.into_iter().for_each(|settlement| settlement.commit(group.member()));
+        settlements.into_iter().for_each(|settlement| settlement.commit(group.participant()));
         for (queue, messages) in std::mem::take(&mut self.publishes) {
-            queue.publish_in(group.member(), messages, self.arrival, promises.remove(&queue.id));
+            queue.publish_in(group.participant(), messages, self.arrival, promises.remove(&queue.id));
         }
         drop(group);
         Services::synced(receipt).await

@@ -78,7 +78,7 @@ fn dead_letter(
     let is_first: bool = history.is_empty();
     let is_same =
         |death: &Value| field(death, "queue") == Some(queue) && field(death, "reason") == Some(reason);
-    let earlier: Option<Value> = history.iter().position(is_same).map(|place| history.remove(place));
+    let earlier: Option<Value> = history.iter().position(is_same).map(|at| history.remove(at));
     let death: Table = match earlier {
         Some(Value::Table(death)) => {
             let count: i64 = death.get("count").and_then(Value::as_i64).unwrap_or(0);

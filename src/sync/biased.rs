@@ -1,10 +1,11 @@
-//! A shared value that one owner lends out often. It is like an `Arc`, but lending costs no atomic operation.
+//! A reference count that is biased to one owner. It is like an `Arc`, but the owner makes new references with no
+//! atomic operation, which saves one of the five in a message's way from publish to ack.
 //!
-//! 1. The count starts at `STOCK`, all of which is the lender's. A loan takes one from the lender's own tally.
-//! 2. A loan that is dropped subtracts its one, and the lender subtracts what it has left.
+//! 1. The count starts at `STOCK`, all of which is the owner's. A new reference takes one of the owner's part.
+//! 2. A reference that is dropped subtracts its one, and the owner subtracts what it has left.
 //! 3. Whoever brings the count to zero frees the value.
 //!
-//! Model: `a_lent_value_is_dropped_once_and_after_every_use`.
+//! Model: `a_biased_arc_drops_its_value_once_and_after_every_use`.
 
 use std::ops::Deref;
 use std::ptr::NonNull;
@@ -14,32 +15,32 @@ use crossbeam_utils::CachePadded;
 
 use super::primitives::AtomicU64;
 
-/// At one loan a nanosecond, this lasts five centuries.
+/// At one reference a nanosecond, this lasts five centuries.
 const STOCK: u64 = u64::MAX;
 
 struct Shared<T> {
-    /// Each loan that ends changes it, so it has a cache line to itself.
+    /// Each reference that ends changes it, so it has a cache line to itself.
     count: CachePadded<AtomicU64>,
     value: T,
 }
 
 /// Keeps the value alive. It owns one of the count.
-pub struct Loan<T>(NonNull<Shared<T>>);
+pub struct BiasedArc<T>(NonNull<Shared<T>>);
 
-/// Makes loans. It owns `left` of the count, which is never zero.
-pub struct Lender<T> {
+/// Makes references. It owns `left` of the count, which is never zero.
+pub struct BiasedOwner<T> {
     shared: NonNull<Shared<T>>,
     left: u64,
 }
 
 // SAFETY: as for an `Arc`: any thread may refer to the value, and any may be the one to drop it.
-unsafe impl<T: Send + Sync> Send for Loan<T> {}
+unsafe impl<T: Send + Sync> Send for BiasedArc<T> {}
 // SAFETY: as above.
-unsafe impl<T: Send + Sync> Sync for Loan<T> {}
+unsafe impl<T: Send + Sync> Sync for BiasedArc<T> {}
 // SAFETY: as above.
-unsafe impl<T: Send + Sync> Send for Lender<T> {}
+unsafe impl<T: Send + Sync> Send for BiasedOwner<T> {}
 // SAFETY: as above.
-unsafe impl<T: Send + Sync> Sync for Lender<T> {}
+unsafe impl<T: Send + Sync> Sync for BiasedOwner<T> {}
 
 impl<T> Shared<T> {
     fn allocate(value: T, count: u64) -> NonNull<Shared<T>> {
@@ -75,29 +76,29 @@ impl<T> Shared<T> {
     }
 }
 
-impl<T> Lender<T> {
+impl<T> BiasedOwner<T> {
     /// Takes charge of a value.
-    pub fn new(value: T) -> Lender<T> {
-        Lender { shared: Shared::allocate(value, STOCK), left: STOCK }
+    pub fn new(value: T) -> BiasedOwner<T> {
+        BiasedOwner { shared: Shared::allocate(value, STOCK), left: STOCK }
     }
 
-    /// One more way to reach the value, which may outlive the lender.
+    /// One more way to reach the value, which may outlive the owner.
     #[inline(always)]
-    pub fn lend(&mut self) -> Loan<T> {
-        assert!(self.left > 1, "the stock of loans has run out");
+    pub fn new_ref(&mut self) -> BiasedArc<T> {
+        assert!(self.left > 1, "the stock of references has run out");
         self.left -= 1;
-        Loan(self.shared)
+        BiasedArc(self.shared)
     }
 }
 
-impl<T> Loan<T> {
-    /// The only loan of a value that has no lender.
-    pub fn only(value: T) -> Loan<T> {
-        Loan(Shared::allocate(value, 1))
+impl<T> BiasedArc<T> {
+    /// The only reference of a value that has no owner.
+    pub fn only(value: T) -> BiasedArc<T> {
+        BiasedArc(Shared::allocate(value, 1))
     }
 }
 
-impl<T> Deref for Loan<T> {
+impl<T> Deref for BiasedArc<T> {
     type Target = T;
 
     #[inline(always)]
@@ -107,7 +108,7 @@ impl<T> Deref for Loan<T> {
     }
 }
 
-impl<T> Deref for Lender<T> {
+impl<T> Deref for BiasedOwner<T> {
     type Target = T;
 
     #[inline(always)]
@@ -117,7 +118,7 @@ impl<T> Deref for Lender<T> {
     }
 }
 
-impl<T> Drop for Loan<T> {
+impl<T> Drop for BiasedArc<T> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: rule 2.
@@ -125,7 +126,7 @@ impl<T> Drop for Loan<T> {
     }
 }
 
-impl<T> Drop for Lender<T> {
+impl<T> Drop for BiasedOwner<T> {
     fn drop(&mut self) {
         // SAFETY: rule 2.
         unsafe { Shared::give_up(self.shared, self.left) };
