@@ -128,6 +128,20 @@ fn a_reader_follows_the_writer_after_a_sender() {
     });
 }
 
+/// The reader knows only of the first value. On its way to that value's lane it passes the writer's, finds
+/// the record of a later commit, and looks at that slot.
+#[test]
+fn a_lanes_record_passes_its_values_on_to_the_reader() {
+    explore(1, || {
+        let (mut writer, reader) = ring(3, None);
+        assert!(send(writer.ring(), 0));
+        let sender = with(writer.ring(), |ring| send(&ring, 20));
+        let (_, is_sent, read) =
+            race3(move || assert!(write(&mut writer, 10.into())), sender, reading(reader, 1));
+        assert_eq!(with_the_rest(read).len(), 2 + usize::from(is_sent));
+    });
+}
+
 /// The stopped sender has written its value and found credit for it. The other needs that same credit.
 #[test]
 fn a_sender_that_stops_before_its_commit_holds_up_nobody() {

@@ -68,7 +68,11 @@ impl Account {
         let needs_ack = !spec.auto_ack;
         spec.window.take_if(|_| !needs_ack);
         // A little above a small prefetch, so that raising it later has some effect at once.
-        let slots = if needs_ack && spec.prefetch != 0 { spec.prefetch.max(4) } else { MAX_RING_SLOTS };
+        let slots = if needs_ack && spec.prefetch != 0 {
+            MAX_RING_SLOTS.min(spec.prefetch.max(4))
+        } else {
+            MAX_RING_SLOTS
+        };
         let (mut writer, reader) = ring(slots, spec.signal.clone());
         writer.set_max_bytes(RING_BYTES);
         let (subscriber, ring) = (Arc::new(Subscriber::new(spec, id)), SharedRing::clone(writer.ring()));

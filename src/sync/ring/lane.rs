@@ -4,7 +4,8 @@
 //! added it, which is often the only sender, so that borrowing it takes no atomic operation. Any sender may
 //! borrow the others, and adds one only when it finds them all borrowed.
 //!
-//! Models: `two_senders_and_the_writer_share_a_ring`, `two_senders_share_a_ring_with_its_reader`.
+//! Models: `two_senders_and_the_writer_share_a_ring`, `two_senders_share_a_ring_with_its_reader`,
+//! `a_lanes_record_passes_its_values_on_to_the_reader`.
 
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

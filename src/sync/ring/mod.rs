@@ -48,6 +48,6 @@ pub type SharedRing<T> = Arc<Ring<T>>;
 /// A ring for `capacity` values, brought within 1 and [`MAX_RING_SLOTS`], with no limit on credit so far.
 /// Every commit raises `signal`, if there is one. Otherwise the reader can [`listen`](Reader::listen).
 pub fn ring<T: Measure>(capacity: u32, signal: Option<Signal>) -> (Writer<T>, Reader<T>) {
-    let ring = Arc::new(Ring::new(capacity.clamp(1, MAX_RING_SLOTS), signal));
+    let ring = Arc::new(Ring::new(capacity.clamp(1, slots::CHUNK_ENDS[2]), signal));
     (Writer::new(Arc::clone(&ring)), Reader::new(ring))
 }

@@ -6,7 +6,8 @@
 //! counts from no earlier than that last time, so the reader is sure to get there.
 //!
 //! Models: `a_ring_hands_over_every_value_once_and_in_order`, `two_senders_and_the_writer_share_a_ring`,
-//! `a_publish_always_wakes_a_sleeping_consumer`, `a_drained_ring_always_resumes_its_queue`.
+//! `a_publish_always_wakes_a_sleeping_consumer`, `a_drained_ring_always_resumes_its_queue`,
+//! `a_consumer_that_sees_its_ring_closed_knows_why`.
 
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::AcqRel;

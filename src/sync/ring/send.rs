@@ -1,6 +1,7 @@
 //! Sending to a ring from any thread, without waiting for any other.
 //!
-//! Models: `two_senders_and_the_writer_share_a_ring`, `a_sender_that_stops_before_its_commit_holds_up_nobody`,
+//! Models: `a_reader_follows_the_writer_after_a_sender`, `a_lanes_record_passes_its_values_on_to_the_reader`,
+//! `two_senders_and_the_writer_share_a_ring`, `a_sender_that_stops_before_its_commit_holds_up_nobody`,
 //! `a_publish_always_wakes_a_sleeping_consumer`.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire};

@@ -11,12 +11,12 @@ use crate::sync::primitives::UnsafeCell;
 
 /// How many slots there are up to the end of each chunk.
 #[cfg(not(leveret_loom))]
-const CHUNK_ENDS: [u32; 3] = [4, 32, 256];
+pub(super) const CHUNK_ENDS: [u32; 3] = [4, 32, 256];
 #[cfg(leveret_loom)]
-const CHUNK_ENDS: [u32; 3] = [1, 2, 2];
+pub(super) const CHUNK_ENDS: [u32; 3] = [1, 2, 3];
 
-/// The most values that a ring holds.
-pub const MAX_RING_SLOTS: u32 = CHUNK_ENDS[2];
+/// The most slots that a consumer's ring is given. Models of a ring by itself may have one more.
+pub const MAX_RING_SLOTS: u32 = CHUNK_ENDS[2] - cfg!(leveret_loom) as u32;
 
 /// With a queue's entry as its value, a slot fills one cache line.
 #[repr(align(64))]

@@ -1,7 +1,9 @@
 //! The end of a ring that moves from thread to thread with its queue's turn.
 //!
-//! Models: `two_senders_and_the_writer_share_a_ring`, `a_cancel_always_wakes_a_sleeping_consumer`,
-//! `a_parked_thread_gets_every_message`, `a_direct_publish_never_follows_a_cancel`.
+//! Models: `a_reader_follows_the_writer_after_a_sender`, `a_lanes_record_passes_its_values_on_to_the_reader`,
+//! `two_senders_and_the_writer_share_a_ring`, `a_cancel_always_wakes_a_sleeping_consumer`,
+//! `a_parked_thread_gets_every_message`, `a_direct_publish_never_follows_a_cancel`,
+//! `a_turn_always_wakes_a_sleeping_consumer`, `a_consumer_that_sees_its_ring_closed_knows_why`.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
