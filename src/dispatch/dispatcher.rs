@@ -20,8 +20,8 @@ use crate::message::Message;
 use crate::queue::{Admission, Arrival, Backlog, Cause, Demand, Entry, Flag, Outcome, Rules, Step, Storage};
 use crate::sync::{Gate, Reader};
 
-/// The direct path's snapshot is rebuilt once a message has been published for this many consumers, so that
-/// adding consumers one by one takes linear time.
+/// After the consumers have changed, each publish pays for copying this many of them into the direct path's
+/// snapshot, which is rebuilt once all are paid for. So adding consumers one by one takes linear time.
 const CONSUMERS_PER_PUBLISH: u64 = 64;
 
 pub(super) struct Dispatcher {

@@ -95,7 +95,7 @@ impl ReadyList {
         }
     }
 
-    /// Asks for the owner to be woken at the next key. Returns false if there is one already.
+    /// Asks for the owner to be woken when a key is next listed. Returns false if the list is not empty.
     #[inline]
     #[must_use = "the owner must not sleep on a list that holds keys"]
     pub fn prepare_to_sleep(&mut self) -> bool {
