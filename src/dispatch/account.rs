@@ -91,10 +91,9 @@ impl Account {
             overflow: None,
             heavy_bytes: 0,
             settled_in_turn: 0,
-            window: spec
-                .window
-                .clone()
-                .map(|window| (window, Waiter { queue, index: id.index, last_served: 0 })),
+            window: spec.window.clone().map(|window| {
+                (window, Waiter { queue, index: id.index, priority: spec.priority, last_served: 0 })
+            }),
             subscriber: Arc::clone(&subscriber),
             ledger: Ledger::default(),
         };

@@ -1,4 +1,4 @@
-//! A set of slots in which finding the next member does not depend on how many are missing.
+//! A set of indexes in which finding the next member does not depend on how many are missing.
 
 use smallvec::SmallVec;
 
@@ -41,6 +41,16 @@ impl Bitmap {
         }
     }
 
+    #[inline]
+    pub(super) fn set(&mut self, index: usize, is_member: bool) {
+        if is_member { self.insert(index) } else { self.remove(index) }
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.summary.iter().all(|bits| *bits == 0)
+    }
+
     pub(super) fn contains(&self, index: usize) -> bool {
         first_in_word(&self.words, index) == Some(index)
     }
@@ -63,7 +73,8 @@ impl Bitmap {
         word.is_power_of_two().then_some(word.trailing_zeros() as usize)
     }
 
-    fn next(&self, from: usize) -> Option<usize> {
+    /// The first member at or after `from`.
+    pub(super) fn next(&self, from: usize) -> Option<usize> {
         first_in_word(&self.words, from).or_else(|| {
             let after: usize = from / BITS + 1;
             let starts =

@@ -30,6 +30,9 @@ pub(super) struct Consumers {
     accounts: Slab<Account>,
     /// The highest priority first.
     tiers: SmallVec<[Tier; 1]>,
+    /// The positions in `tiers`, after the first, whose `ready` or `full_rings` may have a member.
+    ready_tiers: Bitmap,
+    full_ring_tiers: Bitmap,
     /// The indexes that were delivered to in this hold, or found full.
     uncommitted: SmallVec<[u32; 4]>,
     /// The indexes whose rings keep direct publishers out.
@@ -67,11 +70,23 @@ pub(super) enum Risk {
     Loss,
 }
 
+/// Takes the tier at `position`, which has nobody left, out of `tiers`. Returns the position of the next.
+#[inline(always)]
+fn next_tier(tiers: &mut Bitmap, position: usize) -> usize {
+    if tiers.is_empty() {
+        return usize::MAX;
+    }
+    tiers.remove(position);
+    tiers.next(position + 1).unwrap_or(usize::MAX)
+}
+
 impl Consumers {
     pub(super) fn new(rules: &Rules, meter: &Arc<Meter>) -> Consumers {
         Consumers {
             accounts: Slab::new(),
             tiers: SmallVec::new(),
+            ready_tiers: Bitmap::default(),
+            full_ring_tiers: Bitmap::default(),
             uncommitted: SmallVec::new(),
             reserved: Vec::new(),
             count: 0,
@@ -115,7 +130,8 @@ impl Consumers {
     /// to it. For a message that is at `risk`, credit is room enough.
     #[inline(always)]
     pub(super) fn choose(&mut self, body_bytes: u64, risk: Risk) -> Option<&mut Account> {
-        for tier in &mut self.tiers {
+        let mut position = 0;
+        while let Some(tier) = self.tiers.get_mut(position) {
             while let Some(index) = tier.ready.next_around(tier.round_robin.get() as usize) {
                 let account = &mut self.accounts[index];
                 if account.reserve() {
@@ -133,8 +149,10 @@ impl Consumers {
                 tier.ready.remove(index);
                 if account.lacks(body_bytes) != Some(Want::Credit) {
                     tier.full_rings.insert(index);
+                    self.full_ring_tiers.set(position, position > 0);
                 }
             }
+            position = next_tier(&mut self.ready_tiers, position);
         }
         if risk == Risk::None { None } else { self.choose_overflow(body_bytes, risk) }
     }
@@ -144,7 +162,8 @@ impl Consumers {
         if self.meter.is_half_full() {
             return None;
         }
-        for tier in &mut self.tiers {
+        let mut position = 0;
+        while let Some(tier) = self.tiers.get_mut(position) {
             while let Some(index) = tier.full_rings.next_around(tier.round_robin.get() as usize) {
                 let account = &mut self.accounts[index];
                 if account.reserve() {
@@ -163,6 +182,7 @@ impl Consumers {
                 }
                 tier.full_rings.remove(index);
             }
+            position = next_tier(&mut self.full_ring_tiers, position);
         }
         None
     }
@@ -177,7 +197,7 @@ impl Consumers {
     /// Whether any consumer may have room.
     #[inline]
     pub(super) fn any_ready(&self) -> bool {
-        self.tiers.iter().any(|tier| tier.ready.next_around(0).is_some())
+        self.tiers.first().is_some_and(|tier| !tier.ready.is_empty()) || !self.ready_tiers.is_empty()
     }
 
     /// Whether the consumer `id` has an empty ring and may have room.
@@ -276,6 +296,7 @@ impl Consumers {
                 position,
                 Tier { priority: spec.priority, members: 0, ready, full_rings, round_robin },
             );
+            self.index_tiers();
             position
         });
         self.tiers[position].members += 1;
@@ -317,6 +338,7 @@ impl Consumers {
             self.tiers[position].members -= 1;
             if self.tiers[position].members == 0 {
                 self.tiers.remove(position);
+                self.index_tiers();
             }
         }
         self.single_active.iter_mut().for_each(|single| single.remove(&subscriber));
@@ -342,9 +364,22 @@ impl Consumers {
         let may_serve =
             |single: &SingleActive| single.active() == Some(index) && single.outranked().is_none();
         let is_ready = account.takes_deliveries() && self.single_active.as_deref().is_none_or(may_serve);
-        let Some(tier) = self.tier(account.priority()) else { return };
+        let Ok(position) = self.tier_position(account.priority()) else { return };
+        let tier = &mut self.tiers[position];
         tier.full_rings.remove(index as usize);
-        if is_ready { tier.ready.insert(index as usize) } else { tier.ready.remove(index as usize) }
+        tier.ready.set(index as usize, is_ready);
+        if position > 0 {
+            self.ready_tiers.set(position, !tier.ready.is_empty());
+        }
+    }
+
+    /// To be called once a tier has come or gone, which moves those after it.
+    fn index_tiers(&mut self) {
+        (self.ready_tiers, self.full_ring_tiers) = Default::default();
+        for (position, tier) in self.tiers.iter().enumerate().skip(1) {
+            self.ready_tiers.set(position, !tier.ready.is_empty());
+            self.full_ring_tiers.set(position, !tier.full_rings.is_empty());
+        }
     }
 
     #[inline]

@@ -350,7 +350,9 @@ impl Dispatcher {
     ) {
         let (count, body_bytes) = self.take_back(holder, outcome, entries, deferred);
         let Some(id) = holder else { return self.fetches.settle(count, body_bytes) };
-        self.consumers.get(id).map(|account| account.settle(count, body_bytes));
+        if let Some(account) = self.consumers.get(id) {
+            account.settle(count, body_bytes);
+        }
         self.resume(id.index, deferred);
     }
 
@@ -381,8 +383,8 @@ impl Dispatcher {
         let needs_ack = holder.is_none() || account.as_ref().is_some_and(|account| account.needs_ack());
         self.totals.acked += if needs_ack && outcome == Outcome::Ack && !self.has_ended { count } else { 0 };
         if let Some(window) = account.and_then(|account| account.window()).filter(|_| windowed > 0) {
-            let waiters = window.refund(windowed);
-            deferred.call(move || waiters.resume());
+            let refund = window.refund(windowed);
+            deferred.call(move || refund.resume());
         }
         self.is_dirty = true;
         (count, body_bytes)
@@ -419,12 +421,16 @@ impl Dispatcher {
     }
 
     pub(super) fn set_prefetch(&mut self, id: SubscriberId, prefetch: u32, deferred: &mut Deferred) {
-        self.consumers.get(id).map(|account| account.set_prefetch(prefetch));
+        if let Some(account) = self.consumers.get(id) {
+            account.set_prefetch(prefetch);
+        }
         self.resume(id.index, deferred);
     }
 
     pub(super) fn set_paused(&mut self, id: SubscriberId, is_paused: bool, deferred: &mut Deferred) {
-        self.consumers.get(id).map(|account| account.set_paused(is_paused));
+        if let Some(account) = self.consumers.get(id) {
+            account.set_paused(is_paused);
+        }
         self.resume(id.index, deferred);
         self.review();
     }

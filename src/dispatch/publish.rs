@@ -115,7 +115,10 @@ impl Queue {
         self.run_won(held);
         let command = self.queued(messages, arrival, None, None);
         match with_spares(|spares| self.turn().submit_unchecked(command, spares)) {
-            Ok(held) => Ok(self.run_won(held)),
+            Ok(held) => {
+                self.run_won(held);
+                Ok(())
+            }
             Err(Some(Command::Publish(publish))) => {
                 self.unqueue(&publish);
                 Err(publish.messages)

@@ -1,23 +1,29 @@
 //! A prefetch limit that consumers of any queues share.
+//!
+//! Consumers that find the window full wait in a line. Whoever makes room resumes them one at a time until the
+//! window is full again, so an ack costs the same however many wait.
 
-use std::sync::{Arc, Weak};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, PoisonError, Weak};
 
-use smallvec::SmallVec;
+use ahash::AHashMap;
 
 use crate::queue::{Entry, Flag};
-use crate::sync::{Chain, Window};
+use crate::sync::{Chain, Mutex, Window};
 
 /// A limit on the unsettled deliveries of several consumers together: AMQP's global prefetch.
 #[derive(Default)]
-pub struct SharedWindow(Window<Waiter>);
+pub struct SharedWindow {
+    credit: Window<Waiter>,
+    /// The waiters that `credit` has handed over. It is never locked in a turn.
+    line: Mutex<Line>,
+}
 
 /// A queue, as a window knows it.
 pub(super) trait Resume: Send + Sync {
-    /// Leaves word that the consumer at `index` may have room.
-    fn leave_resume(&self, index: u32);
-
-    /// Acts on what was left.
-    fn run_inbox(self: Arc<Self>);
+    /// Says that the consumer at `index` may have room.
+    fn resume_consumer(self: Arc<Self>, index: u32);
 }
 
 /// A consumer that found the window full.
@@ -25,55 +31,102 @@ pub(super) trait Resume: Send + Sync {
 pub(super) struct Waiter {
     pub(super) queue: Weak<dyn Resume>,
     pub(super) index: u32,
+    pub(super) priority: i64,
     /// The window's count of deliveries when this consumer last got one.
     pub(super) last_served: u64,
 }
 
-/// The consumers that were waiting when a window gained room.
-#[must_use = "the consumers stall unless they are resumed"]
-pub(super) struct Waiters(Chain<Waiter>);
+/// Room that was made in a window.
+#[must_use = "the window's consumers stall unless they are resumed"]
+pub(super) struct Refund(Arc<SharedWindow>, Chain<Waiter>);
+
+/// The waiters, by queue. A queue is known by its address, which its waiters keep from being reused.
+#[derive(Default)]
+struct Line {
+    by_queue: AHashMap<usize, BTreeMap<Rank, Waiter>>,
+    /// For each queue, when its first waiter was last served, that waiter's order of arrival, and the queue.
+    firsts: BTreeSet<(u64, u64, usize)>,
+    arrivals: u64,
+}
+
+/// Sorts the highest priority first, then the consumer that was served longest ago, then by order of arrival.
+type Rank = (Reverse<i64>, u64, u64);
 
 impl SharedWindow {
     /// The most unsettled deliveries, or zero for any number.
     #[inline]
     pub fn limit(&self) -> u64 {
-        self.0.limit()
+        self.credit.limit()
     }
 
     /// Counts deliveries of its consumers that went out while there was no limit.
     pub fn adopt<'a>(&self, deliveries: impl Iterator<Item = &'a mut Entry>) {
         // A timeout would settle the queue's own copy, which has no mark and so would refund nothing.
         let uncounted = deliveries.filter(|entry| !entry.is(Flag::Windowed) && !entry.is(Flag::Timed));
-        self.0.charge(uncounted.map(|entry| entry.mark(Flag::Windowed, true)).count() as u64);
+        self.credit.charge(uncounted.map(|entry| entry.mark(Flag::Windowed, true)).count() as u64);
     }
 
     /// Moves the limit, for consumers that are running too.
     pub fn set_limit(&self, limit: u64) {
-        Waiters(self.0.set_limit(limit)).resume();
+        self.resume(self.credit.set_limit(limit));
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.0.is_full()
+        self.credit.is_full()
     }
 
-    /// Spends one credit for `consumer`. If there is none, the consumer is resumed once there is.
+    /// Spends one credit for `consumer`. If there is none, the consumer is resumed once there is some for it.
     pub(super) fn spend_or_wait(&self, consumer: &mut Waiter) -> bool {
-        self.0.spend_or_wait(|| consumer.clone()).map(|count| consumer.last_served = count).is_some()
+        self.credit.spend_or_wait(|| consumer.clone()).map(|count| consumer.last_served = count).is_some()
     }
 
-    pub(super) fn refund(&self, count: u64) -> Waiters {
-        Waiters(self.0.refund(count))
+    pub(super) fn refund(self: &Arc<SharedWindow>, count: u64) -> Refund {
+        Refund(Arc::clone(self), self.credit.refund(count))
+    }
+
+    fn resume(&self, mut arrived: Chain<Waiter>) {
+        loop {
+            let mut line = self.line.lock().unwrap_or_else(PoisonError::into_inner);
+            arrived.by_ref().for_each(|waiter| line.join(waiter));
+            // If the window is full, whoever has filled it will come here with the refund.
+            let Some(next) = (!self.is_full()).then(|| line.take_next()).flatten() else { return };
+            drop(line);
+            next.queue.upgrade().into_iter().for_each(|queue| queue.resume_consumer(next.index));
+        }
     }
 }
 
-impl Waiters {
-    /// Resumes them, the one served longest ago first. Not to be called in a turn.
+impl Refund {
+    /// Resumes as many waiters as there is room for. Not to be called in a turn.
     pub(super) fn resume(self) {
-        let mut waiters: SmallVec<[Waiter; 8]> = self.0.collect();
-        waiters.sort_by_key(|waiter| waiter.last_served);
-        // Every resume is in place before any queue runs, so a queue's own round robin still chooses.
-        let leave = |waiter: Waiter| waiter.queue.upgrade().inspect(|queue| queue.leave_resume(waiter.index));
-        let queues: SmallVec<[Arc<dyn Resume>; 8]> = waiters.into_iter().filter_map(leave).collect();
-        queues.into_iter().for_each(Resume::run_inbox);
+        self.0.resume(self.1);
+    }
+}
+
+impl Line {
+    fn join(&mut self, waiter: Waiter) {
+        self.arrivals += 1;
+        let rank = (Reverse(waiter.priority), waiter.last_served, self.arrivals);
+        self.edit(waiter.queue.as_ptr().addr(), |waiters| waiters.insert(rank, waiter));
+    }
+
+    /// Of the queues' first waiters, the one that was served longest ago.
+    fn take_next(&mut self) -> Option<Waiter> {
+        let (_, _, queue) = *self.firsts.first()?;
+        self.edit(queue, |waiters| waiters.pop_first().map(|(_, waiter)| waiter))
+    }
+
+    /// Changes one queue's waiters, and keeps `firsts` in step.
+    fn edit<R>(&mut self, queue: usize, edit: impl FnOnce(&mut BTreeMap<Rank, Waiter>) -> R) -> R {
+        let first =
+            |waiters: &BTreeMap<Rank, Waiter>| waiters.keys().next().map(|rank| (rank.1, rank.2, queue));
+        let waiters = self.by_queue.entry(queue).or_default();
+        first(waiters).map(|before| self.firsts.remove(&before));
+        let result = edit(waiters);
+        match first(waiters) {
+            Some(after) => _ = self.firsts.insert(after),
+            None => _ = self.by_queue.remove(&queue),
+        }
+        result
     }
 }

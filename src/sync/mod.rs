@@ -39,7 +39,7 @@ pub use park::{Parker, block_on, park_until};
 pub(crate) use prefetch::prefetch;
 #[cfg(leveret_loom)]
 pub use primitives::ALLOWS_STALE_LOADS;
-pub(crate) use primitives::{Arc, thread_local};
+pub(crate) use primitives::{Arc, Mutex, thread_local};
 pub use ready::{ReadyList, Signal};
 pub use receipt::{Pledge, Receipt, Share, Verdict};
 pub use ring::{

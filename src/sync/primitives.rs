@@ -7,9 +7,10 @@ pub(crate) use imp::*;
 #[cfg(not(leveret_loom))]
 mod imp {
     pub(crate) use std::sync::Arc;
-    pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
     #[cfg(not(target_os = "linux"))]
-    pub(crate) use std::sync::{Condvar, Mutex};
+    pub(crate) use std::sync::Condvar;
+    pub(crate) use std::sync::Mutex;
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, fence};
     pub(crate) use std::thread_local;
 
     pub(crate) use arc_swap::ArcSwap;

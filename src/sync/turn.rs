@@ -170,7 +170,7 @@ impl<S, C> Turn<S, C> {
     }
 
     fn win(&self, word_before: usize) -> Option<Held<'_, S, C>> {
-        (word_before & HELD == 0).then(|| Held { turn: self, flags: HELD, has_arrivals: true })
+        (word_before & HELD == 0).then_some(Held { turn: self, flags: HELD, has_arrivals: true })
     }
 
     /// Leaves a command without trying for the turn. The caller must [`resume`](Turn::resume) later.

@@ -1,7 +1,8 @@
 //! Prefetch that several consumers share, and that several queues' turns therefore spend.
 //!
 //! 1. A turn that is refused joins the waiters, fences, and tries once more.
-//! 2. Whoever frees credit or moves the limit fences, takes all the waiters, and must resume them.
+//! 2. Whoever frees credit or moves the limit fences, and takes all the waiters. It must resume
+//!    them, or keep them for whoever frees credit next, once the credit is spent again.
 //!
 //! So either the second try sees the credit, or its giver sees the waiter.
 //!

@@ -89,6 +89,44 @@ fn a_consumer_is_listed_as_paused_or_at_its_shared_prefetch() {
 }
 
 #[test]
+fn an_ack_under_a_window_resumes_one_waiter_by_priority_and_then_by_turns() {
+    let (queues, window) = ([queue(), queue()], Arc::new(SharedWindow::default()));
+    window.set_limit(1);
+    let spec =
+        |priority| ConsumerSpec { priority, window: Some(Arc::clone(&window)), ..ConsumerSpec::default() };
+    let mut consumers =
+        [(0, 0), (0, 5), (0, 5), (1, 0)].map(|(at, priority)| subscribe_as(&queues[at], spec(priority)));
+    queues.iter().for_each(|queue| (0..9).for_each(|_| publish(queue, "job")));
+
+    let served = [(); 7].map(|()| {
+        let (at, entry) =
+            consumers.iter_mut().enumerate().find_map(|(at, it)| Some(at).zip(it.pop())).unwrap();
+        consumers[at].acker().ack(entry);
+        at
+    });
+
+    assert_eq!(served, [1, 2, 3, 1, 2, 3, 1]);
+}
+
+#[test]
+fn among_many_priorities_the_highest_with_room_is_served() {
+    let queue = queue();
+    let spec = |priority| ConsumerSpec { priority, prefetch: 1, ..ConsumerSpec::default() };
+    let mut consumers: Vec<_> = (0..200).map(|priority| subscribe_as(&queue, spec(priority))).collect();
+    (0..200).for_each(|_| publish(&queue, "job"));
+    let mut held: Vec<_> = consumers.iter_mut().map(Subscription::pop).collect();
+    [3, 150, 70].into_iter().for_each(|at| consumers[at].acker().ack(held[at].take().unwrap()));
+    let _highest = subscribe_as(&queue, ConsumerSpec { paused: true, ..spec(999) });
+
+    let served = [(); 4].map(|()| {
+        publish(&queue, "job");
+        consumers.iter_mut().position(|consumer| consumer.pop().is_some())
+    });
+
+    assert_eq!(served, [Some(150), Some(70), Some(3), None]);
+}
+
+#[test]
 fn a_tag_is_taken_until_its_last_user_has_gone() {
     let queue = queue();
     let spec = ConsumerSpec { tag: "same".into(), ..ConsumerSpec::default() };
