@@ -475,6 +475,8 @@ impl Dispatcher {
         // Only what the consumer has received can have failed. A client's socket receives ahead of its
         // application, so there that is known only of the oldest.
         let blameless = failed.split_off(if consumer.is_remote() { received.min(1) } else { received });
+        // Those that are past a delivery limit are dead-lettered in the queue's order.
+        failed.sort_unstable_by_key(|entry| entry.seq);
         self.settle(Some(consumer.id()), Outcome::Requeue(Cause::Failure), failed, deferred);
         self.settle(Some(consumer.id()), Outcome::Requeue(Cause::Stop), blameless, deferred);
     }

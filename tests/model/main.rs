@@ -31,25 +31,28 @@ fn it_does_the_same_when_no_message_may_skip_the_rules() {
     compare_runs(false);
 }
 
+#[test]
+fn a_timeout_dead_letters_in_the_queues_order() {
+    compare_run(1416, true);
+}
+
 fn compare_runs(has_fast_paths: bool) {
     let first = setting("LEVERET_MODEL_SEED").unwrap_or(0);
     let runs = setting("LEVERET_MODEL_STEPS").unwrap_or(QUICK_STEPS).div_ceil(STEPS_PER_RUN);
-    for seed in first..first + runs {
-        let mut run = Run::new(seed, has_fast_paths);
-        let outcome = catch_unwind(AssertUnwindSafe(|| {
-            (1..STEPS_PER_RUN).for_each(|_| run.step());
-            run.restart();
-            run.compare();
-        }));
-        if outcome.is_err() {
-            let story = run.story[run.story.len().saturating_sub(TOLD_STEPS)..].join("\n");
-            let kept: Vec<String> = run.model.kept.iter().map(|kept| format!("{kept:?}")).collect();
-            println!(
-                "{:?}\n\nThe last steps:\n{story}\n\nThe model holds:\n{}",
-                run.options,
-                kept.join("\n")
-            );
-            panic!("the queue and its model differ; replay with LEVERET_MODEL_SEED={seed}");
-        }
+    (first..first + runs).for_each(|seed| compare_run(seed, has_fast_paths));
+}
+
+fn compare_run(seed: u64, has_fast_paths: bool) {
+    let mut run = Run::new(seed, has_fast_paths);
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        (1..STEPS_PER_RUN).for_each(|_| run.step());
+        run.restart();
+        run.compare();
+    }));
+    if outcome.is_err() {
+        let story = run.story[run.story.len().saturating_sub(TOLD_STEPS)..].join("\n");
+        let kept: Vec<String> = run.model.kept.iter().map(|kept| format!("{kept:?}")).collect();
+        println!("{:?}\n\nThe last steps:\n{story}\n\nThe model holds:\n{}", run.options, kept.join("\n"));
+        panic!("the queue and its model differ; replay with LEVERET_MODEL_SEED={seed}");
     }
 }
