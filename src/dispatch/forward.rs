@@ -13,8 +13,8 @@ use crate::store::Op;
 /// How often, at most, the log says that one queue's messages reach no other.
 const WARNING_INTERVAL_MS: u64 = 60_000;
 
-/// About how many copies one publisher or one hold makes, before it lets the queues and the store catch up.
-pub const MAX_COPIES_AT_ONCE: usize = 16_384;
+/// About how many copies one hold makes of what falls due, before it lets the queues and the store catch up.
+const MAX_COPIES_AT_ONCE: usize = 16_384;
 /// The most messages that fall due in one step, as the next may reach far more queues than the last did.
 const MAX_OUTBOUND: usize = 256;
 

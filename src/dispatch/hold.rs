@@ -187,8 +187,12 @@ impl Queue {
 }
 
 impl Resume for Queue {
-    fn resume_consumer(self: Arc<Queue>, index: u32) {
-        self.submit(Command::Resume(index), Gate::Open);
+    fn leave_resume(&self, index: u32) {
+        self.leave(Command::Resume(index), Gate::Open);
+    }
+
+    fn run_inbox(self: Arc<Queue>) {
+        self.resume();
     }
 }
 

@@ -43,7 +43,6 @@ mod subscription;
 mod tests;
 mod window;
 
-pub use forward::MAX_COPIES_AT_ONCE;
 pub use group::Group;
 pub use pending::PendingSettlement;
 pub use publish::{Reservation, Unsent};

@@ -1,13 +1,14 @@
 //! A prefetch limit that consumers of any queues share.
 //!
-//! Consumers that find the window full wait in a line. Whoever makes room resumes them one at a time until the
-//! window is full again, so an ack costs the same however many wait.
+//! Consumers that find the window full wait in a line. Whoever makes room resumes as many as there is room
+//! for, until the window is full again. So an ack costs the same however many wait.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, PoisonError, Weak};
 
 use ahash::AHashMap;
+use smallvec::SmallVec;
 
 use crate::queue::{Entry, Flag};
 use crate::sync::{Chain, Mutex, Window};
@@ -22,8 +23,11 @@ pub struct SharedWindow {
 
 /// A queue, as a window knows it.
 pub(super) trait Resume: Send + Sync {
-    /// Says that the consumer at `index` may have room.
-    fn resume_consumer(self: Arc<Self>, index: u32);
+    /// Leaves word that the consumer at `index` may have room.
+    fn leave_resume(&self, index: u32);
+
+    /// Acts on what was left.
+    fn run_inbox(self: Arc<Self>);
 }
 
 /// A consumer that found the window full.
@@ -72,7 +76,7 @@ impl SharedWindow {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.credit.is_full()
+        self.credit.room() == 0
     }
 
     /// Spends one credit for `consumer`. If there is none, the consumer is resumed once there is some for it.
@@ -89,9 +93,17 @@ impl SharedWindow {
             let mut line = self.line.lock().unwrap_or_else(PoisonError::into_inner);
             arrived.by_ref().for_each(|waiter| line.join(waiter));
             // If the window is full, whoever has filled it will come here with the refund.
-            let Some(next) = (!self.is_full()).then(|| line.take_next()).flatten() else { return };
+            let next: SmallVec<[Waiter; 8]> =
+                (0..self.credit.room()).map_while(|_| line.take_next()).collect();
             drop(line);
-            next.queue.upgrade().into_iter().for_each(|queue| queue.resume_consumer(next.index));
+            if next.is_empty() {
+                return;
+            }
+            // Every resume is in place before any queue runs, so a queue's own round robin shares the room out.
+            let leave =
+                |waiter: Waiter| waiter.queue.upgrade().inspect(|queue| queue.leave_resume(waiter.index));
+            let queues: SmallVec<[Arc<dyn Resume>; 8]> = next.into_iter().filter_map(leave).collect();
+            queues.into_iter().for_each(Resume::run_inbox);
         }
     }
 }

@@ -40,9 +40,12 @@ impl<W> Window<W> {
         self.limit.load(Relaxed)
     }
 
-    /// Whether all of the credit was spent, a moment ago.
-    pub fn is_full(&self) -> bool {
-        (1..=self.used.load(Relaxed)).contains(&self.limit())
+    /// How much of the credit was left, a moment ago.
+    pub fn room(&self) -> u64 {
+        match self.limit() {
+            0 => u64::MAX,
+            limit => limit.saturating_sub(self.used.load(Relaxed)),
+        }
     }
 
     /// Spends one credit, or else leaves a waiter. Returns a ticket that grows with each success, so

@@ -109,6 +109,18 @@ fn an_ack_under_a_window_resumes_one_waiter_by_priority_and_then_by_turns() {
 }
 
 #[test]
+fn room_that_a_window_gains_at_once_is_shared_out() {
+    let (queue, window) = (queue(), Arc::new(SharedWindow::default()));
+    window.set_limit(1);
+    let mut consumers = [(); 3].map(|()| subscribe(&queue, Some(&window)));
+    (0..20).for_each(|_| publish(&queue, "job"));
+
+    window.set_limit(9);
+
+    assert_eq!(consumers.each_mut().map(|consumer| std::iter::from_fn(|| consumer.pop()).count()), [3; 3]);
+}
+
+#[test]
 fn among_many_priorities_the_highest_with_room_is_served() {
     let queue = queue();
     let spec = |priority| ConsumerSpec { priority, prefetch: 1, ..ConsumerSpec::default() };

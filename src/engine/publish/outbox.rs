@@ -8,7 +8,7 @@ use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use super::is_ahead;
-use crate::dispatch::{MAX_COPIES_AT_ONCE, Queue, Targets};
+use crate::dispatch::{Queue, Targets};
 use crate::engine::topology::{Exchange, Route, Vhost};
 use crate::error::Error;
 use crate::message::Message;
@@ -20,6 +20,9 @@ const MAX_KEPT_BATCHES: usize = 4096;
 const MAX_KEPT_MESSAGES: usize = 16_384;
 /// A message that goes to more queues than this is *wide*. A batch of narrow ones is a short step by itself.
 const MAX_NARROW_QUEUES: usize = 64;
+/// How many copies of wide messages are made between two rests. With fewer, each queue would get too few at a
+/// time to pay for bringing it into the cache.
+const MAX_WIDE_COPIES: usize = 65_536;
 
 /// One publisher's messages, sorted by queue until the next [`flush`](Outbox::flush).
 pub struct Outbox {
@@ -202,7 +205,7 @@ impl Outbox {
     /// Whether the publisher has made so many copies that it must flush and rest. Says so once.
     #[inline(always)]
     pub fn take_need_to_rest(&mut self) -> bool {
-        self.wide_copies >= MAX_COPIES_AT_ONCE && std::mem::take(&mut self.wide_copies) > 0
+        self.wide_copies >= MAX_WIDE_COPIES && std::mem::take(&mut self.wide_copies) > 0
     }
 
     /// How many queues the last flush went to.
