@@ -77,6 +77,8 @@ pub(super) struct Entries {
     closed_memory_bytes: u64,
     closed_put_bytes: u64,
     open: Block,
+    /// What a new checkpoint would hold, if that was measured after the last change.
+    measured_bytes: Option<u64>,
 }
 
 impl Entries {
@@ -94,6 +96,7 @@ impl Entries {
     }
 
     fn push(&mut self, kind: u8, scope: u64, key: &[u8], rest: &[u8]) {
+        self.measured_bytes = None;
         self.open.bytes.push(kind);
         self.open.bytes.extend_from_slice(&scope.to_be_bytes());
         put_long(&mut self.open.bytes, key);
@@ -124,6 +127,7 @@ impl Entries {
         let bytes = self.checkpointed.by_scope.remove(&scope).unwrap_or(0);
         self.checkpointed.total -= bytes;
         self.dropped_bytes += bytes;
+        self.measured_bytes = None;
     }
 
     /// A copy that shares its changes with this.
@@ -150,7 +154,23 @@ impl Entries {
 
     /// The most that the entries would take in a new checkpoint.
     pub(super) fn max_bytes(&self) -> u64 {
-        self.checkpointed.total + self.closed_put_bytes + self.open.put_bytes
+        self.measured_bytes.unwrap_or(self.checkpointed.total + self.closed_put_bytes + self.open.put_bytes)
+    }
+
+    /// Makes [`max_bytes`](Entries::max_bytes) exact until the next change. Otherwise it counts every put since the
+    /// checkpoint, also those that were replaced or deleted.
+    pub(super) fn measure(&mut self, files: &Lease, exists: impl Fn(u64) -> bool) -> Result<(), Failure> {
+        if self.measured_bytes.is_none() {
+            let mut sizes = EntrySizes::default();
+            self.for_each(files, |scope, key, value| {
+                if exists(scope) {
+                    sizes.add(scope, key, value);
+                }
+                Ok(())
+            })?;
+            self.measured_bytes = Some(sizes.total);
+        }
+        Ok(())
     }
 
     /// What a new checkpoint would save by leaving out the scopes that are gone.

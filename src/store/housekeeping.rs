@@ -29,6 +29,8 @@ pub(super) struct Housekeeper {
     is_job_out: bool,
     /// A checkpoint that waits for the writer's buffer to be empty.
     finished: Option<Box<Checkpoint>>,
+    /// A job found no room, and there was none to give it. Nothing is copied until all other work is done.
+    is_compaction_paused: bool,
     /// Some extents outside the journal have no rows yet.
     lacks_rows: bool,
     /// The files that the start has not checked. At most one is checked for each poll.
@@ -58,7 +60,10 @@ impl Housekeeper {
         if log.manifest().format < FORMAT {
             tracing::info!("migrating the store from format {} to {FORMAT}", log.manifest().format);
             housekeeper.should_plan = true;
-            while log.manifest().format < FORMAT && housekeeper.run_inline(log, false) {}
+            while housekeeper.finished.is_none() && housekeeper.run_inline(log, false) {}
+            if let Err(failure) = housekeeper.install_finished(log) {
+                housekeeper.is_manifest_paused = housekeeper.report(log, failure);
+            }
         }
         housekeeper
     }
@@ -161,11 +166,14 @@ impl Housekeeper {
         self.finished.is_some() && !self.is_manifest_paused
     }
 
+    fn install_finished(&mut self, log: &mut Log) -> Result<(), Failure> {
+        let Some(checkpoint) = self.finished.take() else { return Ok(()) };
+        self.lacks_rows |= checkpoint.lacks_rows();
+        log.install_checkpoint(*checkpoint, None)
+    }
+
     fn step(&mut self, log: &mut Log, eager: bool) -> Result<Option<Job>, Failure> {
-        if let Some(checkpoint) = self.finished.take() {
-            self.lacks_rows |= checkpoint.lacks_rows();
-            log.install_checkpoint(*checkpoint, None)?;
-        }
+        self.install_finished(log)?;
         let is_full = log.active().bytes >= log.sizes().segment_bytes;
         let has_many_changes = planner::has_many_changes(log);
         if !(is_full || has_many_changes || self.should_plan) {
@@ -192,7 +200,7 @@ impl Housekeeper {
         // Rows can wait: a migration holds up the start, and a low store needs its room.
         let row_budget_bytes =
             if is_migrating || log.space().is_low() { 0 } else { planner::work_budget_bytes(log) };
-        let reclaim = self.planner.reclaim(log, eager);
+        let reclaim = self.planner.reclaim(log, eager, !(is_migrating || self.is_compaction_paused));
         if is_checkpoint_due
             || is_migrating
             || self.lacks_rows && row_budget_bytes > 0
@@ -200,17 +208,17 @@ impl Housekeeper {
         {
             let id = log.roll_for_checkpoint()?;
             self.lacks_rows = false;
-            let compactions = if is_migrating { Vec::new() } else { reclaim.compactions };
             return Ok(Some(Job::Checkpoint(Box::new(checkpoint_job(
                 log,
                 id,
-                compactions,
+                reclaim.compactions,
                 row_budget_bytes,
             )))));
         }
         if let Some(segment) = self.planner.segment_to_measure(log, eager) {
             return Ok(Some(Job::Measure(Box::new(log.snapshot()), segment)));
         }
+        self.is_compaction_paused = false;
         while self.unverified.pop_front_if(|(file, kind)| !log.manifest().lists(file.id, *kind)).is_some() {}
         let next = self.unverified.front().filter(|_| std::mem::take(&mut self.may_verify));
         Ok(next.map(|&(file, kind)| Job::Verify(log.lease(), file, kind)))
@@ -234,11 +242,16 @@ impl Housekeeper {
         }
         log.delete_now();
         let is_buffer_needed = log.has_buffered_messages();
-        let cost =
-            planner::checkpoint_cost(log, if is_buffer_needed { log.buffered_bytes() as u64 } else { 0 });
-        let Some(spare) = log.space().free_and_reserved_bytes().checked_sub(cost) else { return };
+        let buffered_bytes = if is_buffer_needed { log.buffered_bytes() as u64 } else { 0 };
+        if log.space().free_bytes() < planner::checkpoint_cost(log, buffered_bytes)
+            && let Err(failure) = log.measure_entries()
+        {
+            self.report(log, failure);
+            return;
+        }
+        let cost = planner::checkpoint_cost(log, buffered_bytes);
         if log.space().free_bytes() < cost {
-            if self.planner.reclaimable_bytes(log, spare) < log.sizes().reserve_bytes {
+            if !self.planner.is_worth_the_reserve(log, cost) {
                 return;
             }
             log.release_reserve();
@@ -263,7 +276,12 @@ impl Housekeeper {
         match failure {
             Failure::Full(error) => {
                 tracing::debug!("housekeeping needs room: {error}");
-                return !log.release_reserve();
+                log.measure_space();
+                let has_more_room = log.release_reserve_for_frames()
+                    || self.planner.is_worth_the_reserve(log, planner::checkpoint_cost(log, 0))
+                        && log.release_reserve();
+                self.is_compaction_paused = !has_more_room;
+                return !has_more_room;
             }
             Failure::Transient(error) | Failure::Unreadable(error) => self.log_once(&error),
             Failure::Fatal(error) => log.stop(error),

@@ -140,6 +140,7 @@ impl Log {
 
     /// Writes and syncs the buffer, and ends the shares that wait for it.
     pub(super) fn flush(&mut self) {
+        self.fit_reserve();
         self.writer.flush(self.state.next_ids(), &mut self.space);
     }
 
@@ -264,7 +265,21 @@ impl Log {
         self.files.delete_later(names);
     }
 
+    pub(super) fn measure_entries(&mut self) -> Result<(), Failure> {
+        self.state.measure_entries(self.files.current())
+    }
+
+    /// The changes to entries are left out: most are soon undone, and many of them bring on a checkpoint.
+    fn fit_reserve(&mut self) {
+        self.space.fit_reserve_to(self.state.index_bytes() + self.state.entries().checkpointed_bytes());
+    }
+
+    pub(super) fn measure_space(&mut self) {
+        self.space.measure();
+    }
+
     pub(super) fn refresh_space(&mut self) {
+        self.fit_reserve();
         if self.fault().is_none() {
             self.space.refresh();
         }
@@ -273,6 +288,11 @@ impl Log {
     /// Returns whether that freed anything.
     pub(super) fn release_reserve(&mut self) -> bool {
         self.space.release_all()
+    }
+
+    /// Gives up all but the last of the reserve. Returns whether that freed anything.
+    pub(super) fn release_reserve_for_frames(&mut self) -> bool {
+        self.space.release_for_frames()
     }
 
     pub(super) fn take_unverified(&mut self) -> Vec<(ListedFile, FileKind)> {

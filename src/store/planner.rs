@@ -35,7 +35,7 @@ struct Segment {
     live_bytes: u64,
     usage: FileUsage,
     is_stale: bool,
-    /// It shares bodies and was not measured lately, so it may hold far more than `live_bytes`.
+    /// It shares bodies or has estimated totals, and was not measured lately. It may hold far more than `live_bytes`.
     is_uncertain: bool,
 }
 
@@ -84,8 +84,8 @@ impl Planner {
     }
 
     /// The garbage that a checkpoint could free. When `eager`, that takes in the active segment and those that
-    /// consumers are still draining.
-    pub(super) fn reclaim(&self, log: &Log, eager: bool) -> Reclaim {
+    /// consumers are still draining. Unless `may_compact`, it takes in only segments with no live message.
+    pub(super) fn reclaim(&self, log: &Log, eager: bool, may_compact: bool) -> Reclaim {
         let (sizes, checkpoint_bytes) = (log.sizes(), log.state().checkpoint_bytes());
         let most_live = most_live_bytes(log);
         let (mut candidates, mut is_open) = (Vec::<Candidate>::new(), false);
@@ -117,9 +117,9 @@ impl Planner {
             _ => 0,
         };
         candidates.sort_by_key(|it| std::cmp::Reverse(gain_of(it)));
-        let mut budget = work_budget_bytes(log).min(log.space().free_and_reserved_bytes() / 2);
+        let mut budget = work_budget_bytes(log).min(spare_bytes(log) / 2);
         let mut compactions = Vec::new();
-        for candidate in candidates.into_iter().filter(|it| gain_of(it) > 0) {
+        for candidate in candidates.into_iter().filter(|it| may_compact && gain_of(it) > 0) {
             if let Some(left) = budget.checked_sub(candidate.live_bytes) {
                 (budget, gain) = (left, gain + gain_of(&candidate));
                 compactions.push(candidate.range);
@@ -139,8 +139,15 @@ impl Planner {
         self.eligible(log, eager).find(is_wanted).map(|(segment, _)| segment.id)
     }
 
+    /// Whether a checkpoint that costs `cost_bytes` may have the last of the reserve: it must fit, and lead to so
+    /// much room that the reserve can be taken again.
+    pub(super) fn is_worth_the_reserve(&self, log: &Log, cost_bytes: u64) -> bool {
+        let spare_bytes = log.space().free_and_reserved_bytes().checked_sub(cost_bytes);
+        spare_bytes.is_some_and(|spare| self.reclaimable_bytes(log, spare) >= log.space().reserve_bytes())
+    }
+
     /// The garbage that a checkpoint would free, with `spare_bytes` for copying what is live.
-    pub(super) fn reclaimable_bytes(&self, log: &Log, spare_bytes: u64) -> u64 {
+    fn reclaimable_bytes(&self, log: &Log, spare_bytes: u64) -> u64 {
         let segments = self.view(log).filter(|it| it.live_bytes <= it.bytes.min(spare_bytes) / 2);
         segments.map(|it| it.bytes - it.live_bytes).sum()
     }
@@ -169,7 +176,7 @@ impl Planner {
                 live_bytes: usage.record_bytes + still_borrowed,
                 usage,
                 is_stale: history.quiet_polls >= STALE_POLLS && history.messages == usage.messages,
-                is_uncertain: usage.sharing_extents > 0
+                is_uncertain: usage.sharing_extents + usage.estimated_extents > 0
                     && usage.messages.abs_diff(measured_messages) > measured_messages / 8,
             }
         })
@@ -201,9 +208,14 @@ pub(super) fn checkpoint_cost(log: &Log, buffered_bytes: u64) -> u64 {
     files.iter().map(|bytes| bytes.next_multiple_of(SECTOR_BYTES)).sum()
 }
 
+/// The room for copies, beside the checkpoint that points to them.
+fn spare_bytes(log: &Log) -> u64 {
+    log.space().free_and_reserved_bytes().saturating_sub(checkpoint_cost(log, 0))
+}
+
 /// The most that one compacted segment may hold.
 fn most_live_bytes(log: &Log) -> u64 {
-    log.sizes().segment_bytes.min(log.space().free_and_reserved_bytes()) / 2
+    log.sizes().segment_bytes.min(spare_bytes(log)) / 2
 }
 
 fn is_mostly_garbage(segment: &Segment, most_live: u64) -> bool {

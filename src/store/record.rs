@@ -146,7 +146,7 @@ pub(super) struct Enqueue<'a> {
     pub(super) content: Content<'a>,
 }
 
-/// Following `back` from a record passes every earlier record of its lane in the file that is live.
+/// Following `back` from a record passes every earlier record of its extent that is live. The chain may end there.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Link {
     pub(super) seq: u64,

@@ -15,7 +15,7 @@ pub(super) struct Sizes {
     pub(super) segment_bytes: u64,
     /// A frame takes no further batch once it is this long.
     pub(super) frame_bytes: usize,
-    /// The room held back for acks and compaction.
+    /// The least room that is held back for acks and compaction.
     pub(super) reserve_bytes: u64,
     /// Health is low with less than this free.
     pub(super) free_limit: u64,
@@ -40,11 +40,6 @@ impl Sizes {
     pub(super) fn min_gain_bytes(&self) -> u64 {
         (self.segment_bytes / 16).max(2 * SECTOR_BYTES)
     }
-
-    /// The part of the reserve that no frame may take. It is for housekeeping, which gives room back.
-    fn last_reserve_bytes(&self) -> u64 {
-        self.reserve_bytes / 2
-    }
 }
 
 /// The free room as last measured, and the reserve.
@@ -54,6 +49,8 @@ pub(super) struct Space {
     free_bytes: u64,
     is_low: bool,
     reserved_bytes: u64,
+    /// The part of the reserve that no frame may take. It is for housekeeping, which gives room back.
+    last_reserve_bytes: u64,
     /// Stays open, so that giving part of it up needs no descriptor.
     reserve: Option<NamedFile>,
     /// The reserve could not be taken although there was room. That is logged once, and holds no publisher.
@@ -71,6 +68,7 @@ impl Space {
             free_bytes,
             is_low,
             reserved_bytes: 0,
+            last_reserve_bytes: sizes.reserve_bytes / 2,
             reserve: None,
             is_reserve_faulty: false,
         }
@@ -88,6 +86,17 @@ impl Space {
         self.free_bytes
     }
 
+    /// How large the whole reserve should be.
+    pub(super) fn reserve_bytes(&self) -> u64 {
+        self.sizes.reserve_bytes / 2 + self.last_reserve_bytes
+    }
+
+    /// Sizes the last of the reserve to hold a checkpoint of `bytes`. It goes by doublings, so the file seldom changes.
+    pub(super) fn fit_reserve_to(&mut self, bytes: u64) {
+        let (least, needed) = (self.sizes.reserve_bytes / 2, bytes + bytes / 8);
+        self.last_reserve_bytes = least * needed.div_ceil(least.max(1)).next_power_of_two();
+    }
+
     /// The room that housekeeping can have.
     pub(super) fn free_and_reserved_bytes(&self) -> u64 {
         self.free_bytes.saturating_add(self.reserved_bytes)
@@ -101,8 +110,11 @@ impl Space {
 
     /// Measures, takes as much of the reserve as leaves the same again free, and decides if room is low.
     pub(super) fn refresh(&mut self) {
+        if self.reserved_bytes / 2 > self.reserve_bytes() {
+            self.shrink_reserve(self.reserve_bytes());
+        }
         self.measure();
-        for bytes in [self.sizes.reserve_bytes, self.sizes.last_reserve_bytes()] {
+        for bytes in [self.reserve_bytes(), self.last_reserve_bytes] {
             if self.reserved_bytes < bytes && self.free_bytes / 2 >= bytes {
                 self.take_reserve(bytes);
                 self.measure();
@@ -110,7 +122,7 @@ impl Space {
         }
         // The margin keeps publishers from being held and let go with every frame.
         let margin = if self.is_low { self.sizes.reserve_bytes / 4 } else { 0 };
-        self.is_low = self.reserved_bytes < self.sizes.reserve_bytes && !self.is_reserve_faulty
+        self.is_low = self.reserved_bytes < self.reserve_bytes() && !self.is_reserve_faulty
             || self.free_bytes < self.sizes.free_limit.saturating_add(margin);
     }
 
@@ -136,7 +148,7 @@ impl Space {
 
     /// Gives up the part of the reserve that frames may use. Returns whether that freed anything.
     pub(super) fn release_for_frames(&mut self) -> bool {
-        self.release(self.sizes.last_reserve_bytes())
+        self.release(self.last_reserve_bytes)
     }
 
     /// Gives up the whole reserve. Returns whether that freed anything.
@@ -146,6 +158,10 @@ impl Space {
 
     fn release(&mut self, keep_bytes: u64) -> bool {
         self.is_low = true;
+        self.shrink_reserve(keep_bytes)
+    }
+
+    fn shrink_reserve(&mut self, keep_bytes: u64) -> bool {
         if self.reserved_bytes <= keep_bytes {
             return false;
         }

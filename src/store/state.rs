@@ -7,6 +7,8 @@ use smallvec::SmallVec;
 
 use super::entries::{Entries, EntrySizes};
 use super::extent::{self, Extent, Indexed};
+use super::files::Lease;
+use super::folder::Failure;
 use super::index::{IN_LANE, Index, LANE_SHIFT};
 use super::manifest::{FileId, Manifest};
 use super::record::{NextIds, PREFIX_BYTES};
@@ -257,9 +259,17 @@ impl State {
 
     /// About how large a checkpoint would be.
     pub(super) fn checkpoint_bytes(&self) -> u64 {
-        self.entries.max_bytes()
-            + self.scopes.len() as u64 * SCOPE_RECORD_BYTES
-            + self.index.extent_count() as u64 * EXTENT_RECORD_BYTES
+        self.entries.max_bytes() + self.index_bytes()
+    }
+
+    /// What the scopes and their extents take in a checkpoint.
+    pub(super) fn index_bytes(&self) -> u64 {
+        self.scopes.len() as u64 * SCOPE_RECORD_BYTES + self.index.extent_count() as u64 * EXTENT_RECORD_BYTES
+    }
+
+    /// Has [`checkpoint_bytes`](State::checkpoint_bytes) count the entries exactly, until they change.
+    pub(super) fn measure_entries(&mut self, files: &Lease) -> Result<(), Failure> {
+        self.entries.measure(files, |scope| self.scopes.contains_key(&scope))
     }
 
     pub(super) fn memory_bytes(&self) -> u64 {

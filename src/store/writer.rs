@@ -53,7 +53,8 @@ impl Writer {
 
     /// Goes on in a new segment, which ends a stall. Whatever is still in the buffer is dropped.
     pub(super) fn switch_to(&mut self, segment: Appender) {
-        *self = Writer { waiting: std::mem::take(&mut self.waiting), ..Writer::new(segment, true) };
+        let waiting = std::mem::take(&mut self.waiting);
+        *self = Writer { is_urgent: !waiting.is_empty(), waiting, ..Writer::new(segment, true) };
     }
 
     /// The active segment, with the length that is synced.

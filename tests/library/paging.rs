@@ -104,6 +104,30 @@ fn a_start_reads_no_older_body_whatever_the_rules_of_the_queue() -> Test {
 }
 
 #[test]
+fn a_start_that_fails_does_not_make_a_crash_pass_for_a_clean_stop() -> Test {
+    let (running, disk) = (FakeDisk::new(0, VOLUME_BYTES), FakeDisk::new(0, VOLUME_BYTES));
+    let (engine, _) = open_on(&running);
+    engine.queue("jobs").declare()?.publish_confirmed("job").wait()?;
+    engine.close()?;
+    let (engine, _) = open_on(&running);
+    let _unacked = fetch(&engine.find_queue("jobs")?);
+    running.files().iter().for_each(|(name, bytes)| disk.put_file(name, bytes));
+
+    let failed = Owner::start(Settings::default(), |options| {
+        let opened = Store::open_on(Arc::new(disk.clone()), options);
+        disk.fail_reads(u64::MAX);
+        opened.map(Some)
+    });
+
+    assert!(failed.is_err());
+    disk.fail_reads(0);
+    assert!(!Store::open_on(Arc::new(disk.clone()), Default::default())?.1.clean);
+    let (engine, _) = open_on(&disk);
+    assert!(fetch(&engine.find_queue("jobs")?).is_redelivered());
+    Ok(())
+}
+
+#[test]
 fn idle_backlogs_give_way_when_memory_runs_short_elsewhere() -> Test {
     let folder = tempfile::tempdir().unwrap();
     let engine = Engine::builder().memory_limit(MEMORY_BYTES).open(folder.path())?;

@@ -54,6 +54,26 @@ fn a_crash_at_any_step_of_a_migration_loses_nothing() {
 }
 
 #[test]
+fn a_start_waits_for_the_migration_and_for_no_other_job() {
+    let disk = disk_of_format_1(0, VOLUME_BYTES);
+    // The rows of the old messages would be the next job's work.
+    let (mut log, opened) = log::Log::open(Arc::new(disk.clone()), SIZES).unwrap();
+    let scopes = log.state().durable_scopes();
+    let ops =
+        scopes.map(|scope| Op::IndexHeaders { scope, headers: Some(vec![KEY_HEADER.into()]) }).collect();
+    assert!(log.apply(&mut Application::new(Batch { ops, shares: vec![] })));
+    log.flush();
+    let has_rows = || disk.files().keys().any(|name| name.ends_with(".index"));
+
+    let mut housekeeper = Housekeeper::start(&mut log);
+
+    assert!(format_of(&disk) == '2' && !has_rows());
+    drop(opened);
+    while housekeeper.run_inline(&mut log, false) {}
+    assert!(has_rows());
+}
+
+#[test]
 fn a_full_disk_puts_the_migration_off_until_there_is_room() {
     let disk = disk_of_format_1(0, VOLUME_BYTES);
     disk.leave_free(Some(0));

@@ -4,7 +4,7 @@ use std::io;
 
 use super::*;
 
-/// Writes a frame and does_housekeeping, as a busy store does.
+/// Writes a frame and does the housekeeping, as a busy store does.
 fn churn(log: &mut Log, ops: impl IntoIterator<Item = Op>) {
     assert!(write(log, ops));
     while log.housekeep(false) {}
@@ -131,6 +131,113 @@ fn the_last_of_the_reserve_waits_until_it_can_free_something() {
         write(&mut log, [remove(1, seq, seq)]);
     }
     panic!("the store never came back");
+}
+
+#[test]
+fn entries_that_came_and_went_during_a_stall_do_not_keep_a_drained_disk_full() {
+    let (_, mut log) = stalled_backlog();
+    for key in (0..2000_u32).map(|number| number.to_be_bytes().to_vec()) {
+        let put = Op::Put { scope: 1, key: key.clone(), value: vec![0; 16] };
+        assert!(!write(&mut log, [put, Op::Delete { scope: 1, key }]));
+    }
+    assert!(!write(&mut log, [remove(1, 1, 49)]));
+
+    log.poll();
+
+    assert!(write(&mut log, [enqueue(1, 100, vec![0; 200_000])]));
+}
+
+#[test]
+fn a_stalled_store_measures_its_entries_only_when_they_have_changed() {
+    let (disk, mut log) = fresh_log();
+    let put = |key| Op::Put { scope: 1, key: vec![key], value: vec![0; 40_000] };
+    churn(&mut log, [create(1), put(0)]);
+    disk.leave_free(Some(0));
+    assert!(!write(&mut log, [put(1)]));
+    let mut reads_of_poll = |ops: Vec<Op>| {
+        let before = disk.reads();
+        write(&mut log, ops);
+        log.poll();
+        disk.reads() - before
+    };
+    assert_eq!([vec![], vec![], vec![put(2)]].map(|ops| reads_of_poll(ops) > 0), [true, false, true]);
+}
+
+#[test]
+fn a_confirm_that_waits_as_a_stall_ends_is_urgent() {
+    let (_, mut log) = stalled_backlog();
+    let mut receipt = Receipt::default();
+    log.apply(&mut Batch { ops: vec![remove(1, 1, 49)], shares: vec![receipt.share()] });
+
+    log.poll();
+
+    assert!(log.is_urgent());
+    log.flush();
+    assert!(!receipt.try_take().unwrap().failed);
+}
+
+#[test]
+fn housekeeping_that_frees_nothing_leaves_the_last_of_the_reserve() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1)]);
+    (1..50).for_each(|seq| churn(&mut log, [enqueue(1, seq, vec![0; 30_000])]));
+    assert!(write(&mut log, [enqueue(1, 50, vec![0; 70_000])]));
+    // Whatever filled the disk takes all that is given up.
+    for _ in 0..4 {
+        disk.leave_free(Some(0));
+        log.housekeep(false);
+        log.poll();
+    }
+    disk.leave_free(Some(0));
+    assert!(!write(&mut log, [remove(1, 1, 50)]));
+
+    log.poll();
+
+    assert!(write(&mut log, [enqueue(1, 100, vec![0; 200_000])]));
+}
+
+#[test]
+fn the_reserve_grows_and_shrinks_with_the_index() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1)]);
+    // Each message is an extent, and a quarter of those take more than the least reserve.
+    (0..1000).for_each(|number| churn(&mut log, [enqueue(1, number << 8, vec![0; 3000])]));
+    disk.leave_free(Some(0));
+    assert!(!write(&mut log, [Op::Put { scope: 1, key: vec![], value: vec![0; 20_000] }]));
+    assert!(!write(&mut log, [remove(1, 0, 300 << 8)]));
+
+    log.poll();
+
+    assert!(write(&mut log, [remove(1, 0, 1000 << 8), Op::Delete { scope: 1, key: vec![] }]));
+    while log.housekeep(true) {}
+    assert!(log.space().free_and_reserved_bytes() - log.space().free_bytes() <= 2 * SIZES.reserve_bytes);
+}
+
+#[test]
+fn a_segment_of_mixed_sizes_is_measured_before_it_is_copied() {
+    let (disk, mut log) = fresh_log();
+    let small = (1..20).map(|seq| enqueue(1, seq, "small"));
+    churn(&mut log, [create(1), enqueue(1, 0, vec![0; 70_000])].into_iter().chain(small));
+    churn(&mut log, [remove(1, 1, 19)]);
+    while log.housekeep(true) {}
+    assert!(disk.files().contains_key("0000000001-000000.log"));
+}
+
+#[test]
+fn a_copy_that_finds_no_room_does_not_hold_up_a_checkpoint() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1), create(2), enqueue(1, 1, vec![0; 30_000]), enqueue(2, 1, vec![0; 40_000])]);
+    assert!(write(&mut log, [remove(2, 1, 1), enqueue(2, 2, vec![0; 70_000]), remove(2, 2, 2)]));
+    let before = log.log_bytes();
+    // The room goes each time after the planner has seen it.
+    for _ in 0..4 {
+        disk.leave_free(None);
+        log.poll();
+        log.release_reserve();
+        disk.leave_free(Some(20_000));
+        log.housekeep(true);
+    }
+    assert!(log.log_bytes() < before - 60_000);
 }
 
 #[test]
