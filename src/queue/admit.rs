@@ -2,8 +2,8 @@
 
 use super::Backlog;
 use super::dedup::Match;
-use super::delays::WAITING_LANE;
-use super::entry::{BACKUP, Entry, Flag, LANE_SHIFT, Tally, WAITING, time_state};
+use super::delays::WAITING_BAND;
+use super::entry::{BACKUP, BAND_SHIFT, Entry, Flag, Tally, WAITING, time_state};
 use super::paging::{Storage, unpaged_bytes};
 use super::rules::Overflow;
 use super::step::{Outbound, Reason, Step};
@@ -201,8 +201,8 @@ impl Backlog {
 
     /// Gives a message its sequence number and expiry, and writes it to the store if it is durable.
     pub(super) fn join_line(&mut self, mut message: Message, is_forwarded: bool, step: &mut Step) -> Entry {
-        let own_lane = self.rules.priorities.lane_of(|| message.priority().unwrap_or(0));
-        let seq = self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_lane(&message)).max(own_lane));
+        let own_band = self.rules.priorities.band_of(|| message.priority().unwrap_or(0));
+        let seq = self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_band(&message)).max(own_band));
         let own_ttl_ms = message.expiration().map(|ttl| ttl.as_millis() as u64);
         let ttl_ms = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
         let state = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
@@ -222,7 +222,7 @@ impl Backlog {
     }
 
     fn delay(&mut self, message: Message, due_us: u64, is_forwarded: bool, step: &mut Step) {
-        let mut entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
+        let mut entry = Entry { seq: self.next_seq(WAITING_BAND), state: 0, message };
         entry.mark(Flag::Forwarded, is_forwarded);
         let meta = WAITING | entry.state | time_state(due_us);
         self.record_if_durable(&mut entry, meta, step);
@@ -251,7 +251,7 @@ impl Backlog {
     fn record_backup(&mut self, duplicate: &Message, arrival: Arrival, step: &mut Step) {
         let delay_ms = delay_ms(duplicate).filter(|_| arrival.may_wait);
         let message = delay_ms.map_or_else(|| duplicate.clone(), |ms| with_delay_served(duplicate, ms));
-        let mut entry = Entry { seq: self.next_seq(WAITING_LANE), state: 0, message };
+        let mut entry = Entry { seq: self.next_seq(WAITING_BAND), state: 0, message };
         entry.mark(Flag::Forwarded, arrival.is_forwarded);
         let meta = WAITING | BACKUP | entry.state | time_state(step.after_ms(delay_ms.unwrap_or(0)));
         self.record_if_durable(&mut entry, meta, step);
@@ -261,11 +261,11 @@ impl Backlog {
     }
 
     #[inline(always)]
-    pub(super) fn next_seq(&mut self, lane: u8) -> u64 {
-        // With 256 priorities, the last lane's numbers serve waiting messages too.
-        let next: &mut u64 = self.next_seqs.get_mut(usize::from(lane)).unwrap_or(&mut self.next_waiting_seq);
+    pub(super) fn next_seq(&mut self, band: u8) -> u64 {
+        // With 256 priorities, the last band's numbers serve waiting messages too.
+        let next: &mut u64 = self.next_seqs.get_mut(usize::from(band)).unwrap_or(&mut self.next_waiting_seq);
         *next += 1;
-        (u64::from(lane) << LANE_SHIFT) | (*next - 1)
+        (u64::from(band) << BAND_SHIFT) | (*next - 1)
     }
 
     /// Whether an entry just admitted may go straight to a consumer. If so it now holds its ordering key.

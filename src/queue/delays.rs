@@ -12,8 +12,8 @@ use super::line::load_items;
 use super::step::Step;
 use crate::message::Message;
 
-/// The lane in the sequence numbers of messages that have not joined the line.
-pub(super) const WAITING_LANE: u8 = u8::MAX;
+/// The band in the sequence numbers of messages that have not joined the line.
+pub(super) const WAITING_BAND: u8 = u8::MAX;
 /// How many due messages are lined up, so that the store can be asked for them together.
 const DUE_ITEMS: usize = 256;
 const COLD: u32 = u32::MAX;

@@ -2,7 +2,7 @@
 
 use super::step::Step;
 use crate::message::Message;
-pub(super) use crate::store::LANE_SHIFT;
+pub(super) use crate::store::BAND_SHIFT;
 use crate::store::ROW_FLAG;
 
 /// The low bits of an entry's state are a time; the top eight are flags.
@@ -101,7 +101,7 @@ pub(super) fn expires_us(state: u64) -> Option<u64> {
     Some(state & TIME_MASK).filter(|time| *time != 0)
 }
 
-/// An entry that waits outside the lanes. It is `Cold` while only the store has its message, and `asked`
+/// An entry that waits outside the bands. It is `Cold` while only the store has its message, and `asked`
 /// once a read of that is under way.
 #[derive(Debug)]
 pub(super) enum Item {

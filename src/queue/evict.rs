@@ -9,7 +9,7 @@ use super::step::Step;
 
 /// Less than this is not worth an eviction.
 const MIN_EVICTABLE_BYTES: u64 = 1024;
-/// The most returned messages that one eviction looks at. A lane never has many more in memory.
+/// The most returned messages that one eviction looks at. A band never has many more in memory.
 const RETURNED_ITEMS: usize = 1 << 16;
 
 pub(super) struct Eviction {
@@ -50,11 +50,11 @@ impl Backlog {
             return;
         }
         let mut is_done = may_write;
-        for lane in 0..self.line.lanes.len() {
+        for band in 0..self.line.bands.len() {
             if may_write {
-                self.record_tail(lane, step);
+                self.record_tail(band, step);
             }
-            is_done &= self.line.lanes[lane].evict(&mut self.line.tally, step);
+            is_done &= self.line.bands[band].evict(&mut self.line.tally, step);
         }
         self.delays.evict(step);
         let mut returned = self.line.returned.range_mut(self.eviction.next_returned..);

@@ -68,7 +68,7 @@ impl Backlog {
     #[inline(always)]
     pub fn take_plain(&mut self) -> Option<impl Iterator<Item = Entry>> {
         (self.returns.is_empty() && self.line.returned.is_empty())
-            .then(|| self.line.lanes[0].take_plain(&mut self.line.tally))
+            .then(|| self.line.bands[0].take_plain(&mut self.line.tally))
     }
 
     /// Prepares an entry to go to a consumer.

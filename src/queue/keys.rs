@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, VecDeque};
 use ahash::{AHashMap, AHashSet, RandomState};
 
 use super::entry::{Entry, Item, Tally};
-use super::line::{LOAD_ITEMS, lane_of, load_items};
+use super::line::{LOAD_ITEMS, band_of, load_items};
 use super::step::Step;
 use crate::message::Message;
 
@@ -87,10 +87,10 @@ impl Keys {
         message.header_key(&self.header).map(|key| self.hasher.hash_one(&*key))
     }
 
-    /// The best lane that `message` may take without overtaking another of its key.
-    pub(super) fn best_lane(&self, message: &Message) -> u8 {
+    /// The best band that `message` may take without overtaking another of its key.
+    pub(super) fn best_band(&self, message: &Message) -> u8 {
         let newest = self.newest.as_ref().and_then(|newest| newest.get(&self.key(message)?));
-        newest.map_or(0, |seq| lane_of(*seq) as u8)
+        newest.map_or(0, |seq| band_of(*seq) as u8)
     }
 
     /// Notes a message that has joined the queue.
@@ -167,7 +167,7 @@ impl Keys {
         if let Some(newest) = &mut self.newest
             && let Some(seq) = newest.get_mut(&key).filter(|seq| **seq == left)
         {
-            // It may have expired before the others of its key, which have all left their lanes.
+            // It may have expired before the others of its key, which have all left their bands.
             match self.held.get(&key).map(Held::last_seq).filter(|last| *last != left) {
                 Some(last) => *seq = last,
                 None => drop(newest.remove(&key)),

@@ -1,6 +1,6 @@
 //! The order in which ready messages go out: by sequence number, whose top bits are the priority.
 //!
-//! New messages join a lane. One that has left its lane and is ready again goes among the
+//! New messages join a band. One that has left its band and is ready again goes among the
 //! *returned*, which are sorted, so it has its original place at a cost that does not depend on the
 //! order of the returns.
 
@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 
 use smallvec::SmallVec;
 
-use super::entry::{Entry, Item, LANE_SHIFT, Tally};
-use super::lane::{Lane, PagedRange};
+use super::band::{Band, PagedRange};
+use super::entry::{BAND_SHIFT, Entry, Item, Tally};
 use super::step::{Demand, Load, Step};
 use crate::message::Message;
 use crate::store::Page;
@@ -19,16 +19,16 @@ pub(super) const LOAD_ITEMS: usize = 128;
 const LOAD_BYTES: u64 = 1 << 20;
 
 pub(super) struct Line {
-    pub(super) lanes: SmallVec<[Lane; 1]>,
-    /// No lane before this one holds anything.
-    first_lane: usize,
+    pub(super) bands: SmallVec<[Band; 1]>,
+    /// No band before this one holds anything.
+    first_band: usize,
     pub(super) returned: BTreeMap<u64, Item>,
     pub(super) tally: Tally,
 }
 
 #[inline]
-pub(super) fn lane_of(seq: u64) -> usize {
-    (seq >> LANE_SHIFT) as usize
+pub(super) fn band_of(seq: u64) -> usize {
+    (seq >> BAND_SHIFT) as usize
 }
 
 /// Starts reads for the cold ones among the first `LOAD_ITEMS` of `items`, up to about `LOAD_BYTES`.
@@ -46,9 +46,9 @@ pub(super) fn load_items<'a>(items: impl Iterator<Item = &'a mut Item>, step: &m
 }
 
 impl Line {
-    pub(super) fn new(lane_count: usize) -> Line {
-        let lanes: SmallVec<[Lane; 1]> = (0..lane_count).map(|_| Lane::default()).collect();
-        Line { lanes, first_lane: 0, returned: BTreeMap::new(), tally: Tally::default() }
+    pub(super) fn new(band_count: usize) -> Line {
+        let bands: SmallVec<[Band; 1]> = (0..band_count).map(|_| Band::default()).collect();
+        Line { bands, first_band: 0, returned: BTreeMap::new(), tally: Tally::default() }
     }
 
     #[inline]
@@ -59,21 +59,21 @@ impl Line {
     /// Adds a new message.
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry) {
-        let index = lane_of(entry.seq);
-        self.first_lane = self.first_lane.min(index);
-        self.lanes[index].push(entry, &mut self.tally);
+        let index = band_of(entry.seq);
+        self.first_band = self.first_band.min(index);
+        self.bands[index].push(entry, &mut self.tally);
     }
 
-    /// Adds new messages to a line of one lane, until they take `room` bytes of memory.
+    /// Adds new messages to a line of one band, until they take `room` bytes of memory.
     #[inline(always)]
     pub(super) fn extend(&mut self, entries: impl Iterator<Item = Entry>, room: u64) {
-        self.lanes[0].extend(entries, room, &mut self.tally);
+        self.bands[0].extend(entries, room, &mut self.tally);
     }
 
-    /// Adds new messages of one lane that only the store is to hold.
+    /// Adds new messages of one band that only the store is to hold.
     pub(super) fn push_cold(&mut self, range: PagedRange) {
-        self.first_lane = self.first_lane.min(lane_of(range.first));
-        self.lanes[lane_of(range.first)].push_cold(range, &mut self.tally);
+        self.first_band = self.first_band.min(band_of(range.first));
+        self.bands[band_of(range.first)].push_cold(range, &mut self.tally);
     }
 
     pub(super) fn put_back(&mut self, item: Item) {
@@ -81,15 +81,15 @@ impl Line {
         self.returned.insert(item.seq(), item);
     }
 
-    /// Moves on to the first lane that holds anything, and says whether a returned message is before it.
+    /// Moves on to the first band that holds anything, and says whether a returned message is before it.
     #[inline(always)]
     fn is_led_by_returned(&mut self) -> bool {
-        while self.first_lane + 1 < self.lanes.len() && self.lanes[self.first_lane].front_seq().is_none() {
-            self.first_lane += 1;
+        while self.first_band + 1 < self.bands.len() && self.bands[self.first_band].front_seq().is_none() {
+            self.first_band += 1;
         }
         self.returned
             .first_key_value()
-            .is_some_and(|(seq, _)| self.lanes[self.first_lane].front_seq().is_none_or(|first| *seq < first))
+            .is_some_and(|(seq, _)| self.bands[self.first_band].front_seq().is_none_or(|first| *seq < first))
     }
 
     /// The first message. `None` if there is none, or only the store has it. Then it is read back if
@@ -97,9 +97,9 @@ impl Line {
     #[inline(always)]
     pub(super) fn front(&mut self, demand: Demand, step: &mut Step) -> Option<&Entry> {
         if !self.is_led_by_returned() {
-            let lane: &mut Lane = &mut self.lanes[self.first_lane];
-            lane.read_ahead(demand, step);
-            return lane.front();
+            let band: &mut Band = &mut self.bands[self.first_band];
+            band.read_ahead(demand, step);
+            return band.front();
         }
         self.first_returned(demand, step)
     }
@@ -121,7 +121,7 @@ impl Line {
         if self.is_led_by_returned() {
             self.returned.keys().next().copied()
         } else {
-            self.lanes[self.first_lane].front_seq()
+            self.bands[self.first_band].front_seq()
         }
     }
 
@@ -129,7 +129,7 @@ impl Line {
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Entry> {
         if !self.is_led_by_returned() {
-            return self.lanes[self.first_lane].pop(&mut self.tally);
+            return self.bands[self.first_band].pop(&mut self.tally);
         }
         self.pop_returned()
     }
@@ -144,7 +144,7 @@ impl Line {
     }
 
     pub(super) fn paged(&mut self, load: Load, page: Page) -> bool {
-        self.lanes[lane_of(load.first)].paged(load, page, &mut self.tally)
+        self.bands[band_of(load.first)].paged(load, page, &mut self.tally)
     }
 
     /// Gives a returned item its message, or hands the message back if there is no such item.

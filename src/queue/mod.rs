@@ -5,6 +5,7 @@
 //! [`Entry`] travels with it, and comes back when it is settled.
 
 mod admit;
+mod band;
 mod bcc;
 mod dedup;
 mod delays;
@@ -12,7 +13,6 @@ mod entry;
 mod evict;
 mod front;
 mod keys;
-mod lane;
 mod line;
 mod notes;
 mod paging;
@@ -59,9 +59,9 @@ pub struct Backlog {
     storage: Storage,
     /// Whether the store knows the queue's scope.
     has_scope: bool,
-    /// The next sequence number of each lane, without the lane's bits.
+    /// The next sequence number of each band, without the band's bits.
     next_seqs: SmallVec<[u64; 1]>,
-    /// The same for `WAITING_LANE`, unless that is one of the queue's priorities.
+    /// The same for `WAITING_BAND`, unless that is one of the queue's priorities.
     next_waiting_seq: u64,
     /// Room that transactions have been promised.
     reserved: Tally,
@@ -81,16 +81,16 @@ pub struct Backlog {
 impl Backlog {
     /// An empty backlog, whose sequence numbers start at `first_seq`.
     pub fn new(rules: Arc<Rules>, storage: Storage, first_seq: u64, step: &mut Step) -> Backlog {
-        let lane_count = rules.priorities.lane_count();
+        let band_count = rules.priorities.band_count();
         let mut backlog = Backlog {
             rules: Arc::clone(&rules),
             is_plain: true,
             storage,
             has_scope: storage == Storage::Durable,
-            next_seqs: SmallVec::from_elem(first_seq, lane_count),
+            next_seqs: SmallVec::from_elem(first_seq, band_count),
             next_waiting_seq: first_seq,
             reserved: Tally::default(),
-            line: Line::new(lane_count),
+            line: Line::new(band_count),
             delays: Delays::default(),
             returns: Returns::default(),
             keys: None,
@@ -115,7 +115,7 @@ impl Backlog {
     pub fn set_rules(&mut self, rules: Arc<Rules>, step: &mut Step) {
         self.index_headers(indexed_headers(&self.rules), indexed_headers(&rules), step);
         if self.keys.as_ref().map(|keys| &keys.header) != rules.order_header.as_ref() {
-            let has_priorities = self.line.lanes.len() > 1;
+            let has_priorities = self.line.bands.len() > 1;
             let keys = rules.order_header.clone().map(|header| Box::new(Keys::new(header, has_priorities)));
             if let Some(mut old) = std::mem::replace(&mut self.keys, keys) {
                 old.take_parked().into_iter().for_each(|item| self.line.put_back(item));
@@ -137,7 +137,7 @@ impl Backlog {
         self.is_plain = self.keys.is_none()
             && self.unrouted.is_none()
             && self.dedup.is_none()
-            && self.line.lanes.len() == 1
+            && self.line.bands.len() == 1
             && !(rules.is_limited() || rules.forwards || rules.message_ttl_ms.is_some());
         self.rules = rules;
     }

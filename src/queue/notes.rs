@@ -14,7 +14,7 @@ pub(super) const REMEMBERED: u8 = b'm';
 pub(super) const REMEMBERED_SINGLY: u8 = b'k';
 /// Followed by a sequence number. The value is the `BCC` header that was taken off that message.
 pub(super) const BCC_KEYS: u8 = b'h';
-/// The whole key. Only a clean stop writes it. The value gives each lane's first message that was never delivered.
+/// The whole key. Only a clean stop writes it. The value gives each band's first message that was never delivered.
 pub const UNDELIVERED: u8 = b'f';
 
 /// Whether `key`, in the scope of a queue or an exchange, is a note of which there may be one for each message.

@@ -1,10 +1,10 @@
 //! A running backlog's dealings with the store: what is recorded, what is left to it, and what comes back from it.
 
 use super::Backlog;
-use super::delays::WAITING_LANE;
+use super::band::PagedRange;
+use super::delays::WAITING_BAND;
 use super::entry::{Entry, Flag, Item, Tally, UNROUTED, WAITING, stored_state};
-use super::lane::PagedRange;
-use super::line::lane_of;
+use super::line::band_of;
 use super::step::{Load, Step};
 use crate::message::Message;
 use crate::store::{Op, Page, Stored};
@@ -83,15 +83,15 @@ impl Backlog {
         }
     }
 
-    /// Hands the store the last messages of a lane that it lacks, so that they can be evicted. No later message
-    /// of the lane may have been recorded.
-    pub(super) fn record_tail(&mut self, lane: usize, step: &mut Step) {
-        // With 256 priorities, the last lane has the records of waiting messages among its own.
-        if lane == usize::from(WAITING_LANE) || self.line.lanes[lane].unstored_tail().next().is_none() {
+    /// Hands the store the last messages of a band that it lacks, so that they can be evicted. No later message
+    /// of the band may have been recorded.
+    pub(super) fn record_tail(&mut self, band: usize, step: &mut Step) {
+        // With 256 priorities, the last band has the records of waiting messages among its own.
+        if band == usize::from(WAITING_BAND) || self.line.bands[band].unstored_tail().next().is_none() {
             return;
         }
         self.create_scope(step);
-        for entry in self.line.lanes[lane].unstored_tail() {
+        for entry in self.line.bands[band].unstored_tail() {
             record(entry, stored_state(entry.state), false, step);
         }
     }
@@ -100,7 +100,7 @@ impl Backlog {
     #[inline(never)]
     pub(super) fn page_out(&mut self, mut entry: Entry, step: &mut Step) {
         if step.is_memory_short && !entry.is(Flag::Stored) {
-            self.record_tail(lane_of(entry.seq), step);
+            self.record_tail(band_of(entry.seq), step);
         }
         let meta = stored_state(entry.state);
         self.record_for_paging(&mut entry, meta, step);

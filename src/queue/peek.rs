@@ -57,7 +57,7 @@ impl Backlog {
     /// Pieces in order, that cover at least the first `count` ready messages.
     pub fn pieces(&self, count: usize) -> Vec<Piece> {
         let mut pieces: Vec<Piece> =
-            self.line.lanes.iter().flat_map(|lane| lane.pieces()).take(count).collect();
+            self.line.bands.iter().flat_map(|band| band.pieces()).take(count).collect();
         pieces.extend(self.line.returned.values().take(count).map(Piece::of));
         pieces.extend(self.keys.iter().flat_map(|keys| keys.first_parked(count)).map(Piece::of));
         pieces.sort_by_key(Piece::first);
@@ -78,7 +78,7 @@ impl Backlog {
                 Item::Warm(entry) => Some(entry),
                 Item::Cold { .. } => None,
             });
-            let next = returned.chain(self.line.lanes.iter().flat_map(|lane| lane.resident()));
+            let next = returned.chain(self.line.bands.iter().flat_map(|band| band.resident()));
             keys.tally.count + keys.count_blocked(next.take(KEY_SCAN_ENTRIES))
         })
     }

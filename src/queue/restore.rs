@@ -4,10 +4,10 @@
 //! [`Stretch`]es. A rule that has to know of each message gets its [`Row`], and none needs a body.
 
 use super::Backlog;
+use super::band::PagedRange;
 use super::dedup::Match;
-use super::entry::{BACKUP, Entry, Flag, Item, LANE_SHIFT, UNROUTED, WAITING, expires_us, stored_state};
-use super::lane::PagedRange;
-use super::line::lane_of;
+use super::entry::{BACKUP, BAND_SHIFT, Entry, Flag, Item, UNROUTED, WAITING, expires_us, stored_state};
+use super::line::band_of;
 use super::notes::{BCC_KEYS, REMEMBERED, REMEMBERED_SINGLY, RETURNS, UNDELIVERED};
 use super::paging::Storage;
 use super::rules::Rules;
@@ -16,9 +16,9 @@ use crate::message::wire::{Cursor, Malformed};
 use crate::message::{DEDUPLICATION_HEADER, Digest, Message, digest_of};
 use crate::store::{Op, Row};
 
-const NO_SUCH_LANE: Malformed = Malformed("a message has a priority that its queue lacks");
+const NO_SUCH_BAND: Malformed = Malformed("a message has a priority that its queue lacks");
 
-/// Recovered messages of one lane, none of which waits outside the line.
+/// Recovered messages of one band, none of which waits outside the line.
 #[derive(Clone, Copy, Debug)]
 pub struct Stretch {
     /// The sequence number of the first.
@@ -43,8 +43,8 @@ pub fn indexed_headers(rules: &Rules) -> Option<Vec<String>> {
 impl Backlog {
     /// Starts a recovery. Every message may have been delivered before, unless a note says otherwise.
     pub fn begin_restore(&mut self) {
-        for (index, lane) in self.line.lanes.iter_mut().enumerate() {
-            lane.redelivered_below = ((index as u64) << LANE_SHIFT) | self.next_seqs[index];
+        for (index, band) in self.line.bands.iter_mut().enumerate() {
+            band.redelivered_below = ((index as u64) << BAND_SHIFT) | self.next_seqs[index];
         }
     }
 
@@ -73,9 +73,9 @@ impl Backlog {
             (Some((&UNDELIVERED, _)), _) => {
                 step.erase(UNDELIVERED, &[]);
                 let mut from = Cursor::new(value);
-                for lane in self.line.lanes.iter_mut().filter(|_| was_clean) {
+                for band in self.line.bands.iter_mut().filter(|_| was_clean) {
                     // Numbers that only transient messages had are used again.
-                    lane.redelivered_below = lane.redelivered_below.min(from.u64()?);
+                    band.redelivered_below = band.redelivered_below.min(from.u64()?);
                 }
             }
             _ => {}
@@ -107,7 +107,7 @@ impl Backlog {
         contains: impl Fn(u64) -> bool,
     ) -> Result<(), Malformed> {
         let Stretch { first, last, count, body_bytes, may_expire } = stretch;
-        self.line.lanes.get(lane_of(first)).ok_or(NO_SUCH_LANE)?;
+        self.line.bands.get(band_of(first)).ok_or(NO_SUCH_BAND)?;
         self.claim_notes(first, last, contains);
         let first_expires_us = (!may_expire).then_some(NEVER);
         self.line.push_cold(PagedRange { first, last, count, body_bytes, first_expires_us });
@@ -137,7 +137,7 @@ impl Backlog {
                 step,
             );
         } else {
-            let state = self.line.lanes.get(lane_of(seq)).ok_or(NO_SUCH_LANE)?.restored_state(seq, meta);
+            let state = self.line.bands.get(band_of(seq)).ok_or(NO_SUCH_BAND)?.restored_state(seq, meta);
             self.restore_ready(item(state), digest, row.key(self.dedup.is_some().into()), step);
         }
         Ok(())
@@ -167,7 +167,7 @@ impl Backlog {
         self.claim_notes(seq, seq, |_| true);
         match (self.returns.due_us(seq, step).filter(|_| is_free), item) {
             (Some(due_us), item) => {
-                self.line.lanes[lane_of(seq)].leave_out(seq);
+                self.line.bands[band_of(seq)].leave_out(seq);
                 self.returns.await_retry(due_us, item);
             }
             (None, Item::Warm(entry)) => self.line.push(entry),
@@ -212,15 +212,15 @@ impl Backlog {
         step.ops.push(Op::IndexHeaders { scope: step.scope, headers: indexed_headers(&self.rules) });
     }
 
-    /// For a clean stop: records each lane's first message that was never delivered, so that the next start
+    /// For a clean stop: records each band's first message that was never delivered, so that the next start
     /// flags only earlier ones as redelivered.
     pub fn note_undelivered(&self, step: &mut Step) {
         if self.storage == Storage::Durable && !self.line.is_empty() {
             let marks =
-                self.line.lanes.iter().zip(&self.next_seqs).enumerate().map(|(index, (lane, next))| {
-                    lane.front_seq()
-                        .unwrap_or(((index as u64) << LANE_SHIFT) | next)
-                        .max(lane.redelivered_below)
+                self.line.bands.iter().zip(&self.next_seqs).enumerate().map(|(index, (band, next))| {
+                    band.front_seq()
+                        .unwrap_or(((index as u64) << BAND_SHIFT) | next)
+                        .max(band.redelivered_below)
                 });
             step.note(UNDELIVERED, &[], marks.flat_map(u64::to_be_bytes).collect());
         }

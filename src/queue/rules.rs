@@ -21,7 +21,7 @@ pub struct Rules {
     pub dead_letter_key: Option<String>,
     /// Whether a dead letter that reaches no queue waits until it does. Otherwise it is dropped.
     pub at_least_once: bool,
-    /// How message priorities map to lanes. Fixed when the queue is made.
+    /// How message priorities map to bands. Fixed when the queue is made.
     pub priorities: Priorities,
     /// Whether one consumer at a time gets everything.
     pub single_active: bool,
@@ -54,15 +54,15 @@ pub enum Overflow {
     RejectPublishDeadLetter,
 }
 
-/// How many lanes a queue has, and which message takes which.
+/// How many bands a queue has, and which message takes which.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Priorities {
-    /// One lane.
+    /// One band.
     #[default]
     Ignored,
-    /// A lane for each priority up to this one.
+    /// A band for each priority up to this one.
     UpTo(u8),
-    /// Two lanes: priorities above 4, and the rest.
+    /// Two bands: priorities above 4, and the rest.
     HighAndNormal,
 }
 
@@ -127,7 +127,7 @@ impl Rules {
 }
 
 impl Priorities {
-    pub(super) fn lane_count(self) -> usize {
+    pub(super) fn band_count(self) -> usize {
         match self {
             Priorities::Ignored => 1,
             Priorities::UpTo(max) => usize::from(max) + 1,
@@ -135,9 +135,9 @@ impl Priorities {
         }
     }
 
-    /// Lane 0 goes first.
+    /// Band 0 goes first.
     #[inline]
-    pub(super) fn lane_of(self, priority: impl FnOnce() -> u8) -> u8 {
+    pub(super) fn band_of(self, priority: impl FnOnce() -> u8) -> u8 {
         match self {
             Priorities::Ignored => 0,
             Priorities::UpTo(max) => max.saturating_sub(priority()),

@@ -139,8 +139,8 @@ impl Backlog {
             .chain(returned.keys().copied())
             .chain(retrying.keys().map(|(_, seq)| *seq))
             .chain(self.delays.seqs());
-        let lanes = self.line.lanes.iter_mut().filter_map(|lane| lane.clear(step));
-        let gone = SeqRanges::of(singles.map(|seq| (seq, seq)).chain(lanes));
+        let bands = self.line.bands.iter_mut().filter_map(|band| band.clear(step));
+        let gone = SeqRanges::of(singles.map(|seq| (seq, seq)).chain(bands));
         self.line.tally = Tally::default();
         step.deferred_drops.push(Box::new((items, returned, retrying, std::mem::take(&mut self.delays))));
 

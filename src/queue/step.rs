@@ -104,7 +104,7 @@ pub struct Load {
     pub first: u64,
     /// The last sequence number.
     pub last: u64,
-    /// Whether this is the next page of a lane's paged range, and not a set of single items.
+    /// Whether this is the next page of a band's paged range, and not a set of single items.
     pub is_range: bool,
 }
 

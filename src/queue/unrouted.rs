@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::Backlog;
-use super::delays::WAITING_LANE;
+use super::delays::WAITING_BAND;
 use super::entry::{Entry, Flag, Item, Tally, UNROUTED, WAITING, expires_us, stored_state};
 use super::line::load_items;
 use super::rules::Overflow;
@@ -108,7 +108,7 @@ impl Backlog {
                 step.remove(entry.seq, entry.seq);
             }
             let state = (entry.state & Flag::Forwarded as u64) | code as u64;
-            entry = Entry { seq: self.next_seq(WAITING_LANE), state, message: entry.message };
+            entry = Entry { seq: self.next_seq(WAITING_BAND), state, message: entry.message };
             self.record_if_durable(&mut entry, WAITING | UNROUTED | state, step);
         }
         self.push_unrouted(entry, step);

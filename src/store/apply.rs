@@ -5,7 +5,7 @@
 
 use std::vec;
 
-use super::index::IN_LANE;
+use super::index::IN_BAND;
 use super::interface::{Batch, Op};
 use super::record::{self, Content, Enqueue, Link, MAX_OP_BYTES, Record};
 use super::state::State;
@@ -103,8 +103,8 @@ fn apply(op: Op, state: &mut State, writer: &mut Writer) -> bool {
             return is_taken;
         }
         Op::Remove { scope, first, last } => {
-            // An end in the upper half of a lane means "all the rest", and names no message.
-            if last & IN_LANE <= IN_LANE / 2 {
+            // An end in the upper half of a band means "all the rest", and names no message.
+            if last & IN_BAND <= IN_BAND / 2 {
                 state.note_seq(last);
             }
             if state.remove(scope, first, last) && state.is_durable(scope) {

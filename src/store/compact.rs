@@ -1,6 +1,6 @@
 //! Copies the few live messages of neighbouring segments into one that replaces them.
 //!
-//! The copy stands where they stood, so every lane still ascends through the log, which a salvage relies on.
+//! The copy stands where they stood, so every band still ascends through the log, which a salvage relies on.
 //! Extents keep their seqs, and a shared body stays shared.
 
 use std::ops::RangeInclusive;

@@ -1,4 +1,4 @@
-//! The unit of the index: up to 256 consecutive seqs of one lane in one segment.
+//! The unit of the index: up to 256 consecutive seqs of one band in one segment.
 //!
 //! An extent has a bit for each live message, and knows where every *stripe* of 16 seqs ends. The records in
 //! between are chained on disk. So memory grows by the extent, whatever the order of removal.
@@ -112,7 +112,7 @@ pub(super) struct RowsLocation {
     pub(super) bytes: u32,
 }
 
-/// Some messages of one lane. An extent in the index has at least one that is live.
+/// Some messages of one band. An extent in the index has at least one that is live.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Extent {
     /// The seq that bit 0 stands for.

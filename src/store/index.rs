@@ -9,9 +9,9 @@ use std::sync::Arc;
 use super::extent::{Bits, Extent, Indexed, RowsLocation};
 use super::manifest::FileId;
 
-/// The low bits of a seq count; the top eight name a lane.
-pub const LANE_SHIFT: u32 = 56;
-pub(super) const IN_LANE: u64 = (1 << LANE_SHIFT) - 1;
+/// The low bits of a seq count; the top eight name a band.
+pub const BAND_SHIFT: u32 = 56;
+pub(super) const IN_BAND: u64 = (1 << BAND_SHIFT) - 1;
 /// A chunk has the extents of seqs that differ only in this many low bits. No extent crosses into the next.
 const CHUNK_SHIFT: u32 = 12;
 /// Roughly what a chunk takes beside its extents.
@@ -73,13 +73,13 @@ pub(super) struct Index {
 }
 
 impl Index {
-    /// Adds a message after all others of its lane. Returns the offset that its record links back to,
+    /// Adds a message after all others of its band. Returns the offset that its record links back to,
     /// or `None`, with nothing added, if its seq is not above the others.
     pub(super) fn add(&mut self, scope: u64, record: Indexed) -> Option<u64> {
-        let lane =
-            (scope, (record.seq & !IN_LANE) >> CHUNK_SHIFT)..=(scope, (record.seq | IN_LANE) >> CHUNK_SHIFT);
+        let band =
+            (scope, (record.seq & !IN_BAND) >> CHUNK_SHIFT)..=(scope, (record.seq | IN_BAND) >> CHUNK_SHIFT);
         let mut back = 0;
-        if let Some((&(_, chunk_bits), chunk)) = self.chunks.range_mut(lane).next_back()
+        if let Some((&(_, chunk_bits), chunk)) = self.chunks.range_mut(band).next_back()
             && let Some(last) = chunk.back()
         {
             if record.seq <= last.last_seq() {

@@ -1,7 +1,7 @@
 //! What the engine says to the store, and what it gets back.
 //!
 //! A *scope* is a queue or an exchange: a small key-value map and a set of messages. Scope 0 always
-//! exists. The top 8 bits of a message's `seq` are its *lane*.
+//! exists. The top 8 bits of a message's `seq` are its *band*.
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -71,7 +71,7 @@ pub enum Op {
     Enqueue {
         /// Whose message.
         scope: u64,
-        /// Above every earlier one of its scope and lane, or else the batch fails.
+        /// Above every earlier one of its scope and band, or else the batch fails.
         seq: u64,
         /// Opaque to the store, but for [`ROW_FLAG`].
         meta: u64,
@@ -82,7 +82,7 @@ pub enum Op {
         /// Recovery drops the message unless a later `Commit` of this group is on disk.
         group: Option<NonZeroU64>,
     },
-    /// Takes out the messages of a range, which may cross lanes and cover seqs that were never stored.
+    /// Takes out the messages of a range, which may cross bands and cover seqs that were never stored.
     Remove {
         /// Whose messages.
         scope: u64,

@@ -58,7 +58,7 @@ mod worker;
 mod writer;
 
 pub use handle::Store;
-pub use index::LANE_SHIFT;
+pub use index::BAND_SHIFT;
 pub use inspect::{Report, check, salvage};
 pub use interface::{BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Stored, Usage};
 pub use recovered::{Opened, Recovered, Span};

@@ -36,7 +36,7 @@ pub struct Recovered {
     needs_recovery: Arc<AtomicBool>,
 }
 
-/// Up to 256 live messages of one lane, which the index knows together.
+/// Up to 256 live messages of one band, which the index knows together.
 pub struct Span<'a> {
     contents: &'a Recovered,
     scope: u64,

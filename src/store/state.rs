@@ -9,7 +9,7 @@ use super::entries::{Entries, EntrySizes};
 use super::extent::{self, Extent, Indexed};
 use super::files::Lease;
 use super::folder::Failure;
-use super::index::{IN_LANE, Index, LANE_SHIFT};
+use super::index::{BAND_SHIFT, IN_BAND, Index};
 use super::manifest::{FileId, Manifest};
 use super::record::{NextIds, PREFIX_BYTES};
 
@@ -28,8 +28,8 @@ struct Scope {
     durable: bool,
     /// `None` if only flagged messages get rows.
     headers: Option<Headers>,
-    /// For each lane, the last seq that was enqueued since the store was opened.
-    lanes: SmallVec<[u64; 1]>,
+    /// For each band, the last seq that was enqueued since the store was opened.
+    bands: SmallVec<[u64; 1]>,
 }
 
 /// Messages of one group, with the consecutive seqs from `first` to `last`.
@@ -103,7 +103,7 @@ impl State {
         self.note_id(scope);
         let is_new = !self.scopes.contains_key(&scope);
         if is_new {
-            self.scopes.insert(scope, Scope { durable, headers: None, lanes: SmallVec::new() });
+            self.scopes.insert(scope, Scope { durable, headers: None, bands: SmallVec::new() });
         }
         is_new
     }
@@ -171,13 +171,13 @@ impl State {
     }
 
     /// Adds a message. Returns the offset that its record links back to, or `None`, with nothing added,
-    /// if its scope is missing or its seq is not above all earlier ones of its lane.
+    /// if its scope is missing or its seq is not above all earlier ones of its band.
     pub(super) fn enqueue(&mut self, scope: u64, record: Indexed, group: Option<u64>) -> Option<u64> {
-        let (lanes, seq) = (&mut self.scopes.get_mut(&scope)?.lanes, record.seq);
-        match lanes.binary_search_by_key(&(seq >> LANE_SHIFT), |last| last >> LANE_SHIFT) {
-            Ok(at) if seq <= lanes[at] => return None,
-            Ok(at) => lanes[at] = seq,
-            Err(at) => lanes.insert(at, seq),
+        let (bands, seq) = (&mut self.scopes.get_mut(&scope)?.bands, record.seq);
+        match bands.binary_search_by_key(&(seq >> BAND_SHIFT), |last| last >> BAND_SHIFT) {
+            Ok(at) if seq <= bands[at] => return None,
+            Ok(at) => bands[at] = seq,
+            Err(at) => bands.insert(at, seq),
         }
         let back = self.index.add(scope, record)?;
         self.note_seq(seq);
@@ -249,7 +249,7 @@ impl State {
     }
 
     pub(super) fn note_seq(&mut self, seq: u64) {
-        self.note_ids(NextIds { next_id: 0, next_seq: (seq & IN_LANE) + 1 });
+        self.note_ids(NextIds { next_id: 0, next_seq: (seq & IN_BAND) + 1 });
     }
 
     /// Whether nothing in a sealed segment or an index file matters any more, so `manifest` need not list it.

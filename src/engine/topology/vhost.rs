@@ -604,7 +604,7 @@ impl Vhost {
         Ok(Some(Arc::clone(&declared.queue)))
     }
 
-    /// Makes a queue around stored messages whose own definition is lost. It has a lane for any priority.
+    /// Makes a queue around stored messages whose own definition is lost. It has a band for any priority.
     pub(in crate::engine) fn adopt_messages(&self, id: u64) -> Result<Arc<Queue>, Error> {
         let arguments = Table::new().with("x-max-priority", 255);
         let spec = QueueSpec { durable: Some(true), arguments, ..QueueSpec::default() };

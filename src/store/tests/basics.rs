@@ -71,7 +71,7 @@ fn pages_cover_a_range_once_and_in_order() {
     let dir = tempdir().unwrap();
     let store = open(dir.path());
     let both =
-        |seq: u64| [enqueue(1, seq * 3, vec![seq as u8; 900]), enqueue(1, 1 << 56 | seq, "other lane")];
+        |seq: u64| [enqueue(1, seq * 3, vec![seq as u8; 900]), enqueue(1, 1 << 56 | seq, "other band")];
     assert!(commit(&store, [create(1)].into_iter().chain((0..1000).flat_map(both))));
     assert!(commit(&store, [remove(1, 30, 1500)]));
 

@@ -1,6 +1,6 @@
 //! The messages of one priority that have never been out, oldest first.
 //!
-//! A short lane is one deque. In a long one, a stretch that only the store holds is a *paged range*: two
+//! A short band is one deque. In a long one, a stretch that only the store holds is a *paged range*: two
 //! sequence numbers and two totals, however long it is. The first range is read back when somebody
 //! can take its messages, or its first one may have expired.
 
@@ -14,17 +14,17 @@ use crate::store::Page;
 
 /// The next page is asked for once less than this much is left in front of a range.
 const READ_AHEAD_BYTES: u64 = 1 << 20;
-/// An empty lane gives back room for more entries than this.
+/// An empty band gives back room for more entries than this.
 const KEPT_CAPACITY: usize = 1 << 14;
 
 #[derive(Default)]
-pub(super) struct Lane {
+pub(super) struct Band {
     head: VecDeque<Entry>,
     head_resident: u64,
     /// What follows `head`. It is empty, or starts with a paged range.
     rest: VecDeque<Part>,
     loading: Option<Load>,
-    /// The last recovered message that did not join the lane. No range may grow across such a message, as every
+    /// The last recovered message that did not join the band. No range may grow across such a message, as every
     /// stored message from a range's first to its last must belong to it.
     last_left_out: Option<u64>,
     /// Stored messages below this were recovered, and may have been delivered before.
@@ -65,7 +65,7 @@ impl PagedRange {
 
 /// Takes entries up to the first that has a flag or an expiry, and brings the totals up to date at the end.
 struct TakePlain<'a> {
-    lane: &'a mut Lane,
+    band: &'a mut Band,
     tally: &'a mut Tally,
     taken: Tally,
 }
@@ -75,7 +75,7 @@ impl Iterator for TakePlain<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Entry> {
-        let entry = self.lane.head.pop_front_if(|entry| entry.state == 0)?;
+        let entry = self.band.head.pop_front_if(|entry| entry.state == 0)?;
         self.taken += Tally::of(&entry);
         Some(entry)
     }
@@ -84,11 +84,11 @@ impl Iterator for TakePlain<'_> {
 impl Drop for TakePlain<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.lane.note_taken(self.taken, self.tally);
+        self.band.note_taken(self.taken, self.tally);
     }
 }
 
-impl Lane {
+impl Band {
     #[inline(always)]
     pub(super) fn push(&mut self, entry: Entry, tally: &mut Tally) {
         let added = Tally::of(&entry);
@@ -101,7 +101,7 @@ impl Lane {
         }
     }
 
-    /// Pushes entries until their [`unpaged_bytes`] reach `room`. It takes none while part of the lane is in the store.
+    /// Pushes entries until their [`unpaged_bytes`] reach `room`. It takes none while part of the band is in the store.
     #[inline(always)]
     pub(super) fn extend(&mut self, mut entries: impl Iterator<Item = Entry>, room: u64, tally: &mut Tally) {
         let (room, mut added): (u64, Tally) = (if self.rest.is_empty() { room } else { 0 }, Tally::default());
@@ -134,12 +134,12 @@ impl Lane {
         }
     }
 
-    /// Notes that the recovered message `seq` does not join the lane.
+    /// Notes that the recovered message `seq` does not join the band.
     pub(super) fn leave_out(&mut self, seq: u64) {
         self.last_left_out = Some(seq);
     }
 
-    /// The messages after the last that the store has, oldest first. It takes a lane's messages only in order,
+    /// The messages after the last that the store has, oldest first. It takes a band's messages only in order,
     /// so no earlier one can be left to it any more.
     pub(super) fn unstored_tail(&mut self) -> impl Iterator<Item = &mut Entry> {
         let is_unstored = |entry: &Entry| !entry.is(Flag::Stored);
@@ -180,7 +180,7 @@ impl Lane {
         true
     }
 
-    /// A sequence number that is at most the first message's, and above those of all that have left the lane.
+    /// A sequence number that is at most the first message's, and above those of all that have left the band.
     #[inline]
     pub(super) fn front_seq(&self) -> Option<u64> {
         match self.head.front() {
@@ -204,7 +204,7 @@ impl Lane {
 
     #[inline(always)]
     pub(super) fn take_plain<'a>(&'a mut self, tally: &'a mut Tally) -> impl Iterator<Item = Entry> {
-        TakePlain { lane: self, tally, taken: Tally::default() }
+        TakePlain { band: self, tally, taken: Tally::default() }
     }
 
     #[inline(always)]
@@ -284,7 +284,7 @@ impl Lane {
         stored_state(meta) | Flag::Stored as u64 | redelivered
     }
 
-    /// Empties the lane, and returns the range that held all of its messages and none that is out.
+    /// Empties the band, and returns the range that held all of its messages and none that is out.
     pub(super) fn clear(&mut self, step: &mut Step) -> Option<(u64, u64)> {
         let first = self.front_seq()?;
         let last = match self.rest.back() {
@@ -292,7 +292,7 @@ impl Lane {
             Some(Part::Warm(entry)) => entry.seq,
             None => self.head.back()?.seq,
         };
-        let emptied = Lane { redelivered_below: self.redelivered_below, ..Lane::default() };
+        let emptied = Band { redelivered_below: self.redelivered_below, ..Band::default() };
         step.deferred_drops.push(Box::new(std::mem::replace(self, emptied)));
         Some((first, last))
     }
