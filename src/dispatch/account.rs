@@ -207,6 +207,12 @@ impl Account {
         }
     }
 
+    /// Asks for the cache lines that a delivery will touch. Many consumers are resumed before the first is served.
+    #[inline]
+    pub(super) fn prefetch(&self) {
+        self.ring.prefetch();
+    }
+
     /// Claims room for one delivery, which must then be made. If there is none, the queue is resumed once
     /// there is.
     #[inline(always)]
@@ -216,7 +222,7 @@ impl Account {
 
     #[inline(never)]
     fn look_again(&mut self, body_bytes: u64) -> bool {
-        self.ring.refresh();
+        self.ring.refresh_credit();
         let mut asked_for = None;
         while let Some(want) = self.lacks(body_bytes) {
             if asked_for.replace(want) == Some(want) {

@@ -247,6 +247,7 @@ impl Consumers {
     #[inline]
     pub(super) fn resume(&mut self, index: u32) -> Option<Account> {
         let account = self.accounts.get_mut(index as usize)?;
+        account.prefetch();
         if account.drain_overflow() {
             self.uncommitted.push(index);
             self.reserved.extend(account.reserve().then_some(index));
@@ -289,6 +290,8 @@ impl Consumers {
         self.ruled_count += u32::from(!account.is_plain());
         self.has_exclusive |= spec.exclusive;
         *self.tags.entry(Arc::clone(&spec.tag)).or_default() += 1;
+        // Many queues only ever have one consumer, and a slab would start with room for four.
+        self.accounts.reserve_exact(usize::from(self.accounts.capacity() == 0));
         self.accounts.insert(account);
         let position = self.tier_position(spec.priority).unwrap_or_else(|position| {
             let (ready, full_rings, round_robin) = Default::default();

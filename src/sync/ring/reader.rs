@@ -26,12 +26,15 @@ const READ_AHEAD: u32 = 4;
 /// Takes a ring's values in the order of their commits.
 pub struct Reader<T> {
     ring: Arc<Ring<T>>,
+    /// The ring's own, which lies on a cache line that the reader otherwise leaves alone.
+    capacity: u32,
     /// The commit word as it was last read.
     known: Commit,
     taken: u64,
     taken_bytes: u64,
     /// The lane of the last value, the position in it, and a count that it is known to have committed up to.
     lane: NonNull<Lane<T>>,
+    lane_index: u8,
     at: Cursor<T>,
     lane_end: u64,
     /// Whether more was known of after the last value was taken, and after the one before.
@@ -51,10 +54,12 @@ impl<T> Reader<T> {
     pub(super) fn new(ring: Arc<Ring<T>>) -> Reader<T> {
         Reader {
             lane: NonNull::from(&ring.first),
+            capacity: ring.capacity,
             ring,
             known: Commit::new(0, 0),
             taken: 0,
             taken_bytes: 0,
+            lane_index: 0,
             at: Cursor::START,
             lane_end: 0,
             is_busy: false,
@@ -85,13 +90,13 @@ impl<T> Reader<T> {
     /// How many values the ring can hold.
     #[inline]
     pub fn capacity(&self) -> u32 {
-        self.ring.capacity
+        self.capacity
     }
 
     /// Whether the ring holds several values, and has space for many more.
     #[inline]
     pub fn is_partly_full(&self) -> bool {
-        (2..u64::from(self.ring.capacity) * 3 / 4).contains(&(self.ring.commit().sent() - self.taken))
+        (2..u64::from(self.capacity) * 3 / 4).contains(&(self.ring.commit().sent() - self.taken))
     }
 
     /// Whether a value has come or the ring is closed. Meant to be spun on.
@@ -151,7 +156,6 @@ impl<T> Reader<T> {
     #[inline]
     pub fn prefetch(&self) {
         prefetch::<false, _>(&raw const self.ring.head);
-        prefetch::<false, _>(self.lane.as_ptr());
         self.at.prefetch::<false>(0);
         self.ring.prefetch_credit();
     }
@@ -184,7 +188,7 @@ impl<T: Measure> Reader<T> {
     fn front(&mut self) -> Option<&T> {
         if !self.knows_of_more() {
             self.known = self.ring.commit();
-            if self.known.lane() == self.lane().index {
+            if self.known.lane() == self.lane_index {
                 self.lane_end = self.known.sent();
             }
             if !self.knows_of_more() {
@@ -223,7 +227,8 @@ impl<T: Measure> Reader<T> {
             let (mut at, end) = (lane.read.with(|at| unsafe { *at }), self.ring.end_of(lane, self.known));
             // SAFETY: as in `front`.
             if end > self.taken && unsafe { at.peek(&lane.slots).0 } == self.taken {
-                (self.lane, self.at, self.lane_end) = (NonNull::from(lane), at, end);
+                (self.lane, self.lane_index, self.at, self.lane_end) =
+                    (NonNull::from(lane), lane.index, at, end);
                 return;
             }
         }
@@ -242,7 +247,7 @@ impl<T: Measure> Reader<T> {
             return Then::CarryOn;
         }
         let (count, bytes) = (self.taken - self.reported.0, self.taken_bytes - self.reported.1);
-        if !self.was_busy && count < self.ring.capacity.into() && bytes <= LIGHT_BYTES {
+        if !self.was_busy && count < self.capacity.into() && bytes <= LIGHT_BYTES {
             return Then::CarryOn;
         }
         self.reported = (self.taken, self.taken_bytes);

@@ -213,7 +213,7 @@ impl<T: Measure> Draft<'_, T> {
             if count == 0 || !may_commit() {
                 return Err(take_back(lane, producer.at, count));
             }
-            ring.record_last_lane(after, lane);
+            ring.record_last_lane(after, lane.index);
             let sent = after.sent() + count;
             // Release publishes the values, and passes on the record. Acquire pairs with the Release in
             // `Reader::listen`, for the bell, and on failure with that of the commit that came first.

@@ -115,10 +115,10 @@ impl<T> Ring<T> {
         successors(Some(&self.first), |lane| lane.next())
     }
 
-    /// To be called before `lane` replaces `commit` (rule 2).
+    /// To be called before the lane at `index` replaces `commit` (rule 2).
     #[inline(always)]
-    pub(super) fn record_last_lane(&self, commit: Commit, lane: &Lane<T>) {
-        if commit.lane() != lane.index {
+    pub(super) fn record_last_lane(&self, commit: Commit, index: u8) {
+        if commit.lane() != index {
             self.lanes().nth(commit.lane().into()).inspect(|last| last.record(commit.sent()));
         }
     }

@@ -13,6 +13,7 @@ use super::credit::{Returned, Want};
 use super::lane::{Measure, Producer};
 use super::send::WRITE_AHEAD;
 use super::shared::{CLOSED, Commit, LIGHT_BYTES, RESERVED, Ring};
+use crate::sync::prefetch::prefetch;
 use crate::sync::primitives::Arc;
 use crate::sync::ready::SleepingOwner;
 
@@ -30,7 +31,8 @@ pub struct Writer<T: Measure> {
     reserved: Option<Commit>,
     is_closed: bool,
     max_bytes: u64,
-    /// The memory and the body bytes of the values that are written and not committed.
+    /// The memory and the body bytes of what was written since the ring was reserved. The lane's own totals
+    /// get them when other producers are let in again.
     pending: (u64, u64),
 }
 
@@ -101,6 +103,9 @@ impl<T: Measure> Writer<T> {
     pub fn unreserve(&mut self) {
         if let Some(commit) = self.reserved.take() {
             assert_eq!(commit.sent(), self.sent, "a value is written and not committed");
+            let (memory_bytes, body_bytes) = std::mem::take(&mut self.pending);
+            self.ring.first.write.memory_bytes.bump(memory_bytes);
+            self.ring.first.write.body_bytes.bump(body_bytes);
             self.ring.head.commit.fetch_and(!RESERVED, Relaxed);
         }
     }
@@ -111,9 +116,17 @@ impl<T: Measure> Writer<T> {
         self.update(self.ring.credit.returned());
     }
 
+    /// For a ring that is reserved, and so gets nothing from others: reads again what the consumer has returned.
+    #[inline(always)]
+    pub fn refresh_credit(&mut self) {
+        self.producer.returned = self.ring.credit.returned();
+    }
+
     /// Like [`refresh`](Writer::refresh), and has the consumer resume the queue once it returns more.
+    #[inline]
     pub fn starve(&mut self, want: Want) {
-        self.update(self.ring.credit.starve(want));
+        let returned = self.ring.credit.starve(want);
+        if self.reserved.is_some() { self.producer.returned = returned } else { self.update(returned) }
     }
 
     fn update(&mut self, returned: Returned) {
@@ -177,6 +190,15 @@ impl<T: Measure> Writer<T> {
     #[inline(always)]
     pub fn is_due_for_weighing(&mut self) -> bool {
         self.producer.unweighed_bytes > LIGHT_BYTES && std::mem::take(&mut self.producer.unweighed_bytes) > 0
+    }
+
+    /// Asks for the cache lines that a write and its commit will touch.
+    #[inline]
+    pub fn prefetch(&self) {
+        prefetch::<true, _>(&raw const self.ring.head);
+        prefetch::<false, _>(&raw const self.ring.capacity);
+        prefetch::<false, _>(&raw const self.ring.first.slots);
+        self.producer.at.prefetch::<true>(0);
     }
 
     /// Whether the ring is known to take another value.
@@ -243,13 +265,10 @@ impl<T: Measure> Writer<T> {
     fn publish(&mut self) {
         let Some(last) = self.reserved.filter(|last| last.sent() != self.sent) else { return };
         let (ring, commit) = (&*self.ring, Commit::new(self.sent, 0));
-        ring.record_last_lane(last, &ring.first);
+        ring.record_last_lane(last, 0);
         // Release publishes the values. Acquire pairs with the Release in `Reader::listen`, for the bell.
         ring.head.commit.swap(commit.0 | RESERVED, AcqRel);
         self.reserved = Some(commit);
-        let (memory_bytes, body_bytes) = std::mem::take(&mut self.pending);
-        ring.first.write.memory_bytes.bump(memory_bytes);
-        ring.first.write.body_bytes.bump(body_bytes);
     }
 
     /// Commits, and then ends the ring for every producer. The reader can still take what is in it.
