@@ -74,7 +74,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
     };
     // A start does not read the older files, so damage in those is reported later.
-    let expect_damage = |error: Error| assert!(!harms.is_empty() && error.kind() == ErrorKind::Damaged, "{error}");
+    let expect_damage =
+        |error: Error| assert!(!harms.is_empty() && error.kind() == ErrorKind::Damaged, "{error}");
     let Ok(recovered) = read_all(opened).map_err(expect_damage) else { return };
     let missing = prefixes.iter().rev().position(|prefix| *prefix == recovered);
     let missing = missing.unwrap_or_else(|| panic!("{recovered:?} is none of {prefixes:?}"));
