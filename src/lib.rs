@@ -49,7 +49,8 @@
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `server` | The AMQP server, with one user |
-//! | `tls` | TLS for the servers, with rustls |
+//! | `client` | The AMQP client that the command is built on |
+//! | `tls` | TLS for the servers and the client, with rustls |
 //! | `management` | The HTTP API, the metrics and the web console, and further users through those or definitions |
 //! | `cli`, the default | All of those, and the `leveret` command |
 //!
@@ -65,11 +66,13 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-#[cfg(feature = "server")]
+#[cfg(any(feature = "client", feature = "server"))]
 mod amqp;
 mod api;
 #[cfg(feature = "cli")]
 mod cli;
+#[cfg(feature = "client")]
+mod client;
 mod dispatch;
 #[cfg(feature = "server")]
 mod embedded;
@@ -88,7 +91,7 @@ mod server;
 mod session;
 mod store;
 mod sync;
-#[cfg(feature = "tls")]
+#[cfg(any(feature = "client", feature = "tls"))]
 mod text_file;
 
 pub use api::{

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use crate::error::Error;
 
-#[cfg(feature = "cli")]
+#[cfg(feature = "client")]
 const MAX_SECRET_FILE_BYTES: u64 = 64 << 10;
 
 /// The text of a file of at most `max_bytes`: UTF-8, or whatever its byte-order mark says.
@@ -32,7 +32,7 @@ pub fn read_from(source: io::Result<impl Read>, name: impl Display, max_bytes: u
 }
 
 /// The one line of a password file, without its ending. Blank lines are skipped, and spaces are kept.
-#[cfg(feature = "cli")]
+#[cfg(feature = "client")]
 pub fn read_secret(path: &Path) -> Result<String, Error> {
     let text = read(path, MAX_SECRET_FILE_BYTES)?;
     let mut lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());

@@ -4,16 +4,22 @@
 //! or from the disk leaves its channel holding a future, and the channel's later frames, until the
 //! connection's waker says that there is news.
 
+#[cfg(feature = "server")]
 mod channel;
 pub(crate) mod codec;
+#[cfg(feature = "server")]
 mod connection;
 pub(crate) mod extensions;
+#[cfg(feature = "server")]
 mod fault;
+#[cfg(feature = "server")]
 mod large;
+#[cfg(feature = "server")]
 mod wire;
 
 use std::time::Duration;
 
+#[cfg(feature = "server")]
 pub use connection::Connection;
 
 /// The release of RabbitMQ whose behaviour Leveret follows. Clients choose features by it.

@@ -126,7 +126,7 @@ impl Consumer<'_> {
         connection: &mut Connection,
         interrupt: &Interrupt,
     ) -> Result<(), Error> {
-        self.intake.start(connection)?;
+        self.intake.start(|channel, request| connection.call(channel, request))?;
         let bar = progress_bar(options);
         let mut active_at = Instant::now();
         loop {
@@ -148,11 +148,11 @@ impl Consumer<'_> {
             if is_interrupted {
                 self.on_interrupt();
             }
-            self.intake.advance(connection, Instant::now());
+            self.intake.advance(connection.output(), Instant::now());
             let must_finish =
                 if is_interrupted { self.output.is_mid_record() } else { self.output.has_pending() };
             if self.intake.is_over() && !must_finish {
-                self.intake.ack_the_rest(connection);
+                self.intake.ack_the_rest(connection.output());
                 return Ok(());
             }
             connection.as_mut().paused =

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use indicatif::{HumanCount, ProgressBar};
 
-use super::client::{self, Connection, Demand, Event, Intake, Url};
+use super::client::{self, Connection, Demand, Event, Intake, Opening, Url};
 use super::columns::counted;
 use super::target::{given_or_default, name};
 use super::terminal::{self, Interrupt, TICK};
@@ -138,7 +138,10 @@ fn move_queue(options: &Options, from: &Url, to: &Url, interrupt: &Interrupt) ->
 
 fn open_target(options: &Options, url: &Url) -> Result<Connection, Error> {
     let capabilities: &[&str] = if options.drop_duplicates { &[] } else { &[NACK_DUPLICATES] };
-    let mut target = Connection::open_with(url, TARGET_PURPOSE, CHANNEL, capabilities)?;
+    let mut target = Connection::open_with(
+        url,
+        Opening { purpose: TARGET_PURPOSE, channels: CHANNEL, capabilities, cancellation: None },
+    )?;
     if options.declare {
         target.declare_if_missing(CHANNEL, options.target_queue())?;
     } else {
@@ -184,11 +187,11 @@ impl<'a> Transfer<'a> {
             || Error::invalid("source and target are the same queue; give --from, --to or --into");
         match if has_same_names { self.route.is_visible_to(source)? } else { Some(false) } {
             Some(true) => Err(same_queue()),
-            Some(false) => self.intake.start(source),
+            Some(false) => self.intake.start(|channel, request| source.call(channel, request)),
             // A test that needs no rights: the target gains a consumer just as the source does.
             None => {
                 let before = target.count(CHANNEL, self.route.queue)?.consumers;
-                self.intake.start(source)?;
+                self.intake.start(|channel, request| source.call(channel, request))?;
                 if target.count(CHANNEL, self.route.queue)?.consumers > before {
                     _ = source.close();
                     return Err(same_queue());
@@ -206,7 +209,7 @@ impl<'a> Transfer<'a> {
         // since RabbitMQ may drop a burst of them when the channel closes.
         self.forwarder.give_up();
         self.pass_on_verdicts();
-        self.intake.ack_the_rest(source);
+        self.intake.ack_the_rest(source.output());
 
         let mut summary = self.forwarder.summary(target);
         summary.moved = self.intake.acked();
@@ -253,7 +256,7 @@ impl<'a> Transfer<'a> {
             }
             let now = Instant::now();
             self.pass_on_verdicts();
-            self.intake.advance(source, now);
+            self.intake.advance(source.output(), now);
             let unconfirmed = self.forwarder.confirms.undecided();
             if self.intake.is_over() && unconfirmed == 0 {
                 return Ok(());

@@ -9,9 +9,9 @@ use ureq::Agent;
 use ureq::http::{Method, Request, StatusCode};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 
-use super::tls::{TlsOptions, certificate_advice};
-use super::{Url, typed};
+use super::{TlsOptions, Url, typed};
 use crate::cli::terminal::one_line;
+use crate::client::tls::certificate_advice;
 use crate::error::{Error, ErrorKind};
 use crate::management::json::Failure;
 use crate::server::tls::{explained, provider};

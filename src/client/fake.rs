@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 
-use super::Url;
 use super::events::{Assembler, Event};
+use super::url::Url;
 use crate::amqp::codec::{Method, PROTOCOL_HEADER};
 use crate::message::TableBytes;
 

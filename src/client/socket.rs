@@ -7,12 +7,11 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
+use rustix::event::{PollFd, PollFlags};
 use smallvec::SmallVec;
 
+use super::transport::{Cancellation, Transport, cancelled, poll_once};
 use crate::error::Error;
-use crate::server::tls::{MIN_READ_BYTES, Session};
 
 /// The input buffer starts small, as there may be thousands, and doubles whenever a read fills it.
 const FIRST_INPUT_BYTES: usize = 4096;
@@ -21,8 +20,8 @@ const SOFT_MAX_INPUT_BYTES: usize = 256 << 10;
 const INLINE_SOCKETS: usize = 16;
 
 pub(crate) struct BufferedSocket {
-    stream: TcpStream,
-    pub(super) tls: Option<Box<Session>>,
+    transport: Box<dyn Transport>,
+    pub(super) cancellation: Option<Cancellation>,
     /// What has been read and not consumed is `input[start..end]`.
     input: Vec<u8>,
     start: usize,
@@ -33,34 +32,32 @@ pub(crate) struct BufferedSocket {
     failure: Option<io::Error>,
     /// Whether a write has failed. Later output is dropped, so that the peer never reads past a gap.
     is_output_over: bool,
-    /// Set by every read that brings bytes, and cleared by the heartbeat check.
+    /// Set by every read that brings bytes, and cleared by whoever checks heartbeats.
     pub(super) has_received: bool,
     /// Stops reading, so that the peer stops sending.
     pub(crate) paused: bool,
 }
 
 /// Flushes each socket, waits up to `timeout` for any to be ready, and reads once from those
-/// that are. A signal ends the wait early.
+/// that are. A signal ends the wait early. The sockets that have a cancellation must share one.
 pub(crate) fn poll_sockets(
     sockets: &mut [impl AsMut<BufferedSocket>],
     timeout: Duration,
 ) -> Result<(), Error> {
-    let watch = |socket: &mut BufferedSocket| {
-        socket.flush();
-        let mut wanted = PollFlags::empty();
-        wanted.set(PollFlags::IN, !socket.paused);
-        wanted.set(PollFlags::OUT, socket.unwritten_bytes() > 0);
-        wanted
-    };
     let mut watches: SmallVec<[PollFd<'_>; INLINE_SOCKETS]> = SmallVec::new();
+    let (count, mut cancellation) = (sockets.len(), None);
     for socket in sockets.iter_mut().map(AsMut::as_mut) {
-        let wanted = watch(socket);
-        watches.push(PollFd::new(&socket.stream, wanted));
+        socket.flush();
+        let wanted = socket.transport.interest(!socket.paused, socket.unwritten_bytes() > 0);
+        watches.push(PollFd::new(&socket.transport, wanted));
+        cancellation = cancellation.or(socket.cancellation.as_ref());
     }
-    match poll(&mut watches, Timespec::try_from(timeout).ok().as_ref()) {
-        Ok(0) | Err(Errno::INTR) => return Ok(()),
-        Ok(_) => {}
-        Err(cause) => return Err(Error::io("cannot wait for the network", &cause.into())),
+    watches.extend(cancellation.map(Cancellation::watch));
+    if !poll_once(&mut watches, timeout)? {
+        return Ok(());
+    }
+    if watches.get(count).is_some_and(|cancel| !cancel.revents().is_empty()) {
+        return Err(cancelled());
     }
     let readable: SmallVec<[bool; INLINE_SOCKETS]> =
         watches.into_iter().map(|watch| !watch.revents().difference(PollFlags::OUT).is_empty()).collect();
@@ -74,9 +71,13 @@ impl BufferedSocket {
     pub(crate) fn new(stream: TcpStream) -> io::Result<BufferedSocket> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
-        Ok(BufferedSocket {
-            stream,
-            tls: None,
+        Ok(BufferedSocket::over(Box::new(stream)))
+    }
+
+    pub(super) fn over(transport: Box<dyn Transport>) -> BufferedSocket {
+        BufferedSocket {
+            transport,
+            cancellation: None,
             input: vec![0; FIRST_INPUT_BYTES],
             start: 0,
             end: 0,
@@ -86,7 +87,7 @@ impl BufferedSocket {
             is_output_over: false,
             has_received: false,
             paused: false,
-        })
+        }
     }
 
     /// What has been read and not consumed, and the buffer to append to.
@@ -115,11 +116,7 @@ impl BufferedSocket {
             return;
         }
         let unwritten = &self.output[self.written..];
-        let outcome = match &mut self.tls {
-            _ if self.is_output_over => Ok(unwritten.len()),
-            None => self.stream.write(unwritten),
-            Some(tls) => tls.write(&mut self.stream, unwritten),
-        };
+        let outcome = if self.is_output_over { Ok(unwritten.len()) } else { self.transport.write(unwritten) };
         match outcome {
             Ok(count) => self.written += count,
             Err(cause) if is_retryable(&cause) => {}
@@ -147,14 +144,8 @@ impl BufferedSocket {
         if was_filled && (self.input.len() < SOFT_MAX_INPUT_BYTES || self.end > self.input.len() / 2) {
             self.input.resize(self.input.len() * 2, 0);
         }
-        let outcome = match &mut self.tls {
-            None => self.stream.read(&mut self.input[self.end..]),
-            Some(tls) => {
-                self.input.resize(self.input.len().max(self.end + 2 * MIN_READ_BYTES), 0);
-                tls.read(&mut self.stream, &mut self.input[self.end..]).map(|(count, _)| count)
-            }
-        };
-        match outcome {
+        self.input.resize(self.input.len().max(self.end + self.transport.min_read_bytes()), 0);
+        match self.transport.read(&mut self.input[self.end..]) {
             Ok(0) => self.failure = Some(io::Error::other("it hung up")),
             Ok(count) => {
                 (self.end, self.has_received) = (self.end + count, true);
@@ -188,12 +179,13 @@ mod tests {
     fn a_failed_write_is_reported_and_nothing_is_sent_after_it() -> io::Result<()> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let mut socket = BufferedSocket::new(TcpStream::connect(listener.local_addr()?)?)?;
-        let mut other = TcpStream::from(OwnedFd::from(std::fs::File::open("/dev/null")?));
+        let mut other: Box<dyn Transport> =
+            Box::new(TcpStream::from(OwnedFd::from(std::fs::File::open("/dev/null")?)));
 
         for text in ["sent", "failed", "past the gap"] {
             socket.buffers().1.extend(text.bytes());
             socket.flush();
-            std::mem::swap(&mut socket.stream, &mut other);
+            std::mem::swap(&mut socket.transport, &mut other);
         }
 
         assert!(socket.failure().is_some());

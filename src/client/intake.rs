@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::Connection;
+use super::requests::queue_declaration;
 use crate::amqp::codec::Method;
 use crate::error::{Error, ErrorKind};
 use crate::message::TableBytes;
@@ -76,13 +76,13 @@ impl<'a> Intake<'a> {
         }
     }
 
-    /// Starts the consumer, unless no message is wanted.
-    pub(crate) fn start(&mut self, connection: &mut Connection) -> Result<(), Error> {
+    /// Starts the consumer, unless no message is wanted. `send` gets each request, with its channel.
+    pub(crate) fn start(
+        &mut self,
+        mut send: impl FnMut(u16, Method<'_>) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         if self.demand.messages > 0 {
-            let tag = self.tag();
-            self.subscription(&tag)
-                .into_iter()
-                .try_for_each(|method| connection.call(self.channel, method))?;
+            self.subscription(&self.tag()).into_iter().try_for_each(|method| send(self.channel, method))?;
             self.state = State::Running;
         }
         Ok(())
@@ -133,15 +133,15 @@ impl<'a> Intake<'a> {
         }
     }
 
-    /// Sends whatever is due: acks, a count, a cancel or a new consumer.
-    pub(crate) fn advance(&mut self, connection: &mut Connection, now: Instant) {
+    /// Appends whatever is due: acks, a count, a cancel or a new consumer.
+    pub(crate) fn advance(&mut self, output: &mut Vec<u8>, now: Instant) {
         if self.received >= self.demand.messages {
             self.stop();
         }
         match self.state {
-            State::Stalled => self.replace_consumer(connection),
+            State::Stalled => self.replace_consumer(output),
             State::Stopping => {
-                self.cancel(&self.tag(), connection);
+                self.cancel(&self.tag(), output);
                 self.state = State::Cancelling;
             }
             _ => {}
@@ -149,10 +149,10 @@ impl<'a> Intake<'a> {
         if self.state != State::Running {
             return;
         }
-        self.send_acks(connection, self.demand.messages - u64::from(self.prefetch));
+        self.send_acks(output, self.demand.messages - u64::from(self.prefetch));
         let has_paused = now - *self.quiet_since.get_or_insert(now) >= PAUSE;
         if has_paused && !self.is_counting && (self.demand.until_empty || self.is_only_withholding()) {
-            connection.ask_count(self.channel, self.demand.queue);
+            queue_declaration(self.demand.queue, true, &[]).encode(self.channel, output);
             self.is_counting = true;
         }
     }
@@ -163,8 +163,8 @@ impl<'a> Intake<'a> {
     }
 
     /// Sends all the acks that were withheld. It is for the end, as it lets a running consumer have more.
-    pub(crate) fn ack_the_rest(&mut self, connection: &mut Connection) {
-        self.send_acks(connection, u64::MAX);
+    pub(crate) fn ack_the_rest(&mut self, output: &mut Vec<u8>) {
+        self.send_acks(output, u64::MAX);
     }
 
     pub(crate) fn received(&self) -> u64 {
@@ -187,22 +187,20 @@ impl<'a> Intake<'a> {
     }
 
     /// The new consumer starts first, since an auto-delete queue would go with the old one.
-    fn replace_consumer(&mut self, connection: &mut Connection) {
+    fn replace_consumer(&mut self, output: &mut Vec<u8>) {
         let old_tag = self.tag();
         let most = (self.decisions.len() as u64).min(self.demand.messages - self.received);
         let prefetch = most.min((self.prefetch / 2).into()) as u16;
         self.state = State::Running;
         if prefetch > 0 {
             self.prefetch = prefetch;
-            self.subscription(&self.tag())
-                .into_iter()
-                .for_each(|method| connection.send(self.channel, method));
-            self.cancel(&old_tag, connection);
+            self.subscription(&self.tag()).into_iter().for_each(|method| method.encode(self.channel, output));
+            self.cancel(&old_tag, output);
         }
     }
 
     /// Acts on the decisions about tags up to `last_tag`.
-    fn send_acks(&mut self, connection: &mut Connection, last_tag: u64) {
+    fn send_acks(&mut self, output: &mut Vec<u8>, last_tag: u64) {
         let mut cumulative = None;
         while self.passed < last_tag
             && let Some(ack) = self.decisions.pop_front()
@@ -211,14 +209,13 @@ impl<'a> Intake<'a> {
             self.passed += 1;
             self.acked += u64::from(ack);
             if ack && has_gap {
-                connection
-                    .send(self.channel, Method::BasicAck { delivery_tag: self.passed, multiple: false });
+                Method::BasicAck { delivery_tag: self.passed, multiple: false }.encode(self.channel, output);
             } else if ack {
                 cumulative = Some(self.passed);
             }
         }
         if let Some(delivery_tag) = cumulative {
-            connection.send(self.channel, Method::BasicAck { delivery_tag, multiple: true });
+            Method::BasicAck { delivery_tag, multiple: true }.encode(self.channel, output);
         }
     }
 
@@ -241,7 +238,7 @@ impl<'a> Intake<'a> {
         ]
     }
 
-    fn cancel(&self, tag: &str, connection: &mut Connection) {
-        connection.send(self.channel, Method::BasicCancel { consumer_tag: tag.as_bytes(), no_wait: false });
+    fn cancel(&self, tag: &str, output: &mut Vec<u8>) {
+        Method::BasicCancel { consumer_tag: tag.as_bytes(), no_wait: false }.encode(self.channel, output);
     }
 }

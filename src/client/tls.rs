@@ -1,11 +1,12 @@
 //! The client's side of TLS: trusted authorities, the client's certificate, and the handshake.
 
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::TcpStream;
-use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Instant;
 
+use rustix::event::PollFlags;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
@@ -13,26 +14,16 @@ use rustls::{
     CertificateError, ClientConfig, ClientConnection, DigitallySignedStruct, RootCertStore, SignatureScheme,
 };
 
+use super::transport::{Cancellation, Transport, wait_for};
+use super::url::Url;
+use super::url_options::TlsOptions;
 use crate::error::{Error, ErrorKind};
-use crate::server::tls::{Session, explained, pem, provider};
+use crate::server::tls::{MIN_READ_BYTES, Session, explained, pem, provider};
 
-/// The TLS options of a URL.
-#[derive(Clone, Default)]
-pub(crate) struct TlsOptions {
-    /// A PEM file of authorities to trust, in place of the system's.
-    pub(super) authorities: Option<PathBuf>,
-    pub(super) certificate: Option<PathBuf>,
-    /// The private key's file. By default the key is in `certificate`.
-    pub(super) key: Option<PathBuf>,
-    /// The name that the broker's certificate must have, if not the URL's host.
-    pub(super) server_name: Option<String>,
-    pub(super) is_login_external: bool,
-    /// Whether to keep the broker's name out of the handshake. Its certificate must still have the name.
-    pub(super) omits_sni: bool,
-    /// Whether to take any certificate at all.
-    pub(super) skips_verification: bool,
-    /// Cached, so that the files are read once however many connections there are.
-    config: OnceLock<Result<Arc<ClientConfig>, Error>>,
+/// A TLS connection whose handshake is done.
+pub(super) struct Encrypted {
+    socket: TcpStream,
+    session: Session,
 }
 
 impl TlsOptions {
@@ -42,31 +33,34 @@ impl TlsOptions {
         self.authorities.as_deref().map_or_else(system, pem::certificates)
     }
 
-    /// Performs the handshake on a blocking socket. `peer` names the broker in error messages.
-    pub(super) fn connect(
+    /// Performs the handshake with the broker of `url`, on a socket that never blocks.
+    pub(super) fn secure(
         &self,
-        socket: &mut TcpStream,
-        host: &str,
-        peer: &str,
-        timeout: Option<Duration>,
-    ) -> Result<Session, Error> {
-        let name = ServerName::try_from(self.server_name.as_deref().unwrap_or(host))
-            .map_err(|_| Error::invalid(format!("{peer} is not a name that a certificate can have")))?
+        mut socket: TcpStream,
+        url: &Url,
+        cancellation: Option<&Cancellation>,
+    ) -> Result<Encrypted, Error> {
+        let name = ServerName::try_from(self.server_name.as_deref().unwrap_or(&url.host))
+            .map_err(|_| Error::invalid(format!("{url} is not a name that a certificate can have")))?
             .to_owned();
         let config = self.config.get_or_init(|| self.configure()).clone()?;
-        let shake = || {
-            let mut tls = ClientConnection::new(config, name).map_err(io::Error::other)?;
-            socket.set_read_timeout(timeout)?;
-            socket.set_write_timeout(timeout)?;
-            while tls.is_handshaking() {
-                tls.complete_io(socket)?;
-            }
-            Ok(Session::new(tls.into()))
-        };
-        shake().map_err(|cause: io::Error| {
+        let failed = |cause: io::Error| {
             let advice = certificate_advice(&cause).unwrap_or("check that this is a port for TLS");
-            Error::new(ErrorKind::Io, format!("TLS with {peer} failed: {}; {advice}", explained(&cause)))
-        })
+            Error::new(ErrorKind::Io, format!("TLS with {url} failed: {}; {advice}", explained(&cause)))
+        };
+        let mut tls = ClientConnection::new(config, name).map_err(|cause| failed(io::Error::other(cause)))?;
+        let deadline = url.options.connect_timeout.map(|timeout| Instant::now() + timeout);
+        while tls.is_handshaking() {
+            let wanted = if tls.wants_write() { PollFlags::OUT } else { PollFlags::IN };
+            if !wait_for(Some((socket.as_fd(), wanted)), deadline, cancellation)? {
+                return Err(failed(io::ErrorKind::TimedOut.into()));
+            }
+            match tls.complete_io(&mut socket) {
+                Err(cause) if cause.kind() != io::ErrorKind::WouldBlock => return Err(failed(cause)),
+                _ => {}
+            }
+        }
+        Ok(Encrypted { socket, session: Session::new(tls.into()) })
     }
 
     fn configure(&self) -> Result<Arc<ClientConfig>, Error> {
@@ -94,8 +88,36 @@ impl TlsOptions {
     }
 }
 
+impl Transport for Encrypted {
+    fn min_read_bytes(&self) -> usize {
+        2 * MIN_READ_BYTES
+    }
+}
+
+impl Read for Encrypted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.session.read(&mut self.socket, buffer).map(|(count, _)| count)
+    }
+}
+
+impl Write for Encrypted {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.session.write(&mut self.socket, bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl AsFd for Encrypted {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
 /// What to do, if `cause` is that the broker's certificate was not accepted.
-pub(super) fn certificate_advice(cause: &io::Error) -> Option<&'static str> {
+pub(crate) fn certificate_advice(cause: &io::Error) -> Option<&'static str> {
     match cause.get_ref()?.downcast_ref()? {
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
             Some("add ?cacertfile=FILE to the URL, with the CA that signed its certificate")

@@ -5,9 +5,7 @@
 
 use std::fmt;
 
-use percent_encoding::percent_decode_str;
-
-use super::url_options::UrlOptions;
+use super::url_options::{UrlOptions, decoded};
 use crate::error::Error;
 use crate::message::wire::MAX_SHORT_BYTES;
 use crate::text_file;
@@ -27,8 +25,8 @@ const HTTP_SCHEMES: [(&str, bool, u16); 2] = [("http", false, 80), ("https", tru
 pub(crate) struct Url {
     pub(super) host: String,
     pub(super) port: u16,
-    pub(super) user: String,
-    pub(super) password: String,
+    pub(crate) user: String,
+    pub(crate) password: String,
     /// `None` if the URL names none.
     pub(crate) vhost: Option<String>,
     pub(crate) options: UrlOptions,
@@ -115,13 +113,6 @@ fn host_and_port(address: &str, default_port: u16) -> Result<(&str, u16), &'stat
         None if port.is_empty() => Ok((host, default_port)),
         Some(Ok(port @ 1..)) => Ok((host, port)),
         _ => Err("needs a port from 1 to 65535 after the host's colon"),
-    }
-}
-
-pub(super) fn decoded(part: &str) -> Result<String, &'static str> {
-    match percent_decode_str(part).decode_utf8() {
-        Ok(text) if !text.contains('\0') => Ok(text.into_owned()),
-        _ => Err("has a % escape that is not text; write % itself as %25"),
     }
 }
 

@@ -1,11 +1,10 @@
 //! The options after a URL's `?`. They have the names that RabbitMQ's clients use, so that an
-//! application's URL serves the commands too.
+//! application's URL serves here too.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::tls::TlsOptions;
-use super::url::decoded;
+use percent_encoding::percent_decode_str;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// These tune other clients, and have nothing to act on here.
@@ -25,12 +24,32 @@ pub(crate) struct UrlOptions {
     /// `None` takes what the broker offers, and zero turns heartbeats off.
     pub(crate) heartbeat_s: Option<u16>,
     /// For connecting, and again for a TLS handshake. `None` leaves it to the system.
-    pub(super) connect_timeout: Option<Duration>,
+    pub(crate) connect_timeout: Option<Duration>,
     /// Zero, here and in `frame_max`, takes what the broker offers.
     pub(super) channel_max: u16,
     pub(super) frame_max: u32,
     pub(super) password_file: Option<PathBuf>,
-    pub(super) tls: Option<TlsOptions>,
+    pub(crate) tls: Option<TlsOptions>,
+}
+
+/// The TLS options of a URL.
+#[derive(Clone, Default)]
+pub(crate) struct TlsOptions {
+    /// A PEM file of authorities to trust, in place of the system's.
+    pub(super) authorities: Option<PathBuf>,
+    pub(super) certificate: Option<PathBuf>,
+    /// The private key's file. By default the key is in `certificate`.
+    pub(super) key: Option<PathBuf>,
+    /// The name that the broker's certificate must have, if not the URL's host.
+    pub(crate) server_name: Option<String>,
+    pub(crate) is_login_external: bool,
+    /// Whether to keep the broker's name out of the handshake. Its certificate must still have the name.
+    pub(crate) omits_sni: bool,
+    /// Whether to take any certificate at all.
+    pub(crate) skips_verification: bool,
+    /// Cached, so that the files are read once however many connections there are.
+    #[cfg(feature = "tls")]
+    pub(super) config: std::sync::OnceLock<Result<std::sync::Arc<rustls::ClientConfig>, crate::error::Error>>,
 }
 
 impl UrlOptions {
@@ -98,5 +117,12 @@ impl UrlOptions {
         self.tls
             .as_mut()
             .ok_or("has an option for TLS, but would connect without it; use amqps:// or https://")
+    }
+}
+
+pub(super) fn decoded(part: &str) -> Result<String, &'static str> {
+    match percent_decode_str(part).decode_utf8() {
+        Ok(text) if !text.contains('\0') => Ok(text.into_owned()),
+        _ => Err("has a % escape that is not text; write % itself as %25"),
     }
 }

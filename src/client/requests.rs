@@ -1,6 +1,6 @@
-//! What the commands ask of a queue or an exchange.
+//! Requests about a queue or an exchange, each of which waits for its answer.
 
-use super::Connection;
+use super::connection::Connection;
 use crate::amqp::codec::Method;
 use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED, PASSIVE_ARGUMENTS};
 use crate::error::{Error, ErrorKind};
@@ -16,7 +16,7 @@ pub(crate) struct Counts {
 impl Connection {
     /// Counts a queue's ready messages and its consumers. Fails with `NotFound` if there is no such queue.
     pub(crate) fn count(&mut self, channel: u16, queue: &str) -> Result<Counts, Error> {
-        self.ask_count(channel, queue);
+        self.send(channel, queue_declaration(queue, true, &[]));
         self.expect_counts()
     }
 
@@ -25,11 +25,6 @@ impl Connection {
     pub(crate) fn count_with_delayed(&mut self, channel: u16, queue: &str) -> Result<u64, Error> {
         self.send(channel, queue_declaration(queue, true, &flag(COUNT_DELAYED)));
         self.expect_counts().map(|counts| counts.messages)
-    }
-
-    /// Asks for a `queue.declare-ok` with the queue's counts, without waiting for it.
-    pub(super) fn ask_count(&mut self, channel: u16, queue: &str) {
-        self.send(channel, queue_declaration(queue, true, &[]));
     }
 
     fn expect_counts(&mut self) -> Result<Counts, Error> {
@@ -89,7 +84,7 @@ fn flag(name: &str) -> Vec<u8> {
     encoded
 }
 
-fn queue_declaration<'a>(queue: &'a str, passive: bool, arguments: &'a [u8]) -> Method<'a> {
+pub(super) fn queue_declaration<'a>(queue: &'a str, passive: bool, arguments: &'a [u8]) -> Method<'a> {
     Method::QueueDeclare {
         queue: queue.as_bytes(),
         passive,
