@@ -34,10 +34,16 @@ pub fn read_from(source: io::Result<impl Read>, name: impl Display, max_bytes: u
 /// The one line of a password file, without its ending. Blank lines are skipped, and spaces are kept.
 #[cfg(feature = "client")]
 pub fn read_secret(path: &Path) -> Result<String, Error> {
-    let text = read(path, MAX_SECRET_FILE_BYTES)?;
+    read_secret_from(File::open(path), path.display())
+}
+
+/// Like [`read_secret`] for any `source`, which errors call `name`.
+#[cfg(feature = "cli")]
+pub fn read_secret_from(source: io::Result<impl Read>, name: impl Display) -> Result<String, Error> {
+    let text = read_from(source, &name, MAX_SECRET_FILE_BYTES)?;
     let mut lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());
     match (lines.next(), lines.next()) {
         (Some(secret), None) => Ok(secret.into()),
-        _ => Err(Error::invalid(format!("{} must hold one line, the password", path.display()))),
+        _ => Err(Error::invalid(format!("{name} must hold one line, the password"))),
     }
 }

@@ -62,7 +62,14 @@ impl Host for Stage {
 impl Stage {
     pub fn new(store: Option<Store>) -> Arc<Stage> {
         let (clock, meter) = (Arc::new(SetClock(Counter::new(1))), Meter::new(u64::MAX, || ()));
-        let services = Services { clock: clock.clone(), store, meter, ids: Counter::new(2), first_seq: 0 };
+        let services = Services {
+            clock: clock.clone(),
+            store,
+            meter,
+            ids: Counter::new(2),
+            first_seq: 0,
+            activity: Default::default(),
+        };
         Arc::new(Stage {
             services: Arc::new(services),
             clock,

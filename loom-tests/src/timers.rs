@@ -47,8 +47,14 @@ impl Host for Timed {
 fn beside_the_timers<P: Part<Vec<Subscription>>>(prepare: fn(&Arc<Queue>, &Arc<Timed>) -> P) {
     explore_interleavings(2, move || {
         let (clock, meter) = (Arc::new(SetClock(Counter::new(1))), Meter::new(u64::MAX, || ()));
-        let services =
-            Services { clock: clock.clone(), store: None, meter, ids: Counter::new(2), first_seq: 0 };
+        let services = Services {
+            clock: clock.clone(),
+            store: None,
+            meter,
+            ids: Counter::new(2),
+            first_seq: 0,
+            activity: Default::default(),
+        };
         let host =
             Arc::new(Timed { timers: Timers::for_model(clock.clone()), clock, jump_us: Counter::default() });
         let weak: Weak<Timed> = Arc::downgrade(&host);

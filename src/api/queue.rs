@@ -272,7 +272,7 @@ impl Queue {
     ///
     /// [`Io`](ErrorKind::Io) if the change could not be written to disk.
     pub fn purge(&self) -> Result<u64, Error> {
-        block_on(self.queue.purge())
+        block_on(self.vhost.purge(&self.queue))
     }
 
     /// Deletes the queue with its bindings, and returns how many messages waited in it. Its consumers
@@ -283,7 +283,7 @@ impl Queue {
     /// [`Deleted`](ErrorKind::Deleted) if it has gone already, and [`Io`](ErrorKind::Io) if the change
     /// could not be written to disk.
     pub fn delete(&self) -> Result<u64, Error> {
-        block_on(self.queue.delete(false, false))
+        block_on(self.vhost.delete_incarnation(&self.queue, false, false))
     }
 
     /// Like [`delete`](Queue::delete), unless the queue has a consumer.
@@ -292,7 +292,7 @@ impl Queue {
     ///
     /// As for [`delete`](Queue::delete), and [`Conflict`](ErrorKind::Conflict) if it has one.
     pub fn delete_if_unused(&self) -> Result<u64, Error> {
-        block_on(self.queue.delete(true, false))
+        block_on(self.vhost.delete_incarnation(&self.queue, true, false))
     }
 
     /// Like [`delete`](Queue::delete), unless a message is ready or delayed.
@@ -301,7 +301,7 @@ impl Queue {
     ///
     /// As for [`delete`](Queue::delete), and [`Conflict`](ErrorKind::Conflict) if one is.
     pub fn delete_if_empty(&self) -> Result<(), Error> {
-        block_on(self.queue.delete(false, true)).map(drop)
+        block_on(self.vhost.delete_incarnation(&self.queue, false, true)).map(drop)
     }
 }
 

@@ -3,6 +3,7 @@
 //! Results go to standard output and progress to standard error. A failure is one line that says what
 //! to do, with exit status 1, or 2 for a bad flag or setting.
 
+mod admin;
 mod client;
 mod columns;
 mod consume;
@@ -45,6 +46,8 @@ enum Command {
     Peek(queues::PeekOptions),
     Purge(queues::PurgeOptions),
     Move(transfer::Options),
+    #[command(flatten)]
+    Admin(admin::Command),
     #[command(subcommand)]
     Definitions(definitions::Command),
     #[command(subcommand)]
@@ -78,6 +81,7 @@ pub fn run_command() -> ExitCode {
         Command::Peek(options) => queues::peek(&options),
         Command::Purge(options) => queues::purge(&options),
         Command::Move(options) => transfer::run(&options),
+        Command::Admin(command) => admin::run(command),
         Command::Definitions(command) => definitions::run(&command),
         Command::Store(command) => repair::run(&command),
         Command::Perf(options) => perf::run(&options),

@@ -3,6 +3,7 @@
 use clap::Args;
 
 use super::client::{Api, LOCAL_URL, Url, segment};
+use crate::engine::DEFAULT_VHOST;
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
 
@@ -64,6 +65,14 @@ impl Scope {
     pub(super) fn resolve(&self) -> Result<(Api, Option<String>), Error> {
         let url = self.broker.url()?;
         Ok((Api::new(&url)?, self.vhost.clone().or(url.vhost).filter(|_| !self.all_vhosts)))
+    }
+
+    /// The API, and the virtual host that a change is for: by default `/`.
+    pub(super) fn resolve_one(&self) -> Result<(Api, String), Error> {
+        if self.all_vhosts {
+            return Err(Error::invalid("a change is made in one virtual host; leave out --all-vhosts"));
+        }
+        self.resolve().map(|(api, vhost)| (api, vhost.unwrap_or_else(|| DEFAULT_VHOST.into())))
     }
 }
 

@@ -44,6 +44,9 @@ pub(super) struct Hold<'a> {
 impl Queue {
     /// Runs `work` now if the turn is free, and otherwise leaves it for the holder.
     pub(super) fn tell(self: &Arc<Queue>, gate: Gate, work: impl FnOnce(&mut Hold<'_>) + Send + 'static) {
+        if gate != Gate::Open {
+            self.services().activity.note();
+        }
         match self.turn().try_hold(gate) {
             Some(held) => {
                 let mut work = Some(work);

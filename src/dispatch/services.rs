@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::error::{Error, ErrorKind};
 use crate::queue::Clock;
 use crate::store::{BACKLOG_BYTES, Batch, Health, Op, Store};
-use crate::sync::{Counter, Meter, Receipt};
+use crate::sync::{Activity, Counter, Meter, Receipt};
 
 /// What all the queues of one engine share.
 pub struct Services {
@@ -19,6 +19,8 @@ pub struct Services {
     pub ids: Counter,
     /// Where sequence numbers start: above all of any earlier run.
     pub first_seq: u64,
+    /// Wakes whoever keeps a history of the queues.
+    pub activity: Activity,
 }
 
 impl Services {

@@ -9,6 +9,7 @@ mod alarms;
 pub mod allowance;
 mod clock;
 mod detach;
+pub mod events;
 mod evictor;
 mod memory;
 mod pattern;
@@ -80,6 +81,8 @@ pub struct Core {
     /// keep during an alarm.
     #[cfg(feature = "server")]
     pub open_transactions: Arc<Meter>,
+    /// Who did what.
+    pub events: Arc<events::Events>,
     /// Tells connections to look again at alarms and rights.
     pub notices: Arc<Notices>,
     /// Starts its threads.
@@ -154,14 +157,17 @@ impl Owner {
             timers.evict_by(&meter);
         }
         let ids = Counter::new(next_id);
-        let services = Arc::new(Services { clock, store, meter, ids, first_seq });
+        let services =
+            Arc::new(Services { clock, store, meter, ids, first_seq, activity: Default::default() });
+        let events = events::Events::new(&services);
         let core = Core {
-            vhosts: Vhosts::new(&services, &timers, &notices),
+            vhosts: Vhosts::new(&services, &timers, &notices, &events),
             #[cfg(feature = "server")]
-            access: access::Access::new(&services, &notices, &settings.threads),
+            access: access::Access::new(&services, &notices, &events, &settings.threads),
             #[cfg(feature = "server")]
             open_transactions: Meter::new(services.meter.limit() / 4 * 3, || ()),
             services,
+            events,
             notices,
             threads: settings.threads.clone(),
             max_body_bytes: settings.max_body_bytes,

@@ -124,6 +124,7 @@ impl Recovery<'_> {
         }
         #[cfg(feature = "server")]
         self.core.access.restore(scopes, &self.core.vhosts, self.settings)?;
+        self.core.vhosts.start_events(&self.settings.first_vhost);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use std::time::Instant;
 use tokio::sync::SetOnce;
 
 use super::budget::Budget;
+use super::history::History;
 use super::process;
 use super::rates::Rates;
 use super::sessions::Sessions;
@@ -52,6 +53,7 @@ pub(super) struct App {
     pub(super) started: Instant,
     pub(super) sessions: Sessions,
     pub(super) rates: Rates,
+    pub(super) history: History,
     pub(super) totals: RunningTotals,
     pub(super) budget: Budget,
     pub(super) logins_accepted: Counter,
@@ -65,6 +67,7 @@ impl App {
     ) -> App {
         let budget = Budget::new(core.services.meter.limit());
         App {
+            history: History::new(core.services.meter.limit()),
             core,
             registry,
             listeners,

@@ -18,6 +18,7 @@ use super::output::{Output, Responder};
 use super::raw::{self, MAX_TREE_TEXT_BYTES, Raw, TREE_FACTOR};
 use crate::engine::Core;
 use crate::engine::access::{Right, Role, User};
+use crate::engine::events::Actor;
 use crate::engine::topology::Vhost;
 use crate::sync::lock;
 
@@ -36,6 +37,7 @@ pub(super) struct Peer(pub(super) SocketAddr);
 pub(super) struct Call {
     pub(super) app: Arc<App>,
     pub(super) user: Arc<User>,
+    pub(super) actor: Actor,
     pub(super) headers: HeaderMap,
     params: RawPathParams,
     query: Vec<(String, String)>,
@@ -59,7 +61,8 @@ impl Call {
         let started = tokio::time::timeout(START_TIMEOUT, app.wait()).await;
         let app = started.cloned().map_err(|_| Failure::unavailable("the broker is starting"))?;
         let Peer(peer) = *parts.extensions.get().ok_or_else(|| Failure::internal("the peer is unknown"))?;
-        let user = guard::identify(&app, &parts.headers, peer.ip()).await?;
+        let user = guard::identify(&app, &parts.headers, peer).await?;
+        let actor = Actor { user: Arc::clone(&user.name), address: peer };
         guard::check_role(&user, role)?;
         let params = RawPathParams::from_request_parts(&mut parts, &())
             .await
@@ -67,7 +70,7 @@ impl Call {
         let Query(query) =
             Query::try_from_uri(&parts.uri).map_err(|it| Failure::bad_request(it.body_text()))?;
         let (headers, body) = (parts.headers, body.into());
-        Ok(Call { app, user, headers, params, query, responder, body, body_memory: Mutex::default() })
+        Ok(Call { app, user, actor, headers, params, query, responder, body, body_memory: Mutex::default() })
     }
 
     /// For an answer that may be long.

@@ -2,7 +2,7 @@
 
 use std::ops::Index;
 
-use super::json::{Depths, MessageStats, RoutingStats};
+use super::json::{Depths, ExchangeStats, MessageStats, RoutingStats};
 use super::rates::Rated;
 use crate::engine::queues::{Stats, Totals};
 use crate::engine::topology::{Exchange, Traffic};
@@ -156,6 +156,13 @@ impl Counts {
     }
 }
 
+impl From<Counts> for RatedCounts {
+    /// With every rate at zero.
+    fn from(counts: Counts) -> RatedCounts {
+        RatedCounts(counts.0.map(|count| Rated { count, rate: 0.0 }))
+    }
+}
+
 impl RatedCounts {
     pub(super) fn add(&mut self, other: &RatedCounts) {
         self.0.iter_mut().zip(other.0).for_each(|(sum, rated)| *sum = *sum + rated);
@@ -199,10 +206,27 @@ impl RatedCounts {
 
     /// The `message_stats` of a virtual host or the broker.
     pub(super) fn total_stats(&self) -> MessageStats {
-        let routing = RoutingStats::default()
+        MessageStats {
+            routing: Some(self.routing_stats()),
+            ..self.queue_stats().publish(self[Count::Published])
+        }
+    }
+
+    pub(super) fn routing_stats(&self) -> RoutingStats {
+        RoutingStats::default()
             .drop_unroutable(self[Count::Dropped])
             .return_unroutable(self[Count::Returned])
-            .enqueue(self[Count::Enqueued]);
-        MessageStats { routing: Some(routing), ..self.queue_stats().publish(self[Count::Published]) }
+            .enqueue(self[Count::Enqueued])
+    }
+
+    /// The `message_stats` of an exchange.
+    pub(super) fn exchange_stats(&self) -> ExchangeStats {
+        let (all, kept) =
+            (self[Count::Published], self[Count::Dropped] + self[Count::Returned] + self[Count::Delayed]);
+        ExchangeStats::default()
+            .publish_in(all)
+            .publish_out(Rated { count: all.count.saturating_sub(kept.count), rate: all.rate - kept.rate })
+            .drop_unroutable(self[Count::Dropped])
+            .return_unroutable(self[Count::Returned])
     }
 }

@@ -1,6 +1,6 @@
 //! Who is asking, and whether the request may go on to its handler.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use axum::http::uri::Authority;
@@ -10,6 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use super::app::App;
 use super::failure::Failure;
 use crate::engine::access::{Role, User};
+use crate::engine::events::Actor;
 use crate::error::ErrorKind;
 
 /// Headers that a proxy adds, whole or by the start of their names.
@@ -76,27 +77,26 @@ pub(super) fn token(headers: &HeaderMap) -> Option<&str> {
 }
 
 /// The user whose password or token the request has.
-pub(super) async fn identify(app: &App, headers: &HeaderMap, peer: IpAddr) -> Result<Arc<User>, Failure> {
+pub(super) async fn identify(app: &App, headers: &HeaderMap, peer: SocketAddr) -> Result<Arc<User>, Failure> {
     // The console has a form of its own, which the browser's dialogue must not cover.
     let refuse = |reason: &str| Failure::no_login(reason, !headers.contains_key("x-requested-with"));
-    let is_local = is_local(headers, peer);
-    let login = if let Some(token) = token(headers) {
+    let is_local = is_local(headers, peer.ip());
+    let (name, login) = if let Some(token) = token(headers) {
         let user =
             app.sessions.user(token, &app.core.access).ok_or_else(|| refuse("the session has ended"))?;
-        app.core.access.admit(&user.name, is_local)
+        (Arc::clone(&user.name), app.core.access.admit(&user.name, is_local))
     } else {
         let pair = credentials(headers, "Basic").and_then(|it| BASE64_STANDARD.decode(it).ok());
         let pair = pair.ok_or_else(|| refuse("a user name and password are needed"))?;
         let mut parts = pair.splitn(2, |byte| *byte == b':');
         let name = parts.next().and_then(|name| str::from_utf8(name).ok()).unwrap_or_default();
-        app.core.access.login(name, parts.next().unwrap_or_default(), is_local).await
+        (name.into(), app.core.access.login(name, parts.next().unwrap_or_default(), is_local).await)
     };
     let attempts = if login.is_ok() { &app.logins_accepted } else { &app.logins_refused };
     attempts.add(1);
     login.map_err(|error| match error.kind() {
         ErrorKind::AccessRefused => {
-            // Not the name: people type passwords into that field.
-            tracing::warn!(%peer, "an HTTP login was refused: {error}");
+            app.core.access.record_refusal(Actor { user: name, address: peer }, "HTTP", &error);
             refuse(&error.to_string())
         }
         _ => error.into(),

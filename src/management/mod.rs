@@ -17,16 +17,19 @@ pub mod definitions;
 mod failure;
 mod fields;
 mod guard;
+mod history;
 pub mod json;
 mod listen;
 mod listing;
 mod metrics;
 mod output;
 mod process;
+mod ranges;
 mod rates;
 mod raw;
 mod resources;
 mod routes;
+mod sampler;
 mod sessions;
 mod slots;
 mod socket;
@@ -77,7 +80,7 @@ impl Management {
         let listeners: Vec<Listener> = sockets.iter().map(describe).collect();
         let (stop, stopped) = oneshot::channel::<()>();
         let (report, started) = std::sync::mpsc::channel::<std::io::Result<()>>();
-        let router = routes::router(&app);
+        let (router, sampled) = (routes::router(&app), Arc::clone(&app));
         // The runtime is made and dropped on its own thread, as the caller's may be in another one.
         let run = move || {
             let started = Builder::new_current_thread().enable_all().build().and_then(|runtime: Runtime| {
@@ -85,6 +88,7 @@ impl Management {
                     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(socket) })?;
                     runtime.spawn(listen::accept(listener, tls, router.clone(), Arc::clone(&slots)));
                 }
+                runtime.spawn(async move { sampler::run(Arc::clone(sampled.wait().await)).await });
                 Ok(runtime)
             });
             match started {

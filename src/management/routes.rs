@@ -10,8 +10,8 @@ use axum::routing::{MethodFilter, get, on};
 use futures_util::future::BoxFuture;
 
 use super::api::{
-    auth, bindings, connections, consumers, exchanges, export, feature_flags, fetch, health, import, nodes,
-    overview, policies, publish, queues, unsupported, users, vhosts,
+    auth, bindings, connections, consumers, events, exchanges, export, feature_flags, fetch, health, import,
+    nodes, overview, policies, publish, queues, unsupported, users, vhosts,
 };
 use super::app::AppCell;
 use super::call::Call;
@@ -19,6 +19,7 @@ use super::failure::{Failure, Reply};
 use super::output::Responder;
 use super::{console, metrics};
 use crate::engine::access::Role;
+use crate::engine::events::Actor;
 
 type Handler = fn(Call) -> BoxFuture<'static, Reply>;
 
@@ -131,6 +132,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         DELETE "/api/global-parameters/{name}" unsupported::missing,
     ]
     Monitoring: [
+        GET "/api/events" events::list,
         GET "/api/nodes" nodes::list,
         GET "/api/nodes/{node}" nodes::get,
         GET "/api/nodes/{node}/memory" nodes::memory,
@@ -229,7 +231,8 @@ async fn answer(app: Arc<AppCell>, role: Role, handler: Handler, request: Reques
     let responder = Arc::new(responder);
     let call = Call::admit(&app, role, request, Arc::clone(&responder)).await?;
     // As a task of its own, a change is finished even if its client hangs up.
-    tokio::spawn(async move { responder.send(handler(call).await.into_response()) });
+    let reply = Actor::scope(Some(call.actor.clone()), handler(call));
+    tokio::spawn(async move { responder.send(reply.await.into_response()) });
     response.await.map_err(|_| Failure::internal("the request failed; the log says why"))
 }
 

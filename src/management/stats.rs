@@ -8,9 +8,9 @@ use tokio::task::coop::consume_budget;
 use super::app::App;
 use super::counts::{Count, Counts, RatedCounts};
 use super::failure::Failure;
-use super::rates::{MIN_SPAN, Rated, Subject};
+use super::rates::{MIN_SPAN, Subject};
 use crate::engine::queues::Stats;
-use crate::engine::topology::{Declared, REPLY_TO, Vhost};
+use crate::engine::topology::{Declared, Exchange, REPLY_TO, Vhost};
 use crate::error::ErrorKind;
 
 /// A queue with its virtual host.
@@ -64,10 +64,19 @@ pub(super) async fn sample(declared: &Declared) -> Option<Stats> {
     }
 }
 
+/// An exchange's counts, with what it holds if it delays. `None` if such a one has been deleted.
+pub(super) async fn of_exchange(exchange: &Exchange) -> Option<Counts> {
+    let mut counts = Counts::of_exchange(exchange);
+    if let Some(holding) = &exchange.holding {
+        counts.add(&Counts::of_holding_queue(&holding.stats().await.ok()?));
+    }
+    Some(counts)
+}
+
 pub(super) fn with_rates(app: &App, subject: Subject, counts: Counts) -> RatedCounts {
     // Many idle queues must not take the room for samples from those that have rates.
     if !counts.is_used() && app.rates.is_half_full() {
-        return RatedCounts(counts.0.map(|count| Rated { count, rate: 0.0 }));
+        return counts.into();
     }
     RatedCounts(app.rates.observe(subject, Instant::now(), counts.0))
 }
@@ -99,7 +108,12 @@ async fn pause(app: &App) {
     tokio::time::sleep(MIN_SPAN).await;
 }
 
-async fn summarise_one(app: &App, vhost: &Arc<Vhost>) -> Result<VhostSummary, Failure> {
+/// The totals of `vhost`. `visit` gets the counts of each of its queues and exchanges.
+pub(super) async fn summarise_one(
+    app: &App,
+    vhost: &Arc<Vhost>,
+    mut visit: impl FnMut(Subject, &Counts),
+) -> Result<VhostSummary, Failure> {
     let list = || {
         let (queues, exchanges) = (vhost.counted_queues(), vhost.exchanges());
         let bytes = size_of_val(&queues[..]) + size_of_val(&exchanges[..]);
@@ -117,14 +131,14 @@ async fn summarise_one(app: &App, vhost: &Arc<Vhost>) -> Result<VhostSummary, Fa
             own.0[Count::Consumers as usize] = 0;
         } else {
             listed += 1;
+            visit(Subject::Queue(declared.queue.id), &own);
         }
         counts.add(&own);
     }
     for exchange in &exchanges {
-        counts.add(&Counts::of_exchange(exchange));
-        if let Some(holding) = &exchange.holding {
-            counts.add(&Counts::of_holding_queue(&holding.stats().await.unwrap_or_default()));
-        }
+        let own = of_exchange(exchange).await.unwrap_or_else(|| Counts::of_exchange(exchange));
+        visit(Subject::Exchange(exchange.id), &own);
+        counts.add(&own);
     }
     Ok(VhostSummary {
         vhost: Arc::clone(vhost),
@@ -141,7 +155,7 @@ pub(super) async fn summarise(app: &App, vhosts: &[Arc<Vhost>]) -> Result<Vec<Vh
     app.totals.retain_vhosts(&live);
     let mut summaries = Vec::with_capacity(vhosts.len());
     for vhost in vhosts {
-        summaries.push(summarise_one(app, vhost).await?);
+        summaries.push(summarise_one(app, vhost, |_, _| ()).await?);
     }
     Ok(summaries)
 }

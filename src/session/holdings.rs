@@ -133,6 +133,7 @@ pub fn hold_on_thread(core: &Core, message: &Message) {
 /// [`Holdings::release`] for this thread.
 #[inline(always)]
 pub fn release_on_thread(core: &Core, message: &Message, is_acked: bool) {
+    core.services.activity.note();
     OF_THREAD.with(|thread| {
         if thread.is_of(core) {
             thread.edit(|holdings| holdings.release(message, is_acked));

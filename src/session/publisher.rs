@@ -129,6 +129,7 @@ impl<'a> Publisher<'a> {
     /// Returns whether the message passes only as an advance on this thread's [`holdings`].
     #[inline(always)]
     fn check_alarms(self, message: &Message) -> Result<bool, Error> {
+        self.core.services.activity.note();
         self.core.alarm().map_or(Ok(false), |alarm| self.check_during(alarm, message))
     }
 

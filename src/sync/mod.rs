@@ -4,6 +4,7 @@
 
 #![allow(unsafe_code)]
 
+mod activity;
 mod biased;
 mod cells;
 mod compact;
@@ -27,6 +28,7 @@ mod tests;
 mod turn;
 mod window;
 
+pub use activity::Activity;
 pub use biased::{BiasedArc, BiasedOwner};
 pub use cells::{Counter, Generation, Latch, Snapshot};
 pub(crate) use compact::{Compact, View};

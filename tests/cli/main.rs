@@ -1,5 +1,6 @@
 //! The `leveret` binary, run as its users run it.
 
+mod admin;
 #[path = "../tls/authority.rs"]
 mod authority;
 mod consuming;

@@ -81,7 +81,7 @@ fn definitions(root: &Vhost, shop: &Vhost) {
         panic!("there is one")
     };
     assert_eq!((&*inner.source, &*inner.key), ("events", "#"));
-    assert_eq!((root.exchanges().len(), shop.exchanges().len()), (9, 6));
+    assert_eq!((root.exchanges().len(), shop.exchanges().len()), (10, 6));
 }
 
 fn messages(root: &Vhost, shop: &Vhost) {

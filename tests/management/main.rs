@@ -3,8 +3,10 @@
 mod access;
 mod amqp;
 mod definitions;
+mod events;
 mod guard;
 mod health;
+mod history;
 mod http;
 mod imports;
 mod large;

@@ -172,7 +172,7 @@ impl Channel {
             }
             Method::QueuePurge { queue, no_wait } => {
                 let queue = self.readable_queue(queue, cx)?;
-                self.wait(cx, async move { queue.purge().await }, move |channel, cx, purged| {
+                self.wait(cx, async move { vhost.purge(&queue).await }, move |channel, cx, purged| {
                     channel.reply_unless(no_wait, cx, Method::QueuePurgeOk { message_count: count(purged) })
                 })
             }

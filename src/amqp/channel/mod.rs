@@ -18,6 +18,7 @@ use super::codec::{Frame, FrameKind, Method, ReplyCode};
 use super::fault::Fault;
 use super::wire::Wire;
 use crate::engine::allowance::{CLIENTS, Claim};
+use crate::engine::events::Actor;
 use crate::engine::queues::{Queue, SharedWindow};
 use crate::error::Error;
 use crate::session::{
@@ -260,9 +261,10 @@ impl Channel {
 
     fn poll_job(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
         let Some(job) = &mut self.job else { return Ok(()) };
-        let Poll::Ready(finish) = job.as_mut().poll(&mut Context::from_waker(&self.waker)) else {
-            return Ok(());
-        };
+        let mut poll = || job.as_mut().poll(&mut Context::from_waker(&self.waker));
+        let is_declaration = matches!(self.ids.0, 40 | 50);
+        let polled = if is_declaration { Actor::during(Some(cx.session.info.actor()), poll) } else { poll() };
+        let Poll::Ready(finish) = polled else { return Ok(()) };
         self.job = None;
         self.ended_feeds.drain(..).for_each(|key| cx.session.feeds.mark_due(key));
         finish?(self, cx)

@@ -11,6 +11,7 @@ use crate::amqp::fault::Fault;
 use crate::amqp::wire::Client;
 use crate::amqp::{CHANNEL_MAX, Config, FRAME_MAX_BYTES, LivePrefetch, RABBITMQ_VERSION};
 use crate::engine::access::User;
+use crate::engine::events::{Actor, Event};
 use crate::error::Error;
 use crate::message::{Table, TableBytes, Value};
 use crate::session::{self, ConnectionInfo, ConnectionState, Pending, Session};
@@ -195,15 +196,21 @@ impl Connection {
                 handshake.mechanism =
                     offered.iter().find(|name| name.as_bytes() == mechanism).ok_or_else(unknown)?;
                 let (core, is_loopback) = (Arc::clone(&self.core), self.peer.is_loopback());
-                handshake.awaits =
-                    Awaits::Login(match certified.filter(|_| handshake.mechanism == "EXTERNAL") {
-                        Some(name) => Box::pin(async move { core.access.admit(&name, is_loopback) }),
-                        None => {
-                            let (name, password) =
-                                credentials(handshake.mechanism, response).unwrap_or_default();
-                            Box::pin(async move { core.access.login(&name, &password, is_loopback).await })
-                        }
-                    });
+                let (name, password) = match certified.filter(|_| handshake.mechanism == "EXTERNAL") {
+                    Some(name) => (name, None),
+                    None => {
+                        let (name, password) = credentials(handshake.mechanism, response).unwrap_or_default();
+                        (name, Some(password))
+                    }
+                };
+                let client = Actor { user: name.into(), address: self.peer.remote };
+                handshake.awaits = Awaits::Login(Box::pin(async move {
+                    let login = match password {
+                        Some(password) => core.access.login(&client.user, &password, is_loopback).await,
+                        None => core.access.admit(&client.user, is_loopback),
+                    };
+                    login.inspect_err(|cause| core.access.record_refusal(client, "AMQP 0-9-1", cause))
+                }));
                 self.poll_login()
             }
             (Method::ConnectionTuneOk { channel_max, frame_max, heartbeat }, Awaits::TuneOk(user)) => {
@@ -260,7 +267,12 @@ impl Connection {
 
     fn open(&mut self, name: &str, user: &User) -> Result<(), Fault> {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
-        let refused = |cause: Error| Fault::new(ReplyCode::NotAllowed, cause);
+        let refused = |cause: Error| {
+            let client = Actor { user: Arc::clone(&user.name), address: self.peer.remote };
+            let event = Event::new("connection.refused").named(&self.peer.name()).with("vhost", name);
+            self.core.events.record(event.by(Some(client)).refusal(&cause, false));
+            Fault::new(ReplyCode::NotAllowed, cause)
+        };
         let (vhost, user) = session::enter(&self.core, user, name).map_err(refused)?;
         vhost.ended().cloned().map_or(Ok(()), Err)?;
         let info = ConnectionInfo {

@@ -117,6 +117,7 @@ impl Running {
         wire: &mut Wire,
     ) -> Result<(), Fault> {
         let Some(channel) = &mut self.channels[usize::from(number)] else { return Ok(()) };
+        self.session.core.services.activity.note();
         let cx = &mut Cx { session: &mut self.session, wire };
         let mut taken = Ok(true);
         while let Ok(Some((frame, length))) = Frame::parse(rest, cx.wire.frame_max)

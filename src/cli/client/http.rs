@@ -75,6 +75,14 @@ impl Api {
         refusal.map_or(Ok(answer), Err)
     }
 
+    pub(crate) fn put(&self, path: &str, json: &str) -> Result<(), Error> {
+        self.ask(Method::PUT, path, json.as_bytes())?.1.map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn delete(&self, path: &str) -> Result<(), Error> {
+        self.ask(Method::DELETE, path, &[])?.1.map_or(Ok(()), Err)
+    }
+
     /// Like [`post`](Api::post), but a refusal comes with its body, which may say more than its reason.
     pub(crate) fn post_with_details(&self, path: &str, json: &str) -> Result<(Json, Option<Error>), Error> {
         self.ask(Method::POST, path, json.as_bytes())

@@ -61,6 +61,7 @@ pub(super) static ALL: &[Setting] = settings! {
     live_prefetch: Kind::Value("WHEN"), Some("auto"),
         "Whether a new prefetch reaches running consumers: auto, always or never";
     log_level: Kind::Value("LEVEL"), Some("info"), "off, error, warn, info or debug";
+    log_format: Kind::Value("FORMAT"), Some("text"), "text, or json for one object on each line";
 };
 
 impl Setting {

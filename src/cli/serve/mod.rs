@@ -42,7 +42,7 @@ impl Options {
         // First, since reading the settings can wait for a name server or a pipe.
         let signals = Signals::catch().map_err(|cause| Error::io("cannot catch signals", &cause))?;
         let sources = Sources::gather(&self.0, std::env::vars_os())?;
-        start_log(settings::log_level(&sources)?);
+        start_log(settings::log_level(&sources)?, settings::is_log_json(&sources)?);
         Ok(Broker { settings: Settings::read(sources)?, signals })
     }
 }
@@ -84,10 +84,11 @@ impl Broker {
     }
 }
 
-fn start_log(level: LevelFilter) {
+fn start_log(level: LevelFilter, is_json: bool) {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
     // Otherwise logging to a closed pipe would panic.
-    log.log_internal_errors(false).with_max_level(level).init();
+    let log = log.log_internal_errors(false).with_max_level(level);
+    if is_json { log.json().flatten_event(true).init() } else { log.init() }
 }
 
 fn advise_salvage(cause: Error, dir: &Path) -> Error {

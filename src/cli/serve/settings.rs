@@ -103,6 +103,12 @@ pub(super) fn log_level(sources: &Sources) -> Result<LevelFilter, Error> {
     Ok(level.unwrap_or(LevelFilter::INFO))
 }
 
+/// Reads `log_format`, which is needed as early.
+pub(super) fn is_log_json(sources: &Sources) -> Result<bool, Error> {
+    let formats = [("text", false), ("json", true)];
+    Ok(sources.parse("log_format", "text or json", |text| choose(text, &formats))?.unwrap_or(false))
+}
+
 /// Marks a failure as one that may pass, such as a certificate that is still being written.
 fn retryable(cause: Error) -> Error {
     Error::new(ErrorKind::Io, cause.to_string())

@@ -56,7 +56,14 @@ impl Host for Still {
 
 fn queue_in(host: Weak<Still>) -> Arc<Queue> {
     let (clock, meter) = (Arc::new(Still::default()), Meter::new(u64::MAX, || ()));
-    let services = Arc::new(Services { clock, store: None, meter, ids: Counter::new(1), first_seq: 0 });
+    let services = Arc::new(Services {
+        clock,
+        store: None,
+        meter,
+        ids: Counter::new(1),
+        first_seq: 0,
+        activity: Default::default(),
+    });
     Queue::new(1, "jobs".into(), false, Rules::default(), &services, host)
 }
 
@@ -91,8 +98,14 @@ fn is_answered<T>(answer: Answer<T>) -> bool {
 fn stored_queue(rules: Rules, memory_limit: u64) -> Arc<Queue> {
     let store = Store::open_on(Arc::new(FakeDisk::new(0, 1 << 30)), Options::default()).unwrap().0;
     let (clock, meter) = (Arc::new(Still::default()), Meter::new(memory_limit, || ()));
-    let services =
-        Arc::new(Services { clock, store: Some(store), meter, ids: Counter::new(2), first_seq: 0 });
+    let services = Arc::new(Services {
+        clock,
+        store: Some(store),
+        meter,
+        ids: Counter::new(2),
+        first_seq: 0,
+        activity: Default::default(),
+    });
     services.record(vec![Op::Create { scope: 1, durable: true }]);
     Queue::new(1, "jobs".into(), true, rules, &services, Weak::<Still>::new())
 }

@@ -15,11 +15,13 @@ pub use password::{Algorithm, Password};
 pub use permission::{Permission, Right, Role};
 
 use super::allowance::{Claim, DECLARATIONS};
+use super::events::{self, Actor, Event, Events};
 use super::record;
 use super::topology::{Target, Vhost, Vhosts, check_name};
 use super::{Settings, Threads};
 use crate::dispatch::Services;
 use crate::error::{Error, ErrorKind};
+use crate::message::wire::MAX_SHORT_BYTES;
 use crate::message::{Table, Value};
 use crate::store::Op;
 use crate::sync::{Notices, Snapshot, lock};
@@ -64,6 +66,7 @@ pub struct Access {
     login_thread: LoginThread,
     services: Arc<Services>,
     notices: Arc<Notices>,
+    events: Arc<Events>,
 }
 
 impl User {
@@ -145,7 +148,18 @@ impl User {
             Target::Queue(name, _) => self.check(vhost, Right::Write, "queue", name)?,
             Target::Exchange(name) => self.check(vhost, Right::Write, "exchange", name)?,
         }
-        self.check(vhost, Right::Read, "exchange", source)
+        self.check(vhost, Right::Read, "exchange", source)?;
+        // Events tell of every virtual host, which a right in one must not reveal.
+        if source == events::EXCHANGE && !self.has_role(Role::Monitoring) {
+            let text = format!("user '{}' needs the tag 'monitoring' to read from '{source}'", self.name);
+            return Err(Error::new(ErrorKind::AccessRefused, text));
+        }
+        Ok(())
+    }
+
+    /// Whether the user is an administrator who can log in to the management API.
+    fn can_administer(&self) -> bool {
+        self.has_role(Role::Administrator) && self.password.as_ref().is_some_and(Password::is_usable)
     }
 
     fn record(&self) -> Op {
@@ -182,13 +196,19 @@ fn refused() -> Error {
 }
 
 impl Access {
-    pub(super) fn new(services: &Arc<Services>, notices: &Arc<Notices>, threads: &Threads) -> Access {
+    pub(super) fn new(
+        services: &Arc<Services>,
+        notices: &Arc<Notices>,
+        events: &Arc<Events>,
+        threads: &Threads,
+    ) -> Access {
         Access {
             users: Snapshot::default(),
             setup: Mutex::default(),
             login_thread: LoginThread::new(threads.clone()),
             services: Arc::clone(services),
             notices: Arc::clone(notices),
+            events: Arc::clone(events),
         }
     }
 
@@ -234,6 +254,15 @@ impl Access {
         self.user(name).map_err(|_| refused())
     }
 
+    /// Records that a client's login over `protocol` has failed.
+    pub fn record_refusal(&self, client: Actor, protocol: &str, cause: &Error) {
+        let name = &client.user[..client.user.floor_char_boundary(MAX_SHORT_BYTES)];
+        let event = Event::new("user.authentication.failure").named(name).with("protocol", protocol);
+        // People type passwords into the field for the name.
+        let event = event.refusal(cause, self.user(name).is_err());
+        self.events.record(event.by(Some(Actor { user: name.into(), address: client.address })));
+    }
+
     /// Hashes a new password with Argon2, on the login thread.
     pub async fn hash(&self, password: &str) -> Result<Password, Error> {
         let password = password.to_owned();
@@ -248,20 +277,35 @@ impl Access {
         password: Option<Password>,
     ) -> Result<bool, Error> {
         let is_unusable = password.as_ref().is_some_and(|password| !password.is_usable());
-        let is_new = self.set_user(name, tags, password, true)?;
+        let (old, new) = self.set_user(name, tags, password, true)?;
+        let event = |kind| Event::new(kind).named(name).with("tags", record::list(&new.tags));
+        let is_new = old.is_none();
+        let changes = [
+            (is_new, "user.created"),
+            (old.as_ref().is_some_and(|old| old.tags != new.tags), "user.tags.set"),
+            (
+                old.is_some_and(|old| !new.has_login_of(&old)),
+                if new.password.is_some() { "user.password.changed" } else { "user.password.cleared" },
+            ),
+        ];
+        changes
+            .into_iter()
+            .filter(|(has_happened, _)| *has_happened)
+            .for_each(|(_, kind)| self.events.record(event(kind)));
         if is_unusable {
             tracing::warn!(user = ?name, "no password can log in with this user's hash");
         }
         self.services.sync().await.map(|()| is_new)
     }
 
+    /// Returns the user before and after.
     fn set_user(
         &self,
         name: &str,
         tags: Vec<String>,
         password: Option<Password>,
         store: bool,
-    ) -> Result<bool, Error> {
+    ) -> Result<(Option<Arc<User>>, User), Error> {
         check_name("user", name)?;
         tags.iter().try_for_each(|tag| check_name("tag", tag))?;
         if tags.len() > MAX_TAGS {
@@ -281,8 +325,22 @@ impl Access {
         if store && old.as_ref().is_none_or(|old| user.claim.bytes() > old.claim.bytes()) {
             DECLARATIONS.check()?;
         }
-        self.install(store.then(|| user.record()), user);
-        Ok(old.is_none())
+        old.iter().filter(|_| !user.can_administer()).try_for_each(|old| self.check_dispensable(old))?;
+        self.install(store.then(|| user.record()), user.clone());
+        Ok((old, user))
+    }
+
+    /// Keeps a client from locking everybody out by removing the last administrator. Definitions that are read
+    /// at a start may, as whoever wrote those can also mend them. Only for the holder of the lock on `setup`.
+    fn check_dispensable(&self, user: &User) -> Result<(), Error> {
+        let has_peer =
+            || self.users.load().values().any(|other| other.id != user.id && other.can_administer());
+        if Actor::current().is_none() || !user.can_administer() || has_peer() {
+            return Ok(());
+        }
+        let text =
+            format!("user '{}' is the last administrator with a password; make another one first", user.name);
+        Err(Error::new(ErrorKind::Conflict, text))
     }
 
     /// Puts `user` in place, and stores `op`. Only for the holder of the lock on `setup`.
@@ -300,10 +358,13 @@ impl Access {
     pub async fn delete_user(&self, name: &str) -> Result<(), Error> {
         {
             let _setup = lock(&self.setup);
-            self.services.record(self.user(name)?.deletion());
+            let user = self.user(name)?;
+            self.check_dispensable(&user)?;
+            self.services.record(user.deletion());
             self.users.edit(|users| users.remove_mut(name));
         }
         self.notices.post();
+        self.events.record(Event::new("user.deleted").named(name));
         self.services.sync().await
     }
 
@@ -315,7 +376,19 @@ impl Access {
         name: &str,
         permission: Option<Permission>,
     ) -> Result<bool, Error> {
+        let event = match &permission {
+            Some(permission) => {
+                Right::ALL.into_iter().fold(Event::new("permission.created"), |event, right| {
+                    event.with(&right.to_string(), permission.pattern(right))
+                })
+            }
+            None => Event::new("permission.deleted"),
+        };
+        let is_granted = permission.is_some();
         let had_rights = self.set_permission(vhost, name, permission, true)?;
+        if is_granted || had_rights {
+            vhost.record(event.named(name).with("user", name));
+        }
         self.services.sync().await.map(|()| had_rights)
     }
 

@@ -218,6 +218,7 @@ mod tests {
             meter: Meter::new(1 << 20, || ()),
             ids: Counter::new(1),
             first_seq: 0,
+            activity: Default::default(),
         });
         clock.resume(&globals.0, &services).unwrap();
         let result = run(&clock);

@@ -16,6 +16,7 @@ use super::queue::Declared;
 use super::traffic::PastTraffic;
 use crate::dispatch::Queue;
 use crate::engine::allowance::DECLARATIONS;
+use crate::engine::events::{Actor, Event};
 use crate::error::Error;
 use crate::queue::Storage;
 use crate::store::Op;
@@ -56,9 +57,12 @@ pub(super) struct Editor<'a> {
     doomed: Vec<Arc<Exchange>>,
     /// The queues of delaying exchanges that were removed. Deleting one runs it, so that has to wait.
     orphans: Vec<Arc<Queue>>,
+    /// Recording one may run a queue, so that has to wait too.
+    events: Vec<Event>,
 }
 
 /// Runs `change` under the lock, and afterwards deletes the queues that it has left without an exchange.
+/// Returns its result, and the events that are to be recorded.
 pub(super) fn edit<T>(
     indexes: &Mutex<Indexes>,
     directory: &Directory,
@@ -66,18 +70,23 @@ pub(super) fn edit<T>(
     churn: &Churn,
     past: &PastTraffic,
     change: impl FnOnce(&mut Editor<'_>) -> T,
-) -> T {
-    let (result, orphans) = {
+) -> (T, Vec<Event>) {
+    let (result, orphans, events) = {
         let indexes = &mut *lock(indexes);
-        let mut editor =
-            Editor { directory, journal, churn, past, indexes, doomed: Vec::new(), orphans: Vec::new() };
-        (change(&mut editor), editor.orphans)
+        let (doomed, orphans, events) = Default::default();
+        let mut editor = Editor { directory, journal, churn, past, indexes, doomed, orphans, events };
+        (change(&mut editor), editor.orphans, editor.events)
     };
     orphans.iter().for_each(Queue::discard);
-    result
+    (result, events)
 }
 
 impl Editor<'_> {
+    /// Has `event` recorded once the lock is released.
+    pub(super) fn note(&mut self, event: Event) {
+        self.events.push(event);
+    }
+
     pub(super) fn check_room_for_queue(&self) -> Result<(), Error> {
         self.directory.check_count(self.indexes.queue_count, MAX_QUEUES, "queues")?;
         DECLARATIONS.check()
@@ -94,6 +103,7 @@ impl Editor<'_> {
             self.journal.record(vec![scope, declared.record(self.directory.vhost())]);
         }
         self.list_queue(declared);
+        self.events.extend(declared.event("queue.created"));
     }
 
     /// Lists a queue that the store has already.
@@ -116,8 +126,11 @@ impl Editor<'_> {
         if let Some(owned) = declared.owner.and_then(|owner| self.indexes.owned.get_mut(&owner)) {
             owned.remove(queue);
         }
-        self.unbind_all_to(&Destination::Queue(Arc::clone(queue)));
-        self.remove_doomed(Vec::new());
+        Actor::during(declared.deleter(), || {
+            self.events.extend(declared.event("queue.deleted"));
+            self.unbind_all_to(&Destination::Queue(Arc::clone(queue)));
+            self.remove_doomed(Vec::new());
+        });
     }
 
     /// Forgets which exclusive queues the connection `owner` has, and returns them.
@@ -164,6 +177,7 @@ impl Editor<'_> {
             });
             self.directory.remove_exchange(&exchange.name);
             self.past.add_exchange(&exchange);
+            self.note(exchange.event("exchange.deleted"));
             self.unbind_all_to(&Destination::Exchange(Arc::clone(&exchange.name)));
             ops.extend(exchange.is_durable().then_some(Op::Drop { scope: exchange.id }));
             self.orphans.extend(exchange.holding.clone());
@@ -190,12 +204,33 @@ impl Editor<'_> {
         inbound: Inbound,
     ) -> Result<bool, Error> {
         // Clients bind again at each start, which must work at the limit too.
-        if !self.has_binding(&to, &inbound) {
+        let is_new = !self.has_binding(&to, &inbound);
+        if is_new {
             self.directory.check_count(self.indexes.bindings.len(), MAX_BINDINGS, "bindings")?;
             DECLARATIONS.check()?;
         }
         let scope = self.scope_of(source, &to);
-        self.insert_binding(source, to, inbound, scope).map(|()| scope.is_some())
+        let event = is_new.then(|| self.binding_event("binding.created", &to, &inbound));
+        self.insert_binding(source, to, inbound, scope)?;
+        self.events.extend(event);
+        Ok(scope.is_some())
+    }
+
+    fn binding_event(&self, kind: &'static str, to: &Destination, inbound: &Inbound) -> Event {
+        let (noun, name, is_exclusive) = match to {
+            Destination::Queue(queue) => {
+                ("queue", &queue.name, self.directory.with_queue(&queue.name, |it| it.spec.exclusive))
+            }
+            Destination::Exchange(name) => ("exchange", name, None),
+        };
+        Event::new(kind)
+            .with("source_name", &*inbound.source)
+            .with("source_kind", "exchange")
+            .with("destination_name", &**name)
+            .with("destination_kind", noun)
+            .with("routing_key", &*inbound.key)
+            .with("arguments", inbound.arguments.clone())
+            .routine_if(is_exclusive == Some(true))
     }
 
     /// Adds a binding, and stores it in `scope` if there is one.
@@ -219,6 +254,7 @@ impl Editor<'_> {
         let (scope, mut ops) = (self.scope_of(source, to), Vec::new());
         if self.unbind_at_source(source, to, inbound) {
             self.indexes.bindings.remove(to, inbound);
+            self.note(self.binding_event("binding.deleted", to, inbound));
             ops.extend(scope.map(|scope| inbound.removal(scope)));
         }
         let is_durable = source.is_durable() && (scope.is_some() || !self.doomed.is_empty());

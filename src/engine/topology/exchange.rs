@@ -6,6 +6,7 @@ use super::arguments::Arguments;
 use super::queue::QUEUE_BYTES;
 use crate::dispatch::Queue;
 use crate::engine::allowance::{Claim, DECLARATIONS};
+use crate::engine::events::Event;
 use crate::engine::record::{self, EXCHANGE, Record};
 use crate::error::Error;
 use crate::message::{Table, TableBytes, Value};
@@ -246,6 +247,17 @@ impl Exchange {
         compared.try_for_each(|name| {
             arguments.check_same(name, spec.arguments.get(name), current.arguments.get(name))
         })
+    }
+
+    /// An event that describes it.
+    pub(super) fn event(&self, kind: &'static str) -> Event {
+        Event::new(kind)
+            .named(&self.name)
+            .with("type", &self.spec.kind)
+            .with("durable", self.is_durable())
+            .with("auto_delete", self.spec.auto_delete)
+            .with("internal", self.spec.internal)
+            .with("arguments", self.spec.arguments.clone())
     }
 
     /// The record that defines it in the store.

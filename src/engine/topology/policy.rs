@@ -7,6 +7,7 @@ use super::arguments::{Arguments, CHANGEABLE, meaning, nearest};
 use super::exchange::ALTERNATE;
 use super::names::check_name;
 use crate::engine::Pattern;
+use crate::engine::events::Event;
 use crate::error::Error;
 use crate::message::{MAX_TIME_MS, Table, Value};
 
@@ -185,6 +186,16 @@ impl Policy {
     /// The memory that it takes, leaving aside its pattern.
     pub fn weight(&self) -> usize {
         POLICY_BYTES + 2 * self.definition.weight()
+    }
+
+    /// An event that describes it.
+    pub(super) fn event(&self, kind: &'static str) -> Event {
+        Event::new(kind)
+            .named(&self.name)
+            .with("pattern", self.pattern.as_str())
+            .with("apply-to", self.apply_to.as_str())
+            .with("priority", self.priority)
+            .with("definition", self.definition.clone())
     }
 
     /// Whether its pattern matches `name`. Fails if finding that out takes too many steps.

@@ -1,16 +1,18 @@
 //! A queue's declaration: what it may ask for, when two are the same, and how it is stored.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use super::arguments::Arguments;
 use super::names::REPLY_TO;
 use crate::dispatch::Queue;
 use crate::engine::allowance::{Claim, DECLARATIONS};
+use crate::engine::events::{Actor, Event};
 use crate::engine::record::{self, QUEUE, Record};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
 use crate::queue::Priorities;
 use crate::store::Op;
+use crate::sync::lock;
 
 /// The memory of an empty queue.
 pub(super) const QUEUE_BYTES: usize = 2560;
@@ -43,6 +45,8 @@ pub struct Declared {
     pub owner: Caller,
     /// Whether it is of the quorum type.
     pub quorum: bool,
+    /// Who has asked for it to be deleted. Whichever thread holds its turn carries that out.
+    deleter: Mutex<Option<Box<Actor>>>,
     _claim: Claim,
 }
 
@@ -71,7 +75,14 @@ impl Declared {
             if let Priorities::UpTo(max) = queue.rules().priorities { usize::from(max) } else { 0 };
         let bytes = QUEUE_BYTES + queue.name.len() + priorities * PRIORITY_BYTES + spec.arguments.weight();
         let owner = caller.filter(|_| spec.exclusive);
-        Arc::new(Declared { queue, spec, owner, quorum, _claim: DECLARATIONS.claim(bytes) })
+        Arc::new(Declared {
+            queue,
+            spec,
+            owner,
+            quorum,
+            deleter: Mutex::default(),
+            _claim: DECLARATIONS.claim(bytes),
+        })
     }
 
     /// Whether it was declared durable.
@@ -118,6 +129,29 @@ impl Declared {
         let kind = |quorum: bool| Value::from(if quorum { "quorum" } else { "classic" });
         arguments.check_same("x-queue-type", Some(&kind(quorum)), Some(&kind(self.quorum)))?;
         arguments.check_same_queue(&self.spec.arguments)
+    }
+
+    pub(super) fn set_deleter(&self, actor: Option<Actor>) {
+        *lock(&self.deleter) = actor.map(Box::new);
+    }
+
+    pub(super) fn deleter(&self) -> Option<Actor> {
+        lock(&self.deleter).as_deref().cloned()
+    }
+
+    /// An event that describes it, unless it is hidden.
+    pub(super) fn event(&self, kind: &'static str) -> Option<Event> {
+        let describe = || {
+            Event::new(kind)
+                .named(&self.queue.name)
+                .with("type", if self.quorum { "rabbit_quorum_queue" } else { "rabbit_classic_queue" })
+                .with("durable", self.is_durable())
+                .with("auto_delete", self.spec.auto_delete)
+                .with("exclusive", self.spec.exclusive)
+                .with("arguments", self.spec.arguments.clone())
+                .routine_if(self.spec.exclusive)
+        };
+        (!self.is_hidden()).then(describe)
     }
 
     /// The record that defines it in the store.

@@ -1,16 +1,17 @@
 //! The virtual hosts of an engine.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rpds::RedBlackTreeMapSync;
 
 use super::editor::Churn;
 use super::names::check_name;
 use super::traffic::PastTraffic;
-use super::vhost::{Vhost, VhostSpec};
+use super::vhost::{Shared, Vhost, VhostSpec};
 use crate::dispatch::{Services, all_applied};
 use crate::engine::allowance::DECLARATIONS;
 use crate::engine::closed;
+use crate::engine::events::{self, Event, Events};
 use crate::engine::record::{self, Entries, Record, VHOST};
 use crate::engine::timers::Timers;
 use crate::error::{Error, ErrorKind};
@@ -31,8 +32,9 @@ pub struct Vhosts {
     by_name: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<Vhost>>>,
     /// The lock for changes, and whether the engine is closed.
     is_closed: Mutex<bool>,
-    services: Arc<Services>,
-    timers: Arc<Timers>,
+    /// The name of the one that publishes events, whenever it exists.
+    event_host: OnceLock<Arc<str>>,
+    shared: Shared,
     notices: Arc<Notices>,
 }
 
@@ -41,16 +43,28 @@ impl Vhosts {
         services: &Arc<Services>,
         timers: &Arc<Timers>,
         notices: &Arc<Notices>,
+        events: &Arc<Events>,
     ) -> Vhosts {
+        let (services, timers, events) = (Arc::clone(services), Arc::clone(timers), Arc::clone(events));
+        let shared = Shared { services, timers, events, churn: Arc::default() };
         Vhosts {
-            churn: Arc::default(),
+            churn: Arc::clone(&shared.churn),
             past: PastTraffic::default(),
             by_name: Snapshot::default(),
             is_closed: Mutex::new(false),
-            services: Arc::clone(services),
-            timers: Arc::clone(timers),
+            event_host: OnceLock::new(),
+            shared,
             notices: Arc::clone(notices),
         }
+    }
+
+    /// Ends recovery, which has no events. They are published in the virtual host that has done so before, or else
+    /// in the one called `first`.
+    pub(in crate::engine) fn start_events(&self, first: &str) {
+        let earlier = self.all().into_iter().find(|vhost| vhost.exchange(events::EXCHANGE).is_ok());
+        let name = self.event_host.get_or_init(|| earlier.map_or(first.into(), |it| Arc::clone(&it.name)));
+        self.get(name).iter().for_each(|vhost| vhost.host_events());
+        self.shared.events.set_enabled(true);
     }
 
     /// The one called `name`.
@@ -67,7 +81,7 @@ impl Vhosts {
     /// Makes a virtual host or changes its description and defaults. Returns it, and whether it is new.
     pub async fn put(&self, name: &str, spec: VhostSpec) -> Result<(Arc<Vhost>, bool), Error> {
         let put: (Arc<Vhost>, bool) = self.apply(name, spec, true)?;
-        self.services.sync().await.map(|()| put)
+        self.shared.services.sync().await.map(|()| put)
     }
 
     /// The one called `name`, made from `spec` if there is none. Does not wait for the disk.
@@ -76,6 +90,25 @@ impl Vhosts {
     }
 
     fn apply(&self, name: &str, spec: VhostSpec, replace: bool) -> Result<(Arc<Vhost>, bool), Error> {
+        let before = self.get(name).ok().map(|vhost| vhost.spec());
+        let (vhost, is_new) = self.apply_under_lock(name, spec, replace)?;
+        let spec = vhost.spec();
+        if is_new || before.is_some_and(|before| before != spec) {
+            let event = Event::new(if is_new { "vhost.created" } else { "vhost.updated" })
+                .named(name)
+                .with("description", &spec.description)
+                .with("tags", record::list(&spec.tags));
+            vhost.record(event);
+        }
+        Ok((vhost, is_new))
+    }
+
+    fn apply_under_lock(
+        &self,
+        name: &str,
+        spec: VhostSpec,
+        replace: bool,
+    ) -> Result<(Arc<Vhost>, bool), Error> {
         check_name("vhost", name)?;
         if spec.description.len().max(spec.tags.iter().map(|tag| tag.len() + 1).sum()) > MAX_TEXT_BYTES {
             return Err(Error::invalid(format!(
@@ -94,7 +127,7 @@ impl Vhosts {
         if let Ok(vhost) = self.get(name) {
             if replace {
                 vhost.ended().cloned().map_or(Ok(()), Err)?;
-                self.services.record(vec![record::put(vhost.id, VHOST, &[], &fields)]);
+                self.shared.services.record(vec![record::put(vhost.id, VHOST, &[], &fields)]);
                 vhost.set_spec(spec);
             }
             return Ok((vhost, false));
@@ -109,13 +142,15 @@ impl Vhosts {
         if !self.by_name.load().is_empty() {
             DECLARATIONS.check()?;
         }
-        let vhost: Arc<Vhost> =
-            Vhost::new(self.services.ids.add(1), name, spec, &self.services, &self.timers, &self.churn);
-        self.services.record(vec![
+        let vhost: Arc<Vhost> = Vhost::new(self.shared.services.ids.add(1), name, spec, &self.shared);
+        self.shared.services.record(vec![
             Op::Create { scope: vhost.id, durable: true },
             record::put(vhost.id, VHOST, &[], &fields),
         ]);
         vhost.add_standard_exchanges();
+        if self.event_host.get() == Some(&vhost.name) {
+            vhost.host_events();
+        }
         self.by_name.edit(|all| all.insert_mut(Arc::clone(&vhost.name), Arc::clone(&vhost)));
         Ok((vhost, true))
     }
@@ -131,8 +166,7 @@ impl Vhosts {
             tags: definition.list("tags")?,
             quorum_by_default: definition.flag("quorum")?,
         };
-        let vhost: Arc<Vhost> =
-            Vhost::new(id, definition.text("name")?, spec, &self.services, &self.timers, &self.churn);
+        let vhost: Arc<Vhost> = Vhost::new(id, definition.text("name")?, spec, &self.shared);
         vhost.restore_policies(entries)?;
         self.by_name.edit(|all| all.insert_mut(Arc::clone(&vhost.name), vhost));
         Ok(())
@@ -149,16 +183,19 @@ impl Vhosts {
             // One batch, so that a crash keeps all of it or none.
             let exchanges = vhost.exchanges().into_iter().map(|exchange| exchange.id);
             let scopes = queues.iter().map(|queue| queue.id).chain(exchanges).chain([vhost.id]);
-            self.services.record(scopes.filter(|id| *id != 0).map(|scope| Op::Drop { scope }).collect());
+            self.shared
+                .services
+                .record(scopes.filter(|id| *id != 0).map(|scope| Op::Drop { scope }).collect());
             self.by_name.edit(|all| all.remove_mut(name));
             (vhost, queues)
         };
         self.notices.post();
+        vhost.record(Event::new("vhost.deleted").named(name));
         if let Some(why) = vhost.ended() {
             all_applied(queues.iter().map(|queue| queue.close(why.clone())).collect()).await;
         }
         self.past.add(&vhost.final_traffic());
-        self.services.sync().await
+        self.shared.services.sync().await
     }
 
     pub(in crate::engine) async fn close(&self) {

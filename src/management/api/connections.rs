@@ -15,6 +15,7 @@ use crate::management::fields::from_table;
 use crate::management::json;
 use crate::management::listing::{self, Item};
 use crate::management::rates::{Rated, Subject};
+use crate::message::wire::MAX_SHORT_BYTES;
 use crate::session::{ChannelInfo, ConnectionInfo, Flow};
 
 struct ChannelRow(Arc<ConnectionInfo>, Arc<ChannelInfo>);
@@ -51,7 +52,12 @@ pub async fn close(call: Call) -> Reply {
         return Err(Failure::no_right("Not administrator user"));
     }
     let reason = call.headers.get("x-reason").map(|reason| String::from_utf8_lossy(reason.as_bytes()));
-    connections.iter().for_each(|it| it.close(reason.as_deref().unwrap_or("Closed via management plugin")));
+    let reason = reason.as_deref().unwrap_or("Closed via management plugin");
+    for connection in connections {
+        let shown = &reason[..reason.floor_char_boundary(MAX_SHORT_BYTES)];
+        call.core().events.record(connection.event("connection.forced").with("reason", shown));
+        connection.close(reason);
+    }
     done()
 }
 

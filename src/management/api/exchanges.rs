@@ -2,19 +2,20 @@
 
 use std::borrow::Cow;
 use std::sync::Arc;
-use std::time::Instant;
 
 use crate::engine::access::Right;
 use crate::engine::topology::{Exchange, Vhost};
 use crate::management::app::App;
 use crate::management::call::Call;
-use crate::management::counts::{Count, Counts};
+use crate::management::counts::Count;
 use crate::management::definitions::{read, write};
 use crate::management::failure::{OrMissing, Reply, done, stored};
 use crate::management::fields::Fields;
 use crate::management::json;
 use crate::management::listing::{self, Item, Listing};
+use crate::management::ranges::Ranges;
 use crate::management::rates::Subject;
+use crate::management::stats;
 
 struct Row(Arc<Vhost>, Arc<Exchange>);
 
@@ -27,15 +28,15 @@ impl Item for Row {
 pub async fn list(call: Call) -> Reply {
     let rows_of =
         |vhost: Arc<Vhost>| vhost.exchanges().into_iter().map(move |it| Row(Arc::clone(&vhost), it));
-    let listing = Listing::of(&call)?;
+    let (listing, ranges) = (Listing::of(&call)?, Ranges::of(&call).await?);
     let selection = listing.select(|| Ok(call.vhosts()?.into_iter().flat_map(rows_of).collect())).await?;
-    listing.reply(&selection, |at| describe(&call.app, &selection.items[at])).await
+    listing.reply(&selection, |at| describe(&call.app, &ranges, &selection.items[at])).await
 }
 
 pub async fn get(call: Call) -> Reply {
-    let vhost = call.vhost()?;
+    let (vhost, ranges) = (call.vhost()?, Ranges::of(&call).await?);
     let exchange = vhost.exchange(call.exchange_named("exchange")).or_missing()?;
-    listing::one(&call, describe(&call.app, &Row(vhost, exchange)).await.or_missing()?).await
+    listing::one(&call, describe(&call.app, &ranges, &Row(vhost, exchange)).await.or_missing()?).await
 }
 
 pub async fn put(call: Call) -> Reply {
@@ -54,28 +55,13 @@ pub async fn delete(call: Call) -> Reply {
 }
 
 /// `None` if a delaying exchange has been deleted.
-async fn describe(app: &App, Row(vhost, exchange): &Row) -> Option<json::Exchange> {
-    let mut counts = match &exchange.holding {
-        Some(holding) => Counts::of_holding_queue(&holding.stats().await.ok()?),
-        None => Counts::default(),
-    };
-    counts.add(&Counts::of_exchange(exchange));
-    let [published, dropped, returned, held] =
-        [Count::Published, Count::Dropped, Count::Returned, Count::Delayed].map(|count| counts[count]);
-    let sent_on = published.saturating_sub(dropped + returned + held);
-    let [published, sent_on, dropped, returned] = app.rates.observe(
-        Subject::Exchange(exchange.id),
-        Instant::now(),
-        [published, sent_on, dropped, returned],
-    );
+async fn describe(app: &App, ranges: &Ranges<'_>, Row(vhost, exchange): &Row) -> Option<json::Exchange> {
+    let counts = stats::of_exchange(exchange).await?;
+    let rated = stats::with_rates(app, Subject::Exchange(exchange.id), counts);
     Some(json::Exchange {
         definition: write::exchange(Some(&vhost.name), exchange),
-        message_stats: json::ExchangeStats::default()
-            .publish_in(published)
-            .publish_out(sent_on)
-            .drop_unroutable(dropped)
-            .return_unroutable(returned),
+        message_stats: ranges.of_exchange(exchange.id, &rated),
         policy: vhost.exchange_policy(&exchange.name).map(|policy| policy.name.clone()),
-        messages_delayed: exchange.holding.as_ref().map(|_| held),
+        messages_delayed: exchange.holding.as_ref().map(|_| counts[Count::Delayed]),
     })
 }

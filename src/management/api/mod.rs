@@ -4,6 +4,7 @@ pub(super) mod auth;
 pub(super) mod bindings;
 pub(super) mod connections;
 pub(super) mod consumers;
+pub(super) mod events;
 pub(super) mod exchanges;
 pub(super) mod export;
 pub(super) mod feature_flags;

@@ -46,10 +46,12 @@ pub async fn table_memory(call: Call) -> Reply {
     ok(&TableMemory { ets_tables_memory: "no_tables".into() })
 }
 
-/// Forgets the samples that rates are worked out from.
+/// Forgets the samples that rates are worked out from, and the history.
 pub async fn reset_rates(call: Call) -> Reply {
     call.check_node()?;
     call.app.rates.reset();
+    call.app.history.reset();
+    call.core().services.activity.note();
     done()
 }
 

@@ -8,6 +8,7 @@ use crate::management::call::Call;
 use crate::management::counts::{Count, RatedCounts};
 use crate::management::failure::{Failure, Reply, done, ok};
 use crate::management::fields::Fields;
+use crate::management::ranges::Ranges;
 use crate::management::rates::Subject;
 use crate::management::version::{RABBITMQ_VERSION, VERSION};
 use crate::management::{churn, json, listing, resources, stats};
@@ -21,17 +22,20 @@ const EXCHANGE_TYPES: [(&str, &str); 5] = [
 ];
 
 pub async fn overview(call: Call) -> Reply {
-    let app = &call.app;
+    let (app, ranges) = (&call.app, Ranges::of(&call).await?);
     let of_deleted = stats::of_deleted_vhosts(app);
     let summaries = stats::summarise_with_rates(app, &call.vhosts()?).await?;
     let mut counts = RatedCounts::default();
     summaries.iter().for_each(|summary| counts.add(&summary.counts));
     let is_monitor = call.user.has_role(Role::Monitoring);
+    let mut subjects: Vec<Subject> = summaries.iter().map(|it| Subject::Vhost(it.vhost.id)).collect();
     if is_monitor && call.param("vhost").is_none() {
         let mut sum = counts.without_rates();
         sum.add(&of_deleted);
         counts.set_counts(app.totals.raise(Subject::Broker, sum));
+        subjects = vec![Subject::Broker];
     }
+    let (queue_totals, message_stats) = ranges.of_totals(&subjects, &counts);
     let (connections, channels) = connections::totals(&call)?;
     let listener = |Listener { protocol, addr, .. }: &Listener| json::Listener {
         node: app.node.clone(),
@@ -58,8 +62,8 @@ pub async fn overview(call: Call) -> Reply {
         default_queue_type: "classic".into(),
         exchange_types: EXCHANGE_TYPES.map(exchange_type).into(),
         max_message_size: app.core.max_body_bytes as u64,
-        message_stats: counts.total_stats(),
-        queue_totals: counts.depths(),
+        message_stats,
+        queue_totals,
         churn_rates: churn::rates(app),
         object_totals: json::ObjectTotals {
             connections,

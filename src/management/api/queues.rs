@@ -13,6 +13,7 @@ use crate::management::failure::{Failure, OrMissing, Reply, done, ok, stored};
 use crate::management::fields::{Fields, from_table};
 use crate::management::json::{self, Limit};
 use crate::management::listing::{self, Item, Listing};
+use crate::management::ranges::Ranges;
 use crate::management::rates::Subject;
 use crate::management::stats::{self, QueueRef};
 use crate::management::waiting;
@@ -24,18 +25,18 @@ impl Item for QueueRef {
 }
 
 pub async fn list(call: Call) -> Reply {
-    let listing = Listing::of(&call)?;
+    let (listing, ranges) = (Listing::of(&call)?, Ranges::of(&call).await?);
     let selection = listing.select(|| Ok(stats::queues_of(&call.vhosts()?))).await?;
     stats::prime_rates(&call.app, listing.candidates(&selection)).await;
-    listing.reply(&selection, |at| row(&call.app, &selection.items[at])).await
+    listing.reply(&selection, |at| row(&call.app, &ranges, &selection.items[at])).await
 }
 
-async fn row(app: &App, queue: &QueueRef) -> Option<json::Queue> {
-    Some(describe(app, queue, &stats::sample(&queue.declared).await?))
+async fn row(app: &App, ranges: &Ranges<'_>, queue: &QueueRef) -> Option<json::Queue> {
+    Some(describe(app, ranges, queue, &stats::sample(&queue.declared).await?))
 }
 
 pub async fn get(call: Call) -> Reply {
-    let vhost = call.vhost()?;
+    let (vhost, ranges) = (call.vhost()?, Ranges::of(&call).await?);
     let queue = QueueRef { declared: vhost.find_queue(call.named("queue")).or_missing()?, vhost };
     stats::prime_rates(&call.app, std::slice::from_ref(&queue)).await;
     let count = stats::sample(&queue.declared).await.or_missing()?.consumers.len();
@@ -44,7 +45,7 @@ pub async fn get(call: Call) -> Reply {
     let details = stats.consumers.iter().map(|it| consumers::describe(&call.app, &queue, it)).collect();
     listing::one(
         &call,
-        json::Queue { consumer_details: Some(details), ..describe(&call.app, &queue, &stats) },
+        json::Queue { consumer_details: Some(details), ..describe(&call.app, &ranges, &queue, &stats) },
     )
     .await
 }
@@ -71,27 +72,23 @@ pub async fn put(call: Call) -> Reply {
 pub async fn delete(call: Call) -> Reply {
     let vhost = call.vhost_with(Right::Configure, "queue", call.named("queue"))?;
     let (if_unused, if_empty) = (call.query_flag("if-unused")?, call.query_flag("if-empty")?);
-    vhost
-        .queue(call.named("queue"), None)
-        .or_missing()?
-        .queue
-        .delete(if_unused, if_empty)
-        .await
-        .or_missing()?;
+    let declared = vhost.queue(call.named("queue"), None).or_missing()?;
+    vhost.delete_incarnation(&declared.queue, if_unused, if_empty).await.or_missing()?;
     done()
 }
 
 pub async fn purge(call: Call) -> Reply {
     let vhost = call.vhost_with(Right::Read, "queue", call.named("queue"))?;
-    vhost.queue(call.named("queue"), None).or_missing()?.queue.purge().await.or_missing()?;
+    vhost.purge(&vhost.queue(call.named("queue"), None).or_missing()?.queue).await.or_missing()?;
     done()
 }
 
-fn describe(app: &App, queue: &QueueRef, stats: &Stats) -> json::Queue {
+fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> json::Queue {
     let QueueRef { vhost, declared } = queue;
     let (rules, counts) = (declared.queue.rules(), queue.counts(stats));
     let rated = stats::with_rates(app, Subject::Queue(declared.queue.id), counts);
-    let (depths, policy) = (rated.depths(), vhost.queue_policy(&declared.queue.name, declared.quorum));
+    let (depths, message_stats) = ranges.of_queue(declared.queue.id, &rated);
+    let policy = vhost.queue_policy(&declared.queue.name, declared.quorum);
     let tag_of = |test: &dyn Fn(&ConsumerStats) -> bool| {
         stats.consumers.iter().find(|it| test(it)).map(|it| it.subscriber.spec.tag.to_string())
     };
@@ -128,7 +125,7 @@ fn describe(app: &App, queue: &QueueRef, stats: &Stats) -> json::Queue {
         message_bytes: counts[Count::ReadyBytes] + counts[Count::UnackedBytes],
         message_bytes_ready: counts[Count::ReadyBytes],
         message_bytes_unacknowledged: counts[Count::UnackedBytes],
-        message_stats: rated.queue_stats(),
+        message_stats,
         waiting: waiting::why(stats, declared.queue.ended(), app.core.alarm()),
         dead_letter_exchange_missing: counts[Count::MissingDeadLetterExchange] > 0,
         dead_letters_waiting: counts[Count::DeadLettersWaiting],

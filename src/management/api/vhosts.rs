@@ -13,6 +13,8 @@ use crate::management::failure::{Failure, OrMissing, Reply, done, stored};
 use crate::management::fields::Fields;
 use crate::management::json;
 use crate::management::listing::{self, Item};
+use crate::management::ranges::Ranges;
+use crate::management::rates::Subject;
 use crate::management::stats::{self, VhostSummary};
 
 impl Item for Arc<Vhost> {
@@ -31,16 +33,18 @@ pub async fn list(call: Call) -> Reply {
     if call.query_flag("disable_stats")? {
         return listing::list(&call, || call.vhosts(), |vhost| write::vhost(vhost)).await;
     }
+    let ranges = Ranges::of(&call).await?;
     let summaries = stats::summarise_with_rates(&call.app, &call.vhosts()?).await?;
-    listing::list(&call, || Ok(summaries.clone()), |summary| describe(&call.app, summary)).await
+    listing::list(&call, || Ok(summaries.clone()), |summary| describe(&call.app, &ranges, summary)).await
 }
 
 pub async fn get(call: Call) -> Reply {
     if call.query_flag("disable_stats")? {
         return listing::one(&call, write::vhost(&*call.vhost()?)).await;
     }
+    let ranges = Ranges::of(&call).await?;
     let summary = stats::summarise_with_rates(&call.app, &call.vhosts()?).await?.pop().or_missing()?;
-    listing::one(&call, describe(&call.app, &summary)).await
+    listing::one(&call, describe(&call.app, &ranges, &summary)).await
 }
 
 /// Whoever makes a virtual host gets every right in it.
@@ -64,14 +68,15 @@ pub async fn delete(call: Call) -> Reply {
     done()
 }
 
-fn describe(app: &App, summary: &VhostSummary<RatedCounts>) -> json::Vhost {
+fn describe(app: &App, ranges: &Ranges<'_>, summary: &VhostSummary<RatedCounts>) -> json::Vhost {
+    let (depths, message_stats) = ranges.of_totals(&[Subject::Vhost(summary.vhost.id)], &summary.counts);
     json::Vhost {
         definition: write::vhost(&summary.vhost),
         tracing: false,
         protected_from_deletion: false,
         cluster_state: [(app.node.clone(), "running".into())].into(),
         queues: summary.queues,
-        message_stats: summary.counts.total_stats(),
-        depths: summary.counts.depths(),
+        message_stats,
+        depths,
     }
 }

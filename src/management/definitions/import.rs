@@ -12,7 +12,7 @@ use super::report::{self, note};
 use super::scratch::Scratch;
 use super::step::{Change, Step, Subject};
 use crate::engine::Core;
-use crate::engine::access::GUEST;
+use crate::engine::access::{GUEST, Role};
 use crate::engine::allowance::DECLARATIONS;
 use crate::engine::topology::{Policy, Vhost};
 use crate::error::{Error, ErrorKind};
@@ -116,11 +116,17 @@ impl Pass<'_> {
                 continue;
             }
             let (mut batch, mut batch_bytes, mut batch_weight) = (Vec::new(), 0, 0);
+            let mut of_administrators = Vec::new();
             for (index, item) in document.items(section).enumerate() {
                 let steps = planner.plan(section, index, item)?;
                 // A file that mentions `guest` wants that user, even if it changes nothing about it.
                 if section.is_of_a_user() && steps.iter().any(|step| step.subject.name == GUEST) {
                     self.core().access.keep_guest();
+                }
+                // An administrator can step down only once the file's other users are there.
+                if steps.iter().any(|step| self.changes_an_administrator(step)) {
+                    of_administrators.extend(steps);
+                    continue;
                 }
                 batch_weight += weight_of(&steps);
                 batch.extend(steps);
@@ -133,8 +139,19 @@ impl Pass<'_> {
                 }
             }
             self.apply_all(batch).await?;
+            self.apply_all(of_administrators).await?;
         }
         Ok(self.report)
+    }
+
+    fn changes_an_administrator(&self, step: &Step) -> bool {
+        matches!(step.change, Change::User { .. })
+            && self
+                .import
+                .core
+                .access
+                .user(&step.subject.name)
+                .is_ok_and(|it| it.has_role(Role::Administrator))
     }
 
     async fn apply_all(&mut self, steps: Vec<Step>) -> Result<(), Error> {

@@ -150,7 +150,8 @@ impl<'a> Planner<'a> {
 
     fn is_left_out(&self, vhost: &str, name: &str, is_queue: bool) -> bool {
         self.left_out.contains(&self.hasher.hash_one((vhost, name, is_queue)))
-            || name.starts_with("amq.rabbitmq.")
+            || (name.starts_with("amq.rabbitmq.")
+                && self.core.vhosts.get(vhost).and_then(|it| it.exchange(name)).is_err())
     }
 
     /// What the entry does not mention stays as it is.

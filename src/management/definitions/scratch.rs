@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use super::step::{Change, Step};
 use super::write::queue_type;
+use crate::engine::access::{Role, User};
+use crate::engine::events::{self, Actor};
 use crate::engine::topology::Vhost;
 use crate::engine::{Core, Manual, Owner, Settings};
 use crate::error::Error;
@@ -18,8 +20,9 @@ impl Scratch {
         // A clock that stands still, so that no queue expires.
         let clock = Some(Arc::new(Manual::starting_at(0)));
         let scratch = Owner::in_memory(Settings { clock, ..Settings::default() })?;
+        scratch.events.set_enabled(false);
         for user in scratch.access.users() {
-            scratch.access.delete_user(&user.name).await?;
+            Actor::scope(None, scratch.access.delete_user(&user.name)).await?;
         }
         for vhost in scratch.vhosts.all() {
             scratch.vhosts.delete(&vhost.name).await?;
@@ -34,10 +37,15 @@ impl Scratch {
     /// Copies from `real` what `step` depends on, unless an earlier step has made or copied it.
     pub(super) async fn prepare(&self, real: &Core, step: &Step) -> Result<(), Error> {
         let name = step.subject.name.as_str();
-        if let (Change::User { .. } | Change::Permission(_), Err(_), Ok(user)) =
-            (&step.change, self.0.access.user(name), real.access.user(name))
+        if let (Change::User { .. } | Change::Permission(_), Ok(user)) =
+            (&step.change, real.access.user(name))
+            && self.copy_user(&user).await?
+            && user.has_role(Role::Administrator)
         {
-            self.0.access.put_user(name, user.tags.clone(), user.password.clone()).await?;
+            // They decide whether this one may step down.
+            for other in real.access.users().iter().filter(|it| it.has_role(Role::Administrator)) {
+                self.copy_user(other).await?;
+            }
         }
         let Ok(from) = real.vhosts.get(step.subject.vhost()) else { return Ok(()) };
         let to = self.0.vhosts.ensure(&from.name, (*from.spec()).clone())?;
@@ -54,11 +62,22 @@ impl Scratch {
             _ => Ok(()),
         }
     }
+
+    /// Returns false if there is a user of that name already.
+    async fn copy_user(&self, user: &User) -> Result<bool, Error> {
+        match self.0.access.user(&user.name) {
+            Ok(_) => Ok(false),
+            Err(_) => self.0.access.put_user(&user.name, user.tags.clone(), user.password.clone()).await,
+        }
+    }
 }
 
 async fn copy_exchange(from: &Vhost, to: &Vhost, name: &str) -> Result<(), Error> {
     if let (Ok(exchange), Err(_)) = (from.exchange(name), to.exchange(name)) {
-        to.declare_exchange(name, exchange.spec.clone()).await?;
+        match name {
+            events::EXCHANGE => to.host_events(),
+            _ => drop(to.declare_exchange(name, exchange.spec.clone()).await?),
+        }
     }
     Ok(())
 }

@@ -108,6 +108,23 @@ objects! {
         pub tls: bool,
     }
 
+    /// Something that was done.
+    pub struct Event {
+        /// Grows with each event.
+        pub id: u64,
+        /// In milliseconds since 1970.
+        pub timestamp: u64,
+        /// Such as `queue.created`.
+        pub event: String,
+        /// Who did it and from where, unless that was the broker.
+        pub user: Option<String>,
+        pub address: Option<String>,
+        pub vhost: Option<String>,
+        /// Of its object.
+        pub name: Option<String>,
+        pub details: Object,
+    }
+
     pub struct ClusterName {
         pub name: String,
     }

@@ -7,14 +7,47 @@ objects! {
     pub struct Rate {
         /// Per second.
         pub rate: f64,
+        /// The newest first. This and the rest are there if the request names a range.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub samples: Vec<Sample>,
+        /// Per second, from the oldest sample to the newest.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub avg_rate: Option<f64>,
+        /// The mean of the samples.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub avg: Option<f64>,
+    }
+
+    /// A count at some time.
+    pub struct Sample {
+        pub sample: u64,
+        /// In milliseconds since 1970.
+        pub timestamp: u64,
+    }
+}
+
+impl Rate {
+    fn set_samples(&mut self, samples: Vec<Sample>) {
+        if let [newest, .., oldest] = &samples[..] {
+            let seconds = (newest.timestamp - oldest.timestamp) as f64 / 1000.0;
+            self.avg_rate = Some((newest.sample as f64 - oldest.sample as f64) / seconds);
+            self.avg = Some(samples.iter().map(|it| it.sample as f64).sum::<f64>() / samples.len() as f64);
+        }
+        self.samples = samples;
     }
 }
 
 impl From<Rated> for Rate {
     fn from(rated: Rated) -> Rate {
         // Adding zero turns -0.0 into 0.0.
-        Rate { rate: (rated.rate * 10.0).round() / 10.0 + 0.0 }
+        Rate { rate: (rated.rate * 10.0).round() / 10.0 + 0.0, ..Rate::default() }
     }
+}
+
+/// Counts whose details can show a history.
+pub(in crate::management) trait Sampled: Sized {
+    /// Adds what each count was at some times, in milliseconds. The newest come first.
+    fn with_samples(self, history: &[(u64, Self)]) -> Self;
 }
 
 /// Declares a struct with both fields for each count, and a method of the count's name that sets them.
@@ -33,6 +66,15 @@ macro_rules! counts {
                 $name { $count: rated.count, $details: rated.into(), ..self }
             }
         )*}
+
+        impl Sampled for $name {
+            fn with_samples(mut self, history: &[(u64, $name)]) -> $name {
+                $(self.$details.set_samples(
+                    history.iter().map(|(at_ms, then)| Sample { sample: then.$count, timestamp: *at_ms }).collect(),
+                );)*
+                self
+            }
+        }
     )*};
 }
 

@@ -76,6 +76,14 @@ pub(super) async fn write(page: &mut Page<'_>, app: &App) -> Result<Counts, Fail
     for (name, help, count) in COUNTERS {
         page.single(name, help, sums[count]).await?;
     }
+    let events = &app.core.events;
+    page.single("leveret_events_total", "Events", events.recorded.get()).await?;
+    page.single(
+        "leveret_events_unpublished_total",
+        "Events that an alarm kept from their exchange",
+        events.unpublished.get(),
+    )
+    .await?;
     write_sizes(page, app).await?;
     Ok(sums)
 }
@@ -108,6 +116,7 @@ fn gauges(app: &App, sums: &Counts, queues: u64) -> Vec<(&'static str, &'static 
         ("rabbitmq_erlang_uptime_seconds", "Time since the start", Some(uptime_s)),
         ("leveret_message_memory_bytes", "Memory that counts against the limit", Some(meter.used())),
         ("leveret_http_memory_bytes", "Memory reserved by large HTTP requests", Some(app.budget.used_bytes())),
+        ("leveret_history_memory_bytes", "Memory of the history", Some(app.history.used_bytes() as u64)),
         ("leveret_store_bytes", "Size of the log on disk", disk.as_ref().map(|it| it.log_bytes)),
         ("rabbitmq_connections", "Open connections", Some(connections.len() as u64)),
         ("leveret_max_connections", "The limit on them", Some(app.max_connections)),

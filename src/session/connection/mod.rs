@@ -78,7 +78,7 @@ impl Session {
     ) -> Result<Session, Error> {
         let info = Arc::new(info);
         registry.add(&info, max_connections)?;
-        tracing::debug!(connection = %info.name, user = ?info.user, vhost = ?info.vhost, "a connection has opened");
+        core.events.record(info.event("connection.created").by(Some(info.actor())).routine_if(true));
         Ok(Session {
             core: Arc::clone(core),
             intake: Intake::new(core, registry, &vhost, &user),
@@ -202,6 +202,9 @@ impl Session {
     /// exchanges. Returns a future for that being done.
     pub fn close(self, departures: Departures) -> Pending<()> {
         self.registry.remove(&self.info);
+        self.core
+            .events
+            .record(self.info.event("connection.closed").by(Some(self.info.actor())).routine_if(true));
         let (released, deleted) = (departures.release(), self.vhost.delete_owned(self.info.id));
         let Session { vhost, temporary, .. } = self;
         Box::pin(async move {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
 use super::sizes::SizeHistogram;
+use crate::engine::events::{Actor, Event};
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::sync::{Counter, Latch, lock};
@@ -204,6 +205,23 @@ impl ConnectionState {
 }
 
 impl ConnectionInfo {
+    /// Its client.
+    pub fn actor(&self) -> Actor {
+        Actor { user: Arc::clone(&self.user), address: self.peer.remote }
+    }
+
+    /// An event that describes it.
+    pub fn event(&self, kind: &'static str) -> Event {
+        let own_name = self.client_properties.get("connection_name").and_then(|name| name.as_str());
+        let event = Event::new(kind)
+            .named(&self.name)
+            .with("vhost", &*self.vhost)
+            .with("user", &*self.user)
+            .with("auth_mechanism", self.mechanism)
+            .with("ssl", self.peer.tls.is_some());
+        own_name.into_iter().fold(event, |event, name| event.with("user_provided_name", name))
+    }
+
     /// Its open channels, by number.
     pub fn channels(&self) -> Vec<Arc<ChannelInfo>> {
         lock(&self.state.channels).values().cloned().collect()

@@ -1,0 +1,87 @@
+//! `leveret permissions`.
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::output::{Format, delete_in, path};
+use crate::cli::client::Api;
+use crate::cli::target::{Scope, explain_missing, explain_missing_vhost, name};
+use crate::error::Error;
+use crate::management::json::Permission;
+
+/// List, set or take away what users may do in a virtual host
+#[derive(Args)]
+#[command(mut_args(|flag| flag.global(true)))]
+pub(in crate::cli) struct Options {
+    #[command(subcommand)]
+    verb: Option<Verb>,
+    #[command(flatten)]
+    scope: Scope,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// List the permissions
+    List,
+    /// Replace a user's rights. Each is a regular expression for names; one that is left out covers none
+    Set(Grant),
+    /// Shut a user out of the virtual host
+    Delete {
+        #[arg(value_parser = name)]
+        user: String,
+    },
+}
+
+#[derive(Args)]
+struct Grant {
+    #[arg(value_parser = name)]
+    user: String,
+    /// What the user may declare and delete
+    #[arg(long, value_name = "PATTERN", default_value = "", hide_default_value = true)]
+    configure: String,
+    /// What the user may publish to
+    #[arg(long, value_name = "PATTERN", default_value = "", hide_default_value = true)]
+    write: String,
+    /// What the user may consume from
+    #[arg(long, value_name = "PATTERN", default_value = "", hide_default_value = true)]
+    read: String,
+}
+
+pub(super) fn run(Options { verb, scope, format }: Options) -> Result<(), Error> {
+    match verb.unwrap_or(Verb::List) {
+        Verb::List => {
+            let head = ["VHOST", "USER", "CONFIGURE", "WRITE", "READ"];
+            format.print(&list(&scope, "permissions")?, head, |it: Permission| {
+                [it.vhost, it.user, it.configure, it.write, it.read]
+            })
+        }
+        Verb::Set(Grant { user, configure, write, read }) => {
+            let (api, vhost) = scope.resolve_one()?;
+            check_names(&api, &vhost, &user)?;
+            let body = json!({ "configure": configure, "write": write, "read": read });
+            api.put(&path("permissions", &[&vhost, &user]), &body.to_string())
+        }
+        Verb::Delete { user } => {
+            let (api, vhost) = scope.resolve_one()?;
+            delete_in(&api, "permissions", "permission of", &vhost, &user)
+        }
+    }
+}
+
+fn list(scope: &Scope, route: &str) -> Result<serde_json::Value, Error> {
+    let (api, vhost) = scope.resolve()?;
+    let path =
+        vhost.as_ref().map_or_else(|| path(route, &[]), |vhost| path("vhosts", &[vhost]) + "/" + route);
+    api.get(&path).map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))
+}
+
+/// The API's own refusal does not say which of the two is missing.
+fn check_names(api: &Api, vhost: &str, user: &str) -> Result<(), Error> {
+    let found = api.get(&(path("vhosts", &[vhost]) + "?disable_stats=true"));
+    found.map_err(|cause| explain_missing_vhost(cause, Some(vhost)))?;
+    api.get(&path("users", &[user]))
+        .map(drop)
+        .map_err(|it| explain_missing(it, format_args!("user '{user}'")))
+}

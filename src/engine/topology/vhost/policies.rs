@@ -1,0 +1,98 @@
+//! Setting a virtual host's policies, and applying them to what it has.
+
+use std::sync::Arc;
+
+use super::Vhost;
+use crate::engine::events::Event;
+use crate::engine::record::{self, POLICY};
+use crate::engine::topology::policies::{self, MAX_POLICIES};
+use crate::engine::topology::policy::Policy;
+use crate::engine::topology::queue::Declared;
+use crate::error::Error;
+
+impl Vhost {
+    /// The policies, the best priority first.
+    pub fn policies(&self) -> Vec<Arc<Policy>> {
+        self.policies.all()
+    }
+
+    /// The policy of a queue.
+    pub fn queue_policy(&self, name: &str, quorum: bool) -> Option<Arc<Policy>> {
+        self.policies.of_queue(name, quorum)
+    }
+
+    /// The policy of an exchange.
+    pub fn exchange_policy(&self, name: &str) -> Option<Arc<Policy>> {
+        self.policies.of_exchange(name)
+    }
+
+    /// Adds or replaces a policy, and returns whether it is new. Live queues follow it at once.
+    pub async fn put_policy(&self, policy: Policy) -> Result<bool, Error> {
+        policy.check_keys()?;
+        Ok(self.put_policies(vec![policy]).await? > 0)
+    }
+
+    /// Adds or replaces all of `policies` or none, and returns how many are new.
+    ///
+    /// They take effect together. One at a time, a low policy could trim a queue that a higher one spares.
+    pub async fn put_policies(&self, policies: Vec<Policy>) -> Result<usize, Error> {
+        policies.iter().try_for_each(Policy::check)?;
+        let check = |name: &str| policies.iter().try_for_each(|policy| policy.matches(name).map(drop));
+        self.directory.all_queues().iter().try_for_each(|declared| check(&declared.queue.name))?;
+        self.exchanges().iter().try_for_each(|exchange| check(&exchange.name))?;
+        let added = self.try_edit(|editor| {
+            let (mut all, mut ops) = (self.policies(), Vec::new());
+            let events: Vec<Event> = policies.iter().map(|policy| policy.event("policy.set")).collect();
+            let before = all.len();
+            for policy in policies {
+                all.retain(|other| other.name != policy.name);
+                self.directory.check_count(all.len(), MAX_POLICIES, "policies")?;
+                ops.push(policies::record(&policy, self.id));
+                all.push(Arc::new(policy));
+            }
+            self.policies.check_room(&all)?;
+            self.journal.record(ops);
+            let added = all.len() - before;
+            self.install_policies(all);
+            events.into_iter().for_each(|event| editor.note(event));
+            Ok(added)
+        })?;
+        self.apply_policies_to_queues().await.map(|()| added)
+    }
+
+    /// Deletes a policy.
+    pub async fn delete_policy(&self, name: &str) -> Result<(), Error> {
+        self.try_edit(|editor| {
+            let mut all = self.policies();
+            let removed = all.extract_if(.., |policy| policy.name == name).last();
+            removed.ok_or_else(|| self.directory.not_found("policy", name))?;
+            self.journal.record(vec![record::delete(self.id, POLICY, name.as_bytes())]);
+            self.install_policies(all);
+            editor.note(Event::new("policy.cleared").named(name));
+            Ok(())
+        })?;
+        self.apply_policies_to_queues().await
+    }
+
+    /// Replaces the policies, and applies them to the exchanges. Only for the holder of the lock.
+    pub(super) fn install_policies(&self, all: Vec<Arc<Policy>>) {
+        self.policies.replace(all);
+        self.exchanges().iter().for_each(|it| it.set_alternate(self.policies.alternate_of(it)));
+        self.directory.invalidate_routes();
+    }
+
+    async fn apply_policies_to_queues(&self) -> Result<(), Error> {
+        for declared in self.directory.all_queues() {
+            let Declared { queue, spec, quorum, .. } = &*declared;
+            // Worked out anew after each change, in case another policy was set meanwhile.
+            loop {
+                let rules =
+                    self.policies.rules_of(&queue.name, spec, *quorum, &self.title("queue", &queue.name))?;
+                if rules == *queue.rules() || queue.set_rules(rules).await.is_err() {
+                    break;
+                }
+            }
+        }
+        self.journal.sync_if(true).await
+    }
+}

@@ -1,0 +1,211 @@
+//! Declaring, finding, purging and deleting a virtual host's queues.
+
+use std::sync::Arc;
+
+use super::Vhost;
+use crate::dispatch::{Depth, Queue, all_applied};
+use crate::engine::events::{Actor, Event};
+use crate::engine::topology::arguments::Arguments;
+use crate::engine::topology::names::{check_name, check_not_reserved, new_reply_name};
+use crate::engine::topology::queue::{Caller, Declared, QueueSpec};
+use crate::engine::{closed, detach, unique_name};
+use crate::error::{Error, ErrorKind};
+use crate::message::Table;
+use crate::queue::Storage;
+
+impl Vhost {
+    /// The queue called `name`, whoever it belongs to.
+    pub fn find_queue(&self, name: &str) -> Result<Arc<Declared>, Error> {
+        self.directory.find_queue(name)
+    }
+
+    /// The queue called `name`, if `caller` may use it.
+    pub fn queue(&self, name: &str, caller: Caller) -> Result<Arc<Declared>, Error> {
+        self.directory.queue(name, caller)
+    }
+
+    /// The queues, by name.
+    pub fn queues(&self) -> Vec<Arc<Declared>> {
+        let mut all = self.directory.all_queues();
+        all.retain(|declared| !(declared.is_hidden() || declared.is_deleted()));
+        all.sort_unstable_by(|one, other| one.queue.name.cmp(&other.queue.name));
+        all
+    }
+
+    /// Every queue whose counters are not yet in [`Vhost::past`], reply queues included, in no order.
+    pub fn counted_queues(&self) -> Vec<Arc<Declared>> {
+        self.directory.all_queues()
+    }
+
+    /// Makes a queue, or checks that the one of that name is the same. An empty name has one chosen.
+    /// Returns the queue, its counts, and whether it is new.
+    pub async fn declare_queue(
+        &self,
+        name: &str,
+        spec: QueueSpec,
+        caller: Caller,
+    ) -> Result<(Arc<Declared>, Depth, bool), Error> {
+        let chosen = name.is_empty().then(|| unique_name("amq.gen-"));
+        loop {
+            let (declared, is_new) = self.find_or_create_queue(
+                chosen.as_deref().unwrap_or(name),
+                chosen.is_some(),
+                &spec,
+                caller,
+            )?;
+            let depth = match declared.queue.touch().await {
+                // It expired or was deleted just now.
+                Err(error) if error.kind() == ErrorKind::Deleted => continue,
+                other => other?,
+            };
+            self.shared.churn.declared.add(1);
+            self.journal.sync_if(declared.queue.storage == Storage::Durable).await?;
+            return Ok((declared, depth, is_new));
+        }
+    }
+
+    fn find_or_create_queue(
+        &self,
+        name: &str,
+        is_server_named: bool,
+        spec: &QueueSpec,
+        caller: Caller,
+    ) -> Result<(Arc<Declared>, bool), Error> {
+        check_name("queue", name)?;
+        let title = self.title("queue", name);
+        let arguments = Arguments { table: &spec.arguments, owner: &title };
+        arguments.check()?;
+        self.try_edit(|editor| {
+            let existing = self.find_queue(name).ok();
+            let by_default = existing.as_ref().map_or(self.durable_by_default(), |it| it.spec.durable);
+            let spec = QueueSpec { durable: spec.durable.or(by_default), ..spec.clone() };
+            let unfit = spec.unfit_for_quorum(is_server_named);
+            let quorum = arguments.is_quorum()?.unwrap_or_else(|| {
+                self.spec.load().quorum_by_default
+                    && unfit.is_none()
+                    && existing.as_ref().is_none_or(|it| it.quorum)
+            });
+            arguments.rules(quorum, spec.auto_delete)?;
+            if let Some(existing) = existing {
+                existing.check_caller(caller)?;
+                return existing.check_same(&spec, quorum, &title).map(|()| (existing, false));
+            }
+            if !is_server_named {
+                check_not_reserved("queue", name)?;
+            }
+            arguments.check_declaration(quorum)?;
+            if let Some(property) = unfit.filter(|_| quorum) {
+                return Err(Error::invalid(format!("invalid property '{property}' for {title}")));
+            }
+            editor.check_room_for_queue()?;
+            self.policies.check_name(name)?;
+            let declared = self.new_queue(self.services.ids.add(1), name, spec, caller, quorum)?;
+            arguments.log_ineffective_of_queue(&declared.queue.rules());
+            editor.create_queue(&declared);
+            Ok((declared, true))
+        })
+    }
+
+    pub(super) fn durable_by_default(&self) -> Option<bool> {
+        self.services.store.as_ref().map(|_| true)
+    }
+
+    pub(super) fn new_queue(
+        &self,
+        id: u64,
+        name: &str,
+        spec: QueueSpec,
+        caller: Caller,
+        quorum: bool,
+    ) -> Result<Arc<Declared>, Error> {
+        let rules = self.policies.rules_of(name, &spec, quorum, &self.title("queue", name))?;
+        let durable = spec.durable == Some(true) && !spec.exclusive;
+        let queue = Queue::new(id, name.into(), durable, rules, &self.services, self.me.clone());
+        Ok(Declared::new(queue, spec, caller, quorum))
+    }
+
+    /// Makes the hidden queue through which a channel of the connection `owner` gets direct replies.
+    pub fn declare_reply_queue(&self, owner: u64) -> Result<Arc<Queue>, Error> {
+        self.try_edit(|editor| {
+            editor.check_room_for_queue()?;
+            let spec = QueueSpec {
+                durable: Some(false),
+                exclusive: true,
+                auto_delete: true,
+                arguments: Table::new(),
+            };
+            let declared =
+                self.new_queue(self.services.ids.add(1), &new_reply_name(), spec, Some(owner), false)?;
+            editor.create_queue(&declared);
+            Ok(Arc::clone(&declared.queue))
+        })
+    }
+
+    /// Whether a channel is waiting for direct replies under `name`.
+    pub fn has_reply_queue(&self, name: &str) -> bool {
+        self.directory.with_queue(name, |declared| declared.is_hidden()).unwrap_or(false)
+    }
+
+    /// Deletes a queue, and returns how many messages waited in it. One that is not there had none.
+    pub async fn delete_queue(
+        &self,
+        name: &str,
+        caller: Caller,
+        if_unused: bool,
+        if_empty: bool,
+    ) -> Result<u64, Error> {
+        match async { self.delete_incarnation(&self.queue(name, caller)?.queue, if_unused, if_empty).await }
+            .await
+        {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Deleted) => Ok(0),
+            other => other,
+        }
+    }
+
+    /// Deletes `queue`, and no later one of its name. Returns how many messages waited in it.
+    pub async fn delete_incarnation(
+        &self,
+        queue: &Arc<Queue>,
+        if_unused: bool,
+        if_empty: bool,
+    ) -> Result<u64, Error> {
+        let (listed, queue) = (self.listed(queue), Arc::clone(queue));
+        listed.iter().for_each(|declared| declared.set_deleter(Actor::current()));
+        let deleted = detach(async move {
+            let deleted = queue.delete(if_unused, if_empty).await;
+            listed.filter(|_| queue.ended().is_none()).inspect(|declared| declared.set_deleter(None));
+            deleted
+        });
+        deleted.await.unwrap_or_else(|| Err(closed()))
+    }
+
+    /// Removes all messages of `queue` that are not out with a consumer, and returns how many that was.
+    pub async fn purge(self: &Arc<Vhost>, queue: &Arc<Queue>) -> Result<u64, Error> {
+        let (vhost, queue) = (Arc::clone(self), Arc::clone(queue));
+        let event = Event::new("queue.purged").named(&queue.name);
+        // Detached, so that a client cannot avoid the event by hanging up.
+        let purged = detach(async move {
+            let count = queue.purge().await?;
+            vhost.record(event.with("messages", count.cast_signed()));
+            Ok(count)
+        });
+        purged.await.unwrap_or_else(|| Err(closed()))
+    }
+
+    fn listed(&self, queue: &Arc<Queue>) -> Option<Arc<Declared>> {
+        self.directory.listed_queue(&queue.name).filter(|declared| declared.queue == *queue)
+    }
+
+    /// Deletes the exclusive queues of a connection that has gone, and returns a future for that being done.
+    pub fn delete_owned(&self, owner: u64) -> impl Future<Output = ()> + use<> {
+        let owned = self.edit(|editor| editor.take_owned(owner));
+        owned.iter().for_each(Queue::discard);
+        all_applied(owned.iter().map(Queue::catch_up).collect())
+    }
+
+    /// The dead-letter exchange that `queue` names, if there is no such exchange.
+    pub fn missing_dead_letter_exchange(&self, queue: &Queue) -> Option<String> {
+        let name = queue.rules().dead_letter_exchange.clone()?;
+        self.directory.with_exchange(&name, |_| ()).is_none().then_some(name)
+    }
+}
