@@ -17,6 +17,8 @@ pub(super) struct LargeOutput {
     parts: VecDeque<Part>,
     /// The length of `parts` on the wire.
     part_bytes: usize,
+    /// How much of that is in bodies that are on the meter by themselves.
+    pub(super) metered_bytes: usize,
     frame_max: usize,
 }
 
@@ -28,7 +30,8 @@ enum Part {
 impl LargeOutput {
     /// `frames` are the output so far. They stay where they are, as some may have been written.
     pub(super) fn new(frames: Vec<u8>, channel: u16, message: &Message, frame_max: usize) -> LargeOutput {
-        let mut output = LargeOutput { front: frames, parts: VecDeque::new(), part_bytes: 0, frame_max };
+        let mut output =
+            LargeOutput { front: frames, parts: VecDeque::new(), part_bytes: 0, metered_bytes: 0, frame_max };
         output.push(Vec::new(), channel, message);
         output.advance();
         output
@@ -39,6 +42,7 @@ impl LargeOutput {
         let body_bytes = message.body().len();
         self.part_bytes +=
             frames.len() + body_bytes + body_bytes.div_ceil(self.payload_bytes()) * FRAME_OVERHEAD_BYTES;
+        self.metered_bytes += message.metered_bytes();
         self.parts.extend((!frames.is_empty()).then_some(Part::Frames(frames)));
         self.parts.push_back(Part::Body { message: message.clone(), channel, framed_bytes: 0 });
     }
@@ -58,6 +62,7 @@ impl LargeOutput {
             Some(Part::Body { message, channel, framed_bytes }) => {
                 let end = message.body().len().min(framed_bytes + piece_bytes);
                 put_body(&mut self.front, channel, &message.body()[framed_bytes..end], self.frame_max);
+                self.metered_bytes -= (end - framed_bytes).min(message.metered_bytes());
                 if end < message.body().len() {
                     self.parts.push_front(Part::Body { message, channel, framed_bytes: end });
                 }

@@ -94,6 +94,13 @@ impl Wire {
         }
     }
 
+    /// A future that ends after `wait_ms`, and never before the loop's next pass.
+    pub(super) fn sleep(&mut self, wait_ms: u64) -> oneshot::Receiver<()> {
+        let ((timer, over), end_ms) = (oneshot::channel(), self.now_ms + wait_ms);
+        self.timers.insert(self.timers.partition_point(|(other_ms, _)| *other_ms <= end_ms), (end_ms, timer));
+        over
+    }
+
     /// How many more bytes of answers may be added before some are written.
     #[inline]
     pub(super) fn answer_room(&self) -> usize {

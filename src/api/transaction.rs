@@ -42,7 +42,7 @@ pub struct Transaction {
 
 impl Transaction {
     pub(super) fn new(owner: &Arc<Owner>) -> Transaction {
-        let inner: publish::Transaction = publish::Transaction::new(&owner.services, routed());
+        let inner = publish::Transaction::new(&owner.services, routed()).among(&owner.open_transactions);
         Transaction { inner, failure: None, owner: Arc::clone(owner) }
     }
 
@@ -52,12 +52,14 @@ impl Transaction {
     ///
     /// As for [`Queue::publish`], though a full queue and the memory limit refuse only at the commit.
     /// [`InvalidInput`](ErrorKind::InvalidInput) also if the queue is of another engine, or the
-    /// transaction's messages would take more than 1 GiB or half of the memory limit. After any error
-    /// from any step, the commit fails too.
+    /// transaction's messages would take more than 1 GiB or half of the memory limit.
+    /// [`ResourceLimit`](ErrorKind::ResourceLimit) at the memory limit, if all open transactions together take
+    /// three quarters of it. After any error from any step, the commit fails too.
     pub fn publish(&mut self, queue: &Queue, message: impl Into<Message>) -> Result<(), Error> {
         let mut message: Message = message.into();
         self.step(&queue.owner, |inner| {
             queue.prepare_for(Publisher::local(&queue.owner).in_transaction(), &mut message)?;
+            inner.check_joint_room()?;
             inner.publish(&queue.queue, message)
         })
     }
@@ -74,6 +76,7 @@ impl Transaction {
         message: impl Into<Message>,
     ) -> Result<usize, Error> {
         self.step(&exchange.owner, |inner| {
+            inner.check_joint_room()?;
             let (publisher, mut added) = (Publisher::local(&exchange.owner).in_transaction(), Ok(()));
             let count = exchange.route(publisher, routing_key, message.into(), |queue, copy| {
                 if added.is_ok() {

@@ -17,6 +17,8 @@ use crate::sync::{
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
 const RING_BYTES: u64 = if cfg!(leveret_loom) { 2 << 10 } else { 1 << 20 };
+/// The slots of a consumer that has asked for a small ring.
+pub const SMALL_RING_SLOTS: u32 = 8;
 /// The most that waits in the overflow of a consumer with no prefetch: about what a socket would buffer.
 const UNLIMITED_OVERFLOW_BYTES: u64 = 8 << 20;
 
@@ -68,11 +70,8 @@ impl Account {
         let needs_ack = !spec.auto_ack;
         spec.window.take_if(|_| !needs_ack);
         // A little above a small prefetch, so that raising it later has some effect at once.
-        let slots = if needs_ack && spec.prefetch != 0 {
-            MAX_RING_SLOTS.min(spec.prefetch.max(4))
-        } else {
-            MAX_RING_SLOTS
-        };
+        let wanted = if needs_ack && spec.prefetch != 0 { spec.prefetch.max(4) } else { MAX_RING_SLOTS };
+        let slots = wanted.min(if spec.has_small_ring { SMALL_RING_SLOTS } else { MAX_RING_SLOTS });
         let (mut writer, reader) = ring(slots, spec.signal.clone());
         writer.set_max_bytes(RING_BYTES);
         let (subscriber, ring) = (Arc::new(Subscriber::new(spec, id)), SharedRing::clone(writer.ring()));

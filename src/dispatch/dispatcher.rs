@@ -118,7 +118,7 @@ impl Dispatcher {
 
     #[inline(always)]
     pub(super) fn memory_bytes(&self) -> u64 {
-        self.backlog.resident_bytes() + self.consumers.heavy_bytes()
+        self.backlog.resident_bytes() + self.consumers.heavy_bytes() + self.step.unforwarded.resident
     }
 
     pub(super) fn set_rules(&mut self, rules: Arc<Rules>) {
@@ -254,6 +254,9 @@ impl Dispatcher {
     }
 
     fn pump_backlog(&mut self, deferred: &mut Deferred) {
+        if self.backlog.is_congested(&self.step) {
+            return self.backlog.offer_for_eviction(&mut self.step);
+        }
         self.backlog.wake(&mut self.step);
         loop {
             let Dispatcher { backlog, step, consumers, totals, fetches, .. } = self;
@@ -293,7 +296,8 @@ impl Dispatcher {
     #[inline(always)]
     pub(super) fn commit(&mut self, deferred: &mut Deferred) -> bool {
         self.consumers.commit(deferred.wakeups());
-        let is_behind = !self.backlog.is_clear() && self.consumers.any_ready();
+        let is_behind =
+            !self.backlog.is_clear() && self.consumers.any_ready() && !self.backlog.is_congested(&self.step);
         if !self.pollers.is_empty() {
             let served =
                 self.pollers.extract_if(.., |(id, _)| !(is_behind && self.consumers.is_waiting(*id)));
@@ -371,7 +375,7 @@ impl Dispatcher {
                 entry.is(Flag::Timed) && !account.as_mut().is_some_and(|it| it.ledger().remove(entry.seq));
             if !is_late {
                 count += 1;
-                body_bytes += entry.body_bytes();
+                body_bytes += entry.sent_body_bytes();
                 windowed += u64::from(entry.is(Flag::Windowed));
             }
             if is_late || self.has_ended {
@@ -502,13 +506,14 @@ impl Dispatcher {
     }
 
     pub(super) fn stats(&mut self) -> Stats {
-        let backlog = &self.backlog;
+        let (backlog, unforwarded) = (&self.backlog, self.step.unforwarded);
         let mut stats = Stats {
             ready: backlog.ready(),
             behind_key: backlog.behind_key(),
-            delayed: backlog.delayed(),
-            dead_letters_waiting: backlog.unrouted().count,
-            resident_bytes: backlog.resident_bytes(),
+            delayed: backlog.delayed() + unforwarded.count,
+            dead_letters_waiting: backlog.unrouted().count
+                + if backlog.rules().forwards { 0 } else { unforwarded.count },
+            resident_bytes: backlog.resident_bytes() + unforwarded.resident,
             totals: Totals { dropped: backlog.dropped(), ..self.totals },
             ..Stats::default()
         };

@@ -6,24 +6,27 @@
 
 use std::num::NonZeroU64;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
 
 use super::deferred::Deferred;
 use super::dispatcher::{Dispatcher, Untaken};
-use super::forward::is_durable;
+use super::forward::{Forwarded, MAX_FORWARDED, Messages, is_durable};
 use super::group::{Group, Participant};
 use super::queue::{AfterRelease, Command, Queue, QueuedPublish, Settlement, State, with_spares};
 use super::subscriber::{End, SubscriberId};
 use super::window::Resume;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Arrival, HeldKey, Load, NEVER, Storage};
+use crate::queue::{Arrival, Entry, HeldKey, Load, NEVER, Outcome, Storage};
 use crate::store::{Op, Page, Read};
 use crate::sync::{Gate, Held, Share};
 
 /// How much of others' commands a holder takes, and how many messages of the backlog it moves, before it
 /// leaves the turn pending. The two are counted apart, so that a long backlog keeps no command waiting.
 const BUDGET: u32 = if cfg!(leveret_loom) { 3 } else { 4096 };
+/// A command with more messages than this is carried out a slice at a time. Other commands wait for the last.
+pub(super) const SLICE: usize = 4096;
 /// How many queues a thread runs for the dead letters that it has sent on. The timer thread runs the rest.
 const MAX_FOLLOWED: usize = 64;
 /// How much of a backlog is read back at once, and how much while memory is short.
@@ -121,10 +124,18 @@ impl Queue {
         let mut allowance = BUDGET as usize;
         held.state().dispatcher.step().budget = budget;
         loop {
+            if let Some(rest) = held.state().unfinished.take() {
+                self.guard(held.state(), after, |hold| rest(hold.queue, hold.state, hold.after));
+            }
             while allowance > 0
+                && held.state().unfinished.is_none()
                 && let Some(command) = held.next_command()
             {
-                let size = if let Command::Publish(publish) = &command { publish.messages.len() } else { 1 };
+                let size = match &command {
+                    Command::Publish(publish) => publish.messages.len(),
+                    Command::Settle(settlement) => settlement.entries.len(),
+                    _ => 1,
+                };
                 allowance = allowance.saturating_sub(size.max(1));
                 self.guard(held.state(), after, |hold| hold.apply(command));
             }
@@ -143,6 +154,22 @@ impl Queue {
                 return self.request_tick(0, &mut after.deferred);
             }
             (held.state().dispatcher.step().budget, allowance) = (BUDGET, BUDGET as usize);
+        }
+    }
+
+    /// Leaves it to the timer thread to run the queue. Not to be called in a turn.
+    pub(super) fn run_later(self: &Arc<Queue>) {
+        let mut after = AfterRelease::default();
+        self.run_later_or_now(&mut after);
+        finish(&mut after);
+    }
+
+    /// The timers forget a queue that has ended, so that one is run now.
+    fn run_later_or_now(self: &Arc<Queue>, after: &mut AfterRelease) {
+        if self.ended().is_none() && self.host().is_some() {
+            self.request_tick(0, &mut after.deferred);
+        } else if let Some(held) = self.turn().resume() {
+            self.work_for_others(held, BUDGET, after);
         }
     }
 
@@ -183,6 +210,7 @@ impl Queue {
     pub fn tick(self: &Arc<Queue>) {
         self.tell(Gate::Shut, |hold| {
             (hold.state.next_tick_us, hold.dispatcher().step().wake_us) = (NEVER, NEVER);
+            hold.after.deferred.drop_all_later(hold.state.dispatcher.step().garbage.drain(..));
             hold.time_out_consumers();
             hold.expire_if_unused();
         });
@@ -199,6 +227,15 @@ impl Resume for Queue {
     }
 }
 
+/// Wakes a queue whose outbound messages wait for others.
+struct Ticker(Weak<Queue>);
+
+impl Wake for Ticker {
+    fn wake(self: Arc<Ticker>) {
+        self.0.upgrade().inspect(|queue| queue.run_later());
+    }
+}
+
 /// Does what had to wait for the release. Turns never nest, so the queues that were sent dead letters run here.
 #[inline(never)]
 fn finish(after: &mut AfterRelease) {
@@ -208,7 +245,7 @@ fn finish(after: &mut AfterRelease) {
         for queue in std::mem::take(&mut after.to_run) {
             followed += 1;
             if followed > MAX_FOLLOWED {
-                queue.request_tick(0, &mut after.deferred);
+                queue.run_later_or_now(after);
             } else if let Some(held) = queue.turn().resume() {
                 queue.work_for_others(held, BUDGET, after);
             }
@@ -245,12 +282,58 @@ impl Hold<'_> {
             // Resumes that come together are served together, so that the round robin decides.
             Command::Resume(index) => self.state.dispatcher.resume(index, &mut self.after.deferred),
             Command::Publish(publish) => self.publish_queued(publish),
+            Command::Settle(Settlement { holder, outcome, entries, participant })
+                if entries.len() > SLICE =>
+            {
+                self.settle_in_slices((holder, outcome), entries.into_vec().into_iter(), participant);
+            }
             Command::Settle(Settlement { holder, outcome, entries, participant }) => {
                 self.maybe_in_group(participant, |hold, _| {
                     hold.state.dispatcher.settle(holder, outcome, entries, &mut hold.after.deferred);
                 });
             }
             Command::Call(call) => self.call(|hold| call(hold.queue, hold.state, hold.after)),
+        }
+    }
+
+    /// Leaves the rest of the command at hand to a later hold. Nothing is handed out until it is done.
+    pub(super) fn continue_with(&mut self, rest: impl FnOnce(&mut Hold<'_>) + Send + 'static) {
+        self.dispatcher().step().budget = 0;
+        self.state.unfinished = Some(Box::new(|queue, state, after| rest(&mut Hold { queue, state, after })));
+    }
+
+    fn settle_in_slices(
+        &mut self,
+        (holder, outcome): (Option<SubscriberId>, Outcome),
+        mut entries: std::vec::IntoIter<Entry>,
+        mut participant: Option<Participant>,
+    ) {
+        // No message may overtake one that a later slice puts back.
+        self.dispatcher().step().budget = 0;
+        self.maybe_in_group(slice_part(&mut participant, entries.len()), |hold, _| {
+            hold.state.dispatcher.settle(
+                holder,
+                outcome,
+                entries.by_ref().take(SLICE),
+                &mut hold.after.deferred,
+            );
+        });
+        if entries.len() > 0 {
+            self.continue_with(move |hold| hold.settle_in_slices((holder, outcome), entries, participant));
+        }
+    }
+
+    fn publish_in_slices(
+        &mut self,
+        mut messages: <Messages as IntoIterator>::IntoIter,
+        arrival: Arrival,
+        mut participant: Option<Participant>,
+    ) {
+        self.maybe_in_group(slice_part(&mut participant, messages.len()), |hold, participant| {
+            hold.publish(messages.by_ref().take(SLICE), arrival, || participant?.share().map(Share::split));
+        });
+        if messages.len() > 0 {
+            self.continue_with(move |hold| hold.publish_in_slices(messages, arrival, participant));
         }
     }
 
@@ -284,7 +367,7 @@ impl Hold<'_> {
     }
 
     fn flush_step(&mut self) {
-        self.forward_outbound(None);
+        self.forward_outbound();
         let step = self.state.dispatcher.step();
         if let Some(store) = &self.queue.services().store {
             self.state.records.submit(step, store);
@@ -346,10 +429,11 @@ impl Hold<'_> {
             let unrouted = messages.iter().filter(|(_, message)| message.head().key.is_none()).count();
             self.dispatcher().edit(|_, _, totals| totals.published_directly += unrouted as u64);
         }
-        self.maybe_in_group(participant, |hold, participant| {
-            let share = participant.map_or(share.as_ref(), Participant::share);
-            hold.publish(messages.into_iter(), arrival, || share.map(Share::split));
-        });
+        if participant.is_some() {
+            self.publish_in_slices(messages.into_iter(), arrival, participant);
+        } else {
+            self.publish(messages.into_iter(), arrival, || share.as_ref().map(Share::split));
+        }
         share.into_iter().for_each(|share| self.deferred().confirm(share));
     }
 
@@ -388,11 +472,11 @@ impl Hold<'_> {
     ) {
         let Some(participant) = participant else { return part(self, None) };
         self.pump();
-        self.forward_outbound(None);
+        self.forward_outbound();
         self.state.records.begin_part(&participant, self.state.dispatcher.step());
         part(self, Some(&participant));
         self.pump();
-        self.forward_outbound(Some(&participant));
+        self.take_outbound(Some(&participant));
         self.dispatcher().step().group = None;
         self.watch(&participant);
         if self.queue.storage == Storage::Durable {
@@ -402,6 +486,7 @@ impl Hold<'_> {
                 participant.hold_back(Op::Barrier);
             }
         }
+        self.forward_outbound();
         // By the time that the participant is done, the records of this hold are with the store.
         if self.queue.ended().is_none() || self.queue.is_deleted() {
             self.deferred().call(|| participant.done());
@@ -432,48 +517,94 @@ impl Hold<'_> {
         }
     }
 
-    /// Leaves the step's outbound messages in the inboxes of their next queues, as part of `participant`'s group or of a new one.
-    fn forward_outbound(&mut self, participant: Option<&Participant>) {
-        let (queue, State { dispatcher, forwarder, .. }) = (self.queue, &mut *self.state);
+    /// Gives the step's outbound messages to the forwarder, as part of `participant`'s group or of a new one.
+    fn take_outbound(&mut self, participant: Option<&Participant>) {
+        let (queue, dispatcher) = (self.queue, &mut self.state.dispatcher);
         if dispatcher.step().outbound.is_empty() {
             return;
         }
         // Without its host the engine is going, and the messages' records stay where they are.
-        let Some(host) = queue.host() else {
+        if queue.host().is_none() {
             return self.after.deferred.drop_later(std::mem::take(&mut dispatcher.step().outbound));
-        };
-        let (participant, forwarded) = dispatcher.edit(|backlog, step, totals| {
-            let needs_group = || step.outbound.iter().any(|outbound| is_durable(&outbound.entry, backlog));
-            let participant = participant
-                .map(Participant::another)
-                .or_else(|| needs_group().then(|| Group::new(queue.services(), None).participant()));
-            let route =
-                |rules: &_, outbound: &_, targets: &mut _| host.route(queue, rules, outbound, targets);
-            let forwarded =
-                forwarder.forward((backlog, step, totals), (queue.id, participant.as_ref()), route);
-            (participant, forwarded)
+        }
+        let needs_group = dispatcher.edit(|backlog, step, _| {
+            step.outbound.iter().any(|outbound| is_durable(&outbound.entry, backlog))
         });
-        let arrival = Arrival { is_forwarded: true, ..Arrival::default() };
-        for (target, messages) in forwarded.by_queue {
-            target.leave(
-                target.queued(messages, arrival, None, participant.as_ref().map(Participant::another)),
-                Gate::Shut,
-            );
-            self.after.to_run.push(target);
+        let own = participant
+            .map(Participant::another)
+            .or_else(|| needs_group.then(|| Group::new(queue.services(), None).participant()));
+        own.iter().for_each(|own| self.watch(own));
+        self.state.forwarder.get_or_insert_default().add(
+            self.state.dispatcher.step(),
+            own,
+            participant.is_some(),
+        );
+    }
+
+    /// Leaves outbound messages in the inboxes of their next queues, as far as the forwarder lets them go. Not to be
+    /// called within a part of a group.
+    fn forward_outbound(&mut self) {
+        self.take_outbound(None);
+        let (queue, State { dispatcher, forwarder, records, .. }) = (self.queue, &mut *self.state);
+        let Some(forwarder) = forwarder.as_mut().filter(|_| dispatcher.step().unforwarded.count > 0) else {
+            return;
+        };
+        let Some(host) = queue.host() else {
+            return forwarder.abandon(false, dispatcher.step(), &mut self.after.deferred);
+        };
+        let (services, mut allowance) = (&**queue.services(), MAX_FORWARDED);
+        let was_congested = dispatcher.edit(|backlog, step, _| backlog.is_congested(step));
+        let waker = || Waker::from(Arc::new(Ticker(Arc::downgrade(queue))));
+        while allowance > 0
+            && let Some(mut batch) =
+                forwarder.take_next(services, (dispatcher.step(), &mut self.after.deferred), waker)
+        {
+            if let Some(participant) = batch.participant.as_ref().filter(|_| batch.is_in_command) {
+                records.begin_part(participant, dispatcher.step());
+            }
+            let forwarded = dispatcher.edit(|backlog, step, totals| {
+                let route =
+                    |rules: &_, outbound: &_, targets: &mut _| host.route(queue, rules, outbound, targets);
+                forwarder.forward(
+                    (backlog, step, totals),
+                    (queue.id, services),
+                    (&mut batch, &mut allowance),
+                    route,
+                )
+            });
+            if dispatcher.step().group.take().is_some() && queue.storage == Storage::Durable {
+                batch.participant.iter().for_each(|it| records.hand_to_group(it, dispatcher.step()));
+            }
+            send_on(queue, forwarded, batch.participant.as_ref(), self.after);
+            forwarder.put_back(batch, &mut self.after.deferred);
         }
-        if let Some(participant) = participant {
-            self.watch(&participant);
-            self.deferred().call(|| participant.done());
+        dispatcher.edit(|backlog, step, _| {
+            if allowance == 0 || (was_congested && !backlog.is_congested(step)) {
+                step.wake_us = 0;
+            }
+        });
+    }
+
+    /// Does `work`, which may delete the queue, once the messages that have left it so far are in their next queues.
+    pub(super) fn after_forwarding(&mut self, work: impl FnOnce(&mut Hold<'_>) + Send + 'static) {
+        self.forward_outbound();
+        let queue = Arc::clone(self.queue);
+        match self.state.forwarder.as_mut().filter(|forwarder| forwarder.is_busy(queue.services())) {
+            Some(forwarder) => forwarder.then(move || queue.tell(Gate::Checked, work)),
+            None => work(self),
         }
-        let (warning, name) = (forwarded.warning, Arc::clone(&queue.name));
-        self.deferred().call(move || warning.into_iter().for_each(|warning| warning.log(host.name(), &name)));
     }
 
     fn take_page(&mut self, load: Load, page: Result<Page, Error>) {
         if self.queue.ended().is_some() {
             return;
         }
-        match page.map(|page| self.dispatcher().edit(|backlog, _, _| backlog.paged(load, page))) {
+        let State { dispatcher, forwarder, .. } = &mut *self.state;
+        let is_whole = page.map(|page| {
+            forwarder.as_mut().is_none_or(|it| it.restore_bodies(load, &page, dispatcher.step()))
+                && dispatcher.edit(|backlog, _, _| backlog.paged(load, page))
+        });
+        match is_whole {
             Ok(true) => {}
             Ok(false) => {
                 let text = format!("the store lacks messages of queue '{}'", self.queue.name);
@@ -489,7 +620,11 @@ impl Hold<'_> {
         let was_running = self.state.dispatcher.cancel(id, end, &mut self.after.deferred);
         if was_running && self.dispatcher().consumer_count() == 0 {
             if may_delete && self.dispatcher().backlog().rules().auto_delete {
-                self.delete(false);
+                self.after_forwarding(|hold| {
+                    if hold.dispatcher().consumer_count() == 0 {
+                        hold.delete(false);
+                    }
+                });
             }
             self.note_use();
         }
@@ -516,12 +651,19 @@ impl Hold<'_> {
     }
 
     fn expire_if_unused(&mut self) {
-        let State { dispatcher, lifetime, .. } = self.state;
-        if dispatcher.consumer_count() == 0
-            && dispatcher.edit(|backlog, step, _| lifetime.has_expired(backlog.rules(), step))
-        {
-            self.delete(false);
+        if self.has_expired() {
+            self.after_forwarding(|hold| {
+                if hold.has_expired() {
+                    hold.delete(false);
+                }
+            });
         }
+    }
+
+    fn has_expired(&mut self) -> bool {
+        let State { dispatcher, lifetime, .. } = self.state;
+        dispatcher.consumer_count() == 0
+            && dispatcher.edit(|backlog, step, _| lifetime.has_expired(backlog.rules(), step))
     }
 
     /// `as_empty` says that the delete was asked for only if the queue held no message.
@@ -544,7 +686,14 @@ impl Hold<'_> {
 
     /// Stops the queue and all who wait for it. Returns false if it had stopped already.
     pub(super) fn end(&mut self, error: Error) -> bool {
-        self.forward_outbound(None);
+        self.forward_outbound();
+        if let Some(forwarder) = &mut self.state.forwarder {
+            let is_deleted = error.kind() == ErrorKind::Deleted;
+            self.state.dispatcher.edit(|_, step, totals| {
+                totals.unroutable += if is_deleted { step.unforwarded.count } else { 0 };
+                forwarder.abandon(is_deleted, step, &mut self.after.deferred);
+            });
+        }
         let is_first = self.queue.set_ended(error.clone(), self.state.dispatcher.final_totals());
         if is_first {
             self.state.dispatcher.end(&error, &mut self.after.deferred);
@@ -574,6 +723,32 @@ impl Hold<'_> {
         if stopped.is_err() {
             self.queue.set_ended(error, Default::default());
         }
+    }
+}
+
+/// The part in a group for the next slice of a command that has `count` messages left.
+fn slice_part(participant: &mut Option<Participant>, count: usize) -> Option<Participant> {
+    if count > SLICE { participant.as_ref().map(Participant::another) } else { participant.take() }
+}
+
+/// Leaves what `from` has forwarded in the inboxes of its next queues, which run after the release.
+fn send_on(
+    from: &Arc<Queue>,
+    forwarded: Forwarded<Arc<Queue>>,
+    participant: Option<&Participant>,
+    after: &mut AfterRelease,
+) {
+    let Forwarded { by_queue, share, warning } = forwarded;
+    let arrival = Arrival { is_forwarded: true, ..Arrival::default() };
+    for (target, messages) in by_queue {
+        let (share, participant) = (share.as_ref().map(Share::split), participant.map(Participant::another));
+        target.leave(target.queued(messages, arrival, share, participant), Gate::Shut);
+        after.to_run.push(target);
+    }
+    share.into_iter().for_each(|share| after.deferred.confirm(share));
+    if let Some((warning, host)) = warning.and_then(|warning| Some((warning, from.host()?))) {
+        let name = Arc::clone(&from.name);
+        after.deferred.call(move || warning.log(host.name(), &name));
     }
 }
 

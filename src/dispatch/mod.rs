@@ -43,6 +43,7 @@ mod subscription;
 mod tests;
 mod window;
 
+pub use account::SMALL_RING_SLOTS;
 pub use group::Group;
 pub use pending::PendingSettlement;
 pub use publish::{Reservation, Unsent};

@@ -224,12 +224,26 @@ impl Queue {
         arrival: Arrival,
         room: Option<Reservation>,
     ) {
-        let messages = messages.into_iter().map(|message| (0, message)).collect();
-        self.submit(
-            self.queued(messages, Arrival { is_reserved: true, ..arrival }, None, Some(participant)),
-            Gate::Shut,
-        );
+        self.submit(self.queued_in(participant, messages, arrival), Gate::Shut);
         drop(room);
+    }
+
+    /// Like [`publish_in`](Queue::publish_in), but leaves the work to the timer thread.
+    pub fn publish_in_later(
+        self: &Arc<Queue>,
+        participant: Participant,
+        messages: Vec<Message>,
+        arrival: Arrival,
+        room: Option<Reservation>,
+    ) {
+        self.leave(self.queued_in(participant, messages, arrival), Gate::Shut);
+        self.leave(Command::Call(Box::new(|_, _, after| after.deferred.drop_later(room))), Gate::Shut);
+        self.run_later();
+    }
+
+    fn queued_in(&self, participant: Participant, messages: Vec<Message>, arrival: Arrival) -> Command {
+        let messages = messages.into_iter().map(|message| (0, message)).collect();
+        self.queued(messages, Arrival { is_reserved: true, ..arrival }, None, Some(participant))
     }
 
     /// Asks for room for a transaction's messages. `None` if there is not enough.

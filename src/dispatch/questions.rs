@@ -78,13 +78,7 @@ impl Queue {
         question: impl FnOnce(&mut Hold<'_>) -> Result<T, Error> + Send + 'static,
     ) -> Answer<T> {
         let (sender, answer) = Answer::pending(self);
-        self.tell(gate, move |hold| match hold.queue().ended() {
-            Some(_) => hold.deferred().drop_later((question, sender)),
-            None => {
-                let answer = question(hold);
-                hold.deferred().call(move || drop(sender.send(answer)));
-            }
-        });
+        self.tell(gate, move |hold| reply(hold, question, sender));
         answer
     }
 
@@ -123,7 +117,13 @@ impl Queue {
     /// Deletes the queue, and returns how many messages waited in it once that is on disk. A queue
     /// that has failed can be deleted too.
     pub async fn delete(self: &Arc<Queue>, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
-        let deleted = self.ask(Gate::Checked, move |hold| delete_if(hold, if_unused, if_empty)).await;
+        let (sender, deleted) = Answer::pending(self);
+        self.tell(Gate::Checked, move |hold| {
+            hold.after_forwarding(move |hold| {
+                reply(hold, move |hold| delete_if(hold, if_unused, if_empty), sender)
+            });
+        });
+        let deleted = deleted.await;
         let has_failed = |error: &Error| !matches!(error.kind(), ErrorKind::Deleted | ErrorKind::Closed);
         let count = match deleted {
             Err(_) if self.ended().is_some_and(has_failed) && !if_empty => {
@@ -141,7 +141,7 @@ impl Queue {
 
     /// Deletes the queue, and waits for nothing.
     pub fn discard(self: &Arc<Queue>) {
-        self.tell(Gate::Checked, |hold| hold.delete(false));
+        self.tell(Gate::Checked, |hold| hold.after_forwarding(|hold| hold.delete(false)));
     }
 
     async fn sync_if_durable(&self) -> Result<(), Error> {
@@ -217,6 +217,19 @@ impl Queue {
         }
         answer
     }
+}
+
+/// Answers `question`, unless the queue has ended.
+fn reply<T: Send + 'static>(
+    hold: &mut Hold<'_>,
+    question: impl FnOnce(&mut Hold<'_>) -> Result<T, Error> + Send + 'static,
+    sender: oneshot::Sender<Result<T, Error>>,
+) {
+    if hold.queue().ended().is_some() {
+        return hold.deferred().drop_later((question, sender));
+    }
+    let answer = question(hold);
+    hold.deferred().call(move || drop(sender.send(answer)));
 }
 
 fn delete_if(hold: &mut Hold<'_>, if_unused: bool, if_empty: bool) -> Result<u64, Error> {

@@ -78,7 +78,10 @@ pub struct Queue {
 pub(super) struct State {
     pub(super) dispatcher: Dispatcher,
     pub(super) records: Records,
-    pub(super) forwarder: Forwarder,
+    /// Present once a message has left for other queues.
+    pub(super) forwarder: Option<Box<Forwarder>>,
+    /// The rest of a command that is too large for one hold. It comes before all that is in the inbox.
+    pub(super) unfinished: Option<Call>,
     pub(super) lifetime: Lifetime,
     pub(super) gauge: Gauge,
     /// When the host will next call [`Queue::tick`].
@@ -158,7 +161,8 @@ impl Queue {
         let state = State {
             dispatcher,
             records: Records::default(),
-            forwarder: Forwarder::default(),
+            forwarder: None,
+            unfinished: None,
             lifetime: Lifetime::default(),
             gauge: Gauge::new(&services.meter),
             next_tick_us: NEVER,

@@ -7,6 +7,9 @@ use crate::queue::Clock;
 use crate::store::{BACKLOG_BYTES, Batch, Health, Op, Store};
 use crate::sync::{Activity, Counter, Meter, Receipt};
 
+/// Work that comes in bursts waits for a store that has more than this to write. Every confirm waits behind it.
+const BURST_BYTES: usize = BACKLOG_BYTES / 16;
+
 /// What all the queues of one engine share.
 pub struct Services {
     /// The time.
@@ -60,6 +63,18 @@ impl Services {
             // A failure is for the messages' own receipts to report.
             drop(self.sync().await);
         }
+    }
+
+    /// Like [`keep_pace`](Services::keep_pace) between two bursts of small records, which take the store far longer
+    /// than their size suggests.
+    pub async fn end_burst(&self) {
+        if self.has_unwritten_burst() {
+            drop(self.sync().await);
+        }
+    }
+
+    pub(super) fn has_unwritten_burst(&self) -> bool {
+        self.store.as_ref().is_some_and(|store| store.backlog_bytes() > BURST_BYTES)
     }
 
     /// Whether publishers have outrun the disk.

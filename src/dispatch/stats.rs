@@ -14,7 +14,7 @@ pub struct Stats {
     pub behind_key: u64,
     /// Messages that wait out a delay or a retry, and `dead_letters_waiting`.
     pub delayed: u64,
-    /// Dead letters that have reached no queue yet, under `at-least-once`.
+    /// Dead letters that have reached no queue yet: under `at-least-once`, or because they wait their turn.
     pub dead_letters_waiting: u64,
     /// Messages that are out and not settled.
     pub unacked: u64,

@@ -23,6 +23,8 @@ pub struct ConsumerSpec {
     pub prefetch_bytes: u64,
     /// Prefetch that it shares with other consumers.
     pub window: Option<Arc<SharedWindow>>,
+    /// Whether its ring is to take little memory, at some cost in speed.
+    pub has_small_ring: bool,
     /// Consumers of a lower priority get only what these have no room for.
     pub priority: i64,
     /// Whether it must be the only consumer.

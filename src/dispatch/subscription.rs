@@ -1,5 +1,6 @@
 //! A consumer's side of a queue: joining it, taking deliveries from its ring, settling them, and leaving.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
@@ -7,7 +8,7 @@ use futures_channel::oneshot;
 
 use super::account::Subscribed;
 use super::group::Participant;
-use super::hold::Hold;
+use super::hold::{Hold, SLICE};
 use super::questions::Answer;
 use super::queue::{Command, Queue, Settlement};
 use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
@@ -49,7 +50,7 @@ pub struct Acks {
 pub struct Departure {
     holder: Option<SubscriberId>,
     reader: Option<Reader<Entry>>,
-    held: Vec<Entry>,
+    held: std::vec::IntoIter<Entry>,
     cause: Cause,
 }
 
@@ -81,10 +82,10 @@ impl Queue {
         self.ask(Gate::Shut, move |hold| Ok(hold.cancel(id, End::Cancelled, true)))
     }
 
-    /// Removes consumers and requeues what they held, in one step.
+    /// Removes consumers and requeues what they held. Nothing is handed out in between.
     pub fn release(self: &Arc<Queue>, departures: Vec<Departure>) -> Answer<()> {
         // Not a question, since a queue that has ended must still give shared prefetch back.
-        self.tell(Gate::Shut, |hold| departures.into_iter().for_each(|departure| departure.apply(hold)));
+        self.tell(Gate::Shut, |hold| Departure::apply_all(departures.into(), hold));
         self.catch_up()
     }
 
@@ -131,6 +132,19 @@ impl Departure {
     /// just as after a crash.
     pub fn mark_blameless(&mut self) {
         self.cause = Cause::Stop;
+    }
+
+    fn apply_all(mut departures: VecDeque<Departure>, hold: &mut Hold<'_>) {
+        let mut allowance = SLICE;
+        while let Some(departure) = departures.pop_front_if(|next| next.held.len() < allowance) {
+            allowance -= departure.held.len() + 1;
+            departure.apply(hold);
+        }
+        if let Some(Departure { holder, held, cause, .. }) = departures.front_mut() {
+            let (dispatcher, deferred) = hold.parts();
+            dispatcher.settle(*holder, Outcome::Requeue(*cause), held.take(allowance), deferred);
+            hold.continue_with(|hold| Departure::apply_all(departures, hold));
+        }
     }
 
     /// Nothing is handed out again until the hold's work is done, so nothing goes to a consumer that is
@@ -309,7 +323,12 @@ impl Subscription {
     fn take_departure(&mut self) -> Departure {
         let mut reader = self.reader.take();
         reader.iter_mut().for_each(Reader::retire);
-        Departure { holder: Some(self.subscriber.id()), reader, held: Vec::new(), cause: Cause::Failure }
+        Departure {
+            holder: Some(self.subscriber.id()),
+            reader,
+            held: Default::default(),
+            cause: Cause::Failure,
+        }
     }
 }
 
@@ -430,14 +449,15 @@ impl Acker {
         outcome: Outcome,
         participant: Option<Participant>,
     ) {
-        let holder = self.holder();
-        match participant.is_none().then(|| self.queue.turn().try_hold(Gate::Shut)).flatten() {
+        let (holder, entries) = (self.holder(), entries.into_iter());
+        let is_quick = participant.is_none() && entries.size_hint().0 <= SLICE;
+        match is_quick.then(|| self.queue.turn().try_hold(Gate::Shut)).flatten() {
             Some(held) => self.queue.hold(held, |hold| {
                 let (dispatcher, deferred) = hold.parts();
                 dispatcher.settle(holder, outcome, entries, deferred);
             }),
             None => {
-                let entries = entries.into_iter().collect();
+                let entries = entries.collect();
                 self.queue.submit(
                     Command::Settle(Settlement { holder, outcome, entries, participant }),
                     Gate::Shut,
@@ -448,7 +468,7 @@ impl Acker {
 
     /// Gives up deliveries whose consumer was lost. The result must go to [`Queue::release`].
     pub fn give_up(&self, held: Vec<Entry>) -> Departure {
-        Departure { holder: self.holder(), reader: None, held, cause: Cause::Failure }
+        Departure { holder: self.holder(), reader: None, held: held.into_iter(), cause: Cause::Failure }
     }
 
     /// Stops deliveries. What is in the ring can still be taken.

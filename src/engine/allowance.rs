@@ -13,6 +13,12 @@ pub static DECLARATIONS: Allowance = Allowance::new("users, policies, queues, ex
 /// For AMQP's channels and consumers. It is apart, so that one can always connect to delete something.
 #[cfg(feature = "server")]
 pub static CLIENTS: Allowance = Allowance::new("channels and consumers", 1);
+/// For the rings of AMQP's consumers. Past it, new consumers get small ones.
+#[cfg(feature = "server")]
+pub static RINGS: Allowance = Allowance::new("rings", 1);
+/// For the frames that AMQP's channels hold back. Past it, a connection that holds any is not read.
+#[cfg(feature = "server")]
+pub static HELD_INPUT: Allowance = Allowance::new("held frames", 1);
 
 /// A part of the memory that there is.
 pub struct Allowance {
@@ -37,9 +43,18 @@ impl Allowance {
         self.check_after(0)
     }
 
+    /// Whether any of it is left.
+    pub fn has_room(&self) -> bool {
+        self.used_bytes.get() < self.limit()
+    }
+
+    fn limit(&self) -> u64 {
+        memory::available_bytes() / 10 * self.tenths
+    }
+
     /// Refuses if it would be used up after a change of `change_bytes`.
     pub fn check_after(&self, change_bytes: isize) -> Result<(), Error> {
-        let (holders, limit) = (self.holders, memory::available_bytes() / 10 * self.tenths);
+        let (holders, limit) = (self.holders, self.limit());
         if self.used_bytes.get().saturating_add_signed(change_bytes as i64) < limit {
             return Ok(());
         }

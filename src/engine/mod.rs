@@ -77,9 +77,8 @@ pub struct Core {
     /// Its users and their rights.
     #[cfg(feature = "server")]
     pub access: access::Access,
-    /// What its connections' open transactions take, of the three quarters of the memory limit that they may
+    /// What its open transactions take, of the three quarters of the memory limit that they may
     /// keep during an alarm.
-    #[cfg(feature = "server")]
     pub open_transactions: Arc<Meter>,
     /// Who did what.
     pub events: Arc<events::Events>,
@@ -164,7 +163,6 @@ impl Owner {
             vhosts: Vhosts::new(&services, &timers, &notices, &events),
             #[cfg(feature = "server")]
             access: access::Access::new(&services, &notices, &events, &settings.threads),
-            #[cfg(feature = "server")]
             open_transactions: Meter::new(services.meter.limit() / 4 * 3, || ()),
             services,
             events,

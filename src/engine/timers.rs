@@ -189,9 +189,9 @@ impl Schedule {
         let before = unwritten();
         queue.tick();
         self.unpaced_bytes += unwritten().saturating_sub(before);
-        if self.unpaced_bytes > BACKLOG_BYTES / 2 {
+        if self.unpaced_bytes > BACKLOG_BYTES / 8 {
             self.unpaced_bytes = 0;
-            block_on(queue.services().keep_pace());
+            block_on(queue.services().end_burst());
         }
     }
 

@@ -1,9 +1,11 @@
 //! How a message lies in memory: 40 bytes, and at most one allocation unless its body is large.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::properties::{PERSISTENT_MODE, Properties, Property};
-use crate::sync::{Compact, View};
+use crate::sync::{Compact, Gauge, Meter, View};
 
 /// An owned body up to this size is copied beside its properties; a longer one is kept as it is.
 const PACKED_BYTES: usize = 2048;
@@ -15,6 +17,12 @@ const TO_QUEUE: u8 = 2;
 const BARE: u8 = 4;
 /// With `BARE`: the properties state the transient delivery mode, as opposed to none.
 const TRANSIENT: u8 = 8;
+/// The body is on the memory meter by itself, for as long as anybody holds it. See [`Message::shared_by`].
+const METERED: u8 = 16;
+
+/// A shared body is metered if it is longer than this, and its further copies would count for `MIN_SPARED_BYTES`.
+pub(crate) const MIN_METERED_BYTES: usize = 4096;
+const MIN_SPARED_BYTES: usize = 32 << 10;
 
 pub(crate) const NO_PROPERTIES: &[u8] = &[0, 0];
 const ONLY_TRANSIENT: &[u8] = &[0x10, 0, 1];
@@ -40,6 +48,18 @@ pub struct Message(Compact<Split>);
 /// A message whose body is long: the head, and the body, which is still its publisher's own buffer. In any
 /// other message the exchange, routing key, properties and body lie end to end.
 type Split = (Box<[u8]>, Bytes);
+
+/// A body that is on the meter until it is dropped.
+struct MeteredBody {
+    body: Bytes,
+    _gauge: Gauge,
+}
+
+impl AsRef<[u8]> for MeteredBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
 
 /// A message's flags, and where each part of its head ends. It is the spare word of the [`Compact`].
 #[derive(Clone, Copy)]
@@ -116,6 +136,31 @@ impl Message {
         Message(Compact::boxed(note.0, (parts.concat().into(), body.into())))
     }
 
+    /// Like [`owned`](Message::owned), for a long body that the caller keeps on the meter while it lives.
+    pub(crate) fn metered(head: Head<'_>, body: Bytes) -> Message {
+        let (note, parts) = head.pack();
+        Message(Compact::boxed(note.0 | u64::from(METERED), (parts.concat().into(), body)))
+    }
+
+    /// The message as it is to be cloned for `copies` queues. If that spares much, its body counts on `meter` once,
+    /// until the last clone has gone, and its holders count only their [`own_weight`](Message::own_weight).
+    pub(crate) fn shared_by(self, copies: usize, meter: &Arc<Meter>) -> Message {
+        let body_bytes = self.body().len();
+        if body_bytes <= MIN_METERED_BYTES
+            || body_bytes.saturating_mul(copies.saturating_sub(1)) < MIN_SPARED_BYTES
+            || self.note().has(METERED)
+        {
+            return self;
+        }
+        let body = match self.0.view() {
+            View::Boxed((_, body)) => body.clone(),
+            _ => Bytes::copy_from_slice(self.body()),
+        };
+        let mut gauge = Gauge::new(meter);
+        gauge.set(body_bytes as u64);
+        Message::metered(self.head(), Bytes::from_owner(MeteredBody { body, _gauge: gauge }))
+    }
+
     /// Moves the message out, and leaves an empty one.
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Message {
@@ -125,6 +170,7 @@ impl Message {
     /// The same body under another head.
     pub(crate) fn with_head(&self, head: Head<'_>) -> Message {
         match self.0.view() {
+            View::Boxed((_, body)) if self.note().has(METERED) => Message::metered(head, body.clone()),
             View::Boxed((_, body)) => Message::owned(head, body.clone()),
             _ => Message::copied(head, self.body()),
         }
@@ -208,6 +254,24 @@ impl Message {
         }
     }
 
+    /// The part of the [`weight`](Message::weight) that is on the meter by itself.
+    #[inline(always)]
+    pub(crate) fn metered_bytes(&self) -> usize {
+        match self.0.view() {
+            View::Boxed((_, body)) if self.note().has(METERED) => body.len(),
+            _ => 0,
+        }
+    }
+
+    /// What a holder of the message has to put on the meter.
+    #[inline(always)]
+    pub(crate) fn own_weight(&self) -> usize {
+        match self.0.view() {
+            View::Boxed((head, _)) if self.note().has(METERED) => 192 + head.len(),
+            _ => self.weight(),
+        }
+    }
+
     /// Whether the body is still its publisher's own buffer, so that dropping it may run their code.
     #[inline]
     pub(crate) fn has_foreign_body(&self) -> bool {
@@ -240,6 +304,20 @@ impl Message {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shared_body_is_on_the_meter_once_and_until_its_last_holder_has_gone() {
+        let meter = Meter::new(u64::MAX, || ());
+        assert_eq!(Message::copied(Head::PLAIN, &[7; 5000]).shared_by(2, &meter).metered_bytes(), 0);
+        let shared = Message::copied(Head::PLAIN, &[7; 5000]).shared_by(100, &meter).shared_by(100, &meter);
+        let renamed = shared.with_head(Head { exchange: b"logs", ..Head::PLAIN });
+        drop(shared);
+
+        assert_eq!((meter.used(), renamed.body()), (5000, &[7; 5000][..]));
+        assert_eq!(renamed.own_weight() + 5000, renamed.weight());
+        drop(renamed);
+        assert_eq!(meter.used(), 0);
+    }
 
     #[test]
     fn every_layout_gives_back_what_went_in() {

@@ -14,7 +14,7 @@ use std::time::Duration;
 pub use builder::MessageBuilder;
 pub(crate) use key::{Digest, digest_of};
 pub use layout::Message;
-pub(crate) use layout::{Head, NO_PROPERTIES};
+pub(crate) use layout::{Head, MIN_METERED_BYTES, NO_PROPERTIES};
 pub(crate) use properties::{Properties, Property};
 pub use table::{Table, TableBytes};
 pub use value::Value;

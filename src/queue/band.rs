@@ -2,26 +2,30 @@
 //!
 //! A short band is one deque. In a long one, a stretch that only the store holds is a *paged range*: two
 //! sequence numbers and two totals, however long it is. The first range is read back when somebody
-//! can take its messages, or its first one may have expired.
+//! can take its messages, or its first one may have expired. With no store, a very long band is several deques, as
+//! growing a single one would copy all of it and take three times its memory meanwhile.
 
 use std::collections::VecDeque;
 
 use super::entry::{Entry, Flag, Tally, WAITING, stored_state};
-use super::paging::unpaged_bytes;
+use super::paging::{OVERHEAD_BYTES, unpaged_bytes};
 use super::peek::Piece;
 use super::step::{Demand, Load, NEVER, Step};
 use crate::store::Page;
 
-/// The next page is asked for once less than this much is left in front of a range.
-const READ_AHEAD_BYTES: u64 = 1 << 20;
+/// The next page is asked for once the [`footprint`] that is left in front of a range is less than this.
+const READ_AHEAD_BYTES: u64 = 2 << 20;
+/// A deque with this many entries is followed by another.
+const RUN_ENTRIES: usize = if cfg!(test) { 1 << 6 } else { 1 << 18 };
 /// An empty band gives back room for more entries than this.
 const KEPT_CAPACITY: usize = 1 << 14;
 
 #[derive(Default)]
 pub(super) struct Band {
     head: VecDeque<Entry>,
-    head_resident: u64,
-    /// What follows `head`. It is empty, or starts with a paged range.
+    /// The [`footprint`] of `head`.
+    head_footprint: u64,
+    /// What follows `head`. While that is empty, this is empty too or starts with a paged range.
     rest: VecDeque<Part>,
     loading: Option<Load>,
     /// The last recovered message that did not join the band. No range may grow across such a message, as every
@@ -32,8 +36,15 @@ pub(super) struct Band {
 }
 
 enum Part {
-    Warm(Entry),
+    /// Never empty.
+    Warm(VecDeque<Entry>),
     Paged(PagedRange),
+}
+
+/// Between once and twice the memory that entries keep in use, their shared bodies included.
+#[inline(always)]
+fn footprint(entries: Tally) -> u64 {
+    entries.resident + entries.body_bytes
 }
 
 /// Messages that only the store holds.
@@ -93,25 +104,45 @@ impl Band {
     pub(super) fn push(&mut self, entry: Entry, tally: &mut Tally) {
         let added = Tally::of(&entry);
         *tally += added;
-        if self.rest.is_empty() {
-            self.head_resident += added.resident;
+        if self.is_head_open() {
+            self.head_footprint += footprint(added);
             self.head.push_back(entry);
         } else {
-            self.rest.push_back(Part::Warm(entry));
+            self.push_behind(entry);
         }
     }
 
-    /// Pushes entries until their [`unpaged_bytes`] reach `room`. It takes none while part of the band is in the store.
+    /// Whether new messages join `head`.
+    #[inline(always)]
+    fn is_head_open(&self) -> bool {
+        self.rest.is_empty() && self.head.len() < RUN_ENTRIES
+    }
+
+    #[inline(never)]
+    fn push_behind(&mut self, entry: Entry) {
+        match self.rest.back_mut() {
+            Some(Part::Warm(run)) if run.len() < RUN_ENTRIES => run.push_back(entry),
+            _ => self.rest.push_back(Part::Warm([entry].into())),
+        }
+    }
+
+    /// Pushes entries until their [`unpaged_bytes`] reach `room`. It takes none if they would start a new part.
     #[inline(always)]
     pub(super) fn extend(&mut self, mut entries: impl Iterator<Item = Entry>, room: u64, tally: &mut Tally) {
-        let (room, mut added): (u64, Tally) = (if self.rest.is_empty() { room } else { 0 }, Tally::default());
+        let (is_head_open, mut added) = (self.is_head_open(), Tally::default());
+        let run = match self.rest.back_mut() {
+            None if is_head_open => &mut self.head,
+            Some(Part::Warm(run)) if run.len() < RUN_ENTRIES => run,
+            _ => return,
+        };
+        let room = room.min((RUN_ENTRIES - run.len()) as u64 * OVERHEAD_BYTES);
         while unpaged_bytes(added) < room
             && let Some(entry) = entries.next()
         {
             added += Tally::of(&entry);
-            self.head.push_back(entry);
+            run.push_back(entry);
         }
-        self.head_resident += added.resident;
+        self.head_footprint += if is_head_open { footprint(added) } else { 0 };
         *tally += added;
     }
 
@@ -142,20 +173,15 @@ impl Band {
     /// The messages after the last that the store has, oldest first. It takes a band's messages only in order,
     /// so no earlier one can be left to it any more.
     pub(super) fn unstored_tail(&mut self) -> impl Iterator<Item = &mut Entry> {
-        let is_unstored = |entry: &Entry| !entry.is(Flag::Stored);
-        let in_rest = self
-            .rest
-            .iter()
-            .rev()
-            .take_while(|part| matches!(part, Part::Warm(entry) if is_unstored(entry)))
-            .count();
-        let in_head =
-            self.head.iter().rev().take_while(|entry| self.rest.is_empty() && is_unstored(entry)).count();
-        let rest = self.rest.range_mut(self.rest.len() - in_rest..).filter_map(|part| match part {
-            Part::Warm(entry) => Some(entry),
-            Part::Paged(_) => None,
-        });
-        self.head.range_mut(self.head.len() - in_head..).chain(rest)
+        let run = match self.rest.back_mut() {
+            None => Some(&mut self.head),
+            Some(Part::Warm(run)) => Some(run),
+            Some(Part::Paged(_)) => None,
+        };
+        run.into_iter().flat_map(|run| {
+            let count = run.iter().rev().take_while(|entry| !entry.is(Flag::Stored)).count();
+            run.range_mut(run.len() - count..)
+        })
     }
 
     /// Drops from memory the messages that the store has. Returns false, and does nothing, while a page is on its way.
@@ -164,20 +190,25 @@ impl Band {
             return false;
         }
         let (head, rest) = (std::mem::take(&mut self.head), std::mem::take(&mut self.rest));
-        self.head_resident = 0;
-        for part in head.into_iter().map(Part::Warm).chain(rest) {
+        self.head_footprint = 0;
+        for part in std::iter::once(Part::Warm(head)).chain(rest) {
             match part {
                 Part::Paged(range) => self.append_range(range),
-                Part::Warm(entry) if entry.is(Flag::Stored) => {
-                    tally.resident -= entry.message.weight() as u64;
-                    self.append_range(PagedRange::of(&entry));
-                    step.drop_later(entry.message);
-                }
-                // The tally has it already.
-                Part::Warm(entry) => self.push(entry, &mut Tally::default()),
+                Part::Warm(run) => run.into_iter().for_each(|entry| self.evict_entry(entry, tally, step)),
             }
         }
         true
+    }
+
+    fn evict_entry(&mut self, entry: Entry, tally: &mut Tally, step: &mut Step) {
+        if entry.is(Flag::Stored) {
+            tally.resident -= Tally::of(&entry).resident;
+            self.append_range(PagedRange::of(&entry));
+            step.drop_later(entry.message);
+        } else {
+            // The tally has it already.
+            self.push(entry, &mut Tally::default());
+        }
     }
 
     /// A sequence number that is at most the first message's, and above those of all that have left the band.
@@ -210,8 +241,19 @@ impl Band {
     #[inline(always)]
     fn note_taken(&mut self, taken: Tally, tally: &mut Tally) {
         *tally -= taken;
-        self.head_resident -= taken.resident;
-        if self.head.is_empty() && self.head.capacity() > KEPT_CAPACITY {
+        self.head_footprint -= footprint(taken);
+        if self.head.is_empty() && (self.head.capacity() > KEPT_CAPACITY || !self.rest.is_empty()) {
+            self.renew_head();
+        }
+    }
+
+    /// For an empty `head`: gives back its room if that is much, and puts the next run in its place.
+    #[inline(never)]
+    fn renew_head(&mut self) {
+        if let Some(Part::Warm(run)) = self.rest.pop_front_if(|part| matches!(part, Part::Warm(_))) {
+            self.head_footprint = run.iter().map(Tally::of).map(footprint).sum();
+            self.head = run;
+        } else if self.head.capacity() > KEPT_CAPACITY {
             self.head = VecDeque::new();
         }
     }
@@ -228,7 +270,7 @@ impl Band {
     pub(super) fn read_ahead(&mut self, demand: Demand, step: &mut Step) {
         if let Some(range) = self.first_range()
             && self.loading.is_none()
-            && self.head_resident < READ_AHEAD_BYTES
+            && self.head_footprint < READ_AHEAD_BYTES
         {
             self.loading = self.next_load(range, demand, step);
             step.loads.extend(self.loading);
@@ -261,8 +303,9 @@ impl Band {
             let Some(count) = range.count.checked_sub(1) else { return false };
             range.count = count;
             range.body_bytes = range.body_bytes.saturating_sub(entry.body_bytes());
-            tally.resident += entry.message.weight() as u64;
-            self.head_resident += entry.message.weight() as u64;
+            let added = Tally::of(&entry);
+            tally.resident += added.resident;
+            self.head_footprint += footprint(added);
             self.head.push_back(entry);
         }
         if range.count > 0 {
@@ -270,10 +313,6 @@ impl Band {
             range.first_expires_us = Some(0);
             self.rest.push_front(Part::Paged(range));
             return range.first <= range.last;
-        }
-        while let Some(Part::Warm(entry)) = self.rest.pop_front_if(|part| matches!(part, Part::Warm(_))) {
-            self.head_resident += entry.message.weight() as u64;
-            self.head.push_back(entry);
         }
         true
     }
@@ -289,27 +328,58 @@ impl Band {
         let first = self.front_seq()?;
         let last = match self.rest.back() {
             Some(Part::Paged(range)) => range.last,
-            Some(Part::Warm(entry)) => entry.seq,
+            Some(Part::Warm(run)) => run.back()?.seq,
             None => self.head.back()?.seq,
         };
         let emptied = Band { redelivered_below: self.redelivered_below, ..Band::default() };
-        step.deferred_drops.push(Box::new(std::mem::replace(self, emptied)));
+        let warm_count = self.head.len();
+        step.drop_all(Box::new(std::mem::replace(self, emptied)), warm_count);
         Some((first, last))
     }
 
     pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {
-        self.head.iter().cloned().map(Piece::Warm).chain(self.rest.iter().map(|part| match part {
-            Part::Warm(entry) => Piece::Warm(entry.clone()),
-            Part::Paged(range) => Piece::Cold {
-                first: range.first,
-                last: range.last,
-                count: range.count,
-                redelivered_below: self.redelivered_below,
-            },
-        }))
+        let rest = self.rest.iter().flat_map(|part| {
+            let (run, cold) = match *part {
+                Part::Warm(ref run) => (Some(run), None),
+                Part::Paged(PagedRange { first, last, count, .. }) => (
+                    None,
+                    Some(Piece::Cold { first, last, count, redelivered_below: self.redelivered_below }),
+                ),
+            };
+            run.into_iter().flatten().cloned().map(Piece::Warm).chain(cold)
+        });
+        self.head.iter().cloned().map(Piece::Warm).chain(rest)
     }
 
+    /// The messages before the first that only the store has.
     pub(super) fn resident(&self) -> impl Iterator<Item = &Entry> {
-        self.head.iter()
+        let runs =
+            self.rest.iter().map_while(|part| if let Part::Warm(run) = part { Some(run) } else { None });
+        self.head.iter().chain(runs.flatten())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_band_of_several_runs_keeps_its_order_and_its_totals() {
+        let (mut band, mut tally, mut random) =
+            (Band::default(), Tally::default(), fastrand::Rng::with_seed(1));
+        let (mut new, mut taken) = ((0..).map(|seq| Entry::plain(seq, "job".into())), Vec::new());
+        for _ in 0..500 {
+            new.by_ref().take(random.usize(..30)).for_each(|entry| band.push(entry, &mut tally));
+            band.extend(new.by_ref().take(random.usize(..100)), u64::MAX, &mut tally);
+            taken.extend(band.take_plain(&mut tally).take(random.usize(..60)).map(|entry| entry.seq));
+            assert_eq!(band.front_seq(), (tally.count > 0).then_some(taken.len() as u64));
+        }
+        assert!(band.rest.len() > 2 && band.head.len() <= RUN_ENTRIES);
+        assert_eq!(band.pieces().count() as u64, tally.count);
+
+        taken.extend(std::iter::from_fn(|| band.pop(&mut tally)).map(|entry| entry.seq));
+
+        assert!(taken.into_iter().eq(0..new.next().unwrap().seq));
+        assert_eq!((tally, band.head_footprint), (Tally::default(), 0));
     }
 }

@@ -18,19 +18,20 @@ use std::num::NonZeroU64;
 use ahash::AHashMap;
 use smallvec::SmallVec;
 
+use super::digests::DigestMap;
 use super::entry::Entry;
 use super::remembered::Remembered;
 use super::rules::Deduplication;
 use super::step::{NEVER, Step};
 use crate::message::{DEATH_HEADER, DEDUPLICATION_HEADER, Digest, Message, digest_of};
 
-/// Roughly what a key costs in one table.
-const KEY_BYTES: u64 = 80;
+/// Roughly what a key with a backup costs.
+const BACKUP_BYTES: u64 = 80;
 
 pub(super) struct Dedup {
     pub(super) rule: Deduplication,
     /// The messages that are ready, delayed or unacked.
-    originals: AHashMap<Digest, Original>,
+    originals: DigestMap<Original>,
     backups: AHashMap<Digest, SmallVec<[Backup; 1]>>,
     /// The groups that wrote an original or a backup and have not committed, each with the keys whose
     /// backups its commit may make needless. A group that failed stays here.
@@ -78,7 +79,7 @@ impl Dedup {
     }
 
     pub(super) fn resident(&self) -> u64 {
-        (self.originals.len() + self.backups.len()) as u64 * KEY_BYTES + self.remembered.resident()
+        self.originals.resident() + self.backups.len() as u64 * BACKUP_BYTES + self.remembered.resident()
     }
 
     /// Looks for the original of `message`. `is_forwarded` says that it comes from another queue.
@@ -190,7 +191,7 @@ impl Dedup {
     /// Notes a message that has left for good.
     pub(super) fn left(&mut self, entry: &Entry, was_acked: bool, step: &mut Step) {
         if let Some(key) = key_of(&entry.message)
-            && let Some((key, original)) = self.originals.remove_entry(&key)
+            && let Some(original) = self.originals.remove(&key)
         {
             if original.seq != entry.seq {
                 self.originals.insert(key, original);
@@ -205,8 +206,9 @@ impl Dedup {
 
     /// Notes that the messages for which `is_gone` holds were purged.
     pub(super) fn purged(&mut self, is_gone: impl Fn(u64) -> bool, step: &mut Step) {
-        let mut gone: Vec<_> = self.originals.extract_if(|_, original| is_gone(original.seq)).collect();
-        self.originals.shrink_to_fit();
+        let (mut gone, leaves_trace) = (Vec::new(), self.rule.cache_ttl_ms > 0 || !self.backups.is_empty());
+        self.originals
+            .extract(|original| is_gone(original.seq), |entry| gone.extend(leaves_trace.then_some(entry)));
         gone.sort_unstable_by_key(|(_, original)| original.seq);
         for (key, original) in gone {
             self.remove_backups(&key, step);

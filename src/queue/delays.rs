@@ -49,7 +49,7 @@ impl Delays {
         if evict {
             step.drop_later(entry.message);
         } else {
-            self.tally.resident += entry.message.weight() as u64;
+            self.tally.resident += entry.message.own_weight() as u64;
             wait.slot = self.warm.insert(entry) as u32;
         }
         self.tally += wait.tally();
@@ -67,7 +67,7 @@ impl Delays {
     pub(super) fn evict(&mut self, step: &mut Step) {
         self.warm.retain(|_, entry| {
             if entry.is(Flag::Stored) {
-                self.tally.resident -= entry.message.weight() as u64;
+                self.tally.resident -= entry.message.own_weight() as u64;
                 step.drop_later(entry.message.clone());
             }
             !entry.is(Flag::Stored)
@@ -102,7 +102,7 @@ impl Delays {
             let is_warm = self.warm.get(wait.slot as usize).is_some_and(|entry| entry.seq == wait.seq);
             let item = match is_warm.then(|| self.warm.remove(wait.slot as usize)) {
                 Some(entry) => {
-                    self.tally.resident -= entry.message.weight() as u64;
+                    self.tally.resident -= entry.message.own_weight() as u64;
                     Item::Warm(entry)
                 }
                 None => Item::Cold {

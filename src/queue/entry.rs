@@ -8,6 +8,9 @@ use crate::store::ROW_FLAG;
 /// The low bits of an entry's state are a time; the top eight are flags.
 const TIME_MASK: u64 = (1 << 56) - 1;
 
+/// A shorter body is not worth shedding.
+const MIN_SHED_BYTES: u64 = 64;
+
 /// A message with its sequence number, flags and expiry in one queue. With the ticket of a ring's slot it
 /// fills a cache line.
 #[derive(Clone, Debug)]
@@ -36,6 +39,8 @@ pub enum Flag {
     Timed = 1 << 60,
     /// It came from another queue, so its `x-death` header is the engine's own and not a client's.
     Forwarded = 1 << 61,
+    /// It is out with a consumer, and has left its body to the store. See [`Entry::shed_body`].
+    Bodiless = 1 << 62,
 }
 
 /// In a record's `meta`: the message has not joined the line, and the time bits say when it may. A start
@@ -77,6 +82,48 @@ impl Entry {
         self.message.body().len() as u64
     }
 
+    /// For a delivery that has been sent: drops the body if the store has it, and returns whether it did. The head
+    /// stays, as settling needs the keys in it. In the body's place are its size and the weight that was shed.
+    ///
+    /// A timed delivery is left alone, since its queue holds the body too.
+    pub fn shed_body(&mut self) -> bool {
+        let is_shed = self.is(Flag::Stored)
+            && !(self.is(Flag::Bodiless) || self.is(Flag::Timed))
+            && self.body_bytes() >= MIN_SHED_BYTES;
+        if is_shed {
+            let stub = |shed_bytes: usize| {
+                Message::copied(
+                    self.message.head(),
+                    &(self.body_bytes() | (shed_bytes as u64) << 32).to_le_bytes(),
+                )
+            };
+            self.message = stub(self.message.weight() - stub(0).weight());
+            self.mark(Flag::Bodiless, true);
+        }
+        is_shed
+    }
+
+    /// Undoes [`shed_body`](Entry::shed_body), given the message as the store has it.
+    pub fn restore_body(&mut self, stored: &Message) {
+        self.message = stored.with_head(self.message.head());
+        self.mark(Flag::Bodiless, false);
+    }
+
+    /// Like [`body_bytes`](Entry::body_bytes), for an entry that may have shed its body.
+    #[inline]
+    pub fn sent_body_bytes(&self) -> u64 {
+        if self.is(Flag::Bodiless) { self.stub() & u64::from(u32::MAX) } else { self.body_bytes() }
+    }
+
+    /// How much more it weighed before it shed its body, if it has.
+    pub fn shed_bytes(&self) -> u64 {
+        if self.is(Flag::Bodiless) { self.stub() >> 32 } else { 0 }
+    }
+
+    fn stub(&self) -> u64 {
+        self.message.body().try_into().map_or(0, u64::from_le_bytes)
+    }
+
     /// When it expires, in microseconds since 1970.
     #[inline]
     pub fn expires_us(&self) -> Option<u64> {
@@ -101,6 +148,9 @@ pub(super) fn expires_us(state: u64) -> Option<u64> {
     Some(state & TIME_MASK).filter(|time| *time != 0)
 }
 
+/// What an [`Item`] takes by itself. The tree or deque that holds it may be half empty, and so take as much again.
+const ITEM_BYTES: u64 = 64;
+
 /// An entry that waits outside the bands. It is `Cold` while only the store has its message, and `asked`
 /// once a read of that is under way.
 #[derive(Debug)]
@@ -112,10 +162,11 @@ pub(super) enum Item {
 impl Item {
     /// With `evict`, drops the message from memory if the store has it.
     pub(super) fn new(entry: Entry, evict: bool, step: &mut Step) -> Item {
-        if evict && entry.is(Flag::Stored) {
-            let body_bytes = entry.body_bytes() as u32;
+        if (evict && entry.is(Flag::Stored)) || entry.is(Flag::Bodiless) {
+            let (body_bytes, state) =
+                (entry.sent_body_bytes() as u32, entry.state & !(Flag::Bodiless as u64));
             step.drop_later(entry.message);
-            Item::Cold { seq: entry.seq, state: entry.state, body_bytes, asked: false }
+            Item::Cold { seq: entry.seq, state, body_bytes, asked: false }
         } else {
             Item::Warm(entry)
         }
@@ -138,9 +189,11 @@ impl Item {
 
     pub(super) fn tally(&self) -> Tally {
         match self {
-            Item::Warm(entry) => Tally::of(entry),
+            Item::Warm(entry) => {
+                Tally { resident: ITEM_BYTES + entry.message.own_weight() as u64, ..Tally::of(entry) }
+            }
             Item::Cold { body_bytes, .. } => {
-                Tally { count: 1, body_bytes: (*body_bytes).into(), resident: 64 }
+                Tally { count: 1, body_bytes: (*body_bytes).into(), resident: 2 * ITEM_BYTES }
             }
         }
     }
@@ -184,14 +237,15 @@ pub struct Tally {
     pub count: u64,
     /// The sum of their bodies.
     pub body_bytes: u64,
-    /// The memory that they take.
+    /// The memory that they take, without the bodies that are on the meter by themselves.
     pub resident: u64,
 }
 
 impl Tally {
+    /// For one entry that is in memory.
     #[inline(always)]
-    pub(super) fn of(entry: &Entry) -> Tally {
-        Tally { count: 1, body_bytes: entry.body_bytes(), resident: entry.message.weight() as u64 }
+    pub fn of(entry: &Entry) -> Tally {
+        Tally { count: 1, body_bytes: entry.body_bytes(), resident: entry.message.own_weight() as u64 }
     }
 }
 

@@ -230,6 +230,27 @@ impl Keys {
         }
     }
 
+    /// Evicts parked messages while there is `allowance`, and returns where that ran out. A place is the first message
+    /// behind a key, and how many of that key's are done.
+    pub(super) fn evict(
+        &mut self,
+        (from, done): (u64, usize),
+        allowance: &mut usize,
+        step: &mut Step,
+    ) -> Option<(u64, usize)> {
+        for (&first, key) in self.blocked.range(from..) {
+            let parked = &mut self.held.get_mut(key)?.parked;
+            let start = if first == from { done.min(parked.len()) } else { 0 };
+            let end = parked.len().min(start + *allowance);
+            parked.range_mut(start..end).for_each(|item| item.evict(&mut self.tally, step));
+            *allowance -= end - start;
+            if end < parked.len() {
+                return Some((first, end));
+            }
+        }
+        None
+    }
+
     /// Takes everything that is parked. The keys stay held.
     pub(super) fn take_parked(&mut self) -> Vec<Item> {
         self.tally = Tally::default();

@@ -9,6 +9,7 @@ mod band;
 mod bcc;
 mod dedup;
 mod delays;
+mod digests;
 mod entry;
 mod evict;
 mod front;

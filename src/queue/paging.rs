@@ -14,7 +14,7 @@ const RESIDENT_BYTES: u64 = 8 << 20;
 /// The same, while memory is short.
 const SHORT_RESIDENT_BYTES: u64 = 64 << 10;
 /// Roughly what a message takes in memory beside its body.
-const OVERHEAD_BYTES: u64 = 96;
+pub(super) const OVERHEAD_BYTES: u64 = 96;
 
 /// What the store does for a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +37,12 @@ impl Backlog {
     #[inline]
     pub(super) fn is_too_heavy(&self, part: Tally, step: &Step) -> bool {
         unpaged_bytes(part) > self.resident_limit(step)
+    }
+
+    /// Whether so many messages wait to be passed on to other queues that no more may leave the store.
+    #[inline]
+    pub fn is_congested(&self, step: &Step) -> bool {
+        step.unforwarded.count > 0 && self.is_too_heavy(step.unforwarded, step)
     }
 
     /// How much [`unpaged_bytes`] may join the ready messages before they are too heavy.

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use ahash::AHashMap;
 
 use super::entry::{Entry, Item, Tally};
+use super::evict::evict_items;
 use super::notes::RETURNS;
 use super::ranges::SeqRanges;
 use super::rules::{RetryOn, Rules};
@@ -148,6 +149,16 @@ impl Returns {
     pub(super) fn await_retry(&mut self, due_us: u64, item: Item) {
         self.tally += item.tally();
         self.retrying.insert((due_us, item.seq()), item);
+    }
+
+    /// See [`evict_items`].
+    pub(super) fn evict(
+        &mut self,
+        from: (u64, u64),
+        allowance: &mut usize,
+        step: &mut Step,
+    ) -> Option<(u64, u64)> {
+        evict_items((&mut self.retrying, &mut self.tally), from, allowance, step)
     }
 
     /// Takes a message whose wait is over.

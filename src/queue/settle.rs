@@ -142,7 +142,8 @@ impl Backlog {
         let bands = self.line.bands.iter_mut().filter_map(|band| band.clear(step));
         let gone = SeqRanges::of(singles.map(|seq| (seq, seq)).chain(bands));
         self.line.tally = Tally::default();
-        step.deferred_drops.push(Box::new((items, returned, retrying, std::mem::take(&mut self.delays))));
+        let single_count = items.len() + returned.len() + retrying.len();
+        step.drop_all(Box::new((items, returned, retrying, std::mem::take(&mut self.delays))), single_count);
 
         if self.has_scope {
             gone.iter().for_each(|(first, last)| step.remove(first, last));

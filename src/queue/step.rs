@@ -4,7 +4,7 @@ use std::any::Any;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-use super::entry::{Entry, Flag};
+use super::entry::{Entry, Flag, Tally};
 use super::keys::HeldKey;
 use crate::message::Message;
 use crate::store::Op;
@@ -23,8 +23,10 @@ pub trait Clock: Send + Sync {
 
 /// Stands for "no deadline".
 pub const NEVER: u64 = u64::MAX;
-/// How many messages leave for other queues in one step, until it is known how many queues each reaches.
-const FIRST_MAX_OUTBOUND: usize = 64;
+/// The budget ends once this many messages are outbound.
+const MAX_OUTBOUND: usize = 256;
+/// Dropping more messages than this takes too long for whoever happens to hold the turn.
+const MAX_DROPPED_AT_ONCE: usize = 1 << 17;
 
 /// The clock and the limits for one step of a queue, and the effects that the step has had. The caller
 /// carries those out and empties them.
@@ -48,8 +50,8 @@ pub struct Step {
     pub outbound: Vec<Outbound>,
     /// Ordering keys that stay held until the group that removes their messages has committed.
     pub held_keys: Vec<HeldKey>,
-    /// The budget ends once this many are outbound.
-    pub max_outbound: usize,
+    /// The messages that were outbound in earlier steps, and that the caller has yet to pass on.
+    pub unforwarded: Tally,
     /// Reads that the queue is waiting for.
     pub loads: Vec<Load>,
     /// Whether the backlog asks to be told to [evict](super::Backlog::evict) once memory is short.
@@ -58,6 +60,8 @@ pub struct Step {
     pub wake_us: u64,
     /// Values to drop after the turn, as that is slow or may run a user's code.
     pub deferred_drops: Vec<Box<dyn Any + Send>>,
+    /// The same, after the queue's next tick, as these hold very many messages.
+    pub garbage: Vec<Box<dyn Any + Send>>,
 }
 
 /// A message that leaves for other queues: a dead letter, or one whose delay in an exchange is over.
@@ -121,12 +125,13 @@ impl Step {
             ops: Vec::new(),
             needs_sync: false,
             outbound: Vec::new(),
-            max_outbound: FIRST_MAX_OUTBOUND,
+            unforwarded: Tally::default(),
             held_keys: Vec::new(),
             loads: Vec::new(),
             has_become_evictable: false,
             wake_us: NEVER,
             deferred_drops: Vec::new(),
+            garbage: Vec::new(),
         }
     }
 
@@ -141,6 +146,7 @@ impl Step {
     pub fn has_effects(&self) -> bool {
         self.ops.len()
             | self.outbound.len()
+            | self.unforwarded.count as usize
             | self.loads.len()
             | self.deferred_drops.len()
             | usize::from(self.has_become_evictable)
@@ -174,7 +180,7 @@ impl Step {
     /// Takes one unit of the budget. Returns false if none was left, or enough is outbound for one step.
     #[inline]
     pub fn spend(&mut self) -> bool {
-        if self.outbound.len() >= self.max_outbound {
+        if self.outbound.len() >= MAX_OUTBOUND {
             self.budget = 0;
         }
         let had_budget = self.budget > 0;
@@ -207,8 +213,18 @@ impl Step {
         }
     }
 
+    /// Drops a value that holds about `count` messages, after the turn.
+    pub(super) fn drop_all(&mut self, messages: Box<dyn Any + Send>, count: usize) {
+        if count > MAX_DROPPED_AT_ONCE {
+            self.garbage.push(messages);
+            self.wake_us = 0;
+        } else {
+            self.deferred_drops.push(messages);
+        }
+    }
+
     /// Asks the store for one message. Neighbours share a read.
-    pub(super) fn load(&mut self, seq: u64) {
+    pub fn load(&mut self, seq: u64) {
         match self.loads.last_mut() {
             Some(Load { last, is_range: false, .. }) if *last + 1 == seq => *last = seq,
             _ => self.loads.push(Load { first: seq, last: seq, is_range: false }),

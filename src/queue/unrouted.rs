@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use super::Backlog;
 use super::delays::WAITING_BAND;
 use super::entry::{Entry, Flag, Item, Tally, UNROUTED, WAITING, expires_us, stored_state};
+use super::evict::evict_items;
 use super::line::load_items;
 use super::rules::Overflow;
 use super::step::{Outbound, Reason, Step};
@@ -71,6 +72,11 @@ impl Unrouted {
             }
             (self.cursor, self.offered) = (Some(seq + 1), self.offered + 1);
         }
+    }
+
+    /// See [`evict_items`].
+    pub(super) fn evict(&mut self, from: u64, allowance: &mut usize, step: &mut Step) -> Option<u64> {
+        evict_items((&mut self.items, &mut self.tally), from, allowance, step)
     }
 
     /// Gives an item the message that was read for it.

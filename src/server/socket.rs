@@ -161,7 +161,9 @@ impl Socket {
             return;
         }
         let kept = self.unread.len();
-        let room = (READ_BYTES / self.connection.fan_out().max(1)).max(MIN_FAN_OUT_READ_BYTES);
+        // Past the memory limit, what is read may have to be kept for long.
+        let most = if self.connection.is_short_of_memory() { 0 } else { READ_BYTES };
+        let room = (most / self.connection.fan_out().max(1)).max(MIN_FAN_OUT_READ_BYTES);
         match self.transport.read(&mut buffer[kept..kept + room], |facts| self.connection.secure(facts)) {
             Ok((0, _)) => self.end_input(),
             Ok((length, is_drained)) => {

@@ -72,7 +72,12 @@ impl Holdings {
     /// Counts the end of a delivery. In the library, another thread may have received it.
     #[inline(always)]
     pub fn release(&mut self, message: &Message, is_acked: bool) {
-        let weight = message.weight() as u64;
+        self.release_bytes(message.weight() as u64, is_acked);
+    }
+
+    /// Like [`release`](Holdings::release), given the weight.
+    #[inline(always)]
+    pub fn release_bytes(&mut self, weight: u64, is_acked: bool) {
         self.held_bytes = self.held_bytes.saturating_sub(weight);
         if is_acked {
             self.refund(weight);

@@ -17,6 +17,9 @@ use crate::message::{Head, MAX_TIME_MS, Message, Property, whole_ms};
 /// them skips [`Publisher::check_properties`], so a new check has to add its property here.
 const CHECKED: [Property; 4] = [Property::Headers, Property::ReplyTo, Property::Expiration, Property::UserId];
 
+/// A body of this size is worth routing twice, to learn first whether queues will share it.
+const MIN_SHARED_BYTES: usize = 32 << 10;
+
 /// Somebody who publishes to an engine. It holds no state, so one is made for each use.
 #[derive(Clone, Copy)]
 pub struct Publisher<'a> {
@@ -71,12 +74,30 @@ impl<'a> Publisher<'a> {
         self.check_message(message)?;
         let is_advance = self.check_alarms(message)?;
         let head = Head { exchange: exchange.name.as_bytes(), key: Some(key), ..message.head() };
-        let copies = vhost.router().distribute(exchange, key, &message.with_head(head), deliver)?;
+        let mut message = message.with_head(head);
+        if message.body().len() >= MIN_SHARED_BYTES {
+            message = self.share(vhost, exchange, key, message)?;
+        }
+        let copies = vhost.router().distribute(exchange, key, &message, deliver)?;
         exchange.count(1, u64::from(copies == 0));
         if is_advance {
             holdings::count_copies_on_thread(copies);
         }
         Ok(copies)
+    }
+
+    /// Has the body of `message` count once, if it goes to several queues.
+    #[inline(never)]
+    fn share(
+        self,
+        vhost: &Vhost,
+        exchange: &Exchange,
+        key: &[u8],
+        message: Message,
+    ) -> Result<Message, Error> {
+        let mut copies = 0;
+        vhost.router().route(exchange, key, &message, |_, _| copies += 1)?;
+        Ok(message.shared_by(copies, &self.core.services.meter))
     }
 
     /// Refuses a transaction that has grown past the memory limit, unless it frees as much as it adds or

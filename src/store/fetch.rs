@@ -1,6 +1,6 @@
 //! Reads the records of an extent back, from a segment or from the frame that is not yet written.
 
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use ahash::AHashMap;
 use bytes::Bytes;
@@ -12,7 +12,8 @@ use super::interface::Stored;
 use super::manifest::{FileId, FileKind, ListedFile};
 use super::record::{self, ChecksumSeed, Content, Enqueue, LINK_BYTES, PREFIX_BYTES, Record};
 use crate::error::Error;
-use crate::message::{Head, Message, Properties};
+use crate::message::{Head, MIN_METERED_BYTES, Message, Properties};
+use crate::sync::{Gauge, Meter};
 
 /// An extent that spreads over more than this is read a record at a time.
 const MAX_WINDOW_BYTES: u64 = 4 * EXTENT_BYTES as u64;
@@ -58,6 +59,11 @@ impl Fetcher {
         let (window, spare) = (&mut self.window, &mut self.spare);
         let bytes = SegmentBytes { file, seed, size, buffer, window_offset: u64::MAX, window, spare };
         Ok(Segment { bytes, loaded: &mut self.loaded })
+    }
+
+    /// Has a body that several queues read count on `meter` once.
+    pub(super) fn count_on(&mut self, meter: &Arc<Meter>) {
+        self.loaded.meter.get_or_insert_with(|| Arc::clone(meter));
     }
 
     /// Closes the file, which would keep the room of a deleted segment, and frees the buffers.
@@ -213,12 +219,15 @@ struct LoadedBodies {
     bodies: AHashMap<(FileId, u64), Weak<LoadedBody>>,
     /// Bodies that nobody holds are cleared out once there are this many in all.
     sweep_at: usize,
+    meter: Option<Arc<Meter>>,
 }
 
 struct LoadedBody {
     /// The message without its body.
     head: Message,
     body: Box<[u8]>,
+    /// Counts the body for all of its holders but the first.
+    gauge: OnceLock<Gauge>,
 }
 
 struct BodyOwner(Arc<LoadedBody>);
@@ -231,7 +240,16 @@ impl AsRef<[u8]> for BodyOwner {
 
 impl LoadedBodies {
     fn get(&self, segment: FileId, offset: u64) -> Option<Message> {
-        self.bodies.get(&(segment, offset))?.upgrade().map(|loaded| message_of(&loaded))
+        let loaded = self.bodies.get(&(segment, offset))?.upgrade()?;
+        let Some(meter) = self.meter.as_ref().filter(|_| loaded.body.len() > MIN_METERED_BYTES) else {
+            return Some(Message::owned(loaded.head.head(), body_of(&loaded)));
+        };
+        loaded.gauge.get_or_init(|| {
+            let mut gauge = Gauge::new(meter);
+            gauge.set(loaded.body.len() as u64);
+            gauge
+        });
+        Some(Message::metered(loaded.head.head(), body_of(&loaded)))
     }
 
     fn get_or_insert(&mut self, at: (FileId, u64), head: Head<'_>, body: &[u8]) -> Message {
@@ -241,13 +259,17 @@ impl LoadedBodies {
                 self.sweep_at = 2 * self.bodies.len() + 64;
                 self.bodies.shrink_to(self.sweep_at);
             }
-            let loaded = Arc::new(LoadedBody { head: Message::copied(head, &[]), body: body.into() });
+            let loaded = Arc::new(LoadedBody {
+                head: Message::copied(head, &[]),
+                body: body.into(),
+                gauge: OnceLock::new(),
+            });
             self.bodies.insert(at, Arc::downgrade(&loaded));
-            message_of(&loaded)
+            Message::owned(head, body_of(&loaded))
         })
     }
 }
 
-fn message_of(loaded: &Arc<LoadedBody>) -> Message {
-    Message::owned(loaded.head.head(), Bytes::from_owner(BodyOwner(Arc::clone(loaded))))
+fn body_of(loaded: &Arc<LoadedBody>) -> Bytes {
+    Bytes::from_owner(BodyOwner(Arc::clone(loaded)))
 }

@@ -2,9 +2,14 @@
 
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle, ThreadId};
+use std::time::{Duration, Instant};
 
 use super::inbox::{Inbox, Sender};
 use super::interface::Spawn;
+
+/// How long the thread waits for a further task before it counts as idle. A backlog that is being drained asks for
+/// its next page well within this, and so finds the file open and the buffers allocated.
+const LINGER: Duration = Duration::from_millis(20);
 
 /// Runs with the helper's own state. `None` ends the thread.
 type Task<S> = Option<Box<dyn FnOnce(&mut S) + Send>>;
@@ -14,7 +19,7 @@ type Task<S> = Option<Box<dyn FnOnce(&mut S) + Send>>;
 pub(super) struct Helper<S> {
     name: &'static str,
     spawn: Option<Spawn>,
-    /// Runs whenever there is no further task.
+    /// Runs whenever no further task has come for `LINGER`.
     on_idle: fn(&mut S),
     thread: Option<(Sender<Task<S>>, JoinHandle<()>)>,
     thread_id: Arc<OnceLock<ThreadId>>,
@@ -56,7 +61,7 @@ impl<S: Default + 'static> Helper<S> {
             thread_id.get_or_init(|| thread::current().id());
             let mut state = S::default();
             loop {
-                let task = inbox.try_next().or_else(|| {
+                let task = inbox.next_before(Some(Instant::now() + LINGER)).or_else(|| {
                     on_idle(&mut state);
                     inbox.next_before(None)
                 });

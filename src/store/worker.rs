@@ -244,6 +244,7 @@ impl Worker {
             let (meter, worker) = (Arc::clone(&self.meter), self.own_sender.clone());
             let needs_buffer = plan.needs_buffer();
             let answer = move |fetcher: &mut Fetcher, buffer: &[u8]| {
+                fetcher.count_on(&meter);
                 let page = plan.read(fetcher, buffer, read.max_bytes(&meter));
                 drop(plan);
                 if let Some(failed) = read.answer(page) {

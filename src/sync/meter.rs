@@ -62,6 +62,12 @@ impl Meter {
     pub fn is_over(&self) -> bool {
         self.used() > self.limit
     }
+
+    /// Whether the limit is passed by a quarter. Publishers are held by then, so something else is adding to it.
+    #[inline]
+    pub fn is_overdrawn(&self) -> bool {
+        self.used() > self.limit.saturating_add(self.limit / 4)
+    }
 }
 
 impl Gauge {

@@ -9,6 +9,7 @@ mod examples;
 mod heartbeats;
 mod lifetimes;
 mod limits;
+mod memory;
 mod real_client;
 mod rights;
 mod routing;

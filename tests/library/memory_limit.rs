@@ -4,9 +4,9 @@ use std::task::{Context, Waker};
 use std::time::Instant;
 
 use leveret::internals::engine::owner_of;
-use leveret::{Engine, ErrorKind, ExchangeKind, Overflow, Queue};
+use leveret::{Engine, Error, ErrorKind, Exchange, ExchangeKind, Overflow, Queue};
 
-use crate::{PATIENCE, Test, fetch, kind};
+use crate::{PATIENCE, Test, fetch, kind, next, number};
 
 /// An engine that is far past its limit, and a queue with three messages of 1,000 bytes.
 fn at_the_limit() -> (Engine, Queue) {
@@ -109,4 +109,82 @@ fn a_commit_that_is_polled_only_once_still_ends_and_frees_its_memory() -> Test {
         std::thread::yield_now();
     }
     Ok(())
+}
+
+/// An engine with no data folder, and the fanout exchange `all` with that many queues.
+fn fanned_out(memory_bytes: u64, count: usize) -> Result<(Engine, Exchange, Vec<Queue>), Error> {
+    let engine = Engine::builder().memory_limit(memory_bytes).in_memory()?;
+    let all = engine.exchange("all", ExchangeKind::Fanout).declare()?;
+    let queues = (0..count).map(|index| engine.queue(format!("copy {index}")).declare());
+    let queues: Vec<Queue> = queues.collect::<Result<_, _>>()?;
+    queues.iter().try_for_each(|queue| all.bind(queue, ""))?;
+    Ok((engine, all, queues))
+}
+
+#[test]
+fn a_body_that_many_queues_share_counts_once_and_until_the_last_has_let_go() -> Test {
+    let (engine, all, queues) = fanned_out(4 << 20, 100)?;
+    let used = || owner_of(&engine).services.meter.used();
+    all.publish("", vec![0; 1 << 20])?;
+    let mut transaction = engine.transaction();
+    transaction.publish_through(&all, "", vec![0; 1 << 20])?;
+    transaction.commit()?;
+
+    assert!((2 << 20..3 << 20).contains(&used()));
+    queues[1..].iter().try_for_each(|queue| queue.purge().map(drop))?;
+    assert!(used() >= 2 << 20);
+    queues[0].purge()?;
+    assert_eq!(used(), 0);
+    Ok(())
+}
+
+#[test]
+fn dead_letters_that_would_multiply_past_the_memory_limit_wait_and_keep_their_order() -> Test {
+    let (engine, _, queues) = fanned_out(1 << 20, 10)?;
+    let source = engine.queue("source").dead_letter_exchange("all").declare()?;
+    source.publish_batch((0..2000_u32).map(u32::to_le_bytes))?;
+
+    (0..2000).for_each(|_| fetch(&source).reject());
+
+    assert!(owner_of(&engine).services.meter.used() < 3 << 19 && source.counts()?.delayed > 1000);
+    let mut consumers: Vec<_> =
+        queues.iter().map(|queue| queue.consumer().start()).collect::<Result<_, _>>()?;
+    for expected in 0..2000 {
+        for delivery in consumers.iter_mut().map(next) {
+            assert_eq!(number(delivery.body()), expected);
+            delivery.ack();
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_queue_is_deleted_only_after_its_dead_letters_have_gone_on() -> Test {
+    let (engine, _, queues) = fanned_out(1 << 30, 200)?;
+    let source = engine.queue("source").dead_letter_exchange("all").declare()?;
+    source.publish_batch([[0; 4]; 300])?;
+    let mut transaction = engine.transaction();
+    (0..300).try_for_each(|_| transaction.reject(fetch(&source)))?;
+    let mut commit = Box::pin(transaction.commit_async());
+    let _ = commit.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+
+    source.delete()?;
+
+    assert!(queues.iter().all(|queue| queue.counts().unwrap().ready == 300));
+    Ok(())
+}
+
+#[test]
+fn open_transactions_that_fill_the_memory_together_are_refused() -> Test {
+    let engine = Engine::builder().memory_limit(1 << 20).in_memory()?;
+    let jobs = engine.queue("jobs").declare()?;
+    let mut open = [(); 3].map(|()| engine.transaction());
+    open.iter_mut().try_for_each(|transaction| transaction.publish(&jobs, vec![0; 400 << 10]))?;
+
+    assert_eq!(kind(open[0].publish(&jobs, "more")), ErrorKind::ResourceLimit);
+
+    let [refused, mut other, _] = open;
+    drop(refused);
+    other.publish(&jobs, "more")?;
+    other.commit()
 }

@@ -212,3 +212,49 @@ fn a_purge_erases_the_counts_of_returned_messages_and_keeps_those_of_unacked_one
     assert_eq!(counts, 1);
     Ok(())
 }
+
+#[test]
+fn messages_behind_a_key_and_in_a_retry_give_way_too() -> Test {
+    let (folder, clock) = (tempfile::tempdir().unwrap(), ManualClock::new());
+    let engine = Engine::builder().clock(&clock).memory_limit(MEMORY_BYTES).open(folder.path())?;
+    let keyed = engine.queue("keyed").order_by_header("key").declare()?;
+    let retried = engine.queue("retried").argument("x-delayed-retry-min", 1000).declare()?;
+    for index in 0..50 {
+        keyed.publish(Message::builder(body(index, 10_000)).header("key", 1).build()?)?;
+        retried.publish(body(index, 10_000))?;
+        fetch(&retried).nack();
+    }
+    assert!(used(&engine) > 1_000_000);
+
+    let mut ballast = Gauge::new(&owner_of(&engine).services.meter);
+    ballast.set(MEMORY_BYTES / 2);
+    clock.advance(MS);
+
+    assert!(used(&engine) < MEMORY_BYTES / 2 + 100_000);
+    clock.advance(SECOND);
+    [keyed, retried].iter().for_each(|queue| assert_eq!(drain_numbers(queue), Vec::from_iter(0..50)));
+    Ok(())
+}
+
+#[test]
+fn a_commit_too_large_for_one_step_is_whole_and_in_order_after_a_restart() -> Test {
+    let folder = tempfile::tempdir().unwrap();
+    let engine = Engine::open(folder.path())?;
+    let [source, first, second] =
+        ["source", "first", "second"].map(|name| engine.queue(name).declare().unwrap());
+    source.publish_batch((0..5000).map(|index| body(index, 4)))?;
+    let (mut transaction, mut consumer) = (engine.transaction(), source.consumer().prefetch(5000).start()?);
+    (0..5000).try_for_each(|_| transaction.ack(next(&mut consumer)))?;
+    (0..17_000).try_for_each(|index| transaction.publish(&first, body(index, 4)))?;
+    transaction.publish(&second, body(0, 4))?;
+
+    transaction.commit()?;
+
+    engine.close()?;
+    let engine = Engine::open(folder.path())?;
+    for (name, count) in [("source", 0), ("first", 17_000), ("second", 1)] {
+        let waiting = engine.find_queue(name)?.peek(0, 20_000)?;
+        assert!(waiting.iter().map(|message| number(message.body())).eq(0..count), "{name}");
+    }
+    Ok(())
+}

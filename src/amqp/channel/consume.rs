@@ -10,6 +10,7 @@ use crate::amqp::codec::{Deliver, DeliverTemplate, Method, ReplyCode};
 use crate::amqp::fault::{Fault, text};
 use crate::amqp::wire::Wire;
 use crate::engine::access::Right;
+use crate::engine::allowance::RINGS;
 use crate::engine::queues::{Acker, Answer, ConsumerSpec, Entry, Queue, all_applied};
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
@@ -88,6 +89,7 @@ impl Channel {
             prefetch: self.prefetch.0.into(),
             prefetch_bytes: self.prefetch.1.into(),
             window: Some(Arc::clone(self.window.get_or_insert_default())),
+            has_small_ring: !RINGS.has_room(),
             exclusive,
             paused: self.is_paused,
             arguments: decoded(arguments)?,
@@ -176,7 +178,7 @@ impl Channel {
     pub(super) fn on_get(&mut self, queue: &[u8], no_ack: bool, cx: &mut Cx<'_>) -> Result<(), Fault> {
         if !no_ack && cx.session.holds_too_much() {
             return Err(Fault::precondition(
-                "the connection holds half of the memory limit in unacked messages; ack some first",
+                "the connection holds as much in unacked messages as memory allows; ack some first",
             ));
         }
         let fetched = self.readable_queue(queue, cx)?.get(no_ack);
@@ -196,6 +198,11 @@ impl Channel {
             cx.session.deliveries.flush_auto_acks(&origin);
             Ok(())
         })
+    }
+
+    /// See [`Unacked::shed_bodies`](crate::session::Unacked::shed_bodies).
+    pub(in crate::amqp) fn shed_bodies(&mut self, most: usize, session: &mut Session) -> usize {
+        self.unacked.shed_bodies(most, &mut session.deliveries)
     }
 
     /// Moves some of a consumer's deliveries to the wire. No acks may be waiting in the session.

@@ -3,8 +3,6 @@
 use std::future::Future;
 use std::sync::Arc;
 
-use futures_channel::oneshot;
-
 use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::{Method, ReplyCode};
 use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED, TEMPORARY};
@@ -229,11 +227,7 @@ impl Channel {
         let checked = if name.is_empty() { unique_name("amq.gen-") } else { name.clone() };
         cx.session.user().check_queue_declaration(&vhost, &checked, &spec.arguments)?;
         let is_taken = vhost.queue(&name, caller).is_err_and(|error| error.kind() == ErrorKind::Locked);
-        let grace = (is_taken && cx.wire.client.has_other_loops).then(|| {
-            let (over, grace) = oneshot::channel();
-            cx.wire.timers.push((cx.wire.now_ms + OWNER_GRACE_MS, over));
-            grace
-        });
+        let grace = (is_taken && cx.wire.client.has_other_loops).then(|| cx.wire.sleep(OWNER_GRACE_MS));
         let is_detached = no_wait && grace.is_none() && !name.is_empty();
         let declared = async move {
             if let Some(grace) = grace {

@@ -48,6 +48,8 @@ pub(super) struct Channel {
     job: Option<Pending<Result<Finish, Error>>>,
     /// Whether an alarm holds its next publish.
     is_blocked: bool,
+    /// Whether the frame at hand is to be offered again once `job` is done.
+    is_frame_put_off: bool,
     /// Frames that came while the channel was busy. Those before `held_at` have been dealt with.
     pub(super) held: Vec<u8>,
     pub(super) held_at: usize,
@@ -105,6 +107,7 @@ impl Channel {
             ids: (0, 0),
             job: None,
             is_blocked: false,
+            is_frame_put_off: false,
             held: Vec::new(),
             held_at: 0,
             incoming: None,
@@ -150,8 +153,8 @@ impl Channel {
         self.waker.wake_by_ref();
     }
 
-    /// Takes a frame, and perhaps the content that follows it in `rest`. Returns false if an alarm
-    /// keeps it from being taken. An error closes the connection.
+    /// Takes a frame, and perhaps the content that follows it in `rest`. Returns false if it has
+    /// to wait, as for an alarm. An error closes the connection.
     #[inline(always)]
     pub(super) fn on_frame(
         &mut self,
@@ -166,7 +169,7 @@ impl Channel {
             }
             _ => self.on_content(frame, cx),
         };
-        taken.or_else(|fault| self.fail(fault, cx)).map(|()| !self.is_blocked)
+        taken.or_else(|fault| self.fail(fault, cx)).map(|()| !(self.is_blocked || self.is_frame_put_off))
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! `basic.publish` with its content, from frames to the session's intake.
 
-use super::{Channel, Cx};
+use super::{Channel, Cx, infallible};
 use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Wire;
@@ -10,13 +10,15 @@ use crate::session::{Address, Session, holdings};
 
 /// Messages go on to their queues once this many are gathered, so that they are still in cache.
 const MAX_BATCH: u32 = 256;
+/// How often a large body that waits for others asks again.
+const BODY_RETRY_MS: u64 = 5;
 
 /// A publish whose frames did not all come in one read. Its buffers are reused for the next.
 #[derive(Default)]
 pub(super) struct Incoming {
     awaits: Option<FrameKind>,
     mandatory: bool,
-    /// Whether it is published during a memory alarm, in advance of acks.
+    /// Whether it is published during a memory alarm, in advance of acks. Until its header is taken, whether it may be.
     is_advance: bool,
     exchange: Vec<u8>,
     key: Vec<u8>,
@@ -176,7 +178,15 @@ impl Channel {
                 return Ok(());
             }
             incoming.is_advance = alarm.is_some();
-            cx.session.intake.begin_body(header.body_bytes)?;
+            if !cx.session.intake.begin_body(header.body_bytes)? {
+                // An alarm may begin meanwhile.
+                (incoming.is_advance, self.is_frame_put_off) = (true, true);
+                let pause = infallible(cx.wire.sleep(BODY_RETRY_MS));
+                return self.wait(cx, pause, |channel, _, _| {
+                    channel.is_frame_put_off = false;
+                    Ok(())
+                });
+            }
             (incoming.awaits, incoming.body_bytes) = (Some(FrameKind::Body), header.body_bytes as usize);
             header.properties.clone_into(&mut incoming.properties);
         } else {
@@ -240,22 +250,26 @@ impl Channel {
     fn accept(&mut self, address: Address<'_>, mut message: Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
         let is_routed = cx.session.intake.route(address, &mut message, self.reply_queue.as_ref())?;
         if self.tx.is_some() || !is_routed {
-            return self.divert(address, &message, cx);
+            self.divert(address, message, cx)?;
+        } else {
+            cx.session.intake.add(self.batched, message);
         }
-        cx.session.intake.add(self.batched, message);
         self.batched += 1;
         if cx.session.intake.take_need_to_rest() { self.rest(cx) } else { Ok(()) }
     }
 
-    /// Holds the channel's later frames until the copies that it has made so far have been dealt with.
+    /// Holds the channel's later frames until the copies that it has made so far have been dealt with, and its
+    /// thread has served the other connections.
     #[cold]
     fn rest(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.flush_publishes(cx);
-        let rested = cx.session.intake.rest();
+        // A mere wake-up would be served within the loop's present pass.
+        let (rested, next_pass) = (cx.session.intake.rest(), cx.wire.sleep(0));
         self.wait(
             cx,
             async {
                 rested.await;
+                let _ = next_pass.await;
                 Ok(())
             },
             |_, _, ()| Ok(()),
@@ -264,8 +278,7 @@ impl Channel {
 
     /// Takes a message that is part of a transaction, or has no queue.
     #[inline(never)]
-    fn divert(&mut self, address: Address<'_>, message: &Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
-        self.batched += 1;
+    fn divert(&mut self, address: Address<'_>, message: Message, cx: &mut Cx<'_>) -> Result<(), Fault> {
         if let Some(returned) = cx.session.intake.divert(address, message, self.tx.as_deref_mut())? {
             self.send_return(cx.wire, &returned);
         }

@@ -95,14 +95,17 @@ impl Channel {
         Ok(())
     }
 
-    /// Without `requeue`, a delivery goes again to the consumer that has it, if that is still running.
+    /// Without `requeue`, a delivery goes again to the consumer that has it, if that is still running and the body
+    /// is still in memory.
     fn recover(&mut self, requeue: bool, cx: &mut Cx<'_>) {
         let is_running = |Delivered { origin, .. }: &Delivered| {
             let key = origin.tag.as_ref().and_then(|tag| self.consumers.get(str::from_utf8(tag).ok()?));
             key.is_some_and(|key| Rc::ptr_eq(&cx.session.feeds[*key].origin, origin))
         };
-        let (resent, requeued): (Vec<_>, Vec<_>) =
-            self.unacked.take_up_to(u64::MAX).partition(|delivered| !requeue && is_running(delivered));
+        let (resent, requeued): (Vec<_>, Vec<_>) = self
+            .unacked
+            .take_up_to(u64::MAX)
+            .partition(|delivered| !requeue && delivered.has_body() && is_running(delivered));
         cx.session.deliveries.settle(requeued, Outcome::Requeue(Cause::Nack));
         for mut delivered in resent {
             delivered.mark_redelivered();

@@ -120,7 +120,8 @@ impl Connection {
     #[inline]
     pub fn report_unsent(&mut self) {
         let spare_bytes = self.output().spare_capacity_mut().len();
-        self.gauge.set((self.wire.unsent_bytes() + spare_bytes) as u64);
+        let metered_bytes = self.wire.large.as_ref().map_or(0, |large| large.metered_bytes);
+        self.gauge.set((self.wire.unsent_bytes() + spare_bytes - metered_bytes) as u64);
     }
 
     /// Whether the engine is past its memory limit, so that little output should be gathered.

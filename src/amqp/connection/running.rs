@@ -8,11 +8,15 @@ use crate::amqp::channel::{Channel, Cx, LateFrames};
 use crate::amqp::codec::{Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Wire;
-use crate::engine::allowance::CLIENTS;
+use crate::engine::allowance::{CLIENTS, Claim, HELD_INPUT};
 use crate::session::{Departures, Pending, Session, WakeKey};
 
 /// No input is read while busy channels hold back this many bytes of frames.
 const MAX_HELD_BYTES: usize = 256 << 10;
+/// The same once [`HELD_INPUT`] is used up.
+const MIN_HELD_BYTES: usize = 4 << 10;
+/// How many deliveries one poll has leave their bodies to the store. That is more than it can send.
+const MAX_SHED: usize = 8192;
 /// One call of `receive` takes no further frame once it has added this much to the output.
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 
@@ -22,6 +26,9 @@ pub(super) struct Running {
     channels: Vec<Option<Box<Channel>>>,
     /// The bytes of frames that channels hold back.
     held_bytes: usize,
+    /// No input is read once `held_bytes` has reached this.
+    max_held_bytes: usize,
+    held_claim: Option<Claim>,
     /// Whether a close is next in the input, and waits for the channels to finish what came before it.
     has_close_waiting: bool,
     /// Channels that hold frames back until earlier answers are written.
@@ -39,6 +46,8 @@ impl Running {
             session,
             channels: Vec::new(),
             held_bytes: 0,
+            max_held_bytes: MAX_HELD_BYTES,
+            held_claim: None,
             has_close_waiting: false,
             deferred: Vec::new(),
             lingering: AHashMap::new(),
@@ -49,7 +58,19 @@ impl Running {
 
     #[inline]
     pub(super) fn wants_input(&self) -> bool {
-        !self.session.intake.is_paced() && self.held_bytes < MAX_HELD_BYTES && !self.has_close_waiting
+        !self.session.intake.is_paced() && self.held_bytes < self.max_held_bytes && !self.has_close_waiting
+    }
+
+    /// Counts the frames that are held back. Once all connections together hold too many, only one that may have an
+    /// ack to send reads on behind them.
+    #[inline]
+    fn claim_held(&mut self) {
+        // A buffer may have room for twice its frames.
+        if 2 * self.held_bytes != self.held_claim.as_ref().map_or(0, Claim::bytes) {
+            self.held_claim = (self.held_bytes > 0).then(|| HELD_INPUT.claim(2 * self.held_bytes));
+            let may_read_on = HELD_INPUT.has_room() || !self.session.deliveries.is_empty();
+            self.max_held_bytes = if may_read_on { MAX_HELD_BYTES } else { MIN_HELD_BYTES };
+        }
     }
 
     /// Notes bytes that were written.
@@ -103,6 +124,7 @@ impl Running {
             }
         }
         self.session.deliveries.flush_acks();
+        self.claim_held();
         self.session.info.received_bytes.bump((before - rest.len()) as u64);
         self.session.poll_flow(waker);
         Ok(is_closed)
@@ -248,8 +270,22 @@ impl Running {
                 channel.serve(key, &mut Cx { session: &mut self.session, wire });
             }
         }
+        if self.session.should_shed() {
+            self.shed_bodies(waker);
+        }
         self.session.report_memory();
         Ok(self.session.feeds.has_due() && !self.session.holds_too_much())
+    }
+
+    #[cold]
+    fn shed_bodies(&mut self, waker: &Waker) {
+        let mut allowance = MAX_SHED;
+        for channel in self.channels.iter_mut().flatten() {
+            allowance -= channel.shed_bodies(allowance, &mut self.session);
+        }
+        if allowance == 0 {
+            waker.wake_by_ref();
+        }
     }
 
     /// Lets a channel finish what it waited for, and then gives it the frames that it held back.
@@ -278,6 +314,7 @@ impl Running {
         self.session.deliveries.flush_acks();
         let (left, mut done) = (rest.len(), held.len() - rest.len());
         self.held_bytes -= done - held_at;
+        self.claim_held();
         wire.answer_bytes += wire.unsent_bytes() - before;
         if let Some(channel) = self.channels[index].as_mut().filter(|_| left > 0) {
             if done > left {

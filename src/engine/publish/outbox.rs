@@ -21,7 +21,7 @@ const MAX_KEPT_MESSAGES: usize = 16_384;
 /// A message that goes to more queues than this is *wide*. A batch of narrow ones is a short step by itself.
 const MAX_NARROW_QUEUES: usize = 64;
 /// How many copies of wide messages are made between two rests. With fewer, each queue would get too few at a
-/// time to pay for bringing it into the cache.
+/// time to pay for bringing it into the cache. A persistent copy counts twice, as the store has to write it.
 const MAX_WIDE_COPIES: usize = 65_536;
 
 /// One publisher's messages, sorted by queue until the next [`flush`](Outbox::flush).
@@ -178,14 +178,24 @@ impl Outbox {
 
     #[inline(never)]
     fn add_copies(&mut self, position: u32, message: Message) {
+        let message = self.share(message);
         let route: SmallVec<[usize; 4]> = std::mem::take(&mut self.route);
-        self.wide_copies += if route.len() > MAX_NARROW_QUEUES { route.len() } else { 0 };
         if self.last.has_bcc {
             route.iter().for_each(|index| self.push(*index, position, self.copy_for(*index, &message)));
         } else {
             route.iter().for_each(|index| self.push(*index, position, message.clone()));
         }
         self.route = route;
+    }
+
+    /// Counts the copies that the message which was just routed is about to get, and returns it ready for that.
+    #[inline]
+    pub fn share(&mut self, message: Message) -> Message {
+        let copies = self.route.len();
+        if copies > MAX_NARROW_QUEUES {
+            self.wide_copies += if message.is_persistent() { 2 * copies } else { copies };
+        }
+        if message.is_small() { message } else { message.shared_by(copies, &self.vhost.services.meter) }
     }
 
     /// Whether a message with no headers, sent just as the last one was, goes to the same queues, and to

@@ -13,10 +13,12 @@ use crate::dispatch::{Acker, Group, PendingSettlement, Queue, Reservation, Servi
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Arrival, Cause, Entry, Outcome, Tally};
-use crate::sync::{Gauge, Receipt};
+use crate::sync::{Gauge, Meter, Receipt};
 
 /// The most memory that one transaction's messages take, or half the memory limit if that is less.
 const MAX_TRANSACTION_BYTES: u64 = 1 << 30;
+/// Once a commit has given its queues this many messages, it leaves the other queues to the timer thread.
+const MAX_MESSAGES_AT_ONCE: usize = 16_384;
 
 /// Gathers publishes and settlements until its commit. Dropped, it publishes nothing and requeues its deliveries.
 pub struct Transaction {
@@ -30,7 +32,12 @@ pub struct Transaction {
     weight: u64,
     /// Whether a message was added while the engine was past its memory limit.
     grew_past_limit: bool,
+    /// The address of the last shared body that `weight` has, and the size of all such bodies.
+    last_shared: usize,
+    shared_bytes: u64,
     gauge: Gauge,
+    /// The meter of all open transactions, and this one's part of it.
+    joint: Option<(Arc<Meter>, Gauge)>,
 }
 
 impl Transaction {
@@ -44,7 +51,35 @@ impl Transaction {
             cause: Cause::Failure,
             weight: 0,
             grew_past_limit: false,
+            last_shared: 0,
+            shared_bytes: 0,
             gauge: Gauge::new(&services.meter),
+            joint: None,
+        }
+    }
+
+    /// Counts it on `open_transactions` too. It cannot grow while that and the engine's memory are both past their
+    /// limits, since only the end of a transaction would free any.
+    pub fn among(self, open_transactions: &Arc<Meter>) -> Transaction {
+        Transaction { joint: Some((Arc::clone(open_transactions), Gauge::new(open_transactions))), ..self }
+    }
+
+    /// The memory that its messages take.
+    pub fn weight(&self) -> u64 {
+        self.weight
+    }
+
+    /// To be called before each message, however many queues it goes to. See [`among`](Transaction::among).
+    pub fn check_joint_room(&self) -> Result<(), Error> {
+        match &self.joint {
+            Some((all, _)) if self.weight > 0 && all.is_over() && self.services.meter.is_over() => {
+                let text = format!(
+                    "all open transactions together take more than {} bytes; commit more often",
+                    all.limit()
+                );
+                Err(Error::new(ErrorKind::ResourceLimit, text))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -79,7 +114,9 @@ impl Transaction {
     /// Counts a message that is kept until the commit against the transaction's limit.
     pub fn weigh(&mut self, message: &Message) -> Result<(), Error> {
         let limit: u64 = MAX_TRANSACTION_BYTES.min(self.services.meter.limit() / 2);
-        let weight: u64 = self.weight + message.weight() as u64;
+        let body = message.body().as_ptr().addr();
+        let shared_bytes = if body == self.last_shared { 0 } else { message.metered_bytes() as u64 };
+        let weight: u64 = self.weight + message.own_weight() as u64 + shared_bytes;
         if weight > limit {
             return Err(Error::invalid(format!(
                 "the messages of a transaction take more than {limit} bytes; commit more often"
@@ -87,7 +124,11 @@ impl Transaction {
         }
         self.weight = weight;
         self.grew_past_limit |= self.services.meter.is_over();
-        self.gauge.set(weight);
+        if shared_bytes > 0 {
+            (self.last_shared, self.shared_bytes) = (body, self.shared_bytes + shared_bytes);
+        }
+        self.gauge.set(weight - self.shared_bytes);
+        self.joint.iter_mut().for_each(|(_, gauge)| gauge.set(weight));
         Ok(())
     }
 
@@ -121,6 +162,7 @@ impl Transaction {
 
     async fn commit_with(mut self, is_tolerated: fn(&Error) -> bool) -> Result<(), Error> {
         self.spare_deliveries();
+        self.joint = None;
         let mut settlements = Vec::with_capacity(self.settlements.len());
         for settlement in std::mem::take(&mut self.settlements) {
             settlements.push(settlement.prepare().await?);
@@ -137,8 +179,12 @@ impl Transaction {
         let group = Group::new(&self.services, Some(receipt.share()));
         // Settlements go first, as they may free the deduplication key of one of the messages.
         settlements.into_iter().for_each(|settlement| settlement.commit(group.participant()));
+        let mut published = 0;
         for (queue, messages) in std::mem::take(&mut self.publishes) {
-            queue.publish_in(group.participant(), messages, self.arrival, promises.remove(&queue.id));
+            let publish =
+                if published < MAX_MESSAGES_AT_ONCE { Queue::publish_in } else { Queue::publish_in_later };
+            published += messages.len();
+            publish(&queue, group.participant(), messages, self.arrival, promises.remove(&queue.id));
         }
         drop(group);
         Services::synced(receipt).await

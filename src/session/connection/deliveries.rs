@@ -8,6 +8,9 @@ use crate::dispatch::{Acker, Acks};
 use crate::queue::{Entry, Flag, Outcome};
 use crate::session::holdings::Holdings;
 
+/// What a delivery takes among its channel's unsettled ones, beyond the place in a queue that its weight includes.
+const SLOT_BYTES: u64 = 64;
+
 /// Where a delivery came from. It is in an `Rc`, so that each delivery can hold it without an atomic.
 pub struct Origin {
     /// What the delivery is settled through.
@@ -32,7 +35,12 @@ pub struct Delivered {
 /// here, or else through [`auto_ack`](Deliveries::auto_ack).
 #[derive(Default)]
 pub struct Deliveries {
+    /// It has each delivery at the weight that it had when it was sent.
     holdings: Holdings,
+    count: u64,
+    /// How much of that weight has been left to the store since, and how much is on the meter by itself.
+    shed_bytes: u64,
+    metered_bytes: u64,
     acks: Acks,
     /// The origin that `acks` belong to.
     acks_for: Option<Rc<Origin>>,
@@ -52,12 +60,53 @@ impl Deliveries {
     #[inline(always)]
     pub fn hold(&mut self, entry: &Entry) {
         self.holdings.hold(&entry.message);
+        self.count += 1;
+        self.metered_bytes += entry.message.metered_bytes() as u64;
+    }
+
+    /// Stops counting a delivery.
+    #[inline(always)]
+    pub(super) fn release_one(&mut self, entry: &Entry, is_acked: bool) {
+        self.holdings.release(&entry.message, is_acked);
+        self.count -= 1;
+        self.metered_bytes -= entry.message.metered_bytes() as u64;
+        if entry.is(Flag::Bodiless) {
+            self.holdings.release_bytes(entry.shed_bytes(), is_acked);
+            self.shed_bytes -= entry.shed_bytes();
+        }
+    }
+
+    /// Leaves the body of an unsettled delivery to the store, if that has it.
+    pub fn shed_body(&mut self, entry: &mut Entry) {
+        let metered_bytes = entry.message.metered_bytes() as u64;
+        if entry.shed_body() {
+            self.metered_bytes -= metered_bytes;
+            self.shed_bytes += entry.shed_bytes();
+        }
+    }
+
+    /// The memory that the unsettled deliveries keep in use.
+    #[inline]
+    pub(super) fn memory_bytes(&self) -> u64 {
+        self.holdings.held_bytes() + self.count * SLOT_BYTES - self.shed_bytes
+    }
+
+    /// The part of that which is on the meter by itself.
+    #[inline]
+    pub(super) fn metered_bytes(&self) -> u64 {
+        self.metered_bytes
+    }
+
+    /// Whether the client has nothing to settle.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
     }
 
     /// Gathers an ack. [`flush_acks`](Deliveries::flush_acks) must follow before the read is over.
     #[inline(always)]
     pub fn ack(&mut self, delivered: Delivered) {
-        self.holdings.release(&delivered.entry.message, true);
+        self.release_one(&delivered.entry, true);
         if !self.acks_for.as_ref().is_some_and(|origin| Rc::ptr_eq(origin, &delivered.origin)) {
             self.stage_acks();
             delivered.origin.acker.prefetch();
@@ -115,13 +164,18 @@ impl Deliveries {
         while let Some(Delivered { entry, origin, .. }) = all.next() {
             let more = std::iter::from_fn(|| all.next_if(|next| Rc::ptr_eq(&next.origin, &origin)));
             let entries: Vec<Entry> = std::iter::once(entry).chain(more.map(|next| next.entry)).collect();
-            entries.iter().for_each(|entry| self.holdings.release(&entry.message, is_acked));
+            entries.iter().for_each(|entry| self.release_one(entry, is_acked));
             each(&origin, entries);
         }
     }
 }
 
 impl Delivered {
+    /// Whether it could be sent again as it is.
+    pub fn has_body(&self) -> bool {
+        !self.entry.is(Flag::Bodiless)
+    }
+
     /// Notes that the client is sent this delivery a second time, without its queue hearing of it.
     pub fn mark_redelivered(&mut self) {
         self.entry.mark(Flag::Redelivered, true);

@@ -8,14 +8,16 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::Origin;
-use crate::dispatch::Subscription;
-use crate::engine::allowance::{CLIENTS, Claim};
+use crate::dispatch::{SMALL_RING_SLOTS, Subscription};
+use crate::engine::allowance::{CLIENTS, Claim, RINGS};
 use crate::error::Error;
 use crate::queue::{Entry, Flag};
 use crate::sync::prefetch;
 
-/// The memory of an idle consumer.
+/// The memory of a consumer with a small ring.
 const CONSUMER_BYTES: usize = 2560;
+/// What each further slot takes, in a ring with the three lanes that it usually comes to at most.
+const SLOT_BYTES: usize = 3 * 64;
 const MAX_CONSUMERS: usize = 1_000_000;
 
 /// What has woken a connection. It is one number on the connection's `ReadyList`.
@@ -36,7 +38,8 @@ pub struct Feed {
     channel: u16,
     /// Whether it is in `Feeds::due`.
     is_due: bool,
-    _claim: Claim,
+    /// Boxed, so that a feed fits few cache lines.
+    _claims: Box<[Claim; 2]>,
 }
 
 /// All consumers of a connection, by the key that [`add`](Feeds::add) gave them.
@@ -93,12 +96,15 @@ impl Feeds {
     pub fn add(&mut self, channel: u16, subscription: Subscription) -> usize {
         let spec = &subscription.subscriber().spec;
         let tag = SmallVec::from(spec.tag.as_bytes());
-        let _claim = CLIENTS.claim(CONSUMER_BYTES + 3 * tag.len() + spec.arguments.weight());
+        let _claims = Box::new([
+            CLIENTS.claim(CONSUMER_BYTES + 3 * tag.len() + spec.arguments.weight()),
+            RINGS.claim(subscription.ring_slots().saturating_sub(SMALL_RING_SLOTS) as usize * SLOT_BYTES),
+        ]);
         let origin = Rc::new(Origin { acker: subscription.acker().clone(), tag: Some(tag) });
         if let Some(signal) = &spec.signal {
             signal.set_key(WakeKey::Feed(self.all.vacant_key()).into());
         }
-        let key = self.all.insert(Feed { channel, subscription, origin, is_due: false, _claim });
+        let key = self.all.insert(Feed { channel, subscription, origin, is_due: false, _claims });
         self.mark_due(key);
         key
     }

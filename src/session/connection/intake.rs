@@ -1,20 +1,23 @@
 //! A connection's publishes: checked, routed and gathered, and held back when the engine is behind.
 
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 
 use super::sizes::SizeCounts;
 use super::{Flow, Pending, Registry, Transaction};
-use crate::engine::Core;
 use crate::engine::access::User;
 use crate::engine::publish::{Outbox, catch_up};
 use crate::engine::queues::Queue;
 use crate::engine::topology::{REPLY_TO, Vhost, is_direct_reply};
+use crate::engine::{Core, Store};
 use crate::error::Error;
 use crate::message::{Head, Message, Property};
 use crate::session::publisher::{Publisher, has_checked, has_checked_properties};
 use crate::sync::Receipt;
+
+/// A longer body waits its turn while others that are unfinished, and what a store that is behind has yet to write,
+/// come to a quarter of the memory limit.
+const SMALL_BODY_BYTES: u64 = 256 << 10;
 
 /// Where a message is sent.
 #[derive(Clone, Copy)]
@@ -43,6 +46,8 @@ pub struct Intake {
     is_blocked: bool,
     /// The announced sizes of the bodies that have partly come.
     announced_bytes: u64,
+    /// The part of that which is in [`Registry::large_body_bytes`].
+    large_bytes: u64,
     /// How much of those bodies has come.
     partial_bytes: u64,
 }
@@ -73,6 +78,7 @@ impl Intake {
             catching_up: None,
             is_blocked: false,
             announced_bytes: 0,
+            large_bytes: 0,
             partial_bytes: 0,
         }
     }
@@ -134,9 +140,10 @@ impl Intake {
     pub fn divert(
         &mut self,
         address: Address<'_>,
-        message: &Message,
+        message: Message,
         transaction: Option<&mut Transaction>,
     ) -> Result<Option<Message>, Error> {
+        let message = self.outbox.share(message);
         // As on RabbitMQ, a direct reply counts as routed even if its requester has gone.
         let returnable = (address.mandatory && !is_direct_reply(address.exchange, address.key))
             .then(|| message.with_head(Head { key: Some(address.key), ..message.head() }).without_bcc());
@@ -144,7 +151,7 @@ impl Intake {
             self.outbox.count_return();
         }
         let Some(transaction) = transaction else { return Ok(returnable) };
-        transaction.publish(&self.core, &self.outbox, message, returnable).map(|()| None)
+        transaction.publish(&self.outbox, &message, returnable).map(|()| None)
     }
 
     /// Whether further messages with the address of the last one may be offered to
@@ -183,21 +190,15 @@ impl Intake {
         self.outbox.take_need_to_rest()
     }
 
-    /// Ends once the queues and the store have caught up, and the thread's other connections have been served.
+    /// Ends once the queues and the store have caught up. The caller should also let its thread's other connections
+    /// go first.
     pub fn rest(&mut self) -> impl Future<Output = ()> + use<> {
-        let (catching_up, mut has_yielded) = (self.catching_up.take(), false);
+        let (catching_up, services) = (self.catching_up.take(), Arc::clone(&self.core.services));
         async move {
             if let Some(catching_up) = catching_up {
                 catching_up.await;
             }
-            poll_fn(|context| {
-                if std::mem::replace(&mut has_yielded, true) {
-                    return Poll::Ready(());
-                }
-                context.waker().wake_by_ref();
-                Poll::Pending
-            })
-            .await;
+            services.end_burst().await;
         }
     }
 
@@ -208,8 +209,9 @@ impl Intake {
     }
 
     /// Checks the size of a body that is about to come in pieces. An alarm cannot stop one that has begun,
-    /// so without a limit on them all, each channel could add a whole body past it.
-    pub fn begin_body(&mut self, body_bytes: u64) -> Result<(), Error> {
+    /// so without a limit on them all, each channel could add a whole body past it. Returns false if the body has
+    /// to wait for those of other connections, and is to be offered again.
+    pub fn begin_body(&mut self, body_bytes: u64) -> Result<bool, Error> {
         self.publisher().check_size(body_bytes)?;
         let limit = self.core.max_body_bytes as u64 + self.core.services.meter.limit() / 2;
         if self.announced_bytes + body_bytes > limit {
@@ -217,8 +219,22 @@ impl Intake {
                 "the connection's unfinished messages would take more than {limit} bytes; send fewer at once"
             )));
         }
+        if body_bytes > SMALL_BODY_BYTES {
+            let (all, services) = (&self.registry.large_body_bytes, &self.core.services);
+            let unwritten = services
+                .store
+                .as_ref()
+                .filter(|_| services.is_store_behind())
+                .map_or(0, Store::backlog_bytes);
+            // A connection that has begun one cannot wait: the rest of that may lie behind this one's frames.
+            if self.large_bytes == 0 && all.get() + unwritten as u64 > services.meter.limit() / 4 {
+                return Ok(false);
+            }
+            all.add(body_bytes);
+            self.large_bytes += body_bytes;
+        }
         self.announced_bytes += body_bytes;
-        Ok(())
+        Ok(true)
     }
 
     /// Counts a piece of a body that is kept until the rest has come.
@@ -229,6 +245,10 @@ impl Intake {
     /// Ends a body of the size `body_bytes`, whole or not, whose kept pieces came to `kept_bytes`.
     pub fn end_body(&mut self, body_bytes: usize, kept_bytes: usize) {
         self.announced_bytes -= body_bytes as u64;
+        if body_bytes as u64 > SMALL_BODY_BYTES {
+            self.registry.large_body_bytes.sub(body_bytes as u64);
+            self.large_bytes -= body_bytes as u64;
+        }
         self.partial_bytes -= kept_bytes as u64;
     }
 
@@ -268,6 +288,13 @@ impl Intake {
             (false, true) => Flow::Paced,
             (false, false) => Flow::Running,
         }
+    }
+}
+
+/// A connection that panics does not end its bodies.
+impl Drop for Intake {
+    fn drop(&mut self) {
+        self.registry.large_body_bytes.sub(self.large_bytes);
     }
 }
 

@@ -32,6 +32,9 @@ use crate::engine::{Alarm, Core};
 use crate::error::{Error, ErrorKind};
 use crate::sync::Gauge;
 
+/// What a connection may hold unsettled however short memory is.
+const MIN_HELD_BYTES: u64 = 64 << 10;
+
 /// A future that a connection polls on its own thread.
 pub type Pending<T> = Pin<Box<dyn Future<Output = T>>>;
 
@@ -168,21 +171,33 @@ impl Session {
     }
 
     /// Whether the client holds so much unsettled that it gets no more until it settles some. Without
-    /// this, a consumer with no prefetch would pull a backlog of any size into memory.
+    /// this, a consumer with no prefetch would pull a backlog of any size into memory, and several would do so
+    /// together. With no store, a delivery only moves memory.
     #[inline]
     pub fn holds_too_much(&self) -> bool {
-        self.memory_bytes() > self.core.services.meter.limit() / 2
+        let (bytes, services) = (self.memory_bytes(), &self.core.services);
+        bytes > services.meter.limit() / 2
+            || (bytes > MIN_HELD_BYTES && services.store.is_some() && services.meter.is_overdrawn())
+    }
+
+    /// Whether memory is so short that its unsettled deliveries should leave their bodies to the store.
+    #[inline]
+    pub fn should_shed(&self) -> bool {
+        let services = &self.core.services;
+        !self.deliveries.is_empty()
+            && services.store.is_some()
+            && (services.meter.is_half_full() || self.memory_bytes() > services.meter.limit() / 4)
     }
 
     /// Tells the engine how much memory the connection's messages take.
     #[inline]
     pub fn report_memory(&mut self) {
-        self.gauge.set(self.memory_bytes());
+        self.gauge.set(self.memory_bytes() - self.deliveries.metered_bytes());
     }
 
     #[inline]
     fn memory_bytes(&self) -> u64 {
-        self.deliveries.holdings().held_bytes() + self.intake.partial_bytes()
+        self.deliveries.memory_bytes() + self.intake.partial_bytes()
     }
 
     /// Looks whether the queues have caught up with its publishes, and shows the result in `info`.

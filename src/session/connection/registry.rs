@@ -23,6 +23,8 @@ pub struct Registry {
     pub channels_opened: Counter,
     /// The sizes of the bodies published so far.
     pub body_sizes: SizeHistogram,
+    /// The announced sizes of the large bodies that have partly come.
+    pub(super) large_body_bytes: Counter,
     /// The part of [`confirm_totals`](Registry::confirm_totals) that closed channels have left.
     closed_published: Counter,
     closed_confirmed: Counter,

@@ -11,9 +11,9 @@ use super::{Delivered, Deliveries};
 use crate::engine::Core;
 use crate::engine::publish::{self, Outbox};
 use crate::engine::queues::{Arrival, Outcome, Targets};
-use crate::error::{Error, ErrorKind};
+use crate::error::Error;
 use crate::message::Message;
-use crate::sync::{Gauge, Meter};
+use crate::sync::Meter;
 
 /// A client's transaction. Unlike the library's, a rollback leaves its deliveries with the client.
 pub struct Transaction {
@@ -24,22 +24,17 @@ pub struct Transaction {
     mandatory: Vec<(Message, Targets)>,
     /// What its messages were charged as an advance, during a memory alarm.
     advance_bytes: u64,
-    /// The memory that its messages take.
-    weight: u64,
-    /// Its part of [`Core::open_transactions`].
-    gauge: Gauge,
 }
 
 impl Transaction {
     /// An empty one.
     pub fn new(core: &Core) -> Transaction {
         Transaction {
-            changes: publish::Transaction::new(&core.services, Arrival::default()),
+            changes: publish::Transaction::new(&core.services, Arrival::default())
+                .among(&core.open_transactions),
             settled: Vec::new(),
             mandatory: Vec::new(),
             advance_bytes: 0,
-            weight: 0,
-            gauge: Gauge::new(&core.open_transactions),
         }
     }
 
@@ -47,7 +42,8 @@ impl Transaction {
     pub(super) fn may_pass_alarm(&self, meter: &Meter) -> bool {
         let began_before = !self.changes.is_empty() && self.advance_bytes == 0;
         began_before
-            && meter.used().saturating_sub(self.weight) <= meter.limit().saturating_add(meter.limit() / 4)
+            && meter.used().saturating_sub(self.changes.weight())
+                <= meter.limit().saturating_add(meter.limit() / 4)
     }
 
     pub(super) fn count_advance(&mut self, cost_bytes: u64) {
@@ -59,20 +55,11 @@ impl Transaction {
     /// commit, if none of the message's queues is there by then.
     pub(super) fn publish(
         &mut self,
-        core: &Core,
         outbox: &Outbox,
         message: &Message,
         returnable: Option<Message>,
     ) -> Result<(), Error> {
-        if self.weight > 0 && core.open_transactions.is_over() && core.services.meter.is_over() {
-            let limit = core.open_transactions.limit();
-            let text =
-                format!("all open transactions together take more than {limit} bytes; commit more often");
-            return Err(Error::new(ErrorKind::ResourceLimit, text));
-        }
-        self.weight +=
-            (message.weight() * (outbox.routed_count() + usize::from(returnable.is_some()))) as u64;
-        self.gauge.set(self.weight);
+        self.changes.check_joint_room()?;
         if let Some(returnable) = returnable {
             self.changes.weigh(&returnable)?;
             self.mandatory.push((returnable, outbox.targets()));
@@ -98,7 +85,7 @@ impl Transaction {
         let Transaction { mut changes, settled, mut mandatory, .. } = self;
         mandatory.retain(|(_, queues)| queues.iter().all(|queue| queue.ended().is_some()));
         for (Delivered { entry, origin, .. }, outcome) in settled {
-            deliveries.holdings_mut().release(&entry.message, outcome == Outcome::Ack);
+            deliveries.release_one(&entry, outcome == Outcome::Ack);
             changes.settle(&origin.acker, entry, outcome);
         }
         async { changes.commit().await.map(|()| mandatory.into_iter().map(|(message, _)| message).collect()) }

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::VecDeque;
 
-use super::Delivered;
+use super::{Delivered, Deliveries};
 use crate::queue::Entry;
 
 /// An empty deque is freed if it has more slots than this.
@@ -18,6 +18,8 @@ pub struct Unacked {
     /// Never starts with a hole. A hole keeps its tag.
     slots: VecDeque<Result<Delivered, u64>>,
     live: usize,
+    /// The last tag that [`shed_bodies`](Unacked::shed_bodies) has looked at.
+    shed_up_to: u64,
 }
 
 fn tag_of(slot: &Result<Delivered, u64>) -> u64 {
@@ -38,6 +40,17 @@ impl Unacked {
             .flatten()
             .filter(|delivered| delivered.origin.tag.is_some())
             .map(|delivered| &mut delivered.entry)
+    }
+
+    /// Has up to `most` more deliveries leave their bodies to the store. Returns how many it has looked at.
+    pub fn shed_bodies(&mut self, most: usize, deliveries: &mut Deliveries) -> usize {
+        let start = self.slots.partition_point(|slot| tag_of(slot) <= self.shed_up_to);
+        let end = self.slots.len().min(start + most);
+        for slot in self.slots.range_mut(start..end) {
+            self.shed_up_to = tag_of(slot);
+            slot.iter_mut().for_each(|delivered| deliveries.shed_body(&mut delivered.entry));
+        }
+        end - start
     }
 
     /// Adds a delivery whose tag is above all others.

@@ -1,0 +1,138 @@
+//! What clients hold unacked: it gives way to the disk, counts a shared body once, and goes back in slices.
+
+use leveret::internals::Method;
+use leveret::internals::engine::owner_of;
+use leveret::{Engine, Table};
+use tempfile::TempDir;
+
+use crate::client::{Client, Properties, eventually};
+use crate::{Broker, dying_into};
+
+const MEMORY_BYTES: u64 = 2 << 20;
+const COUNT: u64 = 200;
+
+fn used(broker: &Broker) -> u64 {
+    owner_of(&broker.engine).services.meter.used()
+}
+
+fn body(number: u64) -> String {
+    format!("{number:020000}")
+}
+
+fn nack_all(requeue: bool) -> Method<'static> {
+    Method::BasicNack { delivery_tag: 0, multiple: true, requeue }
+}
+
+/// A client that holds twice the memory limit from the queue `jobs`, and has cancelled its consumer.
+fn holding(arguments: &Table) -> (TempDir, Broker, Client) {
+    let folder = tempfile::tempdir().unwrap();
+    let broker = Broker::around(Engine::builder().memory_limit(MEMORY_BYTES).open(folder.path()).unwrap());
+    let mut client = broker.client();
+    client.declare("jobs", "durable", arguments);
+    client.declare("dead", "durable", &Table::new());
+    (0..COUNT)
+        .for_each(|number| _ = client.publish_with("", "jobs", &Properties::persistent(), body(number)));
+    client.consume("jobs", "worker");
+    (0..COUNT).for_each(|_| _ = client.expect("basic.deliver"));
+    client.call(Method::BasicCancel { consumer_tag: b"worker", no_wait: false });
+    eventually(|| used(&broker) < MEMORY_BYTES / 2);
+    (folder, broker, client)
+}
+
+#[track_caller]
+fn assert_has_all(broker: &Broker, queue: &str) {
+    eventually(|| broker.counts(queue).ready == COUNT);
+    let waiting = broker.engine.find_queue(queue).unwrap().peek(0, 1000).unwrap();
+    assert!(waiting.iter().zip(0..).all(|(message, number)| message.body() == body(number).as_bytes()));
+}
+
+#[test]
+fn unacked_messages_that_have_left_their_bodies_to_the_store_come_back_whole() {
+    let (_folder, broker, mut client) = holding(&Table::new());
+
+    client.send(nack_all(true)).sync();
+
+    assert_has_all(&broker, "jobs");
+    assert_eq!((broker.counts("jobs").ready_bytes, broker.counts("jobs").unacked), (COUNT * 20_000, 0));
+}
+
+#[test]
+fn they_are_dead_lettered_whole_also_if_their_queue_is_deleted_at_once() {
+    let (_folder, broker, mut client) = holding(&dying_into("dead"));
+
+    client.send(nack_all(false)).send_delete("jobs", "").expect("queue.delete-ok");
+
+    assert_has_all(&broker, "dead");
+}
+
+#[test]
+fn a_transaction_that_rejects_them_commits_with_their_dead_letters() {
+    let (_folder, broker, mut client) = holding(&dying_into("dead"));
+    client.call(Method::TxSelect);
+
+    client.send(nack_all(false)).call(Method::TxCommit);
+
+    assert_eq!(broker.counts("dead").ready, COUNT);
+    assert_has_all(&broker, "dead");
+}
+
+#[test]
+fn a_recover_requeues_those_that_it_cannot_send_again_as_they_are() {
+    let (_folder, _broker, mut client) = holding(&Table::new());
+    client.send(nack_all(true)).consume("jobs", "worker");
+    (0..COUNT).for_each(|_| _ = client.expect("basic.deliver"));
+
+    client.call(Method::BasicRecover { requeue: false });
+
+    let mut bodies: Vec<String> = (0..COUNT).map(|_| client.take(1).replace('*', "")).collect();
+    bodies.sort();
+    assert!(bodies.into_iter().eq((0..COUNT).map(body)));
+}
+
+#[test]
+fn a_body_that_many_clients_hold_counts_once() {
+    let broker = Broker::with_memory(MEMORY_BYTES);
+    let mut clients = [(); 10].map(|()| broker.client());
+    for client in &mut clients {
+        let queue = client.declare("", "exclusive", &Table::new());
+        client.bind(&queue, "amq.fanout", "");
+        client.consume(&queue, "listener");
+    }
+
+    broker.client().publish("amq.fanout", "", vec![0; 1 << 20]).sync();
+
+    clients.iter_mut().for_each(|client| _ = client.expect("basic.deliver"));
+    eventually(|| (1 << 20..MEMORY_BYTES).contains(&used(&broker)));
+    clients.iter_mut().for_each(|client| client.ack(1, false).sync());
+    eventually(|| used(&broker) == 0);
+}
+
+#[test]
+fn no_message_overtakes_those_that_go_back_in_several_slices() {
+    for is_lost in [false, true] {
+        let broker = Broker::new();
+        let jobs = broker.engine.queue("jobs").declare().unwrap();
+        jobs.publish_batch((0..15_000_u32).map(u32::to_be_bytes)).unwrap();
+        let mut client = broker.client();
+        client.qos(14_000, false);
+        client.consume("jobs", "worker");
+        (0..14_000).for_each(|_| _ = client.expect("basic.deliver"));
+        client.call(Method::BasicCancel { consumer_tag: b"worker", no_wait: false });
+        let mut other = jobs.consumer().prefetch(1).start().unwrap();
+        let first = other.recv().unwrap();
+
+        if is_lost {
+            drop(client)
+        } else {
+            client.send(nack_all(true)).flush()
+        }
+
+        eventually(|| jobs.counts().unwrap().ready >= 1000);
+        first.ack();
+        for expected in (0..14_000_u32).chain(14_001..15_000) {
+            let delivery = other.recv().unwrap();
+            assert_eq!(delivery.body(), expected.to_be_bytes());
+            delivery.ack();
+        }
+    }
+}
