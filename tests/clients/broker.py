@@ -33,6 +33,7 @@ class Broker:
         self.port, self.http_port = free_ports()
         self.url = f"amqp://guest:guest@127.0.0.1:{self.port}/%2F"
         self.caps = caps or {}
+        self.earlier_peak_bytes = 0
         self.command = [
             binary, "serve", "--threads", "2",
             "--listen", f"127.0.0.1:{self.port}", "--http", f"127.0.0.1:{self.http_port}",
@@ -67,7 +68,20 @@ class Broker:
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
+    def peak_bytes(self):
+        """The most memory that was resident in any run so far."""
+        with open(f"/proc/{self.process.pid}/status") as status:
+            peaks = [int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM")]
+        return max([self.earlier_peak_bytes, *peaks])
+
+    def crash(self):
+        """Kills the broker, and starts it again."""
+        assert self.stop(signal.SIGKILL) == -signal.SIGKILL, "the broker had ended already"
+        self.start()
+
     def stop(self, how):
+        if self.process.poll() is None:
+            self.earlier_peak_bytes = self.peak_bytes()
         self.process.send_signal(how)
         try:
             return self.process.wait(PATIENCE)

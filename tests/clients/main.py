@@ -57,6 +57,8 @@ def run(command, broker):
 
 
 def main(binary, *wanted):
+    if wanted[:2] == ("limits", "--full"):
+        os.execv(sys.executable, [sys.executable, HERE / "limits.py", binary, "--full"])
     chosen = [each for each in programs(binary) if not wanted or any(part in each[0] for part in wanted)]
     if not chosen:
         sys.exit("no such program; there are " + ", ".join(name for name, _ in programs(binary)))
