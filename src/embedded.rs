@@ -35,6 +35,8 @@ pub struct Server {
     // Fields drop in order, so the threads stop before `engine` is released.
     #[cfg(feature = "management")]
     management: Option<Management>,
+    #[cfg(feature = "management")]
+    _shovels: Arc<dyn crate::engine::parameters::Runner>,
     _loops: Loops,
     /// Each AMQP address, and whether it has TLS. There is at least one.
     addresses: Vec<(SocketAddr, Option<server::tls::Tls>)>,
@@ -269,6 +271,8 @@ impl ServerBuilder {
         Ok(Server {
             #[cfg(feature = "management")]
             management: None,
+            #[cfg(feature = "management")]
+            _shovels: crate::shovel::Shovels::start(engine.owner().core(), &registry),
             _loops: loops,
             addresses,
             #[cfg(feature = "management")]

@@ -49,9 +49,9 @@
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `server` | The AMQP server, with one user |
-//! | `client` | The AMQP client that the command is built on |
+//! | `client` | The AMQP client that shovels and the command are built on |
 //! | `tls` | TLS for the servers and the client, with rustls |
-//! | `management` | The HTTP API, the metrics and the web console, and further users through those or definitions |
+//! | `management` | The HTTP API, the metrics and the web console, and further users and shovels through those or definitions |
 //! | `cli`, the default | All of those, and the `leveret` command |
 //!
 //! The only types of other crates in the API are `Bytes` of `bytes` 1 and the streams of `futures-core` 0.3.
@@ -89,6 +89,8 @@ mod routing;
 #[cfg(feature = "server")]
 mod server;
 mod session;
+#[cfg(feature = "management")]
+mod shovel;
 mod store;
 mod sync;
 #[cfg(any(feature = "client", feature = "tls"))]

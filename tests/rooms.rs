@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 /// The rooms that only translate. Those above them are held to the same rule, apart from `cli`, whose
 /// repair commands work on a store with no engine.
-const DOORS: [&str; 6] = ["embedded", "management", "api", "client", "server", "amqp"];
+const DOORS: [&str; 7] = ["embedded", "management", "shovel", "api", "client", "server", "amqp"];
 const BEHIND_THE_ENGINE: [&str; 4] = ["dispatch", "queue", "routing", "store"];
 /// What any room may use, and what may use any room.
 const SHARED: [&str; 2] = ["error", "text_file"];
@@ -163,7 +163,7 @@ fn circles_in(folder: &str, imports: &[Import]) -> Vec<String> {
 fn the_files_of_dispatch_the_topology_and_management_import_each_other_in_no_circle() {
     let imports = imports();
     let inner = ["api", "definitions", "json", "metrics"].map(|name| format!("management/{name}"));
-    for folder in ["client", "dispatch", "sync/ring", "engine/topology", "management"]
+    for folder in ["shovel", "client", "dispatch", "sync/ring", "engine/topology", "management"]
         .into_iter()
         .chain(inner.iter().map(String::as_str))
     {

@@ -13,6 +13,7 @@ mod publish;
 mod queues;
 mod repair;
 mod serve;
+mod shovels;
 mod status;
 mod target;
 mod terminal;
@@ -48,6 +49,7 @@ enum Command {
     Move(transfer::Options),
     #[command(flatten)]
     Admin(admin::Command),
+    Shovels(shovels::Options),
     #[command(subcommand)]
     Definitions(definitions::Command),
     #[command(subcommand)]
@@ -82,6 +84,7 @@ pub fn run_command() -> ExitCode {
         Command::Purge(options) => queues::purge(&options),
         Command::Move(options) => transfer::run(&options),
         Command::Admin(command) => admin::run(command),
+        Command::Shovels(options) => shovels::run(&options),
         Command::Definitions(command) => definitions::run(&command),
         Command::Store(command) => repair::run(&command),
         Command::Perf(options) => perf::run(&options),

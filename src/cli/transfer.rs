@@ -1,12 +1,7 @@
 //! `leveret move`: drains a queue on one broker into a queue on another.
 //!
-//! 1. A message is acked at the source only after the target has confirmed it. A failure can leave a
-//!    message in both queues, but never in neither.
-//! 2. One channel consumes and one publishes, so the order is kept.
-//! 3. After a refusal nothing more is published, since it would overtake the refused message.
+//! It runs the shovels' [`Transfer`] once, and stops at the first thing that a shovel would try again.
 
-mod forward;
-mod route;
 mod summary;
 
 use std::time::{Duration, Instant};
@@ -14,21 +9,20 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use indicatif::{HumanCount, ProgressBar};
 
-use super::client::{self, Connection, Demand, Event, Intake, Opening, Url};
+use super::client::{self, Connection, Demand, Intake, Opening, Url};
 use super::columns::counted;
 use super::target::{given_or_default, name};
 use super::terminal::{self, Interrupt, TICK};
 use crate::amqp::codec::Method;
 use crate::amqp::extensions::{NACK_DUPLICATES, UNCOUNTED_RETURNS};
 use crate::error::{Error, ErrorKind};
-use forward::Forwarder;
-use route::Route;
+use crate::message::Property;
+use crate::shovel::{Broken, CHANNEL, Edits, Fanout, Forwarder, Holdup, Route, Transfer, pump};
 use summary::Summary;
 
-const CHANNEL: u16 = 1;
 const TARGET_PURPOSE: &str = "leveret move: target";
-/// The source is not read while this much waits to be written to the target.
-const MAX_UNWRITTEN_BYTES: usize = 4 << 20;
+/// The source is not read while the copies of unconfirmed messages take more.
+const MAX_HELD_BYTES: usize = 32 << 20;
 /// After this long without a delivery or a confirm the move fails, unless the target says it is blocked.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -118,20 +112,19 @@ fn move_queue(options: &Options, from: &Url, to: &Url, interrupt: &Interrupt) ->
         with_advice(cause, ErrorKind::NotFound, "check the name, and the vhost of --from")
     })?;
     let mut target = open_target(options, to)?;
-    let route = Route::declare(&mut target, options.target_queue())?;
+    let fanout =
+        Fanout::declare(&mut target, CHANNEL, client::unique_name("leveret-move"), options.target_queue())?;
+    let mut run = Move::new(options, &fanout, &target, counts.messages);
     let mut connections = [source, target];
-    let has_same_names = route.queue == options.queue && from.vhost_or_default() == to.vhost_or_default();
-
-    let mut transfer = Transfer::new(options, &route, counts.messages);
-    let outcome =
-        transfer.start(&mut connections, has_same_names).map(|()| transfer.run(&mut connections, interrupt));
+    let has_same_names = fanout.queue == options.queue && from.vhost_or_default() == to.vhost_or_default();
+    let outcome = run.start(&mut connections, has_same_names).map(|()| run.run(&mut connections, interrupt));
 
     // Every message has its verdict, so a failure from here on leaves at most an idle exchange.
     let [_, target] = &mut connections;
-    if !transfer.has_lost_target && route.delete(target).is_ok() {
+    if !run.has_lost_target && fanout.delete(target).is_ok() {
         _ = target.close();
     } else if let Ok(mut target) = Connection::open(to, TARGET_PURPOSE, CHANNEL) {
-        _ = route.delete(&mut target).and_then(|()| target.close());
+        _ = fanout.delete(&mut target).and_then(|()| target.close());
     }
     outcome
 }
@@ -152,11 +145,11 @@ fn open_target(options: &Options, url: &Url) -> Result<Connection, Error> {
     Ok(target)
 }
 
-struct Transfer<'a> {
+struct Move<'a> {
     options: &'a Options,
-    route: &'a Route<'a>,
-    intake: Intake<'a>,
-    forwarder: Forwarder<'a>,
+    fanout: &'a Fanout,
+    transfer: Transfer<'a>,
+    forwarder: Forwarder,
     /// How many messages were ready at the start, and how many of those are to be moved.
     ready: u64,
     wanted: u64,
@@ -166,8 +159,8 @@ struct Transfer<'a> {
     has_lost_target: bool,
 }
 
-impl<'a> Transfer<'a> {
-    fn new(options: &'a Options, route: &'a Route<'a>, ready: u64) -> Transfer<'a> {
+impl<'a> Move<'a> {
+    fn new(options: &'a Options, fanout: &'a Fanout, target: &Connection, ready: u64) -> Move<'a> {
         let wanted = ready.min(options.count.unwrap_or(u64::MAX));
         let demand = Demand {
             queue: &options.queue,
@@ -176,8 +169,15 @@ impl<'a> Transfer<'a> {
             prefetch: options.window,
             until_empty: true,
         };
-        let (intake, forwarder) = (Intake::new(CHANNEL, demand), Forwarder::new(options, route));
-        Transfer { options, route, intake, forwarder, ready, wanted, fault: None, has_lost_target: false }
+        let transfer = Transfer::new(Intake::new(CHANNEL, demand), wanted);
+        let route = match options.drop_routing_key {
+            true => Route::Queue(fanout.queue.clone()),
+            false => Route::Fanout(fanout.clone()),
+        };
+        let properties = Vec::from_iter(options.drop_user_id.then_some((Property::UserId, None)));
+        let edits = Edits { properties, ..Edits::default() };
+        let forwarder = Forwarder::new(route, edits, target.user(), target.frame_max());
+        Move { options, fanout, transfer, forwarder, ready, wanted, fault: None, has_lost_target: false }
     }
 
     /// Starts the consumer, unless the source and the target turn out to be one queue.
@@ -185,14 +185,14 @@ impl<'a> Transfer<'a> {
         target.call(CHANNEL, Method::ConfirmSelect { no_wait: false })?;
         let same_queue =
             || Error::invalid("source and target are the same queue; give --from, --to or --into");
-        match if has_same_names { self.route.is_visible_to(source)? } else { Some(false) } {
+        match if has_same_names { is_visible_to(self.fanout, source)? } else { Some(false) } {
             Some(true) => Err(same_queue()),
-            Some(false) => self.intake.start(|channel, request| source.call(channel, request)),
+            Some(false) => self.transfer.intake.start(|channel, request| source.call(channel, request)),
             // A test that needs no rights: the target gains a consumer just as the source does.
             None => {
-                let before = target.count(CHANNEL, self.route.queue)?.consumers;
-                self.intake.start(|channel, request| source.call(channel, request))?;
-                if target.count(CHANNEL, self.route.queue)?.consumers > before {
+                let before = target.count(CHANNEL, &self.fanout.queue)?.consumers;
+                self.transfer.intake.start(|channel, request| source.call(channel, request))?;
+                if target.count(CHANNEL, &self.fanout.queue)?.consumers > before {
                     _ = source.close();
                     return Err(same_queue());
                 }
@@ -207,14 +207,13 @@ impl<'a> Transfer<'a> {
         self.has_lost_target = streamed.is_err();
         // Even if the target has failed, what it had confirmed can be acked. The last acks go as one,
         // since RabbitMQ may drop a burst of them when the channel closes.
-        self.forwarder.give_up();
-        self.pass_on_verdicts();
-        self.intake.ack_the_rest(source.output());
+        self.transfer.finish(source.output());
+        source.as_mut().paused = false;
 
-        let mut summary = self.forwarder.summary(target);
-        summary.moved = self.intake.acked();
+        let mut summary = self.summary(target);
+        summary.moved = self.transfer.intake.acked();
         if !source.supports(UNCOUNTED_RETURNS) {
-            summary.attempts_used = self.intake.received() - summary.moved;
+            summary.attempts_used = self.transfer.intake.received() - summary.moved;
         }
         let outcome = streamed.and_then(|()| self.count_left(source, &mut summary));
         let is_silent = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
@@ -238,31 +237,21 @@ impl<'a> Transfer<'a> {
         let mut last_progress = (0, 0);
         loop {
             let [source, target] = connections;
-            let drained = target.drain(|event, _| {
-                let refusal = self.forwarder.on_method(event.method)?;
-                self.fault = self.fault.take().or(refusal);
-                Ok(())
-            });
-            drained.map_err(|cause| self.forwarder.explain(cause))?;
-            source.drain(|event, _| {
-                let failure = self.on_source(event, target).err();
-                self.fault = self.fault.take().or(failure);
-                Ok(())
-            })?;
-            source.as_mut().paused = target.as_mut().unwritten_bytes() > MAX_UNWRITTEN_BYTES;
-
-            if self.fault.is_some() || interrupt.check().is_err() {
-                self.intake.stop();
+            if interrupt.check().is_err() {
+                self.transfer.intake.stop();
             }
-            let now = Instant::now();
-            self.pass_on_verdicts();
-            self.intake.advance(source.output(), now);
-            let unconfirmed = self.forwarder.confirms.undecided();
-            if self.intake.is_over() && unconfirmed == 0 {
+            let pumped =
+                pump(&mut self.transfer, source, Some((target, &mut self.forwarder)), MAX_HELD_BYTES);
+            let has_just_failed = self.look_for_fault();
+            pumped.map_err(|broken| self.explain(broken))?;
+            let (now, unconfirmed) = (Instant::now(), self.transfer.in_flight());
+            if self.transfer.intake.is_over() && unconfirmed == 0 {
                 return Ok(());
+            } else if has_just_failed {
+                continue;
             }
 
-            let progress = (self.forwarder.forwarded(), unconfirmed);
+            let progress = (self.transfer.confirmed(), unconfirmed);
             if progress != last_progress || target.blocked().is_some() {
                 (last_progress, active_at) = (progress, now);
             } else if now - active_at > STALL_TIMEOUT {
@@ -276,19 +265,54 @@ impl<'a> Transfer<'a> {
         }
     }
 
-    fn on_source(&mut self, event: Event<'_>, target: &mut Connection) -> Result<(), Error> {
-        let is_wanted = self.intake.on_method(event.method)? && self.fault.is_none();
-        match event.method {
-            Method::BasicDeliver { routing_key, .. } if is_wanted => {
-                self.forwarder.forward(routing_key, event.content, target)
+    /// Abandons the transfer at its first holdup, or when the source cancels it. Returns whether it did so now.
+    fn look_for_fault(&mut self) -> bool {
+        if self.fault.is_some() {
+            return false;
+        }
+        self.fault = match self.transfer.holdup() {
+            Some(Holdup::Refused) => {
+                let text = if self.forwarder.with_deduplication_key > 0 && !self.options.drop_duplicates {
+                    "the target queue refused a message, as a duplicate or for lack of room; \
+                     add --drop-duplicates or make room, and run again"
+                } else {
+                    "the target queue refused a message; make room and run again"
+                };
+                Some(Error::new(ErrorKind::QueueFull, text))
             }
-            _ => Ok(()),
+            Some(Holdup::QueueGone) => Some(Error::new(
+                ErrorKind::NotFound,
+                "the target queue has been deleted; declare it and run again",
+            )),
+            Some(Holdup::Failed(cause)) if cause.kind() == ErrorKind::AccessRefused => {
+                Some(Error::new(cause.kind(), format!("{cause}, or add --drop-routing-key")))
+            }
+            Some(Holdup::Failed(cause)) => Some(cause.clone()),
+            None => self.transfer.source_fault().cloned(),
+        };
+        self.fault.clone().map(|fault| self.transfer.abandon(fault)).is_some()
+    }
+
+    /// Adds advice to the error with which the target closed the channel.
+    fn explain(&self, broken: Broken) -> Error {
+        let advice = match self.forwarder.has_foreign_user {
+            true => "for a message with another user's user-id, log in as that user or add --drop-user-id",
+            false => "the message is still at the source",
+        };
+        match broken {
+            Broken::Source(cause) => cause,
+            Broken::Target(cause) => with_advice(cause, ErrorKind::Conflict, advice),
         }
     }
 
-    fn pass_on_verdicts(&mut self) {
-        while let Some(accepted) = self.forwarder.confirms.take() {
-            self.intake.decide(accepted);
+    /// The counts that only the target's side knows.
+    fn summary(&self, target: &Connection) -> Summary {
+        let nacks_duplicates = target.supports(NACK_DUPLICATES) && !self.options.drop_duplicates;
+        Summary {
+            maybe_in_both: self.transfer.in_doubt(),
+            maybe_duplicates: if nacks_duplicates { 0 } else { self.forwarder.with_deduplication_key },
+            cc_headers_dropped: self.forwarder.cc_headers_dropped,
+            ..Summary::default()
         }
     }
 
@@ -296,7 +320,7 @@ impl<'a> Transfer<'a> {
     fn count_left(&self, source: &mut Connection, summary: &mut Summary) -> Result<(), Error> {
         let queue = &self.options.queue;
         let mut count = || {
-            if self.intake.has_gap() {
+            if self.transfer.intake.has_gap() {
                 // The acks went one by one, and nothing in the protocol says when they have been applied.
                 source.count(CHANNEL, queue)?;
                 std::thread::sleep(TICK);
@@ -328,7 +352,7 @@ impl<'a> Transfer<'a> {
     }
 
     fn show(&self, bar: &ProgressBar, blocked: Option<&str>) {
-        let confirmed = self.forwarder.forwarded() - self.forwarder.confirms.undecided() as u64;
+        let confirmed = self.transfer.confirmed();
         bar.set_position(confirmed);
         let (done, wanted, rate) = (HumanCount(confirmed), HumanCount(self.wanted), bar.per_sec() as u64);
         bar.set_message(match blocked {
@@ -336,6 +360,19 @@ impl<'a> Transfer<'a> {
             None => format!("{done} of {wanted}, {}/s, {} s to go", HumanCount(rate), bar.eta().as_secs()),
         });
     }
+}
+
+/// Whether `source` is in the target's virtual host, however each was addressed: only there can it
+/// see the temporary exchange. `None` if the users' rights do not allow the test.
+fn is_visible_to(fanout: &Fanout, source: &mut Connection) -> Result<Option<bool>, Error> {
+    let Ok(name) = fanout.exchange() else { return Ok(None) };
+    let is_visible = match source.check_exchange(CHANNEL, name) {
+        Ok(()) => return Ok(Some(true)),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Some(false),
+        Err(cause) if cause.kind() == ErrorKind::AccessRefused => None,
+        Err(cause) => return Err(cause),
+    };
+    source.call(CHANNEL, Method::ChannelOpen).map(|()| is_visible)
 }
 
 /// `cause`, followed by `advice` if it is of that `kind`.

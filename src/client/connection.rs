@@ -19,6 +19,7 @@ use crate::error::{Error, ErrorKind};
 use crate::message::Value;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+const HURRIED_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub(crate) struct Connection {
     socket: BufferedSocket,
@@ -129,6 +130,16 @@ impl Connection {
         self.protocol.blocked()
     }
 
+    /// Whether this is the connection whose missed heartbeats made a [`wait`] fail.
+    pub(crate) fn is_silent(&self) -> bool {
+        self.protocol.is_silent()
+    }
+
+    /// For winding up: from now on a cancel ends no wait, and a reply has only a moment to come.
+    pub(crate) fn hurry(&mut self) {
+        (self.socket.cancellation, self.reply_timeout) = (None, HURRIED_REPLY_TIMEOUT);
+    }
+
     /// Where to append whole frames.
     #[inline]
     pub(crate) fn output(&mut self) -> &mut Vec<u8> {
@@ -168,6 +179,12 @@ impl Connection {
         self.socket.paused = false;
         self.send(0, Method::ConnectionClose { reply_code: 200, reply_text: b"", class_id: 0, method_id: 0 });
         self.reply("connection.close", |event| Ok((event.method == Method::ConnectionCloseOk).then_some(())))
+    }
+
+    /// Closes in a [hurry](Connection::hurry), as suits a connection that may have failed.
+    pub(crate) fn leave(&mut self) -> Result<(), Error> {
+        self.hurry();
+        self.close()
     }
 
     /// Calls `handle` with each event that has been read and with the output buffer, then flushes that buffer.
@@ -302,9 +319,10 @@ mod tests {
 
     #[test]
     fn a_cancel_ends_the_wait_for_a_broker_that_says_nothing() {
-        let (cancellation, writer) = Cancellation::new().unwrap();
-        let (url, broker) = fake::broker(|peer: &mut Peer| {
-            drop(writer);
+        let cancellation = Cancellation::new().unwrap();
+        let canceller = cancellation.clone();
+        let (url, broker) = fake::broker(move |peer: &mut Peer| {
+            canceller.cancel();
             peer.next(|_| ())
         });
         let opening = Opening { cancellation: Some(&cancellation), ..Opening::default() };

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use super::requests::queue_declaration;
 use crate::amqp::codec::Method;
 use crate::error::{Error, ErrorKind};
-use crate::message::TableBytes;
+use crate::message::{Table, TableBytes};
 
 /// After this long without a delivery, the queue may be asked whether any message is ready.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -44,6 +44,8 @@ enum State {
 pub(crate) struct Intake<'a> {
     demand: Demand<'a>,
     channel: u16,
+    /// Every consumer's, as an encoded table.
+    arguments: Vec<u8>,
     state: State,
     /// The current consumer's prefetch, which is also the end of its tag.
     prefetch: u16,
@@ -64,6 +66,7 @@ impl<'a> Intake<'a> {
     pub(crate) fn new(channel: u16, demand: Demand<'a>) -> Intake<'a> {
         Intake {
             channel,
+            arguments: Vec::new(),
             state: State::Cancelled,
             prefetch: demand.messages.min(demand.prefetch.into()) as u16,
             demand,
@@ -74,6 +77,12 @@ impl<'a> Intake<'a> {
             is_counting: false,
             quiet_since: None,
         }
+    }
+
+    /// Gives the consumer `arguments`.
+    pub(crate) fn with_arguments(mut self, arguments: &Table) -> Intake<'a> {
+        arguments.encode(&mut self.arguments);
+        self
     }
 
     /// Starts the consumer, unless no message is wanted. `send` gets each request, with its channel.
@@ -233,7 +242,7 @@ impl<'a> Intake<'a> {
                 no_ack: false,
                 exclusive: false,
                 no_wait: false,
-                arguments: TableBytes::default(),
+                arguments: TableBytes(&self.arguments),
             },
         ]
     }

@@ -34,7 +34,8 @@ pub(crate) use events::{Content, Event, MAX_BODY_BYTES};
 pub(crate) use handshake::MAX_FRAME_BYTES;
 pub(crate) use intake::{Demand, Intake};
 pub(crate) use socket::{BufferedSocket, poll_sockets};
-pub(crate) use url::{LOCAL_URL, Url, without_login};
+pub(crate) use transport::{Cancellation, Transport, wait_for};
+pub(crate) use url::{LOCAL_URL, Login, Url, without_login};
 pub(crate) use url_options::TlsOptions;
 
 /// `prefix` and a random ending, for a queue or an exchange that no other run may share.

@@ -118,7 +118,7 @@ impl Protocol {
         } else {
             self.silent_half_intervals.saturating_add(1)
         };
-        if self.silent_half_intervals >= SILENT_HALF_INTERVALS {
+        if self.is_silent() {
             let text = format!("{} missed two heartbeats; check the broker and the network", self.peer);
             return Err(Error::new(ErrorKind::TimedOut, text));
         }
@@ -126,6 +126,11 @@ impl Protocol {
             put_heartbeat(output);
         }
         Ok(())
+    }
+
+    /// Whether the broker has missed two heartbeats.
+    pub(super) fn is_silent(&self) -> bool {
+        self.silent_half_intervals >= SILENT_HALF_INTERVALS
     }
 
     /// When [`tick`](Protocol::tick) next has something to do.

@@ -38,13 +38,51 @@ impl Connection {
 
     /// Declares a durable queue with no arguments, unless there is one of that name, of any sort.
     pub(crate) fn declare_if_missing(&mut self, channel: u16, queue: &str) -> Result<(), Error> {
+        self.declare_if_missing_with(channel, queue, &Table::new()).map(drop)
+    }
+
+    /// Like [`declare_if_missing`](Connection::declare_if_missing), with `arguments`. Returns the queue's counts.
+    pub(crate) fn declare_if_missing_with(
+        &mut self,
+        channel: u16,
+        queue: &str,
+        arguments: &Table,
+    ) -> Result<Counts, Error> {
         match self.count(channel, queue) {
             Err(cause) if cause.kind() == ErrorKind::NotFound => {
                 self.call(channel, Method::ChannelOpen)?;
-                self.call(channel, queue_declaration(queue, false, &[]))
+                let mut encoded = Vec::new();
+                arguments.encode(&mut encoded);
+                self.send(channel, queue_declaration(queue, false, &encoded));
+                self.expect_counts()
             }
-            found => found.map(drop),
+            found => found,
         }
+    }
+
+    /// Declares a queue that goes when the connection does. Returns the name that the broker chose.
+    pub(crate) fn declare_exclusive(&mut self, channel: u16) -> Result<String, Error> {
+        let declaration = Method::QueueDeclare {
+            queue: b"",
+            passive: false,
+            durable: false,
+            exclusive: true,
+            auto_delete: false,
+            no_wait: false,
+            arguments: TableBytes::default(),
+        };
+        self.send(channel, declaration);
+        self.expect("queue.declare", |reply| match reply {
+            Method::QueueDeclareOk { queue, .. } => str::from_utf8(queue).ok().map(String::from),
+            _ => None,
+        })
+    }
+
+    /// Binds `queue` to `exchange`, with no arguments.
+    pub(crate) fn bind(&mut self, channel: u16, queue: &str, exchange: &str, key: &str) -> Result<(), Error> {
+        let [queue, exchange, routing_key] = [queue, exchange, key].map(str::as_bytes);
+        let arguments = TableBytes::default();
+        self.call(channel, Method::QueueBind { queue, exchange, routing_key, no_wait: false, arguments })
     }
 
     /// Returns how many messages were dropped.

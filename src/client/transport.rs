@@ -1,6 +1,6 @@
 //! What carries a connection's bytes, and how another thread ends a wait for it.
 
-use std::io::{PipeReader, Read, Write};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use crate::error::{Error, ErrorKind};
+use crate::sync::Latch;
 
 /// A stream of bytes that never blocks, with a descriptor that says when to try it again.
 pub(crate) trait Transport: Read + Write + AsFd {
@@ -29,26 +30,42 @@ pub(crate) trait Transport: Read + Write + AsFd {
 
 impl Transport for TcpStream {}
 
-/// Makes every wait that is given it fail with `Cancelled`, once its writer has been dropped.
+/// Makes every wait that is given it, or a clone of it, fail with `Cancelled` from the moment of a cancel.
 #[derive(Clone)]
-pub(crate) struct Cancellation(Arc<PipeReader>);
+pub(crate) struct Cancellation(Arc<Pipe>);
+
+/// One byte is written at the cancel, and never read.
+struct Pipe {
+    reader: PipeReader,
+    writer: PipeWriter,
+    cancelled: Latch<()>,
+}
 
 impl Cancellation {
-    /// Also returns the writer.
-    #[cfg(test)]
-    pub(crate) fn new() -> std::io::Result<(Cancellation, std::io::PipeWriter)> {
-        std::io::pipe().map(|(reader, writer)| (Cancellation(Arc::new(reader)), writer))
+    pub(crate) fn new() -> io::Result<Cancellation> {
+        let (reader, writer) = io::pipe()?;
+        Ok(Cancellation(Arc::new(Pipe { reader, writer, cancelled: Latch::default() })))
+    }
+
+    pub(crate) fn cancel(&self) {
+        if self.0.cancelled.set(()) {
+            // An empty pipe whose reader is open takes a byte.
+            _ = (&self.0.writer).write_all(&[0]);
+        }
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.0.cancelled.get().is_some()
     }
 
     /// Waits for `time`, unless it is cancelled first.
-    #[cfg(test)]
     pub(crate) fn sleep(&self, time: Duration) -> Result<(), Error> {
         wait_for(None, Instant::now().checked_add(time), Some(self)).map(drop)
     }
 
     /// Gets an event at the cancel.
     pub(super) fn watch(&self) -> PollFd<'_> {
-        PollFd::new(&self.0, PollFlags::IN)
+        PollFd::new(&self.0.reader, PollFlags::IN)
     }
 }
 
@@ -57,7 +74,7 @@ pub(super) fn cancelled() -> Error {
 }
 
 /// Waits until the descriptor is ready as its flags ask. Returns false if `deadline` comes first.
-pub(super) fn wait_for(
+pub(crate) fn wait_for(
     descriptor: Option<(BorrowedFd<'_>, PollFlags)>,
     deadline: Option<Instant>,
     cancellation: Option<&Cancellation>,

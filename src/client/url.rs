@@ -5,6 +5,8 @@
 
 use std::fmt;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+
 use super::url_options::{UrlOptions, decoded};
 use crate::error::Error;
 use crate::message::wire::MAX_SHORT_BYTES;
@@ -20,6 +22,17 @@ const HTTP_PORT_OFFSET: u16 = 10_000;
 const AMQP_SCHEMES: [(&str, bool, u16); 2] = [("amqp", false, DEFAULT_PORT), ("amqps", true, TLS_PORT)];
 const HTTP_SCHEMES: [(&str, bool, u16); 2] = [("http", false, 80), ("https", true, 443)];
 
+/// What is escaped in a virtual host's name.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+
+/// How much of a login a URL gives. The rest is `guest`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Login {
+    Default,
+    User,
+    UserAndPassword,
+}
+
 /// A broker, and how to log in to it. Printing it shows the host and port alone.
 #[derive(Clone)]
 pub(crate) struct Url {
@@ -30,12 +43,57 @@ pub(crate) struct Url {
     /// `None` if the URL names none.
     pub(crate) vhost: Option<String>,
     pub(crate) options: UrlOptions,
+    login: Login,
+    /// Whether it gives neither a host nor a port.
+    is_hostless: bool,
 }
 
 impl Url {
     /// Parses an AMQP URL. An error names `flag` as the source of the text.
     pub(crate) fn parse(text: &str, flag: &str) -> Result<Url, Error> {
         Url::complete(Url::read(text.trim(), &AMQP_SCHEMES), flag)
+    }
+
+    /// Like [`parse`](Url::parse), but leaves [`read_password_file`](Url::read_password_file) to the caller.
+    pub(crate) fn parse_leaving_files(text: &str, flag: &str) -> Result<Url, Error> {
+        Url::read(text.trim(), &AMQP_SCHEMES).map_err(|fault| malformed(flag, fault))
+    }
+
+    /// Takes the password from the URL's `password_file`, if it has one.
+    pub(crate) fn read_password_file(&mut self) -> Result<(), Error> {
+        if let Some(path) = &self.options.password_file {
+            self.password = text_file::read_secret(path)?;
+        }
+        Ok(())
+    }
+
+    /// Whether connecting reads any file that the URL names.
+    pub(crate) fn names_a_file(&self) -> bool {
+        let tls_files =
+            self.options.tls.iter().flat_map(|tls| [&tls.authorities, &tls.certificate, &tls.key]);
+        tls_files.chain([&self.options.password_file]).any(Option::is_some)
+    }
+
+    pub(crate) fn login(&self) -> Login {
+        self.login
+    }
+
+    /// Whether it gives neither a host nor a port. To a shovel that means its own broker.
+    pub(crate) fn is_hostless(&self) -> bool {
+        self.is_hostless
+    }
+
+    /// The same login, for a broker in this process: it has no address to show, and needs no heartbeats.
+    pub(crate) fn in_process(mut self) -> Url {
+        (self.host, self.options.heartbeat_s) = (String::new(), Some(0));
+        self
+    }
+
+    /// An AMQP URL with its login and its options left out.
+    pub(crate) fn shown(&self) -> String {
+        let scheme = if self.options.tls.is_some() { "amqps" } else { "amqp" };
+        let address = if self.is_hostless { String::new() } else { self.to_string() };
+        format!("{scheme}://{address}/{}", utf8_percent_encode(self.vhost_or_default(), ESCAPED))
     }
 
     /// The virtual host to log in to.
@@ -64,11 +122,8 @@ impl Url {
 
     /// Turns a fault into an error that names `flag`, and reads the password file if there is one.
     fn complete(url: Result<Url, &str>, flag: &str) -> Result<Url, Error> {
-        let mut url = url.map_err(|fault| Error::invalid(format!("the URL of {flag} {fault}")))?;
-        if let Some(path) = &url.options.password_file {
-            url.password = text_file::read_secret(path)?;
-        }
-        Ok(url)
+        let mut url = url.map_err(|fault| malformed(flag, fault))?;
+        url.read_password_file().map(|()| url)
     }
 
     fn read(text: &str, schemes: &[(&str, bool, u16)]) -> Result<Url, &'static str> {
@@ -78,6 +133,7 @@ impl Url {
         else {
             return Err("must have the form amqp://user:password@host:port/vhost, or amqps:// for TLS");
         };
+        let has_login = rest.contains('@');
         let (login, rest) = rest.rsplit_once('@').unwrap_or(("guest", rest));
         if login.contains(['/', '?']) {
             return Err("is ambiguous; in a login write / as %2F and ? as %3F, and in a vhost @ as %40");
@@ -99,9 +155,19 @@ impl Url {
                 vhost if vhost.len() > MAX_SHORT_BYTES => return Err("has a vhost of more than 255 bytes"),
                 vhost => Some(vhost).filter(|vhost| !vhost.is_empty()),
             },
+            login: match has_login {
+                _ if login.contains(':') || options.password_file.is_some() => Login::UserAndPassword,
+                true => Login::User,
+                false => Login::Default,
+            },
+            is_hostless: address.is_empty(),
             options,
         })
     }
+}
+
+fn malformed(flag: &str, fault: &str) -> Error {
+    Error::invalid(format!("the URL of {flag} {fault}"))
 }
 
 fn host_and_port(address: &str, default_port: u16) -> Result<(&str, u16), &'static str> {
@@ -127,7 +193,11 @@ pub(crate) fn without_login(text: &str) -> String {
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Url { host, port, .. } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        match host {
+            _ if host.is_empty() => f.write_str("this broker"),
+            _ if host.contains(':') => write!(f, "[{host}]:{port}"),
+            _ => write!(f, "{host}:{port}"),
+        }
     }
 }
 

@@ -12,6 +12,8 @@ mod detach;
 pub mod events;
 mod evictor;
 mod memory;
+#[cfg(feature = "management")]
+pub mod parameters;
 mod pattern;
 pub mod publish;
 pub mod queues;
@@ -82,6 +84,9 @@ pub struct Core {
     pub open_transactions: Arc<Meter>,
     /// Who did what.
     pub events: Arc<events::Events>,
+    /// Its runtime parameters, which define shovels.
+    #[cfg(feature = "management")]
+    pub parameters: parameters::Parameters,
     /// Tells connections to look again at alarms and rights.
     pub notices: Arc<Notices>,
     /// Starts its threads.
@@ -164,6 +169,8 @@ impl Owner {
             #[cfg(feature = "server")]
             access: access::Access::new(&services, &notices, &events, &settings.threads),
             open_transactions: Meter::new(services.meter.limit() / 4 * 3, || ()),
+            #[cfg(feature = "management")]
+            parameters: parameters::Parameters::new(&services),
             services,
             events,
             notices,
@@ -190,6 +197,7 @@ impl Core {
         let vhost = self.vhosts.get(name)?;
         let deleted = self.vhosts.delete(name).await;
         self.access.forget_vhost(&vhost);
+        self.parameters.forget_vhost(&vhost);
         deleted
     }
 }
@@ -216,6 +224,8 @@ impl Drop for Owner {
 impl Core {
     /// Stops every queue and then the store, and returns the result of the last sync.
     pub fn close(&self) -> Result<(), Error> {
+        #[cfg(feature = "management")]
+        self.parameters.runner().inspect(|runner| runner.stop());
         block_on(self.vhosts.close());
         self.timers.stop();
         if let Some(clock) = self.system_clock.as_ref().filter(|_| !self.is_closed()) {

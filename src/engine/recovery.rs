@@ -101,7 +101,10 @@ impl Recovery<'_> {
         }
         for (id, entries) in scopes {
             if let Some(definition) = record::all(entries, VHOST).next() {
-                self.core.vhosts.restore(*id, &definition?, entries)?;
+                let definition = definition?;
+                self.core.vhosts.restore(*id, &definition, entries)?;
+                #[cfg(feature = "management")]
+                self.core.parameters.restore(&self.core.vhosts.get(definition.text("name")?)?, entries)?;
             }
         }
         // The newest first: a crash can leave a deleted queue beside its successor of the same name.

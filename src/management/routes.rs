@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 
 use super::api::{
     auth, bindings, connections, consumers, events, exchanges, export, feature_flags, fetch, health, import,
-    nodes, overview, policies, publish, queues, unsupported, users, vhosts,
+    nodes, overview, policies, publish, queues, shovels, unsupported, users, vhosts,
 };
 use super::app::AppCell;
 use super::call::Call;
@@ -116,16 +116,21 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/operator-policies" unsupported::none,
         GET "/api/operator-policies/{vhost}" unsupported::none,
         GET "/api/operator-policies/{vhost}/{name}" unsupported::missing,
+        GET "/api/shovels" shovels::list,
+        GET "/api/shovels/{vhost}" shovels::list,
+        GET "/api/shovels/vhost/{vhost}/{name}" shovels::get,
     ]
     Policymaker: [
+        GET "/api/parameters" shovels::parameters,
+        GET "/api/parameters/{component}" shovels::parameters,
+        GET "/api/parameters/{component}/{vhost}" shovels::parameters,
+        GET "/api/parameters/{component}/{vhost}/{name}" shovels::parameter,
+        PUT "/api/parameters/{component}/{vhost}/{name}" shovels::put,
+        DELETE "/api/parameters/{component}/{vhost}/{name}" shovels::delete,
+        DELETE "/api/shovels/vhost/{vhost}/{name}" shovels::delete,
+        DELETE "/api/shovels/vhost/{vhost}/{name}/restart" shovels::restart,
         PUT "/api/policies/{vhost}/{policy}" policies::put,
         DELETE "/api/policies/{vhost}/{policy}" policies::delete,
-        GET "/api/parameters" unsupported::none,
-        GET "/api/parameters/{component}" unsupported::none,
-        GET "/api/parameters/{component}/{vhost}" unsupported::none,
-        PUT "/api/parameters/{component}/{vhost}/{name}" unsupported::parameters,
-        GET "/api/parameters/{component}/{vhost}/{name}" unsupported::missing,
-        DELETE "/api/parameters/{component}/{vhost}/{name}" unsupported::missing,
         GET "/api/global-parameters" unsupported::none,
         PUT "/api/global-parameters/{name}" unsupported::global_parameters,
         GET "/api/global-parameters/{name}" unsupported::missing,

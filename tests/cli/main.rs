@@ -14,6 +14,7 @@ mod process;
 mod publishing;
 mod serving;
 mod settings;
+mod shovels;
 mod store;
 mod tls;
 mod urls;

@@ -27,6 +27,8 @@ fn tag_needed(method: &str, route: &str) -> &'static str {
         ["api", "cluster-name" | "feature-flags", ..] if method == "PUT" => "administrator",
         ["api", "parameters" | "global-parameters", ..] => "policymaker",
         ["api", "policies", ..] if method != "GET" => "policymaker",
+        ["api", "shovels", ..] if method == "GET" => "management",
+        ["api", "shovels", ..] => "policymaker",
         ["api", "policies" | "operator-policies" | "vhost-limits", ..] if method == "GET" => "management",
         ["api", "vhosts"] | ["api", "vhosts", _, "overview" | "connections" | "channels"] => "management",
         ["api", "queues" | "exchanges" | "bindings" | "connections" | "channels" | "consumers", ..]
@@ -95,10 +97,7 @@ fn every_route_in_a_vhost_refuses_a_user_from_another() {
     let stranger = broker.user("stranger", "policymaker");
     broker.permit("stranger", "other", EVERYTHING);
     let monitor = broker.user("monitor", "monitoring");
-    // Parameters are refused to everybody.
-    let is_in_vhost = |(method, route): &(&str, &str)| {
-        route.contains("{vhost}") && !(*method == "PUT" && route.starts_with("/api/parameters"))
-    };
+    let is_in_vhost = |(_, route): &(&str, &str)| route.contains("{vhost}");
     for (method, route) in guarded_routes().filter(is_in_vhost) {
         let path = fill(route, &[("vhost", "%2F")]);
         assert_eq!(stranger.send(method, &path, b"").status, 401, "{method} {route}");

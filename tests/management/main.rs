@@ -16,6 +16,7 @@ mod policies;
 mod process;
 mod queues;
 mod routes;
+mod shovels;
 mod totals;
 
 use std::time::{Duration, Instant};

@@ -58,6 +58,8 @@ pub(super) struct Handshake {
     client_properties: Table,
     mechanism: &'static str,
     channel_max: u16,
+    /// Who the client is, whatever it says, if it runs in this process.
+    vouched: Option<Arc<User>>,
 }
 
 enum Awaits {
@@ -76,6 +78,7 @@ impl Handshake {
             client_properties: Table::new(),
             mechanism: "",
             channel_max: CHANNEL_MAX,
+            vouched: None,
         }
     }
 
@@ -128,6 +131,13 @@ fn not_allowed(text: std::fmt::Arguments<'_>) -> Fault {
 }
 
 impl Connection {
+    /// Has the client logged in as `user`, whatever login it sends. Comes before any input.
+    pub fn vouch_for(&mut self, user: Arc<User>) {
+        if let Phase::Handshake(handshake) = &mut self.phase {
+            handshake.vouched = Some(user);
+        }
+    }
+
     /// Takes the protocol header, or one frame.
     pub(super) fn receive_handshake(&mut self, rest: &mut &[u8]) -> Result<(), Fault> {
         let Phase::Handshake(handshake) = &mut self.phase else { return Ok(()) };
@@ -195,6 +205,10 @@ impl Connection {
                 };
                 handshake.mechanism =
                     offered.iter().find(|name| name.as_bytes() == mechanism).ok_or_else(unknown)?;
+                if let Some(user) = handshake.vouched.take() {
+                    handshake.awaits = Awaits::Login(Box::pin(std::future::ready(Ok(user))));
+                    return self.poll_login();
+                }
                 let (core, is_loopback) = (Arc::clone(&self.core), self.peer.is_loopback());
                 let (name, password) = match certified.filter(|_| handshake.mechanism == "EXTERNAL") {
                     Some(name) => (name, None),

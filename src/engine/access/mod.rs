@@ -1,5 +1,6 @@
 //! Users, their passwords, and their rights in each virtual host.
 
+mod broker;
 mod first_user;
 mod login_thread;
 mod password;
@@ -228,6 +229,9 @@ impl Access {
 
     /// The current version of `user`, who logged in earlier. `None` once that user is deleted.
     pub fn refresh(&self, user: &User) -> Option<Arc<User>> {
+        if user.is_broker() {
+            return Some(Arc::new(user.clone()));
+        }
         self.users.load().get(&user.name).filter(|now| now.id == user.id).cloned()
     }
 

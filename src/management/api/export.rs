@@ -8,7 +8,7 @@ use tokio::task::coop::consume_budget;
 use crate::engine::topology::{Binding, Destination, Dialect, Vhost};
 use crate::management::budget::Budget;
 use crate::management::call::Call;
-use crate::management::definitions::write;
+use crate::management::definitions::{shovel, write};
 use crate::management::failure::{Failure, Reply, to_json};
 use crate::management::json::ExportHeader;
 use crate::management::output::Output;
@@ -30,6 +30,10 @@ pub async fn export(call: Call) -> Reply {
     let mut lists = Lists { output: call.json_output(), budget: &call.app.budget, written: 0 };
     lists.output.write(&header).await?;
     lists.output.write(b",\"parameters\":[").await?;
+    for vhost in &vhosts {
+        let shown = is_whole.then_some(&*vhost.name);
+        lists.extend(|| call.core().parameters.of(vhost), |_| 0, |it| Some(shovel::write(shown, it))).await?;
+    }
     if is_whole {
         let access = &call.core().access;
         lists.next("users").await?;

@@ -17,6 +17,7 @@ pub(super) mod policies;
 pub(super) mod properties;
 pub(super) mod publish;
 pub(super) mod queues;
+pub(super) mod shovels;
 pub(super) mod unsupported;
 pub(super) mod users;
 pub(super) mod vhosts;

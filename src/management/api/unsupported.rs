@@ -48,7 +48,6 @@ macro_rules! refusals {
 }
 
 refusals! {
-    parameters: unsupported::PARAMETERS,
     global_parameters: unsupported::GLOBAL_PARAMETERS,
     topic_permissions: unsupported::TOPIC_PERMISSIONS,
     limits: unsupported::LIMITS,

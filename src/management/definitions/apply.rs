@@ -28,6 +28,9 @@ pub(super) async fn apply(
             core.access.put_permission(&*vhost()?, name, Some(permission)).await?;
         }
         Change::Policy(policy) => drop(vhost()?.put_policies(vec![policy]).await?),
+        Change::Shovel { value, author } => {
+            core.parameters.put(&vhost()?, name, value, author.as_deref()).await?;
+        }
         Change::Binding(binding) => {
             vhost()?.bind(name, binding.target(), &binding.key, &binding.arguments).await?
         }

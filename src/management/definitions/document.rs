@@ -38,6 +38,8 @@ pub(super) enum Section {
     Exchanges,
     Queues,
     Bindings,
+    /// The shovels among the parameters. They come last, as one that starts declares the queues that it misses.
+    Shovels,
 }
 
 pub(super) struct Document<'a> {
@@ -48,7 +50,7 @@ pub(super) struct Document<'a> {
 }
 
 impl Section {
-    pub(super) const ALL: [Section; 11] = [
+    pub(super) const ALL: [Section; 12] = [
         Section::Users,
         Section::Vhosts,
         Section::UsersPermissions,
@@ -60,6 +62,7 @@ impl Section {
         Section::Exchanges,
         Section::Queues,
         Section::Bindings,
+        Section::Shovels,
     ];
 
     /// The key of its list, what one item is called, and the field that names an item.
@@ -76,6 +79,7 @@ impl Section {
             Section::Exchanges => ["exchanges", "exchange", "name"],
             Section::Queues => ["queues", "queue", "name"],
             Section::Bindings => ["bindings", "binding from", "source"],
+            Section::Shovels => ["parameters", "shovel", "name"],
         }
     }
 

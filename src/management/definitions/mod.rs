@@ -12,6 +12,7 @@ pub(super) mod read;
 mod report;
 mod rights;
 mod scratch;
+pub(super) mod shovel;
 mod step;
 pub(super) mod unsupported;
 pub(super) mod write;

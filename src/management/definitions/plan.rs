@@ -6,7 +6,7 @@ use super::document::{Document, Section};
 use super::read::{self, Secret};
 use super::report::note;
 use super::step::{Binding, Change, Step, Subject};
-use super::{rights, unsupported};
+use super::{rights, shovel, unsupported};
 use crate::engine::Core;
 use crate::engine::access::Right;
 use crate::engine::topology::unknown_queue_arguments;
@@ -91,6 +91,9 @@ impl<'a> Planner<'a> {
     }
 
     fn steps(&mut self, section: Section, fields: Fields<'_>) -> Result<Vec<Step>, Error> {
+        if section.key() == "parameters" && shovel::is_one(fields) != (section == Section::Shovels) {
+            return Ok(Vec::new());
+        }
         let name = fields.needed(section.name_field())?;
         let mut subject = Subject { noun: section.noun(), name: name.into(), vhost: None };
         match section {
@@ -120,6 +123,9 @@ impl<'a> Planner<'a> {
             Section::Exchanges => self.exchange(&subject, fields)?,
             Section::Queues => self.queue(&subject, fields)?,
             Section::Bindings => self.binding(&subject, fields)?,
+            Section::Shovels => {
+                shovel::plan(self.core, &subject, fields).map_err(|why| self.skip(&subject, why)).ok()
+            }
             Section::TopicPermissions | Section::GlobalParameters | Section::Parameters => {
                 self.unsupported(section, &subject, fields)?;
                 None

@@ -34,6 +34,10 @@ pub(super) enum Change {
     Queue(QueueSpec),
     /// From the exchange that the subject names.
     Binding(Binding),
+    Shovel {
+        value: Table,
+        author: Option<String>,
+    },
 }
 
 pub(super) struct Binding {

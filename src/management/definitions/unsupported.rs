@@ -4,7 +4,7 @@ use super::read::vhost_field;
 use crate::error::Error;
 use crate::management::fields::Fields;
 
-pub const PARAMETERS: &str = "Leveret has no runtime parameters, and so no shovels or federation";
+pub const PARAMETERS: &str = "Leveret has no runtime parameters of that component, and so no federation";
 pub const GLOBAL_PARAMETERS: &str = "Leveret has no global parameters";
 pub const TOPIC_PERMISSIONS: &str = "Leveret has no topic permissions, so a user may use any routing key";
 pub const LIMITS: &str = "Leveret has no limits for a single user or vhost";

@@ -16,10 +16,12 @@ mod broker;
 mod clients;
 mod definitions;
 mod queues;
+mod shovels;
 mod stats;
 
 pub use broker::*;
 pub use clients::*;
 pub use definitions::*;
 pub use queues::*;
+pub use shovels::*;
 pub use stats::*;

@@ -3,6 +3,7 @@
 mod broker;
 mod page;
 mod queues;
+mod shovels;
 
 use super::call::Call;
 use super::failure::Reply;
@@ -14,6 +15,7 @@ pub(super) async fn per_queue(call: Call) -> Reply {
     broker::write_identity(&mut page, &call.app).await?;
     broker::write(&mut page, &call.app).await?;
     queues::write_each(&mut page, &call.app, &call.vhosts()?, "rabbitmq_", |_| true).await?;
+    shovels::write(&mut page, &call, true).await?;
     page.finish().await
 }
 
@@ -23,6 +25,7 @@ pub(super) async fn aggregated(call: Call) -> Reply {
     broker::write_identity(&mut page, &call.app).await?;
     let sums = broker::write(&mut page, &call.app).await?;
     queues::write_sums(&mut page, &sums).await?;
+    shovels::write(&mut page, &call, false).await?;
     page.finish().await
 }
 
