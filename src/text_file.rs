@@ -38,7 +38,7 @@ pub fn read_secret(path: &Path) -> Result<String, Error> {
 }
 
 /// Like [`read_secret`] for any `source`, which errors call `name`.
-#[cfg(feature = "cli")]
+#[cfg(feature = "client")]
 pub fn read_secret_from(source: io::Result<impl Read>, name: impl Display) -> Result<String, Error> {
     let text = read_from(source, &name, MAX_SECRET_FILE_BYTES)?;
     let mut lines = text.split(['\r', '\n']).filter(|line| !line.trim().is_empty());

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, Weak};
 use futures_channel::oneshot;
 
 use super::allowance::{Claim, DECLARATIONS};
+use super::events::Event;
 use super::record::{self, Entries};
 use super::topology::{Vhost, check_name};
 use crate::dispatch::Services;
@@ -106,7 +107,7 @@ impl Parameters {
             )));
         }
         let key = (vhost.id, name.to_owned());
-        let is_new = {
+        let (is_new, is_changed) = {
             let mut all = lock(&self.all);
             vhost.ended().cloned().map_or(Ok(()), Err)?;
             let old = all.get(&key).cloned();
@@ -116,14 +117,19 @@ impl Parameters {
             } else if old.as_ref().is_none_or(|old| value.weight() > old.value.weight()) {
                 DECLARATIONS.check()?;
             }
-            if old.as_ref().is_none_or(|old| old.value != value || old.author.as_deref() != author) {
+            let is_changed =
+                old.as_ref().is_none_or(|old| old.value != value || old.author.as_deref() != author);
+            if is_changed {
                 let fields = Table::from_iter(author.map(|author| ("author", author)));
                 let fields = fields.with("name", name).with("definition", definition);
                 self.services.record(vec![record::put(vhost.id, SHOVEL, name.as_bytes(), &fields)]);
                 all.insert(key.clone(), Parameter::new(vhost, name, value, author));
             }
-            old.is_none()
+            (old.is_none(), is_changed)
         };
+        if is_changed {
+            vhost.record(event("parameter.set", name));
+        }
         self.take_effect(&key).await.map(|()| is_new)
     }
 
@@ -139,6 +145,7 @@ impl Parameters {
             self.services.record(vec![record::delete(vhost.id, SHOVEL, name.as_bytes())]);
             all.remove(&key);
         }
+        vhost.record(event("parameter.cleared", name));
         self.take_effect(&key).await
     }
 
@@ -188,4 +195,9 @@ impl Parameters {
         }
         Ok(())
     }
+}
+
+/// It leaves out the value, which may hold passwords.
+fn event(kind: &'static str, name: &str) -> Event {
+    Event::new(kind).named(name).with("component", "shovel")
 }

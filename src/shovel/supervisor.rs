@@ -15,6 +15,7 @@ use super::status::{State, Status};
 use super::worker::{End, Worker};
 use crate::client::Cancellation;
 use crate::engine::Core;
+use crate::engine::events::Event;
 use crate::engine::parameters::{Key, Parameter, Runner, Stopped};
 use crate::error::{Error, ErrorKind};
 use crate::session::Registry;
@@ -60,6 +61,7 @@ impl Shovels {
 
     /// Stops the shovel of `parameter`, and has it connect again at once.
     pub(crate) async fn restart(core: &Core, parameter: &Parameter) {
+        parameter.vhost.record(Event::new("shovel.restarted").named(&parameter.name));
         if let Some(stopped) = Shovels::of(core).and_then(|shovels| shovels.replace(&parameter.key(), true)) {
             _ = stopped.await;
         }

@@ -15,6 +15,7 @@ use super::pump::{Broken, pump};
 use super::status::{State, Status};
 use super::transfer::{Holdup, Transfer};
 use crate::client::{self, Connection, Demand, Intake};
+use crate::engine::events::Event;
 use crate::error::{Error, ErrorKind};
 use crate::sync::{Gauge, lock};
 
@@ -27,6 +28,7 @@ const LONGEST_RECONNECT_WAIT: Duration = Duration::from_secs(30);
 const REFUSAL_WAITS: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(1)];
 /// How often a shovel that ends with its queue's backlog looks whether the queue is empty.
 const EMPTY_CHECK: Duration = Duration::from_millis(100);
+const STATUS_EVENT: &str = "shovel.worker.status";
 const REFUSING: &str = "destination: it refuses messages; see whether its queue is full";
 
 pub(super) struct Worker<'a> {
@@ -265,10 +267,17 @@ impl<'a> Worker<'a> {
         if !was_connected {
             let parameter = &self.endpoints.parameter;
             tracing::info!(shovel = ?parameter.name, vhost = ?parameter.vhost.name, "a shovel has connected");
+            self.record(Event::new(STATUS_EVENT).with("status", "running"));
         }
     }
 
-    /// Records that `end` has failed. Returns how long to wait before the next try, if there is to be one.
+    /// The event is routine, so that a shovel which keeps failing cannot push out the record of changes.
+    fn record(&self, event: Event) {
+        let parameter = &self.endpoints.parameter;
+        parameter.vhost.record(event.named(&parameter.name).routine_if(true));
+    }
+
+    /// Notes that `end` has failed. Returns how long to wait before the next try, if there is to be one.
     fn fail(&mut self, end: &str, cause: &Error) -> Option<Duration> {
         let parameter = &self.endpoints.parameter;
         if self.endpoints.cancellation.is_cancelled() || parameter.vhost.ended().is_some() {
@@ -282,6 +291,7 @@ impl<'a> Worker<'a> {
         };
         if is_news {
             tracing::warn!(shovel = ?parameter.name, vhost = ?parameter.vhost.name, ?reason, "a shovel is down");
+            self.record(Event::new(STATUS_EVENT).with("status", "terminated").with("reason", reason));
         }
         let backoff = self.reconnects.as_mut()?;
         if self.connected_at.take().is_some_and(|at| at.elapsed() > LONGEST_RECONNECT_WAIT) {

@@ -17,6 +17,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 
 import pika
 
@@ -224,6 +225,7 @@ class Drill:
 
 
 def main(binary, port, http_port, *command):
+    warnings.filterwarnings("ignore", "BlockingConnection is deprecated")
     binary = os.path.realpath(binary)
     with Broker(binary) as new:
         drill = Drill(binary, int(port), int(http_port), command, new)

@@ -189,6 +189,22 @@ fn a_predeclared_queue_is_not_made_and_a_restart_tries_at_once() {
 }
 
 #[test]
+fn each_change_is_an_event_and_a_shovel_can_carry_events() {
+    let broker = Broker::new();
+    let ends = json!({ "src-queue": null, "src-exchange": "amq.rabbitmq.event", "src-exchange-key": "user.created" });
+    assert_eq!([(); 2].map(|()| save(&broker.admin, ends.clone()).status), [201, 204]);
+    let events = |kind: &str| broker.admin.get(&format!("/api/events?event={kind}")).ok();
+    eventually(|| events("shovel.worker.status") != json!([]));
+    broker.user("ana", "");
+    shows(&broker, json!({ "forwarded": 1 }));
+    broker.admin.delete(&format!("{STATUS}/restart")).ok();
+    broker.admin.delete(MOVER).ok();
+
+    assert_eq!(column(&events("parameter"), "event"), json!(["parameter.set", "parameter.cleared"]));
+    assert_eq!(column(&events("shovel.restarted"), "user"), json!(["guest"]));
+}
+
+#[test]
 fn a_routing_key_is_replaced_or_kept_and_a_cc_header_makes_no_copy() {
     let broker = Broker::new();
     let copies = broker.filled("copies", 0);
@@ -341,7 +357,7 @@ fn only_its_author_and_administrators_see_a_shovels_login() {
     assert_eq!([&broker.admin, &author, &colleague].map(|client| tells(client, MOVER)), [true, true, false]);
     assert!(!tells(&colleague, "/api/parameters"));
     assert!(
-        !["/api/shovels", STATUS, "/api/connections", "/metrics"]
+        !["/api/shovels", STATUS, "/api/connections", "/api/events", "/metrics"]
             .iter()
             .any(|path| tells(&broker.admin, path))
     );

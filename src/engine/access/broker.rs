@@ -11,7 +11,8 @@ const ID: u64 = 0;
 impl User {
     /// A user with every right in `vhost`, who may publish in any user's name. Nobody can log in as it.
     pub fn broker(vhost: &Vhost) -> Arc<User> {
-        let mut user = User::new(ID, "(broker)", vec!["impersonator".into()], None);
+        let mut user =
+            User::new(ID, "(broker)", ["administrator", "impersonator"].map(String::from).into(), None);
         user.permissions.insert_mut(vhost.id, Arc::new(Permission::all()));
         Arc::new(user)
     }
