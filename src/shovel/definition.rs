@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::forward::Edits;
+use super::forward::{Edits, PropertyEdit};
 use crate::client::{Login, Url};
 use crate::engine::Core;
 use crate::engine::access::{GUEST, Right, User};
@@ -347,7 +347,7 @@ impl<'a> Keys<'a> {
         Ok(self.read("src-delete-after", expected, read)?.unwrap_or(DeleteAfter::Never))
     }
 
-    fn properties(self) -> Result<Vec<(Property, Option<Vec<u8>>)>, Error> {
+    fn properties(self) -> Result<Vec<PropertyEdit>, Error> {
         let table = self.table("dest-publish-properties")?;
         let edit = |(name, _): (&str, &Value)| {
             let (keys, names) = (Keys(&table), PROPERTIES.map(|(name, _)| name));

@@ -32,11 +32,13 @@ pub(crate) enum Route {
     Exchange { exchange: Option<String>, routing_key: Option<String> },
 }
 
+/// A property's new bytes, or `None` to remove it.
+pub(super) type PropertyEdit = (Property, Option<Vec<u8>>);
+
 /// What is changed in every message.
 #[derive(Clone, Default)]
 pub(crate) struct Edits {
-    /// Properties to replace, or with `None` to remove.
-    pub(crate) properties: Vec<(Property, Option<Vec<u8>>)>,
+    pub(crate) properties: Vec<PropertyEdit>,
     /// An entry for the front of [`TRAIL_HEADER`].
     pub(crate) trail: Option<Table>,
     /// Whether to set [`TIME_HEADER`].

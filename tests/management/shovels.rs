@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use leveret::{Engine, Message, Overflow, Queue, Server};
+use leveret::{Engine, Message, Overflow, Queue};
 use serde_json::{Value as Json, json};
 
 use crate::http::Answer;
@@ -142,19 +142,21 @@ fn a_memory_alarm_blocks_the_shovel_until_it_ends() {
 }
 
 #[test]
-fn a_lost_destination_is_explained_and_the_next_uri_gets_what_was_held() {
-    let (near, far) = (Broker::new(), Engine::in_memory());
-    let [first, second] = [(); 2].map(|()| Server::builder(&far).threads(1).bind("127.0.0.1:0").unwrap());
-    let source = near.filled("in", 1);
-    save(&near.admin, json!({ "dest-uri": [uri(first.local_addr()), uri(second.local_addr())] })).ok();
+fn a_lost_destination_gives_way_to_the_next_uri_which_gets_what_was_held() {
+    let (near, far) = (Broker::new(), Broker::new());
+    let (source, address) = (near.filled("in", 1), far.server.local_addr());
+    far.user("ana", "");
+    far.permit("ana", "%2F", EVERYTHING);
+    save(&near.admin, json!({ "dest-uri": [format!("amqp://ana:{PASSWORD}@{address}"), uri(address)] })).ok();
     shows(&near, json!({ "forwarded": 1 }));
 
-    drop(first);
-    shows(&near, json!({ "state": "terminated", "reason": "destination: 127.0.0.1" }));
+    far.admin.delete("/api/users/ana").ok();
+    shows(&near, json!({ "failures": 1 }));
     source.publish("1").unwrap();
 
-    shows(&near, json!({ "state": "running", "forwarded": 2, "dest_uri": second.local_addr().to_string() }));
-    assert_eq!(take(&far.find_queue("out").unwrap(), 2), [0, 1]);
+    shows(&near, json!({ "state": "running", "forwarded": 2 }));
+    assert_eq!(column(&far.admin.get("/api/connections").ok(), "user"), json!(["guest"]));
+    assert_eq!(take(&far.engine.find_queue("out").unwrap(), 2), [0, 1]);
 }
 
 #[test]
