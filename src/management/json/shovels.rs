@@ -1,6 +1,6 @@
 //! Shovels: their definitions, and what they are doing.
 
-use super::Object;
+use super::definitions::Object;
 
 objects! {
     /// A runtime parameter. Its `value` may hold passwords.
