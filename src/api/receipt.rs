@@ -47,6 +47,7 @@ impl Receipt {
             Err(error) => return Receipt { queues, state: State::Done(Err(error)), duplicates: 0 },
         };
         let receipt: sync::Receipt = sync::Receipt::default();
+        let _fence = core.services.fence(&receipt);
         for (index, (queue, message)) in (0..).zip(copies) {
             queue.publish_confirmed(index, message, arrival, &receipt);
             queues.push(queue);

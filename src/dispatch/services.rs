@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Error, ErrorKind};
 use crate::queue::Clock;
-use crate::store::{BACKLOG_BYTES, Batch, Health, Op, Store};
+use crate::store::{BACKLOG_BYTES, Batch, Fence, Health, Op, Store};
 use crate::sync::{Activity, Counter, Meter, Receipt};
 
 /// Work that comes in bursts waits for a store that has more than this to write. Every confirm waits behind it.
@@ -40,6 +40,17 @@ impl Services {
     /// Waits until everything handed to the store so far is on disk.
     pub async fn sync(&self) -> Result<(), Error> {
         Services::synced(self.record(vec![Op::Barrier])).await
+    }
+
+    /// See [`Store::fence`]. Whoever answers a publisher holds this while it hands out the shares of `receipt`.
+    #[inline]
+    pub fn fence(&self, receipt: &Receipt) -> Option<Fence<'_>> {
+        self.store.as_ref()?.fence(receipt)
+    }
+
+    /// Whether a cluster stands between the engine and its store.
+    pub fn is_replicated(&self) -> bool {
+        self.store.as_ref().is_some_and(Store::is_front)
     }
 
     /// Waits for a receipt of [`record`](Services::record).

@@ -144,6 +144,7 @@ impl Owner {
         let meter =
             Meter::new(settings.memory_limit.unwrap_or_else(memory::default_limit), move || on_memory.post());
         let (store, opened): (Option<Store>, Option<Opened>) = open(store::Options {
+            role: store::Role::Single,
             free_disk_limit: settings.free_disk_limit,
             meter: Arc::clone(&meter),
             spawn: Arc::new(move |name, run| threads.spawn(name, run)),

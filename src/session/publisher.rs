@@ -190,9 +190,11 @@ impl<'a> Publisher<'a> {
         message: &Message,
     ) -> Result<(bool, crate::sync::Verdict), Error> {
         let (exchange, receipt) = (self.find_exchange(vhost, exchange)?, crate::sync::Receipt::default());
+        let fence = self.core.services.fence(&receipt);
         let copies = self.route(vhost, &exchange, key, message, |queue, copy| {
             queue.publish(std::iter::once((0, copy)), Default::default(), Some(&receipt));
         })?;
+        drop(fence);
         let is_reply = crate::engine::topology::is_direct_reply(exchange.name.as_bytes(), key);
         Ok((copies > 0 || is_reply, receipt.verdict().await))
     }

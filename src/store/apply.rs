@@ -7,7 +7,7 @@ use std::vec;
 
 use super::index::IN_BAND;
 use super::interface::{Batch, Op};
-use super::record::{self, Content, Enqueue, Link, MAX_OP_BYTES, Record};
+use super::record::{self, Content, Enqueue, Link, MAX_OP_BYTES, NextIds, Record};
 use super::state::State;
 use super::writer::Writer;
 use crate::message::Message;
@@ -23,28 +23,31 @@ pub(super) struct Application {
     shares: Vec<Share>,
     /// No op so far has changed what a restart would find.
     may_pause: bool,
+    is_refused: bool,
 }
 
 impl Application {
     pub(super) fn new(mut batch: Batch) -> Application {
-        if batch.ops.iter().any(|op| op.payload_bytes() > MAX_OP_BYTES) {
+        let is_refused = batch.ops.iter().any(|op| op.payload_bytes() > MAX_OP_BYTES);
+        if is_refused {
             tracing::error!("the store refused a batch: a message or entry is over {MAX_OP_BYTES} bytes");
             contain(|| batch = Batch::default());
         }
-        Application { ops: batch.ops.into_iter(), shares: batch.shares, may_pause: true }
+        Application { ops: batch.ops.into_iter(), shares: batch.shares, may_pause: true, is_refused }
+    }
+
+    /// Whether some op so far was refused.
+    pub(super) fn is_refused(&self) -> bool {
+        self.is_refused
     }
 
     /// Applies ops, and returns whether that was all. It pauses, where it may, once the buffer has
     /// `frame_bytes`. If an op is refused, the batch's shares fail.
     pub(super) fn advance(&mut self, state: &mut State, writer: &mut Writer, frame_bytes: usize) -> bool {
         while let Some(op) = self.ops.next() {
-            self.may_pause &= matches!(
-                op,
-                Op::Enqueue { durable: false, .. }
-                    | Op::Enqueue { group: Some(_), .. }
-                    | Op::Create { durable: false, .. }
-            );
+            self.may_pause &= op.is_provisional();
             if !apply(op, state, writer) {
+                self.is_refused = true;
                 self.shares.clear();
             }
             if self.may_pause
@@ -118,6 +121,18 @@ fn apply(op: Op, state: &mut State, writer: &mut Writer) -> bool {
             }
         }
         Op::Barrier => writer.request_sync(),
+        Op::BeginEpoch => {
+            state.begin_epoch();
+            writer.push_urgent(&Record::Epoch);
+        }
+        Op::Reserve { next_id, next_seq } => {
+            state.note_ids(NextIds { next_id, next_seq });
+            writer.begin_frame();
+        }
+        Op::Position(position) => {
+            writer.push_urgent(&Record::Position(&position));
+            state.set_position(&position);
+        }
     }
     true
 }

@@ -163,6 +163,9 @@ impl<'a> Work<'a> {
     fn write_checkpoint(&mut self) -> Result<(ListedFile, EntrySizes), Failure> {
         let Snapshot { state, files, .. } = &self.job.snapshot;
         let mut out = self.create(self.job.id, NEXT_CHECKPOINT.into())?;
+        if !state.position().is_empty() {
+            out.push(&Record::Position(state.position()))?;
+        }
         for scope in state.durable_scopes() {
             out.push(&Record::Create { scope })?;
             if let Some(headers) = state.headers(scope) {

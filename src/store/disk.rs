@@ -6,8 +6,11 @@ use std::fs::{self, File, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::io::Errno;
+
+use crate::error::Error;
 
 /// The empty file whose lock keeps out other hosts.
 pub(super) const LOCK_FILE: &str = "lock";
@@ -22,11 +25,13 @@ pub trait Disk: Send + Sync {
     fn lock_across_hosts(&self, writable: bool) -> io::Result<Box<dyn Send>>;
     /// The names in the folder.
     fn list(&self) -> io::Result<Vec<String>>;
+    /// The folder `name` inside this one, which is made if it is missing.
+    fn subfolder(&self, name: &str) -> io::Result<Arc<dyn Disk>>;
     /// Opens a file that exists.
     fn open(&self, name: &str, writable: bool) -> io::Result<Box<dyn DiskFile>>;
     /// Makes an empty file, in place of any of that name.
     fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>>;
-    /// Renames a file in one step, in place of any called `to`.
+    /// Renames a file in one step, in place of any called `to`. Either may be `subfolder/name`.
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     /// Deletes a file.
     fn remove(&self, name: &str) -> io::Result<()>;
@@ -68,6 +73,13 @@ pub struct Volume {
     pub free_bytes: u64,
 }
 
+/// The folder `dir` of the operating system, which is made if it is missing.
+pub fn real_disk(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
+    let disk = RealDisk::made_if_missing(dir)
+        .map_err(|cause| Error::io(format_args!("cannot create the folder {}", dir.display()), &cause))?;
+    Ok(Arc::new(disk))
+}
+
 /// A folder of the operating system.
 pub(super) struct RealDisk {
     path: PathBuf,
@@ -83,7 +95,7 @@ impl RealDisk {
         Ok(RealDisk { path: std::path::absolute(path)?, folder: File::open(path)?, made: 0 })
     }
 
-    pub(super) fn made_if_missing(path: &Path) -> io::Result<RealDisk> {
+    fn made_if_missing(path: &Path) -> io::Result<RealDisk> {
         let path = std::path::absolute(path)?;
         let made = path.ancestors().take_while(|folder| !folder.exists()).count();
         fs::DirBuilder::new().recursive(true).mode(0o750).create(&path)?;
@@ -114,6 +126,10 @@ impl Disk for RealDisk {
 
     fn list(&self) -> io::Result<Vec<String>> {
         fs::read_dir(&self.path)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    fn subfolder(&self, name: &str) -> io::Result<Arc<dyn Disk>> {
+        Ok(Arc::new(RealDisk::made_if_missing(&self.path.join(name))?))
     }
 
     fn open(&self, name: &str, writable: bool) -> io::Result<Box<dyn DiskFile>> {

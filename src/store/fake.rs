@@ -3,11 +3,15 @@
 //! It keeps what was synced apart from what was only asked for. At a power cut each unsynced sector,
 //! truncation and change of name survives or not by itself, which also puts them out of order.
 
+mod subfolder;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::panic::Location;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use subfolder::Subfolder;
 
 use super::disk::{Disk, DiskFile, Volume};
 
@@ -190,6 +194,14 @@ impl FakeDisk {
         Some(self.device()).filter(|device| !device.down).ok_or_else(down)
     }
 
+    /// The files and subfolders of the folder whose names start with `prefix`.
+    fn list_under(&self, prefix: &str) -> io::Result<Vec<String>> {
+        self.take_descriptor()?;
+        let device = self.up()?;
+        let names = device.names.keys().filter_map(|name| name.strip_prefix(prefix)?.split('/').next());
+        Ok(names.map(String::from).collect::<BTreeSet<String>>().into_iter().collect())
+    }
+
     fn take_descriptor(&self) -> io::Result<()> {
         if self.device().is_out_of_descriptors { Err(rustix::io::Errno::MFILE.into()) } else { Ok(()) }
     }
@@ -355,8 +367,11 @@ impl Disk for FakeDisk {
     }
 
     fn list(&self) -> io::Result<Vec<String>> {
-        self.take_descriptor()?;
-        Ok(self.up()?.names.keys().cloned().collect())
+        self.list_under("")
+    }
+
+    fn subfolder(&self, name: &str) -> io::Result<Arc<dyn Disk>> {
+        Ok(Arc::new(Subfolder::new(self, name)))
     }
 
     fn open(&self, name: &str, _writable: bool) -> io::Result<Box<dyn DiskFile>> {

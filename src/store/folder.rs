@@ -111,11 +111,27 @@ impl Folder {
         self.disk.path().join(name)
     }
 
+    /// The folder `name` inside this one, which is made if it is missing.
+    #[cfg(feature = "cluster")]
+    pub(super) fn subfolder(&self, name: &str) -> Result<Folder, Error> {
+        let disk =
+            self.disk.subfolder(name).map_err(|cause| self.failure("create", name, Effect::None, &cause))?;
+        Ok(Folder::new(disk))
+    }
+
     /// The names in the folder, in ascending order.
     pub(super) fn list(&self) -> Result<Vec<String>, Error> {
         let mut names = self.disk.list().map_err(|cause| self.failure("list", "", Effect::None, &cause))?;
         names.sort_unstable();
         Ok(names)
+    }
+
+    /// Refuses a folder that holds anything.
+    pub(super) fn check_is_empty(&self) -> Result<(), Error> {
+        match self.list()?.iter().all(|name| name == "lost+found") {
+            true => Ok(()),
+            false => Err(Error::invalid(format!("{} is not empty", self.root().display()))),
+        }
     }
 
     pub(super) fn open(&self, name: &str, writable: bool) -> Result<NamedFile, Failure> {
@@ -211,13 +227,14 @@ impl NamedFile {
     }
 
     pub(super) fn damaged(&self, offset: u64, why: &str) -> Error {
-        Error::new(
-            ErrorKind::Damaged,
-            format!("{} is damaged at offset {offset}: {why}", self.path.display()),
-        )
+        damaged(&self.path, offset, why)
     }
 
     fn failure(&self, verb: &str, effect: Effect, cause: &io::Error) -> Failure {
         Failure::of(format!("cannot {verb} {}", self.path.display()), effect, cause)
     }
+}
+
+pub(super) fn damaged(path: &Path, offset: u64, why: &str) -> Error {
+    Error::new(ErrorKind::Damaged, format!("{} is damaged at offset {offset}: {why}", path.display()))
 }

@@ -6,37 +6,50 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle, ThreadId};
 use std::time::Instant;
 
-use super::disk::{Disk, RealDisk};
+use futures_channel::oneshot;
+
+use super::copy::Listing;
+use super::disk::{Disk, real_disk};
 use super::inbox::Sender;
 use super::interface::{Batch, Health, Options, Read, Spawn, Usage};
 use super::log::Log;
-use super::reads::PendingRead;
+use super::reads::{PendingRead, closed};
 use super::recovered::Opened;
 use super::space::Sizes;
 use super::worker::{Request, Status, Worker};
 use crate::error::Error;
-use crate::sync::lock;
+use crate::sync::{Counter, Receipt, lock};
 
 const TRY_READ_ATTEMPTS: u32 = 9;
 
 /// An open data folder. Dropping it closes it.
 pub struct Store {
-    requests: Sender<Request>,
-    status: Arc<Status>,
-    disk: Arc<dyn Disk>,
-    free_limit: u64,
-    thread: Mutex<Option<JoinHandle<()>>>,
-    thread_id: ThreadId,
+    pub(super) requests: Sender<Request>,
+    pub(super) status: Arc<Status>,
+    pub(super) disk: Arc<dyn Disk>,
+    pub(super) free_limit: u64,
+    pub(super) backing: Backing,
 }
+
+/// Where a handle's requests go.
+pub(super) enum Backing {
+    /// To the store's thread.
+    Thread { handle: Mutex<Option<JoinHandle<()>>>, id: ThreadId },
+    /// To a cluster, which passes them on once they are committed. `held_bytes` is their weight meanwhile.
+    #[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "only a cluster makes a front"))]
+    Front { held_bytes: Arc<Counter> },
+}
+
+/// Sends what [`Store::fence`] has submitted on its way, when dropped.
+#[must_use = "dropping it at once costs the batch that follows a round of its own"]
+pub struct Fence<'a>(&'a Store);
 
 impl Store {
     /// Opens the store in `dir`, or makes one if `dir` is missing or empty.
     ///
     /// It reads the checkpoint and the log after it. Older files are checked in the background.
     pub fn open(dir: &Path, options: Options) -> Result<(Store, Opened), Error> {
-        let disk = RealDisk::made_if_missing(dir)
-            .map_err(|cause| Error::io(format_args!("cannot create the folder {}", dir.display()), &cause))?;
-        Store::open_on(Arc::new(disk), options)
+        Store::open_on(real_disk(dir)?, options)
     }
 
     /// Like [`open`](Store::open), on any disk. Segments are sized to suit its volume.
@@ -46,8 +59,7 @@ impl Store {
         let thread = spawn("leveret-store", Box::new(move || worker.run()))
             .map_err(|cause| Error::io("cannot start the store's thread", &cause))?;
         store.requests.wake_on_send(thread.thread().clone());
-        store.thread_id = thread.thread().id();
-        store.thread = Mutex::new(Some(thread));
+        store.backing = Backing::Thread { id: thread.thread().id(), handle: Mutex::new(Some(thread)) };
         Ok((store, opened))
     }
 
@@ -57,15 +69,14 @@ impl Store {
         spawn_helper: Option<Spawn>,
     ) -> Result<(Store, Opened, Worker), Error> {
         let sizes = Sizes::for_volume(disk.volume().ok(), options.free_disk_limit, options.meter.limit());
-        let (log, opened) = Log::open(Arc::clone(&disk), sizes)?;
+        let (log, opened) = Log::open(Arc::clone(&disk), sizes, options.role)?;
         let worker = Worker::new(log, options, spawn_helper, Instant::now());
         let store = Store {
             requests: worker.sender(),
             status: Arc::clone(worker.status()),
             disk,
             free_limit: sizes.free_limit,
-            thread: Mutex::new(None),
-            thread_id: thread::current().id(),
+            backing: Backing::Thread { handle: Mutex::new(None), id: thread::current().id() },
         };
         Ok((store, opened, worker))
     }
@@ -76,8 +87,40 @@ impl Store {
             return;
         }
         let weight = batch.weight() as u64;
-        self.status.backlog_bytes.add(weight);
+        match &self.backing {
+            Backing::Thread { .. } => self.status.backlog_bytes.add(weight),
+            Backing::Front { held_bytes } => held_bytes.add(weight),
+        };
         self.requests.send(Request::Write { batch: std::mem::take(batch), weight });
+    }
+
+    /// Whether this handle submits to a cluster.
+    #[inline]
+    pub fn is_front(&self) -> bool {
+        matches!(self.backing, Backing::Front { .. })
+    }
+
+    /// In a cluster, has `receipt` wait until a majority has shown that this node still leads. Otherwise a deposed
+    /// leader would confirm what writes nothing, such as a message that its stale bindings route nowhere.
+    #[inline]
+    pub fn fence(&self, receipt: &Receipt) -> Option<Fence<'_>> {
+        self.is_front().then(|| {
+            let batch = Batch { ops: Vec::new(), shares: vec![receipt.share()] };
+            self.requests.send_quietly(Request::Write { batch, weight: 0 });
+            Fence(self)
+        })
+    }
+
+    /// The files that hold all that was submitted before.
+    pub async fn listing(&self) -> Result<Listing, Error> {
+        self.look(|log| Listing::new(log.lease(), log.active())).await
+    }
+
+    /// Has `look` called once all that was submitted before is synced.
+    pub(super) async fn look<T: Send + 'static>(&self, look: fn(&mut Log) -> T) -> Result<T, Error> {
+        let (reply, answer) = oneshot::channel();
+        self.requests.send(Request::Look(Box::new(move |log| drop(reply.send(log.map(look))))));
+        answer.await.map_err(|_| closed())?
     }
 
     /// Asks for a page of messages, as of every batch submitted before. If a system call fails, the store
@@ -94,7 +137,17 @@ impl Store {
     /// The memory that is taken by what is submitted and not yet written. A closed store holds nothing.
     #[inline]
     pub fn backlog_bytes(&self) -> usize {
-        if self.status.outcome.get().is_some() { 0 } else { self.status.backlog_bytes.get() as usize }
+        match &self.backing {
+            _ if self.is_closed() => 0,
+            Backing::Thread { .. } => self.status.backlog_bytes.get() as usize,
+            Backing::Front { held_bytes } => (self.status.backlog_bytes.get() + held_bytes.get()) as usize,
+        }
+    }
+
+    /// Whether the store has closed, and freed its folder.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
+        self.status.outcome.get().is_some()
     }
 
     /// How much room the store takes and has. Asks the file system.
@@ -119,14 +172,16 @@ impl Store {
 
     /// Syncs all that was submitted, marks a clean stop and frees the folder. Later batches fail.
     ///
-    /// The store's own threads cannot wait for themselves: called there, this only starts the closing.
+    /// The store's own threads cannot wait for themselves: called there, this only starts the closing. Closing
+    /// a front leaves the store open, and waits for nothing.
     pub fn close(&self) -> Result<(), Error> {
         self.requests.send(Request::Close);
+        let Backing::Thread { handle, id } = &self.backing else { return Ok(()) };
         let current = thread::current().id();
-        if current == self.thread_id || self.status.reader_thread.get() == Some(&current) {
+        if current == *id || self.status.reader_thread.get() == Some(&current) {
             return self.status.outcome.get().cloned().unwrap_or(Ok(()));
         }
-        let thread = lock(&self.thread).take();
+        let thread = lock(handle).take();
         if let Some(thread) = thread {
             let _ = thread.join();
         }
@@ -156,6 +211,12 @@ impl Store {
             _ => None,
         };
         Ok((store, next_batch))
+    }
+}
+
+impl Drop for Fence<'_> {
+    fn drop(&mut self) {
+        self.0.requests.wake();
     }
 }
 

@@ -20,7 +20,21 @@ pub(super) struct Inbox<T> {
 /// The sending end.
 pub(super) struct Sender<T> {
     stack: Weak<Stack<T>>,
-    receiver: Option<Thread>,
+    receiver: Option<Receiver>,
+}
+
+/// Whom a sender wakes.
+#[derive(Clone)]
+pub(super) enum Receiver {
+    Thread(Thread),
+    #[cfg(feature = "cluster")]
+    Task(Arc<atomic_waker::AtomicWaker>),
+}
+
+impl From<Thread> for Receiver {
+    fn from(thread: Thread) -> Receiver {
+        Receiver::Thread(thread)
+    }
 }
 
 impl<T> Inbox<T> {
@@ -69,17 +83,28 @@ impl<T> Clone for Sender<T> {
 }
 
 impl<T> Sender<T> {
-    pub(super) fn wake_on_send(&mut self, receiver: Thread) {
-        self.receiver = Some(receiver);
+    pub(super) fn wake_on_send(&mut self, receiver: impl Into<Receiver>) {
+        self.receiver = Some(receiver.into());
     }
 
     /// Returns false, and drops `request`, if the inbox is gone.
     pub(super) fn send(&self, request: T) -> bool {
-        let Some(stack) = self.stack.upgrade() else { return false };
-        stack.push(request);
-        if let Some(receiver) = &self.receiver {
-            receiver.unpark();
+        let is_sent = self.send_quietly(request);
+        self.wake();
+        is_sent
+    }
+
+    /// Like [`send`](Sender::send), but the receiver may not notice until the next wake.
+    pub(super) fn send_quietly(&self, request: T) -> bool {
+        self.stack.upgrade().map(|stack| stack.push(request)).is_some()
+    }
+
+    pub(super) fn wake(&self) {
+        match &self.receiver {
+            Some(Receiver::Thread(thread)) => thread.unpark(),
+            #[cfg(feature = "cluster")]
+            Some(Receiver::Task(task)) => task.wake(),
+            None => {}
         }
-        true
     }
 }

@@ -156,6 +156,24 @@ impl Index {
         any
     }
 
+    /// Takes out every message that serves only for paging.
+    pub(super) fn remove_transient(&mut self) {
+        let has_transient = |extent: &Extent| extent.durable() != extent.live();
+        self.chunks.retain(|_, chunk| {
+            if chunk.iter().any(has_transient) {
+                Arc::make_mut(chunk).retain_mut(|extent| {
+                    self.usage.subtract(extent);
+                    extent
+                        .durable_part()
+                        .inspect(|part| self.usage.add(part))
+                        .map(|part| *extent = part)
+                        .is_some()
+                });
+            }
+            !chunk.is_empty()
+        });
+    }
+
     /// Replaces an extent by `updated`, which housekeeping made from an earlier state of it. What was removed
     /// since stays removed. An extent that has grown since is left alone. `rows` is given the present extent, and
     /// says where the rows of the new one are.

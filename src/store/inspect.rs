@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::apply::Application;
-use super::disk::{Disk, RealDisk};
+use super::disk::{Disk, RealDisk, real_disk};
 use super::files::Lease;
 use super::folder::{Folder, FolderLock, NamedFile};
 use super::housekeeping::Housekeeper;
-use super::interface::{Batch, Op};
+use super::interface::{Batch, Op, Role};
 use super::load::{Loaded, Mode, load};
 use super::log::Log;
 use super::manifest::{FORMAT, FileId, FileKind, ListedFile, Manifest, UNFINISHED};
@@ -89,9 +89,7 @@ pub fn salvage(dir: &Path, new_dir: &Path) -> Result<Report, Error> {
     if target.zip(resolved(dir)).is_some_and(|(target, source)| target.starts_with(source)) {
         return Err(Error::invalid(format!("{} is inside the folder to be salvaged", new_dir.display())));
     }
-    let disk = RealDisk::made_if_missing(new_dir)
-        .map_err(|cause| Error::io(format_args!("cannot create the folder {}", new_dir.display()), &cause))?;
-    inspection.copy_to(Arc::new(disk))
+    inspection.copy_to(real_disk(new_dir)?)
 }
 
 fn existing(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
@@ -143,15 +141,11 @@ impl Inspection {
 
     pub(super) fn copy_to(mut self, disk: Arc<dyn Disk>) -> Result<Report, Error> {
         let path = disk.path().to_owned();
-        let names =
-            disk.list().map_err(|cause| Error::io(format_args!("cannot list {}", path.display()), &cause))?;
-        if names.iter().any(|name| name != "lost+found") {
-            return Err(Error::invalid(format!("{} is not empty", path.display())));
-        }
+        let folder = Folder::new(Arc::clone(&disk));
+        folder.check_is_empty()?;
         let sizes = Sizes::for_volume(disk.volume().ok(), Some(0), u64::MAX);
-        let log = Log::open(Arc::clone(&disk), sizes)?.0;
+        let log = Log::open(disk, sizes, Role::Single)?.0;
         let mut copy = SalvageTarget { log, housekeeper: Housekeeper::default(), messages: 0 };
-        let folder = Folder::new(disk);
         folder.create(UNFINISHED)?;
         folder.sync_names()?;
         // The copy may lack what a clean stop recorded, so it counts as unclean unless all is well.

@@ -98,9 +98,32 @@ pub enum Op {
     },
     /// Asks for a sync.
     Barrier,
+    /// Does to a running store what a restart would: aborts the open groups, and drops all that is not durable.
+    BeginEpoch,
+    /// Says that ids and seqs below these may be in use, although no op has named them.
+    Reserve {
+        /// The least that [`Opened::next_id`](super::Opened::next_id) is to be.
+        next_id: u64,
+        /// The same for [`Opened::next_seq`](super::Opened::next_seq).
+        next_seq: u64,
+    },
+    /// Records how far a replica has come, in a form that is opaque to the store. Empty if it is no replica.
+    /// As the first op of a batch, it also keeps the whole batch in one frame.
+    Position(Vec<u8>),
 }
 
 impl Op {
+    /// Whether a restart would find no trace of this op, unless a later one commits it. A batch that opens
+    /// with such ops may be cut after any of them.
+    pub fn is_provisional(&self) -> bool {
+        matches!(
+            self,
+            Op::Enqueue { durable: false, .. }
+                | Op::Enqueue { group: Some(_), .. }
+                | Op::Create { durable: false, .. }
+        )
+    }
+
     /// The bytes of its message, or of its keys and value.
     pub(super) fn payload_bytes(&self) -> usize {
         match self {
@@ -186,8 +209,21 @@ pub enum Health {
 pub type Spawn =
     Arc<dyn Fn(&'static str, Box<dyn FnOnce() + Send>) -> io::Result<JoinHandle<()>> + Send + Sync>;
 
+/// Whether a store is the only copy of its data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// It is.
+    #[default]
+    Single,
+    /// It follows a cluster's log, which is synced first. So it syncs only when asked to or when it suits it, an
+    /// open group outlives a restart, and it stops at a refused op or a damaged message.
+    Replica,
+}
+
 /// How to run a store.
 pub struct Options {
+    /// Whether it is the only copy.
+    pub role: Role,
     /// Health is low with fewer bytes free. By default an eighth of the volume, at most 256 MiB.
     pub free_disk_limit: Option<u64>,
     /// Counts the store's memory. Its limit bounds what the store holds between two checkpoints.
@@ -201,6 +237,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Options {
         Options {
+            role: Role::Single,
             free_disk_limit: None,
             meter: Meter::new(u64::MAX, || ()),
             spawn: Arc::new(|name, run| thread::Builder::new().name(name.into()).spawn(run)),

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use super::extent::{Bits, Extent};
 use super::files::Lease;
 use super::folder::NamedFile;
+use super::interface::Role;
 use super::manifest::{FileId, FileKind, ListedFile};
 use super::record::{self, Enqueue, HEADER_BYTES, Header, Record};
 use super::scan::{self, Gap, Scanned, Scanner};
@@ -26,7 +27,7 @@ const MAX_FAULTS: usize = 100;
 pub(super) enum Mode {
     /// To run the store, so damage is an error. The files before the checkpoint are verified too if they come
     /// to no more than `verify_bytes`.
-    Open { verify_bytes: u64 },
+    Open { verify_bytes: u64, role: Role },
     /// To check or salvage it. Damage is noted, and all that is readable is kept: a duplicate before a loss.
     Inspect,
 }
@@ -45,7 +46,7 @@ pub(super) struct Loaded {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Role {
+enum Part {
     Checkpoint,
     /// Before the checkpoint: only its messages count, and only if the checkpoint has them live.
     Checkpointed,
@@ -74,25 +75,27 @@ pub(super) fn load(files: &Lease, mode: Mode) -> Result<Loaded, Error> {
     for (file, kind) in manifest.files() {
         match kind {
             FileKind::Checkpoint => {
-                loader.file(file, kind, Role::Checkpoint)?;
+                loader.file(file, kind, Part::Checkpoint)?;
                 loader.is_checkpoint_damaged = loader.loaded.fault_count > 0;
             }
             FileKind::Segment if !manifest.is_checkpointed(file.id) => {
-                loader.file(file, kind, Role::Journal)?
+                loader.file(file, kind, Part::Journal)?
             }
             _ if trusts_extents => {
                 scan::open_whole(files, file, kind)?;
                 loader.loaded.unverified.push((file, kind));
             }
-            _ => loader.file(file, kind, Role::Checkpointed)?,
+            _ => loader.file(file, kind, Part::Checkpointed)?,
         }
     }
     let mut loaded = loader.loaded;
-    // Where there is damage, a commit may be what was lost.
-    if loaded.fault_count == 0 {
+    // A replica may yet be given the commit. And where there is damage, a commit may be what was lost.
+    let is_following =
+        matches!(mode, Mode::Open { role: Role::Replica, .. }) && !loaded.state.position().is_empty();
+    if !is_following && loaded.fault_count == 0 {
         loaded.state.abort_groups();
     }
-    if let Mode::Open { verify_bytes } = mode {
+    if let Mode::Open { verify_bytes, .. } = mode {
         check_files_are_listed(files, &loaded.state)?;
         if loaded.unverified.iter().map(|(file, _)| file.bytes).sum::<u64>() <= verify_bytes {
             for (file, kind) in loaded.unverified.drain(..) {
@@ -117,20 +120,20 @@ fn check_files_are_listed(files: &Lease, state: &State) -> Result<(), Error> {
 }
 
 impl Loader<'_> {
-    fn file(&mut self, listed: ListedFile, kind: FileKind, role: Role) -> Result<(), Error> {
-        match self.frames(listed, kind, role) {
+    fn file(&mut self, listed: ListedFile, kind: FileKind, part: Part) -> Result<(), Error> {
+        match self.frames(listed, kind, part) {
             Err(error) if error.kind() != ErrorKind::Unsupported => self.fault(error),
             other => other,
         }
     }
 
-    fn frames(&mut self, listed: ListedFile, kind: FileKind, role: Role) -> Result<(), Error> {
+    fn frames(&mut self, listed: ListedFile, kind: FileKind, part: Part) -> Result<(), Error> {
         let file = self.files.folder().open(&listed.id.name(kind), false)?;
         let size = file.size()?;
         if size < listed.bytes {
             self.fault(scan::cut_short(&file, size, listed))?;
         }
-        let active = role == Role::Journal && listed.id == self.files.manifest().active.id;
+        let active = part == Part::Journal && listed.id == self.files.manifest().active.id;
         let end = if active { size } else { size.min(listed.bytes) };
         let mut scanner = Scanner::new(&file, self.files.seed(listed.id), end, self.is_inspecting);
         let mut counted = 0;
@@ -139,7 +142,7 @@ impl Loader<'_> {
             let step = scanner.step(|scanned| match scanned {
                 Scanned::Whole { header, records } => {
                     self.header(header);
-                    self.records(&file, listed.id, role, records).map(|()| None)
+                    self.records(&file, listed.id, part, records).map(|()| None)
                 }
                 Scanned::Broken(gap) => Ok(Some(gap)),
             })?;
@@ -153,7 +156,7 @@ impl Loader<'_> {
                 }
                 Some(Some(gap)) => {
                     self.fault(file.damaged(gap.offset, gap.why))?;
-                    self.records(&file, listed.id, role, scanner.intact_records(gap)?)?;
+                    self.records(&file, listed.id, part, scanner.intact_records(gap)?)?;
                     counted = gap.end;
                 }
             }
@@ -173,16 +176,16 @@ impl Loader<'_> {
         &mut self,
         file: &NamedFile,
         id: FileId,
-        role: Role,
+        part: Part,
         records: impl IntoIterator<Item = (u64, Record<'r>)>,
     ) -> Result<(), Error> {
         for (offset, record) in records {
             let applied = match record {
-                Record::Enqueue(record) if role != Role::Checkpoint => {
-                    self.enqueue(record, role, (id, offset))
+                Record::Enqueue(record) if part != Part::Checkpoint => {
+                    self.enqueue(record, part, (id, offset))
                 }
-                _ if role == Role::Checkpointed => Ok(()),
-                _ => self.apply(record, role),
+                _ if part == Part::Checkpointed => Ok(()),
+                _ => self.apply(record, part),
             };
             if let Err(Malformed(why)) = applied {
                 self.fault(file.damaged(offset, why))?;
@@ -191,7 +194,7 @@ impl Loader<'_> {
         Ok(())
     }
 
-    fn apply(&mut self, record: Record<'_>, role: Role) -> Result<(), Malformed> {
+    fn apply(&mut self, record: Record<'_>, part: Part) -> Result<(), Malformed> {
         let state = &mut self.loaded.state;
         match record {
             Record::Frame(header) => self.header(header),
@@ -201,7 +204,7 @@ impl Loader<'_> {
                 state.set_headers(scope, names.map(record::decode_names).transpose()?.map(Into::into));
             }
             // A running store reads these from the checkpoint again when it needs them.
-            Record::Put { scope, key, value } if role == Role::Checkpoint && !self.is_inspecting => {
+            Record::Put { scope, key, value } if part == Part::Checkpoint && !self.is_inspecting => {
                 state.entries_mut().note_checkpointed(scope, key, value);
             }
             Record::Put { scope, key, value } => {
@@ -224,7 +227,9 @@ impl Loader<'_> {
                 }
             }
             Record::Pending { group, scope, seq } => state.join(group, scope, seq),
-            Record::Enqueue(_) | Record::Rows { .. } | Record::Optional => {}
+            Record::Epoch if self.loaded.fault_count == 0 => state.begin_epoch(),
+            Record::Position(position) => state.set_position(position),
+            Record::Epoch | Record::Enqueue(_) | Record::Rows { .. } | Record::Optional => {}
         }
         Ok(())
     }
@@ -232,13 +237,13 @@ impl Loader<'_> {
     fn enqueue(
         &mut self,
         record: Enqueue<'_>,
-        role: Role,
+        part: Part,
         (id, offset): (FileId, u64),
     ) -> Result<(), Malformed> {
-        if !record.durable || role == Role::Checkpointed && !self.was_live(record.scope, record.link.seq) {
+        if !record.durable || part == Part::Checkpointed && !self.was_live(record.scope, record.link.seq) {
             return Ok(());
         }
-        let (state, group) = (&mut self.loaded.state, record.group.filter(|_| role == Role::Journal));
+        let (state, group) = (&mut self.loaded.state, record.group.filter(|_| part == Part::Journal));
         // Only a scope that exists is written to, so this matters only if its `Create` was lost.
         if self.is_inspecting {
             state.create(record.scope, true);

@@ -12,20 +12,21 @@ use super::extent::Extent;
 use super::files::{Files, Lease};
 use super::folder::{Failure, Folder, FolderLock};
 use super::frame::{Appender, SECTOR_BYTES};
-use super::interface::Health;
+use super::interface::{Batch, Health, Op, Role};
 use super::job::{Job, Snapshot};
 use super::load::{Loaded, Mode, load};
-use super::manifest::{FileId, FileKind, ListedFile, Manifest, RESERVE};
+use super::manifest::{FileId, FileKind, ListedFile, Manifest, RAFT_FOLDER, RESERVE};
 use super::page::PagePlan;
 use super::record::NextIds;
 use super::recovered::{Opened, Recovered};
 use super::space::{Sizes, Space};
 use super::state::State;
 use super::writer::{Fault, Writer};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 
 /// An open store.
 pub(super) struct Log {
+    role: Role,
     state: State,
     writer: Writer,
     files: Files,
@@ -42,7 +43,7 @@ pub(super) struct Log {
 
 /// Opening and closing.
 impl Log {
-    pub(super) fn open(disk: Arc<dyn Disk>, sizes: Sizes) -> Result<(Log, Opened), Error> {
+    pub(super) fn open(disk: Arc<dyn Disk>, sizes: Sizes, role: Role) -> Result<(Log, Opened), Error> {
         let folder = Folder::new(disk);
         let mut lock = folder.lock()?;
         // A folder that is refused must not gain a lock file. What counts is read under the lock.
@@ -56,7 +57,15 @@ impl Log {
         // If the last user died just after a failed sync, the cache holds a frame that the disk does not.
         file.evict(active.bytes);
         let Loaded { state, active_bytes, closed, torn, unverified, .. } =
-            load(&files, Mode::Open { verify_bytes: sizes.segment_bytes / 8 })?;
+            load(&files, Mode::Open { verify_bytes: sizes.segment_bytes / 8, role })?;
+        let was_replica = role == Role::Single && !state.position().is_empty();
+        if was_replica && folder.list()?.iter().any(|name| name == RAFT_FOLDER) {
+            return Err(Error::invalid(format!(
+                "{} belongs to a node of a cluster: start it with --node and --peers, or if the cluster is gone \
+                 for good, run `leveret cluster detach` on it",
+                folder.root().display()
+            )));
+        }
         if let Some(gap) = torn {
             let (path, bytes) = (file.path().display(), gap.end - gap.start);
             tracing::warn!("dropping an unsynced tail of {bytes} bytes at offset {} of {path}", gap.start);
@@ -70,9 +79,10 @@ impl Log {
             files.manifest().delete_unlisted(&folder)?;
             folder.discard(RESERVE);
         }
-        let (clean, NextIds { next_id, next_seq }) = (is_new || closed, state.next_ids());
+        let clean = is_new || closed;
         let segment = Appender::new(file, files.seed(active.id), active_bytes);
         let mut log = Log {
+            role,
             state,
             writer: Writer::new(segment, active_bytes == active.bytes),
             files: Files::new(files),
@@ -82,8 +92,23 @@ impl Log {
             needs_recovery: Arc::new(AtomicBool::new(!clean)),
             _lock: lock,
         };
-        let contents = Recovered::new(log.snapshot(), Arc::clone(&log.needs_recovery));
-        Ok((log, Opened { clean, next_id, next_seq, contents }))
+        if was_replica {
+            // A backup of a cluster, which goes its own way from here on.
+            log.apply(&mut Application::new(Batch {
+                ops: vec![Op::Position(Vec::new())],
+                shares: Vec::new(),
+            }));
+        }
+        let opened = log.contents();
+        Ok((log, opened))
+    }
+
+    /// All that is durable. The buffer must hold no message.
+    pub(super) fn contents(&mut self) -> Opened {
+        let NextIds { next_id, next_seq } = self.state.next_ids();
+        let (clean, position) = (!self.needs_recovery.load(Relaxed), self.state.position().to_vec());
+        let contents = Recovered::new(self.snapshot(), Arc::clone(&self.needs_recovery));
+        Opened { clean, next_id, next_seq, position, contents }
     }
 
     /// Makes a new store carry on from another: it uses no id below `next_ids`, and its first stop counts
@@ -110,7 +135,8 @@ impl Log {
         if self.manifest().active != self.active() {
             outcome = self.files.install(self.manifest().clone(), self.active());
         }
-        if !self.needs_recovery.load(Relaxed) {
+        // That a replica has closed says nothing of how its cluster's engine stopped.
+        if !self.needs_recovery.load(Relaxed) && self.state.position().is_empty() {
             outcome = outcome.and_then(|()| self.writer.write_closing_frame(self.state.next_ids()));
         }
         match outcome {
@@ -130,7 +156,15 @@ impl Log {
 impl Log {
     /// Applies `batch` to the state and the buffer. Returns false if it needs a flush and another call.
     pub(super) fn apply(&mut self, batch: &mut Application) -> bool {
-        batch.advance(&mut self.state, &mut self.writer, self.space.sizes().frame_bytes)
+        let is_done = batch.advance(&mut self.state, &mut self.writer, self.space.sizes().frame_bytes);
+        if batch.is_refused() {
+            let path = self.files.current().folder().root().display();
+            self.stop_if_replica(Error::new(
+                ErrorKind::Damaged,
+                format!("{path} no longer agrees with its cluster"),
+            ));
+        }
+        is_done
     }
 
     /// Plans a read of the live messages of `scope` from `first` to `last`.
@@ -174,6 +208,13 @@ impl Log {
 
     pub(super) fn stop(&mut self, error: Error) {
         self.writer.stop(error);
+    }
+
+    /// For a fault that a single store works around. A replica had better be replaced by a sound copy.
+    pub(super) fn stop_if_replica(&mut self, error: Error) {
+        if self.role == Role::Replica && self.health() != Health::Stopped {
+            self.stop(error);
+        }
     }
 }
 
@@ -368,7 +409,10 @@ impl Log {
 
     /// Whether the buffer should be flushed now, and not some time soon.
     pub(super) fn is_urgent(&self) -> bool {
-        self.writer.is_urgent() || self.buffered_bytes() >= self.sizes().frame_bytes / 8
+        match self.role {
+            Role::Single => self.writer.is_urgent() || self.buffered_bytes() >= self.sizes().frame_bytes / 8,
+            Role::Replica => self.writer.is_awaited() || self.buffered_bytes() >= self.sizes().frame_bytes,
+        }
     }
 
     /// Whether [`go_idle`](Log::go_idle) has something to write.

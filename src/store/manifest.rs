@@ -5,7 +5,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use super::disk::LOCK_FILE;
-use super::folder::{Failure, Folder};
+use super::folder::{Failure, Folder, damaged};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::{Cursor, Malformed};
 
@@ -17,10 +17,14 @@ pub(super) const RESERVE: &str = "reserve";
 pub(super) const UNFINISHED: &str = "unfinished-salvage";
 /// A checkpoint has this name until it is whole.
 pub(super) const NEXT_CHECKPOINT: &str = "checkpoint.new";
+/// The subfolders of a cluster's node: its Raft log, a snapshot that it is receiving, and what it has set aside.
+pub const RAFT_FOLDER: &str = "raft";
+pub(super) const INCOMING_FOLDER: &str = "incoming";
+pub(super) const DAMAGED_FOLDER: &str = "damaged";
 const NEXT_MANIFEST: &str = "manifest.new";
 const TITLE: &str = "leveret store, format ";
 /// Room for four million segments.
-const MAX_MANIFEST_BYTES: u64 = 64 << 20;
+pub(super) const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 const GENERATION_BITS: u32 = 24;
 
 /// A number, and below it a generation that counts compactions. Ascending ids are the log's order.
@@ -105,9 +109,8 @@ impl Manifest {
         }
         // What a first start leaves if it is cut short.
         let first = FileId::FIRST.name(FileKind::Segment);
-        for name in
-            names.iter().filter(|&name| !["lost+found", LOCK_FILE, NEXT_MANIFEST].contains(&&name[..]))
-        {
+        let harmless = ["lost+found", LOCK_FILE, NEXT_MANIFEST, RAFT_FOLDER, INCOMING_FOLDER, DAMAGED_FOLDER];
+        for name in names.iter().filter(|&name| !harmless.contains(&&name[..])) {
             if *name == first && folder.open(name, false)?.size()? == 0 {
                 continue;
             }
@@ -197,7 +200,7 @@ impl Manifest {
         (self.sealed, self.index_files) = (kept(&self.sealed), kept(&self.index_files));
     }
 
-    fn encode(&self) -> Vec<u8> {
+    pub(super) fn encode(&self) -> Vec<u8> {
         let mut out = format!("{TITLE}{}\n", self.format).into_bytes();
         out.extend_from_slice(&self.salt.to_be_bytes());
         if self.format > 1 {
@@ -217,12 +220,18 @@ impl Manifest {
         let file = folder.open(MANIFEST, false)?;
         let mut bytes: Vec<u8> = Vec::new();
         file.read(0, file.size()?.min(MAX_MANIFEST_BYTES) as usize, &mut bytes)?;
+        Manifest::parse(folder, &bytes, has_files)
+    }
+
+    /// Reads the manifest of `folder` from `bytes`. `has_files` says whether the folder is known for a store's.
+    pub(super) fn parse(folder: &Folder, bytes: &[u8], has_files: bool) -> Result<Manifest, Error> {
+        let damaged = |why: &str| damaged(&folder.path(MANIFEST), 0, why);
         let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
         let format: Option<u32> =
             str::from_utf8(line).ok().and_then(|line| line.strip_prefix(TITLE)?.parse().ok());
         match format {
             Some(format @ 1..=FORMAT) => {
-                Manifest::decode(format, &bytes, line.len() + 1).map_err(|why| file.damaged(0, why.0))
+                Manifest::decode(format, bytes, line.len() + 1).map_err(|why| damaged(why.0))
             }
             Some(newer) if newer > FORMAT => Err(Error::new(
                 ErrorKind::Unsupported,
@@ -231,7 +240,7 @@ impl Manifest {
                     folder.root().display()
                 ),
             )),
-            _ if has_files => Err(file.damaged(0, "its first line does not name a format")),
+            _ if has_files => Err(damaged("its first line does not name a format")),
             _ => Err(foreign(folder, MANIFEST)),
         }
     }

@@ -11,12 +11,14 @@
 //! | Reading | `page`, `fetch`, `rows` |
 //! | Starting and checking | `load`, `recovered`, `inspect`, `scan` |
 //! | Housekeeping | `housekeeping`, `planner`, `job`, `checkpoint`, `compact`, `measure`, `output` |
+//! | Backups and clusters | `copy`, `replace`, `front`, `wire` |
 //! | Files | `files`, `manifest`, `frame`, `record`, `folder`, `disk` |
 
 mod apply;
 mod bodies;
 mod checkpoint;
 mod compact;
+mod copy;
 mod disk;
 mod entries;
 mod extent;
@@ -26,6 +28,8 @@ mod fetch;
 mod files;
 mod folder;
 mod frame;
+#[cfg(feature = "cluster")]
+mod front;
 mod handle;
 mod helper;
 mod housekeeping;
@@ -44,6 +48,8 @@ mod planner;
 mod reads;
 mod record;
 mod recovered;
+#[cfg(feature = "cluster")]
+mod replace;
 mod rows;
 mod scan;
 mod space;
@@ -54,20 +60,31 @@ mod stepper;
 mod tests;
 #[cfg(any(test, feature = "internals"))]
 mod visitor;
+#[cfg(feature = "cluster")]
+mod wire;
 mod worker;
 mod writer;
 
-pub use handle::Store;
+pub use copy::{Export, Import};
+pub use disk::{Disk, real_disk};
+pub use handle::{Fence, Store};
 pub use index::BAND_SHIFT;
 pub use inspect::{Report, check, salvage};
-pub use interface::{BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Stored, Usage};
+pub use interface::{BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Role, Stored, Usage};
 pub use recovered::{Opened, Recovered, Span};
 pub use rows::Row;
 #[cfg(feature = "internals")]
 pub use stepper::Stepper;
 #[cfg(any(test, feature = "internals"))]
 pub use {
-    disk::{Disk, DiskFile, Volume},
+    disk::{DiskFile, Volume},
     fake::{FakeDisk, SyncSite},
     visitor::Visitor,
+};
+#[cfg(feature = "cluster")]
+pub use {
+    front::{Query, Submission, Submissions},
+    manifest::RAFT_FOLDER,
+    replace::{adopt_incoming, finish_adoption, receive_incoming, set_aside},
+    wire::Changes,
 };

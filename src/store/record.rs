@@ -33,6 +33,8 @@ const EXTENT: u8 = 11;
 const HEADERS: u8 = 12;
 const ROWS: u8 = 13;
 const DELETE_RANGE: u8 = 14;
+const EPOCH: u8 = 15;
+const POSITION: u8 = 16;
 /// A reader may pass over a kind from here on that it does not know.
 const FIRST_OPTIONAL: u8 = 128;
 
@@ -132,6 +134,8 @@ pub(super) enum Record<'a> {
         scope: u64,
         seq: u64,
     },
+    Epoch,
+    Position(&'a [u8]),
     Optional,
 }
 
@@ -230,7 +234,8 @@ impl<'a> Record<'a> {
         prefix[4..].copy_from_slice(&seed.checksum(offset, content).to_be_bytes());
     }
 
-    fn encode_content(&self, out: &mut Vec<u8>) {
+    /// Appends the kind and the fields alone.
+    pub(super) fn encode_content(&self, out: &mut Vec<u8>) {
         match *self {
             Record::Frame(Header { salt, bytes, next_ids, closed }) => {
                 put_fields(out, FRAME, [salt, bytes, next_ids.next_id, next_ids.next_seq]);
@@ -272,6 +277,11 @@ impl<'a> Record<'a> {
                 put_long(out, first);
                 out.extend_from_slice(last);
             }
+            Record::Epoch => out.push(EPOCH),
+            Record::Position(position) => {
+                out.push(POSITION);
+                out.extend_from_slice(position);
+            }
             Record::Optional => out.push(FIRST_OPTIONAL),
         }
     }
@@ -297,7 +307,7 @@ impl<'a> Record<'a> {
         Some((Record::decode_content(Cursor::new(bytes.get(PREFIX_BYTES..size)?)).ok()?, size))
     }
 
-    fn decode_content(mut from: Cursor<'a>) -> Result<Record<'a>, Unreadable> {
+    pub(super) fn decode_content(mut from: Cursor<'a>) -> Result<Record<'a>, Unreadable> {
         Ok(match from.u8()? {
             FRAME => Record::Frame(Header {
                 salt: from.u64()?,
@@ -324,6 +334,8 @@ impl<'a> Record<'a> {
             DELETE_RANGE => {
                 Record::DeleteRange { scope: from.u64()?, first: from.long()?, last: from.rest() }
             }
+            EPOCH => Record::Epoch,
+            POSITION => Record::Position(from.rest()),
             FIRST_OPTIONAL.. => Record::Optional,
             unknown => return Err(Unreadable::Unknown(unknown)),
         })
@@ -414,7 +426,7 @@ pub(super) fn peek_size(bytes: &[u8]) -> Option<usize> {
 
 /// Whether the front of `bytes` claims a kind that this version knows. Not yet checked.
 pub(super) fn peek_known(bytes: &[u8]) -> bool {
-    matches!(bytes.get(PREFIX_BYTES), Some(FRAME..=DELETE_RANGE))
+    matches!(bytes.get(PREFIX_BYTES), Some(FRAME..=POSITION))
 }
 
 /// The link that the record at the front of `bytes` claims. Not yet checked.

@@ -23,6 +23,8 @@ pub struct Opened {
     pub next_id: u64,
     /// Above the low 56 bits of every seq on disk, the open end of a `Remove` apart.
     pub next_seq: u64,
+    /// What the last [`Op::Position`](super::Op::Position) said.
+    pub position: Vec<u8>,
     /// All that is durable.
     pub contents: Recovered,
 }

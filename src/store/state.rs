@@ -52,13 +52,23 @@ pub(super) struct State {
     next_ids: NextIds,
     /// A scope with messages has asked for rows since the last snapshot.
     has_new_headers: bool,
+    /// How far a replica has come. Empty in any other store.
+    position: Vec<u8>,
 }
 
 impl Default for State {
     fn default() -> State {
-        let (scopes, entries, index, groups, next_ids) = Default::default();
-        let mut state =
-            State { scopes, entries, index, groups, members_count: 0, next_ids, has_new_headers: false };
+        let (scopes, entries, index, groups, next_ids, position) = Default::default();
+        let mut state = State {
+            scopes,
+            entries,
+            index,
+            groups,
+            members_count: 0,
+            next_ids,
+            has_new_headers: false,
+            position,
+        };
         state.create(0, true);
         state
     }
@@ -78,6 +88,7 @@ impl State {
             entries: self.entries.snapshot(),
             index: self.index.clone(),
             groups: self.groups.clone(),
+            position: self.position.clone(),
             ..*self
         }
     }
@@ -224,6 +235,23 @@ impl State {
             self.index.remove(scope, first, last);
         }
         self.members_count = 0;
+    }
+
+    /// Leaves what a restart would: no open group, and nothing that serves only for paging.
+    pub(super) fn begin_epoch(&mut self) {
+        self.abort_groups();
+        for (scope, _) in self.scopes.extract_if(.., |_, scope| !scope.durable) {
+            self.index.remove(scope, 0, u64::MAX);
+        }
+        self.index.remove_transient();
+    }
+
+    pub(super) fn position(&self) -> &[u8] {
+        &self.position
+    }
+
+    pub(super) fn set_position(&mut self, position: &[u8]) {
+        position.clone_into(&mut self.position);
     }
 
     /// The group, scope and seq of each live message that waits for a commit.

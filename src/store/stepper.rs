@@ -25,6 +25,17 @@ impl Stepper {
         self.worker.step(self.now).expect("a closed store was stepped")
     }
 
+    /// Like [`step`](Stepper::step), for a store that may have been closed. Then it does all that is left, and
+    /// returns `None`.
+    pub fn step_or_finish(mut self, elapsed: Duration) -> Option<Stepper> {
+        self.now += elapsed;
+        if self.worker.step(self.now).is_some() {
+            return Some(self);
+        }
+        self.worker.close_after(|_| ());
+        None
+    }
+
     /// Does all that is left, once the store has been closed or dropped.
     pub fn finish(self) {
         self.worker.run();

@@ -35,7 +35,13 @@ pub(super) enum Request {
         weight: u64,
     },
     Read(PendingRead),
+    /// Runs once all earlier batches are synced, or with the reason why they cannot be.
+    Look(Box<dyn FnOnce(Result<&mut Log, Error>) + Send>),
+    /// Another engine has begun to use the store.
+    ReportTo(Options),
     Close,
+    /// From the reader: a message fails its checksum.
+    ReadDamaged(Error),
     /// From the reader: a read that is to be tried again.
     ReadFailed(PendingRead),
     /// From the housekeeper's thread. `None` if the job panicked.
@@ -135,10 +141,17 @@ impl Worker {
     /// Serves requests until the store is closed.
     pub(super) fn run(mut self) {
         self.own_sender.wake_on_send(std::thread::current());
+        self.close_after(|worker| {
+            worker.log.refresh_space();
+            worker.publish_status();
+            while worker.wait_and_serve() {}
+        });
+    }
+
+    /// Calls `serve`, which returns at a close, and then closes the store.
+    pub(super) fn close_after(mut self, serve: impl FnOnce(&mut Worker)) {
         let served = catch_unwind(AssertUnwindSafe(|| {
-            self.log.refresh_space();
-            self.publish_status();
-            while self.wait_and_serve() {}
+            serve(&mut self);
             self.dispatch_reads();
         }));
         let Worker { mut log, mut housekeeper, mut inbox, status, on_health, .. } = self;
@@ -216,6 +229,15 @@ impl Worker {
                 Some(Request::ReadFailed(read)) => self.retries.push(read, now),
                 Some(Request::JobEnded(Some(outcome))) => self.housekeeper.finish(&mut self.log, outcome),
                 Some(Request::JobEnded(None)) => self.log.stop(panicked()),
+                Some(Request::ReadDamaged(error)) => self.log.stop_if_replica(error),
+                Some(Request::Look(look)) => {
+                    self.log.flush();
+                    let fault: Option<Error> = self.log.fault().map(|fault| fault.error().clone());
+                    look(fault.map_or(Ok(&mut self.log), Err));
+                }
+                Some(Request::ReportTo(Options { meter, on_health, .. })) => {
+                    (self.gauge, self.meter, self.on_health) = (Gauge::new(&meter), meter, on_health);
+                }
                 Some(Request::Close) => return false,
                 None => break,
             }
@@ -247,6 +269,9 @@ impl Worker {
                 fetcher.count_on(&meter);
                 let page = plan.read(fetcher, buffer, read.max_bytes(&meter));
                 drop(plan);
+                if let Some(error) = page.as_ref().err().filter(|error| error.kind() == ErrorKind::Damaged) {
+                    worker.send(Request::ReadDamaged(error.clone()));
+                }
                 if let Some(failed) = read.answer(page) {
                     worker.send(Request::ReadFailed(failed));
                 }

@@ -74,6 +74,11 @@ impl Writer {
         self.is_urgent
     }
 
+    /// Whether some share waits for the buffer.
+    pub(super) fn is_awaited(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// Whether an empty frame should be written, to show a later start that the last one was synced.
     pub(super) fn needs_sync_proof(&self) -> bool {
         !self.is_sync_proven && self.fault.is_none()

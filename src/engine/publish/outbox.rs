@@ -261,6 +261,7 @@ impl Outbox {
     pub fn flush(&mut self, receipt: Option<&Receipt>) -> Option<Arc<Queue>> {
         let mut behind: Option<Arc<Queue>> = None;
         self.fan_out = self.filled.len();
+        let fence = receipt.and_then(|receipt| self.vhost.services.fence(receipt));
         for index in self.filled.drain(..) {
             let Batch { queue, messages, .. } = &mut self.batches[index];
             queue.publish_each(messages, Arrival::default(), receipt);
@@ -268,6 +269,7 @@ impl Outbox {
                 behind = Some(Arc::clone(queue));
             }
         }
+        drop(fence);
         self.count();
         // A queue that has been deleted is let go of here.
         let is_stale = std::mem::replace(&mut self.flushed_generation, self.generation) != self.generation;

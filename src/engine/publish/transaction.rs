@@ -176,6 +176,7 @@ impl Transaction {
             }
         }
         let receipt: Receipt = Receipt::default();
+        let fence = self.services.fence(&receipt);
         let group = Group::new(&self.services, Some(receipt.share()));
         // Settlements go first, as they may free the deduplication key of one of the messages.
         settlements.into_iter().for_each(|settlement| settlement.commit(group.participant()));
@@ -186,7 +187,7 @@ impl Transaction {
             published += messages.len();
             publish(&queue, group.participant(), messages, self.arrival, promises.remove(&queue.id));
         }
-        drop(group);
+        drop((group, fence));
         Services::synced(receipt).await
     }
 }

@@ -34,10 +34,11 @@ impl Journal {
     }
 
     /// If `is_durable`, waits until every change so far is on disk. A repeated declaration waits too, as
-    /// whoever made the first may not have had its answer yet.
+    /// whoever made the first may not have had its answer yet. In a cluster it always does, as another
+    /// leader may have undone the first by now.
     pub(super) async fn sync_if(&self, is_durable: bool) -> Result<(), Error> {
         let recorded = self.recorded.get();
-        if is_durable && self.synced.get() < recorded {
+        if is_durable && (self.synced.get() < recorded || self.services.is_replicated()) {
             self.services.sync().await?;
             self.synced.set(recorded);
         }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::message::Head;
-use crate::store::disk::{DiskFile, RealDisk, Volume};
+use crate::store::disk::{DiskFile, Volume};
 use crate::store::manifest::FileId;
 use crate::store::record::{ChecksumSeed, Content, Enqueue, Link, Record};
 
@@ -112,7 +112,7 @@ fn a_body_is_shared_with_the_messages_near_it_and_then_let_go() {
 #[test]
 fn a_real_file_is_sized_as_asked_and_a_sync_reaches_the_system() {
     let dir = tempfile::tempdir().unwrap();
-    let disk = RealDisk::made_if_missing(&dir.path().join("a/b")).unwrap();
+    let disk = real_disk(&dir.path().join("a/b")).unwrap();
     let file = disk.create("file").unwrap();
     assert_eq!(file.allocate(65_536).and_then(|()| file.size()).unwrap(), 65_536);
     assert_eq!(file.truncate(9).and_then(|()| file.size()).unwrap(), 9);

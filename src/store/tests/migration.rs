@@ -57,7 +57,7 @@ fn a_crash_at_any_step_of_a_migration_loses_nothing() {
 fn a_start_waits_for_the_migration_and_for_no_other_job() {
     let disk = disk_of_format_1(0, VOLUME_BYTES);
     // The rows of the old messages would be the next job's work.
-    let (mut log, opened) = log::Log::open(Arc::new(disk.clone()), SIZES).unwrap();
+    let (mut log, opened) = log::Log::open(Arc::new(disk.clone()), SIZES, Role::Single).unwrap();
     let scopes = log.state().durable_scopes();
     let ops =
         scopes.map(|scope| Op::IndexHeaders { scope, headers: Some(vec![KEY_HEADER.into()]) }).collect();

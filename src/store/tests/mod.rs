@@ -7,6 +7,8 @@ mod faults;
 mod memory;
 mod migration;
 mod model;
+#[cfg(feature = "cluster")]
+mod replica;
 mod room;
 mod simulation;
 mod start;
@@ -145,7 +147,11 @@ struct Log {
 
 impl Log {
     fn open(disk: &FakeDisk, sizes: Sizes) -> Result<(Log, Opened), Error> {
-        let (mut log, opened) = log::Log::open(Arc::new(disk.clone()), sizes)?;
+        Log::open_as(disk, sizes, Role::Single)
+    }
+
+    fn open_as(disk: &FakeDisk, sizes: Sizes, role: Role) -> Result<(Log, Opened), Error> {
+        let (mut log, opened) = log::Log::open(Arc::new(disk.clone()), sizes, role)?;
         Ok((Log { housekeeper: Housekeeper::start(&mut log), log }, opened))
     }
 

@@ -63,7 +63,9 @@ impl Model {
             Op::Commit { group } => {
                 self.messages.values_mut().for_each(|held| _ = held.group.take_if(|of| *of == group));
             }
-            Op::Put { .. } | Op::IndexHeaders { .. } | Op::Barrier => {}
+            Op::BeginEpoch => *self = self.recovered(),
+            Op::Put { .. } | Op::IndexHeaders { .. } | Op::Barrier | Op::Reserve { .. } | Op::Position(_) => {
+            }
         }
     }
 

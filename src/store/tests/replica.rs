@@ -1,0 +1,191 @@
+//! Stores that follow one log: they agree whichever restarts, and can be copied and replaced whole.
+
+use std::num::NonZeroU64;
+
+use fastrand::Rng;
+
+use super::model::{Model, Workload};
+use super::*;
+use crate::error::ErrorKind;
+use crate::store::copy::Listing;
+
+fn open_replica(disk: &FakeDisk) -> Result<(Log, Opened), Error> {
+    Log::open_as(disk, SIZES, Role::Replica)
+}
+
+fn position(number: usize) -> Op {
+    Op::Position(number.to_string().into_bytes())
+}
+
+fn shared(disk: &FakeDisk) -> Arc<dyn Disk> {
+    Arc::new(disk.clone())
+}
+
+fn copy(log: &Log, mut import: Import) -> Result<(), Error> {
+    let mut export = Listing::new(log.lease(), log.active()).open()?;
+    while let Some(piece) = export.next_piece()? {
+        piece.chunks(1000).try_for_each(|bytes| import.write(bytes))?;
+    }
+    import.finish()
+}
+
+/// A replica with one scope, whose messages are `seqs`.
+fn replica_with(seqs: std::ops::Range<u64>) -> (FakeDisk, Log) {
+    let disk = FakeDisk::new(seqs.start, 1 << 30);
+    let (mut log, _) = open_replica(&disk).unwrap();
+    assert!(write(&mut log, [position(0), create(1)]));
+    for seq in seqs {
+        assert!(write(&mut log, [enqueue(1, seq, vec![7; 9000])]));
+        log.housekeep(false);
+    }
+    (disk, log)
+}
+
+#[test]
+fn a_follower_that_loses_power_at_any_time_ends_up_as_its_leader() {
+    for seed in 0..20 {
+        let mut random = Rng::with_seed(seed);
+        let (mut leader, _) = open_replica(&FakeDisk::new(seed, 1 << 30)).unwrap();
+        let disk = FakeDisk::new(seed, 1 << 30);
+        let mut follower = open_replica(&disk).unwrap().0;
+        let (mut model, mut workload) = (Model::default(), Workload::after(leader.state().next_ids()));
+        let (mut entries, mut applied) = (Vec::<Option<Vec<u8>>>::new(), 0);
+        for number in 1..=300 {
+            let begins_epoch = number % 100 == 0;
+            let ops = if begins_epoch { vec![Op::BeginEpoch] } else { workload.ops(&mut random, &model) };
+            let mut changes = Changes::default();
+            ops.iter().for_each(|op| (changes.push(op), model.apply(op)).0);
+            entries.push((!begins_epoch).then(|| changes.into_bytes()));
+            assert!(write(&mut leader, [position(number)].into_iter().chain(ops)));
+            if random.u8(..20) == 0 {
+                drop(follower);
+                disk.cut_power();
+                let (log, opened) = open_replica(&disk).unwrap();
+                (follower, applied) = (log, str::from_utf8(&opened.position).unwrap().parse().unwrap_or(0));
+            }
+            for entry in &entries[applied..] {
+                applied += 1;
+                let mut ops = vec![position(applied)];
+                match entry {
+                    Some(bytes) => Changes::decode(bytes, &mut ops).unwrap(),
+                    None => ops.push(Op::BeginEpoch),
+                }
+                follower.apply(&mut Batch { ops, shares: Vec::new() });
+            }
+            if random.u8(..4) == 0 {
+                follower.flush();
+                follower.housekeep(random.bool());
+                leader.housekeep(random.bool());
+            }
+        }
+        follower.flush();
+        assert!(model.matches(&Contents::of(leader.contents())), "the leader of seed {seed}");
+        assert!(model.matches(&Contents::of(follower.contents())), "the follower of seed {seed}");
+    }
+}
+
+#[test]
+fn a_group_that_is_open_at_a_restart_can_still_commit() {
+    let (disk, mut log) = replica_with(0..0);
+    let (group, message) = (NonZeroU64::new(9).unwrap(), Message::from("half"));
+    write(&mut log, [Op::Enqueue { scope: 1, seq: 5, meta: 0, message, durable: true, group: Some(group) }]);
+    log.close().unwrap();
+
+    let (mut log, _) = open_replica(&disk).unwrap();
+    write(&mut log, [Op::Commit { group }, Op::BeginEpoch]);
+
+    assert_eq!(Contents::of(log.contents()).seqs(1), [5]);
+}
+
+#[test]
+fn a_refused_op_stops_a_replica() {
+    let (_, mut log) = replica_with(3..4);
+    assert!(!write(&mut log, [enqueue(1, 3, "again")]));
+    assert_eq!((log.health(), log.fault().unwrap().error().kind()), (Health::Stopped, ErrorKind::Damaged));
+}
+
+#[test]
+fn a_fan_out_travels_once() {
+    let (message, mut changes) = (Message::from(vec![1; 10_000]), Changes::default());
+    let ops: Vec<Op> = (1..=100).map(|scope| enqueue(scope, 0, message.clone())).collect();
+    ops.iter().for_each(|op| changes.push(op));
+    let (bytes, mut decoded) = (changes.into_bytes(), Vec::new());
+
+    Changes::decode(&bytes, &mut decoded).unwrap();
+
+    assert!(bytes.len() < 20_000);
+    assert!(matches!(&decoded[99], Op::Enqueue { scope: 100, message, .. } if message.holders() == 100));
+    assert!(Changes::decode(&bytes[..bytes.len() - 1], &mut decoded).is_err());
+}
+
+#[test]
+fn a_copy_opens_alone_and_a_nodes_own_folder_does_not() {
+    let ((disk, log), backup) = (replica_with(0..30), FakeDisk::new(1, 1 << 30));
+    disk.put_file("raft/manifest", b"");
+    copy(&log, Import::new(shared(&backup)).unwrap()).unwrap();
+    log.close().unwrap();
+    backup.cut_power();
+
+    assert!(open_log(&disk).err().unwrap().to_string().contains("belongs to a node of a cluster"));
+    let (log, opened) = open_log(&backup).unwrap();
+    assert!(!opened.clean && opened.position.is_empty());
+    assert_eq!(Contents::of(opened).seqs(1), Vec::from_iter(0..30));
+    log.close().unwrap();
+    assert!(open_replica(&backup).unwrap().1.position.is_empty());
+}
+
+#[test]
+fn a_damaged_or_short_copy_never_becomes_a_store() {
+    let (_, log) = replica_with(0..30);
+    let mut export = Listing::new(log.lease(), log.active()).open().unwrap();
+    let stream: Vec<u8> = std::iter::from_fn(|| export.next_piece().unwrap()).flatten().collect();
+    assert_eq!(stream.len() as u64, export.total_bytes());
+    let mut flipped = stream.clone();
+    flipped[stream.len() - 5000] ^= 1;
+
+    for bad in [&stream[..stream.len() - 1], &stream[..3], &flipped, b"<html>no</html>"] {
+        let disk = FakeDisk::new(0, 1 << 30);
+        let mut import = Import::new(shared(&disk)).unwrap();
+        assert_eq!(import.write(bad).and_then(|()| import.finish()).unwrap_err().kind(), ErrorKind::Damaged);
+        assert!(!disk.files().contains_key("manifest"));
+    }
+}
+
+#[test]
+fn a_power_cut_while_a_snapshot_is_adopted_leaves_the_old_store_or_the_new() {
+    let (_, leader) = replica_with(100..130);
+    for changes in 0.. {
+        let (disk, old) = replica_with(changes..changes + 20);
+        old.close().unwrap();
+        copy(&leader, receive_incoming(shared(&disk)).unwrap()).unwrap();
+        disk.go_down_after(changes);
+        let is_done = adopt_incoming(shared(&disk)).is_ok();
+        disk.cut_power();
+
+        finish_adoption(shared(&disk)).unwrap();
+
+        let seqs = Contents::of(open_replica(&disk).unwrap().1).seqs(1);
+        assert!(
+            seqs == Vec::from_iter(100..130) || !is_done && seqs == Vec::from_iter(changes..changes + 20)
+        );
+        if is_done {
+            return;
+        }
+    }
+}
+
+#[test]
+fn what_is_set_aside_is_kept_whole_and_leaves_room_for_a_new_store() {
+    let (disk, log) = replica_with(0..20);
+    log.close().unwrap();
+    disk.put_file("raft/manifest", b"vote");
+    disk.put_file("damaged/older", b"");
+    let kept = disk.files().into_iter().filter(|(name, _)| !name.starts_with("damaged/"));
+    let expected: BTreeMap<_, _> = kept.map(|(name, bytes)| (format!("damaged/{name}"), bytes)).collect();
+
+    set_aside(shared(&disk)).unwrap();
+
+    disk.cut_power();
+    assert!(disk.files() == expected);
+    assert!(Contents::of(open_replica(&disk).unwrap().1).messages.is_empty());
+}
