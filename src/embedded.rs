@@ -37,8 +37,8 @@ pub struct Server {
     management: Option<Management>,
     #[cfg(feature = "management")]
     _shovels: Arc<dyn crate::engine::parameters::Runner>,
-    _loops: Loops,
-    /// Each AMQP address, and whether it has TLS. There is at least one.
+    loops: Loops,
+    /// Each AMQP address, and whether it has TLS. Only the server of a cluster's leader has none.
     addresses: Vec<(SocketAddr, Option<server::tls::Tls>)>,
     #[cfg(feature = "management")]
     registry: Arc<Registry>,
@@ -124,19 +124,25 @@ impl Server {
 
     /// Attaches this server to an HTTP server that is listening already.
     pub(crate) fn managed_by(mut self, http: Management) -> Server {
-        let amqp = self.addresses.iter().map(|(addr, tls)| management::Listener {
-            protocol: if tls.is_some() { "amqp/ssl" } else { "amqp" },
-            addr: *addr,
-            tls: tls.clone(),
-        });
-        http.attach(Broker {
-            core: Arc::clone(self.engine.owner().core()),
-            registry: Arc::clone(&self.registry),
-            listeners: amqp.chain(http.listeners().iter().cloned()).collect(),
-            max_connections: self._loops.max_connections,
-        });
+        let amqp = self.addresses.iter().map(|(addr, tls)| management::Listener::amqp(*addr, tls));
+        http.attach(self.broker(amqp.chain(http.listeners().iter().cloned()).collect()));
         self.management = Some(http);
         self
+    }
+
+    /// This server as HTTP is to see it.
+    pub(crate) fn broker(&self, listeners: Vec<management::Listener>) -> Broker {
+        Broker {
+            core: Arc::clone(self.engine.owner().core()),
+            registry: Arc::clone(&self.registry),
+            listeners,
+            max_connections: self.loops.max_connections,
+        }
+    }
+
+    #[cfg(feature = "cluster")]
+    pub(crate) fn loops(&self) -> &Loops {
+        &self.loops
     }
 }
 
@@ -254,7 +260,7 @@ impl ServerBuilder {
         self.serve(listeners)
     }
 
-    /// Starts the server on one or more sockets.
+    /// Starts the server on `listeners`.
     pub(crate) fn serve(self, listeners: Vec<Listener>) -> Result<Server, Error> {
         let ServerBuilder { engine, threads, heartbeat, mut options, .. } = self;
         let none = || Error::invalid("a server needs at least one thread");
@@ -273,7 +279,7 @@ impl ServerBuilder {
             management: None,
             #[cfg(feature = "management")]
             _shovels: crate::shovel::Shovels::start(engine.owner().core(), &registry),
-            _loops: loops,
+            loops,
             addresses,
             #[cfg(feature = "management")]
             registry,

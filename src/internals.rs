@@ -4,6 +4,8 @@
 pub use crate::amqp::codec::{
     ContentHeader, Frame, FrameError, FrameKind, Method, put_content, put_heartbeat,
 };
+#[cfg(feature = "cluster")]
+pub use crate::cluster::rewrite_frame as rewrite_peer_frame;
 #[cfg(feature = "management")]
 pub use crate::management::{
     Broker, Management,

@@ -52,14 +52,18 @@
 //! | `client` | The AMQP client that shovels and the command are built on |
 //! | `tls` | TLS for the servers and the client, with rustls |
 //! | `management` | The HTTP API, the metrics and the web console, and further users and shovels through those or definitions |
-//! | `cli`, the default | All of those, and the `leveret` command |
+//! | `cli` | All of those, and the `leveret` command |
+//! | `cluster`, the default | The same, with a command that can run as a node of a cluster |
 //!
 //! The only types of other crates in the API are `Bytes` of `bytes` 1 and the streams of `futures-core` 0.3.
 //!
 //! `internals` is for the crate's own benchmarks, models and fuzz targets, and is not part of the stable API.
 
 // The lower rooms have parts that only the upper ones call. The full build is the one that finds dead code.
-#![cfg_attr(not(feature = "cli"), expect(unused, reason = "some of the doors onto the engine are left out"))]
+#![cfg_attr(
+    not(feature = "cluster"),
+    expect(unused, reason = "some of the doors onto the engine are left out")
+)]
 
 /// Makes `cargo test` run the README's example.
 #[cfg(all(doctest, feature = "server"))]
@@ -73,6 +77,8 @@ mod api;
 mod cli;
 #[cfg(feature = "client")]
 mod client;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod dispatch;
 #[cfg(feature = "server")]
 mod embedded;

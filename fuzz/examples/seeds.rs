@@ -10,6 +10,7 @@ fn main() -> std::io::Result<()> {
     for (target, seeds) in [
         ("connection", connections()),
         ("frame", frames()),
+        ("peers", peers()),
         ("recovery", recoveries()),
         ("table", tables()),
         ("topic", topics()),
@@ -21,6 +22,15 @@ fn main() -> std::io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// A call for a node's status, an append of one round, and the changes of a round: a new scope and a Put.
+fn peers() -> Vec<Vec<u8>> {
+    let framed = |content: &[u8]| [&(content.len() as u32).to_be_bytes(), content].concat();
+    let scope = 7u64.to_be_bytes();
+    let changes = [framed(&[&[2], &scope[..]].concat()), framed(&[&[4], &scope[..], &framed(b"key"), b"value"].concat())].concat();
+    let append = [&[2, 3, 1, 1, 2, 3, 3, 1, 2, 3, 4, 1, 1, 5, 0, 6, 7, 8, 0, changes.len() as u8], &changes[..], &[0]].concat();
+    vec![framed(&[0, 1, 5, 9]), framed(&append), changes]
 }
 
 /// Short sessions on the channel 1, which between them use most of a client's methods.

@@ -14,6 +14,8 @@ pub(crate) mod extensions;
 mod fault;
 #[cfg(feature = "server")]
 mod large;
+#[cfg(feature = "cluster")]
+pub mod relay;
 #[cfg(feature = "server")]
 mod wire;
 

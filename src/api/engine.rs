@@ -238,6 +238,12 @@ impl EngineBuilder {
         self.start(|settings| Owner::open(dir.as_ref(), settings))
     }
 
+    /// For a cluster, which starts its engines itself.
+    #[cfg(feature = "cluster")]
+    pub(crate) fn into_settings(self) -> Settings {
+        self.settings
+    }
+
     fn start(self, start: impl FnOnce(Settings) -> Result<Owner, Error>) -> Result<Engine, Error> {
         let vhost: String = self.settings.first_vhost.clone();
         Ok(Engine::with_owner(start(self.settings)?, &vhost))

@@ -4,7 +4,9 @@
 //! to do, with exit status 1, or 2 for a bad flag or setting.
 
 mod admin;
+mod backup;
 mod client;
+mod cluster;
 mod columns;
 mod consume;
 mod definitions;
@@ -54,6 +56,9 @@ enum Command {
     Definitions(definitions::Command),
     #[command(subcommand)]
     Store(repair::Command),
+    Backup(backup::Options),
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     Perf(perf::Options),
     /// Print a script that completes these commands in a shell
     Completions {
@@ -87,6 +92,8 @@ pub fn run_command() -> ExitCode {
         Command::Shovels(options) => shovels::run(&options),
         Command::Definitions(command) => definitions::run(&command),
         Command::Store(command) => repair::run(&command),
+        Command::Backup(options) => backup::run(&options),
+        Command::Cluster(command) => cluster::run(&command),
         Command::Perf(options) => perf::run(&options),
         Command::Completions { shell } => print_completions(shell),
     };

@@ -29,7 +29,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 pub use alarms::Alarm;
-pub use clock::Manual;
+pub use clock::{Manual, Resume};
 pub use detach::detach;
 pub use pattern::Pattern;
 pub use threads::Threads;
@@ -66,6 +66,8 @@ pub struct Settings {
     pub first_user: Option<(String, String)>,
     /// A clock that stands still until it is moved.
     pub clock: Option<Arc<Manual>>,
+    /// What a cluster knows of the time.
+    pub resume: Resume,
     /// Starts the engine's threads.
     pub threads: Threads,
 }
@@ -112,8 +114,16 @@ impl Default for Settings {
             #[cfg(feature = "server")]
             first_user: None,
             clock: None,
+            resume: Resume::default(),
             threads: Threads::default(),
         }
+    }
+}
+
+impl Settings {
+    /// The limit that is set, or else the default.
+    pub fn memory_limit(&self) -> u64 {
+        self.memory_limit.unwrap_or_else(memory::default_limit)
     }
 }
 
@@ -141,8 +151,7 @@ impl Owner {
         let notices: Arc<Notices> = Arc::default();
         let (threads, on_health, on_memory) =
             (settings.threads.clone(), Arc::clone(&notices), Arc::clone(&notices));
-        let meter =
-            Meter::new(settings.memory_limit.unwrap_or_else(memory::default_limit), move || on_memory.post());
+        let meter = Meter::new(settings.memory_limit(), move || on_memory.post());
         let (store, opened): (Option<Store>, Option<Opened>) = open(store::Options {
             role: store::Role::Single,
             free_disk_limit: settings.free_disk_limit,

@@ -97,7 +97,7 @@ impl Recovery<'_> {
         let has = |entries: &Entries, letter: u8| entries.iter().any(|(key, _)| key[..] == [letter]);
         let global: &Entries = scopes.first().filter(|(id, _)| *id == 0).map_or(&[], |(_, entries)| entries);
         if let Some(clock) = &self.core.system_clock {
-            clock.resume(global, &self.core.services)?;
+            clock.resume(global, self.settings.resume, &self.core.services)?;
         }
         for (id, entries) in scopes {
             if let Some(definition) = record::all(entries, VHOST).next() {

@@ -59,7 +59,7 @@ impl Call {
         let (mut parts, body) = request.into_parts();
         guard::check_site(&parts.headers)?;
         let started = tokio::time::timeout(START_TIMEOUT, app.wait()).await;
-        let app = started.cloned().map_err(|_| Failure::unavailable("the broker is starting"))?;
+        let app = started.map_err(|_| Failure::unavailable("the broker is starting"))?;
         let Peer(peer) = *parts.extensions.get().ok_or_else(|| Failure::internal("the peer is unknown"))?;
         let user = guard::identify(&app, &parts.headers, peer).await?;
         let actor = Actor { user: Arc::clone(&user.name), address: peer };
@@ -168,9 +168,9 @@ impl Call {
         Ok(Raw::new(&raw::decode(if bytes.is_empty() { b"{}" } else { &bytes })?)?.parse()?)
     }
 
-    /// Refuses a path that names another node than this one.
+    /// Refuses a path that names a node that there is not.
     pub(super) fn check_node(&self) -> Result<(), Failure> {
-        if self.param("node").is_none_or(|node| node == self.app.node) {
+        if self.param("node").is_none_or(|node| self.app.has_node(node)) {
             Ok(())
         } else {
             Err(Failure::missing())

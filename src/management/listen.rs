@@ -19,6 +19,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 
 use super::call::Peer;
+use super::clustered::{Cluster, Relay};
 use super::failure::Failure;
 use super::slots::{Slot, Slots};
 use super::socket::{WriteTimeout, linger};
@@ -50,11 +51,21 @@ const HEADERS: [(HeaderName, &str); 5] = [
     (HeaderName::from_static("cross-origin-resource-policy"), "same-origin"),
 ];
 
+/// What all connections share.
+#[derive(Clone)]
+pub(super) struct Acceptor {
+    pub(super) router: Router,
+    pub(super) slots: Arc<Slots>,
+    pub(super) cluster: Option<Arc<Cluster>>,
+}
+
 /// One client's connection.
 struct Connection {
     peer: SocketAddr,
     router: TowerToHyperService<Router>,
     slots: Arc<Slots>,
+    /// The way to the leader, for a client that has come to this node of a cluster by itself.
+    relay: Option<Relay>,
     working: OnceLock<Slot>,
     /// Set once it has had an answer.
     served: OnceLock<()>,
@@ -63,27 +74,44 @@ struct Connection {
     _open: Slot,
 }
 
-pub(super) async fn accept(listener: TcpListener, tls: Option<Tls>, router: Router, slots: Arc<Slots>) {
-    while let Some(open) = slots.open().await {
-        match listener.accept().await {
-            Ok((socket, peer)) => {
-                // It fails only if the peer has gone, which the first read will find too.
-                drop(socket.set_nodelay(true));
-                let connection = Connection {
-                    peer,
-                    router: TowerToHyperService::new(router.clone()),
-                    slots: Arc::clone(&slots),
-                    working: slots.try_work().map(OnceLock::from).unwrap_or_default(),
-                    served: OnceLock::new(),
-                    may_have_unread: OnceLock::new(),
-                    _open: open,
-                };
-                tokio::spawn(connection.serve(socket, tls.clone()));
+impl Acceptor {
+    pub(super) async fn accept(self, listener: TcpListener, tls: Option<Tls>) {
+        while let Some(open) = self.slots.open().await {
+            match listener.accept().await {
+                Ok((socket, peer)) => {
+                    // It fails only if the peer has gone, which the first read will find too.
+                    drop(socket.set_nodelay(true));
+                    let relay = self.cluster.as_ref().map(|cluster| Relay::new(cluster, peer));
+                    tokio::spawn(
+                        Connection { relay, ..self.connection(peer, open) }.serve(socket, tls.clone()),
+                    );
+                }
+                Err(cause) => {
+                    tracing::debug!("cannot accept an HTTP connection: {cause}");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
+                }
             }
-            Err(cause) => {
-                tracing::debug!("cannot accept an HTTP connection: {cause}");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
+        }
+    }
+
+    /// Serves a link from a follower as it would the connection of `peer`.
+    #[cfg(feature = "cluster")]
+    pub(super) async fn serve_relayed(self, link: Box<dyn crate::cluster::Stream>, peer: SocketAddr) {
+        if let Some(open) = self.slots.open().await {
+            self.connection(peer, open).serve_requests(WriteTimeout::new(link, WRITE_TIMEOUT)).await;
+        }
+    }
+
+    fn connection(&self, peer: SocketAddr, open: Slot) -> Connection {
+        Connection {
+            peer,
+            router: TowerToHyperService::new(self.router.clone()),
+            slots: Arc::clone(&self.slots),
+            relay: None,
+            working: self.slots.try_work().map(OnceLock::from).unwrap_or_default(),
+            served: OnceLock::new(),
+            may_have_unread: OnceLock::new(),
+            _open: open,
         }
     }
 }
@@ -137,15 +165,11 @@ impl Connection {
         }
     }
 
-    async fn answer(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
-        request.extensions_mut().insert(Peer(self.peer));
-        if let Some(uri) = normalised(request.uri()) {
-            *request.uri_mut() = uri;
-        }
+    async fn answer(&self, request: Request<Incoming>) -> Result<Response, Infallible> {
         let has_body = !request.body().is_end_stream();
         let is_small = request.body().size_hint().upper().is_some_and(|bytes| bytes <= SMALL_BODY_BYTES);
         let mut response = match request.uri().path() == "/health" || self.get_working_slot().await {
-            true => self.router.call(request).await?,
+            true => self.route(request).await?,
             false => Failure::unavailable("too many HTTP connections are open; try again").into_response(),
         };
         let headers = HEADERS.map(|(name, text)| (name, HeaderValue::from_static(text)));
@@ -159,6 +183,24 @@ impl Connection {
         }
         self.served.get_or_init(|| ());
         Ok(response)
+    }
+
+    async fn route(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
+        // Each node answers for its own health, and has the console's files.
+        let needs_broker = ["/api", "/metrics"].iter().any(|start| request.uri().path().starts_with(start));
+        if let Some(relay) = self.relay.as_ref().filter(|_| needs_broker)
+            && let Some(leader) = relay.other_leader().await.transpose()
+        {
+            return Ok(match leader {
+                Ok(leader) => relay.forward(leader, request).await.into_response(),
+                Err(failure) => failure.into_response(),
+            });
+        }
+        request.extensions_mut().insert(Peer(self.peer));
+        if let Some(uri) = normalised(request.uri()) {
+            *request.uri_mut() = uri;
+        }
+        self.router.call(request).await
     }
 
     async fn get_working_slot(&self) -> bool {

@@ -11,6 +11,8 @@ mod app;
 mod budget;
 mod call;
 mod churn;
+#[cfg_attr(not(feature = "cluster"), path = "clustered_absent.rs")]
+mod clustered;
 mod console;
 mod counts;
 pub mod definitions;
@@ -62,6 +64,8 @@ pub struct Management {
     app: Arc<AppCell>,
     started: Instant,
     listeners: Vec<Listener>,
+    #[cfg(feature = "cluster")]
+    acceptor: (tokio::runtime::Handle, listen::Acceptor),
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -69,8 +73,16 @@ impl Management {
     /// Serves HTTP on `sockets`. Until [`attach`](Management::attach), the health route fails, and a
     /// request to the API waits a few seconds and then gets 503.
     pub fn start(sockets: Vec<server::Listener>, threads: &Threads) -> Result<Management, Error> {
+        Management::start_with(sockets, threads, AppCell::default())
+    }
+
+    fn start_with(
+        sockets: Vec<server::Listener>,
+        threads: &Threads,
+        app: AppCell,
+    ) -> Result<Management, Error> {
         let failed = |cause: std::io::Error| Error::io("cannot start the HTTP server", &cause);
-        let app = Arc::new(AppCell::new());
+        let app = Arc::new(app);
         let slots = Arc::new(Slots::new(server::http_connection_limit() as usize));
         let describe = |socket: &server::Listener| Listener {
             protocol: if socket.tls.is_some() { "https" } else { "http" },
@@ -79,26 +91,35 @@ impl Management {
         };
         let listeners: Vec<Listener> = sockets.iter().map(describe).collect();
         let (stop, stopped) = oneshot::channel::<()>();
-        let (report, started) = std::sync::mpsc::channel::<std::io::Result<()>>();
-        let (router, sampled) = (routes::router(&app), Arc::clone(&app));
+        let (report, started) = std::sync::mpsc::channel::<std::io::Result<tokio::runtime::Handle>>();
+        let acceptor = listen::Acceptor { router: routes::router(&app), slots, cluster: app.cluster.clone() };
+        let (accepting, sampled) = (acceptor.clone(), Arc::clone(&app));
         // The runtime is made and dropped on its own thread, as the caller's may be in another one.
         let run = move || {
             let started = Builder::new_current_thread().enable_all().build().and_then(|runtime: Runtime| {
                 for server::Listener { socket, tls, .. } in sockets {
                     let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(socket) })?;
-                    runtime.spawn(listen::accept(listener, tls, router.clone(), Arc::clone(&slots)));
+                    runtime.spawn(accepting.clone().accept(listener, tls));
                 }
-                runtime.spawn(async move { sampler::run(Arc::clone(sampled.wait().await)).await });
+                runtime.spawn(sample_each_engine(sampled));
                 Ok(runtime)
             });
             match started {
-                Ok(runtime) => drop((report.send(Ok(())), runtime.block_on(stopped))),
+                Ok(runtime) => drop((report.send(Ok(runtime.handle().clone())), runtime.block_on(stopped))),
                 Err(cause) => drop(report.send(Err(cause))),
             }
         };
         let thread = threads.spawn("leveret-http", run).map_err(failed)?;
-        started.recv().unwrap_or_else(|lost| Err(std::io::Error::other(lost))).map_err(failed)?;
-        Ok(Management { app, started: Instant::now(), listeners, running: Some((stop, thread)) })
+        let runtime =
+            started.recv().unwrap_or_else(|lost| Err(std::io::Error::other(lost))).map_err(failed)?;
+        Ok(Management {
+            app,
+            started: Instant::now(),
+            listeners,
+            #[cfg(feature = "cluster")]
+            acceptor: (runtime, acceptor),
+            running: Some((stop, thread)),
+        })
     }
 
     /// Where it listens.
@@ -106,9 +127,48 @@ impl Management {
         &self.listeners
     }
 
-    /// Gives it what it is to manage. Only the first call counts.
+    /// Gives it what it is to manage.
     pub fn attach(&self, broker: Broker) {
-        drop(self.app.set(Arc::new(App::new(broker, self.started))));
+        self.app.current.send_replace(Some(Arc::new(App::new(
+            broker,
+            self.app.cluster.clone(),
+            self.started,
+        ))));
+    }
+}
+
+#[cfg(feature = "cluster")]
+impl Management {
+    /// Like [`start`](Management::start), for a node that passes requests on while another leads.
+    pub fn start_in(
+        cluster: &Arc<crate::cluster::Cluster>,
+        sockets: Vec<server::Listener>,
+    ) -> Result<Management, Error> {
+        let app = AppCell { cluster: Some(Arc::clone(cluster)), ..AppCell::default() };
+        Management::start_with(sockets, &Threads::default(), app)
+    }
+
+    /// Takes away what it manages.
+    pub fn detach(&self) {
+        self.app.current.send_replace(None);
+    }
+
+    /// Serves the requests that a follower passes on for the client at `peer`.
+    pub fn adopt(&self, link: Box<dyn crate::cluster::Stream>, peer: std::net::SocketAddr) {
+        let (runtime, acceptor) = &self.acceptor;
+        runtime.spawn(acceptor.clone().serve_relayed(link, peer));
+    }
+}
+
+/// Keeps the history of each engine until it closes.
+async fn sample_each_engine(cell: Arc<AppCell>) {
+    let mut current = cell.current.subscribe();
+    loop {
+        let app = current.borrow_and_update().clone();
+        if let Some(app) = app {
+            sampler::run(app).await;
+        }
+        drop(current.changed().await);
     }
 }
 

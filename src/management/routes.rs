@@ -10,8 +10,8 @@ use axum::routing::{MethodFilter, get, on};
 use futures_util::future::BoxFuture;
 
 use super::api::{
-    auth, bindings, connections, consumers, events, exchanges, export, feature_flags, fetch, health, import,
-    nodes, overview, policies, publish, queues, shovels, unsupported, users, vhosts,
+    auth, backup, bindings, cluster, connections, consumers, events, exchanges, export, feature_flags, fetch,
+    health, import, nodes, overview, policies, publish, queues, shovels, unsupported, users, vhosts,
 };
 use super::app::AppCell;
 use super::call::Call;
@@ -52,10 +52,10 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/health/checks/ready-to-serve-clients" health::running,
         GET "/api/health/checks/metadata-store/initialized" health::running,
         GET "/api/health/checks/metadata-store/initialized/with-data" health::running,
-        GET "/api/health/checks/node-is-quorum-critical" health::running,
+        GET "/api/health/checks/node-is-quorum-critical" health::quorum_critical,
         GET "/api/healthchecks/node" health::running,
         GET "/api/healthchecks/node/{node}" health::running,
-        GET "/api/health/checks/reached-target-cluster-size" health::running,
+        GET "/api/health/checks/reached-target-cluster-size" health::cluster_size,
         GET "/api/health/checks/quorum-queues-without-elected-leaders/all-vhosts" health::running,
         GET "/api/health/checks/quorum-queues-without-elected-leaders/all-vhosts/pattern/{pattern}" health::running,
         GET "/api/health/checks/quorum-queues-without-elected-leaders/vhost/{vhost}" health::running,
@@ -138,6 +138,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
     ]
     Monitoring: [
         GET "/api/events" events::list,
+        GET "/api/cluster" cluster::get,
         GET "/api/nodes" nodes::list,
         GET "/api/nodes/{node}" nodes::get,
         GET "/api/nodes/{node}/memory" nodes::memory,
@@ -191,6 +192,10 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         DELETE "/api/vhost-limits/{vhost}/{name}" unsupported::already_so,
         PUT "/api/operator-policies/{vhost}/{name}" unsupported::operator_policies,
         DELETE "/api/operator-policies/{vhost}/{name}" unsupported::missing,
+        PUT "/api/cluster/members/{name}" cluster::add,
+        DELETE "/api/cluster/members/{name}" cluster::remove,
+        PUT "/api/cluster/leader" cluster::hand_over,
+        GET "/api/backup" backup::backup,
         GET "/api/definitions" export::export,
         POST "/api/definitions" import::import,
         GET "/api/definitions/{vhost}" export::export,

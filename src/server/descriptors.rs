@@ -25,3 +25,9 @@ pub(super) fn connection_limit(wanted: Option<usize>, loops: usize) -> u64 {
     let room = total().saturating_sub(others).clamp(1, MAX_AMQP_CONNECTIONS);
     wanted.map_or(room, |max| room.min(max as u64))
 }
+
+/// How many AMQP connections a cluster's follower may relay, each with two descriptors.
+#[cfg(feature = "cluster")]
+pub fn relay_limit() -> usize {
+    (connection_limit(None, 0).saturating_sub(http_connection_limit()) / 2).max(1) as usize
+}

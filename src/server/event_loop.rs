@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -14,9 +14,8 @@ use slab::Slab;
 use super::Shared;
 use super::acceptor::Acceptor;
 use super::socket::{Buffers, Socket};
-use super::transport::Transport;
+use super::transport::Accepted;
 use crate::amqp::Connection;
-use crate::session::Peer;
 use crate::sync::{Latch, ReadyList};
 
 const WAKE: Token = Token(usize::MAX);
@@ -30,8 +29,10 @@ const EVENTS_AT_ONCE: usize = 256;
 /// How other threads reach a loop.
 pub(super) struct Mailbox {
     waker: mio::Waker,
-    new_sockets: SegQueue<Transport>,
+    new_sockets: SegQueue<Accepted>,
     stopped: Latch<()>,
+    /// Set once the loop has closed its connections, although their clients may not have answered yet.
+    pub(super) has_closed: OnceLock<()>,
 }
 
 pub(super) struct EventLoop {
@@ -57,11 +58,16 @@ pub(super) struct EventLoop {
 impl Mailbox {
     pub(super) fn new(poll: &Poll) -> io::Result<Arc<Mailbox>> {
         let waker = mio::Waker::new(poll.registry(), WAKE)?;
-        Ok(Arc::new(Mailbox { waker, new_sockets: SegQueue::new(), stopped: Latch::default() }))
+        Ok(Arc::new(Mailbox {
+            waker,
+            new_sockets: SegQueue::new(),
+            stopped: Latch::default(),
+            has_closed: OnceLock::new(),
+        }))
     }
 
-    pub(super) fn send_socket(self: &Arc<Mailbox>, transport: Transport) {
-        self.new_sockets.push(transport);
+    pub(super) fn send_socket(self: &Arc<Mailbox>, accepted: Accepted) {
+        self.new_sockets.push(accepted);
         self.wake_by_ref();
     }
 
@@ -153,7 +159,7 @@ impl EventLoop {
         if let Some(acceptor) =
             self.acceptor.as_mut().filter(|acceptor| acceptor.next_accept_ms <= self.now_ms)
         {
-            acceptor.accept(&self.shared, self.now_ms);
+            acceptor.accept(self.now_ms);
         }
         self.run_timers();
         self.serve_scheduled();
@@ -237,19 +243,19 @@ impl EventLoop {
         if self.mailbox.stopped.get().is_some() && self.stop_deadline_ms == u64::MAX {
             (self.stop_deadline_ms, self.acceptor) = (self.now_ms + STOP_TIMEOUT_MS, None);
             self.for_all(Connection::stop);
+            self.mailbox.has_closed.get_or_init(|| ());
         }
-        while let Some(transport) = self.mailbox.new_sockets.pop() {
-            if self.stop_deadline_ms != u64::MAX || self.add_socket(transport).is_err() {
+        while let Some(accepted) = self.mailbox.new_sockets.pop() {
+            if self.stop_deadline_ms != u64::MAX || self.add_socket(accepted).is_err() {
                 self.shared.connections.sub(1);
             }
         }
     }
 
     /// Registers a new socket and makes its connection. Fails if the peer has disconnected already.
-    fn add_socket(&mut self, mut transport: Transport) -> io::Result<()> {
-        let key = self.sockets.vacant_key();
-        let peer =
-            Peer { remote: transport.stream.peer_addr()?, local: transport.stream.local_addr()?, tls: None };
+    fn add_socket(&mut self, mut accepted: Accepted) -> io::Result<()> {
+        let (key, peer) = (self.sockets.vacant_key(), accepted.take_peer()?);
+        let mut transport = accepted.transport;
         transport.stream.set_nodelay(true)?;
         // TCP keepalive detects a dead peer that has turned heartbeats off.
         rustix::net::sockopt::set_socket_keepalive(&transport.stream, true)?;

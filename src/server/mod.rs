@@ -14,10 +14,13 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use acceptor::Acceptor;
+use acceptor::{Acceptor, Dealer};
 #[cfg(feature = "management")]
 pub use descriptors::http_connection_limit;
+#[cfg(feature = "cluster")]
+pub use descriptors::relay_limit;
 use event_loop::{EventLoop, Mailbox};
+pub use transport::Accepted;
 
 use crate::amqp::Config;
 use crate::engine::Core;
@@ -56,7 +59,7 @@ pub struct Loops {
     /// How many connections may be open.
     #[cfg_attr(not(feature = "management"), allow(dead_code))]
     pub max_connections: u64,
-    mailboxes: Vec<Arc<Mailbox>>,
+    dealer: Arc<Dealer>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -122,13 +125,12 @@ impl Loops {
             (0..count).map(|_| mio::Poll::new()).collect::<io::Result<_>>().map_err(failed)?;
         let mailboxes: Vec<Arc<Mailbox>> =
             polls.iter().map(Mailbox::new).collect::<io::Result<_>>().map_err(failed)?;
-        let acceptor =
-            Acceptor::new(listeners, &polls[0], mailboxes.clone(), max_connections).map_err(failed)?;
-        let mut acceptor = Some(acceptor);
-        let mut loops = Loops { max_connections, mailboxes, threads: Vec::new() };
+        let dealer = Arc::new(Dealer::new(mailboxes, &shared));
+        let mut acceptor = Some(Acceptor::new(listeners, &polls[0], &dealer).map_err(failed)?);
+        let mut loops = Loops { max_connections, dealer, threads: Vec::new() };
         for (index, poll) in polls.into_iter().enumerate() {
             let (shared, mailbox, acceptor) =
-                (Arc::clone(&shared), Arc::clone(&loops.mailboxes[index]), acceptor.take());
+                (Arc::clone(&shared), Arc::clone(&loops.dealer.mailboxes[index]), acceptor.take());
             let run = move || EventLoop::new(poll, mailbox, shared, acceptor).run();
             loops.threads.push(core.threads.spawn(&format!("leveret-loop-{index}"), run).map_err(failed)?);
         }
@@ -136,9 +138,29 @@ impl Loops {
     }
 }
 
+#[cfg(feature = "cluster")]
+impl Loops {
+    /// Serves a connection that somebody else has accepted, unless there are too many.
+    pub fn adopt(&self, accepted: Accepted) {
+        if let Err(limit) = self.dealer.deal(accepted) {
+            tracing::debug!("a connection is refused, as there are {limit}");
+        }
+    }
+
+    /// Closes every connection with 320, but does not wait for the clients to answer.
+    pub fn close_connections(&self) {
+        self.dealer.mailboxes.iter().for_each(|mailbox| mailbox.stop());
+        for (mailbox, thread) in self.dealer.mailboxes.iter().zip(&self.threads) {
+            while mailbox.has_closed.get().is_none() && !thread.is_finished() {
+                thread::sleep(std::time::Duration::from_micros(200));
+            }
+        }
+    }
+}
+
 impl Drop for Loops {
     fn drop(&mut self) {
-        self.mailboxes.iter().for_each(|mailbox| mailbox.stop());
+        self.dealer.mailboxes.iter().for_each(|mailbox| mailbox.stop());
         for handle in self.threads.drain(..).filter(|handle| handle.thread().id() != thread::current().id()) {
             // The panic hook has reported a loop that panicked.
             drop(handle.join());

@@ -6,15 +6,55 @@ use std::net::Shutdown;
 use mio::net::TcpStream;
 
 use super::tls::{Session, Tls, explained};
-use crate::session::TlsFacts;
+use crate::session::{Peer, TlsFacts};
 
 pub(super) struct Transport {
     pub(super) stream: TcpStream,
     session: Option<Box<Session>>,
 }
 
+/// A connection that is on its way to an event loop.
+pub struct Accepted {
+    pub(super) transport: Transport,
+    /// The client, if the socket's other end is only the node that relays it.
+    relayed: Option<Peer>,
+}
+
+impl Accepted {
+    pub(super) fn new(stream: TcpStream, tls: Option<&Tls>) -> io::Result<Accepted> {
+        Ok(Accepted { transport: Transport::new(stream, tls)?, relayed: None })
+    }
+
+    /// A client's own socket, in non-blocking mode.
+    #[cfg(feature = "cluster")]
+    pub fn direct(stream: std::net::TcpStream, tls: Option<&Tls>) -> io::Result<Accepted> {
+        Accepted::new(TcpStream::from_std(stream), tls)
+    }
+
+    /// A link over which another node relays `client`. Its `tls` must hold no plaintext.
+    #[cfg(feature = "cluster")]
+    pub fn relayed(stream: std::net::TcpStream, tls: rustls::ServerConnection, client: Peer) -> Accepted {
+        let mut session = Box::new(Session::new(tls.into()));
+        // Those of the link, which must never pass for the client's.
+        session.take_facts();
+        Accepted {
+            transport: Transport { stream: TcpStream::from_std(stream), session: Some(session) },
+            relayed: Some(client),
+        }
+    }
+
+    /// Who the client is. Fails if it has disconnected already.
+    pub(super) fn take_peer(&mut self) -> io::Result<Peer> {
+        let stream = &self.transport.stream;
+        match self.relayed.take() {
+            Some(client) => Ok(client),
+            None => Ok(Peer { remote: stream.peer_addr()?, local: stream.local_addr()?, tls: None }),
+        }
+    }
+}
+
 impl Transport {
-    pub(super) fn new(stream: TcpStream, tls: Option<&Tls>) -> io::Result<Transport> {
+    fn new(stream: TcpStream, tls: Option<&Tls>) -> io::Result<Transport> {
         Ok(Transport { stream, session: tls.map(|tls| tls.accept().map(Box::new)).transpose()? })
     }
 

@@ -28,7 +28,6 @@ pub struct Export {
     /// The files that are still to be read, with their lengths. They are open, so the store is free to delete them.
     files: VecDeque<(NamedFile, u64)>,
     offset: u64,
-    total_bytes: u64,
 }
 
 /// The writing end of a copy. The folder holds no store until [`finish`](Import::finish) has succeeded.
@@ -58,17 +57,11 @@ impl Listing {
             self.manifest.files().map(open).collect::<Result<_, Error>>()?;
         let mut manifest = Vec::new();
         put_long(&mut manifest, &self.manifest.encode());
-        let total_bytes = manifest.len() as u64 + files.iter().map(|(_, bytes)| bytes).sum::<u64>();
-        Ok(Export { manifest: Some(manifest), files, offset: 0, total_bytes })
+        Ok(Export { manifest: Some(manifest), files, offset: 0 })
     }
 }
 
 impl Export {
-    /// The length of the whole stream.
-    pub fn total_bytes(&self) -> u64 {
-        self.total_bytes
-    }
-
     /// Reads the next piece, which may block. `None` at the end.
     pub fn next_piece(&mut self) -> Result<Option<Vec<u8>>, Error> {
         if let Some(manifest) = self.manifest.take() {

@@ -36,7 +36,6 @@ pub(super) enum Backing {
     /// To the store's thread.
     Thread { handle: Mutex<Option<JoinHandle<()>>>, id: ThreadId },
     /// To a cluster, which passes them on once they are committed. `held_bytes` is their weight meanwhile.
-    #[cfg_attr(not(feature = "cluster"), expect(dead_code, reason = "only a cluster makes a front"))]
     Front { held_bytes: Arc<Counter> },
 }
 

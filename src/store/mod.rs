@@ -85,6 +85,7 @@ pub use {
 pub use {
     front::{Query, Submission, Submissions},
     manifest::RAFT_FOLDER,
-    replace::{adopt_incoming, finish_adoption, receive_incoming, set_aside},
+    record::MAX_OP_BYTES,
+    replace::{adopt_incoming, discard_raft_log, finish_adoption, receive_incoming, set_aside},
     wire::Changes,
 };

@@ -11,7 +11,7 @@ use crate::message::{Head, Message, Properties};
 /// The length and the checksum.
 pub(super) const PREFIX_BYTES: usize = 8;
 /// The most that one message, or one key with its value, may weigh.
-pub(super) const MAX_OP_BYTES: usize = 1 << 30;
+pub const MAX_OP_BYTES: usize = 1 << 30;
 /// The size of a [`Record::Frame`].
 pub(super) const HEADER_BYTES: usize = PREFIX_BYTES + 34;
 /// How much of a [`Record::Enqueue`] holds its [`Link`].

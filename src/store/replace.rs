@@ -76,6 +76,13 @@ pub fn set_aside(disk: Arc<dyn Disk>) -> Result<PathBuf, Error> {
     Ok(aside.root().into())
 }
 
+/// Deletes the Raft log, and the node's id with it.
+pub fn discard_raft_log(disk: Arc<dyn Disk>) -> Result<(), Error> {
+    let raft = Folder::new(disk).subfolder(RAFT_FOLDER)?;
+    discard_files(&raft)?;
+    raft.sync_names()
+}
+
 fn store_files(folder: &Folder) -> Result<Vec<String>, Error> {
     let subfolders = [RAFT_FOLDER, INCOMING_FOLDER, DAMAGED_FOLDER, "lost+found"];
     let mut names = folder.list()?;

@@ -77,6 +77,11 @@ impl Changes {
         self.bytes.is_empty()
     }
 
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// Its size without its largest op. Going by this, a large message stays together with its other copies.
     pub fn bytes_beside_largest(&self) -> usize {
         self.bytes.len() - self.largest_bytes

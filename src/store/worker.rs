@@ -29,6 +29,8 @@ const QUIET: Duration = Duration::from_millis(250);
 /// The most requests that are taken between two looks at the buffer.
 const MAX_REQUESTS: usize = 1 << 12;
 
+type Look = Box<dyn FnOnce(Result<&mut Log, Error>) + Send>;
+
 pub(super) enum Request {
     Write {
         batch: Batch,
@@ -36,7 +38,7 @@ pub(super) enum Request {
     },
     Read(PendingRead),
     /// Runs once all earlier batches are synced, or with the reason why they cannot be.
-    Look(Box<dyn FnOnce(Result<&mut Log, Error>) + Send>),
+    Look(Look),
     /// Another engine has begun to use the store.
     ReportTo(Options),
     Close,

@@ -3,6 +3,8 @@
 mod admin;
 #[path = "../tls/authority.rs"]
 mod authority;
+#[cfg(all(feature = "cluster", target_os = "linux"))]
+mod cluster;
 mod consuming;
 mod definitions;
 mod deploy;

@@ -21,3 +21,8 @@ def hang_once(task, mark):
         Path(mark).touch()
         time.sleep(3600)
     return task.request.delivery_info["redelivered"]
+
+
+@app.task(acks_late=True, ignore_result=True)
+def touch(path):
+    Path(path).touch()

@@ -27,6 +27,7 @@ def programs(binary):
     yield "java", ["java", "-XX:TieredStopAtLevel=1", "-cp", ":".join(JARS), HERE / "WithJava.java"]
     for example in sorted((HERE.parent.parent / "examples/python").glob("*.py")):
         yield f"examples/{example.stem}", [sys.executable, example]
+    yield "cluster", [sys.executable, HERE / "in_a_cluster.py", binary]
     yield "limits", [sys.executable, HERE / "limits.py", binary]
 
 

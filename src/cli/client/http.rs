@@ -1,5 +1,6 @@
 //! A client for the management API, for the commands that ask what AMQP cannot.
 
+use std::io::Read;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -86,6 +87,21 @@ impl Api {
     /// Like [`post`](Api::post), but a refusal comes with its body, which may say more than its reason.
     pub(crate) fn post_with_details(&self, path: &str, json: &str) -> Result<(Json, Option<Error>), Error> {
         self.ask(Method::POST, path, json.as_bytes())
+    }
+
+    /// The body of an answer of any length, which may take any time.
+    pub(crate) fn download(&self, path: &str) -> Result<impl Read + use<>, Error> {
+        let request =
+            self.agent.get(format!("{}{path}", self.base)).header("authorization", &self.authorization);
+        let request =
+            request.config().timeout_global(None).timeout_recv_response(Some(REQUEST_TIMEOUT)).build();
+        let mut response = request.call().map_err(|cause| self.unreachable(cause))?;
+        if response.status().is_success() {
+            return Ok(response.into_body().into_reader());
+        }
+        let json: Json =
+            serde_json::from_reader(response.body_mut().as_reader().take(1 << 20)).unwrap_or_default();
+        Err(self.refusal(response.status(), &typed::<Failure>(&json).reason))
     }
 
     fn ask(&self, method: Method, path: &str, body: &[u8]) -> Result<(Json, Option<Error>), Error> {

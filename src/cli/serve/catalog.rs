@@ -60,6 +60,11 @@ pub(super) static ALL: &[Setting] = settings! {
     heartbeat: Kind::Value("SECONDS"), None, "The interval proposed to clients; 0 for none [default: 60]";
     live_prefetch: Kind::Value("WHEN"), Some("auto"),
         "Whether a new prefetch reaches running consumers: auto, always or never";
+    node: NAME, None, "This node's name in --peers";
+    peers: Kind::Value("LIST"), None, "The nodes of a cluster, as NAME=HOST:PORT,...; the same on each";
+    peer_listen: ADDR, None, "Where to listen for the other nodes [default: this node's entry in --peers]";
+    cluster_secret: Kind::Secret, None, "";
+    cluster_secret_file: FILE, None, "Holds the secret that the nodes share; or set LEVERET_CLUSTER_SECRET";
     log_level: Kind::Value("LEVEL"), Some("info"), "off, error, warn, info or debug";
     log_format: Kind::Value("FORMAT"), Some("text"), "text, or json for one object on each line";
 };

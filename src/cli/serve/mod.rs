@@ -1,6 +1,8 @@
 //! `leveret serve`: runs the broker until it is told to stop.
 
 mod catalog;
+#[cfg_attr(not(feature = "cluster"), path = "node_absent.rs")]
+mod node;
 mod notify;
 mod settings;
 mod signals;
@@ -11,6 +13,8 @@ use std::path::Path;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
 
 use catalog::Setting;
 use settings::{Address, Settings};
@@ -22,7 +26,7 @@ use crate::engine::access::{Access, GUEST, Role};
 use crate::error::{Error, ErrorKind};
 use crate::management::{Management, definitions};
 use crate::server::Listener;
-use crate::{Server, Tls};
+use crate::{Engine, Server, Tls};
 
 const AFTER_HELP: &str = "Each setting is also a variable and a key in the --config file: --data-dir is \
     LEVERET_DATA_DIR and data_dir.\nA flag overrides a variable, and a variable the file.";
@@ -49,7 +53,7 @@ impl Options {
 
 impl Broker {
     pub(super) fn run(self) -> Result<(), Error> {
-        let (settings, mut signals) = (&self.settings, self.signals);
+        let Broker { mut settings, mut signals } = self;
         raise_descriptor_limit();
         // Bound before recovery, so that a port in use is reported at once, and early clients wait in the
         // backlog.
@@ -57,7 +61,11 @@ impl Broker {
         let (amqp, http) = (bind(&settings.amqp)?, bind(&settings.http)?);
         urls("http", &http).for_each(|url| tracing::info!("the console is at {url}"));
         let urls: Vec<String> = urls("amqp", &amqp).collect();
-        let is_public = amqp.iter().any(|listener| !listener.addr.ip().is_loopback());
+        if let Some(node) = settings.node.take() {
+            tracing::info!("Leveret {} is listening on {}", env!("CARGO_PKG_VERSION"), urls.join(" and "));
+            return node.run(settings, signals, [amqp, http]);
+        }
+        let settings = &settings;
         // HTTP starts early, so that `/health` can answer 503 until recovery and the import are over.
         let http = (!http.is_empty()).then(|| Management::start(http, &Threads::default())).transpose()?;
 
@@ -66,13 +74,10 @@ impl Broker {
             Some(dir) => builder.open(dir).map_err(|cause| advise_salvage(cause, dir))?,
             None => builder.in_memory()?,
         };
-        if let Some(path) = &settings.definitions {
-            definitions::import_file(engine.owner(), path)?;
-            engine.owner().access.drop_provisional_guest();
-        }
+        import_definitions(settings, &engine)?;
         signals.finish_start();
         let server = http.into_iter().fold(settings.server(&engine).serve(amqp)?, Server::managed_by);
-        warn_about_setup(settings, &engine.owner().access, is_public);
+        warn_about_setup(settings, &engine.owner().access);
         tracing::info!("Leveret {} is listening on {}", env!("CARGO_PKG_VERSION"), urls.join(" and "));
         notify::send("READY=1");
 
@@ -84,11 +89,25 @@ impl Broker {
     }
 }
 
+fn import_definitions(settings: &Settings, engine: &Engine) -> Result<(), Error> {
+    if let Some(path) = &settings.definitions {
+        definitions::import_file(engine.owner(), path)?;
+        engine.owner().access.drop_provisional_guest();
+    }
+    Ok(())
+}
+
 fn start_log(level: LevelFilter, is_json: bool) {
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
     // Otherwise logging to a closed pipe would panic.
     let log = log.log_internal_errors(false).with_max_level(level);
-    if is_json { log.json().flatten_event(true).init() } else { log.init() }
+    // openraft logs each retry as an error. The node says in its own words what matters.
+    let raft = if level >= LevelFilter::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+    let targets = Targets::new().with_default(level).with_target("openraft", raft);
+    match is_json {
+        true => log.json().flatten_event(true).finish().with(targets).init(),
+        false => log.finish().with(targets).init(),
+    }
 }
 
 fn advise_salvage(cause: Error, dir: &Path) -> Error {
@@ -106,7 +125,7 @@ fn urls<'a>(scheme: &'a str, listeners: &'a [Listener]) -> impl Iterator<Item = 
         .map(move |it| format!("{scheme}{}://{}", if it.tls.is_some() { "s" } else { "" }, it.addr))
 }
 
-fn warn_about_setup(settings: &Settings, access: &Access, is_public: bool) {
+fn warn_about_setup(settings: &Settings, access: &Access) {
     for name in &settings.ignored_variables {
         tracing::warn!(
             "{} is ignored; ports are part of LEVERET_LISTEN and LEVERET_HTTP",
@@ -119,7 +138,8 @@ fn warn_about_setup(settings: &Settings, access: &Access, is_public: bool) {
     if !access.users().iter().any(|user| user.has_role(Role::Administrator)) {
         tracing::warn!("no user is an administrator; name one in --definitions");
     }
-    if is_public && access.users().iter().all(|user| &*user.name == GUEST) {
+    if settings.amqp.iter().any(Address::is_public) && access.users().iter().all(|user| &*user.name == GUEST)
+    {
         tracing::warn!("no other machine can log in, as guest works only from this one; add a user");
     }
 }

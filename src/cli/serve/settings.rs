@@ -10,6 +10,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use tracing::level_filters::LevelFilter;
 
+use super::node::NodeSettings;
 use super::sources::{Rank, Sources};
 use crate::engine::MAX_MAX_BODY_BYTES;
 use crate::engine::access::GUEST;
@@ -30,6 +31,8 @@ pub(super) struct Settings {
     pub(super) engine: EngineBuilder,
     pub(super) default_user: Option<String>,
     pub(super) ignored_variables: Vec<String>,
+    /// `None` for a single broker.
+    pub(super) node: Option<NodeSettings>,
     threads: Option<usize>,
     max_connections: Option<usize>,
     heartbeat: Option<Duration>,
@@ -55,6 +58,7 @@ impl Settings {
         Ok(Settings {
             amqp,
             http,
+            node: NodeSettings::read(&sources, data_dir.as_deref())?,
             data_dir,
             definitions: sources.path("definitions"),
             default_user: sources.get("default_user").map(|user| user.text.clone()),
@@ -82,6 +86,18 @@ impl Settings {
 }
 
 impl Address {
+    /// Looks `text` up. `origin` is the flag, variable or key that has it.
+    pub(super) fn resolve(text: &str, origin: String) -> Result<Address, Error> {
+        let resolved = (text.to_socket_addrs())
+            .map_err(|cause| Error::io(format_args!("cannot look up {text:?} (see {origin})"), &cause))?;
+        Ok(Address { resolved: resolved.collect(), tls: None, origin })
+    }
+
+    /// Whether other machines may reach it.
+    pub(super) fn is_public(&self) -> bool {
+        self.resolved.first().is_some_and(|addr| !addr.ip().is_loopback())
+    }
+
     pub(super) fn bind(&self) -> Result<Listener, Error> {
         server::bind(&self.resolved[..], self.tls.as_ref())
             .map_err(|cause| Error::new(cause.kind(), format!("{cause} (see {})", self.origin)))
@@ -110,12 +126,12 @@ pub(super) fn is_log_json(sources: &Sources) -> Result<bool, Error> {
 }
 
 /// Marks a failure as one that may pass, such as a certificate that is still being written.
-fn retryable(cause: Error) -> Error {
+pub(super) fn retryable(cause: Error) -> Error {
     Error::new(ErrorKind::Io, cause.to_string())
 }
 
 /// The address in the setting `name`, or `None` if it is off. `port` is for the example in an error.
-fn address(sources: &Sources, name: &str, port: u16) -> Result<Option<Address>, Error> {
+pub(super) fn address(sources: &Sources, name: &str, port: u16) -> Result<Option<Address>, Error> {
     let Some(given) = sources.get(name).filter(|given| !given.text.eq_ignore_ascii_case("off")) else {
         return Ok(None);
     };
@@ -124,11 +140,7 @@ fn address(sources: &Sources, name: &str, port: u16) -> Result<Option<Address>, 
         let (host, port) = text.rsplit_once(':')?;
         port.parse::<u16>().ok().filter(|_| !host.is_empty() && !host.contains(['/', '@', ' ']))
     })?;
-    let resolved = given
-        .text
-        .to_socket_addrs()
-        .map_err(|cause| Error::io(format_args!("cannot look up {:?} (see {given})", given.text), &cause))?;
-    Ok(Some(Address { resolved: resolved.collect(), tls: None, origin: given.to_string() }))
+    Address::resolve(&given.text, given.to_string()).map(Some)
 }
 
 /// The addresses for AMQP, and those for HTTP.
@@ -234,7 +246,7 @@ fn engine(sources: &Sources, login: Option<(String, String)>) -> Result<EngineBu
 }
 
 /// Of two settings that exclude each other, whether the first comes from the stronger source.
-fn outranks(sources: &Sources, first: &str, second: &str) -> Result<bool, Error> {
+pub(super) fn outranks(sources: &Sources, first: &str, second: &str) -> Result<bool, Error> {
     match (sources.get(first), sources.get(second)) {
         (Some(first), Some(second)) if first.rank == second.rank => {
             Err(Error::invalid(format!("{first} cannot be used with {second}; keep one")))

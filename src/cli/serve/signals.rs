@@ -29,6 +29,13 @@ impl Signals {
         self.is_starting.store(false, Ordering::SeqCst);
     }
 
+    /// What makes [`wait_for_stop`](Signals::wait_for_stop) return, from any thread.
+    #[cfg(feature = "cluster")]
+    pub(super) fn stopper(&self) -> impl FnOnce() + Send + use<> {
+        let handle = self.received.handle();
+        move || handle.close()
+    }
+
     /// Returns at SIGTERM or SIGINT, and calls `reload` for each SIGHUP before that.
     pub(super) fn wait_for_stop(&mut self, mut reload: impl FnMut()) {
         self.received.forever().take_while(|signal| *signal == SIGHUP).for_each(|_| reload());

@@ -10,7 +10,7 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::{wall_us, whole_us};
+use super::{Resume, wall_us, whole_us};
 use crate::dispatch::Services;
 use crate::engine::record::{self, CLOCK, Entries};
 use crate::error::Error;
@@ -86,13 +86,19 @@ impl<S: Source> System<S> {
 
     /// Goes on from the record among `entries`, if there is one, and keeps that record up to date from
     /// now on. Must come before any queue reads the time.
-    pub(in crate::engine) fn resume(&self, entries: &Entries, services: &Arc<Services>) -> Result<(), Error> {
+    pub(in crate::engine) fn resume(
+        &self,
+        entries: &Entries,
+        known: Resume,
+        services: &Arc<Services>,
+    ) -> Result<(), Error> {
+        let mut own_us = self.read_us();
         if let Some(stored) = record::all(entries, CLOCK).next().transpose()? {
             let (skew_us, last_us) = (stored.integer("skew")?, stored.integer("time")?.unsigned_abs());
-            let now_us = self.source.wall_us().saturating_add_signed(skew_us).max(last_us);
-            self.origin_us.set(now_us.wrapping_sub(self.source.uptime_us()));
+            own_us = self.source.wall_us().saturating_add_signed(skew_us).max(last_us);
             self.recorded_skew_us.set(skew_us.cast_unsigned());
         }
+        self.origin_us.set(known.time_us(own_us).wrapping_sub(self.source.uptime_us()));
         if services.store.is_some() {
             self.services.get_or_init(|| Arc::downgrade(services));
         }
@@ -220,7 +226,7 @@ mod tests {
             first_seq: 0,
             activity: Default::default(),
         });
-        clock.resume(&globals.0, &services).unwrap();
+        clock.resume(&globals.0, Resume::default(), &services).unwrap();
         let result = run(&clock);
         services.store.as_ref().unwrap().close().unwrap();
         result

@@ -298,7 +298,7 @@ impl<'a> Arguments<'a> {
         }
         let copies = self.table.get("x-quorum-initial-group-size").and_then(Value::as_i64);
         if copies > Some(1) && is_first_mention("x-quorum-initial-group-size") {
-            tracing::warn!(argument = "x-quorum-initial-group-size", of = ?self.owner, "an argument is kept, and has no effect: a queue has one copy");
+            tracing::warn!(argument = "x-quorum-initial-group-size", of = ?self.owner, "an argument is kept, and has no effect: a durable queue has one copy on each node");
         }
     }
 

@@ -22,10 +22,39 @@ fn verdict(fault: Option<&str>, details: Health) -> Response {
 
 /// The route that needs no login.
 pub fn probe(app: &AppCell) -> Response {
-    verdict(app.get().map_or(Some("the broker is starting"), |app| fault(&app.core)), Health::default())
+    let own = match (&app.cluster, app.get()) {
+        (Some(cluster), _) if let Some(fault) = cluster.fault() => {
+            Some(format!("this node does not serve: {fault}"))
+        }
+        (_, Some(app)) => fault(&app.core).map(String::from),
+        (cluster, None) => cluster.is_none().then(|| "the broker is starting".into()),
+    };
+    verdict(own.as_deref(), Health::default())
 }
 
-/// For the checks of a cluster's state, which on one node pass as long as the broker works.
+/// Fails if the cluster would have no majority without one more voter, so that none should be stopped.
+pub async fn quorum_critical(call: Call) -> Reply {
+    let members = call.app.members();
+    let voters = || members.iter().filter(|member| member.role != "learner");
+    let (count, healthy) = (voters().count(), voters().filter(|member| member.healthy).count());
+    if count > 1 && 2 * healthy.saturating_sub(1) <= count {
+        return Ok(verdict(
+            Some(&format!("only {healthy} of {count} voters are healthy")),
+            Health::default(),
+        ));
+    }
+    running(call).await
+}
+
+/// Fails while some member is down, or does not vote yet.
+pub async fn cluster_size(call: Call) -> Reply {
+    match call.app.members().into_iter().find(|member| !member.healthy) {
+        Some(member) => Ok(verdict(Some(&format!("node {} does not serve", member.name)), Health::default())),
+        None => running(call).await,
+    }
+}
+
+/// For the checks that pass as long as the broker works.
 pub async fn running(call: Call) -> Reply {
     call.check_node()?;
     call.vhosts()?;

@@ -1,7 +1,9 @@
 //! The handlers under `/api`, a file for each sort of thing.
 
 pub(super) mod auth;
+pub(super) mod backup;
 pub(super) mod bindings;
+pub(super) mod cluster;
 pub(super) mod connections;
 pub(super) mod consumers;
 pub(super) mod events;

@@ -1,11 +1,11 @@
-//! The one node.
+//! The nodes: this one, and the other members of its cluster.
 
 use std::borrow::Cow;
 
-use crate::management::app::App;
+use crate::management::app::{App, node_name};
 use crate::management::call::Call;
-use crate::management::failure::{Reply, done, ok};
-use crate::management::json::{Memory, MemoryTotal, Node, NodeMemory, TableMemory};
+use crate::management::failure::{Failure, OrMissing, Reply, done, ok};
+use crate::management::json::{Member, Memory, MemoryTotal, Node, NodeMemory, TableMemory};
 use crate::management::listing::{self, Item};
 use crate::management::version::RABBITMQ_VERSION;
 use crate::management::{process, resources};
@@ -17,23 +17,23 @@ impl Item for Node {
 }
 
 pub async fn list(call: Call) -> Reply {
-    listing::list(&call, || Ok(vec![describe(&call.app)]), Node::clone).await
+    listing::list(&call, || Ok(all(&call.app)), Node::clone).await
 }
 
 pub async fn get(call: Call) -> Reply {
-    call.check_node()?;
-    listing::one(&call, describe(&call.app)).await
+    listing::one(&call, all(&call.app).into_iter().find(|node| node.name == call.named("node")).or_missing()?)
+        .await
 }
 
 pub async fn memory(call: Call) -> Reply {
-    call.check_node()?;
+    check_is_own(&call)?;
     let ([binary, mgmt_db, other_system], rss) = memory_bytes(&call.app);
     let total = MemoryTotal::Bytes { erlang: rss, rss, allocated: rss };
     ok(&NodeMemory { memory: Memory { binary, mgmt_db, other_system, strategy: Some("rss".into()), total } })
 }
 
 pub async fn relative_memory(call: Call) -> Reply {
-    call.check_node()?;
+    check_is_own(&call)?;
     let (parts, total) = memory_bytes(&call.app);
     let [binary, mgmt_db, other_system] = parts.map(|bytes| (bytes * 100 + total / 2) / total.max(1));
     let total = MemoryTotal::Percent(100);
@@ -60,6 +60,39 @@ fn memory_bytes(app: &App) -> ([u64; 3], u64) {
     let (messages, http) = (app.core.services.meter.used(), app.budget.used_bytes());
     let total = process::resident_bytes().unwrap_or(0).max(messages + http);
     ([messages, http, total - messages - http], total)
+}
+
+fn check_is_own(call: &Call) -> Result<(), Failure> {
+    call.check_node()?;
+    match call.named("node") == call.app.node {
+        true => Ok(()),
+        false => Err(Failure::bad_request("only the leader says where its memory is")),
+    }
+}
+
+/// This node comes first.
+fn all(app: &App) -> Vec<Node> {
+    let others = app.members().into_iter().map(describe_other).filter(|node| node.name != app.node);
+    [describe(app)].into_iter().chain(others).collect()
+}
+
+fn describe_other(member: Member) -> Node {
+    Node {
+        name: node_name(&member.name),
+        kind: "disc".into(),
+        running: member.online,
+        uptime: member.uptime,
+        rabbitmq_version: RABBITMQ_VERSION.into(),
+        mem_used: member.mem_used,
+        mem_limit: member.mem_limit,
+        disk_used: member.online.then_some(member.disk_used),
+        disk_free: member.disk_free,
+        disk_free_limit: member.disk_free_limit,
+        disk_free_alarm: member.disk_free < member.disk_free_limit,
+        proc_total: 1,
+        rates_mode: "basic".into(),
+        ..Node::default()
+    }
 }
 
 fn describe(app: &App) -> Node {

@@ -56,7 +56,7 @@ pub async fn overview(call: Call) -> Reply {
         rabbitmq_version: RABBITMQ_VERSION.into(),
         erlang_version: "none".into(),
         erlang_full_version: "none".into(),
-        cluster_name: app.node.clone(),
+        cluster_name: app.cluster_name(),
         node: app.node.clone(),
         rates_mode: "basic".into(),
         default_queue_type: "classic".into(),
@@ -85,12 +85,12 @@ pub async fn version(_: Call) -> Reply {
 }
 
 pub async fn cluster_name(call: Call) -> Reply {
-    ok(&json::ClusterName { name: call.app.node.clone() })
+    ok(&json::ClusterName { name: call.app.cluster_name() })
 }
 
 pub async fn put_cluster_name(call: Call) -> Reply {
-    if Fields::of(&call.json().await?)?.needed("name")? == call.app.node {
+    if Fields::of(&call.json().await?)?.needed("name")? == call.app.cluster_name() {
         return done();
     }
-    Err(Failure::bad_request("the cluster's name is that of its one node, and cannot be changed"))
+    Err(Failure::bad_request("the cluster's name cannot be changed"))
 }

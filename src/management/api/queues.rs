@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::consumers;
 use crate::engine::access::Right;
 use crate::engine::queues::{ConsumerState, ConsumerStats, Overflow, Rules, Stats};
-use crate::management::app::App;
+use crate::management::app::{App, node_name};
 use crate::management::call::Call;
 use crate::management::counts::Count;
 use crate::management::definitions::{read, write};
@@ -55,11 +55,15 @@ pub async fn replicas(call: Call) -> Reply {
     if !call.vhost()?.find_queue(call.named("queue")).or_missing()?.quorum {
         return Err(Failure::unavailable("classic_queue_not_supported"));
     }
-    ok(&[json::ReplicaStatus {
-        node: call.app.node.clone(),
-        state: "leader".into(),
-        membership: "voter".into(),
-    }])
+    let status = |node: String, role: &str| json::ReplicaStatus {
+        node,
+        state: if role == "leader" { "leader" } else { "follower" }.into(),
+        membership: if role == "learner" { "promotable" } else { "voter" }.into(),
+    };
+    match &call.app.members()[..] {
+        [] => ok(&[status(call.app.node.clone(), "leader")]),
+        members => ok(&Vec::from_iter(members.iter().map(|it| status(node_name(&it.name), &it.role)))),
+    }
 }
 
 pub async fn put(call: Call) -> Reply {
@@ -96,11 +100,7 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
         stats.ready.count == 0 || stats.consumers.iter().any(|it| it.state == ConsumerState::Ready);
     let capacity = f64::from(u8::from(has_room && !stats.consumers.is_empty()));
     let unlimited = || declared.quorum.then(|| Limit::Word("unlimited".into()));
-    let replicas = || json::Replicas {
-        leader: app.node.clone(),
-        members: vec![app.node.clone()],
-        online: vec![app.node.clone()],
-    };
+    let is_replicated = app.cluster.is_some() && declared.is_durable();
     json::Queue {
         name: declared.queue.name.to_string(),
         vhost: vhost.name.to_string(),
@@ -115,7 +115,7 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
         effective_policy_definition: policy.map(|policy| from_table(&policy.definition)).unwrap_or_default(),
         delivery_limit: rules.delivery_limit.map(Limit::Number).or_else(unlimited),
         limits: limits(&rules),
-        replicas: declared.quorum.then(replicas),
+        replicas: (declared.quorum || is_replicated).then(|| app.replicas()),
         consumers: counts[Count::Consumers],
         consumer_capacity: capacity,
         consumer_utilisation: capacity,

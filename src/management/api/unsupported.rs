@@ -53,7 +53,7 @@ refusals! {
     limits: unsupported::LIMITS,
     operator_policies: unsupported::OPERATOR_POLICIES,
     protection: unsupported::PROTECTION,
-    replicas: "Leveret runs on one node, so a quorum queue has exactly one member",
+    replicas: "every node holds every queue; add or remove a node with /api/cluster/members",
     queue_actions: "a queue has no actions",
     cookie_login: "Leveret sets no cookies; POST /api/session gives a token",
 }

@@ -74,7 +74,7 @@ fn describe(app: &App, ranges: &Ranges<'_>, summary: &VhostSummary<RatedCounts>)
         definition: write::vhost(&summary.vhost),
         tracing: false,
         protected_from_deletion: false,
-        cluster_state: [(app.node.clone(), "running".into())].into(),
+        cluster_state: app.replicas().online.into_iter().map(|node| (node, "running".into())).collect(),
         queues: summary.queues,
         message_stats,
         depths,

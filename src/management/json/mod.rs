@@ -14,6 +14,7 @@ macro_rules! objects {
 
 mod broker;
 mod clients;
+mod cluster;
 mod definitions;
 mod queues;
 mod shovels;
@@ -21,6 +22,7 @@ mod stats;
 
 pub use broker::*;
 pub use clients::*;
+pub use cluster::*;
 pub use definitions::*;
 pub use queues::*;
 pub use shovels::*;

@@ -87,7 +87,7 @@ objects! {
         pub cache_size: Option<u64>,
     }
 
-    /// The nodes that hold a quorum queue.
+    /// The nodes that hold a quorum queue, or in a cluster any durable one.
     pub struct Replicas {
         pub leader: String,
         pub members: Vec<String>,

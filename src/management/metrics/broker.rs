@@ -32,8 +32,9 @@ const COUNTERS: [(&str, &str, Count); 15] = [
 ];
 
 pub(super) async fn write_identity(page: &mut Page<'_>, app: &App) -> Result<(), Failure> {
-    let node = app.node.as_str();
-    let identity = [("rabbitmq_node", node), ("rabbitmq_cluster", node), ("rabbitmq_endpoint", "aggregated")];
+    let (node, cluster) = (app.node.as_str(), app.cluster_name());
+    let identity =
+        [("rabbitmq_node", node), ("rabbitmq_cluster", &cluster), ("rabbitmq_endpoint", "aggregated")];
     page.family("rabbitmq_identity_info", "The name of the broker").await?;
     page.series("rabbitmq_identity_info", &identity, 1).await?;
     let versions =

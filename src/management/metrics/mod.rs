@@ -1,6 +1,7 @@
 //! Metrics in Prometheus's text format, under RabbitMQ's names where the meaning is the same.
 
 mod broker;
+mod cluster;
 mod page;
 mod queues;
 mod shovels;
@@ -14,6 +15,7 @@ pub(super) async fn per_queue(call: Call) -> Reply {
     let mut page = Page::new(&call);
     broker::write_identity(&mut page, &call.app).await?;
     broker::write(&mut page, &call.app).await?;
+    cluster::write(&mut page, &call.app).await?;
     queues::write_each(&mut page, &call.app, &call.vhosts()?, "rabbitmq_", |_| true).await?;
     shovels::write(&mut page, &call, true).await?;
     page.finish().await
@@ -24,6 +26,7 @@ pub(super) async fn aggregated(call: Call) -> Reply {
     let mut page = Page::new(&call);
     broker::write_identity(&mut page, &call.app).await?;
     let sums = broker::write(&mut page, &call.app).await?;
+    cluster::write(&mut page, &call.app).await?;
     queues::write_sums(&mut page, &sums).await?;
     shovels::write(&mut page, &call, false).await?;
     page.finish().await

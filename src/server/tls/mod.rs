@@ -18,7 +18,7 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::{ServerConfig, ServerConnection};
 
 use certificate::Validity;
-pub use session::{MIN_READ_BYTES, Session};
+pub use session::{MIN_READ_BYTES, Session, facts_of};
 
 use crate::error::Error;
 use crate::sync::lock;

@@ -13,7 +13,7 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::mem;
 
-use rustls::{Connection, ProtocolVersion, SupportedCipherSuite};
+use rustls::{CommonState, Connection, ProtocolVersion, SupportedCipherSuite};
 
 use super::certificate;
 use crate::session::TlsFacts;
@@ -126,16 +126,7 @@ impl Session {
         if self.tls.is_handshaking() || mem::replace(&mut self.has_reported_facts, true) {
             return None;
         }
-        let is_tls12 = self.tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
-        let cipher = self.tls.negotiated_cipher_suite().and_then(|it| it.suite().as_str());
-        Some(TlsFacts {
-            protocol: if is_tls12 { "tlsv1.2" } else { "tlsv1.3" }.into(),
-            cipher: cipher.unwrap_or_default().into(),
-            certificate_name: self
-                .tls
-                .peer_certificates()
-                .and_then(|chain| certificate::login_name(chain.first()?)),
-        })
+        Some(facts_of(&self.tls))
     }
 
     fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
@@ -147,6 +138,17 @@ impl Session {
             }
         }
         Ok(())
+    }
+}
+
+/// What a handshake that has ended has agreed on.
+pub fn facts_of(tls: &CommonState) -> TlsFacts {
+    let is_tls12 = tls.protocol_version() == Some(ProtocolVersion::TLSv1_2);
+    let cipher = tls.negotiated_cipher_suite().and_then(|it| it.suite().as_str());
+    TlsFacts {
+        protocol: if is_tls12 { "tlsv1.2" } else { "tlsv1.3" }.into(),
+        cipher: cipher.unwrap_or_default().into(),
+        certificate_name: tls.peer_certificates().and_then(|chain| certificate::login_name(chain.first()?)),
     }
 }
 

@@ -139,7 +139,6 @@ fn a_damaged_or_short_copy_never_becomes_a_store() {
     let (_, log) = replica_with(0..30);
     let mut export = Listing::new(log.lease(), log.active()).open().unwrap();
     let stream: Vec<u8> = std::iter::from_fn(|| export.next_piece().unwrap()).flatten().collect();
-    assert_eq!(stream.len() as u64, export.total_bytes());
     let mut flipped = stream.clone();
     flipped[stream.len() - 5000] ^= 1;
 
