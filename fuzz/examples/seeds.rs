@@ -28,8 +28,14 @@ fn main() -> std::io::Result<()> {
 fn peers() -> Vec<Vec<u8>> {
     let framed = |content: &[u8]| [&(content.len() as u32).to_be_bytes(), content].concat();
     let scope = 7u64.to_be_bytes();
-    let changes = [framed(&[&[2], &scope[..]].concat()), framed(&[&[4], &scope[..], &framed(b"key"), b"value"].concat())].concat();
-    let append = [&[2, 3, 1, 1, 2, 3, 3, 1, 2, 3, 4, 1, 1, 5, 0, 6, 7, 8, 0, changes.len() as u8], &changes[..], &[0]].concat();
+    let changes = [
+        framed(&[&[2], &scope[..]].concat()),
+        framed(&[&[4], &scope[..], &framed(b"key"), b"value"].concat()),
+    ]
+    .concat();
+    let append =
+        [&[2, 3, 1, 1, 2, 3, 3, 1, 2, 3, 4, 1, 1, 5, 0, 6, 7, 8, 0, changes.len() as u8], &changes[..], &[0]]
+            .concat();
     vec![framed(&[0, 1, 5, 9]), framed(&append), changes]
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use super::net::Os;
 use super::node::open_log;
+use super::raft::log::forget_identity;
 use super::raft::replica::{Opener, apply};
 use super::raft::types::Position;
 use crate::error::{Error, ErrorKind};
@@ -36,6 +37,10 @@ pub fn detach(dir: &Path) -> Result<Detached, Error> {
     let (store, opened) = opener.open_replica()?;
     let mut position = Position::of(&opened.position)?.ok_or_else(not_a_node)?;
     drop(opened);
+    // From here on the store may differ from the others', so the node must not come back if this is cut short.
+    let (log, _) = open_log(&opener, |_| Ok(()))?;
+    write(&log, forget_identity())?;
+    log.close()?;
     let (log, _) = open_log(&opener, |entry| {
         let next = position.applied.map_or(0, |id| id.index + 1);
         if entry.log_id.index > next {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::copy::Import;
 use super::disk::{Disk, LOCK_FILE};
 use super::folder::Folder;
-use super::manifest::{DAMAGED_FOLDER, FileId, INCOMING_FOLDER, MANIFEST, RAFT_FOLDER};
+use super::manifest::{DAMAGED_FOLDER, FileId, INCOMING_FOLDER, MANIFEST, RAFT_FOLDER, RESERVE};
 use crate::error::Error;
 
 /// The manifest of a snapshot has this name from the moment that the snapshot counts, until its files are in place.
@@ -59,6 +59,9 @@ pub fn set_aside(disk: Arc<dyn Disk>) -> Result<PathBuf, Error> {
     let _lock = folder.lock()?;
     let (raft, aside) = (folder.subfolder(RAFT_FOLDER)?, folder.subfolder(DAMAGED_FOLDER)?);
     let raft_aside = aside.subfolder(RAFT_FOLDER)?;
+    // Left by itself, it would make the folder look like somebody else's.
+    [&raft, &folder].into_iter().for_each(|folder| folder.discard(RESERVE));
+    folder.sync_names()?;
     // The Raft log goes first, and the node's id with it. So without one, this goes on with an earlier attempt.
     if !store_files(&raft)?.is_empty() {
         discard_files(&raft_aside)?;

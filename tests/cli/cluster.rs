@@ -292,6 +292,7 @@ fn strangers_change_nothing() {
     refused(twin.env("LEVERET_CLUSTER_SECRET", SECRET), "two nodes are called b");
     let foreign = Broker::start(&mut other.command('c', "c"));
     await_health(&foreign);
+    foreign.run(&format!("cluster add {}", other.peers("d"))).fails(1, "lists too few");
     foreign.stop();
     c.stop();
     fs::rename(site.dir('c'), site.dir('x')).unwrap();

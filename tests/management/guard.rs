@@ -22,7 +22,10 @@ fn fill(route: &str, names: Names<'_>) -> String {
 /// The rule of docs/management.md, apart from the table. What it does not name is for administrators.
 fn tag_needed(method: &str, route: &str) -> &'static str {
     match route.split('/').skip(1).collect::<Vec<_>>()[..] {
-        ["metrics", ..] | ["api", "nodes" | "events", ..] | ["api", "auth", "attempts", ..] => "monitoring",
+        ["metrics", ..]
+        | ["api", "cluster"]
+        | ["api", "nodes" | "events", ..]
+        | ["api", "auth", "attempts", ..] => "monitoring",
         ["api", "queues", .., "actions" | "add" | "delete" | "grow" | "shrink"] => "administrator",
         ["api", "cluster-name" | "feature-flags", ..] if method == "PUT" => "administrator",
         ["api", "parameters" | "global-parameters", ..] => "policymaker",

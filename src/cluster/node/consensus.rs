@@ -71,7 +71,7 @@ impl Consensus {
         let has_formed =
             position.applied.is_some_and(|first| (first.index, first.leader_id.node_id) == (0, id));
         let replica = Replica::new(node.opener.clone(), Arc::clone(&contents.store), position);
-        let (config, network) = (Arc::new(types::config()), Network::new(&node.machine));
+        let (config, network) = (Arc::new(types::config()), Network::new(&node.machine, &log));
         let raft = Raft::new(id, config, network, log.clone(), replica.clone()).await.map_err(|cause| {
             let fault = contents.store.fault().or(log.store().fault()).cloned();
             fault.unwrap_or_else(|| {

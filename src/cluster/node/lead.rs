@@ -1,11 +1,12 @@
 //! Runs an engine while this node leads. Each engine has an epoch of its own, and is never used again after it.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::future::{FusedFuture, join};
 use futures_util::stream::FuturesOrdered;
 use futures_util::{FutureExt, StreamExt};
 use openraft::ServerState;
@@ -24,7 +25,7 @@ use crate::sync::Gauge;
 
 /// How long a leader that hands over waits for its last changes to commit, and then for its successor.
 const HANDOVER_PATIENCE: Duration = Duration::from_secs(2);
-/// For the answer to reach an operator whose command ends this leader's term, and so the operator's connection.
+/// For a last answer to reach a client: that of an operator's command which ends the term, or the word to go.
 const ANSWER_TIME: Duration = Duration::from_millis(200);
 /// The time between two notes of the engine's clock.
 const CLOCK_PAUSE: Duration = Duration::from_millis(250);
@@ -125,45 +126,52 @@ async fn serve(consensus: &Arc<Consensus>, service: &Arc<dyn Service>, vote: Vot
     consensus.replica.set_line(Some(Line::new(epoch, submissions, &opened, &clock)));
     let mut proposing = pin!(propose_rounds(consensus, vote).fuse());
     let mut starting = pin!(start(consensus, service, (front, opened), &clock));
-    let (started, reason) = tokio::select! {
+    let (started, early_reason) = tokio::select! {
         biased;
         started = &mut starting => (started, None),
-        reason = async { tokio::select! { biased; reason = &mut stop => reason, () = (&mut proposing).then(|()| std::future::pending()) => Reason::Deposed } } => {
+        // A start that fails ends the line too, and it is the failure that counts.
+        reason = first_reason((&mut proposing).then(|()| pending()), &mut stop) => {
             // The start may be waiting for a commit.
             consensus.replica.set_line(None);
             (starting.await, Some(reason))
         }
     };
-    let reason = match (started, reason) {
-        (Ok((serving, _)), Some(reason)) => stop_serving(consensus, serving).map(|()| Ok(reason)).await,
+    let reason = match (started, early_reason) {
+        (Ok((serving, gauge)), _) => {
+            let reason = match early_reason {
+                Some(reason) => reason,
+                None => {
+                    open_door(consensus, vote, &serving);
+                    tokio::select! {
+                        biased;
+                        reason = first_reason(&mut proposing, &mut stop) => reason,
+                        never = keep_notes(consensus, &clock, gauge) => match never {},
+                    }
+                }
+            };
+            let is_orderly = matches!((reason, early_reason), (Reason::HandOver, None));
+            stop_serving(consensus, serving, is_orderly.then_some(&mut proposing)).await;
+            Ok(reason)
+        }
         (Err(_), Some(reason)) => Ok(reason),
         (Err(error), None) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Unsupported) => {
             consensus.end(Some(error));
             Ok(Reason::Deposed)
         }
         (Err(error), None) => Err(error),
-        (Ok((serving, gauge)), None) => {
-            open_door(consensus, vote, &serving);
-            let reason = tokio::select! {
-                biased;
-                () = &mut proposing => Reason::Deposed,
-                reason = &mut stop => reason,
-                never = keep_notes(consensus, &clock, gauge) => match never {},
-            };
-            let stopping = stop_serving(consensus, serving);
-            match reason {
-                Reason::HandOver => {
-                    drop(tokio::join!(biased; stopping, timeout(HANDOVER_PATIENCE, &mut proposing)))
-                }
-                _ => stopping.await,
-            }
-            Ok(reason)
-        }
     };
-    // Only now, so that clients are told to go rather than that their messages have failed.
     consensus.replica.set_line(None);
     store.report_to(consensus.node.opener.options());
     reason
+}
+
+/// Goes on `proposing` until there is a reason to stop.
+async fn first_reason(proposing: impl Future<Output = ()>, stop: impl Future<Output = Reason>) -> Reason {
+    tokio::select! {
+        biased;
+        () = proposing => Reason::Deposed,
+        reason = stop => reason,
+    }
 }
 
 /// Commits the epoch's first entry, and returns the epoch with all that is durable as of that.
@@ -266,15 +274,34 @@ async fn keep_notes(
     }
 }
 
-async fn stop_serving(consensus: &Consensus, serving: Arc<dyn Serving>) {
+/// Closes the engine. With `last_rounds`, which proposes them, what it writes meanwhile is committed.
+async fn stop_serving(
+    consensus: &Consensus,
+    serving: Arc<dyn Serving>,
+    last_rounds: Option<impl Future<Output = ()>>,
+) {
     let node = &consensus.node;
     node.door.send_replace(Door::Shut);
     tracing::info!("this node stops its engine, as it is no longer to lead");
     let stopping = Arc::clone(&serving);
-    let stop = move || {
-        stopping.stop();
-        Ok(())
-    };
-    drop(node.machine.blocking(stop).await);
+    let mut stopped = pin!(
+        node.machine
+            .blocking(move || {
+                stopping.stop();
+                Ok(())
+            })
+            .map(drop)
+            .fuse()
+    );
+    // The line is kept for a while, so that clients are told to go rather than that their messages have failed.
+    // But the engine's close may wait for a thread that waits for a commit.
+    match last_rounds {
+        Some(rounds) => drop(timeout(HANDOVER_PATIENCE, join(&mut stopped, rounds)).await),
+        None => drop(timeout(ANSWER_TIME, &mut stopped).await),
+    }
+    consensus.replica.set_line(None);
+    if !stopped.is_terminated() {
+        stopped.await;
+    }
     node.machine.spawn_blocking(Box::new(move || serving.finish()));
 }

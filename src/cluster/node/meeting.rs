@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
+use super::consensus::SILENCE;
 use super::state::Node;
 use crate::cluster::member::Member;
 use crate::cluster::raft::network::Caller;
@@ -57,11 +58,20 @@ pub(super) async fn hold(node: &Node) -> Verdict {
     }
 }
 
-/// Waits until a leader that hears from a majority lists this node as a member.
+/// Waits until a leader lists this node as a member, and has served for longer than it could without a majority. One
+/// that has only been elected may yet meet the fault that this node has met.
 pub(super) async fn find_leader(node: &Node) {
-    let lists_it = |status: &Status| status.is_leading && status.members.contains(&node.settings.own);
-    while !ask_all(node).await.iter().any(|(_, answer)| answer.as_ref().is_ok_and(lists_it)) {
-        sleep(PAUSE).await;
+    let serving_vote = async || {
+        let serves =
+            |it: &Status| it.is_leading && it.fault.is_none() && it.members.contains(&node.settings.own);
+        ask_all(node).await.into_iter().filter_map(|(_, answer)| answer.ok()).find(serves)?.vote
+    };
+    loop {
+        let vote = serving_vote().await;
+        sleep(if vote.is_some() { SILENCE } else { PAUSE }).await;
+        if vote.is_some() && serving_vote().await == vote {
+            return;
+        }
     }
 }
 

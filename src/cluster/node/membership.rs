@@ -179,6 +179,13 @@ pub(in crate::cluster) async fn add(node: &Node, member: Member) -> Result<bool,
     if present.len() >= MAX_MEMBERS {
         return Err(Error::invalid(format!("a cluster has at most {MAX_MEMBERS} nodes")));
     }
+    // The nodes of that list would form another cluster if they all lost their disks, which a minority may.
+    if 2 * node.settings.peers.len() <= present.len() + 1 {
+        return Err(Error::invalid(format!(
+            "node {} lists too few of the members; first restart each node with a --peers that lists all",
+            node.settings.own.name
+        )));
+    }
     let status = (Caller::new(&node.machine, &member.address).status(None).await)
         .map_err(|cause| Error::invalid(format!("cannot reach {member}: {cause}; start that node first")))?;
     if status.name != member.name {

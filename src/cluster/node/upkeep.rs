@@ -138,23 +138,24 @@ async fn trim(consensus: &Consensus) -> Infallible {
             }
             other => other,
         };
-        match point {
-            // openraft purges only what a snapshot covers, which here is what the store has synced.
-            Some(point) if snapshot < Some(point) && snapshot < applied => {
-                drop(consensus.raft.trigger().snapshot().await);
-                drop(
-                    timeout(
-                        TRIM_PAUSE,
-                        consensus.until(|it| it.snapshot.filter(|id| Some(id.index) > snapshot)),
-                    )
-                    .await,
-                );
-                drop(consensus.raft.trigger().purge_log(point).await);
-                sleep(TICK).await;
-            }
-            Some(point) => drop((consensus.raft.trigger().purge_log(point).await, sleep(TRIM_PAUSE).await)),
-            None => sleep(TRIM_PAUSE).await,
+        if let Some(point) = point {
+            purge(consensus, point).await;
         }
+        sleep(if point > snapshot { TICK } else { TRIM_PAUSE }).await;
+    }
+}
+
+/// openraft purges only what a snapshot covers, which here is what the store has synced.
+async fn purge(consensus: &Consensus, point: u64) {
+    let covered = |metrics: &Metrics| metrics.snapshot.map(|id| id.index);
+    let (before, applied) = consensus.metrics(|it| (covered(it), it.last_applied.map(|id| id.index)));
+    if before < Some(point) && before < applied {
+        drop(consensus.raft.trigger().snapshot().await);
+        drop(timeout(TRIM_PAUSE, consensus.until(|it| (covered(it) > before).then_some(()))).await);
+    }
+    if let Some(covered) = consensus.metrics(covered) {
+        consensus.log.doom(point.min(covered));
+        drop(consensus.raft.trigger().purge_log(point.min(covered)).await);
     }
 }
 

@@ -50,6 +50,8 @@ pub struct Index {
     identity: Option<Identity>,
     vote: Option<Vote>,
     purged: Option<LogId>,
+    /// The index up to which a purge has been asked for.
+    doomed: Option<u64>,
     slots: VecDeque<Slot>,
     /// The size of all entries.
     bytes: u64,
@@ -169,6 +171,17 @@ impl RaftLog {
         going.last().map(|slot| slot.id.index)
     }
 
+    /// Notes that the entries up to `last` are to be purged.
+    pub fn doom(&self, last: u64) {
+        let mut index = lock(&self.index);
+        index.doomed = index.doomed.max(Some(last));
+    }
+
+    /// Whether `entry` is to be purged. openraft puts off all purging for as long as it sends a follower such entries.
+    pub fn is_doomed(&self, entry: &Entry) -> bool {
+        lock(&self.index).doomed >= Some(entry.log_id.index)
+    }
+
     /// Lets go of the entries up to `last` that are in memory.
     pub fn evict(&self, last: u64) {
         lock(&self.index).evict_while(|_, oldest| oldest.log_id.index <= last);
@@ -215,6 +228,11 @@ impl RaftLog {
     async fn write(&self, ops: impl IntoIterator<Item = Op>) -> io::Result<()> {
         stores::write(&self.store, ops.into_iter().collect()).await.map_err(io::Error::other)
     }
+}
+
+/// The op that leaves a log without an id, so that no node takes part under it again.
+pub fn forget_identity() -> Op {
+    Op::Delete { scope: 0, key: IDENTITY.into() }
 }
 
 fn put(key: &[u8], value: &impl serde::Serialize) -> Op {

@@ -19,12 +19,14 @@ use openraft::raft::{
 };
 use openraft::type_config::alias::SnapshotOf;
 use tokio::sync::{Semaphore, mpsc};
+use tokio::time::sleep;
 
+use super::log::RaftLog;
 use super::protocol::{
     Call, Hello, MAX_FRAME_BYTES, Piece, RaftCall, Reply, Status, frame, receive, send, send_frame, within,
 };
 use super::replica::SnapshotFiles;
-use super::types::{ClusterId, LogId, NodeId, Types, Vote, size_of_entry};
+use super::types::{ClusterId, HEARTBEAT, LogId, NodeId, Types, Vote, size_of_entry};
 use crate::cluster::machine::{Machine, Stream};
 use crate::cluster::member::Member;
 use crate::sync::lock;
@@ -53,6 +55,7 @@ pub struct Caller {
 /// Makes openraft's clients.
 pub struct Network {
     machine: Arc<dyn Machine>,
+    log: RaftLog,
     synced: Synced,
 }
 
@@ -64,6 +67,7 @@ pub struct Peer {
     id: NodeId,
     caller: Caller,
     appends: Option<Box<dyn Stream>>,
+    log: RaftLog,
     synced: Synced,
 }
 
@@ -101,8 +105,8 @@ impl Caller {
 }
 
 impl Network {
-    pub fn new(machine: &Arc<dyn Machine>) -> Network {
-        Network { machine: Arc::clone(machine), synced: Synced::default() }
+    pub fn new(machine: &Arc<dyn Machine>, log: &RaftLog) -> Network {
+        Network { machine: Arc::clone(machine), log: log.clone(), synced: Synced::default() }
     }
 }
 
@@ -114,6 +118,7 @@ impl RaftNetworkFactory<Types> for Network {
             id,
             caller: Caller::new(&self.machine, &member.address),
             appends: None,
+            log: self.log.clone(),
             synced: Arc::clone(&self.synced),
         }
     }
@@ -151,6 +156,9 @@ impl Peer {
         let sending = async {
             let sent = sent;
             while let Some(request) = requests.next().await {
+                if request.entries.first().is_some_and(|first| self.log.is_doomed(first)) {
+                    return Err(io::Error::other("it is too far behind for the log"));
+                }
                 let bytes: u64 = request.entries.iter().map(size_of_entry).sum();
                 let room =
                     window.acquire_many(bytes.clamp(MIN_REQUEST_BYTES.into(), WINDOW_BYTES.into()) as u32);
@@ -296,14 +304,21 @@ impl NetSnapshot<Types> for Peer {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let reply = tokio::select! {
-            biased;
-            closed = cancel => return Err(closed.into()),
-            reply = self.send_snapshot(vote, snapshot) => reply,
+        let transfer = async {
+            let cause = match self.send_snapshot(vote, snapshot).await {
+                Ok(Reply::Installed(response)) => return Ok(response),
+                other => other.map_or_else(|cause| cause, Reply::into_error),
+            };
+            // openraft makes a snapshot for each try, and commits wait for that.
+            while !self.caller.status(None).await.is_ok_and(|it| it.id == Some(self.id) && !it.is_stalled) {
+                sleep(HEARTBEAT).await;
+            }
+            Err(Unreachable::new(&cause).into())
         };
-        match reply {
-            Ok(Reply::Installed(response)) => Ok(response),
-            other => Err(Unreachable::new(&other.map_or_else(|cause| cause, Reply::into_error)).into()),
+        tokio::select! {
+            biased;
+            closed = cancel => Err(closed.into()),
+            installed = transfer => installed,
         }
     }
 }

@@ -18,13 +18,15 @@ use crate::session::Publisher;
 use crate::sync::{Gauge, Receipt, lock};
 use crate::{Consumer, Delivery, Engine, Message};
 
+type Stopped = Arc<OnceLock<()>>;
+
 /// Gives each engine of one host its clock and its clients.
 pub struct Clients {
     host: usize,
     wall_us: u64,
     ledger: Arc<Mutex<Ledger>>,
     /// Those of the engine that is about to start.
-    next: Mutex<Option<(Arc<Manual>, Arc<OnceLock<()>>)>>,
+    next: Mutex<Option<(Arc<Manual>, Stopped)>>,
 }
 
 /// One engine.
@@ -36,7 +38,7 @@ struct Broker {
     clock: Arc<Manual>,
     ledger: Arc<Mutex<Ledger>>,
     /// The timer thread waits for this before it does anything. Moving the clock does its work.
-    stopped: Arc<OnceLock<()>>,
+    stopped: Stopped,
     /// Makes memory short, so that queues page all the time.
     _ballast: Gauge,
 }
@@ -242,6 +244,10 @@ impl Broker {
     }
 
     async fn publish_nowhere(self: Arc<Broker>) {
+        if fastrand::u8(..4) == 0 {
+            let delete = self.vhost.delete_queue("gone", None, false, false).map(|deleted| deleted.is_ok());
+            self.promise("a delete of a missing queue", delete).await;
+        }
         self.promise("a confirm of an unroutable message", self.confirmed("", message(0, true))).await;
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::world::{World, member};
-use crate::cluster::node::{self, Node};
+use crate::cluster::node::{self, Node, Report};
 use crate::sync::lock;
 
 /// A cluster that has confirmed some messages, with its leader and the two others.
@@ -168,6 +168,24 @@ fn a_paused_follower_neither_stalls_the_leader_nor_fills_its_disk() {
     world.until("the handover", |world| world.leader() == Some(paused));
     world.reckon();
     assert!(!lock(&world.ledger).acked.is_empty());
+}
+
+#[test]
+fn a_slow_follower_that_keeps_answering_pins_no_log() {
+    let (mut world, [leader, slow, _]) = cluster(6);
+    lock(&world.shared).network.trickle = Some((slow, 10));
+    let (allowed_bytes, mut worst_lag) = (world.volume_bytes / 4, 0);
+
+    for _ in 0..40 {
+        world.pass(1000);
+        let Report { log_bytes, members, .. } = world.report().unwrap();
+        worst_lag = worst_lag.max(members[slow].lag);
+        assert!(log_bytes < allowed_bytes * 5 / 4, "{log_bytes} of {allowed_bytes}");
+    }
+
+    assert!(worst_lag * 4096 > allowed_bytes * 5 / 4, "it has kept up: {worst_lag}, {allowed_bytes}");
+    assert_eq!(world.leader(), Some(leader));
+    world.reckon();
 }
 
 #[test]

@@ -20,6 +20,8 @@ pub struct Network {
     pub cuts: BTreeSet<(usize, usize)>,
     /// The hosts that have no power, and so do not even say that their connections have ended.
     pub dark: BTreeSet<usize>,
+    /// A host whose connections bring it only so many bytes at a time.
+    pub trickle: Option<(usize, usize)>,
 }
 
 /// One direction of a connection.
@@ -64,6 +66,8 @@ impl Network {
             let (flying, is_closing) =
                 (pipe.bytes.len() - pipe.arrived, pipe.is_closed && !pipe.has_close_arrived);
             if (flying > 0 || is_closing) && self.reaches(pipe.hosts.0, pipe.hosts.1) {
+                let most = self.trickle.filter(|(host, _)| *host == pipe.hosts.1).map(|(_, bytes)| bytes);
+                let flying = flying.min(most.unwrap_or(usize::MAX));
                 pipe.arrived += if fastrand::u8(..10) == 0 { fastrand::usize(..=flying) } else { flying };
                 pipe.has_close_arrived = pipe.is_closed && pipe.arrived == pipe.bytes.len();
                 pipe.reader.take().into_iter().for_each(Waker::wake);

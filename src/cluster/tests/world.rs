@@ -32,7 +32,7 @@ pub struct World {
     pub hosts: Vec<Host>,
     pub shared: Arc<Mutex<Shared>>,
     pub ledger: Arc<Mutex<Ledger>>,
-    volume_bytes: u64,
+    pub volume_bytes: u64,
 }
 
 pub struct Host {
@@ -218,6 +218,7 @@ impl World {
     pub fn mend(&mut self) {
         self.say(format_args!("all is mended"));
         lock(&self.shared).network.cuts.clear();
+        lock(&self.shared).network.trickle = None;
         lock(&self.shared).stalled_disks = Default::default();
         for host in 0..NAMES.len() {
             self.hosts[host].is_paused = false;
@@ -374,7 +375,8 @@ fn durable_contents(disk: &FakeDisk) -> String {
     let mut text = String::new();
     contents
         .entries(|scope, key, value| {
-            Ok(text += &format!("{scope}:{}={:x} ", key.escape_ascii(), crc32fast::hash(value)))
+            text += &format!("{scope}:{}={:x} ", key.escape_ascii(), crc32fast::hash(value));
+            Ok(())
         })
         .unwrap();
     for (scope, span) in

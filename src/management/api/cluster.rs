@@ -25,7 +25,8 @@ pub async fn get(call: Call) -> Reply {
 /// Answers once the node is a learner.
 pub async fn add(call: Call) -> Reply {
     let (body, name) = (call.json().await?, call.named("name"));
-    let is_new = clustered::add(cluster(&call)?, name, Fields::of(&body)?.needed("address")?).await?;
+    let address = Fields::of(&body)?.needed("address")?;
+    let is_new = clustered::add(cluster(&call)?, name, address).await?;
     if is_new {
         record(&call, "cluster.node.added", name);
     }

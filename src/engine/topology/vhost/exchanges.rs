@@ -162,7 +162,8 @@ impl Vhost {
     ) -> Result<(), Error> {
         let is_durable = self.try_edit(|editor| match self.resolve(source, target, key, arguments) {
             Ok((source, destination, inbound)) => Ok(editor.unbind(&source, &destination, &inbound)),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            // The end that is missing may have been durable, and its deletion may not be on disk yet.
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(true),
             Err(error) => Err(error),
         })?;
         self.journal.sync_if(is_durable).await

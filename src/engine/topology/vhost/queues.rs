@@ -157,7 +157,9 @@ impl Vhost {
         match async { self.delete_incarnation(&self.queue(name, caller)?.queue, if_unused, if_empty).await }
             .await
         {
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Deleted) => Ok(0),
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Deleted) => {
+                self.journal.sync_if(true).await.map(|()| 0)
+            }
             other => other,
         }
     }
