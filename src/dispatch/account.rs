@@ -261,9 +261,9 @@ impl Account {
 
     /// Keeps a copy of `entry`, which is about to be delivered, until it is settled or `deadline_us` has come.
     #[inline(never)]
-    pub(super) fn start_timeout(&mut self, entry: &mut Entry, deadline_us: u64) {
+    pub(super) fn start_timeout(&mut self, entry: &mut Entry, deadline_us: u64, is_memory_short: bool) {
         entry.mark(Flag::Windowed, self.is_windowed);
-        self.ledger.add(entry, deadline_us, self.ring.sent() + self.overflow_count());
+        self.ledger.add(entry, deadline_us, self.ring.sent() + self.overflow_count(), is_memory_short);
     }
 
     /// Delivers into room that was claimed.

@@ -542,7 +542,7 @@ fn deliver(account: &mut Account, mut entry: Entry, backlog: &Backlog, step: &mu
     if let Some(timeout_ms) = account.timeout_ms(backlog.rules().consumer_timeout_ms) {
         let deadline_us = step.after_ms(timeout_ms);
         step.wake_us = step.wake_us.min(deadline_us);
-        account.start_timeout(&mut entry, deadline_us);
+        account.start_timeout(&mut entry, deadline_us, step.is_memory_short);
     }
     account.deliver(entry);
 }

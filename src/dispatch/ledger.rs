@@ -19,12 +19,18 @@ struct Timed {
 }
 
 impl Ledger {
-    /// Marks `entry` as timed, and keeps a copy until it is settled.
-    pub(super) fn add(&mut self, entry: &mut Entry, deadline_us: u64, position: u64) {
-        entry.mark(Flag::Timed, true);
+    /// Marks `entry` as timed, and keeps a copy until it is settled. If `is_memory_short`, the copy leaves its body to
+    /// the store.
+    pub(super) fn add(&mut self, entry: &mut Entry, deadline_us: u64, position: u64, is_memory_short: bool) {
         entry.mark(Flag::Tracked, true);
-        self.by_seq.insert(entry.seq, Timed { entry: entry.clone(), deadline_us, position });
-        self.deadlines.insert((deadline_us, entry.seq));
+        let mut copy = entry.clone();
+        if is_memory_short {
+            copy.shed_body();
+        }
+        [entry, &mut copy].into_iter().for_each(|entry| entry.mark(Flag::Timed, true));
+        let seq = copy.seq;
+        self.by_seq.insert(seq, Timed { entry: copy, deadline_us, position });
+        self.deadlines.insert((deadline_us, seq));
     }
 
     /// Stops a delivery's timeout. Returns false if the timeout has taken the delivery back already.

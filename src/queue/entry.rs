@@ -85,10 +85,10 @@ impl Entry {
     /// For a delivery that has been sent: drops the body if the store has it, and returns whether it did. The head
     /// stays, as settling needs the keys in it. In the body's place are its size and the weight that was shed.
     ///
-    /// A timed delivery is left alone, since its queue holds the body too.
+    /// A timed delivery is left alone while its queue may hold the body too, as nothing would count it then.
     pub fn shed_body(&mut self) -> bool {
         let is_shed = self.is(Flag::Stored)
-            && !(self.is(Flag::Bodiless) || self.is(Flag::Timed))
+            && !(self.is(Flag::Bodiless) || (self.is(Flag::Timed) && self.message.holders() > 1))
             && self.body_bytes() >= MIN_SHED_BYTES;
         if is_shed {
             let stub = |shed_bytes: usize| {

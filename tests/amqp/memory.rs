@@ -1,12 +1,14 @@
 //! What clients hold unacked: it gives way to the disk, counts a shared body once, and goes back in slices.
 
+use std::time::Duration;
+
 use leveret::internals::Method;
-use leveret::internals::engine::owner_of;
-use leveret::{Engine, Table};
+use leveret::internals::engine::{Gauge, owner_of};
+use leveret::{Engine, ManualClock, Table};
 use tempfile::TempDir;
 
 use crate::client::{Client, Properties, eventually};
-use crate::{Broker, dying_into};
+use crate::{Broker, dying_into, one};
 
 const MEMORY_BYTES: u64 = 2 << 20;
 const COUNT: u64 = 200;
@@ -135,4 +137,43 @@ fn no_message_overtakes_those_that_go_back_in_several_slices() {
             delivery.ack();
         }
     }
+}
+
+#[test]
+fn a_timeout_takes_back_whole_what_has_left_its_body_to_the_store() {
+    let (folder, clock) = (tempfile::tempdir().unwrap(), ManualClock::new());
+    let engine = Engine::builder().clock(&clock).memory_limit(MEMORY_BYTES).open(folder.path()).unwrap();
+    let mut ballast = Gauge::new(&owner_of(&engine).services.meter);
+    ballast.set(MEMORY_BYTES / 2 + 1);
+    let broker = Broker::around(engine);
+    let mut client = broker.client();
+    client.declare("jobs", "durable", &one("x-consumer-timeout", 1000));
+    (0..COUNT)
+        .for_each(|number| _ = client.publish_with("", "jobs", &Properties::persistent(), body(number)));
+    client.consume("jobs", "worker");
+    (0..COUNT).for_each(|_| _ = client.expect("basic.deliver"));
+    eventually(|| used(&broker) < MEMORY_BYTES);
+
+    clock.advance(Duration::from_secs(1));
+
+    assert_has_all(&broker, "jobs");
+}
+
+#[test]
+fn a_large_body_waits_for_those_under_way_unless_they_have_stalled() {
+    let clock = ManualClock::new();
+    let broker =
+        Broker::around(Engine::builder().clock(&clock).memory_limit(MEMORY_BYTES).in_memory().unwrap());
+    let (mut stalled, mut other) = (broker.client(), broker.client());
+    stalled.fill("jobs", "");
+    stalled.open_channel(2);
+    stalled.on(1).send_publish("", "jobs", false).announce(1 << 20).on(2).sync();
+    other.open_channel(2);
+
+    other.on(1).send_publish("", "jobs", false).announce(1 << 20).on(2).sync();
+    // This is out of place, and ends the connection as soon as the header before it is taken.
+    other.on(1).send(Method::ChannelFlow { active: true }).on(2).sync();
+    clock.advance(Duration::from_secs(1));
+
+    other.on(1).ends(505, "expected content body");
 }

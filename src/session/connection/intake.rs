@@ -18,6 +18,8 @@ use crate::sync::Receipt;
 /// A longer body waits its turn while others that are unfinished, and what a store that is behind has yet to write,
 /// come to a quarter of the memory limit.
 const SMALL_BODY_BYTES: u64 = 256 << 10;
+/// The longer ones have stalled once no piece of any has come for this long.
+const STALL_US: u64 = 1_000_000;
 
 /// Where a message is sent.
 #[derive(Clone, Copy)]
@@ -220,26 +222,38 @@ impl Intake {
             )));
         }
         if body_bytes > SMALL_BODY_BYTES {
-            let (all, services) = (&self.registry.large_body_bytes, &self.core.services);
-            let unwritten = services
-                .store
-                .as_ref()
-                .filter(|_| services.is_store_behind())
-                .map_or(0, Store::backlog_bytes);
             // A connection that has begun one cannot wait: the rest of that may lie behind this one's frames.
-            if self.large_bytes == 0 && all.get() + unwritten as u64 > services.meter.limit() / 4 {
+            if self.large_bytes == 0 && !self.has_room_for_large_body() {
                 return Ok(false);
             }
-            all.add(body_bytes);
+            self.registry.large_body_bytes.add(body_bytes);
+            self.note_large_progress();
             self.large_bytes += body_bytes;
         }
         self.announced_bytes += body_bytes;
         Ok(true)
     }
 
+    /// Bodies that have stalled are left out, so that a false header holds up nobody for long.
+    fn has_room_for_large_body(&self) -> bool {
+        let (registry, services) = (&self.registry, &self.core.services);
+        let have_stalled = services.clock.now_us() >= registry.large_bodies_stall_us.get();
+        let coming = if have_stalled { 0 } else { registry.large_body_bytes.get() };
+        let unwritten =
+            services.store.as_ref().filter(|_| services.is_store_behind()).map_or(0, Store::backlog_bytes);
+        coming + unwritten as u64 <= services.meter.limit() / 4
+    }
+
+    fn note_large_progress(&self) {
+        self.registry.large_bodies_stall_us.set(self.core.services.clock.now_us() + STALL_US);
+    }
+
     /// Counts a piece of a body that is kept until the rest has come.
     pub fn keep_piece(&mut self, piece_bytes: usize) {
         self.partial_bytes += piece_bytes as u64;
+        if self.large_bytes > 0 {
+            self.note_large_progress();
+        }
     }
 
     /// Ends a body of the size `body_bytes`, whole or not, whose kept pieces came to `kept_bytes`.

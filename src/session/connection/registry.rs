@@ -25,6 +25,8 @@ pub struct Registry {
     pub body_sizes: SizeHistogram,
     /// The announced sizes of the large bodies that have partly come.
     pub(super) large_body_bytes: Counter,
+    /// Until when those bodies count as on their way.
+    pub(super) large_bodies_stall_us: Counter,
     /// The part of [`confirm_totals`](Registry::confirm_totals) that closed channels have left.
     closed_published: Counter,
     closed_confirmed: Counter,
