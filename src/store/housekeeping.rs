@@ -31,6 +31,8 @@ pub(super) struct Housekeeper {
     finished: Option<Box<Checkpoint>>,
     /// A job found no room, and there was none to give it. Nothing is copied until all other work is done.
     is_compaction_paused: bool,
+    /// Work has found no room, and the last of the reserve would pay for it.
+    needs_last_reserve: bool,
     /// Some extents outside the journal have no rows yet.
     lacks_rows: bool,
     /// The files that the start has not checked. At most one is checked for each poll.
@@ -73,7 +75,11 @@ impl Housekeeper {
     pub(super) fn next_job(&mut self, log: &mut Log, is_idle: bool) -> Option<Job> {
         let mut job = None;
         if log.fault().is_none() && log.buffered_bytes() == 0 && !self.is_manifest_paused {
-            match self.step(log, is_idle || log.space().is_low()) {
+            let stepped = match self.needs_last_reserve && !self.is_job_out {
+                true => self.reclaim_inline(log).map(|()| None),
+                false => self.step(log, is_idle || log.space().is_low()),
+            };
+            match stepped {
                 Ok(next) => job = next,
                 Err(failure) => self.is_manifest_paused = self.report(log, failure),
             }
@@ -231,6 +237,46 @@ impl Housekeeper {
         }
     }
 
+    /// Runs jobs on this thread until the reserve can be taken again, and gives them the last of it if they need it.
+    /// No frame is written meanwhile, as one could take that room. The buffer must be empty.
+    fn reclaim_inline(&mut self, log: &mut Log) -> Result<(), Failure> {
+        loop {
+            self.install_finished(log)?;
+            log.delete_now();
+            let needs_reserve = std::mem::take(&mut self.needs_last_reserve);
+            if log.fault().is_some() || log.space().can_fill_reserve() {
+                break;
+            }
+            if needs_reserve {
+                if !self.planner.is_worth_the_reserve(log, planner::checkpoint_cost(log, 0)) {
+                    break;
+                }
+                log.release_reserve();
+            }
+            self.should_plan = true;
+            match self.step(log, true)? {
+                Some(job) => self.finish(log, job.run(&Cancel::default())),
+                None if log.can_delete() => {}
+                None => break,
+            }
+        }
+        self.should_plan = true;
+        log.refresh_space();
+        Ok(())
+    }
+
+    /// For a stalled store, whose estimates may hide the garbage that is worth the reserve. The active segment
+    /// cannot be measured while some of its messages are only in the buffer.
+    fn measure_inline(&mut self, log: &mut Log, is_buffer_needed: bool) {
+        if let Some(segment) = self.planner.segment_to_measure(log, true)
+            && self.pause_polls == 0
+            && !(is_buffer_needed && segment == log.active().id)
+        {
+            let outcome = Job::Measure(Box::new(log.snapshot()), segment).run(&Cancel::default());
+            self.finish(log, outcome);
+        }
+    }
+
     /// The way out of a full disk: a checkpoint frees the segments that were drained meanwhile. Nothing is
     /// being confirmed, so it is written on this thread.
     ///
@@ -250,9 +296,9 @@ impl Housekeeper {
             return;
         }
         let cost = planner::checkpoint_cost(log, buffered_bytes);
-        if log.space().free_bytes() < cost {
+        if std::mem::take(&mut self.needs_last_reserve) || log.space().free_bytes() < cost {
             if !self.planner.is_worth_the_reserve(log, cost) {
-                return;
+                return self.measure_inline(log, is_buffer_needed);
             }
             log.release_reserve();
         }
@@ -262,7 +308,8 @@ impl Housekeeper {
         let installed = log.active().id.next_number().map_err(Failure::from).and_then(|id| {
             let checkpoint = checkpoint_job(log, id, Vec::new(), 0).run(&Cancel::default())?;
             self.lacks_rows |= checkpoint.lacks_rows();
-            log.install_checkpoint(checkpoint, Some(id.next_number()?))
+            log.install_checkpoint(checkpoint, Some(id.next_number()?))?;
+            self.reclaim_inline(log)
         });
         if let Err(failure) = installed {
             self.report(log, failure);
@@ -277,9 +324,11 @@ impl Housekeeper {
             Failure::Full(error) => {
                 tracing::debug!("housekeeping needs room: {error}");
                 log.measure_space();
-                let has_more_room = log.release_reserve_for_frames()
-                    || self.planner.is_worth_the_reserve(log, planner::checkpoint_cost(log, 0))
-                        && log.release_reserve();
+                let has_more_room = log.release_reserve_for_frames() || {
+                    self.needs_last_reserve = log.space().has_reserve()
+                        && self.planner.is_worth_the_reserve(log, planner::checkpoint_cost(log, 0));
+                    self.needs_last_reserve
+                };
                 self.is_compaction_paused = !has_more_room;
                 return !has_more_room;
             }

@@ -91,6 +91,16 @@ impl Space {
         self.sizes.reserve_bytes / 2 + self.last_reserve_bytes
     }
 
+    /// Whether any room is held back now.
+    pub(super) fn has_reserve(&self) -> bool {
+        self.reserved_bytes > 0
+    }
+
+    /// Whether a [`refresh`](Space::refresh) would leave the whole reserve taken.
+    pub(super) fn can_fill_reserve(&self) -> bool {
+        self.reserved_bytes.max(self.free_bytes / 2) >= self.reserve_bytes()
+    }
+
     /// Sizes the last of the reserve to hold a checkpoint of `bytes`. It goes by doublings, so the file seldom changes.
     pub(super) fn fit_reserve_to(&mut self, bytes: u64) {
         let (least, needed) = (self.sizes.reserve_bytes / 2, bytes + bytes / 8);

@@ -197,6 +197,50 @@ fn housekeeping_that_frees_nothing_leaves_the_last_of_the_reserve() {
 }
 
 #[test]
+fn no_frame_takes_the_last_of_the_reserve_from_the_job_that_needs_it() {
+    for waiting_frames in [0, 8] {
+        let (disk, mut log) = fresh_log();
+        churn(&mut log, [create(1), create(2)]);
+        (1..4).for_each(|seq| churn(&mut log, [enqueue(1, seq, vec![0; 70_000]), enqueue(2, seq, "kept")]));
+        assert!(write(&mut log, [remove(1, 1, 3)]));
+        log.housekeeper.wake();
+        let job = log.housekeeper.next_job(&mut log.log, true).unwrap();
+        log.release_reserve_for_frames();
+        disk.leave_free(Some(0));
+        log.housekeeper.finish(&mut log.log, job.run(&Default::default()));
+
+        for key in 0..waiting_frames {
+            write(&mut log, [Op::Put { scope: 1, key: vec![key], value: vec![] }]);
+        }
+        log.housekeep(false);
+        log.poll();
+
+        assert!(write(&mut log, [enqueue(1, 100, vec![0; 100_000])]), "{waiting_frames}");
+        drop(log);
+        assert_eq!(contents_of(&disk).seqs(2), [1, 2, 3]);
+    }
+}
+
+#[test]
+fn a_stalled_store_finds_the_garbage_that_its_estimates_hide() {
+    let (disk, mut log) = fresh_log();
+    churn(&mut log, [create(1)]);
+    for first in [0, 20, 40] {
+        let small = (first + 1..first + 20).map(|seq| enqueue(1, seq, "small"));
+        churn(&mut log, small.chain([enqueue(1, first + 20, vec![0; 70_000])]));
+    }
+    disk.leave_free(Some(0));
+    assert!((0..99).any(|key| !write(&mut log, [Op::Put { scope: 1, key: vec![key], value: vec![] }])));
+    assert!(!write(&mut log, [20, 40, 60].map(|seq| remove(1, seq, seq))));
+
+    (0..10).for_each(|_| log.poll());
+
+    assert!(write(&mut log, [enqueue(1, 100, vec![0; 20_000])]));
+    drop(log);
+    assert_eq!(contents_of(&disk).seqs(1).len(), 58);
+}
+
+#[test]
 fn the_reserve_grows_and_shrinks_with_the_index() {
     let (disk, mut log) = fresh_log();
     churn(&mut log, [create(1)]);
