@@ -6,17 +6,16 @@
 //! persistent maps offer none of these, and routing does little else.
 
 use std::borrow::Borrow;
+use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
-
-use smallvec::SmallVec;
 
 /// A leaf with more entries is split. A branch with half as many is folded back.
 const LEAF_ENTRIES: usize = 15;
 /// How much of the hash each level of the trie uses up.
 const LEVEL_BITS: u32 = 4;
 const BRANCH_WIDTH: usize = 1 << LEVEL_BITS;
-const INLINE_TEXT_BYTES: usize = 16;
+const INLINE_TEXT_BYTES: usize = 22;
 
 /// Keyed at random, so that a client cannot choose names that collide.
 static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
@@ -231,26 +230,54 @@ impl<V: Vacant> Vacant for Arc<V> {
     }
 }
 
-/// A key of bytes. A short one lies in its entry, so comparing it follows no pointer.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Text(SmallVec<[u8; INLINE_TEXT_BYTES]>);
+/// A key of bytes. A short one lies in its entry, so comparing it follows no pointer. A long one is shared, so
+/// copying a leaf allocates nothing for its keys.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Text {
+    /// The length, and the bytes with zeros after them.
+    Short(u8, [u8; INLINE_TEXT_BYTES]),
+    Long(Arc<[u8]>),
+}
 
 impl Text {
     pub(super) fn new(bytes: &[u8]) -> Text {
-        Text(SmallVec::from_slice(bytes))
+        let mut inline = [0; INLINE_TEXT_BYTES];
+        let Some(start) = inline.get_mut(..bytes.len()) else { return Text::Long(bytes.into()) };
+        start.copy_from_slice(bytes);
+        Text::Short(bytes.len() as u8, inline)
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Text::Short(len, bytes) => &bytes[..usize::from(*len)],
+            Text::Long(bytes) => bytes,
+        }
     }
 }
 
 impl Borrow<[u8]> for Text {
     #[inline]
     fn borrow(&self) -> &[u8] {
-        &self.0
+        self.bytes()
     }
 }
 
 impl Hash for Text {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.as_slice().hash(state);
+        self.bytes().hash(state);
+    }
+}
+
+impl Ord for Text {
+    fn cmp(&self, other: &Text) -> Ordering {
+        self.bytes().cmp(other.bytes())
+    }
+}
+
+impl PartialOrd for Text {
+    fn partial_cmp(&self, other: &Text) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
