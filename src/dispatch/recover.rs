@@ -36,10 +36,17 @@ impl Recovering {
         mut spans: impl Iterator<Item = Span<'a>>,
         reads_bodies: bool,
     ) -> Result<(), Error> {
-        self.edit(|backlog, step| {
+        let meter = &self.queue.services().meter;
+        let headers = self.edit(|backlog, step| {
             backlog.notes_restored(step);
-            let headers = indexed_headers(backlog.rules()).unwrap_or_default();
-            spans.try_for_each(|span| {
+            indexed_headers(backlog.rules()).unwrap_or_default()
+        });
+        // Each edit brings the meter up to date.
+        spans.try_for_each(|span| {
+            self.edit(|backlog, step| {
+                if meter.used() > meter.limit() / 4 {
+                    backlog.build_tables();
+                }
                 let (first, last) = (span.first(), span.last());
                 let mut restored = Ok(());
                 if reads_bodies || span.may_be_flagged() || backlog.needs_rows(first, last, step) {

@@ -82,6 +82,10 @@ impl Dedup {
         self.originals.resident() + self.backups.len() as u64 * BACKUP_BYTES + self.remembered.resident()
     }
 
+    pub(super) fn build_tables(&self) {
+        self.originals.build_all();
+    }
+
     /// Looks for the original of `message`. `is_forwarded` says that it comes from another queue.
     pub(super) fn find(&mut self, message: &Message, is_forwarded: bool, step: &mut Step) -> Match {
         let is_dead_letter = || is_forwarded && message.header_bytes().find(DEATH_HEADER).is_some();

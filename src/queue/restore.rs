@@ -202,6 +202,12 @@ impl Backlog {
         }
     }
 
+    /// Builds now the tables of keys that would be built at their first use. The lists that they are built from are
+    /// freed only slowly, so this is for a start that may have no room for both.
+    pub fn build_tables(&self) {
+        self.dedup.iter().for_each(|dedup| dedup.build_tables());
+    }
+
     /// Ends the recovery, after the last message.
     pub fn restored(&mut self, step: &mut Step) {
         self.returns.forget_unclaimed(step);
