@@ -11,8 +11,8 @@ use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 use super::window::{Resume, SharedWindow, Waiter};
 use crate::queue::{Entry, Flag};
 use crate::sync::{
-    LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Reader, SharedRing, Wakeups,
-    Want, Writer, ring,
+    LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Meter, Reader, SharedRing,
+    Wakeups, Want, Writer, ring,
 };
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
@@ -66,6 +66,7 @@ impl Account {
         mut spec: ConsumerSpec,
         id: SubscriberId,
         queue: Weak<dyn Resume>,
+        meter: &Arc<Meter>,
     ) -> (Account, Subscribed) {
         let needs_ack = !spec.auto_ack;
         spec.window.take_if(|_| !needs_ack);
@@ -94,7 +95,7 @@ impl Account {
                 (window, Waiter { queue, index: id.index, priority: spec.priority, last_served: 0 })
             }),
             subscriber: Arc::clone(&subscriber),
-            ledger: Ledger::default(),
+            ledger: Ledger::new(meter),
         };
         account.set_prefetch(spec.prefetch);
         (account, Subscribed { subscriber, ring, reader })

@@ -283,7 +283,7 @@ impl Consumers {
     ) -> Result<Subscribed, (ErrorKind, String)> {
         self.check(&spec)?;
         let id = SubscriberId { index: self.accounts.vacant_key() as u32, order: self.subscriptions };
-        let (account, subscribed) = Account::new(spec, id, queue);
+        let (account, subscribed) = Account::new(spec, id, queue, &self.meter);
         let spec = &subscribed.subscriber.spec;
         self.subscriptions += 1;
         self.count += 1;

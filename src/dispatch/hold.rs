@@ -27,7 +27,8 @@ use crate::sync::{Gate, Held, Share};
 const BUDGET: u32 = if cfg!(leveret_loom) { 3 } else { 4096 };
 /// A command with more messages than this is carried out a slice at a time. Other commands wait for the last.
 pub(super) const SLICE: usize = 4096;
-/// How many queues a thread runs for the dead letters that it has sent on. The timer thread runs the rest.
+/// How many queues a thread runs for the dead letters that it has sent on, or for a connection that has gone. The timer
+/// thread runs the rest.
 const MAX_FOLLOWED: usize = 64;
 /// How much of a backlog is read back at once, and how much while memory is short.
 const PAGE_BYTES: usize = 512 << 10;
@@ -55,13 +56,24 @@ impl Queue {
                 let mut work = Some(work);
                 self.hold_for_call(held, &mut |hold| work.take().into_iter().for_each(|work| work(hold)));
             }
-            None => {
-                let call = Box::new(|queue: &_, state: &mut _, after: &mut _| {
-                    work(&mut Hold { queue, state, after })
-                });
-                self.submit(Command::Call(call), gate);
-            }
+            None => self.submit(call_of(work), gate),
         }
+    }
+
+    /// Like [`tell`](Queue::tell), for a caller that has given `earlier` other queues their parts of the same task. Past
+    /// `MAX_FOLLOWED` of those, the timer thread does the work.
+    pub(super) fn tell_among(
+        self: &Arc<Queue>,
+        earlier: usize,
+        gate: Gate,
+        work: impl FnOnce(&mut Hold<'_>) + Send + 'static,
+    ) {
+        if earlier < MAX_FOLLOWED {
+            return self.tell(gate, work);
+        }
+        self.services().activity.note();
+        self.leave(call_of(work), gate);
+        self.run_later();
     }
 
     /// One copy of [`hold`](Queue::hold) for all callers that are not in a hurry.
@@ -300,6 +312,12 @@ impl Hold<'_> {
     pub(super) fn continue_with(&mut self, rest: impl FnOnce(&mut Hold<'_>) + Send + 'static) {
         self.dispatcher().step().budget = 0;
         self.state.unfinished = Some(Box::new(|queue, state, after| rest(&mut Hold { queue, state, after })));
+    }
+
+    /// Leaves the command at hand to the timer thread, or to whoever comes to the queue before it.
+    pub(super) fn leave_to_timers(&mut self, work: impl FnOnce(&mut Hold<'_>) + Send + 'static) {
+        // A holder goes on for one step after its own work.
+        self.continue_with(|hold| hold.continue_with(work));
     }
 
     fn settle_in_slices(
@@ -724,6 +742,10 @@ impl Hold<'_> {
             self.queue.set_ended(error, Default::default());
         }
     }
+}
+
+fn call_of(work: impl FnOnce(&mut Hold<'_>) + Send + 'static) -> Command {
+    Command::Call(Box::new(|queue, state, after| work(&mut Hold { queue, state, after })))
 }
 
 /// The part in a group for the next slice of a command that has `count` messages left.

@@ -24,6 +24,8 @@ pub const MAX_PEEK_DEPTH: usize = 100_000;
 /// A peek stops early once its bodies add up to this.
 const MAX_PEEK_BYTES: u64 = 64 << 20;
 const PEEK_PAGE_BYTES: usize = 1 << 20;
+/// A purge costs time by what its queue has in memory. Past this, it would hold up its thread's other connections.
+const LARGE_PURGE_BYTES: u64 = 16 << 20;
 
 /// The answer to a question. Dropping it does not take the question back.
 pub struct Answer<T> {
@@ -87,6 +89,13 @@ impl Queue {
         self.ask(Gate::Open, |_| Ok(()))
     }
 
+    /// Like [`catch_up`](Queue::catch_up), after a [`tell_among`](Queue::tell_among) with the same `earlier`.
+    pub(super) fn catch_up_among(self: &Arc<Queue>, earlier: usize) -> Answer<()> {
+        let (sender, answer) = Answer::pending(self);
+        self.tell_among(earlier, Gate::Open, move |hold| reply(hold, |_| Ok(()), sender));
+        answer
+    }
+
     /// The counts.
     pub fn stats(self: &Arc<Queue>) -> Answer<Stats> {
         self.ask(Gate::Open, |hold| Ok(hold.dispatcher().stats()))
@@ -108,8 +117,12 @@ impl Queue {
 
     /// Removes all that is not out with a consumer, and returns how much that was once it is on disk.
     pub async fn purge(self: &Arc<Queue>) -> Result<u64, Error> {
-        let purged =
-            self.ask(Gate::Shut, |hold| Ok(hold.dispatcher().edit(|backlog, step, _| backlog.purge(step))));
+        let (sender, purged) = Answer::pending(self);
+        let purge = |hold: &mut Hold<'_>| Ok(hold.dispatcher().edit(|backlog, step, _| backlog.purge(step)));
+        self.tell(Gate::Shut, move |hold| match hold.dispatcher().memory_bytes() > LARGE_PURGE_BYTES {
+            true => hold.leave_to_timers(move |hold| reply(hold, purge, sender)),
+            false => reply(hold, purge, sender),
+        });
         let count = purged.await?;
         self.sync_if_durable().await.map(|()| count)
     }
@@ -142,6 +155,15 @@ impl Queue {
     /// Deletes the queue, and waits for nothing.
     pub fn discard(self: &Arc<Queue>) {
         self.tell(Gate::Checked, |hold| hold.after_forwarding(|hold| hold.delete(false)));
+    }
+
+    /// [Discards](Queue::discard) each of `queues`, and returns a future for that being done.
+    pub fn discard_all(queues: impl IntoIterator<Item = Arc<Queue>>) -> impl Future<Output = ()> {
+        let discard = |(earlier, queue): (usize, Arc<Queue>)| {
+            queue.tell_among(earlier, Gate::Checked, |hold| hold.after_forwarding(|hold| hold.delete(false)));
+            queue.catch_up_among(earlier)
+        };
+        all_applied(queues.into_iter().enumerate().map(discard).collect())
     }
 
     async fn sync_if_durable(&self) -> Result<(), Error> {

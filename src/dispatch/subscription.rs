@@ -82,11 +82,18 @@ impl Queue {
         self.ask(Gate::Shut, move |hold| Ok(hold.cancel(id, End::Cancelled, true)))
     }
 
-    /// Removes consumers and requeues what they held. Nothing is handed out in between.
+    /// For tests: [`release_among`](Queue::release_among) for a client that leaves only this queue.
+    #[cfg(feature = "internals")]
     pub fn release(self: &Arc<Queue>, departures: Vec<Departure>) -> Answer<()> {
+        self.release_among(0, departures)
+    }
+
+    /// Removes consumers and requeues what they held. Nothing is handed out in between. Their client has left `earlier`
+    /// other queues in the same step, and if those are many, the timer thread does the work.
+    pub fn release_among(self: &Arc<Queue>, earlier: usize, departures: Vec<Departure>) -> Answer<()> {
         // Not a question, since a queue that has ended must still give shared prefetch back.
-        self.tell(Gate::Shut, |hold| Departure::apply_all(departures.into(), hold));
-        self.catch_up()
+        self.tell_among(earlier, Gate::Shut, |hold| Departure::apply_all(departures.into(), hold));
+        self.catch_up_among(earlier)
     }
 
     /// Fetches the next message. The caller settles it, with `auto_ack` too.
@@ -315,7 +322,7 @@ impl Subscription {
         })
     }
 
-    /// Ends the subscription. The result must go to [`Queue::release`].
+    /// Ends the subscription. The result must go to [`Queue::release_among`].
     pub fn depart(mut self) -> Departure {
         self.take_departure()
     }
@@ -466,7 +473,7 @@ impl Acker {
         }
     }
 
-    /// Gives up deliveries whose consumer was lost. The result must go to [`Queue::release`].
+    /// Gives up deliveries whose consumer was lost. The result must go to [`Queue::release_among`].
     pub fn give_up(&self, held: Vec<Entry>) -> Departure {
         Departure { holder: self.holder(), reader: None, held: held.into_iter(), cause: Cause::Failure }
     }

@@ -177,3 +177,40 @@ fn a_large_body_waits_for_those_under_way_unless_they_have_stalled() {
 
     other.on(1).ends(505, "expected content body");
 }
+
+#[test]
+fn a_close_is_answered_once_all_of_many_queues_have_their_messages_back_or_have_gone() {
+    let broker = Broker::around(Engine::in_memory());
+    let mut owner = broker.client();
+    for number in 0..200 {
+        let (shared, own) = (format!("shared{number}"), format!("own{number}"));
+        owner.declare(&own, "exclusive", &Table::new());
+        owner.fill(&shared, "a");
+        owner.consume(&shared, &shared);
+        owner.expect("basic.deliver");
+    }
+
+    owner.on(0).call(Method::ConnectionClose { reply_code: 200, reply_text: b"", class_id: 0, method_id: 0 });
+
+    assert_eq!(owner_of(&broker.engine).vhosts.get("/").unwrap().counted_queues().len(), 200);
+    (0..200).for_each(|number| assert_eq!(broker.counts(&format!("shared{number}")).ready, 1));
+}
+
+#[test]
+fn the_copies_that_a_timeout_keeps_are_counted_until_the_ack() {
+    let held_bytes = |arguments: &Table| {
+        let broker = Broker::new();
+        let mut client = broker.client();
+        client.declare("jobs", "", arguments);
+        client.consume("jobs", "worker");
+        (0..2000).for_each(|_| _ = client.publish("", "jobs", "job"));
+        (0..2000).for_each(|_| _ = client.expect("basic.deliver"));
+        client.sync();
+        let held_bytes = used(&broker);
+        client.ack(0, true).sync();
+        eventually(|| used(&broker) < 200_000);
+        held_bytes
+    };
+
+    assert!(held_bytes(&one("x-consumer-timeout", 1_000_000)) > held_bytes(&Table::new()) + 200_000);
+}

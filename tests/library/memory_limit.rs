@@ -188,3 +188,17 @@ fn open_transactions_that_fill_the_memory_together_are_refused() -> Test {
     other.publish(&jobs, "more")?;
     other.commit()
 }
+
+#[test]
+fn a_purge_that_is_left_to_the_timers_keeps_its_place_among_the_commands() -> Test {
+    let engine = Engine::builder().clock(&leveret::ManualClock::new()).in_memory()?;
+    let jobs = engine.queue("jobs").declare()?;
+    jobs.publish_batch(vec![vec![0; 1 << 20]; 20])?;
+
+    assert_eq!(jobs.purge()?, 20);
+    jobs.publish("later")?;
+
+    assert_eq!(jobs.counts()?.ready, 1);
+    assert!(owner_of(&engine).services.meter.used() < 1 << 20);
+    Ok(())
+}

@@ -252,7 +252,7 @@ impl Editor<'_> {
     /// Takes a binding out if it is there, and returns whether the store may have had to hear of that.
     pub(super) fn unbind(&mut self, source: &Arc<Exchange>, to: &Destination, inbound: &Inbound) -> bool {
         let (scope, mut ops) = (self.scope_of(source, to), Vec::new());
-        if self.unbind_at_source(source, to, inbound) {
+        if self.unbind_at_source(source, to, std::slice::from_ref(inbound)) {
             self.indexes.bindings.remove(to, inbound);
             self.note(self.binding_event("binding.deleted", to, inbound));
             ops.extend(scope.map(|scope| inbound.removal(scope)));
@@ -264,16 +264,18 @@ impl Editor<'_> {
 
     /// Takes out the bindings to something that has gone. Their records go with its scope.
     fn unbind_all_to(&mut self, destination: &Destination) {
-        for inbound in self.indexes.bindings.remove_all(destination) {
-            if let Ok(source) = self.directory.exchange(&inbound.source) {
-                self.unbind_at_source(&source, destination, &inbound);
+        let mut all = Vec::from_iter(self.indexes.bindings.remove_all(destination));
+        all.sort_unstable_by_key(|inbound| Arc::as_ptr(&inbound.source).addr());
+        for from_one in all.chunk_by(|one, other| one.source == other.source) {
+            if let Ok(source) = self.directory.exchange(&from_one[0].source) {
+                self.unbind_at_source(&source, destination, from_one);
             }
         }
     }
 
-    /// Returns whether the binding was there. An auto-delete exchange that loses its last is doomed.
-    fn unbind_at_source(&mut self, source: &Arc<Exchange>, to: &Destination, inbound: &Inbound) -> bool {
-        let was_there = source.unbind(&inbound.key, &inbound.arguments, to);
+    /// Returns whether any of the bindings was there. An auto-delete exchange that loses its last is doomed.
+    fn unbind_at_source(&mut self, source: &Arc<Exchange>, to: &Destination, inbound: &[Inbound]) -> bool {
+        let was_there = source.unbind(inbound.iter().map(|it| (&*it.key, &it.arguments)), to);
         if was_there && source.spec.auto_delete && !source.has_bindings() {
             self.doomed.push(Arc::clone(source));
         }

@@ -217,10 +217,16 @@ impl Exchange {
         Ok(is_new)
     }
 
-    /// Takes a binding out, and returns whether it was there.
-    pub(super) fn unbind(&self, key: &str, arguments: &Table, destination: &Destination) -> bool {
+    /// Takes out the bindings to `destination` with these keys and arguments, and returns whether any was there.
+    /// Publishers get one new snapshot for them all, so no part of the old one is copied twice.
+    pub(super) fn unbind<'a>(
+        &self,
+        all: impl Iterator<Item = (&'a str, &'a Table)>,
+        destination: &Destination,
+    ) -> bool {
         let mut bindings = lock(&self.bindings);
-        let was_there = bindings.remove(key, arguments, destination);
+        let was_there =
+            all.filter(|(key, arguments)| bindings.remove(key, arguments, destination)).count() > 0;
         self.routes.edit(|routes| routes.router = bindings.router().clone());
         was_there
     }

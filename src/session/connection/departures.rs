@@ -42,6 +42,7 @@ impl Departures {
 
     /// Sends each queue its part at once, and returns a future for their being applied.
     pub fn release(self) -> impl Future<Output = ()> {
-        all_applied(self.by_queue.into_iter().map(|(queue, departures)| queue.release(departures)).collect())
+        let parts = self.by_queue.into_iter().enumerate();
+        all_applied(parts.map(|(earlier, (queue, part))| queue.release_among(earlier, part)).collect())
     }
 }

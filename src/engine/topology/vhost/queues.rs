@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Vhost;
-use crate::dispatch::{Depth, Queue, all_applied};
+use crate::dispatch::{Depth, Queue};
 use crate::engine::events::{Actor, Event};
 use crate::engine::topology::arguments::Arguments;
 use crate::engine::topology::names::{check_name, check_not_reserved, new_reply_name};
@@ -200,9 +200,7 @@ impl Vhost {
 
     /// Deletes the exclusive queues of a connection that has gone, and returns a future for that being done.
     pub fn delete_owned(&self, owner: u64) -> impl Future<Output = ()> + use<> {
-        let owned = self.edit(|editor| editor.take_owned(owner));
-        owned.iter().for_each(Queue::discard);
-        all_applied(owned.iter().map(Queue::catch_up).collect())
+        Queue::discard_all(self.edit(|editor| editor.take_owned(owner)))
     }
 
     /// The dead-letter exchange that `queue` names, if there is no such exchange.
