@@ -70,9 +70,12 @@ class Broker:
 
     def peak_bytes(self):
         """The most memory that was resident in any run so far."""
+        return max(self.earlier_peak_bytes, self.status_bytes("VmHWM"))
+
+    def status_bytes(self, name):
+        """A size from /proc/PID/status, or 0 once the process has ended."""
         with open(f"/proc/{self.process.pid}/status") as status:
-            peaks = [int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM")]
-        return max([self.earlier_peak_bytes, *peaks])
+            return sum(int(line.split()[1]) << 10 for line in status if line.startswith(name))
 
     def crash(self):
         """Kills the broker, and starts it again."""

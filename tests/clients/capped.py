@@ -26,6 +26,8 @@ class Check:
     quick: bool = False
     in_memory: bool = False
     descriptors: int = 0
+    # Its `ulimit -d`, of which `memory_limit` is 40%.
+    memory_bytes: int = MEMORY_BYTES
     # What docs/limits.md allows for its queues, consumers and connections, beside `memory_limit`.
     allowed_bytes: int = 0
 

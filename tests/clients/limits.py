@@ -11,14 +11,15 @@ import time
 import traceback
 
 import loads  # noqa: F401
+import pauses  # noqa: F401
 import refusals  # noqa: F401
 from broker import Broker
-from capped import CHECKS, LIMIT_BYTES, MEMORY_BYTES, MIB, Bystander
+from capped import CHECKS, MIB, Bystander
 
 
 def run(check, binary):
     """Returns the most memory that the broker took beyond an idle one's and what the check is allowed."""
-    caps = {resource.RLIMIT_DATA: MEMORY_BYTES}
+    caps = {resource.RLIMIT_DATA: check.memory_bytes}
     caps |= {resource.RLIMIT_NOFILE: check.descriptors} if check.descriptors else {}
     with Broker(binary, check.in_memory, caps) as broker:
         with Bystander(broker) as bystander:
@@ -39,9 +40,9 @@ def main(binary, *wanted):
         if not ("--full" in wanted or any(part in name for part in wanted) if wanted else check.quick):
             continue
         try:
-            taken = run(check, binary)
-            print(f"{name:56}{taken // MIB:4} MiB{taken / LIMIT_BYTES:6.2f} x{time.monotonic() - start:6.1f} s", flush=True)
-            assert taken <= 1.5 * LIMIT_BYTES, "that is over 1.5 times the memory limit"
+            taken, limit_bytes = run(check, binary), check.memory_bytes * 2 // 5
+            print(f"{name:56}{taken // MIB:4} MiB{taken / limit_bytes:6.2f} x{time.monotonic() - start:6.1f} s", flush=True)
+            assert taken <= 1.5 * limit_bytes, "that is over 1.5 times the memory limit"
         except Exception:
             print(f"{name} FAILED", traceback.format_exc(), sep="\n", flush=True)
             failed.append(name)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import select
 import socket
 import threading
@@ -204,11 +205,37 @@ def large_messages_that_many_clients_hold_unacked(broker, bystander):
         bystander.works()
 
 
+@check()
+def disk_and_memory_come_back_while_small_writes_go_on(broker, bystander):
+    def disk_bytes():
+        with contextlib.suppress(FileNotFoundError):
+            return sum(file.stat().st_size for file in os.scandir(f"{broker.folder.name}/data") if file.name != "reserve")
+
+    idle_bytes = broker.status_bytes("VmRSS")
+    with Raw(broker.port) as publisher:
+        publisher.send(durable("kept") + b"".join(durable(f"burst{number}") for number in range(20)))
+        for number in range(20):
+            publisher.send(message(f"burst{number}", bytes(KIB), delivery_mode=2) * 20_000)
+            publisher.send(message("kept", b"x", delivery_mode=2))
+        publisher.sync()
+        burst_bytes = broker.status_bytes("VmRSS") - idle_bytes
+        for number in range(20):
+            publisher.call(Queue.Purge(queue=f"burst{number}"))
+
+    def have_come_back():
+        bystander.works()
+        is_small = broker.status_bytes("VmRSS") - idle_bytes < burst_bytes / 2
+        return is_small and (disk_bytes() or MEMORY_BYTES) < 80 * MIB
+
+    eventually(have_come_back, "room on the disk and in memory")
+    assert depth(bystander, "kept") == 20
+
+
 @contextlib.contextmanager
-def hold_a_backlog_unacked(broker, bystander, content, count):
+def hold_a_backlog_unacked(broker, bystander, content, count, arguments=None):
     """Ten consumers with no prefetch take all that they are given. The block runs once they are given no more."""
     with Raw(broker.port) as publisher:
-        publisher.send(durable("held"))
+        publisher.send(durable("held", arguments))
         for _ in range(count // 1000):
             publisher.send(message("held", content, delivery_mode=2) * 1000)
         publisher.sync()
@@ -232,6 +259,12 @@ def consumers_that_never_ack_hold_no_publisher(broker, bystander):
 @check()
 def consumers_that_never_ack_the_smallest_messages(broker, bystander):
     with hold_a_backlog_unacked(broker, bystander, b"x", 1_500_000):
+        assert depth(bystander, "held") > 0
+
+
+@check()
+def consumers_that_never_ack_under_a_timeout(broker, bystander):
+    with hold_a_backlog_unacked(broker, bystander, bytes(200), 800_000, {"x-consumer-timeout": 10**7}):
         assert depth(bystander, "held") > 0
 
 
