@@ -1,7 +1,8 @@
 //! A map by deduplication key that knows its memory, and never moves much of itself in one step.
 //!
 //! One hash table would double at once, and take three times its memory meanwhile. So a large map is split into shards,
-//! by the first byte of the digest.
+//! by the first bytes of the digest. The shards' shares differ by up to a factor of two, so they double one after the other
+//! and not all together, and what one frees can be used again.
 //!
 //! A shard's table is built at the first look into it, and until then its entries are only listed. So a start, which adds
 //! every key and looks for none, writes them one after the other and never misses the cache.
@@ -101,7 +102,9 @@ impl<V> DigestMap<V> {
 
     #[inline]
     fn shard_of(&self, key: &Digest) -> usize {
-        usize::from(key[0]) & (self.shards.len() - 1)
+        // For `x` from 0 to 1, `x * (4 - x) / 3` also goes from 0 to 1, and its slope halves on the way.
+        let x = u64::from(u16::from_le_bytes([key[0], key[1]]));
+        ((x * ((4 << 16) - x) / 3 * self.shards.len() as u64) >> 32) as usize
     }
 
     #[inline]
@@ -160,5 +163,17 @@ mod tests {
         assert_eq!(map.shards.iter().filter(|shard| shard.table.get().is_some()).count(), 1);
         assert!((0..10_000).all(|number| map.remove(&digest(number)) == Some(10_000 + number)));
         assert_eq!(map.get(&digest(7)), None);
+    }
+
+    #[test]
+    fn a_large_map_grows_by_small_steps() {
+        let (mut map, mut sizes) = (DigestMap::default(), Vec::new());
+        for number in 0..130_000_u64 {
+            let key = digest_of(&number.to_be_bytes());
+            assert_eq!(map.get(&key), None);
+            map.insert(key, ());
+            sizes.extend((number >= 50_000 && number % 10_000 == 0).then(|| map.resident()));
+        }
+        assert!(sizes.windows(2).all(|pair| pair[1] < pair[0] * 13 / 10), "{sizes:?}");
     }
 }
