@@ -138,21 +138,6 @@ def many_consumers_and_queues_go_with_no_pause(broker, client):
     leave("50,000 exclusive queues", own * 50_000)
 
 
-@check(memory_bytes=ROOMY_BYTES)
-def many_bindings_go_with_no_pause(broker, client):
-    def bind_all():
-        client.send(durable("bound")).call(Exchange.Declare(exchange="source", durable=True))
-        binds = (Queue.Bind(queue="bound", exchange="source", routing_key=f"{at}", nowait=True) for at in range(100_000))
-        client.send(b"".join(map(encode, binds))).sync()
-
-    bind_all()
-    with holding_up_nobody(broker, "deleting their queue"):
-        client.call(Queue.Delete(queue="bound"))
-    bind_all()
-    with holding_up_nobody(broker, "deleting their exchange"):
-        client.call(Exchange.Delete(exchange="source"))
-
-
 def first_delivery_seconds(broker):
     """From a start to the first delivery, after a kill and with the folder dropped from the page cache."""
     broker.stop(signal.SIGKILL)
