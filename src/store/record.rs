@@ -376,6 +376,7 @@ impl<'a> Enqueue<'a> {
                     put_short(out, key);
                 }
                 put_long(out, head.properties);
+                reserve_for_body(out, body.len());
                 out.extend_from_slice(body);
             }
             Content::Shared { offset, bytes, body_bytes } => {
@@ -401,6 +402,17 @@ impl<'a> Enqueue<'a> {
             Content::Own(Head { exchange, key, properties: from.long()? }, from.rest())
         };
         Ok(Enqueue { scope, link, meta, durable: flags & DURABLE != 0, group, content })
+    }
+}
+
+/// Makes room for a large body and for what usually follows it in its frame. Left to itself, `out` would grow to fit
+/// the body exactly, and then double for the next few bytes.
+#[inline]
+fn reserve_for_body(out: &mut Vec<u8>, body_bytes: usize) {
+    const LARGE_BYTES: usize = 1 << 20;
+    const FOLLOWING_BYTES: usize = 256 << 10;
+    if body_bytes >= LARGE_BYTES && out.capacity() - out.len() < body_bytes + FOLLOWING_BYTES {
+        out.reserve_exact(body_bytes + FOLLOWING_BYTES.max(out.len() / 4));
     }
 }
 

@@ -19,6 +19,8 @@ use crate::sync::{Gauge, Meter, Receipt};
 const MAX_TRANSACTION_BYTES: u64 = 1 << 30;
 /// Once a commit has given its queues this many messages, it leaves the other queues to the timer thread.
 const MAX_MESSAGES_AT_ONCE: usize = 16_384;
+/// A longer list of messages grows by a quarter and not to twice its size, as its spare room is not counted.
+const MAX_DOUBLED_MESSAGES: usize = 8192;
 
 /// Gathers publishes and settlements until its commit. Dropped, it publishes nothing and requeues its deliveries.
 pub struct Transaction {
@@ -107,7 +109,11 @@ impl Transaction {
     /// Adds a message.
     pub fn publish(&mut self, queue: &Arc<Queue>, message: Message) -> Result<(), Error> {
         self.weigh(&message)?;
-        self.publishes.entry(Arc::clone(queue)).or_default().push(message);
+        let messages = self.publishes.entry(Arc::clone(queue)).or_default();
+        if messages.len() == messages.capacity() && messages.len() >= MAX_DOUBLED_MESSAGES {
+            messages.reserve_exact(messages.len() / 4);
+        }
+        messages.push(message);
         Ok(())
     }
 

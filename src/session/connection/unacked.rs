@@ -63,11 +63,14 @@ impl Unacked {
         self.slots.push_back(Ok(delivered));
     }
 
-    /// Closes the holes if that frees half of the deque, so that the work is spread over as many pushes.
+    /// Closes the holes if that frees half of the deque, so that the work is spread over as many pushes. Otherwise
+    /// a large deque grows by a quarter, as only its slots in use are counted.
     #[cold]
     fn make_room(&mut self) {
         if self.live <= self.slots.len() / 2 {
             self.slots.retain(Result::is_ok);
+        } else if self.slots.len() >= KEPT_CAPACITY {
+            self.slots.reserve_exact(self.slots.len() / 4);
         }
     }
 
