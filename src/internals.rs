@@ -68,7 +68,7 @@ pub mod engine {
     pub use crate::engine::access::{Algorithm, Password, Permission, Right};
     pub use crate::engine::publish::{Transaction, catch_up, is_ahead};
     pub use crate::engine::topology::{
-        ApplyTo, Destination, Dialect, ExchangeSpec, Policy, QueueSpec, Target, Vhost, VhostSpec,
+        ApplyTo, Destination, Dialect, ExchangeSpec, Policy, QueueSpec, Target, Tier, Vhost, VhostSpec,
     };
     pub use crate::engine::{Manual, Owner, Pattern, Settings, Threads};
     pub use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};

@@ -90,6 +90,8 @@ pub mod internals;
 #[cfg(feature = "management")]
 mod management;
 mod message;
+#[cfg(feature = "cli")]
+mod oauth;
 mod queue;
 mod routing;
 #[cfg(feature = "server")]

@@ -219,6 +219,13 @@ impl EngineBuilder {
         self
     }
 
+    /// Lets OAuth 2 tokens log in.
+    #[cfg(feature = "cli")]
+    pub(crate) fn tokens(mut self, verifier: crate::engine::access::NewVerifier) -> EngineBuilder {
+        self.settings.tokens = Some(verifier);
+        self
+    }
+
     /// Like [`Engine::in_memory`], with these settings.
     ///
     /// # Errors

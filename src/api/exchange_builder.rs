@@ -21,6 +21,19 @@ pub enum ExchangeKind {
     Topic,
     /// Those whose [headers](crate::Binding::all_headers) the message has.
     Headers,
+    /// One queue for each routing key, or for each value of the [argument](ExchangeBuilder::argument) `hash-header` or
+    /// `hash-property`. A binding's key is its weight, such as `"1"`.
+    ///
+    /// ```
+    /// let engine = leveret::Engine::in_memory();
+    /// let orders = engine.exchange("orders", leveret::ExchangeKind::ConsistentHash).declare()?;
+    /// for name in ["shard-1", "shard-2"] {
+    ///     orders.bind(&engine.queue(name).declare()?, "1")?;
+    /// }
+    /// assert_eq!(orders.publish("customer-17", "paid")?, 1);
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    ConsistentHash,
 }
 
 /// The settings of an [`Exchange`] that is yet to be declared. [`Engine::exchange`] makes one.
@@ -40,6 +53,7 @@ impl ExchangeBuilder {
             ExchangeKind::Fanout => "fanout",
             ExchangeKind::Topic => "topic",
             ExchangeKind::Headers => "headers",
+            ExchangeKind::ConsistentHash => "x-consistent-hash",
         };
         let spec: ExchangeSpec = ExchangeSpec { kind: kind.into(), ..ExchangeSpec::default() };
         ExchangeBuilder { name, spec, is_delayed: false, engine: engine.clone() }

@@ -11,6 +11,9 @@ mod clock;
 mod detach;
 pub mod events;
 mod evictor;
+#[cfg(feature = "management")]
+pub mod globals;
+pub mod limits;
 mod memory;
 #[cfg(feature = "management")]
 pub mod parameters;
@@ -64,6 +67,9 @@ pub struct Settings {
     /// The name and password of the administrator of an engine that starts empty. By default, `guest`.
     #[cfg(feature = "server")]
     pub first_user: Option<(String, String)>,
+    /// Makes what checks OAuth 2 tokens. Without it, none logs in.
+    #[cfg(feature = "server")]
+    pub tokens: Option<access::NewVerifier>,
     /// A clock that stands still until it is moved.
     pub clock: Option<Arc<Manual>>,
     /// What a cluster knows of the time.
@@ -84,6 +90,9 @@ pub struct Core {
     /// What its open transactions take, of the three quarters of the memory limit that they may
     /// keep during an alarm.
     pub open_transactions: Arc<Meter>,
+    /// Its global parameters.
+    #[cfg(feature = "management")]
+    pub globals: globals::Globals,
     /// Who did what.
     pub events: Arc<events::Events>,
     /// Its runtime parameters, which define shovels.
@@ -113,6 +122,8 @@ impl Default for Settings {
             first_vhost: DEFAULT_VHOST.into(),
             #[cfg(feature = "server")]
             first_user: None,
+            #[cfg(feature = "server")]
+            tokens: None,
             clock: None,
             resume: Resume::default(),
             threads: Threads::default(),
@@ -175,9 +186,11 @@ impl Owner {
             Arc::new(Services { clock, store, meter, ids, first_seq, activity: Default::default() });
         let events = events::Events::new(&services);
         let core = Core {
+            #[cfg(feature = "management")]
+            globals: globals::Globals::new(&services, &events),
             vhosts: Vhosts::new(&services, &timers, &notices, &events),
             #[cfg(feature = "server")]
-            access: access::Access::new(&services, &notices, &events, &settings.threads),
+            access: access::Access::new(&services, &notices, &events, &settings),
             open_transactions: Meter::new(services.meter.limit() / 4 * 3, || ()),
             #[cfg(feature = "management")]
             parameters: parameters::Parameters::new(&services),

@@ -1,6 +1,7 @@
 //! How definitions lie in the store: a key that starts with a letter, and a field table for a value.
 //!
-//! A reader passes over letters and fields that it does not know. `docs/storage.md` lists them.
+//! A reader passes over letters and fields that it does not know. `docs/storage.md` lists them. Recovery takes the
+//! letters of a queue's notes on messages for such notes in every scope but 0, so no definition there may use one.
 
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
@@ -19,6 +20,10 @@ pub(super) const EXCHANGE: u8 = b'x';
 pub(super) const BINDING: u8 = b'b';
 /// In a virtual host's scope, followed by the policy's name.
 pub(super) const POLICY: u8 = b'y';
+/// Likewise.
+pub(super) const OPERATOR_POLICY: u8 = b'z';
+/// A whole key in a virtual host's scope.
+pub(super) const LIMITS: u8 = b'n';
 
 /// The entries of one scope.
 pub(super) type Entries = [(Vec<u8>, Vec<u8>)];

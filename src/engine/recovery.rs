@@ -121,6 +121,8 @@ impl Recovery<'_> {
                 .try_for_each(|binding| vhost.restore_binding(&destination, &binding?))?;
         }
         self.core.vhosts.all().iter().for_each(|vhost| vhost.add_standard_exchanges());
+        #[cfg(feature = "management")]
+        self.core.globals.restore(global)?;
         if !has(global, SEEDED) {
             self.core.vhosts.ensure(&self.settings.first_vhost, VhostSpec::default())?;
             self.core.services.record(vec![record::put(0, SEEDED, &[], &Table::new())]);

@@ -20,6 +20,9 @@ use crate::sync::{Counter, lock};
 
 const REPLICAS_LIFETIME: Duration = Duration::from_millis(100);
 
+/// The global parameter that names the broker.
+pub(super) const CLUSTER_NAME: &str = "cluster_name";
+
 /// What is managed.
 pub struct Broker {
     /// The engine.
@@ -121,11 +124,11 @@ impl App {
         }
     }
 
-    /// A single broker's is its node's. A cluster's stays the same whoever leads.
+    /// Unless an operator has given one, a single broker's is its node's. A cluster's stays the same whoever leads.
     pub(super) fn cluster_name(&self) -> String {
-        self.cluster
-            .as_ref()
-            .map_or_else(|| self.node.clone(), |it| format!("leveret-{}", clustered::describe(it).id))
+        let given = self.core.globals.get(CLUSTER_NAME).and_then(|it| serde_json::from_str(&it.value).ok());
+        let of_cluster = || Some(format!("leveret-{}", clustered::describe(self.cluster.as_ref()?).id));
+        given.or_else(of_cluster).unwrap_or_else(|| self.node.clone())
     }
 
     /// Every member of the cluster. None for a single broker.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequestParts, Query, RawPathParams, Request};
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, StatusCode, Uri};
 use futures_util::StreamExt;
 use serde_json::Value as Json;
 
@@ -38,6 +38,7 @@ pub(super) struct Call {
     pub(super) app: Arc<App>,
     pub(super) user: Arc<User>,
     pub(super) actor: Actor,
+    pub(super) uri: Uri,
     pub(super) headers: HeaderMap,
     params: RawPathParams,
     query: Vec<(String, String)>,
@@ -69,8 +70,19 @@ impl Call {
             .map_err(|cause| Failure::bad_request(cause.body_text()))?;
         let Query(query) =
             Query::try_from_uri(&parts.uri).map_err(|it| Failure::bad_request(it.body_text()))?;
-        let (headers, body) = (parts.headers, body.into());
-        Ok(Call { app, user, actor, headers, params, query, responder, body, body_memory: Mutex::default() })
+        let (uri, headers, body) = (parts.uri, parts.headers, body.into());
+        Ok(Call {
+            app,
+            user,
+            actor,
+            uri,
+            headers,
+            params,
+            query,
+            responder,
+            body,
+            body_memory: Mutex::default(),
+        })
     }
 
     /// For an answer that may be long.
@@ -84,6 +96,11 @@ impl Call {
 
     pub(super) fn core(&self) -> &Core {
         &self.app.core
+    }
+
+    /// The user's name, unless the user has logged in with a token. A stored user of that name is somebody else.
+    pub(super) fn stored_user(&self) -> Option<&str> {
+        (!self.user.has_token()).then_some(&self.user.name)
     }
 
     /// A part of the path, if the route has it.
@@ -180,7 +197,7 @@ impl Call {
     /// The virtual host in the path, if the user has a permission there or has the role `anywhere`.
     fn vhost_open_to(&self, anywhere: Option<Role>) -> Result<Arc<Vhost>, Failure> {
         let vhost = self.core().vhosts.get(self.named("vhost")).or_missing()?;
-        if self.user.permission(&vhost).is_some() || anywhere.is_some_and(|role| self.user.has_role(role)) {
+        if self.user.may_enter(&vhost) || anywhere.is_some_and(|role| self.user.has_role(role)) {
             return Ok(vhost);
         }
         Err(Failure::no_right("User not authorised to access virtual host"))
@@ -214,7 +231,7 @@ impl Call {
             return Ok(vec![self.vhost()?]);
         }
         let mut all = self.core().vhosts.all();
-        all.retain(|vhost| self.user.has_role(Role::Monitoring) || self.user.permission(vhost).is_some());
+        all.retain(|vhost| self.user.has_role(Role::Monitoring) || self.user.may_enter(vhost));
         Ok(all)
     }
 }

@@ -23,6 +23,11 @@ impl<'a> Fields<'a> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
+    /// Like [`get`](Fields::get), where `null` is a value.
+    pub(super) fn get_any(self, key: &str) -> Option<&'a Json> {
+        self.0.get(key)
+    }
+
     pub(super) fn keys(self) -> impl Iterator<Item = &'a str> {
         self.0.keys().map(String::as_str)
     }

@@ -71,7 +71,7 @@ fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a str> {
     named.eq_ignore_ascii_case(scheme).then(|| rest.trim())
 }
 
-/// The token of a console session, if the request has one.
+/// The token of a console session or an OAuth 2 issuer, if the request has one.
 pub(super) fn token(headers: &HeaderMap) -> Option<&str> {
     credentials(headers, "Bearer")
 }
@@ -82,9 +82,14 @@ pub(super) async fn identify(app: &App, headers: &HeaderMap, peer: SocketAddr) -
     let refuse = |reason: &str| Failure::no_login(reason, !headers.contains_key("x-requested-with"));
     let is_local = is_local(headers, peer.ip());
     let (name, login) = if let Some(token) = token(headers) {
-        let user =
-            app.sessions.user(token, &app.core.access).ok_or_else(|| refuse("the session has ended"))?;
-        (Arc::clone(&user.name), app.core.access.admit(&user.name, is_local))
+        match app.sessions.user(token, &app.core.access) {
+            Some(user) if user.has_token() => (Arc::clone(&user.name), Ok(user)),
+            Some(user) => (Arc::clone(&user.name), app.core.access.admit(&user.name, is_local)),
+            None => {
+                let login = app.core.access.login_by_token(token.as_bytes()).await;
+                (Arc::default(), login.ok_or_else(|| refuse("the session has ended"))?)
+            }
+        }
     } else {
         let pair = credentials(headers, "Basic").and_then(|it| BASE64_STANDARD.decode(it).ok());
         let pair = pair.ok_or_else(|| refuse("a user name and password are needed"))?;

@@ -4,6 +4,7 @@
 //! shares all of its structure, and a change copies only the path that leads to it.
 
 mod destinations;
+mod hash;
 mod headers;
 mod map;
 mod shapes;
@@ -59,6 +60,7 @@ enum Index<D> {
     Fanout(Destinations<D>),
     Topic(shapes::Patterns<D>),
     Headers(headers::Rules<D>),
+    Hash(hash::Shares<D>),
 }
 
 impl<D> Router<D> {
@@ -71,6 +73,7 @@ impl<D> Router<D> {
             Index::Fanout(all) => all.report(found),
             Index::Topic(patterns) => patterns.route(key, found),
             Index::Headers(rules) => rules.route(headers, found),
+            Index::Hash(shares) => shares.route(key).into_iter().for_each(found),
         }
     }
 }
@@ -87,6 +90,11 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
         Bindings { bound: AHashSet::new(), router: Router(index) }
     }
 
+    /// No bindings, for consistent hashing. The key of each will be its destination's weight.
+    pub fn hashed(name_of: hash::NameOf<D>) -> Bindings<D> {
+        Bindings { bound: AHashSet::new(), router: Router(Index::Hash(hash::Shares::new(name_of))) }
+    }
+
     /// What routes by them.
     pub fn router(&self) -> &Router<D> {
         &self.router
@@ -96,7 +104,7 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
     ///
     /// # Errors
     ///
-    /// `InvalidInput` for a key of more than 255 bytes, or an `x-match` that is not understood.
+    /// `InvalidInput` for a key of more than 255 bytes, or a weight or an `x-match` that is not understood.
     pub fn insert(&mut self, key: &str, arguments: &Table, destination: D) -> Result<bool, Error> {
         // The limit also bounds the depth of the topic trie, which is walked and dropped recursively.
         if key.len() > MAX_SHORT_BYTES {
@@ -143,6 +151,7 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
             Index::Fanout(all) => all.apply(change, destination),
             Index::Topic(patterns) => patterns.apply(change, key.as_bytes(), destination),
             Index::Headers(rules) => rules.apply(change, arguments, destination)?,
+            Index::Hash(shares) => shares.apply(change, key, destination)?,
         }
         Ok(if wanted { self.bound.insert(binding) } else { self.bound.remove(&binding) })
     }

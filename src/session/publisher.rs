@@ -71,6 +71,10 @@ impl<'a> Publisher<'a> {
         if key.len() > MAX_SHORT_BYTES {
             return Err(Error::invalid(format!("a routing key has {} bytes; the limit is 255", key.len())));
         }
+        #[cfg(feature = "server")]
+        if self.user.is_some() {
+            self.check_keys(vhost, exchange, key, message)?;
+        }
         self.check_message(message)?;
         let is_advance = self.check_alarms(message)?;
         let head = Head { exchange: exchange.name.as_bytes(), key: Some(key), ..message.head() };
@@ -197,6 +201,23 @@ impl<'a> Publisher<'a> {
         drop(fence);
         let is_reply = crate::engine::topology::is_direct_reply(exchange.name.as_bytes(), key);
         Ok((copies > 0 || is_reply, receipt.verdict().await))
+    }
+
+    /// Checks the routing key against the user's topic permissions, and so the keys that `CC` and `BCC` add.
+    #[inline(never)]
+    pub(super) fn check_keys(
+        self,
+        vhost: &Vhost,
+        exchange: &Exchange,
+        key: &[u8],
+        message: &Message,
+    ) -> Result<(), Error> {
+        let Some(user) = self.user.filter(|user| user.has_keys_checked(vhost, exchange)) else {
+            return Ok(());
+        };
+        let more = crate::engine::topology::Route::extra_keys(message.header_bytes())?;
+        let mut keys = std::iter::once(key).chain(more.iter().map(Vec::as_slice));
+        keys.try_for_each(|key| user.check_key(vhost, Right::Write, exchange, key))
     }
 
     /// A message that names a user must name the one who publishes it.

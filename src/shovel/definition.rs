@@ -232,8 +232,12 @@ impl Definition {
             [Some((Right::Read, read)), written.map(|exchange| (Right::Write, ("exchange", exchange)))];
         for (uris, need) in self.uris.iter().zip(needs) {
             for url in uris.iter().filter(|url| url.is_hostless() && url.login() != Login::UserAndPassword) {
+                if author.has_token() {
+                    let text = "a shovel outlasts a token, so its URIs need a user and a password";
+                    return Err(Error::new(ErrorKind::AccessRefused, text));
+                }
                 let name = url.vhost_or_default();
-                let vhost = core.vhosts.get(name).ok().filter(|vhost| author.permission(vhost).is_some());
+                let vhost = core.vhosts.get(name).ok().filter(|vhost| author.may_enter(vhost));
                 let vhost = vhost.ok_or_else(|| {
                     let text = format!("access to vhost '{name}' refused for user '{}'", author.name);
                     Error::new(ErrorKind::AccessRefused, text)

@@ -52,6 +52,60 @@ fn a_script_sets_up_a_tenant_and_can_run_twice() {
 }
 
 #[test]
+fn a_script_bounds_a_tenant() {
+    let broker = Broker::new();
+    let topic = "--topic --exchange amq.topic";
+    for (set, list, row, delete) in [
+        (
+            r#"policies set cap ^a {"expires":5} --operator"#,
+            "policies --operator",
+            r#"/ cap ^a all 0 {"expires":5}"#,
+            "policies delete cap --operator",
+        ),
+        ("limits set max-queues 5", "limits", r#"/ {"max-queues":5}"#, "limits delete max-queues"),
+        (
+            "limits set max-channels 9 --user guest",
+            "limits",
+            r#"guest {"max-channels":9}"#,
+            "limits delete max-channels --user guest",
+        ),
+        (
+            &format!("permissions set guest {topic} --write ^a --read ^b"),
+            "permissions --topic",
+            "/ guest amq.topic ^a ^b",
+            &format!("permissions delete guest {topic}"),
+        ),
+        (
+            "global-parameters set zones [1,2]",
+            "global-parameters",
+            "zones [1,2]",
+            "global-parameters delete zones",
+        ),
+    ] {
+        broker.run(set).ok();
+        assert_eq!(words(&broker.run(list).ok()).concat().join(" "), row);
+        broker.run(delete).ok();
+        assert_eq!(broker.run(&format!("{list} --json")).json(), json!([]));
+    }
+    broker.run("limits set max-channels 1").fails(1, "those are max-connections and max-queues");
+    broker.run("limits set max-channels 1 --user nobody").fails(1, "there is no user 'nobody'");
+    broker.run("permissions set guest --topic").fails(1, "needs --exchange");
+}
+
+#[test]
+fn oauth_settings_that_cannot_work_stop_the_start() {
+    for (flags, complaint) in [
+        ("--oauth-issuer https://localhost", "needs --oauth-audience"),
+        ("--oauth-audience mq", "needs the issuer's keys"),
+        ("--oauth-audience mq --oauth-jwks-url http://login.invalid/keys", "must start with https://"),
+        ("--oauth-audience mq --oauth-key-file Cargo.toml", "must hold a signing key"),
+        ("--oauth-audience mq --oauth-scope-aliases admin", "--oauth-scope-aliases"),
+    ] {
+        run(&mut serve(&format!("--in-memory {flags}")), b"").fails(2, complaint);
+    }
+}
+
+#[test]
 fn a_mistake_is_named() {
     let broker = Broker::new();
     broker.run("users add ann").fails(1, "standard input must hold one line");

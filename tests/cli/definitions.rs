@@ -89,11 +89,9 @@ fn a_vhost_in_the_url_confines_definitions_and_queues() {
 #[test]
 fn a_dry_run_and_a_refused_strict_import_report_and_change_nothing() {
     let broker = Broker::new();
+    broker.import(json!({ "users": [{ "name": "ann", "tags": [] }] }));
     let before = broker.run("definitions export").ok();
-    let mut definitions: serde_json::Value = serde_json::from_str(SHOP).unwrap();
-    definitions["topic_permissions"] =
-        json!([{ "user": "ann", "vhost": "shop", "exchange": "amq.topic", "write": "^a", "read": "^a" }]);
-    let import = |flags: &str| broker.feed(&format!("definitions import - {flags}"), definitions.to_string());
+    let import = |flags: &str| broker.feed(&format!("definitions import - {flags}"), SHOP);
 
     let checked = import("--dry-run").ok();
     assert!(checked.contains("changed nothing") && checked.contains("Users gain rights:\n- "), "{checked}");

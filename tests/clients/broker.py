@@ -1,7 +1,10 @@
 """A broker of its own for each program, on loopback."""
 
+import contextlib
+import json
 import os
 import resource
+import secrets
 import signal
 import socket
 import subprocess
@@ -90,3 +93,24 @@ class Broker:
             return self.process.wait(PATIENCE)
         finally:
             self.process.kill()
+
+
+def cluster_status(node):
+    """None unless every node is healthy."""
+    url = f"http://guest:guest@127.0.0.1:{node.http_port}"
+    ran = subprocess.run([node.command[0], "cluster", "status", "--json", "--url", url], capture_output=True)
+    return None if ran.returncode else json.loads(ran.stdout)
+
+
+@contextlib.contextmanager
+def three_nodes(binary, *flags):
+    """A new cluster, as a broker for each of the names a, b and c."""
+    os.environ["LEVERET_CLUSTER_SECRET"] = secrets.token_hex(32)
+    nodes = {name: Broker(binary) for name in "abc"}
+    peers = ",".join(f"{name}=127.0.0.1:{free_ports()[0]}" for name in nodes)
+    with contextlib.ExitStack() as stack:
+        for name, node in nodes.items():
+            node.command += ["--node", name, "--peers", peers, *flags]
+            stack.enter_context(node)
+        eventually(lambda: cluster_status(nodes["a"]), "the cluster to form")
+        yield nodes

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import json
 import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -16,16 +14,9 @@ from pathlib import Path
 
 import aio_pika
 
-from broker import Broker, eventually, free_ports
+from broker import cluster_status, eventually, three_nodes
 
 BINARY = sys.argv[1]
-
-
-def cluster_status(node):
-    """None unless every node is healthy."""
-    url = f"http://guest:guest@127.0.0.1:{node.http_port}"
-    ran = subprocess.run([BINARY, "cluster", "status", "--json", "--url", url], capture_output=True)
-    return None if ran.returncode else json.loads(ran.stdout)
 
 
 def harm(nodes, has_progress):
@@ -82,16 +73,9 @@ async def with_aio_pika(url, is_over, sent, done):
 
 
 def main():
-    os.environ["LEVERET_CLUSTER_SECRET"] = secrets.token_hex(32)
-    nodes = {name: Broker(BINARY) for name in "abc"}
-    peers = ",".join(f"{name}=127.0.0.1:{free_ports()[0]}" for name in nodes)
-    with contextlib.ExitStack() as stack:
-        for name, node in nodes.items():
-            node.command += ["--node", name, "--peers", peers]
-            stack.enter_context(node)
-        eventually(lambda: cluster_status(nodes["a"]), "the cluster to form")
+    with three_nodes(BINARY) as nodes, tempfile.TemporaryDirectory() as folder:
         os.environ["AMQP_URL"] = ";".join(node.url for node in nodes.values())
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = Path(folder)
         is_over, tasks, messages, done = threading.Event(), [], [], set()
 
         def has_progress():

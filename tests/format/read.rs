@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leveret::internals::engine::{
-    ApplyTo, Destination, Entry, Flag, Manual, Owner, Queue, Right, Vhost, VhostSpec, block_on,
+    ApplyTo, Destination, Entry, Flag, Manual, Owner, Queue, Right, Tier, Vhost, VhostSpec, block_on,
 };
 use leveret::{Table, Value};
 
@@ -41,7 +41,7 @@ fn users(engine: &Owner, root: &Vhost, shop: &Vhost) {
 }
 
 fn definitions(root: &Vhost, shop: &Vhost) {
-    let [policy] = &root.policies()[..] else { panic!("there is one policy") };
+    let [policy] = &root.policies(Tier::Ordinary)[..] else { panic!("there is one policy") };
     assert_eq!((&*policy.name, policy.pattern.as_str()), ("capped", "^audit$"));
     assert_eq!((policy.apply_to, policy.priority), (ApplyTo::Queues, 7));
     assert_eq!(policy.dialect.as_str(), "leveret-0.1", "a stored policy keeps its meaning");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use leveret::internals::engine::{
     Algorithm, ApplyTo, Arrival, Cause, Dialect, ExchangeSpec, Group, Outcome, Owner, Password, Pattern,
-    Permission, Policy, Publisher, Queue, QueueSpec, Settings, Target, Transaction, Vhost, VhostSpec,
+    Permission, Policy, Publisher, Queue, QueueSpec, Settings, Target, Tier, Transaction, Vhost, VhostSpec,
     block_on,
 };
 use leveret::internals::store::{FakeDisk, Store};
@@ -57,8 +57,11 @@ async fn define(engine: &Owner, root: &Vhost, shop: &Vhost) -> Result<(), levere
     let (name, pattern) = ("capped".into(), Pattern::new("^audit$")?);
     let definition = Table::new().with("max-length", 100);
     let dialect = Dialect::Leveret01;
-    root.put_policy(Policy { name, pattern, apply_to: ApplyTo::Queues, priority: 7, definition, dialect })
-        .await?;
+    root.put_policy(
+        Tier::Ordinary,
+        Policy { name, pattern, apply_to: ApplyTo::Queues, priority: 7, definition, dialect },
+    )
+    .await?;
 
     let exchanges = [
         ("events", "topic", Table::new().with("alternate-exchange", "amq.fanout")),

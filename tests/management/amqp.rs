@@ -36,13 +36,21 @@ impl Amqp {
 
     /// Through the default exchange, and waits for the confirm.
     pub fn publish(&mut self, queue: &str) -> Result<(), u16> {
-        self.start_publish(queue, false);
+        self.publish_to("", queue)
+    }
+
+    pub fn publish_to(&mut self, exchange: &str, key: &str) -> Result<(), u16> {
+        self.send_message(exchange, key, false);
         self.expect("basic.ack")
     }
 
     pub fn start_publish(&mut self, queue: &str, mandatory: bool) {
-        let routing_key = queue.as_bytes();
-        self.send(1, Method::BasicPublish { exchange: b"", routing_key, mandatory, immediate: false });
+        self.send_message("", queue, mandatory);
+    }
+
+    fn send_message(&mut self, exchange: &str, key: &str, mandatory: bool) {
+        let (exchange, routing_key) = (exchange.as_bytes(), key.as_bytes());
+        self.send(1, Method::BasicPublish { exchange, routing_key, mandatory, immediate: false });
         let mut content = Vec::new();
         put_content(&mut content, 1, &[0, 0], b"hello", FRAME_MAX as usize);
         self.0.write_all(&content).unwrap();

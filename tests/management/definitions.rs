@@ -47,16 +47,11 @@ fn an_export_of_rabbitmq_imports_with_its_passwords_rights_and_routes() {
 #[test]
 fn what_cannot_be_honoured_is_reported() {
     let skipped = [
-        "user 'bo': Leveret has no limits for a single user or vhost",
-        "topic permission of 'ana' in vhost 'shop': Leveret has no topic permissions, so a user may use any routing key",
-        "global parameter 'team': Leveret has no global parameters",
-        "parameter 'limits' in vhost 'shop': Leveret has no limits for a single user or vhost",
-        "parameter 'op' in vhost 'shop': Leveret has no operator policies; use an ordinary policy",
         "queue 'events' in vhost 'shop': Leveret has no streams",
         "binding from 'orders' in vhost 'shop': it would lead to 'events', but 'events' was not imported",
     ];
     let report = imported(RABBITMQ.as_bytes()).1;
-    assert_eq!([&report["imported"], &report["skipped"]], [&json!(19), &json!(skipped)]);
+    assert_eq!([&report["imported"], &report["skipped"]], [&json!(23), &json!(skipped)]);
 }
 
 #[test]
@@ -93,7 +88,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         std::fs::write(&file, text).unwrap();
         let engine = Owner::in_memory(Settings::default()).unwrap();
         let report = import_file(&engine, file.path()).unwrap();
-        assert_eq!((report.imported, report.skipped.len()), (19, 7));
+        assert_eq!((report.imported, report.skipped.len()), (23, 2));
     }
 }
 

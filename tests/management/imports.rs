@@ -215,12 +215,16 @@ fn wider_rights_are_reported_and_stop_a_strict_import() {
     broker.user("ana", "management");
     broker.permit("ana", "%2F", ["", "^a", ".*"]);
     let rights = |[configure, write, read]: [&str; 3]| json!({ "permissions": [{ "user": "ana", "vhost": "/", "configure": configure, "write": write, "read": read }] });
-    let topic = json!({ "user": "ana", "vhost": "/", "exchange": "amq.topic", "write": "^a", "read": "^a" });
-    assert_eq!(import(&broker, "?strict=true", rights(["^$", "^a", "^b"])).status, 204);
+    let topic = |write: &str| json!({ "topic_permissions": [{ "user": "ana", "vhost": "/", "exchange": "amq.topic", "write": write, "read": "" }] });
+    let limit = |most: i64| json!({ "users": [{ "name": "ana", "limits": { "max-channels": most } }] });
+    for narrower in [rights(["^$", "^a", "^b"]), topic("^a"), limit(1)] {
+        assert_eq!(import(&broker, "?strict=true", narrower).status, 204);
+    }
 
     for (file, gain) in [
         (json!({ "users": [{ "name": "ana", "tags": ["administrator"] }] }), "gains the tag 'administrator'"),
-        (json!({ "topic_permissions": [topic] }), "any routing key with exchange 'amq.topic'"),
+        (topic("^b"), "at exchange 'amq.topic', write goes from '^a' to '^b'"),
+        (limit(2), "its limit 'max-channels' is raised"),
         (rights(EVERYTHING), "write goes from '^a' to '.*'"),
     ] {
         let before = exported(&broker);

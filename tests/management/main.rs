@@ -17,6 +17,7 @@ mod process;
 mod queues;
 mod routes;
 mod shovels;
+mod tenants;
 mod totals;
 
 use std::time::{Duration, Instant};

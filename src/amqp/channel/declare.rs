@@ -295,13 +295,9 @@ impl BindRequest {
         let target =
             if to_queue { Target::Queue(&destination, None) } else { Target::Exchange(&destination) };
         cx.session.user().check_binding(&cx.session.vhost, &source, target)?;
-        Ok(BindRequest {
-            source,
-            destination,
-            to_queue,
-            key: text("binding key", key)?.into(),
-            arguments: decoded(arguments)?,
-        })
+        let key = text("binding key", key)?;
+        cx.session.user().check_binding_key(&cx.session.vhost, &source, key)?;
+        Ok(BindRequest { source, destination, to_queue, key: key.into(), arguments: decoded(arguments)? })
     }
 
     async fn apply(self, bind: bool, vhost: Arc<Vhost>, caller: Caller) -> Result<(), Error> {

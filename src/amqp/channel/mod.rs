@@ -17,6 +17,7 @@ use publish::Incoming;
 use super::codec::{Frame, FrameKind, Method, ReplyCode};
 use super::fault::Fault;
 use super::wire::Wire;
+use crate::engine::access::Seat;
 use crate::engine::allowance::{CLIENTS, Claim};
 use crate::engine::events::Actor;
 use crate::engine::queues::{Queue, SharedWindow};
@@ -74,6 +75,7 @@ pub(super) struct Channel {
     /// The hidden queue of its reply consumer.
     reply_queue: Option<Arc<Queue>>,
     _claim: Claim,
+    _seat: Seat,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,7 +98,7 @@ pub(super) enum LateFrames {
 }
 
 impl Channel {
-    pub(super) fn open(number: u16, cx: &mut Cx<'_>) -> Box<Channel> {
+    pub(super) fn open(number: u16, seat: Seat, cx: &mut Cx<'_>) -> Box<Channel> {
         let info = cx.session.open_channel(number);
         cx.wire.send(number, Method::ChannelOpenOk);
         Box::new(Channel {
@@ -124,6 +126,7 @@ impl Channel {
             last_queue: None,
             reply_queue: None,
             _claim: CLIENTS.claim(CHANNEL_BYTES),
+            _seat: seat,
         })
     }
 

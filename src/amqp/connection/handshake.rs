@@ -308,7 +308,7 @@ impl Connection {
         let limit = handshake.config.max_connections;
         let session =
             Session::open(&self.core, &self.registry, (vhost, user), info, limit).map_err(refused)?;
-        self.phase = Phase::Running(Running::new(session));
+        self.phase = Phase::Running(Running::new(session, self.wire.now_ms));
         self.wire.send(0, Method::ConnectionOpenOk);
         Ok(())
     }

@@ -4,6 +4,7 @@
 //! after that and after each wake, and [`tick`](Connection::tick) at the deadline, and writes out the
 //! [`output`](Connection::output).
 
+mod credential;
 mod handshake;
 mod running;
 
@@ -262,8 +263,9 @@ impl Connection {
     /// When [`tick`](Connection::tick) has something to do.
     #[inline]
     pub fn deadline_ms(&self) -> u64 {
-        let Phase::Running(_) = &self.phase else { return self.deadline_ms };
+        let Phase::Running(running) = &self.phase else { return self.deadline_ms };
         let timer_ms = self.wire.timers.first().map_or(u64::MAX, |(end_ms, _)| *end_ms);
+        let timer_ms = timer_ms.min(running.credential.deadline_ms);
         match self.heartbeat_ms {
             0 => timer_ms,
             interval => timer_ms.min(self.sent_ms + interval / 2).min(self.received_ms + 2 * interval),
@@ -281,6 +283,12 @@ impl Connection {
             && handshake.is_checking_login()
         {
             self.deadline_ms = handshake.deadline_ms(now_ms);
+        }
+        if let Phase::Running(running) = &mut self.phase
+            && now_ms >= running.credential.deadline_ms
+        {
+            running.credential.rearm(&running.session, now_ms);
+            self.review();
         }
         let Phase::Running(_) = &self.phase else {
             if now_ms >= self.deadline_ms {

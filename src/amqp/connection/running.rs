@@ -4,6 +4,7 @@ use std::task::Waker;
 
 use ahash::AHashMap;
 
+use super::credential::Credential;
 use crate::amqp::channel::{Channel, Cx, LateFrames};
 use crate::amqp::codec::{Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
@@ -22,6 +23,7 @@ const MAX_ANSWER_BYTES: usize = 1 << 20;
 
 pub(super) struct Running {
     pub(super) session: Session,
+    pub(super) credential: Credential,
     /// The open channels, indexed by number.
     channels: Vec<Option<Box<Channel>>>,
     /// The bytes of frames that channels hold back.
@@ -41,8 +43,9 @@ pub(super) struct Running {
 }
 
 impl Running {
-    pub(super) fn new(session: Session) -> Box<Running> {
+    pub(super) fn new(session: Session, now_ms: u64) -> Box<Running> {
         Box::new(Running {
+            credential: Credential::new(&session, now_ms),
             session,
             channels: Vec::new(),
             held_bytes: 0,
@@ -58,7 +61,10 @@ impl Running {
 
     #[inline]
     pub(super) fn wants_input(&self) -> bool {
-        !self.session.intake.is_paced() && self.held_bytes < self.max_held_bytes && !self.has_close_waiting
+        !self.session.intake.is_paced()
+            && self.held_bytes < self.max_held_bytes
+            && !self.has_close_waiting
+            && !self.credential.is_renewing()
     }
 
     /// Counts the frames that are held back. Once all connections together hold too many, only one that may have an
@@ -89,10 +95,12 @@ impl Running {
 
     /// Whether some channel has yet to finish what it was sent, other than for an alarm.
     pub(super) fn has_held_work(&self) -> bool {
-        self.channels
-            .iter()
-            .flatten()
-            .any(|channel| !channel.is_blocked() && (channel.is_busy() || !channel.held.is_empty()))
+        self.credential.is_renewing()
+            || self
+                .channels
+                .iter()
+                .flatten()
+                .any(|channel| !channel.is_blocked() && (channel.is_busy() || !channel.held.is_empty()))
     }
 
     /// Takes frames from the front of `rest`. Returns true if the client has closed the connection.
@@ -200,7 +208,9 @@ impl Running {
                 self.has_close_waiting = self.is_any_busy();
                 return Ok(!self.has_close_waiting);
             }
-            (Method::ConnectionUpdateSecret { .. }, 0) => wire.send(0, Method::ConnectionUpdateSecretOk),
+            (Method::ConnectionUpdateSecret { new_secret, .. }, 0) => {
+                self.credential.renew(&self.session, new_secret)
+            }
             // A client may say that it is blocked itself, which asks nothing of the server.
             (Method::ConnectionBlocked { .. } | Method::ConnectionUnblocked, 0) => {}
             (_, 0) => {
@@ -209,10 +219,12 @@ impl Running {
             }
             (Method::ChannelOpen, _) => {
                 self.check_room_for_channel()?;
+                let seat = self.session.core.access.seat_channel(&self.session.info.user);
+                let seat = seat.map_err(|cause| Fault::new(ReplyCode::NotAllowed, cause))?;
                 self.lingering.remove(&number);
                 self.channels.resize_with(self.channels.len().max(usize::from(number) + 1), || None);
                 self.channels[usize::from(number)] =
-                    Some(Channel::open(number, &mut Cx { session: &mut self.session, wire }));
+                    Some(Channel::open(number, seat, &mut Cx { session: &mut self.session, wire }));
             }
             // The answer to a close that crossed the client's own.
             (Method::ChannelCloseOk, _) => drop(self.lingering.remove(&number)),
@@ -253,6 +265,9 @@ impl Running {
     ) -> Result<bool, Fault> {
         if let Some(reason) = self.session.info.close_request() {
             return Err(Fault::new(ReplyCode::ConnectionForced, reason));
+        }
+        if self.credential.is_renewing() && self.credential.poll(&mut self.session, wire, waker)? {
+            self.review(wire)?;
         }
         for key in keys {
             match WakeKey::from(*key) {

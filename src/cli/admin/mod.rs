@@ -4,6 +4,8 @@
 
 mod events;
 mod exchanges;
+mod globals;
+mod limits;
 mod output;
 mod password;
 mod permissions;
@@ -23,6 +25,8 @@ pub(super) enum Command {
     Permissions(permissions::Options),
     Policies(policies::Options),
     Exchanges(exchanges::Options),
+    Limits(limits::Options),
+    GlobalParameters(globals::Options),
     Events(events::Options),
 }
 
@@ -33,6 +37,8 @@ pub(super) fn run(command: Command) -> Result<(), Error> {
         Command::Permissions(options) => permissions::run(options),
         Command::Policies(options) => policies::run(options),
         Command::Exchanges(options) => exchanges::run(options),
+        Command::Limits(options) => limits::run(options),
+        Command::GlobalParameters(options) => globals::run(options),
         Command::Events(options) => events::run(&options),
     }
 }

@@ -7,7 +7,7 @@ use super::output::{Format, delete_in, path};
 use crate::cli::client::Api;
 use crate::cli::target::{Scope, explain_missing, explain_missing_vhost, name};
 use crate::error::Error;
-use crate::management::json::Permission;
+use crate::management::json::{Permission, TopicPermission};
 
 /// List, set or take away what users may do in a virtual host
 #[derive(Args)]
@@ -15,6 +15,12 @@ use crate::management::json::Permission;
 pub(in crate::cli) struct Options {
     #[command(subcommand)]
     verb: Option<Verb>,
+    /// Topic permissions, which limit the routing keys at one topic exchange
+    #[arg(long)]
+    topic: bool,
+    /// With --topic, that exchange [default for a delete: all]
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    exchange: Option<String>,
     #[command(flatten)]
     scope: Scope,
     #[command(flatten)]
@@ -49,11 +55,53 @@ struct Grant {
     read: String,
 }
 
-pub(super) fn run(Options { verb, scope, format }: Options) -> Result<(), Error> {
-    match verb.unwrap_or(Verb::List) {
+pub(super) fn run(Options { verb, topic, exchange, scope, format }: Options) -> Result<(), Error> {
+    let verb = verb.unwrap_or(Verb::List);
+    match (topic, exchange) {
+        (true, exchange) => run_for_topics(verb, exchange.as_deref(), &scope, &format),
+        (false, None) => run_for_names(verb, &scope, &format),
+        (false, Some(_)) => Err(Error::invalid("--exchange is for topic permissions; add --topic")),
+    }
+}
+
+fn run_for_topics(verb: Verb, exchange: Option<&str>, scope: &Scope, format: &Format) -> Result<(), Error> {
+    const ROUTE: &str = "topic-permissions";
+    match verb {
+        Verb::List => {
+            let mut list = list(scope, ROUTE)?;
+            if let Some((rows, exchange)) = list.as_array_mut().zip(exchange) {
+                rows.retain(|row| row["exchange"] == exchange);
+            }
+            let head = ["VHOST", "USER", "EXCHANGE", "WRITE", "READ"];
+            format
+                .print(&list, head, |it: TopicPermission| [it.vhost, it.user, it.exchange, it.write, it.read])
+        }
+        Verb::Set(Grant { user, configure, write, read }) => {
+            let exchange = exchange.filter(|_| configure.is_empty());
+            let exchange = exchange.ok_or_else(|| {
+                Error::invalid("a topic permission needs --exchange, and takes no --configure")
+            })?;
+            let (api, vhost) = scope.resolve_one()?;
+            check_names(&api, &vhost, &user)?;
+            let body = json!({ "exchange": exchange, "write": write, "read": read });
+            api.put(&path(ROUTE, &[&vhost, &user]), &body.to_string())
+        }
+        Verb::Delete { user } => {
+            let (api, vhost) = scope.resolve_one()?;
+            let names = Vec::from_iter([&*vhost, &user].into_iter().chain(exchange));
+            let deleted = api.delete(&path(ROUTE, &names));
+            deleted.map_err(|it| {
+                explain_missing(it, format_args!("such topic permission of '{user}' in vhost '{vhost}'"))
+            })
+        }
+    }
+}
+
+fn run_for_names(verb: Verb, scope: &Scope, format: &Format) -> Result<(), Error> {
+    match verb {
         Verb::List => {
             let head = ["VHOST", "USER", "CONFIGURE", "WRITE", "READ"];
-            format.print(&list(&scope, "permissions")?, head, |it: Permission| {
+            format.print(&list(scope, "permissions")?, head, |it: Permission| {
                 [it.vhost, it.user, it.configure, it.write, it.read]
             })
         }

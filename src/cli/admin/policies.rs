@@ -14,6 +14,9 @@ use crate::management::json::{Object, Policy};
 pub(in crate::cli) struct Options {
     #[command(subcommand)]
     verb: Option<Verb>,
+    /// Operator policies, whose limits a queue's own arguments and policy cannot raise
+    #[arg(long)]
+    operator: bool,
     #[command(flatten)]
     scope: Scope,
     #[command(flatten)]
@@ -47,8 +50,8 @@ enum Verb {
     },
 }
 
-pub(super) fn run(Options { verb, scope, format }: Options) -> Result<(), Error> {
-    let route = "policies";
+pub(super) fn run(Options { verb, operator, scope, format }: Options) -> Result<(), Error> {
+    let route = if operator { "operator-policies" } else { "policies" };
     match verb.unwrap_or(Verb::List) {
         Verb::List => {
             let (api, vhost) = scope.resolve()?;

@@ -53,6 +53,15 @@ pub(super) static ALL: &[Setting] = settings! {
     tls_key: FILE, None, "Its private key [default: in the certificate's file]";
     tls_client_ca: FILE, None, "Who signs the certificates that AMQP clients may log in with";
     tls_require_client_cert: Kind::Switch, None, "Refuse a client of --amqps that shows no certificate";
+    oauth_audience: NAME, None, "Take OAuth 2 tokens that are for this audience";
+    oauth_issuer: Kind::Value("URL"), None, "Their issuer, which is also asked for its keys if none are given";
+    oauth_jwks_url: Kind::Value("URL"), None, "Where the issuer's keys are";
+    oauth_key_file: FILE, None, "Holds the issuer's keys, in JSON or PEM form";
+    oauth_ca_file: FILE, None, "Who signs the issuer's certificate [default: the system's authorities]";
+    oauth_scope_prefix: Kind::Value("TEXT"), None, "What scopes start with [default: the audience and a dot]";
+    oauth_scope_claims: Kind::Value("CLAIMS"), None, "Claims that hold scopes, beside scope";
+    oauth_scope_aliases: Kind::Value("TEXT"), None, "Words that stand for scopes: 'WORD=SCOPE SCOPE; WORD=SCOPE'";
+    oauth_username_claims: Kind::Value("CLAIMS"), None, "Claims that name the user, before sub and client_id";
     memory_limit: SIZE, None, "Hold publishers when messages take more, such as 2GiB [default: 40% of memory]";
     free_disk_limit: SIZE, None, "Hold publishers when less is free [default: 256MiB, less on a small disk]";
     max_body_size: SIZE, None, "The largest body of a message [default: 16MiB]";

@@ -4,6 +4,7 @@ mod catalog;
 #[cfg_attr(not(feature = "cluster"), path = "node_absent.rs")]
 mod node;
 mod notify;
+mod oauth;
 mod settings;
 mod signals;
 mod sources;

@@ -239,6 +239,9 @@ fn engine(sources: &Sources, login: Option<(String, String)>) -> Result<EngineBu
     if let Some(bytes) = sources.parse("max_body_size", "a size such as 64MiB, of at most 512MiB", body)? {
         engine = engine.max_body_size(bytes as usize);
     }
+    if let Some(config) = super::oauth::read(sources)? {
+        engine = engine.tokens(config.into_verifier());
+    }
     if let Some(vhost) = sources.get("default_vhost") {
         engine = engine.virtual_host(&vhost.text);
     }

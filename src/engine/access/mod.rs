@@ -5,6 +5,10 @@ mod first_user;
 mod login_thread;
 mod password;
 mod permission;
+mod seats;
+mod token;
+mod topic;
+mod user;
 
 use std::sync::{Arc, Mutex};
 
@@ -14,50 +18,32 @@ use first_user::Setup;
 use login_thread::LoginThread;
 pub use password::{Algorithm, Password};
 pub use permission::{Permission, Right, Role};
+pub use seats::Seat;
+use seats::Seats;
+pub use token::{NewVerifier, Token, Verifier, Verifying};
+pub use topic::TopicPermission;
+pub use user::User;
+use user::{PERMISSION, USER};
 
-use super::allowance::{Claim, DECLARATIONS};
-use super::events::{self, Actor, Event, Events};
+use super::Settings;
+use super::allowance::DECLARATIONS;
+use super::events::{Actor, Event, Events};
+use super::limits::Limits;
 use super::record;
-use super::topology::{Target, Vhost, Vhosts, check_name};
-use super::{Settings, Threads};
+use super::topology::{Vhost, Vhosts, check_name};
 use crate::dispatch::Services;
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
-use crate::message::{Table, Value};
 use crate::store::Op;
 use crate::sync::{Notices, Snapshot, lock};
-
-/// A user's key in scope 0 of the store is this letter, followed by the user's name.
-const USER: u8 = b'u';
-/// A permission's key in its virtual host's scope is this letter, followed by the user's name.
-const PERMISSION: u8 = b'p';
 
 /// The default user. Its password is well known, so it can log in only from the same machine.
 pub const GUEST: &str = "guest";
 const MAX_USERS: usize = 100_000;
 const MAX_TAGS: usize = 64;
-/// The memory of a user and of each tag, without their texts. The store's copy is included.
-const USER_BYTES: usize = 1024;
-const TAG_BYTES: usize = 64;
 
 /// The id of a scope in the store, with its keys and values.
 type Scope = (u64, Vec<(Vec<u8>, Vec<u8>)>);
-
-/// One user. It is immutable: a change replaces it, and [`Access::refresh`] finds the replacement.
-#[derive(Clone, Debug)]
-pub struct User {
-    /// The login name.
-    pub name: Arc<str>,
-    /// `administrator`, `monitoring`, `policymaker`, `management`, `impersonator`, and any others.
-    pub tags: Vec<String>,
-    /// `None` if the user can log in only with a client certificate.
-    pub password: Option<Password>,
-    /// Tells this user from one of the same name who was deleted.
-    id: u64,
-    /// The user's rights, keyed by the id of the virtual host.
-    permissions: RedBlackTreeMapSync<u64, Arc<Permission>>,
-    claim: Arc<Claim>,
-}
 
 /// An engine's users. Logins and checks of rights read a snapshot, and take no lock.
 pub struct Access {
@@ -65,131 +51,11 @@ pub struct Access {
     /// Held for every change to `users`, so that the store sees changes in the same order.
     setup: Mutex<Setup>,
     login_thread: LoginThread,
+    verifier: Option<Box<dyn Verifier>>,
+    seats: Arc<Seats>,
     services: Arc<Services>,
     notices: Arc<Notices>,
     events: Arc<Events>,
-}
-
-impl User {
-    /// A user with no rights.
-    fn new(id: u64, name: &str, tags: Vec<String>, password: Option<Password>) -> User {
-        let tag_bytes: usize = tags.iter().map(|tag| TAG_BYTES + 2 * tag.len()).sum();
-        // Any usable hash fits in `USER_BYTES`, so that a new password never needs room.
-        let odd_hash_bytes =
-            password.as_ref().filter(|it| !it.is_usable()).map_or(0, |it| 2 * it.hash().len());
-        let claim = Arc::new(DECLARATIONS.claim(USER_BYTES + 3 * name.len() + tag_bytes + odd_hash_bytes));
-        User { name: name.into(), tags, password, id, permissions: Default::default(), claim }
-    }
-
-    /// Whether the user has `tag`.
-    pub fn has_tag(&self, tag: &str) -> bool {
-        self.tags.iter().any(|own| own == tag)
-    }
-
-    /// Whether the user's tags give `role`.
-    pub fn has_role(&self, role: Role) -> bool {
-        role.tags().iter().any(|tag| self.has_tag(tag))
-    }
-
-    /// Whether this is the same user as `earlier`, and still has the same password.
-    pub fn has_login_of(&self, earlier: &User) -> bool {
-        let hashes = [self, earlier].map(|user| user.password.as_ref().map(Password::hash));
-        self.id == earlier.id && hashes[0] == hashes[1]
-    }
-
-    /// What the user may do in `vhost`. `None` means that the user may not open it.
-    pub fn permission(&self, vhost: &Vhost) -> Option<&Arc<Permission>> {
-        self.permissions.get(&vhost.id)
-    }
-
-    /// Checks that the user has `right` to `name`. `kind` is `queue` or `exchange`.
-    pub fn check(&self, vhost: &Vhost, right: Right, kind: &str, name: &str) -> Result<(), Error> {
-        let name = if name.is_empty() && kind == "exchange" { "amq.default" } else { name };
-        let cause = match self.permission(vhost).map_or(Ok(false), |it| it.allows(right, name)) {
-            Ok(true) => return Ok(()),
-            Ok(false) => String::new(),
-            Err(cause) => format!(": {cause}"),
-        };
-        let text =
-            format!("{right} access to {} refused for user '{}'{cause}", vhost.title(kind, name), self.name);
-        Err(Error::new(ErrorKind::AccessRefused, text))
-    }
-
-    /// Checks the rights to declare a queue, and to publish to its dead-letter exchange.
-    pub fn check_queue_declaration(&self, vhost: &Vhost, name: &str, arguments: &Table) -> Result<(), Error> {
-        self.check_declaration(vhost, "queue", name, arguments.get("x-dead-letter-exchange"))
-    }
-
-    /// Checks the rights to declare an exchange, and to publish to its alternate exchange.
-    pub fn check_exchange_declaration(
-        &self,
-        vhost: &Vhost,
-        name: &str,
-        arguments: &Table,
-    ) -> Result<(), Error> {
-        self.check_declaration(vhost, "exchange", name, arguments.get("alternate-exchange"))
-    }
-
-    fn check_declaration(
-        &self,
-        vhost: &Vhost,
-        kind: &str,
-        name: &str,
-        forwards_to: Option<&Value>,
-    ) -> Result<(), Error> {
-        self.check(vhost, Right::Configure, kind, name)?;
-        let Some(forwards_to) = forwards_to.and_then(Value::as_str) else { return Ok(()) };
-        self.check(vhost, Right::Read, kind, name)?;
-        self.check(vhost, Right::Write, "exchange", forwards_to)
-    }
-
-    /// Checks the rights to add or remove a binding.
-    pub fn check_binding(&self, vhost: &Vhost, source: &str, target: Target<'_>) -> Result<(), Error> {
-        match target {
-            Target::Queue(name, _) => self.check(vhost, Right::Write, "queue", name)?,
-            Target::Exchange(name) => self.check(vhost, Right::Write, "exchange", name)?,
-        }
-        self.check(vhost, Right::Read, "exchange", source)?;
-        // Events tell of every virtual host, which a right in one must not reveal.
-        if source == events::EXCHANGE && !self.has_role(Role::Monitoring) {
-            let text = format!("user '{}' needs the tag 'monitoring' to read from '{source}'", self.name);
-            return Err(Error::new(ErrorKind::AccessRefused, text));
-        }
-        Ok(())
-    }
-
-    /// Whether the user is an administrator who can log in to the management API.
-    fn can_administer(&self) -> bool {
-        self.has_role(Role::Administrator) && self.password.as_ref().is_some_and(Password::is_usable)
-    }
-
-    fn record(&self) -> Op {
-        let mut fields = Table::new().with("name", &*self.name).with("tags", record::list(&self.tags));
-        fields
-            .insert("algorithm", self.password.as_ref().map_or("", |password| password.algorithm().as_str()));
-        fields.insert(
-            "hash",
-            Value::Bytes(self.password.as_ref().map(|password| password.hash().to_vec()).unwrap_or_default()),
-        );
-        record::put(0, USER, self.name.as_bytes(), &fields)
-    }
-
-    /// The op that stores the user's rights in one virtual host, or that there are none.
-    fn permission_record(&self, vhost_id: u64) -> Op {
-        let Some(permission) = self.permissions.get(&vhost_id) else {
-            return record::delete(vhost_id, PERMISSION, self.name.as_bytes());
-        };
-        let patterns = Right::ALL.map(|right| (right.to_string(), permission.pattern(right)));
-        let fields = Table::from_iter(patterns).with("user", &*self.name);
-        record::put(vhost_id, PERMISSION, self.name.as_bytes(), &fields)
-    }
-
-    /// The ops that remove the user and all of its rights from the store.
-    fn deletion(&self) -> Vec<Op> {
-        let name = self.name.as_bytes();
-        let rights = self.permissions.keys().map(|vhost_id| record::delete(*vhost_id, PERMISSION, name));
-        rights.chain([record::delete(0, USER, name)]).collect()
-    }
 }
 
 fn refused() -> Error {
@@ -201,12 +67,14 @@ impl Access {
         services: &Arc<Services>,
         notices: &Arc<Notices>,
         events: &Arc<Events>,
-        threads: &Threads,
+        settings: &Settings,
     ) -> Access {
         Access {
             users: Snapshot::default(),
             setup: Mutex::default(),
-            login_thread: LoginThread::new(threads.clone()),
+            login_thread: LoginThread::new(settings.threads.clone()),
+            verifier: settings.tokens.as_ref().map(|new_verifier| new_verifier(&settings.threads)),
+            seats: Arc::default(),
             services: Arc::clone(services),
             notices: Arc::clone(notices),
             events: Arc::clone(events),
@@ -227,16 +95,34 @@ impl Access {
         self.users.load().values().cloned().collect()
     }
 
-    /// The current version of `user`, who logged in earlier. `None` once that user is deleted.
+    /// The current version of `user`, who logged in earlier. `None` once that user is deleted, or the token
+    /// has expired.
     pub fn refresh(&self, user: &User) -> Option<Arc<User>> {
-        if user.is_broker() {
-            return Some(Arc::new(user.clone()));
+        if user.is_broker() || user.has_token() {
+            return (!self.has_expired(user)).then(|| Arc::new(user.clone()));
         }
         self.users.load().get(&user.name).filter(|now| now.id == user.id).cloned()
     }
 
-    /// Checks a name and password. An Argon2 hash is checked on the login thread.
-    pub async fn login(&self, name: &str, password: &[u8], is_loopback: bool) -> Result<Arc<User>, Error> {
+    /// Checks a name and password, or a token in place of the password, with any name.
+    pub async fn login(&self, name: &str, secret: &[u8], is_loopback: bool) -> Result<Arc<User>, Error> {
+        match self.login_by_token(secret).await {
+            Some(Ok(user)) => Ok(user),
+            // A password may look like a token.
+            Some(Err(refusal)) => {
+                self.login_by_password(name, secret, is_loopback).await.map_err(|_| refusal)
+            }
+            None => self.login_by_password(name, secret, is_loopback).await,
+        }
+    }
+
+    /// An Argon2 hash is checked on the login thread.
+    async fn login_by_password(
+        &self,
+        name: &str,
+        password: &[u8],
+        is_loopback: bool,
+    ) -> Result<Arc<User>, Error> {
         let user = self.user(name).ok();
         let is_right = password::verify(
             &self.login_thread,
@@ -324,8 +210,11 @@ impl Access {
             ));
         }
         let id = old.as_ref().map_or_else(|| self.services.ids.add(1), |old| old.id);
-        let permissions = old.as_ref().map(|old| old.permissions.clone()).unwrap_or_default();
-        let user = User { permissions, ..User::new(id, name, tags, password) };
+        let mut user = User::new(id, name, tags, password);
+        if let Some(old) = &old {
+            (user.limits, user.permissions, user.topics) =
+                (old.limits, old.permissions.clone(), old.topics.clone());
+        }
         if store && old.as_ref().is_none_or(|old| user.claim.bytes() > old.claim.bytes()) {
             DECLARATIONS.check()?;
         }
@@ -347,15 +236,32 @@ impl Access {
         Err(Error::new(ErrorKind::Conflict, text))
     }
 
-    /// Puts `user` in place, and stores `op`. Only for the holder of the lock on `setup`.
-    fn install(&self, op: Option<Op>, user: User) {
-        self.services.record(op.into_iter().collect());
+    /// Puts `user` in place, and stores `ops`. Only for the holder of the lock on `setup`.
+    fn install(&self, ops: impl IntoIterator<Item = Op>, user: User) {
+        self.services.record(ops.into_iter().collect());
         self.insert(user);
         self.notices.post();
     }
 
     fn insert(&self, user: User) {
         self.users.edit(|users| users.insert_mut(Arc::clone(&user.name), Arc::new(user)));
+    }
+
+    /// Changes a user's limits, and returns whether that made a difference. What is over a new limit stays.
+    pub async fn edit_limits(&self, name: &str, edit: impl FnOnce(Limits) -> Limits) -> Result<bool, Error> {
+        let changed = {
+            let _setup = lock(&self.setup);
+            let old = self.user(name)?;
+            let user = User { limits: edit(old.limits), ..User::clone(&old) };
+            Some(user.limits)
+                .filter(|new| *new != old.limits)
+                .inspect(|_| self.install([user.record()], user))
+        };
+        if let Some(limits) = changed {
+            let kind = if limits == Limits::default() { "user.limits.cleared" } else { "user.limits.set" };
+            self.events.record(Event::new(kind).named(name).with("limits", limits.to_table()));
+        }
+        self.services.sync().await.map(|()| changed.is_some())
     }
 
     /// Deletes a user, whose connections are closed.
@@ -422,8 +328,11 @@ impl Access {
     #[cfg(feature = "management")]
     pub(super) fn forget_vhost(&self, vhost: &Vhost) {
         let _setup = lock(&self.setup);
-        for user in self.users().iter().filter(|user| user.permission(vhost).is_some()) {
-            self.insert(User { permissions: user.permissions.remove(&vhost.id), ..User::clone(user) });
+        for user in
+            self.users().iter().filter(|user| user.may_enter(vhost) || user.topics.contains_key(&vhost.id))
+        {
+            let (permissions, topics) = (user.permissions.remove(&vhost.id), user.topics.remove(&vhost.id));
+            self.insert(User { permissions, topics, ..User::clone(user) });
         }
     }
 
@@ -445,9 +354,13 @@ impl Access {
                         .map_err(record::damaged)?,
                 ),
             };
-            self.set_user(stored.text("name")?, stored.list("tags")?, password, false)?;
+            let (_, user) = self.set_user(stored.text("name")?, stored.list("tags")?, password, false)?;
+            if stored.bytes("limits").is_ok() {
+                self.insert(User { limits: Limits::from_table(&stored.table("limits")?), ..user });
+            }
         }
         for vhost in vhosts.all() {
+            self.restore_topic_permissions(&vhost, entries_of(vhost.id))?;
             for stored in record::all(entries_of(vhost.id), PERMISSION) {
                 let stored = stored?;
                 let permission =

@@ -44,6 +44,8 @@ pub(super) struct Indexes {
     /// The exclusive queues of each connection.
     owned: AHashMap<u64, AHashSet<Arc<Queue>>>,
     queue_count: usize,
+    /// How many of those are for direct replies.
+    hidden_count: usize,
 }
 
 /// The holder of a virtual host's lock.
@@ -87,6 +89,10 @@ impl Editor<'_> {
         self.events.push(event);
     }
 
+    pub(super) fn visible_queue_count(&self) -> u64 {
+        (self.indexes.queue_count - self.indexes.hidden_count) as u64
+    }
+
     pub(super) fn check_room_for_queue(&self) -> Result<(), Error> {
         self.directory.check_count(self.indexes.queue_count, MAX_QUEUES, "queues")?;
         DECLARATIONS.check()
@@ -109,6 +115,7 @@ impl Editor<'_> {
     /// Lists a queue that the store has already.
     pub(super) fn list_queue(&mut self, declared: &Arc<Declared>) {
         self.indexes.queue_count += 1;
+        self.indexes.hidden_count += usize::from(declared.is_hidden());
         self.churn.created.add(u64::from(!declared.is_hidden()));
         if let Some(owner) = declared.owner {
             self.indexes.owned.entry(owner).or_default().insert(Arc::clone(&declared.queue));
@@ -122,6 +129,7 @@ impl Editor<'_> {
         let Some(declared) = listed.filter(|declared| declared.queue == *queue) else { return };
         self.directory.remove_queue(&queue.name);
         self.indexes.queue_count -= 1;
+        self.indexes.hidden_count -= usize::from(declared.is_hidden());
         self.churn.deleted.add(u64::from(!declared.is_hidden()));
         if let Some(owned) = declared.owner.and_then(|owner| self.indexes.owned.get_mut(&owner)) {
             owned.remove(queue);

@@ -3,13 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use super::arguments::Arguments;
+use super::hashing::{self, Hashed};
 use super::queue::QUEUE_BYTES;
 use crate::dispatch::Queue;
 use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::events::Event;
 use crate::engine::record::{self, EXCHANGE, Record};
 use crate::error::Error;
-use crate::message::{Table, TableBytes, Value};
+use crate::message::{Message, Table, Value};
 use crate::routing::{Bindings, Matching, Router};
 use crate::store::Op;
 use crate::sync::{Counter, Latch, Snapshot, lock};
@@ -19,17 +20,20 @@ const EXCHANGE_BYTES: usize = 1024;
 const DELAYED: &str = "x-delayed-message";
 const DELAYED_TYPE: &str = "x-delayed-type";
 pub(super) const ALTERNATE: &str = "alternate-exchange";
-const KINDS: [(&str, Matching); 4] = [
-    ("direct", Matching::Direct),
-    ("fanout", Matching::Fanout),
-    ("topic", Matching::Topic),
-    ("headers", Matching::Headers),
+const HASH: &str = "x-consistent-hash";
+/// The type that has no [`Matching`] hashes.
+const KINDS: [(&str, Option<Matching>); 5] = [
+    ("direct", Some(Matching::Direct)),
+    ("fanout", Some(Matching::Fanout)),
+    ("topic", Some(Matching::Topic)),
+    ("headers", Some(Matching::Headers)),
+    (HASH, None),
 ];
 
 /// What a declaration asks for.
 #[derive(Clone, Debug, Default)]
 pub struct ExchangeSpec {
-    /// `direct`, `fanout`, `topic`, `headers` or `x-delayed-message`.
+    /// `direct`, `fanout`, `topic`, `headers`, `x-consistent-hash` or `x-delayed-message`.
     pub kind: String,
     /// `None` takes an exchange as it is, and makes a new one durable if the engine has a store.
     pub durable: Option<bool>,
@@ -66,12 +70,19 @@ pub struct Exchange {
     pub dropped: Counter,
     /// Messages that reached no queue, and went back to their publishers.
     pub returned: Counter,
-    matching: Matching,
+    routing: Routing,
     routes: Snapshot<Routes>,
     /// What `routes` is a snapshot of. Publishers never lock it.
     bindings: Mutex<Bindings<Destination>>,
     deleted: Latch<()>,
     _claim: Claim,
+}
+
+/// How an exchange chooses among its bindings.
+#[derive(PartialEq)]
+pub(super) enum Routing {
+    Match(Matching),
+    Hash(Hashed),
 }
 
 #[derive(Clone)]
@@ -81,7 +92,22 @@ struct Routes {
     alternate: Option<Destination>,
 }
 
+impl Destination {
+    /// What consistent hashing knows it by. A change here would move keys to other queues.
+    fn lasting_name(&self) -> Vec<u8> {
+        match self {
+            Destination::Queue(queue) => [b"q", queue.name.as_bytes()].concat(),
+            Destination::Exchange(name) => [b"x", name.as_bytes()].concat(),
+        }
+    }
+}
+
 impl ExchangeSpec {
+    /// Whether Leveret has exchanges of the type `kind`.
+    pub fn is_known_kind(kind: &str) -> bool {
+        kind == DELAYED || KINDS.iter().any(|(name, _)| *name == kind)
+    }
+
     /// Reads back what [`Exchange::record`] wrote.
     pub(super) fn restore(definition: &Record) -> Result<ExchangeSpec, Error> {
         Ok(ExchangeSpec {
@@ -94,15 +120,17 @@ impl ExchangeSpec {
     }
 
     /// How such an exchange routes. `title` names it in the error.
-    pub(super) fn matching(&self, title: &str) -> Result<Matching, Error> {
+    pub(super) fn routing(&self, title: &str) -> Result<Routing, Error> {
         let arguments = Arguments { table: &self.arguments, owner: title };
-        if self.kind == DELAYED {
+        let matching = if self.kind == DELAYED {
             let missing =
                 || arguments.invalid(DELAYED_TYPE, "it must name the type by which the exchange routes");
-            return arguments.choice(DELAYED_TYPE, &KINDS)?.ok_or_else(missing);
-        }
-        let known = KINDS.iter().find(|(name, _)| *name == self.kind).map(|(_, matching)| *matching);
-        known.ok_or_else(|| Error::invalid(format!("unknown exchange type '{}'", self.kind)))
+            arguments.choice(DELAYED_TYPE, &KINDS)?.ok_or_else(missing)?
+        } else {
+            let known = KINDS.iter().find(|(name, _)| *name == self.kind).map(|(_, matching)| *matching);
+            known.ok_or_else(|| Error::invalid(format!("unknown exchange type '{}'", self.kind)))?
+        };
+        matching.map_or_else(|| Hashed::of(&arguments).map(Routing::Hash), |it| Ok(Routing::Match(it)))
     }
 
     /// Logs the arguments that have no effect.
@@ -111,6 +139,11 @@ impl ExchangeSpec {
         arguments.log_unknown(&[DELAYED_TYPE, ALTERNATE]);
         if self.kind != DELAYED {
             arguments.log_incomplete(DELAYED_TYPE, "the exchange type x-delayed-message");
+        }
+        if matches!(self.routing(title), Ok(Routing::Match(_))) {
+            for name in [hashing::HEADER, hashing::PROPERTY] {
+                arguments.log_incomplete(name, "the exchange type x-consistent-hash");
+            }
         }
     }
 }
@@ -124,9 +157,13 @@ impl Exchange {
         title: &str,
         new_holding: impl FnOnce() -> Arc<Queue>,
     ) -> Result<Exchange, Error> {
-        let matching = spec.matching(title)?;
+        let routing = spec.routing(title)?;
         Arguments { table: &spec.arguments, owner: title }.name(ALTERNATE)?;
-        let (bindings, holding) = (Bindings::new(matching), (spec.kind == DELAYED).then(new_holding));
+        let bindings = match routing {
+            Routing::Match(matching) => Bindings::new(matching),
+            Routing::Hash(_) => Bindings::hashed(Destination::lasting_name),
+        };
+        let holding = (spec.kind == DELAYED).then(new_holding);
         let holding_bytes = if holding.is_some() { QUEUE_BYTES } else { 0 };
         Ok(Exchange {
             id,
@@ -135,7 +172,7 @@ impl Exchange {
             published: Counter::default(),
             dropped: Counter::default(),
             returned: Counter::default(),
-            matching,
+            routing,
             routes: Snapshot::new(Routes { router: bindings.router().clone(), alternate: None }),
             bindings: Mutex::new(bindings),
             deleted: Latch::default(),
@@ -170,19 +207,24 @@ impl Exchange {
     }
 
     /// Calls `found` with what each of `keys` is bound to, or with the alternate exchange if that is nothing.
+    /// The first is the routing key, and hashing looks at no other.
     #[inline]
     pub(super) fn lookup<'k>(
         &self,
-        keys: impl Iterator<Item = &'k [u8]>,
-        headers: TableBytes<'_>,
+        mut keys: impl Iterator<Item = &'k [u8]>,
+        message: &Message,
         mut found: impl FnMut(&Destination),
     ) {
         let (routes, mut has_match) = (self.routes.load(), false);
-        for key in keys {
-            routes.router.route(key, headers, &mut |destination| {
+        let mut route = |key: &[u8]| {
+            routes.router.route(key, message.header_bytes(), &mut |destination| {
                 has_match = true;
                 found(destination);
             });
+        };
+        match &self.routing {
+            Routing::Match(_) => keys.for_each(route),
+            Routing::Hash(hashed) => hashed.with_key(keys.next().unwrap_or_default(), message, &mut route),
         }
         routes.alternate.iter().filter(|_| !has_match).for_each(found);
     }
@@ -190,7 +232,15 @@ impl Exchange {
     /// Whether two messages with one key can go different ways from here.
     #[inline]
     pub(super) fn reads_headers(&self) -> bool {
-        self.matching == Matching::Headers || self.holding.is_some()
+        matches!(
+            self.routing,
+            Routing::Match(Matching::Headers) | Routing::Hash(Hashed::Header(_) | Hashed::Property(_))
+        ) || self.holding.is_some()
+    }
+
+    /// Whether it routes by patterns, at once or after a delay.
+    pub fn is_topic(&self) -> bool {
+        self.routing == Routing::Match(Matching::Topic)
     }
 
     pub(super) fn set_alternate(&self, name: Option<Arc<str>>) {
@@ -249,7 +299,12 @@ impl Exchange {
         }
         arguments.check_same_flag("auto_delete", spec.auto_delete, current.auto_delete)?;
         arguments.check_same_flag("internal", spec.internal, current.internal)?;
-        let mut compared = [ALTERNATE].into_iter().chain(self.holding.as_ref().map(|_| DELAYED_TYPE));
+        // RabbitMQ does not compare these two, so publishers leave them out.
+        let is_given =
+            |name: &&str| matches!(self.routing, Routing::Hash(_)) && spec.arguments.get(name).is_some();
+        let hashed = [hashing::HEADER, hashing::PROPERTY].into_iter().filter(is_given);
+        let mut compared =
+            [ALTERNATE].into_iter().chain(self.holding.as_ref().map(|_| DELAYED_TYPE)).chain(hashed);
         compared.try_for_each(|name| {
             arguments.check_same(name, spec.arguments.get(name), current.arguments.get(name))
         })

@@ -1,6 +1,6 @@
 //! A virtual host's policies: arguments that an operator gives to the queues and exchanges whose names match.
 //!
-//! Only the matching policy of the highest priority applies.
+//! Only the matching policy of the highest priority applies, within the operator policy that is chosen likewise.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::names::REPLY_TO;
 use super::policy::{ApplyTo, Dialect, Policy};
 use super::queue::QueueSpec;
 use crate::engine::allowance::{Claim, DECLARATIONS};
-use crate::engine::record::{self, Entries, POLICY};
+use crate::engine::record::{self, Entries, OPERATOR_POLICY, POLICY};
 use crate::error::Error;
 use crate::message::Table;
 use crate::queue::Rules;
@@ -20,49 +20,89 @@ use crate::sync::Snapshot;
 
 pub(super) const MAX_POLICIES: usize = 1000;
 
-/// The policies of one virtual host, the best priority first.
+/// One of a virtual host's two sets of policies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// Those that its users set.
+    Ordinary,
+    /// Those that an administrator sets, as limits on its queues that its users cannot raise.
+    Operator,
+}
+
+/// The policies of one virtual host in each [`Tier`], the best priority first.
 #[derive(Default)]
 pub(super) struct Policies {
-    all: Snapshot<Vec<Arc<Policy>>>,
-    claim: Snapshot<Option<Claim>>,
+    tiers: [Snapshot<Vec<Arc<Policy>>>; 2],
+    claims: [Snapshot<Option<Claim>>; 2],
+}
+
+impl Tier {
+    /// Both.
+    pub const ALL: [Tier; 2] = [Tier::Ordinary, Tier::Operator];
+
+    /// What the keys of its policies start with in the store.
+    pub(super) fn letter(self) -> u8 {
+        [POLICY, OPERATOR_POLICY][self as usize]
+    }
+
+    /// Checks the name and the values of a policy for this tier.
+    pub fn check(self, policy: &Policy) -> Result<(), Error> {
+        policy.check()?;
+        if self == Tier::Operator { policy.check_for_operator() } else { Ok(()) }
+    }
 }
 
 impl Policies {
-    pub(super) fn all(&self) -> Vec<Arc<Policy>> {
-        self.all.load().to_vec()
+    pub(super) fn all(&self, tier: Tier) -> Vec<Arc<Policy>> {
+        self.tiers[tier as usize].load().to_vec()
     }
 
     /// Only for the holder of the virtual host's lock.
-    pub(super) fn replace(&self, mut all: Vec<Arc<Policy>>) {
+    pub(super) fn replace(&self, tier: Tier, mut all: Vec<Arc<Policy>>) {
         all.sort_by_cached_key(|policy| (Reverse(policy.priority), policy.name.clone()));
-        self.claim.store(Some(DECLARATIONS.claim(all.iter().map(|policy| policy.weight()).sum())));
-        self.all.store(all);
+        self.claims[tier as usize]
+            .store(Some(DECLARATIONS.claim(all.iter().map(|policy| policy.weight()).sum())));
+        self.tiers[tier as usize].store(all);
     }
 
     /// Refuses `all` in place of the present policies if they take more memory, and there is none.
-    pub(super) fn check_room(&self, all: &[Arc<Policy>]) -> Result<(), Error> {
+    pub(super) fn check_room(&self, tier: Tier, all: &[Arc<Policy>]) -> Result<(), Error> {
         let weight =
             |all: &[Arc<Policy>]| all.iter().map(|it| it.weight() + it.pattern.weight()).sum::<usize>();
-        if weight(all) > weight(&self.all.load()) { DECLARATIONS.check() } else { Ok(()) }
+        if weight(all) > weight(&self.tiers[tier as usize].load()) { DECLARATIONS.check() } else { Ok(()) }
     }
 
     /// Refuses a new name if some policy's pattern cannot tell whether it matches.
     pub(super) fn check_name(&self, name: &str) -> Result<(), Error> {
-        self.all.load().iter().try_for_each(|policy| policy.matches(name).map(drop))
+        self.tiers
+            .iter()
+            .try_for_each(|all| all.load().iter().try_for_each(|policy| policy.matches(name).map(drop)))
     }
 
     /// New names and new policies are checked against each other, so a match can fail only between those that
     /// Leveret 0.1 stored. The policy did not apply there, and does not here.
-    fn find(&self, name: &str, suits: impl Fn(&Policy) -> bool) -> Option<Arc<Policy>> {
-        self.all.load().iter().find(|policy| suits(policy) && policy.matches(name).unwrap_or(false)).cloned()
+    fn find(&self, tier: Tier, name: &str, suits: impl Fn(&Policy) -> bool) -> Option<Arc<Policy>> {
+        self.tiers[tier as usize]
+            .load()
+            .iter()
+            .find(|policy| suits(policy) && policy.matches(name).unwrap_or(false))
+            .cloned()
     }
 
-    pub(super) fn of_queue(&self, name: &str, quorum: bool) -> Option<Arc<Policy>> {
-        self.find(name, |policy| policy.suits_queues(quorum)).filter(|_| !name.starts_with(REPLY_TO))
+    pub(super) fn of_queue(&self, tier: Tier, name: &str, quorum: bool) -> Option<Arc<Policy>> {
+        self.find(tier, name, |policy| policy.suits_queues(quorum)).filter(|_| !name.starts_with(REPLY_TO))
+    }
+
+    /// A queue's policy and operator policy as one.
+    pub(super) fn effective(&self, name: &str, quorum: bool) -> Option<Arc<Policy>> {
+        match Tier::ALL.map(|tier| self.of_queue(tier, name, quorum)) {
+            [Some(ordinary), Some(operator)] => Some(Arc::new(ordinary.within(&operator))),
+            [ordinary, operator] => ordinary.or(operator),
+        }
     }
 
     pub(super) fn of_exchange(&self, name: &str) -> Option<Arc<Policy>> {
-        self.find(name, |policy| matches!(policy.apply_to, ApplyTo::All | ApplyTo::Exchanges))
+        self.find(Tier::Ordinary, name, |policy| matches!(policy.apply_to, ApplyTo::All | ApplyTo::Exchanges))
             .filter(|_| !name.is_empty())
     }
 
@@ -74,7 +114,7 @@ impl Policies {
         quorum: bool,
         title: &str,
     ) -> Result<Rules, Error> {
-        let merged = self.of_queue(name, quorum).map(|policy| policy.merged_with(&spec.arguments, quorum));
+        let merged = self.effective(name, quorum).map(|policy| policy.merged_with(&spec.arguments, quorum));
         let table = merged.as_ref().unwrap_or(&spec.arguments);
         Arguments { table, owner: title }.rules(quorum, spec.auto_delete)
     }
@@ -87,7 +127,7 @@ impl Policies {
 }
 
 /// The record that stores `policy` in `scope`, which is its virtual host's.
-pub(super) fn record(policy: &Policy, scope: u64) -> Op {
+pub(super) fn record(tier: Tier, policy: &Policy, scope: u64) -> Op {
     let fields = Table::new()
         .with("name", policy.name.as_str())
         .with("pattern", policy.pattern.as_str())
@@ -95,11 +135,11 @@ pub(super) fn record(policy: &Policy, scope: u64) -> Op {
         .with("priority", policy.priority)
         .with("definition", record::nested(&policy.definition))
         .with("dialect", policy.dialect.as_str());
-    record::put(scope, POLICY, policy.name.as_bytes(), &fields)
+    record::put(scope, tier.letter(), policy.name.as_bytes(), &fields)
 }
 
 /// Reads back the policies among the `entries` of a virtual host.
-pub(super) fn restore(entries: &Entries) -> Result<Vec<Arc<Policy>>, Error> {
+pub(super) fn restore(tier: Tier, entries: &Entries) -> Result<Vec<Arc<Policy>>, Error> {
     let restore = |stored: Result<record::Record, Error>| {
         let stored = stored?;
         let dialect = stored.text("dialect").map_or(Ok(Dialect::Leveret01), Dialect::parse);
@@ -113,5 +153,5 @@ pub(super) fn restore(entries: &Entries) -> Result<Vec<Arc<Policy>>, Error> {
             dialect,
         }))
     };
-    record::all(entries, POLICY).map(restore).collect()
+    record::all(entries, tier.letter()).map(restore).collect()
 }

@@ -14,6 +14,9 @@ use crate::message::{MAX_TIME_MS, Table, Value};
 const LIMITS: [&str; 5] =
     ["x-message-ttl", "x-expires", "x-max-length", "x-max-length-bytes", "x-delivery-limit"];
 const TIMES: [&str; 3] = ["x-message-ttl", "x-expires", "x-consumer-timeout"];
+/// What an operator policy may have beside the [`LIMITS`].
+const OF_OPERATORS: [&str; 5] =
+    ["overflow", "queue-version", "target-group-size", "max-in-memory-length", "max-in-memory-bytes"];
 /// The memory of a policy without its pattern and definition, the store's copy included.
 const POLICY_BYTES: usize = 1024;
 
@@ -169,6 +172,34 @@ impl Policy {
         Arguments { table: &self.merged_with(&Table::new(), false), owner: &owner }
             .rules(false, false)
             .map(drop)
+    }
+
+    /// Refuses a known key that an operator policy cannot have.
+    pub fn check_for_operator(&self) -> Result<(), Error> {
+        let allowed = Vec::from_iter(LIMITS.iter().map(|name| &name[2..]).chain(OF_OPERATORS));
+        let misplaced =
+            Policy::keys().find(|key| self.definition.get(key).is_some() && !allowed.contains(key));
+        misplaced.map_or(Ok(()), |key| {
+            Err(Error::invalid(format!("an operator policy cannot set '{key}', only {}", allowed.join(", "))))
+        })
+    }
+
+    /// This policy within an operator's: the lower of two limits holds, and otherwise the operator's value.
+    pub(super) fn within(&self, operator: &Policy) -> Policy {
+        let mut merged = self.clone();
+        for (key, value) in operator.definition.iter() {
+            let name = format!("x-{key}");
+            let number = |policy: &Policy| policy.argument(&name)?.as_i64().map(i64::cast_unsigned);
+            let is_lower = number(self).zip(number(operator)).is_some_and(|(own, other)| own < other);
+            if !(is_lower && LIMITS.contains(&&*name)) {
+                merged.definition.insert(key, value.clone());
+            }
+        }
+        // Of what a dialect decides, only the rank of `overflow` is left once a policy is chosen.
+        if operator.definition.get("overflow").is_some() {
+            merged.dialect = operator.dialect;
+        }
+        merged
     }
 
     /// Whether it means something else in RabbitMQ's dialect than in Leveret's.

@@ -54,6 +54,11 @@ impl Route {
             && headers.entries().any(|(name, _)| name == CC.as_bytes() || name == BCC.as_bytes())
     }
 
+    /// The keys that the `CC` and `BCC` headers add.
+    pub fn extra_keys(headers: TableBytes<'_>) -> Result<Vec<Vec<u8>>, Error> {
+        Ok([extra_keys(headers, CC)?, extra_keys(headers, BCC)?].concat())
+    }
+
     /// The copy of `message` that `queue` gets. A `BCC` header stays only for a queue that may route the
     /// message again: a delaying exchange's, or one with a dead-letter exchange, which hides it by itself.
     #[inline]
@@ -99,7 +104,7 @@ impl Router<'_> {
         let headers = message.header_bytes();
         let (mut route, mut more_keys) = (Route::default(), Vec::new());
         if Route::has_extra_keys(headers) {
-            more_keys = [extra_keys(headers, CC)?, extra_keys(headers, BCC)?].concat();
+            more_keys = Route::extra_keys(headers)?;
             route = Route { used_headers: true, has_bcc: headers.find(BCC).is_some() };
         }
         let mut pass = |exchange: &Exchange, onward: &mut Onward| {
@@ -136,7 +141,7 @@ impl Router<'_> {
         } else if let Some(holding) = exchange.holding.as_ref().filter(|_| delay_ms(message).is_some()) {
             found(holding);
         } else {
-            exchange.lookup(keys, message.header_bytes(), |destination| match destination {
+            exchange.lookup(keys, message, |destination| match destination {
                 Destination::Queue(queue) => found(queue),
                 Destination::Exchange(name) => onward.push(Arc::clone(name)),
             });

@@ -168,6 +168,7 @@ impl Vhosts {
         };
         let vhost: Arc<Vhost> = Vhost::new(id, definition.text("name")?, spec, &self.shared);
         vhost.restore_policies(entries)?;
+        vhost.restore_limits(entries)?;
         self.by_name.edit(|all| all.insert_mut(Arc::clone(&vhost.name), vhost));
         Ok(())
     }

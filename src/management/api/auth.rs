@@ -12,7 +12,7 @@ pub async fn whoami(call: Call) -> Reply {
     ok(&json::WhoAmI {
         name: call.user.name.to_string(),
         tags: call.user.tags.clone(),
-        is_internal_user: true,
+        is_internal_user: call.stored_user().is_some(),
     })
 }
 

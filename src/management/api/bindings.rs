@@ -64,6 +64,7 @@ pub async fn post(call: Call) -> Reply {
     let fields = Fields::of(&body)?;
     let (key, arguments) =
         (fields.text_or_number("routing_key")?.unwrap_or_default(), fields.table("arguments")?);
+    call.user.check_binding_key(&vhost, source, &key)?;
     vhost.bind(source, target, &key, &arguments).await?;
     let parts = [call.named("destination"), &properties_key(&key, &arguments)]
         .map(|part| utf8_percent_encode(part, ESCAPED).to_string().replace("%7E", "~"));
@@ -74,6 +75,7 @@ pub async fn delete(call: Call) -> Reply {
     let (vhost, source, target) = (call.own_vhost()?, call.exchange_named("exchange"), target(&call)?);
     call.user.check_binding(&vhost, source, target)?;
     let binding = named_binding(&call, &vhost)?;
+    call.user.check_binding_key(&vhost, source, &binding.key)?;
     vhost.unbind(source, target, &binding.key, &binding.arguments).await?;
     done()
 }

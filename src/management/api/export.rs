@@ -5,10 +5,12 @@ use std::sync::Arc;
 use serde::Serialize;
 use tokio::task::coop::consume_budget;
 
-use crate::engine::topology::{Binding, Destination, Dialect, Vhost};
+use crate::engine::access::User;
+use crate::engine::topology::{Binding, Destination, Dialect, Tier, Vhost};
 use crate::management::budget::Budget;
 use crate::management::call::Call;
-use crate::management::definitions::{shovel, write};
+use crate::management::definitions::parameter::Entry;
+use crate::management::definitions::write;
 use crate::management::failure::{Failure, Reply, to_json};
 use crate::management::json::ExportHeader;
 use crate::management::output::Output;
@@ -32,7 +34,7 @@ pub async fn export(call: Call) -> Reply {
     lists.output.write(b",\"parameters\":[").await?;
     for vhost in &vhosts {
         let shown = is_whole.then_some(&*vhost.name);
-        lists.extend(|| call.core().parameters.of(vhost), |_| 0, |it| Some(shovel::write(shown, it))).await?;
+        lists.extend(|| Entry::all(call.core(), vhost), |_| 0, |entry| Some(entry.write(shown))).await?;
     }
     if is_whole {
         let access = &call.core().access;
@@ -54,7 +56,21 @@ pub async fn export(call: Call) -> Reply {
                 .await?;
         }
         lists.next("topic_permissions").await?;
+        for vhost in &vhosts {
+            let of_user = |user: &Arc<User>| {
+                Vec::from_iter(user.topic_permissions(vhost).map(|it| (Arc::clone(user), Arc::clone(it))))
+            };
+            let gather = || access.users().iter().flat_map(of_user).collect();
+            lists
+                .extend(
+                    gather,
+                    |_| 0,
+                    |(user, it)| Some(write::topic_permission(&user.name, &vhost.name, it)),
+                )
+                .await?;
+        }
         lists.next("global_parameters").await?;
+        lists.extend(|| call.core().globals.all(), |_| 0, |global| Some(write::global(global))).await?;
     }
     for section in ["policies", "queues", "exchanges", "bindings"] {
         lists.next(section).await?;
@@ -117,7 +133,7 @@ impl Lists<'_> {
         match section {
             "policies" => {
                 let by_name = || {
-                    let mut policies = vhost.policies();
+                    let mut policies = vhost.policies(Tier::Ordinary);
                     policies.sort_by(|one, other| one.name.cmp(&other.name));
                     policies
                 };

@@ -16,7 +16,7 @@ pub async fn import(call: Call) -> Reply {
     let import = Import {
         core: call.core(),
         only: vhost.as_deref(),
-        importer: Some(&call.user.name),
+        importer: call.stored_user(),
         dry_run: call.query_flag("dry_run")? | call.query_flag("dry-run")?,
         strict: call.query_flag("strict")?,
     };

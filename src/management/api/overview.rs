@@ -1,23 +1,26 @@
 //! The broker as a whole.
 
+use serde_json::Value as Json;
+
 use super::connections;
 use crate::engine::Alarm;
 use crate::engine::access::Role;
-use crate::management::app::Listener;
+use crate::management::app::{CLUSTER_NAME, Listener};
 use crate::management::call::Call;
 use crate::management::counts::{Count, RatedCounts};
-use crate::management::failure::{Failure, Reply, done, ok};
+use crate::management::failure::{Reply, done, ok};
 use crate::management::fields::Fields;
 use crate::management::ranges::Ranges;
 use crate::management::rates::Subject;
 use crate::management::version::{RABBITMQ_VERSION, VERSION};
 use crate::management::{churn, json, listing, resources, stats};
 
-const EXCHANGE_TYPES: [(&str, &str); 5] = [
+const EXCHANGE_TYPES: [(&str, &str); 6] = [
     ("direct", "Routes by the whole key"),
     ("fanout", "Routes to every binding"),
     ("headers", "Routes by headers"),
     ("topic", "Routes by a pattern of words"),
+    ("x-consistent-hash", "Routes each key to one binding, by their weights"),
     ("x-delayed-message", "Holds a message for its x-delay, then routes as its x-delayed-type"),
 ];
 
@@ -60,6 +63,7 @@ pub async fn overview(call: Call) -> Reply {
         node: app.node.clone(),
         rates_mode: "basic".into(),
         default_queue_type: "classic".into(),
+        is_op_policy_updating_enabled: true,
         exchange_types: EXCHANGE_TYPES.map(exchange_type).into(),
         max_message_size: app.core.max_body_bytes as u64,
         message_stats,
@@ -89,8 +93,7 @@ pub async fn cluster_name(call: Call) -> Reply {
 }
 
 pub async fn put_cluster_name(call: Call) -> Reply {
-    if Fields::of(&call.json().await?)?.needed("name")? == call.app.cluster_name() {
-        return done();
-    }
-    Err(Failure::bad_request("the cluster's name cannot be changed"))
+    let name = Json::from(Fields::of(&call.json().await?)?.needed("name")?);
+    call.core().globals.put(CLUSTER_NAME, &name.to_string()).await?;
+    done()
 }

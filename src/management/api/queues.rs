@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use super::consumers;
 use crate::engine::access::Right;
 use crate::engine::queues::{ConsumerState, ConsumerStats, Overflow, Rules, Stats};
+use crate::engine::topology::Tier;
 use crate::management::app::{App, node_name};
 use crate::management::call::Call;
 use crate::management::counts::Count;
@@ -92,7 +93,9 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
     let (rules, counts) = (declared.queue.rules(), queue.counts(stats));
     let rated = stats::with_rates(app, Subject::Queue(declared.queue.id), counts);
     let (depths, message_stats) = ranges.of_queue(declared.queue.id, &rated);
-    let policy = vhost.queue_policy(&declared.queue.name, declared.quorum);
+    let [policy, operator_policy] = Tier::ALL
+        .map(|tier| Some(vhost.queue_policy(tier, &declared.queue.name, declared.quorum)?.name.clone()));
+    let effective = vhost.effective_policy(&declared.queue.name, declared.quorum);
     let tag_of = |test: &dyn Fn(&ConsumerStats) -> bool| {
         stats.consumers.iter().find(|it| test(it)).map(|it| it.subscriber.spec.tag.to_string())
     };
@@ -111,8 +114,11 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
         arguments: write::queue_arguments(declared),
         node: app.node.clone(),
         state: if declared.queue.ended().is_some() { "crashed" } else { "running" }.into(),
-        policy: policy.as_ref().map(|policy| policy.name.clone()),
-        effective_policy_definition: policy.map(|policy| from_table(&policy.definition)).unwrap_or_default(),
+        policy,
+        operator_policy,
+        effective_policy_definition: effective
+            .map(|policy| from_table(&policy.definition))
+            .unwrap_or_default(),
         delivery_limit: rules.delivery_limit.map(Limit::Number).or_else(unlimited),
         limits: limits(&rules),
         replicas: (declared.quorum || is_replicated).then(|| app.replicas()),

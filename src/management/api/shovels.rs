@@ -1,4 +1,4 @@
-//! Shovels: their definitions under `/api/parameters`, and what they are doing under `/api/shovels`.
+//! Shovels: saving one, and what they are doing.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -7,12 +7,12 @@ use crate::engine::access::Role;
 use crate::engine::parameters::Parameter;
 use crate::engine::topology::Vhost;
 use crate::management::call::Call;
-use crate::management::definitions::{shovel, unsupported};
+use crate::management::definitions::shovel;
 use crate::management::failure::{Failure, OrMissing, Reply, done, stored};
-use crate::management::fields::{Fields, from_table};
+use crate::management::fields::Fields;
 use crate::management::json;
 use crate::management::listing::{self, Item};
-use crate::shovel::{Definition, Shovels, State, without_logins};
+use crate::shovel::{Definition, Shovels, State};
 
 const PROTOCOL: &str = "amqp091";
 
@@ -20,14 +20,6 @@ impl Item for Arc<Parameter> {
     fn name(&self) -> Option<Cow<'_, str>> {
         Some(self.name.as_str().into())
     }
-}
-
-pub async fn parameters(call: Call) -> Reply {
-    listing::list(&call, || all(&call), |parameter| definition(&call, parameter)).await
-}
-
-pub async fn parameter(call: Call) -> Reply {
-    listing::one(&call, definition(&call, &*named(&call, &*call.vhost()?)?)).await
 }
 
 pub async fn list(call: Call) -> Reply {
@@ -38,17 +30,21 @@ pub async fn get(call: Call) -> Reply {
     listing::one(&call, status(&call, &*named(&call, &*call.vhost()?)?)).await
 }
 
-pub async fn put(call: Call) -> Reply {
-    let vhost = call.managed_vhost()?;
-    if call.named("component") != shovel::COMPONENT {
-        return Err(Failure::bad_request(unsupported::PARAMETERS));
-    }
-    let author = (!call.user.has_role(Role::Administrator)).then_some(&*call.user.name);
-    let (value, definition) = shovel::read(Fields::of(&call.json().await?)?, author)?;
+/// Saves the shovel that the path names, as `body` defines it.
+pub(super) async fn put(call: &Call, vhost: &Arc<Vhost>, body: Fields<'_>) -> Reply {
+    let author = author(call);
+    let (value, definition) = shovel::read(body, author.as_deref())?;
     if author.is_some() {
         definition.check_local_rights(call.core(), &call.user)?;
     }
-    stored(call.core().parameters.put(&vhost, call.named("name"), value, author).await?)
+    stored(call.core().parameters.put(vhost, call.named("name"), value, author.as_deref()).await?)
+}
+
+/// The author of the shovels that the user saves. `None` for an administrator. The holder of a token must not pass
+/// for the stored user of the same name.
+pub(super) fn author(call: &Call) -> Option<String> {
+    let name = || call.stored_user().map_or_else(|| format!("{} (token)", call.user.name), String::from);
+    (!call.user.has_role(Role::Administrator)).then(name)
 }
 
 pub async fn delete(call: Call) -> Reply {
@@ -61,10 +57,9 @@ pub async fn restart(call: Call) -> Reply {
     done()
 }
 
-/// Whether the path is about shovels, and the user may know of them: they name other hosts and virtual hosts.
+/// Whether the user may know of shovels: they name other hosts and virtual hosts.
 fn shows_shovels(call: &Call) -> bool {
-    call.param("component").is_none_or(|component| component == shovel::COMPONENT)
-        && (call.user.has_role(Role::Policymaker) || call.user.has_role(Role::Monitoring))
+    call.user.has_role(Role::Policymaker) || call.user.has_role(Role::Monitoring)
 }
 
 fn all(call: &Call) -> Result<Vec<Arc<Parameter>>, Failure> {
@@ -78,15 +73,6 @@ fn named(call: &Call, vhost: &Vhost) -> Result<Arc<Parameter>, Failure> {
         .get(&(vhost.id, call.named("name").into()))
         .filter(|_| shows_shovels(call))
         .or_missing()
-}
-
-/// Only its author and administrators see the logins in it.
-fn definition(call: &Call, parameter: &Parameter) -> json::Parameter {
-    let whole = shovel::write(Some(&parameter.vhost.name), parameter);
-    if call.user.has_role(Role::Administrator) || parameter.author.as_deref() == Some(&call.user.name) {
-        return whole;
-    }
-    json::Parameter { value: from_table(&without_logins(&parameter.value)), ..whole }
 }
 
 fn status(call: &Call, parameter: &Parameter) -> json::Shovel {

@@ -1,7 +1,7 @@
 //! The routes for what RabbitMQ has and Leveret does not.
 //!
-//! Each answers as a RabbitMQ with none of that thing would: a list is empty, one by name is not found,
-//! and removing a limit succeeds. A request to make one is refused, with the reason.
+//! Each answers as a RabbitMQ with none of that thing would: a list is empty, and removing a protection
+//! succeeds. A request to make one is refused, with the reason.
 
 use crate::management::call::Call;
 use crate::management::definitions::unsupported;
@@ -22,12 +22,7 @@ pub async fn none(call: Call) -> Reply {
     listing::list(&call, || Ok(Vec::new()), |&()| ()).await
 }
 
-pub async fn missing(call: Call) -> Reply {
-    check_path(&call)?;
-    Err(Failure::missing())
-}
-
-/// For a request whose aim holds already, such as to remove a limit or to start a virtual host.
+/// For a request whose aim holds already, such as to start a virtual host.
 pub async fn already_so(call: Call) -> Reply {
     check_path(&call).and_then(|()| done())
 }
@@ -48,10 +43,6 @@ macro_rules! refusals {
 }
 
 refusals! {
-    global_parameters: unsupported::GLOBAL_PARAMETERS,
-    topic_permissions: unsupported::TOPIC_PERMISSIONS,
-    limits: unsupported::LIMITS,
-    operator_policies: unsupported::OPERATOR_POLICIES,
     protection: unsupported::PROTECTION,
     replicas: "every node holds every queue; add or remove a node with /api/cluster/members",
     queue_actions: "a queue has no actions",

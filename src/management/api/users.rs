@@ -4,9 +4,10 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::engine::access::{Permission, User};
+use crate::engine::limits::{Limit, Limits};
 use crate::error::ErrorKind;
 use crate::management::call::Call;
-use crate::management::definitions::{read, unsupported, write};
+use crate::management::definitions::{read, write};
 use crate::management::failure::{Failure, OrMissing, Reply, done, stored};
 use crate::management::fields::{Fields, absent};
 use crate::management::json;
@@ -49,9 +50,7 @@ pub async fn put(call: Call) -> Reply {
     let (body, name, access) = (call.json().await?, call.named("user"), &call.core().access);
     let fields = Fields::of(&body)?;
     let tags = read::tags(fields)?.ok_or_else(|| absent("tags"))?;
-    if fields.has_content("limits") {
-        return Err(Failure::bad_request(unsupported::LIMITS));
-    }
+    let limits = read::limits(fields, "limits", Limit::OF_USER)?;
     let mut permissions = Vec::new();
     for (vhost, fields) in read::permissions_of_user(fields)? {
         let vhost = call.core().vhosts.get(vhost).map_err(|error| Failure::bad_request(error.to_string()))?;
@@ -59,6 +58,9 @@ pub async fn put(call: Call) -> Reply {
     }
     let password = read::secret(fields)?.unwrap_or(read::Secret::Hashed(None)).hashed(access).await?;
     let is_new = access.put_user(name, tags, password).await?;
+    if limits != Limits::default() {
+        access.edit_limits(name, |own| own.updated(limits)).await?;
+    }
     for (vhost, permission) in permissions {
         access.put_permission(&vhost, name, Some(permission)).await?;
     }

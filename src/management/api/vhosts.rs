@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::engine::access::Permission;
+use crate::engine::limits::{Limit, Limits};
 use crate::engine::topology::Vhost;
 use crate::management::app::App;
 use crate::management::call::Call;
@@ -54,11 +55,15 @@ pub async fn put(call: Call) -> Reply {
     if let Some(reason) = unsupported::of_vhost(fields)?.first() {
         return Err(Failure::bad_request(*reason));
     }
+    let limits = read::limits(fields, "limits", Limit::OF_VHOST)?;
     let current = call.core().vhosts.get(name).ok();
     let spec = read::vhost(fields, &current.map(|vhost| vhost.spec()).unwrap_or_default())?;
     let (vhost, is_new) = call.core().vhosts.put(name, spec).await?;
-    if is_new {
-        call.core().access.put_permission(&vhost, &call.user.name, Some(Permission::all())).await?;
+    if limits != Limits::default() {
+        vhost.edit_limits(|own| own.updated(limits)).await?;
+    }
+    if let Some(user) = call.stored_user().filter(|_| is_new) {
+        call.core().access.put_permission(&vhost, user, Some(Permission::all())).await?;
     }
     stored(is_new)
 }

@@ -4,6 +4,7 @@ use super::read::Secret;
 use super::step::{Change, Subject};
 use crate::engine::Core;
 use crate::engine::access::{Access, Password, Permission};
+use crate::engine::limits::Limits;
 use crate::error::Error;
 
 /// Returns whether anything changed. `importer` gets every right in a new virtual host.
@@ -16,7 +17,12 @@ pub(super) async fn apply(
     let (vhost, name) = (|| core.vhosts.get(subject.vhost()), subject.name.as_str());
     match change {
         Change::Nothing => return Ok(false),
-        Change::User { tags, secret } => return put_user(&core.access, name, tags, secret).await,
+        Change::User { tags, secret, limits } => {
+            let has_changed = put_user(&core.access, name, tags, secret).await?;
+            let has_limits = limits != Limits::default();
+            return Ok((has_limits && core.access.edit_limits(name, |own| own.updated(limits)).await?)
+                || has_changed);
+        }
         Change::Exchange(spec) => return Ok(vhost()?.declare_exchange(name, spec).await?.1),
         Change::Queue(spec) => return Ok(vhost()?.declare_queue(name, spec, None).await?.2),
         Change::Vhost(spec) => {
@@ -27,7 +33,12 @@ pub(super) async fn apply(
         Change::Permission(permission) => {
             core.access.put_permission(&*vhost()?, name, Some(permission)).await?;
         }
-        Change::Policy(policy) => drop(vhost()?.put_policies(vec![policy]).await?),
+        Change::TopicPermission { exchange, write, read } => {
+            core.access.put_topic_permission(&*vhost()?, name, &exchange, [&write, &read]).await?;
+        }
+        Change::Limits(limits) => vhost()?.edit_limits(|own| own.updated(limits)).await?,
+        Change::Global(value) => _ = core.globals.put(name, &value).await?,
+        Change::Policy(tier, policy) => _ = vhost()?.put_policies(vec![(tier, policy)]).await?,
         Change::Shovel { value, author } => {
             core.parameters.put(&vhost()?, name, value, author.as_deref()).await?;
         }

@@ -4,7 +4,6 @@ use ahash::AHashSet;
 use serde_json::{Map, Value as Json};
 
 use super::report::note;
-use super::unsupported;
 use crate::engine::topology::{Dialect, nearest};
 use crate::error::Error;
 use crate::management::fields::Fields;
@@ -97,7 +96,10 @@ impl Section {
 
     /// Whether its items are users or their rights.
     pub(super) fn is_of_a_user(self) -> bool {
-        matches!(self, Section::Users | Section::UsersPermissions | Section::Permissions)
+        matches!(
+            self,
+            Section::Users | Section::UsersPermissions | Section::Permissions | Section::TopicPermissions
+        )
     }
 
     /// Whether an import into one virtual host takes it.
@@ -124,8 +126,6 @@ impl<'a> Document<'a> {
                 lists.push((section, value));
             } else if HEADER_KEYS.contains(&key.as_str()) {
                 header.insert(key, value.parse()?);
-            } else if key == "limits" && has_items {
-                note(&mut ignored, format!("limits: {}", unsupported::LIMITS));
             } else if has_items {
                 let key = &key[..key.floor_char_boundary(255)];
                 let nearest = nearest(key, keys);

@@ -14,7 +14,8 @@ use super::step::{Change, Step, Subject};
 use crate::engine::Core;
 use crate::engine::access::{GUEST, Role};
 use crate::engine::allowance::DECLARATIONS;
-use crate::engine::topology::{Policy, Vhost};
+use crate::engine::limits::Limit;
+use crate::engine::topology::{Policy, Tier, Vhost};
 use crate::error::{Error, ErrorKind};
 use crate::management::json::{ImportFailure, ImportReport};
 use crate::management::raw;
@@ -89,7 +90,7 @@ impl Import<'_> {
                 for (index, item) in document.items(section).enumerate() {
                     let weight = weight_of(&planner.plan(section, index, item)?);
                     // The policies are applied in one batch, so there must be room for all of them.
-                    if section == Section::Policies && weight > 0 {
+                    if matches!(section, Section::Parameters | Section::Policies) && weight > 0 {
                         policy_bytes += weight as isize;
                         DECLARATIONS.check_after(policy_bytes)?;
                     }
@@ -111,23 +112,20 @@ impl Pass<'_> {
     async fn run(mut self, document: &Document<'_>) -> Result<ImportReport, Error> {
         let mut planner = Planner::new(self.import.core, document, self.import.only)?;
         self.apply_all(Vec::from_iter(planner.home()?)).await?;
+        let mut postponed: Vec<(Section, Step)> = Vec::new();
         for section in Section::ALL {
             if !planner.enter(section) {
                 continue;
             }
             let (mut batch, mut batch_bytes, mut batch_weight) = (Vec::new(), 0, 0);
-            let mut of_administrators = Vec::new();
             for (index, item) in document.items(section).enumerate() {
-                let steps = planner.plan(section, index, item)?;
+                let mut steps = planner.plan(section, index, item)?;
                 // A file that mentions `guest` wants that user, even if it changes nothing about it.
                 if section.is_of_a_user() && steps.iter().any(|step| step.subject.name == GUEST) {
                     self.core().access.keep_guest();
                 }
-                // An administrator can step down only once the file's other users are there.
-                if steps.iter().any(|step| self.changes_an_administrator(step)) {
-                    of_administrators.extend(steps);
-                    continue;
-                }
+                let later = steps.extract_if(.., |step| self.waits_for(step).is_some());
+                postponed.extend(later.filter_map(|step| Some((self.waits_for(&step)?, step))));
                 batch_weight += weight_of(&steps);
                 batch.extend(steps);
                 batch_bytes += item.as_str().len();
@@ -138,32 +136,50 @@ impl Pass<'_> {
                     (batch_bytes, batch_weight) = (0, 0);
                 }
             }
+            let mut due =
+                Vec::from_iter(postponed.extract_if(.., |(last, _)| *last == section).map(|(_, step)| step));
+            if section == Section::Policies {
+                batch.append(&mut due);
+            }
             self.apply_all(batch).await?;
-            self.apply_all(of_administrators).await?;
+            self.apply_all(due).await?;
         }
         Ok(self.report)
     }
 
-    fn changes_an_administrator(&self, step: &Step) -> bool {
-        matches!(step.change, Change::User { .. })
-            && self
-                .import
-                .core
+    /// The section whose end `step` has to wait for, if it cannot be applied in its place.
+    fn waits_for(&self, Step { subject, change }: &Step) -> Option<Section> {
+        let core = self.import.core;
+        match change {
+            // An administrator can step down only once the file's other users are there.
+            Change::User { .. } => core
                 .access
-                .user(&step.subject.name)
+                .user(&subject.name)
                 .is_ok_and(|it| it.has_role(Role::Administrator))
+                .then_some(Section::Users),
+            Change::Policy(Tier::Operator, _) => Some(Section::Policies),
+            // The file may be of a virtual host that had more queues than its limit allows.
+            Change::Limits(limits) => {
+                let own = core.vhosts.get(subject.vhost()).map(|vhost| vhost.limits()).unwrap_or_default();
+                own.updated(*limits)
+                    .looser_than(own)
+                    .all(|limit| limit != Limit::Queues)
+                    .then_some(Section::Queues)
+            }
+            _ => None,
+        }
     }
 
     async fn apply_all(&mut self, steps: Vec<Step>) -> Result<(), Error> {
-        let mut policies: BTreeMap<String, Vec<Policy>> = BTreeMap::new();
+        let mut policies: BTreeMap<String, Vec<(Tier, Policy)>> = BTreeMap::new();
         let mut others = Vec::new();
         for step in steps {
             if let Some(scratch) = self.scratch.filter(|_| !matches!(step.change, Change::Nothing))
                 && let Err(error) = scratch.prepare(self.import.core, &step).await
             {
                 self.count(&step.subject, Err(error))?;
-            } else if let Change::Policy(policy) = step.change {
-                policies.entry(step.subject.vhost().into()).or_default().push(policy);
+            } else if let Change::Policy(tier, policy) = step.change {
+                policies.entry(step.subject.vhost().into()).or_default().push((tier, policy));
             } else {
                 others.push(step);
             }

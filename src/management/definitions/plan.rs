@@ -3,16 +3,20 @@
 use ahash::{AHashSet, RandomState};
 
 use super::document::{Document, Section};
+use super::parameter::Component;
 use super::read::{self, Secret};
 use super::report::note;
 use super::step::{Binding, Change, Step, Subject};
 use super::{rights, shovel, unsupported};
 use crate::engine::Core;
 use crate::engine::access::Right;
+use crate::engine::limits::{Limit, Limits};
 use crate::engine::topology::unknown_queue_arguments;
-use crate::engine::topology::{Declared, Dialect, Policy, QueueSpec, Vhost, VhostSpec, nearest};
+use crate::engine::topology::{
+    Declared, Dialect, ExchangeSpec, Policy, QueueSpec, Tier, Vhost, VhostSpec, nearest,
+};
 use crate::error::Error;
-use crate::management::fields::Fields;
+use crate::management::fields::{Fields, absent};
 use crate::management::json::ImportReport;
 use crate::management::raw::Raw;
 use crate::message::{Table, Value};
@@ -117,18 +121,22 @@ impl<'a> Planner<'a> {
         }
         let change = match section {
             Section::Users => Some(self.user(&subject, fields)?),
+            Section::Vhosts if fields.has_content("limits") => {
+                let inside = Subject { vhost: Some(name.into()), ..subject.clone() };
+                let limits = Step { change: self.vhost_limits(&inside, fields, "limits")?, subject: inside };
+                return Ok(vec![Step { change: self.vhost(&subject, fields)?, subject }, limits]);
+            }
             Section::Vhosts => Some(self.vhost(&subject, fields)?),
             Section::Permissions | Section::UsersPermissions => Some(self.permission(&subject, fields)?),
-            Section::Policies => Some(self.policy(&subject, fields)?),
+            Section::Policies => Some(self.policy(Tier::Ordinary, &subject, fields)?),
             Section::Exchanges => self.exchange(&subject, fields)?,
             Section::Queues => self.queue(&subject, fields)?,
             Section::Bindings => self.binding(&subject, fields)?,
+            Section::TopicPermissions => Some(self.topic_permission(&subject, fields)?),
+            Section::GlobalParameters => self.global(&subject, fields)?,
+            Section::Parameters => self.parameter(&subject, fields)?,
             Section::Shovels => {
                 shovel::plan(self.core, &subject, fields).map_err(|why| self.skip(&subject, why)).ok()
-            }
-            Section::TopicPermissions | Section::GlobalParameters | Section::Parameters => {
-                self.unsupported(section, &subject, fields)?;
-                None
             }
         };
         Ok(change.map(|change| Step { subject, change }).into_iter().collect())
@@ -177,14 +185,12 @@ impl<'a> Planner<'a> {
         if matches!(&secret, Some(Secret::Hashed(Some(password))) if !password.is_usable()) {
             self.skip(subject, "its hash fits no password, or only an empty one, so no password logs in");
         }
-        if fields.has_content("limits") {
-            self.skip(subject, unsupported::LIMITS);
-            self.widen(subject, "the user may open any number of connections and channels");
-        }
+        let limits = read::limits(fields, "limits", Limit::OF_USER)?;
+        self.note_looser(subject, current.as_ref().map(|user| user.limits).unwrap_or_default(), limits);
         for tag in current.map(|current| rights::gained_tags(&current, &tags)).unwrap_or_default() {
             self.widen(subject, format_args!("the user gains the tag '{tag}'"));
         }
-        Ok(Change::User { tags, secret })
+        Ok(Change::User { tags, secret, limits })
     }
 
     fn vhost(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
@@ -217,9 +223,9 @@ impl<'a> Planner<'a> {
 
     /// A policy is never left out and never loses a key, as either changes what happens to messages. One
     /// that cannot be honoured therefore fails the whole import.
-    fn policy(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
+    fn policy(&mut self, tier: Tier, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
         let policy = read::policy(&subject.name, fields, self.dialect)?;
-        policy.check()?;
+        tier.check(&policy)?;
         for key in policy.unknown_keys() {
             if strsim::damerau_levenshtein(key, nearest(key, Policy::keys())) <= MAX_SLIP_EDITS {
                 let definition = Table::new().with(key, Value::Void);
@@ -227,7 +233,8 @@ impl<'a> Planner<'a> {
             }
             self.skip(subject, format_args!("its key '{key}' is kept, but has no effect"));
         }
-        let current = self.core.vhosts.get(subject.vhost()).map(|vhost| vhost.policies()).unwrap_or_default();
+        let current =
+            self.core.vhosts.get(subject.vhost()).map(|vhost| vhost.policies(tier)).unwrap_or_default();
         // A file that was imported by 0.1, and is imported again at each start, keeps its meaning too.
         let is_same = |current: &Policy| {
             current.has_text_of(&policy)
@@ -237,7 +244,7 @@ impl<'a> Planner<'a> {
         Ok(if current.iter().any(|current| is_same(current)) {
             Change::Nothing
         } else {
-            Change::Policy(policy)
+            Change::Policy(tier, policy)
         })
     }
 
@@ -245,7 +252,7 @@ impl<'a> Planner<'a> {
         let spec = read::exchange(fields, true)?;
         let current = self.core.vhosts.get(subject.vhost()).and_then(|it| it.exchange(&subject.name)).ok();
         let delayed_type = spec.arguments.get("x-delayed-type").and_then(Value::as_str);
-        let is_plugin = |kind: &&str| kind.starts_with("x-") && *kind != "x-delayed-message";
+        let is_plugin = |kind: &&str| kind.starts_with("x-") && !ExchangeSpec::is_known_kind(kind);
         if subject.name.is_empty() || unsupported::STANDARD_EXCHANGES.contains(&subject.name.as_str()) {
             return Ok(None);
         } else if let Some(kind) = [spec.kind.as_str()].into_iter().chain(delayed_type).find(is_plugin) {
@@ -316,29 +323,64 @@ impl<'a> Planner<'a> {
         Ok(Some(if is_there { Change::Nothing } else { Change::Binding(binding) }))
     }
 
-    /// For a section of which nothing can be honoured.
-    fn unsupported(&mut self, section: Section, subject: &Subject, fields: Fields<'_>) -> Result<(), Error> {
-        match (section, subject.name.as_str(), fields.text("component")?) {
-            (Section::TopicPermissions, ..) => {
-                self.skip(subject, unsupported::TOPIC_PERMISSIONS);
-                let exchange = fields.text("exchange")?.unwrap_or_default();
-                self.widen(
-                    subject,
-                    format_args!("the user may use any routing key with exchange '{exchange}'"),
-                );
+    fn topic_permission(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Change, Error> {
+        let (exchange, write, read) =
+            (fields.needed("exchange")?, fields.needed("write")?, fields.needed("read")?);
+        let (user, vhost) =
+            (self.core.access.user(&subject.name).ok(), self.core.vhosts.get(subject.vhost()).ok());
+        if let Some(old) =
+            user.zip(vhost).and_then(|(user, vhost)| user.topic_permission(&vhost, exchange).cloned())
+        {
+            if (&*old.write, &*old.read) == (write, read) {
+                return Ok(Change::Nothing);
             }
-            // Every export has these, and they set nothing.
-            (Section::GlobalParameters, "internal_cluster_id" | "imported_definition_hash_value", _) => {}
-            (Section::GlobalParameters, ..) if !fields.has_content("value") => {}
-            (Section::GlobalParameters, ..) => self.skip(subject, unsupported::GLOBAL_PARAMETERS),
-            (_, _, Some("operator_policy")) => self.skip(subject, unsupported::OPERATOR_POLICIES),
-            (_, _, Some("vhost-limits")) => {
-                self.skip(subject, unsupported::LIMITS);
-                self.widen(subject, "the vhost's users may open any number of connections and queues");
+            let gains =
+                [rights::gain(Right::Write, &old.write, write), rights::gain(Right::Read, &old.read, read)];
+            for gain in gains.into_iter().flatten() {
+                self.widen(subject, format_args!("at exchange '{exchange}', {gain}"));
             }
-            _ => self.skip(subject, unsupported::PARAMETERS),
         }
-        Ok(())
+        Ok(Change::TopicPermission { exchange: exchange.into(), write: write.into(), read: read.into() })
+    }
+
+    fn global(&self, subject: &Subject, fields: Fields<'_>) -> Result<Option<Change>, Error> {
+        let (name, value) = (subject.name.as_str(), read::global(fields)?);
+        // Every export of RabbitMQ has these, and they say nothing of this broker.
+        if matches!(
+            (name, &*value),
+            ("internal_cluster_id" | "imported_definition_hash_value", _) | ("cluster_tags", "[]")
+        ) {
+            return Ok(None);
+        }
+        let is_same = self.core.globals.get(name).is_some_and(|current| current.value == value);
+        Ok(Some(if is_same { Change::Nothing } else { Change::Global(value) }))
+    }
+
+    fn parameter(&mut self, subject: &Subject, fields: Fields<'_>) -> Result<Option<Change>, Error> {
+        match fields.text("component")?.and_then(Component::parse) {
+            Some(Component::OperatorPolicy) => self
+                .policy(Tier::Operator, subject, fields.object("value")?.ok_or_else(|| absent("value"))?)
+                .map(Some),
+            Some(Component::VhostLimits) => self.vhost_limits(subject, fields, "value").map(Some),
+            _ => {
+                self.skip(subject, unsupported::PARAMETERS);
+                Ok(None)
+            }
+        }
+    }
+
+    /// For the limits at `key` in `fields`.
+    fn vhost_limits(&mut self, subject: &Subject, fields: Fields<'_>, key: &str) -> Result<Change, Error> {
+        let limits = read::limits(fields, key, Limit::OF_VHOST)?;
+        let current = self.core.vhosts.get(subject.vhost()).map(|vhost| vhost.limits()).unwrap_or_default();
+        self.note_looser(subject, current, limits);
+        Ok(if current.updated(limits) == current { Change::Nothing } else { Change::Limits(limits) })
+    }
+
+    fn note_looser(&mut self, subject: &Subject, current: Limits, given: Limits) {
+        for limit in current.updated(given).looser_than(current) {
+            self.widen(subject, format_args!("its limit '{}' is raised", limit.as_str()));
+        }
     }
 }
 

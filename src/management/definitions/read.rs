@@ -2,6 +2,7 @@
 
 use crate::engine::access::{Access, Algorithm, Password, Permission};
 use crate::engine::allowance::DECLARATIONS;
+use crate::engine::limits::{Limit, Limits};
 use crate::engine::topology::{ApplyTo, Dialect, ExchangeSpec, Policy, QueueSpec, VhostSpec};
 use crate::error::Error;
 use crate::management::fields::{Fields, absent};
@@ -72,6 +73,19 @@ pub fn permission(fields: Fields<'_>) -> Result<Permission, Error> {
     let [configure, write, read] = patterns(fields)?;
     DECLARATIONS.check_after(-MAX_OVERDRAFT_BYTES)?;
     Permission::new(configure, write, read)
+}
+
+/// The limits in the object at `key`, which must be among `known`.
+pub fn limits(fields: Fields<'_>, key: &str, known: [Limit; 2]) -> Result<Limits, Error> {
+    let Some(given) = fields.object(key)? else { return Ok(Limits::default()) };
+    given.keys().try_fold(Limits::default(), |limits, name| {
+        Ok(limits.with(Limit::parse(name, known)?, given.number(name, "a whole number")?))
+    })
+}
+
+/// The value of a global parameter, as text.
+pub fn global(fields: Fields<'_>) -> Result<String, Error> {
+    Ok(fields.get_any("value").ok_or_else(|| absent("value"))?.to_string())
 }
 
 /// The object that holds `key`: releases of RabbitMQ differ in what they put under `metadata`.

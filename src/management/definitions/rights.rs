@@ -19,13 +19,15 @@ pub(super) fn gained_tags(user: &User, tags: &[String]) -> Vec<&'static str> {
     TAGS.into_iter().filter(is_gained).map(|(tag, _)| tag).collect()
 }
 
-/// A clause for each right whose new pattern may cover a name that `old` does not. Two patterns cannot
-/// be compared in general, so any change counts unless it is from everything or to nothing.
+/// A clause for each right whose new pattern may cover a name that `old` does not.
 pub(super) fn gained_rights(old: Option<&Permission>, new: &Permission) -> Vec<String> {
-    let gain = |right: Right| {
-        let (old, new) = (old.map_or("", |old| old.pattern(right)), new.pattern(right));
-        let is_safe = old == new || matches!(old, ".*" | "^.*" | "^.*$") || matches!(new, "" | "^$");
-        (!is_safe).then(|| format!("{right} goes from '{old}' to '{new}'"))
-    };
-    Right::ALL.into_iter().filter_map(gain).collect()
+    let of_right = |right| gain(right, old.map_or("", |old| old.pattern(right)), new.pattern(right));
+    Right::ALL.into_iter().filter_map(of_right).collect()
+}
+
+/// A clause, if the pattern `new` may cover more than `old`. Two patterns cannot be compared in general, so any
+/// change counts unless it is from everything or to nothing.
+pub(super) fn gain(right: Right, old: &str, new: &str) -> Option<String> {
+    let is_safe = old == new || matches!(old, ".*" | "^.*" | "^.*$") || matches!(new, "" | "^$");
+    (!is_safe).then(|| format!("{right} goes from '{old}' to '{new}'"))
 }

@@ -37,7 +37,7 @@ impl Scratch {
     /// Copies from `real` what `step` depends on, unless an earlier step has made or copied it.
     pub(super) async fn prepare(&self, real: &Core, step: &Step) -> Result<(), Error> {
         let name = step.subject.name.as_str();
-        if let (Change::User { .. } | Change::Permission(_), Ok(user)) =
+        if let (Change::User { .. } | Change::Permission(_) | Change::TopicPermission { .. }, Ok(user)) =
             (&step.change, real.access.user(name))
             && self.copy_user(&user).await?
             && user.has_role(Role::Administrator)
@@ -67,7 +67,10 @@ impl Scratch {
     async fn copy_user(&self, user: &User) -> Result<bool, Error> {
         match self.0.access.user(&user.name) {
             Ok(_) => Ok(false),
-            Err(_) => self.0.access.put_user(&user.name, user.tags.clone(), user.password.clone()).await,
+            Err(_) => {
+                self.0.access.put_user(&user.name, user.tags.clone(), user.password.clone()).await?;
+                self.0.access.edit_limits(&user.name, |_| user.limits).await.map(|_| true)
+            }
         }
     }
 }

@@ -1,19 +1,16 @@
-//! A shovel as an item of `parameters`, in an export or an import.
+//! A shovel as an item of `parameters`, in an import.
 
+use super::parameter::Component;
 use super::step::{Change, Subject};
 use crate::engine::Core;
-use crate::engine::parameters::Parameter;
 use crate::error::Error;
-use crate::management::fields::{Fields, absent, from_table};
-use crate::management::json;
+use crate::management::fields::{Fields, absent};
 use crate::message::Table;
 use crate::shovel::Definition;
 
-pub const COMPONENT: &str = "shovel";
-
 /// Whether an item of `parameters` is a shovel.
 pub(super) fn is_one(item: Fields<'_>) -> bool {
-    item.get("component").is_some_and(|component| component == COMPONENT)
+    item.get("component").is_some_and(|component| component == Component::Shovel.as_str())
 }
 
 /// The `value` of `item`, and what it defines. `author` is the user whose rights limit it.
@@ -23,17 +20,6 @@ pub fn read(item: Fields<'_>, author: Option<&str>) -> Result<(Table, Definition
     let definition = Definition::read(&value)?;
     author.map_or(Ok(()), |author| definition.check_unprivileged(author))?;
     Ok((value, definition))
-}
-
-/// `vhost` is the name to show, if any.
-pub fn write(vhost: Option<&str>, parameter: &Parameter) -> json::Parameter {
-    json::Parameter {
-        vhost: vhost.map(String::from),
-        component: COMPONENT.into(),
-        name: parameter.name.clone(),
-        value: from_table(&parameter.value),
-        author: parameter.author.clone(),
-    }
 }
 
 /// Fails with the reason to leave the shovel out.

@@ -2,7 +2,8 @@
 
 use super::read::Secret;
 use crate::engine::access::Permission;
-use crate::engine::topology::{ExchangeSpec, Policy, QueueSpec, Target, VhostSpec};
+use crate::engine::limits::Limits;
+use crate::engine::topology::{ExchangeSpec, Policy, QueueSpec, Target, Tier, VhostSpec};
 use crate::message::Table;
 
 pub(super) struct Step {
@@ -26,10 +27,20 @@ pub(super) enum Change {
     User {
         tags: Vec<String>,
         secret: Option<Secret>,
+        limits: Limits,
     },
     Vhost(VhostSpec),
     Permission(Permission),
-    Policy(Policy),
+    TopicPermission {
+        exchange: String,
+        write: String,
+        read: String,
+    },
+    /// Of the subject's virtual host, which keeps those that are not set here.
+    Limits(Limits),
+    /// A value in JSON.
+    Global(String),
+    Policy(Tier, Policy),
     Exchange(ExchangeSpec),
     Queue(QueueSpec),
     /// From the exchange that the subject names.
@@ -52,7 +63,7 @@ impl Change {
     pub(super) fn weight(&self) -> usize {
         match self {
             Change::Permission(permission) => permission.weight(),
-            Change::Policy(policy) => policy.weight() + policy.pattern.weight(),
+            Change::Policy(_, policy) => policy.weight() + policy.pattern.weight(),
             _ => 0,
         }
     }

@@ -5,10 +5,6 @@ use crate::error::Error;
 use crate::management::fields::Fields;
 
 pub const PARAMETERS: &str = "Leveret has no runtime parameters of that component, and so no federation";
-pub const GLOBAL_PARAMETERS: &str = "Leveret has no global parameters";
-pub const TOPIC_PERMISSIONS: &str = "Leveret has no topic permissions, so a user may use any routing key";
-pub const LIMITS: &str = "Leveret has no limits for a single user or vhost";
-pub const OPERATOR_POLICIES: &str = "Leveret has no operator policies; use an ordinary policy";
 pub const STREAMS: &str = "Leveret has no streams";
 pub const PROTECTION: &str = "Leveret does not protect a vhost from deletion";
 pub const RESERVED_NAME: &str = "only a broker can choose a name that starts with 'amq.'";
@@ -21,7 +17,6 @@ pub fn of_vhost(fields: Fields<'_>) -> Result<Vec<&'static str>, Error> {
     let is_set = |key: &str| Ok::<bool, Error>(vhost_field(fields, key)?.flag(key)? == Some(true));
     let queue_type = vhost_field(fields, "default_queue_type")?.text("default_queue_type")?;
     let features = [
-        (fields.has_content("limits"), LIMITS),
         (queue_type == Some("stream"), STREAMS),
         (is_set("tracing")?, "Leveret has no message tracing"),
         (is_set("protected_from_deletion")?, PROTECTION),

@@ -2,7 +2,8 @@
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-use crate::engine::access::{Algorithm, Password, Permission, Right, User};
+use crate::engine::access::{Algorithm, Password, Permission, Right, TopicPermission, User};
+use crate::engine::globals::Global;
 use crate::engine::topology::{Binding, Declared, Destination, Dialect, Exchange, Policy, Vhost};
 use crate::management::fields::from_table;
 use crate::management::json;
@@ -14,13 +15,28 @@ pub fn user(user: &User) -> json::User {
         password_hash: BASE64_STANDARD.encode(password.map(Password::hash).unwrap_or_default()),
         hashing_algorithm: password.map_or(Algorithm::Sha256, Password::algorithm).as_str().into(),
         tags: user.tags.clone(),
-        limits: json::Object::new(),
+        limits: from_table(&user.limits.to_table()),
     }
 }
 
 pub fn permission(user: &str, vhost: &str, permission: &Permission) -> json::Permission {
     let [configure, write, read] = Right::ALL.map(|right| permission.pattern(right).to_owned());
     json::Permission { user: user.into(), vhost: vhost.into(), configure, write, read }
+}
+
+pub fn topic_permission(user: &str, vhost: &str, permission: &TopicPermission) -> json::TopicPermission {
+    let TopicPermission { exchange, write, read, .. } = permission;
+    json::TopicPermission {
+        user: user.into(),
+        vhost: vhost.into(),
+        exchange: exchange.to_string(),
+        write: write.clone(),
+        read: read.clone(),
+    }
+}
+
+pub fn global(global: &Global) -> json::GlobalParameter {
+    json::GlobalParameter { name: global.name.clone(), value: global.value.parse().unwrap_or_default() }
 }
 
 pub fn vhost(vhost: &Vhost) -> json::VhostDefinition {

@@ -64,6 +64,28 @@ objects! {
         pub read: String,
     }
 
+    pub struct TopicPermission {
+        pub user: String,
+        pub vhost: String,
+        pub exchange: String,
+        pub write: String,
+        pub read: String,
+    }
+
+    /// The limits of a virtual host, or of a user.
+    pub struct Limits {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub vhost: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub user: Option<String>,
+        pub value: Object,
+    }
+
+    pub struct GlobalParameter {
+        pub name: String,
+        pub value: serde_json::Value,
+    }
+
     pub struct VhostMetadata {
         pub description: String,
         pub tags: Vec<String>,

@@ -27,6 +27,7 @@ objects! {
         pub node: String,
         pub state: String,
         pub policy: Option<String>,
+        pub operator_policy: Option<String>,
         pub effective_policy_definition: Object,
         /// Absent on a classic queue that has none.
         #[serde(skip_serializing_if = "Option::is_none")]

@@ -2,6 +2,7 @@
 
 mod broker;
 mod cluster;
+mod limits;
 mod page;
 mod queues;
 mod shovels;
@@ -16,6 +17,7 @@ pub(super) async fn per_queue(call: Call) -> Reply {
     broker::write_identity(&mut page, &call.app).await?;
     broker::write(&mut page, &call.app).await?;
     cluster::write(&mut page, &call.app).await?;
+    limits::write(&mut page, call.core()).await?;
     queues::write_each(&mut page, &call.app, &call.vhosts()?, "rabbitmq_", |_| true).await?;
     shovels::write(&mut page, &call, true).await?;
     page.finish().await

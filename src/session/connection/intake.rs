@@ -8,7 +8,7 @@ use super::{Flow, Pending, Registry, Transaction};
 use crate::engine::access::User;
 use crate::engine::publish::{Outbox, catch_up};
 use crate::engine::queues::Queue;
-use crate::engine::topology::{REPLY_TO, Vhost, is_direct_reply};
+use crate::engine::topology::{Exchange, REPLY_TO, Vhost, is_direct_reply};
 use crate::engine::{Core, Store};
 use crate::error::Error;
 use crate::message::{Head, Message, Property};
@@ -39,7 +39,10 @@ pub struct Address<'a> {
 pub struct Intake {
     core: Arc<Core>,
     user: Arc<User>,
+    vhost: Arc<Vhost>,
     outbox: Outbox,
+    /// The exchange that `outbox` has chosen, if the user may use only some keys with it.
+    restricted: Option<Arc<Exchange>>,
     registry: Arc<Registry>,
     sizes: SizeCounts,
     /// Ends once the queues and the store have caught up. No input is taken until then.
@@ -74,7 +77,9 @@ impl Intake {
         Intake {
             core: Arc::clone(core),
             user: Arc::clone(user),
+            vhost: Arc::clone(vhost),
             outbox: Outbox::new(Arc::clone(vhost)),
+            restricted: None,
             registry: Arc::clone(registry),
             sizes: SizeCounts::default(),
             catching_up: None,
@@ -109,6 +114,9 @@ impl Intake {
         if !self.outbox.has_exchange(address.exchange) {
             self.choose_exchange(address.exchange)?;
         }
+        if let Some(exchange) = &self.restricted {
+            self.publisher().check_keys(&self.vhost, exchange, address.key, message)?;
+        }
         if has_checked_properties(message) {
             self.publisher().check_properties(message)?;
             fill_in_reply_to(message, reply_queue)?;
@@ -123,7 +131,11 @@ impl Intake {
             Error::invalid(format!("the exchange name '{}' is not UTF-8", name.escape_ascii()))
         })?;
         let publisher = Publisher::remote(&self.core, &self.user);
-        self.outbox.choose_exchange(|vhost| publisher.find_exchange(vhost, name))
+        self.outbox.choose_exchange(|vhost| {
+            let exchange = publisher.find_exchange(vhost, name)?;
+            self.restricted = self.user.has_keys_checked(vhost, &exchange).then(|| Arc::clone(&exchange));
+            Ok(exchange)
+        })
     }
 
     /// How many queues the last message was routed to.

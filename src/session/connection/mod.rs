@@ -26,7 +26,7 @@ pub use transaction::Transaction;
 pub use unacked::Unacked;
 
 use super::holdings;
-use crate::engine::access::{Right, User};
+use crate::engine::access::{Right, Seat, User};
 use crate::engine::topology::{Caller, Exchange, Vhost};
 use crate::engine::{Alarm, Core};
 use crate::error::{Error, ErrorKind};
@@ -57,6 +57,7 @@ pub struct Session {
     /// The exchanges that go when it does.
     temporary: Vec<Weak<Exchange>>,
     gauge: Gauge,
+    _seats: [Seat; 2],
 }
 
 /// The virtual host called `name`, and `user` with the rights of this moment, if they include that host.
@@ -66,12 +67,13 @@ pub fn enter(core: &Core, user: &User, name: &str) -> Result<(Arc<Vhost>, Arc<Us
         let text = format!("access to vhost '{name}' refused for user '{}'", user.name);
         Error::new(ErrorKind::AccessRefused, text)
     };
-    let user = core.access.refresh(user).filter(|user| user.permission(&vhost).is_some());
+    let user = core.access.refresh(user).filter(|user| user.may_enter(&vhost));
     Ok((vhost, user.ok_or_else(refused)?))
 }
 
 impl Session {
-    /// Lists the connection in `registry`, unless `max_connections` are open already.
+    /// Lists the connection in `registry`, unless `max_connections` are open already, or its user or virtual host
+    /// is at a limit.
     pub fn open(
         core: &Arc<Core>,
         registry: &Arc<Registry>,
@@ -79,7 +81,7 @@ impl Session {
         info: ConnectionInfo,
         max_connections: u64,
     ) -> Result<Session, Error> {
-        let info = Arc::new(info);
+        let (info, _seats) = (Arc::new(info), core.access.seat_connection(&user.name, &vhost)?);
         registry.add(&info, max_connections)?;
         core.events.record(info.event("connection.created").by(Some(info.actor())).routine_if(true));
         Ok(Session {
@@ -93,6 +95,7 @@ impl Session {
             vhost,
             info,
             user,
+            _seats,
         })
     }
 
@@ -115,25 +118,42 @@ impl Session {
     ///
     /// # Errors
     ///
-    /// Why the connection must be closed, if the user or the virtual host has gone or they were parted.
+    /// Why the connection must be closed, if the user or the virtual host has gone, they were parted, or the
+    /// user's token has expired.
     pub fn refresh_user(&mut self) -> Result<bool, Error> {
         let (vhost, name) = (&self.vhost, &self.user.name);
         let refused = |text: String| Error::new(ErrorKind::AccessRefused, text);
         vhost.ended().cloned().map_or(Ok(()), Err)?;
-        let user = self
-            .core
-            .access
-            .refresh(&self.user)
-            .ok_or_else(|| refused(format!("user '{name}' is deleted")))?;
-        if user.permission(vhost).is_none() {
+        let user = self.core.access.refresh(&self.user).ok_or_else(|| {
+            refused(match self.user.has_token() {
+                true => format!("the token of user '{name}' has expired"),
+                false => format!("user '{name}' is deleted"),
+            })
+        })?;
+        if !user.may_enter(vhost) {
             return Err(refused(format!("access to vhost '{}' was taken from user '{name}'", vhost.name)));
         }
         let has_changed = !Arc::ptr_eq(&user, &self.user);
         if has_changed {
-            self.intake.set_user(&user);
-            self.user = user;
+            self.set_user(user);
         }
         Ok(has_changed)
+    }
+
+    /// Gives the connection the rights of `user`.
+    pub fn set_user(&mut self, user: Arc<User>) {
+        self.intake.set_user(&user);
+        self.user = user;
+    }
+
+    /// Finds what its user becomes with a new secret, for [`set_user`](Session::set_user).
+    pub fn check_secret(&self, secret: &[u8]) -> Pending<Result<Arc<User>, Error>> {
+        let (core, user, client) = (Arc::clone(&self.core), Arc::clone(&self.user), self.info.actor());
+        let secret = secret.to_vec();
+        Box::pin(async move {
+            let renewed = core.access.renew(user, &secret).await;
+            renewed.inspect_err(|cause| core.access.record_refusal(client, "AMQP 0-9-1", cause))
+        })
     }
 
     /// Lists a new channel.

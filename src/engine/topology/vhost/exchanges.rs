@@ -54,7 +54,7 @@ impl Vhost {
         check_name("exchange", name)?;
         let title = self.title("exchange", name);
         Arguments { table: &spec.arguments, owner: &title }.check()?;
-        spec.matching(&title)?;
+        spec.routing(&title)?;
         let (exchange, is_new) = self.try_edit(|editor| {
             if let Ok(existing) = self.exchange(name) {
                 return existing.check_same(&spec, &title).map(|()| (existing, false));

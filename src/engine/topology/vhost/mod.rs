@@ -2,6 +2,7 @@
 
 mod announce;
 mod exchanges;
+mod limits;
 mod policies;
 mod queues;
 mod recovery;
@@ -18,6 +19,7 @@ use super::traffic::{PastTraffic, Traffic};
 use crate::dispatch::{Host, Queue, Services, Targets};
 use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::events::Events;
+use crate::engine::limits::Limits;
 use crate::engine::timers::Timers;
 use crate::error::Error;
 use crate::message::Message;
@@ -58,6 +60,7 @@ pub struct Vhost {
     /// What its deleted queues and exchanges did.
     pub past: PastTraffic,
     spec: Snapshot<VhostSpec>,
+    limits: Snapshot<Limits>,
     directory: Directory,
     policies: Policies,
     journal: Journal,
@@ -78,6 +81,7 @@ impl Vhost {
             services: Arc::clone(services),
             past: PastTraffic::default(),
             spec: Snapshot::new(spec),
+            limits: Snapshot::default(),
             policies: Policies::default(),
             journal: Journal::new(services),
             indexes: Mutex::default(),

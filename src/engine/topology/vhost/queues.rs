@@ -98,6 +98,7 @@ impl Vhost {
                 return Err(Error::invalid(format!("invalid property '{property}' for {title}")));
             }
             editor.check_room_for_queue()?;
+            self.check_queue_limit(editor, name)?;
             self.policies.check_name(name)?;
             let declared = self.new_queue(self.services.ids.add(1), name, spec, caller, quorum)?;
             arguments.log_ineffective_of_queue(&declared.queue.rules());

@@ -8,7 +8,7 @@ use crate::dispatch::Queue;
 use crate::engine::record::{self, Entries, Record};
 use crate::engine::topology::bindings::Inbound;
 use crate::engine::topology::exchange::{Destination, Exchange, ExchangeSpec};
-use crate::engine::topology::policies;
+use crate::engine::topology::policies::{self, Tier};
 use crate::engine::topology::queue::QueueSpec;
 use crate::engine::unique_name;
 use crate::error::Error;
@@ -16,7 +16,9 @@ use crate::message::Table;
 
 impl Vhost {
     pub(in crate::engine) fn restore_policies(&self, entries: &Entries) -> Result<(), Error> {
-        policies::restore(entries).map(|all| self.install_policies(all))
+        Tier::ALL
+            .into_iter()
+            .try_for_each(|tier| policies::restore(tier, entries).map(|all| self.install_policies(tier, all)))
     }
 
     /// Returns `None` if a newer queue has the name.
