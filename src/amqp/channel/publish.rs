@@ -201,7 +201,7 @@ impl Channel {
         if received < *body_bytes || !body.is_empty() {
             // The buffer grows with what has really come, so a false header cannot make it large.
             if received > body.capacity() {
-                body.reserve_exact((8 * received).min(*body_bytes) - body.len());
+                body.reserve_exact((16 * received).min(*body_bytes) - body.len());
             }
             body.extend_from_slice(piece);
             cx.session.intake.keep_piece(piece.len());

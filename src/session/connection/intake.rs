@@ -16,7 +16,7 @@ use crate::session::publisher::{Publisher, has_checked, has_checked_properties};
 use crate::sync::Receipt;
 
 /// A longer body waits its turn while others that are unfinished, and what a store that is behind has yet to write,
-/// come to a quarter of the memory limit.
+/// would come to over a quarter of the memory limit with it.
 const SMALL_BODY_BYTES: u64 = 256 << 10;
 /// The longer ones have stalled once no piece of any has come for this long.
 const STALL_US: u64 = 1_000_000;
@@ -235,7 +235,7 @@ impl Intake {
         }
         if body_bytes > SMALL_BODY_BYTES {
             // A connection that has begun one cannot wait: the rest of that may lie behind this one's frames.
-            if self.large_bytes == 0 && !self.has_room_for_large_body() {
+            if self.large_bytes == 0 && !self.has_room_for_large_body(body_bytes) {
                 return Ok(false);
             }
             self.registry.large_body_bytes.add(body_bytes);
@@ -247,13 +247,14 @@ impl Intake {
     }
 
     /// Bodies that have stalled are left out, so that a false header holds up nobody for long.
-    fn has_room_for_large_body(&self) -> bool {
+    fn has_room_for_large_body(&self, body_bytes: u64) -> bool {
         let (registry, services) = (&self.registry, &self.core.services);
         let have_stalled = services.clock.now_us() >= registry.large_bodies_stall_us.get();
         let coming = if have_stalled { 0 } else { registry.large_body_bytes.get() };
         let unwritten =
             services.store.as_ref().filter(|_| services.is_store_behind()).map_or(0, Store::backlog_bytes);
-        coming + unwritten as u64 <= services.meter.limit() / 4
+        let others = coming + unwritten as u64;
+        others == 0 || others + body_bytes <= services.meter.limit() / 4
     }
 
     fn note_large_progress(&self) {
