@@ -135,6 +135,8 @@ pub fn config() -> Config {
         election_timeout_max: ms(LEASE),
         // A node that comes back from a partition must not unseat the leader.
         enable_pre_vote: Some(true),
+        // Nor must a leader that was killed, which would otherwise campaign at its start without asking.
+        enable_leader_restore: Some(false),
         // A leader that has lost its majority falls silent, so that the followers who still hear it can vote.
         quorum_loss_probe_interval: Some(2 * ms(LEASE)),
         // A leader that has removed itself closes its engine and hands over before this.

@@ -248,6 +248,18 @@ fn a_follower_that_comes_back_unseats_nobody() {
 }
 
 #[test]
+fn a_leader_that_comes_back_from_a_kill_unseats_nobody() {
+    let (mut world, _) = cluster(12);
+    for engines in 2..8 {
+        world.kill(world.leader().unwrap());
+        world.until("another leader", |world| world.leader().is_some());
+        world.mend();
+        world.settle();
+        assert_eq!(lock(&world.ledger).engines, engines);
+    }
+}
+
+#[test]
 fn a_new_leader_goes_on_with_the_old_ones_time_whatever_its_own_clock_says() {
     let (mut world, [leader, ..]) = cluster(11);
     assert!(world.hosts[1..3].iter().all(|host| host.wall_us.abs_diff(world.hosts[0].wall_us) > 10_000_000));
