@@ -19,6 +19,7 @@ mod bodies;
 mod checkpoint;
 mod compact;
 mod copy;
+mod deferral;
 mod disk;
 mod entries;
 mod extent;

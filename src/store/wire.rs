@@ -22,6 +22,11 @@ pub struct Changes {
 }
 
 impl Changes {
+    /// Makes room for `bytes` more.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.bytes.reserve(bytes);
+    }
+
     /// Adds `op`, unless it is of a kind that means nothing on another node. The caller keeps `op` for as long as
     /// it adds more, since a message's identity is its own only while it lives.
     pub fn push(&mut self, op: &Op) {

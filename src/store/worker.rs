@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use crossbeam_utils::atomic::AtomicCell;
 
 use super::apply::Application;
+use super::deferral::Deferral;
 use super::fetch::Fetcher;
 use super::helper::Helper;
 use super::housekeeping::Housekeeper;
@@ -24,6 +25,9 @@ use crate::sync::{Counter, Gauge, Meter};
 
 /// How long removals and paged messages may wait for a frame that somebody needs.
 const LINGER: Duration = Duration::from_millis(50);
+/// How long a replica waits for the removal of what it is given, and how much of that it keeps at most.
+const DEFERRAL: Duration = Duration::from_millis(200);
+const DEFERRED_BYTES: u64 = 4 << 20;
 /// The quiet after which the store counts as idle, and the time between two polls.
 const QUIET: Duration = Duration::from_millis(250);
 /// The most requests that are taken between two looks at the buffer.
@@ -65,6 +69,7 @@ pub(super) struct Status {
 
 /// The times at which the thread has to wake by itself.
 struct Deadlines {
+    deferral: Option<Instant>,
     flush: Option<Instant>,
     idle: Option<Instant>,
     poll: Option<Instant>,
@@ -76,6 +81,7 @@ pub(super) struct Worker {
     inbox: Inbox<Request>,
     /// For the helpers' answers.
     own_sender: Sender<Request>,
+    deferral: Deferral,
     /// A large batch that is partly applied, with its weight. No later request is taken until it is done.
     unfinished: Option<(Application, u64)>,
     /// The weight of the batches in the log's buffer.
@@ -115,6 +121,7 @@ impl Worker {
             log,
             own_sender: inbox.sender(),
             inbox,
+            deferral: Deferral::default(),
             unfinished: None,
             buffered_weight: 0,
             reads: VecDeque::new(),
@@ -123,7 +130,12 @@ impl Worker {
             housekeeper,
             jobs: Helper::new("leveret-compact", spawn, |()| ()),
             cancel: Arc::default(),
-            deadlines: Deadlines { flush: None, idle: Some(now + QUIET), poll: Some(now + QUIET) },
+            deadlines: Deadlines {
+                deferral: None,
+                flush: None,
+                idle: Some(now + QUIET),
+                poll: Some(now + QUIET),
+            },
             status,
             meter: options.meter,
             gauge,
@@ -180,8 +192,8 @@ impl Worker {
 
     /// Returns false when it is time to close.
     fn wait_and_serve(&mut self) -> bool {
-        let Deadlines { flush, idle, poll } = self.deadlines;
-        let deadline = [flush, idle, poll, self.retries.next_at()].into_iter().flatten().min();
+        let Deadlines { deferral, flush, idle, poll } = self.deadlines;
+        let deadline = [deferral, flush, idle, poll, self.retries.next_at()].into_iter().flatten().min();
         let first = if self.unfinished.is_some() { None } else { self.inbox.next_before(deadline) };
         self.serve(first, Instant::now())
     }
@@ -198,6 +210,9 @@ impl Worker {
     fn serve(&mut self, first: Option<Request>, now: Instant) -> bool {
         if !self.take_requests(first, now) {
             return false;
+        }
+        if self.deadlines.deferral.is_some_and(|at| at <= now) {
+            self.end_deferral(now);
         }
         self.reads.extend(std::iter::from_fn(|| self.retries.pop_due(now)));
         self.dispatch_reads();
@@ -225,7 +240,20 @@ impl Worker {
             if self.unfinished.is_some() || self.log.buffered_bytes() >= enough {
                 break;
             }
-            match first.take().or_else(|| self.inbox.try_next()) {
+            let request = match first.take().or_else(|| self.inbox.try_next()) {
+                Some(Request::Write { batch, weight }) if Deferral::may_take(&batch) => {
+                    self.defer(batch, weight, now);
+                    continue;
+                }
+                Some(
+                    request @ (Request::Write { .. } | Request::Read(_) | Request::Look(_) | Request::Close),
+                ) => {
+                    self.end_deferral(now);
+                    Some(request)
+                }
+                other => other,
+            };
+            match request {
                 Some(Request::Write { batch, weight }) => self.apply(Application::new(batch), weight, now),
                 Some(Request::Read(read)) => self.reads.push_back(read),
                 Some(Request::ReadFailed(read)) => self.retries.push(read, now),
@@ -245,6 +273,23 @@ impl Worker {
             }
         }
         true
+    }
+
+    fn defer(&mut self, batch: Batch, weight: u64, now: Instant) {
+        self.status.backlog_bytes.sub(self.deferral.push(batch.ops, weight));
+        self.deadlines.deferral.get_or_insert(now + DEFERRAL);
+        if self.deferral.weight() >= DEFERRED_BYTES.min(self.log.sizes().segment_bytes / 4) {
+            self.end_deferral(now);
+        }
+    }
+
+    /// What has waited opens with a position, so it is applied whole at once.
+    fn end_deferral(&mut self, now: Instant) {
+        if self.deadlines.deferral.take().is_some()
+            && let Some((batch, weight)) = self.deferral.take()
+        {
+            self.apply(Application::new(batch), weight, now);
+        }
     }
 
     fn apply(&mut self, mut batch: Application, weight: u64, now: Instant) {

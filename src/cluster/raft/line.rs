@@ -184,6 +184,7 @@ impl Line {
     }
 
     fn add_batch(&mut self, mut batch: CutBatch) {
+        self.changes.reserve((batch.weight as usize).min(ROUND_BYTES));
         while let Some(next) = batch.ops.peek() {
             let is_huge = self.changes.bytes() >= HUGE_ROUND_BYTES && matches!(next, Op::Enqueue { .. });
             if is_huge || batch.may_cut && self.is_full() {

@@ -8,6 +8,7 @@ use super::model::{Model, Workload};
 use super::*;
 use crate::error::ErrorKind;
 use crate::store::copy::Listing;
+use crate::store::deferral::Deferral;
 
 fn open_replica(disk: &FakeDisk) -> Result<(Log, Opened), Error> {
     Log::open_as(disk, SIZES, Role::Replica)
@@ -50,6 +51,7 @@ fn a_follower_that_loses_power_at_any_time_ends_up_as_its_leader() {
         let mut follower = open_replica(&disk).unwrap().0;
         let (mut model, mut workload) = (Model::default(), Workload::after(leader.state().next_ids()));
         let (mut entries, mut applied) = (Vec::<Option<Vec<u8>>>::new(), 0);
+        let mut deferral = Deferral::default();
         for number in 1..=300 {
             let begins_epoch = number % 100 == 0;
             let ops = if begins_epoch { vec![Op::BeginEpoch] } else { workload.ops(&mut random, &model) };
@@ -58,7 +60,7 @@ fn a_follower_that_loses_power_at_any_time_ends_up_as_its_leader() {
             entries.push((!begins_epoch).then(|| changes.into_bytes()));
             assert!(write(&mut leader, [position(number)].into_iter().chain(ops)));
             if random.u8(..20) == 0 {
-                drop(follower);
+                drop((follower, deferral.take()));
                 disk.cut_power();
                 let (log, opened) = open_replica(&disk).unwrap();
                 (follower, applied) = (log, str::from_utf8(&opened.position).unwrap().parse().unwrap_or(0));
@@ -70,7 +72,10 @@ fn a_follower_that_loses_power_at_any_time_ends_up_as_its_leader() {
                     Some(bytes) => Changes::decode(bytes, &mut ops).unwrap(),
                     None => ops.push(Op::BeginEpoch),
                 }
-                follower.apply(&mut Batch { ops, shares: Vec::new() });
+                deferral.push(ops, 0);
+            }
+            if random.u8(..6) == 0 || number == 300 {
+                follower.apply(&mut deferral.take().unwrap().0);
             }
             if random.u8(..4) == 0 {
                 follower.flush();
@@ -82,6 +87,32 @@ fn a_follower_that_loses_power_at_any_time_ends_up_as_its_leader() {
         assert!(model.matches(&Contents::of(leader.contents())), "the leader of seed {seed}");
         assert!(model.matches(&Contents::of(follower.contents())), "the follower of seed {seed}");
     }
+}
+
+#[test]
+fn a_message_that_is_soon_removed_is_never_written_and_its_seq_stays_used() {
+    let (disk, options) = (FakeDisk::new(0, 1 << 30), Options { role: Role::Replica, ..Options::default() });
+    let (store, _, mut stepper) = Store::stepped(shared(&disk), options).unwrap();
+    let is_on_disk =
+        |body: &[u8]| disk.files().values().any(|file| file.windows(body.len()).any(|it| it == body));
+    for ops in [
+        vec![position(1), create(1), enqueue(1, 5, "it waits"), enqueue(1, 90, "it is acked")],
+        vec![position(2), remove(1, 6, u64::MAX)],
+    ] {
+        store.submit(&mut Batch { ops, shares: Vec::new() });
+        stepper.step(std::time::Duration::from_millis(10));
+    }
+    for _ in 0..2 {
+        stepper.step(std::time::Duration::from_secs(1));
+    }
+
+    assert_eq!(
+        (is_on_disk(b"it waits"), is_on_disk(b"it is acked"), store.backlog_bytes()),
+        (true, false, 0)
+    );
+    drop((stepper, store));
+    let (_, opened) = open_replica(&disk).unwrap();
+    assert_eq!((&opened.position[..], opened.next_seq), (&b"2"[..], 91));
 }
 
 #[test]
