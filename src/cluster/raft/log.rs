@@ -27,8 +27,9 @@ const VOTE: &[u8] = b"v";
 const PURGED: &[u8] = b"p";
 /// Each sync takes at least a sector, so no entry counts as less of the log.
 const MIN_ENTRY_BYTES: u64 = 4096;
-/// One request to a follower carries about this much, unless it is a single entry.
-const REQUEST_BYTES: u64 = 1 << 20;
+/// One request to a follower carries about this much, unless it is a single entry. The simulation's traffic is light,
+/// and would never fill a request of the real size.
+const REQUEST_BYTES: u64 = if cfg!(test) { 4 << 10 } else { 1 << 20 };
 /// The newest entries stay in memory up to this size.
 const CACHE_BYTES: u64 = 16 << 20;
 
