@@ -28,6 +28,7 @@ def programs(binary):
     for example in sorted((HERE.parent.parent / "examples/python").glob("*.py")):
         yield f"examples/{example.stem}", [sys.executable, example]
     yield "cluster", [sys.executable, HERE / "in_a_cluster.py", binary]
+    yield "failover", [sys.executable, HERE / "failover.py", binary]
     yield "oauth", [sys.executable, HERE / "oauth.py", binary]
     yield "limits", [sys.executable, HERE / "limits.py", binary]
 
