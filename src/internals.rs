@@ -67,11 +67,12 @@ pub mod engine {
     #[cfg(feature = "server")]
     pub use crate::engine::access::{Algorithm, Password, Permission, Right};
     pub use crate::engine::publish::{Transaction, catch_up, is_ahead};
+    pub use crate::engine::search::{Purpose, Report, Search};
     pub use crate::engine::topology::{
         ApplyTo, Destination, Dialect, ExchangeSpec, Policy, QueueSpec, Target, Tier, Vhost, VhostSpec,
     };
     pub use crate::engine::{Manual, Owner, Pattern, Settings, Threads};
-    pub use crate::queue::{Arrival, Cause, Entry, Flag, Outcome};
+    pub use crate::queue::{Arrival, Cause, Conditions, Entry, Field, Flag, Outcome};
     pub use crate::session::Publisher;
     pub use crate::sync::{Gauge, block_on};
 

@@ -28,6 +28,8 @@
 //! | route to many queues | [`Exchange`] |
 //! | consume, on a thread or in a task | [`Consumer`], [`CallbackConsumer`], [`Delivery`] |
 //! | publish and ack all or nothing | [`Transaction`] |
+//! | share fairly, limit the rate, pause | [`QueueBuilder::fair_by_header`], [`QueueBuilder::max_delivery_rate`], [`Queue::pause`] |
+//! | find, remove and redrive messages | [`Filter`] |
 //! | test delays and expiry without sleeping | [`ManualClock`] |
 //!
 //! # Threads and async
@@ -105,14 +107,14 @@ mod sync;
 mod text_file;
 
 pub use api::{
-    Binding, CallbackConsumer, Consumer, ConsumerBuilder, ConsumerInfo, Counts, Delivery, Destination,
-    Engine, EngineBuilder, Exchange, ExchangeBuilder, ExchangeKind, ManualClock, Peeked, Queue, QueueBuilder,
-    Receipt, Refused, Retry, SharedPrefetch, Transaction, Wait,
+    Ages, Binding, CallbackConsumer, Consumer, ConsumerBuilder, ConsumerInfo, Counted, Counts, Delivery,
+    Destination, Engine, EngineBuilder, Exchange, ExchangeBuilder, ExchangeKind, Filter, Found, ManualClock,
+    Match, Peeked, Queue, QueueBuilder, Receipt, Redriven, Refused, Retry, SharedPrefetch, Transaction, Wait,
 };
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::run_command;
-pub use engine::queues::{Overflow, RetryOn};
+pub use engine::queues::{MessageState, Overflow, RetryOn};
 pub use error::{Error, ErrorKind};
 pub use message::{Message, MessageBuilder, Table, Value};
 #[cfg(feature = "tls")]

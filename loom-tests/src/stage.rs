@@ -69,6 +69,7 @@ impl Stage {
             ids: Counter::new(2),
             first_seq: 0,
             activity: Default::default(),
+            sample_us: Arc::new(Counter::new(1)),
         };
         Arc::new(Stage {
             services: Arc::new(services),

@@ -54,6 +54,7 @@ fn beside_the_timers<P: Part<Vec<Subscription>>>(prepare: fn(&Arc<Queue>, &Arc<T
             ids: Counter::new(2),
             first_seq: 0,
             activity: Default::default(),
+            sample_us: Arc::new(Counter::new(1)),
         };
         let host =
             Arc::new(Timed { timers: Timers::for_model(clock.clone()), clock, jump_us: Counter::default() });

@@ -128,6 +128,11 @@ impl From<String> for Binding {
 }
 
 impl Exchange {
+    /// The queue in which it holds what it delays.
+    pub(super) fn holding(&self) -> Result<(&Arc<Vhost>, Arc<queues::Queue>), Error> {
+        Ok((&self.vhost, self.vhost.holding_queue(&self.exchange)?))
+    }
+
     pub(super) fn new(exchange: Arc<topology::Exchange>, vhost: &Arc<Vhost>, owner: &Arc<Owner>) -> Exchange {
         Exchange { exchange, vhost: Arc::clone(vhost), owner: Arc::clone(owner) }
     }

@@ -112,16 +112,16 @@ impl Queue {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `offset + limit` is above 100,000.
     pub fn peek(&self, offset: usize, limit: usize) -> Result<Vec<Peeked>, Error> {
-        let copy = |entry: Entry| Peeked {
-            is_redelivered: entry.is_redelivered(),
-            message: entry.message,
-            queue: Arc::clone(&self.queue.name),
-        };
+        let copy = |entry: Entry| Peeked::new(entry, &self.queue.name);
         Ok(block_on(self.queue.peek(offset, limit))?.into_iter().map(copy).collect())
     }
 }
 
 impl Peeked {
+    pub(super) fn new(entry: Entry, queue: &Arc<str>) -> Peeked {
+        Peeked { is_redelivered: entry.is_redelivered(), message: entry.message, queue: Arc::clone(queue) }
+    }
+
     /// The payload.
     #[must_use]
     pub fn body(&self) -> &[u8] {

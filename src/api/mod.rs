@@ -17,6 +17,8 @@ mod publish;
 mod queue;
 mod queue_builder;
 mod receipt;
+mod search;
+mod steering;
 mod transaction;
 
 pub use callback::CallbackConsumer;
@@ -32,4 +34,6 @@ pub use publish::Refused;
 pub use queue::Queue;
 pub use queue_builder::{QueueBuilder, Retry};
 pub use receipt::Receipt;
+pub use search::{Counted, Filter, Found, Match, Redriven};
+pub use steering::Ages;
 pub use transaction::Transaction;

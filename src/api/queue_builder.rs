@@ -184,6 +184,35 @@ impl QueueBuilder {
         self.argument("x-group-header", name.into())
     }
 
+    /// Lets this many messages of one [key](QueueBuilder::order_by_header) be out at once, started in order:
+    /// `x-group-concurrency`. The default is 1, and the most is 65,535.
+    pub fn key_concurrency(self, messages: u32) -> QueueBuilder {
+        self.argument("x-group-concurrency", i64::from(messages))
+    }
+
+    /// Has the values of the header called `name` take turns, each with its oldest message: `x-fair-header`.
+    /// So one tenant's flood does not hold up the others.
+    pub fn fair_by_header(self, name: impl Into<String>) -> QueueBuilder {
+        self.argument("x-fair-header", name.into())
+    }
+
+    /// Has a message replace the ready one with the same value in the header called `name`, and take its place in line:
+    /// `x-latest-header`.
+    pub fn latest_by_header(self, name: impl Into<String>) -> QueueBuilder {
+        self.argument("x-latest-header", name.into())
+    }
+
+    /// Limits deliveries a second over all consumers and gets, redeliveries included: `x-max-delivery-rate`.
+    pub fn max_delivery_rate(self, per_second: f64) -> QueueBuilder {
+        self.argument("x-max-delivery-rate", per_second)
+    }
+
+    /// Says how many messages may go out at once after a lull, under a [rate](QueueBuilder::max_delivery_rate):
+    /// `x-max-delivery-burst`. The default is a tenth of a second's worth, and at least 1.
+    pub fn max_delivery_burst(self, messages: u64) -> QueueBuilder {
+        self.argument("x-max-delivery-burst", count(messages))
+    }
+
     /// Drops a message whose [key](crate::MessageBuilder::deduplication_key) matches that of one which
     /// is waiting or unacked: `x-message-deduplication`.
     pub fn deduplicate(self, deduplicate: bool) -> QueueBuilder {

@@ -14,6 +14,7 @@ mod perf;
 mod publish;
 mod queues;
 mod repair;
+mod search;
 mod serve;
 mod shovels;
 mod status;
@@ -48,6 +49,12 @@ enum Command {
     Consume(consume::Options),
     Peek(queues::PeekOptions),
     Purge(queues::PurgeOptions),
+    Pause(queues::PauseOptions),
+    /// Let a queue that is paused deliver again
+    Resume(queues::PauseOptions),
+    Find(search::FindOptions),
+    Remove(search::RemoveOptions),
+    Redrive(search::RedriveOptions),
     Move(transfer::Options),
     #[command(flatten)]
     Admin(admin::Command),
@@ -87,6 +94,11 @@ pub fn run_command() -> ExitCode {
         Command::Consume(options) => consume::run(&options),
         Command::Peek(options) => queues::peek(&options),
         Command::Purge(options) => queues::purge(&options),
+        Command::Pause(options) => queues::set_paused(&options, true),
+        Command::Resume(options) => queues::set_paused(&options, false),
+        Command::Find(options) => search::find(&options),
+        Command::Remove(options) => search::remove(&options),
+        Command::Redrive(options) => search::redrive(&options),
         Command::Move(options) => transfer::run(&options),
         Command::Admin(command) => admin::run(command),
         Command::Shovels(options) => shovels::run(&options),

@@ -1,4 +1,4 @@
-//! `leveret queues`, `peek` and `purge`: what waits in a broker's queues.
+//! `leveret queues`, `peek`, `purge`, `pause` and `resume`: what waits in a broker's queues.
 
 use clap::Args;
 use serde::Serialize;
@@ -16,7 +16,7 @@ const CHANNEL: u16 = 1;
 const COLUMNS: &str = "vhost,name,messages_ready,messages_unacknowledged,messages_delayed,consumers,\
     message_stats.publish_details,message_stats.deliver_get_details,waiting";
 /// How much of a body a table shows.
-const SHOWN_BODY_BYTES: u64 = 96;
+pub(super) const SHOWN_BODY_BYTES: u64 = 96;
 
 /// List the queues, with their counts and rates, and why messages are waiting
 #[derive(Args)]
@@ -63,6 +63,19 @@ pub(super) struct PurgeOptions {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+}
+
+/// Stop a queue's deliveries. Publishes and acks go on, and its consumers stay
+#[derive(Args)]
+pub(super) struct PauseOptions {
+    /// The queue
+    #[arg(value_parser = name)]
+    queue: String,
+    #[command(flatten)]
+    broker: OverHttp,
+    /// The virtual host [default: the URL's]
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    vhost: Option<String>,
 }
 
 /// The body of the API's `peek`.
@@ -120,6 +133,8 @@ fn waiting_for(reason: &str) -> &str {
         "prefetch" => "acks: consumers are at their prefetch",
         "slow" => "a slow socket",
         "paused" => "a paused channel",
+        "held" => "a resume: the queue is paused",
+        "rate" => "its rate limit",
         "key" => "a key in flight",
         "delay" => "a delay",
         "alarm" => "an alarm to end",
@@ -161,10 +176,27 @@ pub(super) fn peek(options: &PeekOptions) -> Result<(), Error> {
 }
 
 fn summary(position: u64, message: FetchedMessage) -> [String; 4] {
+    [position.to_string(), message.routing_key.clone(), number(message.payload_bytes), shown_body(&message)]
+}
+
+/// For a message whose payload was cut to [`SHOWN_BODY_BYTES`].
+pub(super) fn shown_body(message: &FetchedMessage) -> String {
     let prefix = if message.payload_encoding == "base64" { "base64:" } else { "" };
     let suffix = if message.payload_bytes > SHOWN_BODY_BYTES { "..." } else { "" };
-    let body = format!("{prefix}{}{suffix}", message.payload);
-    [position.to_string(), message.routing_key, number(message.payload_bytes), body]
+    format!("{prefix}{}{suffix}", message.payload)
+}
+
+pub(super) fn set_paused(options: &PauseOptions, is_paused: bool) -> Result<(), Error> {
+    let url = options.broker.url()?;
+    let (vhost, queue) = (options.vhost.as_deref().unwrap_or(url.vhost_or_default()), &options.queue);
+    let (api, path) = (Api::new(&url)?, format!("/api/queues/{}/{}/pause", segment(vhost), segment(queue)));
+    (if is_paused { api.put(&path, "{}") } else { api.delete(&path) })
+        .map_err(|cause| explain_missing(cause, format_args!("queue '{queue}' in vhost '{vhost}'")))?;
+    terminal::print(format_args!(
+        "{} '{}'.",
+        if is_paused { "Paused" } else { "Resumed" },
+        terminal::escaped(queue)
+    ))
 }
 
 pub(super) fn purge(options: &PurgeOptions) -> Result<(), Error> {

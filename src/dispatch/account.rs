@@ -6,10 +6,11 @@ use std::sync::{Arc, Weak};
 
 use super::direct::Target;
 use super::ledger::Ledger;
+use super::outstanding::Outstanding;
 use super::stats::{ConsumerState, ConsumerStats, Totals};
 use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 use super::window::{Resume, SharedWindow, Waiter};
-use crate::queue::{Entry, Flag};
+use crate::queue::{Entry, Flag, Marks, Step};
 use crate::sync::{
     LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Meter, Reader, SharedRing,
     Wakeups, Want, Writer, ring,
@@ -43,6 +44,10 @@ pub(super) struct Account {
     window: Option<(Arc<SharedWindow>, Waiter)>,
     subscriber: Arc<Subscriber>,
     ledger: Ledger,
+    /// Present once it has been sent a tracked message.
+    outstanding: Option<Box<Outstanding>>,
+    /// When its deliveries were sent, by how many came before.
+    sent_marks: Marks,
 }
 
 /// Deliveries that have spent credit and wait for space in the ring, since the backlog might have dropped
@@ -96,6 +101,8 @@ impl Account {
             }),
             subscriber: Arc::clone(&subscriber),
             ledger: Ledger::new(meter),
+            outstanding: None,
+            sent_marks: Marks::default(),
         };
         account.set_prefetch(spec.prefetch);
         (account, Subscribed { subscriber, ring, reader })
@@ -137,6 +144,36 @@ impl Account {
 
     pub(super) fn ledger(&mut self) -> &mut Ledger {
         &mut self.ledger
+    }
+
+    /// Its tracked deliveries.
+    #[inline]
+    pub(super) fn outstanding(&mut self) -> &mut Outstanding {
+        self.outstanding.get_or_insert_default()
+    }
+
+    /// The same, if it has ever had one.
+    pub(super) fn tracked(&mut self) -> Option<&mut Outstanding> {
+        self.outstanding.as_deref_mut()
+    }
+
+    /// Dates the deliveries that have no time yet.
+    #[inline(always)]
+    pub(super) fn date(&mut self, step: &mut Step) {
+        if self.needs_ack && self.sent_marks.note(self.ring.sent(), step.sampled_us()) {
+            self.sent_marks.thin(self.ring.sent() - self.ring.unsettled());
+        }
+    }
+
+    /// When its oldest unsettled delivery was sent, as of the last look at its ring. Of those that are not tracked only
+    /// the count is known, so they are taken to be settled in order.
+    pub(super) fn oldest_unsettled_us(&mut self, step: &mut Step) -> Option<u64> {
+        let tracked_us = self.outstanding.as_ref().and_then(|it| it.oldest_us());
+        (self.unsettled() > 0).then(|| {
+            self.date(step);
+            let counted_us = self.sent_marks.time_of(self.ring.sent() - self.ring.unsettled());
+            tracked_us.into_iter().chain(counted_us).min().unwrap_or_else(|| step.now_us())
+        })
     }
 
     pub(super) fn target(&self) -> Target {

@@ -19,7 +19,7 @@ use super::stats::Stats;
 use super::subscriber::{ConsumerSpec, End, SubscriberId};
 use super::window::Resume;
 use crate::error::ErrorKind;
-use crate::queue::{Entry, Intake, Rules};
+use crate::queue::{Entry, Intake, Rules, Step};
 use crate::sync::{Meter, RoundRobin, Wakeups, Want};
 
 /// The most consumers of one queue.
@@ -200,6 +200,12 @@ impl Consumers {
         self.tiers.first().is_some_and(|tier| !tier.ready.is_empty()) || !self.ready_tiers.is_empty()
     }
 
+    /// False only if [`choose`](Consumers::choose) would find nobody.
+    #[inline]
+    pub(super) fn may_take(&self, risk: Risk) -> bool {
+        self.any_ready() || (risk != Risk::None && self.count > 0)
+    }
+
     /// Whether the consumer `id` has an empty ring and may have room.
     pub(super) fn is_waiting(&mut self, id: SubscriberId) -> bool {
         let Some(account) = self.get(id) else { return false };
@@ -209,10 +215,13 @@ impl Consumers {
 
     /// Shows consumers what they were delivered in this hold.
     #[inline(always)]
-    pub(super) fn commit(&mut self, wakeups: &mut Wakeups<Entry>) {
+    pub(super) fn commit(&mut self, wakeups: &mut Wakeups<Entry>, step: &mut Step) {
         for position in 0..self.uncommitted.len() {
             let index = self.uncommitted[position];
-            if self.accounts.get_mut(index as usize).is_some_and(|account| account.commit(wakeups)) {
+            let Some(account) = self.accounts.get_mut(index as usize) else { continue };
+            let is_due_for_weighing = account.commit(wakeups);
+            account.date(step);
+            if is_due_for_weighing {
                 self.weigh(index);
             }
         }
@@ -415,13 +424,16 @@ impl Consumers {
     }
 
     /// Adds their counts to `stats`.
-    pub(super) fn report(&mut self, stats: &mut Stats) {
+    pub(super) fn report(&mut self, stats: &mut Stats, step: &mut Step) {
         stats.consumers.reserve(self.count as usize);
         for (index, account) in &mut self.accounts {
             account.add_to(&mut stats.totals);
             let is_standby =
                 self.single_active.as_ref().is_some_and(|single| single.active() != Some(index as u32));
             let (consumer, unacked_bytes) = account.stats(is_standby);
+            let age_us =
+                account.oldest_unsettled_us(step).map(|sent_us| step.now_us().saturating_sub(sent_us));
+            stats.oldest_unacked_us = stats.oldest_unacked_us.max(age_us);
             stats.unacked += consumer.unacked;
             stats.unacked_bytes += unacked_bytes;
             if !account.is_cancelled() {

@@ -11,13 +11,16 @@ use super::consumers::{Consumers, Risk};
 use super::deferred::Deferred;
 use super::direct::DirectPath;
 use super::fetches::{Fetches, Reply};
+use super::outstanding::DELIVERY_BYTES;
 use super::services::Services;
 use super::stats::{Stats, Totals};
 use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 use super::window::Resume;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Admission, Arrival, Backlog, Cause, Demand, Entry, Flag, Outcome, Rules, Step, Storage};
+use crate::queue::{
+    Admission, Arrival, Backlog, Cause, Demand, Entry, Flag, Outcome, Rules, Step, Storage, Survey,
+};
 use crate::sync::{Gate, Reader};
 
 /// After the consumers have changed, each publish pays for copying this many of them into the direct path's
@@ -65,7 +68,7 @@ pub(super) struct Untaken {
 
 impl Dispatcher {
     pub(super) fn new(id: u64, rules: Arc<Rules>, storage: Storage, services: &Services) -> Dispatcher {
-        let mut step = Step::new(Arc::clone(&services.clock), id);
+        let mut step = Step::new(Arc::clone(&services.clock), Arc::clone(&services.sample_us), id);
         let mut dispatcher = Dispatcher {
             consumers: Consumers::new(&rules, &services.meter),
             backlog: Backlog::new(rules, storage, services.first_seq, &mut step),
@@ -118,12 +121,23 @@ impl Dispatcher {
 
     #[inline(always)]
     pub(super) fn memory_bytes(&self) -> u64 {
-        self.backlog.resident_bytes() + self.consumers.heavy_bytes() + self.step.unforwarded.resident
+        let listed_bytes = self.step.tracked_out * DELIVERY_BYTES;
+        self.backlog.resident_bytes()
+            + self.consumers.heavy_bytes()
+            + self.step.unforwarded.resident
+            + listed_bytes
     }
 
     pub(super) fn set_rules(&mut self, rules: Arc<Rules>) {
         self.backlog.set_rules(rules, &mut self.step);
         self.review();
+    }
+
+    /// Stops or resumes all deliveries. Returns whether that is a change.
+    pub(super) fn pause(&mut self, is_paused: bool) -> bool {
+        let is_change = self.backlog.set_paused(is_paused, &mut self.step);
+        self.review();
+        is_change
     }
 
     #[cfg(feature = "internals")]
@@ -133,7 +147,7 @@ impl Dispatcher {
     }
 
     /// To be called whenever the rules or the consumers have changed.
-    fn review(&mut self) {
+    pub(super) fn review(&mut self) {
         self.skips_rules = self.allows_fast_paths
             && self.backlog.is_plain()
             && self.backlog.rules().consumer_timeout_ms.is_none()
@@ -174,6 +188,9 @@ impl Dispatcher {
                 self.admit(index, message, arrival, &mut untaken, deferred);
             }
         }
+        if self.skips_rules {
+            self.backlog.date_plain(&mut self.step);
+        }
         untaken
     }
 
@@ -209,7 +226,11 @@ impl Dispatcher {
             self.has_expiring = true;
             self.pump_backlog(deferred);
         }
-        match self.backlog.admit(message, arrival, &mut self.step) {
+        let replaced = self.backlog.replaced();
+        let admission = self.backlog.admit(message, arrival, &mut self.step);
+        // What it has replaced may leave room, or free a key.
+        self.is_dirty |= self.backlog.replaced() != replaced;
+        match admission {
             Admission::Ready(entry) => self.accept(entry),
             Admission::Held => self.is_dirty = true,
             Admission::Duplicate => {
@@ -226,7 +247,7 @@ impl Dispatcher {
 
     /// Hands an entry that the rules have admitted to a consumer, or else to the backlog.
     fn accept(&mut self, entry: Entry) {
-        let is_next = self.backlog.offer(&entry);
+        let is_next = self.backlog.offer(&entry, &mut self.step);
         self.has_expiring |= entry.expires_us().is_some();
         self.deliver_or_enqueue(entry, is_next);
         self.has_expiring &= self.backlog.ready().count > 0;
@@ -239,7 +260,7 @@ impl Dispatcher {
             && let Some(account) =
                 self.consumers.choose(entry.body_bytes(), risk(&self.backlog, self.has_expiring))
         {
-            return deliver(account, entry, &self.backlog, &mut self.step, &mut self.totals);
+            return deliver(account, entry, &mut self.backlog, &mut self.step, &mut self.totals);
         }
         self.backlog.enqueue(entry, &mut self.step);
         self.is_dirty = true;
@@ -263,6 +284,7 @@ impl Dispatcher {
             let risk = risk(backlog, self.has_expiring);
             let demand = match consumers.count() {
                 0 => Demand::None,
+                _ if backlog.is_paused() => Demand::None,
                 _ if consumers.any_ready() => Demand::Now,
                 _ => Demand::Later,
             };
@@ -270,6 +292,7 @@ impl Dispatcher {
             while fetches.is_empty()
                 && let Some(body_bytes) = backlog.front(demand, step)
                 && step.budget > 0
+                && (backlog.is_plain() || (consumers.may_take(risk) && backlog.may_deliver(step)))
                 && let Some(account) = consumers.choose(body_bytes, risk)
             {
                 step.budget -= 1;
@@ -295,9 +318,11 @@ impl Dispatcher {
     /// although a consumer may have room, as they are being read back or the hold's budget is spent.
     #[inline(always)]
     pub(super) fn commit(&mut self, deferred: &mut Deferred) -> bool {
-        self.consumers.commit(deferred.wakeups());
-        let is_behind =
-            !self.backlog.is_clear() && self.consumers.any_ready() && !self.backlog.is_congested(&self.step);
+        self.consumers.commit(deferred.wakeups(), &mut self.step);
+        let is_behind = !self.backlog.is_clear()
+            && self.consumers.any_ready()
+            && !self.backlog.is_congested(&self.step)
+            && !self.backlog.is_throttled(&mut self.step);
         if !self.pollers.is_empty() {
             let served =
                 self.pollers.extract_if(.., |(id, _)| !(is_behind && self.consumers.is_waiting(*id)));
@@ -377,6 +402,13 @@ impl Dispatcher {
                 count += 1;
                 body_bytes += entry.sent_body_bytes();
                 windowed += u64::from(entry.is(Flag::Windowed));
+                let outstanding = match &mut account {
+                    Some(account) => account.tracked(),
+                    None => self.fetches.outstanding.as_deref_mut().filter(|_| holder.is_none()),
+                };
+                if let Some(outstanding) = outstanding.filter(|_| entry.is(Flag::Tracked)) {
+                    outstanding.remove(&entry, &mut self.step);
+                }
             }
             if is_late || self.has_ended {
                 self.step.drop_later(entry.message);
@@ -505,20 +537,50 @@ impl Dispatcher {
         self.stats().totals
     }
 
+    /// Starts a search, and lists in `holders` who has its unacked messages. Also returns how many of those there are.
+    pub(super) fn survey(
+        &mut self,
+        first_seq: u64,
+        holders: &mut Vec<Option<Arc<Subscriber>>>,
+    ) -> (Survey, u64) {
+        let (mut survey, mut count) = (self.backlog.survey(first_seq), 0);
+        if let Some(fetched) = &mut self.fetches.outstanding {
+            fetched.list(&mut survey, 0);
+            count += fetched.count();
+        }
+        holders.push(None);
+        for account in self.consumers.iter() {
+            let (subscriber, needs_ack) = (Arc::clone(account.subscriber()), account.needs_ack());
+            let Some(tracked) = account.tracked() else { continue };
+            tracked.list(&mut survey, holders.len() as u32);
+            count += if needs_ack { tracked.count() } else { 0 };
+            holders.push(Some(subscriber));
+        }
+        (survey, count)
+    }
+
     pub(super) fn stats(&mut self) -> Stats {
+        let oldest_ready_us = self.backlog.oldest_ready_us(&mut self.step);
         let (backlog, unforwarded) = (&self.backlog, self.step.unforwarded);
         let mut stats = Stats {
+            oldest_ready_us,
+            is_paused: backlog.is_paused(),
             ready: backlog.ready(),
             behind_key: backlog.behind_key(),
             delayed: backlog.delayed() + unforwarded.count,
             dead_letters_waiting: backlog.unrouted().count
                 + if backlog.rules().forwards { 0 } else { unforwarded.count },
             resident_bytes: backlog.resident_bytes() + unforwarded.resident,
-            totals: Totals { dropped: backlog.dropped(), ..self.totals },
+            totals: Totals {
+                dropped: backlog.dropped(),
+                replaced: backlog.replaced(),
+                removed: backlog.removed(),
+                ..self.totals
+            },
             ..Stats::default()
         };
-        self.fetches.report(&mut stats);
-        self.consumers.report(&mut stats);
+        self.fetches.report(&mut stats, &mut self.step);
+        self.consumers.report(&mut stats, &mut self.step);
         stats
     }
 }
@@ -536,13 +598,22 @@ fn risk(backlog: &Backlog, has_expiring: bool) -> Risk {
 
 /// Delivers an entry into room that was claimed for it.
 #[inline(always)]
-fn deliver(account: &mut Account, mut entry: Entry, backlog: &Backlog, step: &mut Step, totals: &mut Totals) {
+fn deliver(
+    account: &mut Account,
+    mut entry: Entry,
+    backlog: &mut Backlog,
+    step: &mut Step,
+    totals: &mut Totals,
+) {
     totals.redelivered += u64::from(entry.is(Flag::Redelivered));
-    backlog.hand_out(&mut entry);
+    backlog.hand_out(&mut entry, step);
     if let Some(timeout_ms) = account.timeout_ms(backlog.rules().consumer_timeout_ms) {
         let deadline_us = step.after_ms(timeout_ms);
         step.wake_us = step.wake_us.min(deadline_us);
         account.start_timeout(&mut entry, deadline_us, step.is_memory_short);
+    }
+    if entry.is(Flag::Tracked) {
+        account.outstanding().add(&entry, step);
     }
     account.deliver(entry);
 }

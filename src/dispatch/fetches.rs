@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::deferred::Deferred;
+use super::outstanding::Outstanding;
 use super::stats::{Stats, Totals};
 use crate::queue::{Backlog, Demand, Entry, Flag, Step};
 
@@ -16,6 +17,8 @@ pub(super) struct Fetches {
     waiting: VecDeque<(bool, Reply)>,
     unsettled: u64,
     unsettled_bytes: u64,
+    /// Present once there has been a fetch.
+    pub(super) outstanding: Option<Box<Outstanding>>,
 }
 
 impl Fetches {
@@ -39,14 +42,18 @@ impl Fetches {
         if self.is_empty() {
             return false;
         }
-        let entry = backlog.front(Demand::Now, step).and_then(|_| backlog.take());
-        let Some((auto_ack, reply)) = self.waiting.pop_front_if(|_| entry.is_some() || backlog.is_clear())
+        let is_throttled = backlog.is_throttled(step);
+        let entry =
+            (!is_throttled).then(|| backlog.front(Demand::Now, step).and_then(|_| backlog.take())).flatten();
+        let Some((auto_ack, reply)) =
+            self.waiting.pop_front_if(|_| entry.is_some() || is_throttled || backlog.is_clear())
         else {
             return false;
         };
         let answer = entry.map(|mut entry| {
-            backlog.hand_out(&mut entry);
+            backlog.hand_out(&mut entry, step);
             entry.mark(Flag::Tracked, true);
+            self.outstanding.get_or_insert_default().add(&entry, step);
             self.unsettled += 1;
             self.unsettled_bytes += entry.body_bytes();
             *(if auto_ack { &mut totals.got_auto_ack } else { &mut totals.got }) += 1;
@@ -68,7 +75,9 @@ impl Fetches {
         deferred.drop_later(std::mem::take(&mut self.waiting));
     }
 
-    pub(super) fn report(&self, stats: &mut Stats) {
+    pub(super) fn report(&self, stats: &mut Stats, step: &mut Step) {
+        let sent_us = self.outstanding.as_ref().and_then(|outstanding| outstanding.oldest_us());
+        stats.oldest_unacked_us = sent_us.map(|sent_us| step.now_us().saturating_sub(sent_us));
         stats.unacked += self.unsettled;
         stats.unacked_bytes += self.unsettled_bytes;
     }

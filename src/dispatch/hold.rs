@@ -13,7 +13,7 @@ use super::deferred::Deferred;
 use super::dispatcher::{Dispatcher, Untaken};
 use super::forward::{Forwarded, MAX_FORWARDED, Messages, is_durable};
 use super::group::{Group, Participant};
-use super::queue::{AfterRelease, Command, Queue, QueuedPublish, Settlement, State, with_spares};
+use super::queue::{AfterRelease, Command, Extractors, Queue, QueuedPublish, Settlement, State, with_spares};
 use super::subscriber::{End, SubscriberId};
 use super::window::Resume;
 use crate::error::{Error, ErrorKind};
@@ -282,6 +282,23 @@ impl Hold<'_> {
         &mut self.after.deferred
     }
 
+    /// The scans that wait to take messages out. `None` while none is at it.
+    pub(super) fn extractors(&mut self) -> &mut Extractors {
+        &mut self.state.extractors
+    }
+
+    /// Leaves messages in the inbox of `to`, as a part of a group. That queue runs after the release.
+    pub(super) fn leave_in(
+        &mut self,
+        to: &Arc<Queue>,
+        messages: Messages,
+        arrival: Arrival,
+        participant: Participant,
+    ) {
+        to.leave(to.queued(messages, arrival, None, Some(participant)), Gate::Shut);
+        self.after.to_run.push(Arc::clone(to));
+    }
+
     /// Both at once, for the dispatcher's methods that defer something.
     #[inline(always)]
     pub(super) fn parts(&mut self) -> (&mut Dispatcher, &mut Deferred) {
@@ -382,6 +399,19 @@ impl Hold<'_> {
         }
         self.queue.set_behind(self.state.dispatcher.commit(&mut self.after.deferred));
         self.state.gauge.set(self.state.dispatcher.memory_bytes());
+        if self.state.dispatcher.step().has_sampled {
+            self.time_sample();
+        }
+    }
+
+    /// Has the timers end the sample of the time that this hold has taken.
+    #[cold]
+    fn time_sample(&mut self) {
+        let (step, host) = (self.state.dispatcher.step(), self.queue.host());
+        step.has_sampled = false;
+        if let Some(host) = host.filter(|host| host.request_sample_end()) {
+            self.after.deferred.call(move || host.wake_timers(0));
+        }
     }
 
     fn flush_step(&mut self) {

@@ -9,11 +9,11 @@
 //!
 //! | Files | Hold |
 //! | --- | --- |
-//! | `publish`, `questions`, `subscription`, `pending`, `recover` | What callers can do with a queue |
+//! | `publish`, `questions`, `subscription`, `pending`, `scan`, `recover` | What callers can do with a queue |
 //! | `hold` | One hold of the turn, and the effects of what is decided in it |
 //! | `queue` | What all threads share of a queue |
 //! | `dispatcher`, `forward`, `records`, `lifetime` | What the turn guards |
-//! | `consumers`, `account`, `ledger`, `single_active`, `fetches` | The dispatcher's parts |
+//! | `consumers`, `account`, `ledger`, `outstanding`, `single_active`, `fetches` | The dispatcher's parts |
 //! | `direct`, `subscriber`, `window`, `group` and the rest | What those have in common |
 
 mod account;
@@ -28,12 +28,14 @@ mod group;
 mod hold;
 mod ledger;
 mod lifetime;
+mod outstanding;
 mod pending;
 mod publish;
 mod questions;
 mod queue;
 mod records;
 mod recover;
+mod scan;
 mod services;
 mod single_active;
 mod stats;
@@ -50,8 +52,9 @@ pub use publish::{Reservation, Unsent};
 pub use questions::{Answer, Depth, all_applied};
 pub use queue::{Host, Queue, Targets};
 pub use recover::Recovering;
+pub use scan::{Move, Scan};
 pub use services::Services;
 pub use stats::{ConsumerState, ConsumerStats, Stats, Totals};
-pub use subscriber::{ConsumerSpec, End};
+pub use subscriber::{ConsumerSpec, End, Subscriber};
 pub use subscription::{Acker, Acks, Departure, Fetched, Subscription};
 pub use window::SharedWindow;

@@ -68,7 +68,7 @@ pub async fn all_applied(answers: Vec<Answer<()>>) {
 }
 
 impl Queue {
-    fn why_unanswered(&self) -> Error {
+    pub(super) fn why_unanswered(&self) -> Error {
         let unknown = || Error::new(ErrorKind::Internal, format!("queue '{}' has stopped", self.name));
         self.ended().cloned().unwrap_or_else(unknown)
     }
@@ -127,6 +127,11 @@ impl Queue {
         self.sync_if_durable().await.map(|()| count)
     }
 
+    /// Stops or resumes deliveries and gets. Answers whether that is a change, before it is on disk.
+    pub fn set_paused(self: &Arc<Queue>, is_paused: bool) -> Answer<bool> {
+        self.ask(Gate::Shut, move |hold| Ok(hold.dispatcher().pause(is_paused)))
+    }
+
     /// Deletes the queue, and returns how many messages waited in it once that is on disk. A queue
     /// that has failed can be deleted too.
     pub async fn delete(self: &Arc<Queue>, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
@@ -166,7 +171,8 @@ impl Queue {
         all_applied(queues.into_iter().enumerate().map(discard).collect())
     }
 
-    async fn sync_if_durable(&self) -> Result<(), Error> {
+    /// Waits until all that a durable queue has handed the store is on disk.
+    pub async fn sync_if_durable(&self) -> Result<(), Error> {
         if self.storage == Storage::Durable { self.services().sync().await } else { Ok(()) }
     }
 
@@ -192,7 +198,7 @@ impl Queue {
         let scope = self.id;
         self.ask(Gate::Checked, move |hold| {
             hold.dispatcher().edit(|backlog, step, _| {
-                backlog.note_undelivered(step);
+                backlog.note_stop(step);
                 // It may have begun to page after its virtual host's scopes were dropped.
                 if error.kind() == ErrorKind::Deleted && backlog.has_scope() {
                     step.ops.push(Op::Drop { scope });
@@ -231,7 +237,7 @@ impl Queue {
         Ok(page.entries)
     }
 
-    fn read(self: &Arc<Queue>, first: u64, last: u64) -> Answer<Page> {
+    pub(super) fn read(self: &Arc<Queue>, first: u64, last: u64) -> Answer<Page> {
         let (sender, answer) = Answer::pending(self);
         if let Some(store) = &self.services().store {
             let reply = Box::new(move |page: Result<Page, Error>| drop(sender.send(page)));

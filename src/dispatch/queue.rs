@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::cmp::Ordering;
+use std::collections::VecDeque;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, Weak};
@@ -49,6 +50,12 @@ pub trait Host: Send + Sync {
     /// does so leaves the queue's messages where they are.
     fn request_eviction(&self, _queue: &Arc<Queue>) {}
 
+    /// Asks for the sample of the time that has just been taken to be ended once it is old. Called in the turn.
+    /// Returns true if that needs a [`wake_timers`](Host::wake_timers).
+    fn request_sample_end(&self) -> bool {
+        false
+    }
+
     /// Forgets a queue that was deleted. Called after the release.
     fn forget(&self, queue: &Arc<Queue>);
 }
@@ -83,12 +90,16 @@ pub(super) struct State {
     /// The rest of a command that is too large for one hold. It comes before all that is in the inbox.
     pub(super) unfinished: Option<Call>,
     pub(super) lifetime: Lifetime,
+    pub(super) extractors: Extractors,
     pub(super) gauge: Gauge,
     /// When the host will next call [`Queue::tick`].
     pub(super) next_tick_us: u64,
     /// Whether a delete that asked for an empty queue has ended it.
     pub(super) was_deleted_as_empty: bool,
 }
+
+/// While a scan takes messages out of a queue: the calls that let the next ones start.
+pub(super) type Extractors = Option<VecDeque<Box<dyn FnOnce() + Send>>>;
 
 /// What one thread has to do once it has released the turn.
 #[derive(Default)]
@@ -164,6 +175,7 @@ impl Queue {
             forwarder: None,
             unfinished: None,
             lifetime: Lifetime::default(),
+            extractors: None,
             gauge: Gauge::new(&services.meter),
             next_tick_us: NEVER,
             was_deleted_as_empty: false,

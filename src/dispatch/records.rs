@@ -1,7 +1,7 @@
 //! What one hold of the turn hands to the store: its records, in order, and the confirms that wait for them.
 
 use super::group::Participant;
-use crate::queue::Step;
+use crate::queue::{Step, is_time_note};
 use crate::store::{Batch, Op, Store};
 use crate::sync::Share;
 
@@ -11,7 +11,10 @@ pub(super) struct Records(Batch);
 
 /// Whether `op` takes something away, which a group must not do before it commits.
 fn waits_for_commit(op: &Op) -> bool {
-    matches!(op, Op::Remove { .. } | Op::Put { .. } | Op::Delete { .. } | Op::DeleteRange { .. })
+    match op {
+        Op::Put { key, .. } => !is_time_note(key),
+        _ => matches!(op, Op::Remove { .. } | Op::Delete { .. } | Op::DeleteRange { .. }),
+    }
 }
 
 impl Records {

@@ -56,7 +56,8 @@ impl Recovering {
                     }
                     let mut messages = messages.into_iter();
                     span.rows(&headers, |row| {
-                        restored = restored.and_then(|()| backlog.restore_row(row, messages.next(), step))
+                        restored = restored
+                            .and_then(|()| backlog.restore_row((row, &headers), messages.next(), step))
                     })?;
                 } else {
                     let (count, body_bytes, may_expire) =
@@ -73,6 +74,7 @@ impl Recovering {
     pub fn start(self) {
         self.queue.tell(Gate::Shut, |hold| {
             hold.dispatcher().edit(|backlog, step, _| backlog.restored(step));
+            hold.dispatcher().review();
             hold.note_use();
         });
     }

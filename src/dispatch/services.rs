@@ -14,6 +14,8 @@ const BURST_BYTES: usize = BACKLOG_BYTES / 16;
 pub struct Services {
     /// The time.
     pub clock: Arc<dyn Clock>,
+    /// A reading of `clock` that all queues share, or zero. The timers set it to zero once it is old.
+    pub sample_us: Arc<Counter>,
     /// The log on disk, unless the engine is in memory.
     pub store: Option<Store>,
     /// The memory that messages take.

@@ -22,6 +22,12 @@ pub struct Stats {
     pub unacked_bytes: u64,
     /// Roughly the memory that the queue takes.
     pub resident_bytes: u64,
+    /// Whether deliveries are stopped.
+    pub is_paused: bool,
+    /// For how long the oldest ready message has been in the queue.
+    pub oldest_ready_us: Option<u64>,
+    /// For how long the oldest unacked message has been out.
+    pub oldest_unacked_us: Option<u64>,
     /// Since the engine started.
     pub totals: Totals,
     /// Those that are not cancelled, in the order of the round robin.
@@ -57,6 +63,10 @@ pub struct Totals {
     pub dropped: u64,
     /// Messages that were dropped as duplicates.
     pub duplicates: u64,
+    /// Messages that later ones with their value have replaced.
+    pub replaced: u64,
+    /// Messages that were removed or redriven by a condition.
+    pub removed: u64,
 }
 
 /// One consumer's counts.

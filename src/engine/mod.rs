@@ -22,6 +22,7 @@ pub mod publish;
 pub mod queues;
 mod record;
 mod recovery;
+pub mod search;
 mod threads;
 pub(crate) mod timers;
 pub mod topology;
@@ -182,8 +183,15 @@ impl Owner {
             timers.evict_by(&meter);
         }
         let ids = Counter::new(next_id);
-        let services =
-            Arc::new(Services { clock, store, meter, ids, first_seq, activity: Default::default() });
+        let services = Arc::new(Services {
+            clock,
+            store,
+            meter,
+            ids,
+            first_seq,
+            sample_us: timers.sample_us(),
+            activity: Default::default(),
+        });
         let events = events::Events::new(&services);
         let core = Core {
             #[cfg(feature = "management")]

@@ -7,4 +7,6 @@ pub use crate::dispatch::{
     Acker, Answer, ConsumerSpec, ConsumerState, ConsumerStats, Depth, End, Fetched, Queue, Services,
     SharedWindow, Stats, Subscription, Targets, Totals, Unsent, all_applied,
 };
-pub use crate::queue::{Arrival, Cause, Entry, Outcome, Overflow, RetryOn, Rules};
+pub use crate::queue::{
+    Arrival, Cause, Conditions, Entry, Field, MessageState, Outcome, Overflow, RetryOn, Rules,
+};

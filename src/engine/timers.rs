@@ -1,4 +1,5 @@
-//! Calls each queue back at the earliest time that it has asked for, and runs the [`Evictor`].
+//! Calls each queue back at the earliest time that it has asked for, and runs the [`Evictor`]. It also
+//! ends each sample of the time, so that the next queue to need one reads the clock.
 //!
 //! A queue leaves its request in its turn, which takes no lock, and wakes the thread after the release. The
 //! thread starts with the first wake, and sleeps until the next deadline.
@@ -15,18 +16,24 @@ use super::clock::Manual;
 use super::evictor::Evictor;
 use super::threads::Threads;
 use crate::dispatch::Queue;
-use crate::queue::{Clock, NEVER};
+use crate::queue::{Clock, NEVER, SAMPLE_US};
 use crate::store::{BACKLOG_BYTES, Store};
-use crate::sync::{Latch, Meter, Parker, Stack, block_on, lock};
+use crate::sync::{Counter, Latch, Meter, Parker, Stack, block_on, lock};
 
 /// The longest sleep while a deadline is pending. A sleep does not count the time of a suspend, and only
 /// a reading of the clock notices that the wall clock was set.
 const MAX_SLEEP_US: u64 = 1_000_000;
 
+/// An engine that has not needed the thread reads the clock this often before the thread is worth starting.
+const MAX_UNTIMED_SAMPLES: u64 = 4096;
+
 /// The deadlines of all queues of an engine, and the thread that waits for them.
 pub struct Timers {
     clock: Arc<dyn Clock>,
     is_manual: bool,
+    sample_us: Arc<Counter>,
+    /// How many samples were taken before the thread ran.
+    untimed_samples: Counter,
     threads: Threads,
     /// A queue's id and a time. `NEVER` takes its request back.
     requests: Stack<(u64, u64, Weak<Queue>)>,
@@ -55,6 +62,8 @@ impl Timers {
         let timers = Arc::new(Timers {
             clock,
             is_manual: manual.is_some(),
+            sample_us: Arc::default(),
+            untimed_samples: Counter::default(),
             threads: threads.clone(),
             requests: Stack::default(),
             schedule: Mutex::default(),
@@ -75,6 +84,37 @@ impl Timers {
         let timers = Timers::new(clock, None, &Threads::default());
         timers.started.set(());
         timers
+    }
+
+    /// Where queues keep their sample of the time. One that sets it must [ask](Timers::request_sample_end) for its end.
+    pub(super) fn sample_us(&self) -> Arc<Counter> {
+        Arc::clone(&self.sample_us)
+    }
+
+    /// Sees to it that the sample which was just taken ends. It takes no lock, and returns true if the caller
+    /// has to [`wake`](Timers::wake) the timers for that.
+    pub(super) fn request_sample_end(&self) -> bool {
+        if self.is_manual {
+            return false;
+        }
+        if self.started.get().is_some() {
+            self.parker.unpark();
+            return false;
+        }
+        self.sample_us.set(0);
+        self.untimed_samples.add(1) % MAX_UNTIMED_SAMPLES == MAX_UNTIMED_SAMPLES - 1
+    }
+
+    /// Ends a sample that is old. Returns when the one that it leaves will be.
+    fn end_sample(&self, now_us: u64) -> u64 {
+        match self.sample_us.get() {
+            0 => NEVER,
+            sample_us if now_us < sample_us + SAMPLE_US => sample_us + SAMPLE_US,
+            _ => {
+                self.sample_us.set(0);
+                NEVER
+            }
+        }
     }
 
     /// Asks for `queue` to be called at `at_us`. It counts once somebody has called [`wake`](Timers::wake).
@@ -163,14 +203,15 @@ impl Timers {
             // A manual clock must not stop at every round while a queue cannot be evicted.
             let evict_us =
                 self.evictor.get().map(|it| it.run(now_us)).filter(|_| !self.is_manual).unwrap_or(NEVER);
+            let idle_us = evict_us.min(self.end_sample(now_us));
             for (id, at_us, queue) in self.requests.take() {
                 schedule.add(id, at_us.max(now_us), queue);
             }
             let Some(first) = schedule.by_time.first_entry().filter(|_| self.stopped.get().is_none()) else {
-                return evict_us;
+                return idle_us;
             };
             if first.key().0 > self.clock.now_us() {
-                return first.key().0.min(evict_us);
+                return first.key().0.min(idle_us);
             }
             let (id, queue) = first.remove();
             schedule.by_queue.remove(&id);

@@ -23,6 +23,11 @@ pub(super) enum Count {
     DeadLettersWaiting,
     /// Queues whose dead-letter exchange does not exist.
     MissingDeadLetterExchange,
+    /// Queues that are paused.
+    Paused,
+    /// The ages of the oldest messages, which add up to the highest.
+    OldestReadyMs,
+    OldestUnackedMs,
     /// Once for each queue that a message goes to.
     Enqueued,
     Delivered,
@@ -39,6 +44,10 @@ pub(super) enum Count {
     /// Messages that died in a queue with no dead-letter exchange.
     Discarded,
     Duplicates,
+    /// Messages that later ones with their value have replaced.
+    Replaced,
+    /// Messages that were removed or redriven by a condition.
+    Removed,
     /// Once for each message that a client sends.
     Published,
     /// Published messages that reached no queue and were dropped.
@@ -83,6 +92,9 @@ impl Counts {
             (Count::UnackedBytes, stats.unacked_bytes),
             (Count::DeadLettersWaiting, stats.dead_letters_waiting),
             (Count::MissingDeadLetterExchange, lacks_dead_letter_exchange.into()),
+            (Count::Paused, stats.is_paused.into()),
+            (Count::OldestReadyMs, stats.oldest_ready_us.unwrap_or(0) / 1000),
+            (Count::OldestUnackedMs, stats.oldest_unacked_us.unwrap_or(0) / 1000),
             (Count::MemoryBytes, stats.resident_bytes),
             (Count::Consumers, stats.consumers.len() as u64),
         ])
@@ -107,6 +119,8 @@ impl Counts {
             (Count::DeadLettersDropped, totals.unroutable),
             (Count::Discarded, totals.dropped),
             (Count::Duplicates, totals.duplicates),
+            (Count::Replaced, totals.replaced),
+            (Count::Removed, totals.removed),
             (Count::Published, totals.published_directly),
         ])
     }
@@ -138,7 +152,9 @@ impl Counts {
     }
 
     pub(super) fn add(&mut self, other: &Counts) {
+        let ages = [Count::OldestReadyMs, Count::OldestUnackedMs].map(|age| (age, self[age].max(other[age])));
         self.0.iter_mut().zip(other.0).for_each(|(sum, value)| *sum += value);
+        *self = self.with(ages);
     }
 
     pub(super) fn counters(&mut self) -> &mut [u64] {

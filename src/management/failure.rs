@@ -70,6 +70,10 @@ impl Failure {
         Failure::new(StatusCode::SERVICE_UNAVAILABLE, "service_unavailable", reason)
     }
 
+    pub(super) fn into_body(self) -> json::Failure {
+        json::Failure { error: self.error.into(), reason: self.reason }
+    }
+
     pub(super) fn internal(reason: impl Into<String>) -> Failure {
         Failure::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_server_error", reason)
     }
@@ -101,8 +105,7 @@ impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let challenge =
             self.asks_for_login.then_some([(header::WWW_AUTHENTICATE, "Basic realm=\"Leveret\"")]);
-        let body = json::Failure { error: self.error.into(), reason: self.reason };
-        (challenge, with_status(self.status, &body)).into_response()
+        (challenge, with_status(self.status, &self.into_body())).into_response()
     }
 }
 

@@ -137,7 +137,7 @@ fn to_table(object: &Map<String, Json>) -> Result<Table, Error> {
     object.iter().map(|(key, value)| Ok((key.as_str(), to_value(value)?))).collect()
 }
 
-fn to_value(json: &Json) -> Result<Value, Error> {
+pub(super) fn to_value(json: &Json) -> Result<Value, Error> {
     Ok(match json {
         Json::Null => Value::Void,
         Json::Bool(truth) => Value::Bool(*truth),
@@ -160,7 +160,7 @@ pub(super) fn from_bytes(bytes: &[u8]) -> String {
         .map_or_else(|_| format!("Not UTF-8, base64 is: {}", BASE64_STANDARD.encode(bytes)), String::from)
 }
 
-fn from_value(value: &Value) -> Json {
+pub(super) fn from_value(value: &Value) -> Json {
     match value {
         Value::Bool(truth) => (*truth).into(),
         Value::String(bytes) | Value::Bytes(bytes) => from_bytes(bytes).into(),

@@ -71,6 +71,21 @@ impl<'a> Output<'a> {
         self.write(&text).await
     }
 
+    /// Sends a line at once.
+    pub(super) async fn write_line(&mut self, line: &[u8]) -> Result<(), Failure> {
+        self.write(&[line, b"\n"].concat()).await?;
+        self.flush().await
+    }
+
+    /// Ends an answer of whole lines with `failure`. Once a line has gone out, so has the status, and it is the last line.
+    pub(super) async fn fail(mut self, failure: Failure) -> Reply {
+        if self.chunks.is_none() {
+            return Err(failure);
+        }
+        self.write(&to_json(&failure.into_body())).await?;
+        self.finish().await
+    }
+
     async fn flush(&mut self) -> Result<(), Failure> {
         let chunk = std::mem::take(&mut self.buffer).into();
         self.send(Some(chunk)).await

@@ -11,7 +11,7 @@ use futures_util::future::BoxFuture;
 
 use super::api::{
     auth, backup, bindings, cluster, connections, consumers, events, exchanges, export, feature_flags, fetch,
-    globals, health, import, limits, nodes, overview, parameters, policies, publish, queues, shovels,
+    globals, health, import, limits, nodes, overview, parameters, policies, publish, queues, search, shovels,
     topic_permissions, unsupported, users, vhosts,
 };
 use super::app::AppCell;
@@ -88,6 +88,8 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/exchanges/{vhost}/{exchange}/bindings/source" bindings::from_exchange,
         GET "/api/exchanges/{vhost}/{exchange}/bindings/destination" bindings::to_exchange,
         POST "/api/exchanges/{vhost}/{exchange}/publish" publish::publish,
+        POST "/api/exchanges/{vhost}/{exchange}/find" search::find,
+        POST "/api/exchanges/{vhost}/{exchange}/remove" search::remove,
 
         GET "/api/queues" queues::list,
         GET "/api/queues/detailed" queues::list,
@@ -99,6 +101,11 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         DELETE "/api/queues/{vhost}/{queue}/contents" queues::purge,
         POST "/api/queues/{vhost}/{queue}/get" fetch::get,
         POST "/api/queues/{vhost}/{queue}/peek" fetch::peek,
+        POST "/api/queues/{vhost}/{queue}/find" search::find,
+        POST "/api/queues/{vhost}/{queue}/remove" search::remove,
+        POST "/api/queues/{vhost}/{queue}/redrive" search::redrive,
+        PUT "/api/queues/{vhost}/{queue}/pause" queues::pause,
+        DELETE "/api/queues/{vhost}/{queue}/pause" queues::resume,
         GET "/api/queues/quorum/{vhost}/{queue}/status" queues::replicas,
 
         GET "/api/bindings" bindings::list,

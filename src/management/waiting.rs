@@ -2,18 +2,22 @@
 
 use super::json::Waiting;
 use crate::engine::Alarm;
-use crate::engine::queues::{ConsumerState, Stats};
+use crate::engine::queues::{ConsumerState, Rules, Stats};
 use crate::error::Error;
 
-pub(super) fn why(stats: &Stats, ended: Option<&Error>, alarm: Option<Alarm>) -> Waiting {
+pub(super) fn why(stats: &Stats, rules: &Rules, ended: Option<&Error>, alarm: Option<Alarm>) -> Waiting {
     let (reason, text) = match ended {
         Some(error) => ("stopped", format!("The queue has stopped: {error}.")),
-        None => explain(stats, alarm),
+        None if stats.is_paused && stats.ready.count == 0 => ("held", "The queue is paused.".into()),
+        None if stats.is_paused => {
+            ("held", format!("{} because the queue is paused.", are_waiting(stats.ready.count)))
+        }
+        None => explain(stats, rules, alarm),
     };
     Waiting { reason: reason.into(), text }
 }
 
-fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
+fn explain(stats: &Stats, rules: &Rules, alarm: Option<Alarm>) -> (&'static str, String) {
     if stats.ready.count == 0 {
         return match alarm {
             Some(alarm) => {
@@ -41,6 +45,8 @@ fn explain(stats: &Stats, alarm: Option<Alarm>) -> (&'static str, String) {
         ("no_consumer", "the queue has no consumer".into())
     } else if stats.behind_key >= stats.ready.count {
         ("key", "an earlier message with the same key is still in flight".into())
+    } else if let Some(rate) = rules.rate.filter(|_| full + slow + paused < active) {
+        ("rate", format!("the queue delivers at most {} a second", rate.per_second))
     } else if full + slow + paused < active {
         return ("flowing", "Messages are on their way to a consumer that has room.".into());
     } else {
@@ -85,8 +91,8 @@ mod tests {
     #[test]
     fn an_alarm_explains_an_empty_queue_but_not_one_without_a_consumer() {
         let mut stats = Stats::default();
-        assert_eq!(explain(&stats, Some(Alarm::Disk)).0, "alarm");
+        assert_eq!(explain(&stats, &Rules::default(), Some(Alarm::Disk)).0, "alarm");
         stats.ready.count = 2;
-        assert_eq!(explain(&stats, Some(Alarm::Disk)).0, "no_consumer");
+        assert_eq!(explain(&stats, &Rules::default(), Some(Alarm::Disk)).0, "no_consumer");
     }
 }

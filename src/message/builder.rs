@@ -1,6 +1,6 @@
 //! Building a message with properties and headers.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::wire::MAX_SHORT_BYTES;
 use super::{MAX_PROPERTY_BYTES, Message, Property, Table, Value, whole_ms};
@@ -48,6 +48,11 @@ impl MessageBuilder {
     /// Holds the message back this long before any consumer can have it. Sets the `x-delay` header.
     pub fn delay(self, delay: Duration) -> MessageBuilder {
         self.header(super::DELAY_HEADER, whole_ms(delay))
+    }
+
+    /// Holds the message back in each queue that it reaches until `time`. Sets the `x-deliver-at` header.
+    pub fn deliver_at(self, time: SystemTime) -> MessageBuilder {
+        self.header(super::DELIVER_AT_HEADER, time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, whole_ms))
     }
 
     /// Names the message for a queue that drops duplicates. Sets the `x-deduplication-header` header.

@@ -12,7 +12,7 @@ pub(crate) mod wire;
 use std::time::Duration;
 
 pub use builder::MessageBuilder;
-pub(crate) use key::{Digest, digest_of};
+pub(crate) use key::{Digest, HeaderKey, digest_of};
 pub use layout::Message;
 pub(crate) use layout::{Head, MIN_METERED_BYTES, NO_PROPERTIES};
 pub(crate) use properties::{Properties, Property};
@@ -24,6 +24,10 @@ const MAX_PROPERTY_BYTES: usize = 131_072 - 20;
 
 /// Milliseconds for which a message is held back.
 pub(crate) const DELAY_HEADER: &str = "x-delay";
+/// The time before which a message is held back, in milliseconds since 1970.
+pub(crate) const DELIVER_AT_HEADER: &str = "x-deliver-at";
+/// The latest such time: the start of the year 3000. A time in microseconds is above it.
+pub(crate) const MAX_DELIVER_AT_MS: u64 = 32_503_680_000_000;
 /// How often a message has come back.
 pub(crate) const DELIVERY_COUNT_HEADER: &str = "x-delivery-count";
 /// Further keys that route a message.

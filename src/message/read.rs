@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{Head, Message, Properties, Property, Table, TableBytes, Value};
+use super::{
+    DELIVER_AT_HEADER, Head, MAX_DELIVER_AT_MS, Message, Properties, Property, Table, TableBytes, Value,
+};
 
 /// The text properties read as `None` when they are absent, or not UTF-8.
 impl Message {
@@ -73,6 +75,24 @@ impl Message {
     /// The application that published it.
     pub fn app_id(&self) -> Option<&str> {
         self.text(Property::AppId)
+    }
+
+    /// Its time of delivery, if it has one. The error is a header that is no such time.
+    #[inline]
+    pub(crate) fn deliver_at_ms(&self) -> Option<Result<u64, Value>> {
+        let value = self.header(DELIVER_AT_HEADER).filter(|value| *value != Value::Void)?;
+        let at_ms = match (&value, value.as_str()) {
+            (Value::Timestamp(seconds), _) => Some(*seconds as f64 * 1000.0),
+            (_, Some(text)) => text.trim().parse().ok(),
+            _ => value.as_f64(),
+        };
+        // The cast takes a time before 1970 to zero.
+        Some(
+            at_ms
+                .filter(|at_ms| *at_ms <= MAX_DELIVER_AT_MS as f64)
+                .map(|at_ms| at_ms.ceil() as u64)
+                .ok_or(value),
+        )
     }
 
     #[inline]

@@ -4,10 +4,11 @@ use super::Backlog;
 use super::dedup::Match;
 use super::delays::WAITING_BAND;
 use super::entry::{BACKUP, BAND_SHIFT, Entry, Flag, Tally, WAITING, time_state};
+use super::line::band_of;
 use super::paging::{Storage, unpaged_bytes};
 use super::rules::Overflow;
 use super::step::{Outbound, Reason, Step};
-use crate::message::{BCC, DELAY_HEADER, Message, Property, Table};
+use crate::message::{BCC, DELAY_HEADER, DELIVER_AT_HEADER, Message, Property, Table};
 use crate::store::Op;
 
 /// How a message comes to a queue.
@@ -67,9 +68,12 @@ impl Intake {
     #[inline(always)]
     pub fn needs_no_rule(self, message: &Message, arrival: Arrival) -> bool {
         let has = |property: Property| property.is_in(message.head().properties);
-        let has_header = |name: &str| message.header_bytes().find(name).is_some();
-        let has_ruled_header =
-            || (arrival.may_wait && has_header(DELAY_HEADER)) || (self.hides_bcc && has_header(BCC));
+        let is_ruled = |(name, _): (&[u8], &[u8])| {
+            name == DELIVER_AT_HEADER.as_bytes()
+                || (arrival.may_wait && name == DELAY_HEADER.as_bytes())
+                || (self.hides_bcc && name == BCC.as_bytes())
+        };
+        let has_ruled_header = || message.header_bytes().entries().any(is_ruled);
         !(self.is_durable && message.is_persistent())
             && (message.is_bare()
                 || !(arrival.is_forwarded
@@ -162,19 +166,12 @@ impl Backlog {
             self.drop_duplicate(message, found, arrival, step);
             return Admission::Duplicate;
         }
-        if let Some(delay_ms) =
-            (arrival.may_wait || self.rules.forwards).then(|| delay_ms(&message)).flatten()
-        {
-            self.delay(
-                with_delay_served(&message, delay_ms),
-                step.after_ms(delay_ms),
-                arrival.is_forwarded,
-                step,
-            );
+        if let Some((waiting, due_us)) = self.wait_of(&message, arrival, step) {
+            self.delay(waiting, due_us, arrival.is_forwarded, step);
             step.drop_later(message);
             return Admission::Held;
         }
-        let is_full = !arrival.is_reserved && !self.has_room(1, message.body().len() as u64);
+        let is_full = !arrival.is_reserved && !self.has_room_for(&message);
         if self.rules.forwards || (arrival.is_forwarded && (is_full || self.has_overdue(step))) {
             let now_us = step.now_us();
             self.delay(message, now_us, arrival.is_forwarded, step);
@@ -194,6 +191,31 @@ impl Backlog {
         Admission::Refused
     }
 
+    /// If `message` asks to wait: the message as consumers are to see it, and when the wait ends.
+    #[inline]
+    fn wait_of(&self, message: &Message, arrival: Arrival, step: &mut Step) -> Option<(Message, u64)> {
+        let delay_ms = (arrival.may_wait || self.rules.forwards).then(|| delay_ms(message)).flatten();
+        // A delaying exchange leaves the time of delivery to the queues.
+        let at_ms = message.deliver_at_ms().and_then(Result::ok).filter(|_| !self.rules.forwards);
+        let at_us = at_ms.and_then(|at_ms| step.at_wall_us(at_ms * 1000));
+        let due_us = delay_ms.map(|delay_ms| step.after_ms(delay_ms)).max(at_us)?;
+        Some((
+            delay_ms.map_or_else(|| message.clone(), |ms| with_delay_served(message, ms)),
+            time_state(due_us),
+        ))
+    }
+
+    /// Whether `message` would be taken without a refusal. One that replaces another needs room only for what it adds.
+    #[inline]
+    fn has_room_for(&self, message: &Message) -> bool {
+        let body_bytes = message.body().len() as u64;
+        let fits_in_place = |replaced: u64| {
+            let total = self.ready().body_bytes + self.reserved.body_bytes + self.unrouted().body_bytes;
+            body_bytes <= replaced || !self.rules.is_exceeded_by(0, total - replaced + body_bytes)
+        };
+        self.has_room(1, body_bytes) || self.replaced_bytes(message).is_some_and(fits_in_place)
+    }
+
     /// Whether an earlier message waits for room, which a forwarded one must not overtake.
     fn has_overdue(&mut self, step: &mut Step) -> bool {
         self.rules.can_refuse() && self.delays.has_due(step)
@@ -201,8 +223,13 @@ impl Backlog {
 
     /// Gives a message its sequence number and expiry, and writes it to the store if it is durable.
     pub(super) fn join_line(&mut self, mut message: Message, is_forwarded: bool, step: &mut Step) -> Entry {
+        let places = if self.latest.is_some() { self.make_way(&message, step) } else { Default::default() };
         let own_band = self.rules.priorities.band_of(|| message.priority().unwrap_or(0));
         let seq = self.next_seq(self.keys.as_ref().map_or(0, |keys| keys.best_band(&message)).max(own_band));
+        self.date(seq, step);
+        if let Some(place) = places.into_iter().find(|place| band_of(*place) == band_of(seq)) {
+            self.line.places.set(seq, place, self.outlives_restart(&message), step);
+        }
         let own_ttl_ms = message.expiration().map(|ttl| ttl.as_millis() as u64);
         let ttl_ms = own_ttl_ms.into_iter().chain(self.rules.message_ttl_ms).min();
         let state = ttl_ms.map_or(0, |ttl_ms| time_state(step.after_ms(ttl_ms)));
@@ -224,6 +251,7 @@ impl Backlog {
     fn delay(&mut self, message: Message, due_us: u64, is_forwarded: bool, step: &mut Step) {
         let mut entry = Entry { seq: self.next_seq(WAITING_BAND), state: 0, message };
         entry.mark(Flag::Forwarded, is_forwarded);
+        self.date(entry.seq, step);
         let meta = WAITING | entry.state | time_state(due_us);
         self.record_if_durable(&mut entry, meta, step);
         if let Some(dedup) = &mut self.dedup {
@@ -249,11 +277,11 @@ impl Backlog {
 
     /// Writes a duplicate to the store as a message that waits out its delay, if it has one.
     fn record_backup(&mut self, duplicate: &Message, arrival: Arrival, step: &mut Step) {
-        let delay_ms = delay_ms(duplicate).filter(|_| arrival.may_wait);
-        let message = delay_ms.map_or_else(|| duplicate.clone(), |ms| with_delay_served(duplicate, ms));
+        let (message, due_us) =
+            self.wait_of(duplicate, arrival, step).unwrap_or_else(|| (duplicate.clone(), step.now_us()));
         let mut entry = Entry { seq: self.next_seq(WAITING_BAND), state: 0, message };
         entry.mark(Flag::Forwarded, arrival.is_forwarded);
-        let meta = WAITING | BACKUP | entry.state | time_state(step.after_ms(delay_ms.unwrap_or(0)));
+        let meta = WAITING | BACKUP | entry.state | time_state(due_us);
         self.record_if_durable(&mut entry, meta, step);
         if let Some(dedup) = &mut self.dedup {
             dedup.backed_up(duplicate, entry.seq, step);
@@ -270,14 +298,20 @@ impl Backlog {
 
     /// Whether an entry just admitted may go straight to a consumer. If so it now holds its ordering key.
     #[inline(always)]
-    pub fn offer(&mut self, entry: &Entry) -> bool {
-        self.line.is_empty() && self.keys.as_mut().is_none_or(|keys| keys.try_hold(entry))
+    pub fn offer(&mut self, entry: &Entry, step: &mut Step) -> bool {
+        self.line.is_empty()
+            && self.may_deliver(step)
+            && self.keys.as_mut().is_none_or(|keys| keys.try_hold(entry))
     }
 
     /// Puts an entry just admitted at the end of the line.
     #[inline(always)]
     pub fn enqueue(&mut self, entry: Entry, step: &mut Step) {
-        if unpaged_bytes(self.ready()).max(entry.body_bytes()) > self.resident_limit(step) {
+        let is_heavy = unpaged_bytes(self.ready()).max(entry.body_bytes()) > self.resident_limit(step);
+        if !self.is_plain && self.sorts_at_once() {
+            return self.sort_new(entry, is_heavy, step);
+        }
+        if is_heavy {
             return self.page_out(entry, step);
         }
         self.line.push(entry);

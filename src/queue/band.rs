@@ -5,11 +5,12 @@
 //! can take its messages, or its first one may have expired. With no store, a very long band is several deques, as
 //! growing a single one would copy all of it and take three times its memory meanwhile.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use super::entry::{Entry, Flag, Tally, WAITING, stored_state};
 use super::paging::{OVERHEAD_BYTES, unpaged_bytes};
 use super::peek::Piece;
+use super::ranges::extract_sorted;
 use super::step::{Demand, Load, NEVER, Step};
 use crate::store::Page;
 
@@ -28,17 +29,35 @@ pub(super) struct Band {
     /// What follows `head`. While that is empty, this is empty too or starts with a paged range.
     rest: VecDeque<Part>,
     loading: Option<Load>,
-    /// The last recovered message that did not join the band. No range may grow across such a message, as every
+    /// Whether the band has changed since `loading` was asked for, so that the page has to be asked for again.
+    is_load_stale: bool,
+    /// Messages that were extracted, and that the store keeps until a group commits.
+    holes: BTreeSet<u64>,
+    /// The last message that is in the store and was left out of the band. No range may grow across one, as every
     /// stored message from a range's first to its last must belong to it.
     last_left_out: Option<u64>,
     /// Stored messages below this were recovered, and may have been delivered before.
     pub(super) redelivered_below: u64,
+    /// No stored message from this on has been delivered in this run.
+    pub(super) handed_out_below: u64,
+    /// The store has had the message before this. It takes a band's messages only in order.
+    pub(super) recorded_below: u64,
 }
 
 enum Part {
     /// Never empty.
     Warm(VecDeque<Entry>),
     Paged(PagedRange),
+}
+
+impl Part {
+    /// Its first and its last sequence number.
+    fn span(&self) -> (u64, u64) {
+        match self {
+            Part::Warm(run) => (run[0].seq, run[run.len() - 1].seq),
+            Part::Paged(range) => (range.first, range.last),
+        }
+    }
 }
 
 /// Between once and twice the memory that entries keep in use, their shared bodies included.
@@ -170,16 +189,91 @@ impl Band {
         self.last_left_out = Some(seq);
     }
 
-    /// The messages after the last that the store has, oldest first. It takes a band's messages only in order,
-    /// so no earlier one can be left to it any more.
+    /// Puts messages that are older than all of the band's before those. Each comes with its entry, if that is in
+    /// memory. Any other message below `end` may be in the store without being in the band.
+    pub(super) fn prepend(&mut self, messages: impl Iterator<Item = (u64, Option<Entry>)>, end: u64) {
+        let (head, rest) = (std::mem::take(&mut self.head), std::mem::take(&mut self.rest));
+        (self.head_footprint, self.last_left_out, self.is_load_stale) =
+            (0, Some(end), self.loading.is_some());
+        for (seq, entry) in messages {
+            match entry {
+                Some(entry) => self.push(entry, &mut Tally::default()),
+                None => self
+                    .append_range(PagedRange { first_expires_us: None, ..PagedRange::single(seq, 0, None) }),
+            }
+        }
+        for part in std::iter::once(Part::Warm(head)).chain(rest) {
+            match part {
+                Part::Paged(range) => self.append_range(range),
+                Part::Warm(run) => run.into_iter().for_each(|entry| self.push(entry, &mut Tally::default())),
+            }
+        }
+    }
+
+    /// Takes out those of `seqs`, which ascend, that are in the band. Returns the ones that were in memory, and the
+    /// numbers of the others. With `leaves_holes`, the store will keep them until each [`close_hole`](Band::close_hole).
+    ///
+    /// Each must have been in the store or in the band, and not have been extracted since.
+    pub(super) fn extract(&mut self, seqs: &[u64], leaves_holes: bool) -> (Vec<Entry>, Vec<u64>) {
+        let (mut warm, mut cold) = (extract_sorted(&mut self.head, seqs, |entry| entry.seq), Vec::new());
+        self.head_footprint -= warm.iter().map(Tally::of).map(footprint).sum::<u64>();
+        let start = self.rest.partition_point(|part| Some(&part.span().1) < seqs.first());
+        let end = self.rest.partition_point(|part| Some(&part.span().0) <= seqs.last());
+        for at in (start..end).rev() {
+            let (first, last) = self.rest[at].span();
+            let within =
+                &seqs[seqs.partition_point(|seq| *seq < first)..seqs.partition_point(|seq| *seq <= last)];
+            let is_empty = match &mut self.rest[at] {
+                Part::Warm(run) => {
+                    warm.extend(extract_sorted(run, within, |entry| entry.seq));
+                    run.is_empty()
+                }
+                Part::Paged(range) => {
+                    for seq in within.iter().filter(|seq| !self.holes.contains(seq)) {
+                        (range.count, range.first_expires_us) = (range.count - 1, None);
+                        self.is_load_stale |= at == 0 && self.loading.is_some();
+                        cold.push(*seq);
+                    }
+                    range.count == 0
+                }
+            };
+            if is_empty {
+                self.rest.remove(at);
+            }
+        }
+        if self.head.is_empty() {
+            self.renew_head();
+        }
+        if leaves_holes {
+            self.holes.extend(warm.iter().map(|entry| entry.seq).chain(cold.iter().copied()));
+        }
+        (warm, cold)
+    }
+
+    /// Notes that the store has been told to remove the extracted message `seq`.
+    pub(super) fn close_hole(&mut self, seq: u64) {
+        self.is_load_stale |= self.holes.remove(&seq) && self.loading.is_some();
+    }
+
+    /// The messages in memory from `first` on.
+    pub(super) fn warm_from(&self, first: u64) -> impl Iterator<Item = &Entry> {
+        let parts = self.rest.range(self.rest.partition_point(|part| part.span().1 < first)..);
+        let runs = parts.filter_map(|part| if let Part::Warm(run) = part { Some(run) } else { None });
+        let runs = std::iter::once(&self.head).chain(runs);
+        runs.flat_map(move |run| run.range(run.partition_point(|entry| entry.seq < first)..))
+    }
+
+    /// The messages after the last that the store has had, oldest first. No earlier one can be left to it any more.
     pub(super) fn unstored_tail(&mut self) -> impl Iterator<Item = &mut Entry> {
+        let recorded_below = self.recorded_below;
         let run = match self.rest.back_mut() {
             None => Some(&mut self.head),
             Some(Part::Warm(run)) => Some(run),
             Some(Part::Paged(_)) => None,
         };
-        run.into_iter().flat_map(|run| {
-            let count = run.iter().rev().take_while(|entry| !entry.is(Flag::Stored)).count();
+        run.into_iter().flat_map(move |run| {
+            let count =
+                run.iter().rev().take_while(|it| it.seq >= recorded_below && !it.is(Flag::Stored)).count();
             run.range_mut(run.len() - count..)
         })
     }
@@ -211,7 +305,7 @@ impl Band {
         }
     }
 
-    /// A sequence number that is at most the first message's, and above those of all that have left the band.
+    /// A sequence number that is at most the first message's.
     #[inline]
     pub(super) fn front_seq(&self) -> Option<u64> {
         match self.head.front() {
@@ -290,11 +384,14 @@ impl Band {
 
     /// Takes in a page. Returns false if the store lacks messages that the range counts.
     pub(super) fn paged(&mut self, load: Load, page: Page, tally: &mut Tally) -> bool {
-        if self.loading.take_if(|asked| *asked == load).is_none() {
+        if self.loading.take_if(|asked| *asked == load).is_none() || std::mem::take(&mut self.is_load_stale) {
             return true;
         }
         let Some(Part::Paged(mut range)) = self.rest.pop_front() else { return false };
-        for stored in page.entries.into_iter().filter(|stored| stored.meta & WAITING == 0) {
+        for stored in page.entries {
+            if stored.meta & WAITING != 0 || self.holes.contains(&stored.seq) {
+                continue;
+            }
             let entry = Entry {
                 seq: stored.seq,
                 state: self.restored_state(stored.seq, stored.meta),
@@ -323,18 +420,21 @@ impl Band {
         stored_state(meta) | Flag::Stored as u64 | redelivered
     }
 
-    /// Empties the band, and returns the range that held all of its messages and none that is out.
-    pub(super) fn clear(&mut self, step: &mut Step) -> Option<(u64, u64)> {
-        let first = self.front_seq()?;
-        let last = match self.rest.back() {
-            Some(Part::Paged(range)) => range.last,
-            Some(Part::Warm(run)) => run.back()?.seq,
-            None => self.head.back()?.seq,
+    /// Empties the band, and returns ranges that held all of its messages and none that is out.
+    pub(super) fn clear(&mut self, step: &mut Step) -> Vec<(u64, u64)> {
+        let last = self.rest.back().map(|part| part.span().1).or(self.head.back().map(|entry| entry.seq));
+        let Some((first, last)) = self.front_seq().zip(last) else { return Vec::new() };
+        let ranges = if self.last_left_out < Some(first) {
+            vec![(first, last)]
+        } else {
+            let paged = self.rest.iter().filter(|part| matches!(part, Part::Paged(_))).map(Part::span);
+            self.warm_from(0).map(|entry| (entry.seq, entry.seq)).chain(paged).collect()
         };
-        let emptied = Band { redelivered_below: self.redelivered_below, ..Band::default() };
+        let Band { redelivered_below, handed_out_below, recorded_below, .. } = *self;
+        let emptied = Band { redelivered_below, handed_out_below, recorded_below, ..Band::default() };
         let warm_count = self.head.len();
         step.drop_all(Box::new(std::mem::replace(self, emptied)), warm_count);
-        Some((first, last))
+        ranges
     }
 
     pub(super) fn pieces(&self) -> impl Iterator<Item = Piece> {

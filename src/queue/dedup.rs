@@ -194,10 +194,13 @@ impl Dedup {
 
     /// Notes a message that has left for good.
     pub(super) fn left(&mut self, entry: &Entry, was_acked: bool, step: &mut Step) {
-        if let Some(key) = key_of(&entry.message)
-            && let Some(original) = self.originals.remove(&key)
-        {
-            if original.seq != entry.seq {
+        key_of(&entry.message).into_iter().for_each(|key| self.left_with(key, entry.seq, was_acked, step));
+    }
+
+    /// Like [`left`](Dedup::left), given the message's key.
+    pub(super) fn left_with(&mut self, key: Digest, seq: u64, was_acked: bool, step: &mut Step) {
+        if let Some(original) = self.originals.remove(&key) {
+            if original.seq != seq {
                 self.originals.insert(key, original);
                 return;
             }

@@ -5,6 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
+use ahash::AHashSet;
 use slab::Slab;
 
 use super::entry::{Entry, Flag, Item, Tally};
@@ -21,6 +22,8 @@ const COLD: u32 = u32::MAX;
 #[derive(Default)]
 pub(super) struct Delays {
     heap: BinaryHeap<Reverse<Wait>>,
+    /// Messages that were extracted, and are still in `heap`. Its first is never one of them.
+    extracted: Option<Box<AHashSet<u64>>>,
     warm: Slab<Entry>,
     /// The messages whose time has come, in order.
     due: VecDeque<Item>,
@@ -34,6 +37,20 @@ struct Wait {
     /// Its index in `warm`, or `COLD`. After an eviction the slot may be empty, or hold another message.
     slot: u32,
     body_bytes: u32,
+}
+
+/// What finds a waiting message again.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Due {
+    at_us: u64,
+    slot: u32,
+}
+
+impl Due {
+    /// For a message that was not in memory.
+    pub(super) fn cold(at_us: u64) -> Due {
+        Due { at_us, slot: COLD }
+    }
 }
 
 impl Wait {
@@ -98,26 +115,72 @@ impl Delays {
             && self.heap.peek().is_some_and(|first| step.has_come(first.0.due_us))
             && let Some(Reverse(wait)) = self.heap.pop()
         {
-            self.tally -= wait.tally();
-            let is_warm = self.warm.get(wait.slot as usize).is_some_and(|entry| entry.seq == wait.seq);
-            let item = match is_warm.then(|| self.warm.remove(wait.slot as usize)) {
-                Some(entry) => {
-                    self.tally.resident -= entry.message.own_weight() as u64;
-                    Item::Warm(entry)
-                }
-                None => Item::Cold {
-                    seq: wait.seq,
-                    state: Flag::Stored as u64,
-                    body_bytes: wait.body_bytes,
-                    asked: false,
-                },
-            };
+            let item = self.take(&wait);
             self.tally += item.tally();
             self.due.push_back(item);
+            self.skip_extracted();
         }
         if self.heap.is_empty() && self.heap.capacity() > DUE_ITEMS {
             (self.heap, self.warm) = Default::default();
         }
+    }
+
+    /// Takes the message of a wait that ends.
+    fn take(&mut self, wait: &Wait) -> Item {
+        self.tally -= wait.tally();
+        if self.warm_of(wait).is_none() {
+            return Item::Cold {
+                seq: wait.seq,
+                state: Flag::Stored as u64,
+                body_bytes: wait.body_bytes,
+                asked: false,
+            };
+        }
+        let entry = self.warm.remove(wait.slot as usize);
+        self.tally.resident -= entry.message.own_weight() as u64;
+        Item::Warm(entry)
+    }
+
+    fn warm_of(&self, wait: &Wait) -> Option<&Entry> {
+        self.warm.get(wait.slot as usize).filter(|entry| entry.seq == wait.seq)
+    }
+
+    /// Takes the message that `copy` stands for, if it still waits. It must not have been extracted before.
+    pub(super) fn extract(&mut self, copy: &Entry, Due { at_us, slot }: Due) -> Option<Item> {
+        if let Some(at) = self.due.iter().position(|item| item.seq() == copy.seq) {
+            return self.due.remove(at).inspect(|item| self.tally -= item.tally());
+        }
+        // No wait is added that ends before one which has ended. So only those before the first have left the heap.
+        self.heap.peek().filter(|Reverse(first)| (first.due_us, first.seq) <= (at_us, copy.seq))?;
+        let item =
+            self.take(&Wait { due_us: at_us, seq: copy.seq, slot, body_bytes: copy.body_bytes() as u32 });
+        self.extracted.get_or_insert_default().insert(copy.seq);
+        self.skip_extracted();
+        Some(item)
+    }
+
+    fn skip_extracted(&mut self) {
+        let Some(extracted) = &mut self.extracted else { return };
+        while self.heap.peek().is_some_and(|first| extracted.remove(&first.0.seq)) {
+            self.heap.pop();
+        }
+        if extracted.is_empty() {
+            self.extracted = None;
+        } else if extracted.len() * 4 > self.heap.len() {
+            self.heap.retain(|wait| !extracted.contains(&wait.0.seq));
+            self.heap.shrink_to_fit();
+            self.extracted = None;
+        }
+    }
+
+    /// The messages that are in memory, in no order.
+    pub(super) fn warm(&self) -> impl Iterator<Item = (&Entry, Due)> {
+        let waits = self.heap.iter().take_while(|_| !self.warm.is_empty());
+        let waiting = waits
+            .filter_map(|Reverse(it)| Some((self.warm_of(it)?, Due { at_us: it.due_us, slot: it.slot })));
+        let due =
+            self.due.iter().filter_map(|item| if let Item::Warm(entry) = item { Some(entry) } else { None });
+        waiting.chain(due.map(|entry| (entry, Due::cold(0))))
     }
 
     /// Takes what [`front`](Delays::front) has just shown.

@@ -183,6 +183,10 @@ impl Item {
         *state
     }
 
+    pub(super) fn is(&self, flag: Flag) -> bool {
+        self.state() & flag as u64 != 0
+    }
+
     pub(super) fn expires_us(&self) -> Option<u64> {
         expires_us(self.state())
     }

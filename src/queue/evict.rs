@@ -91,6 +91,7 @@ impl Backlog {
             }
             is_done &= self.line.bands[band].evict(&mut self.line.tally, step);
         }
+        self.fair.iter_mut().for_each(|fair| fair.evict(&mut self.line.tally, step));
         self.delays.evict(step);
         let cursor = self.evict_outside_bands(step);
         let left_bytes = if is_done && cursor.is_none() { self.evictable_bytes() } else { 0 };

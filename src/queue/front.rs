@@ -3,6 +3,8 @@
 
 use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
+use super::fair::Pick;
+use super::line::band_of;
 use super::rules::Overflow;
 use super::step::{Demand, Outbound, Reason, Step};
 use crate::message::{DELIVERY_COUNT_HEADER, Table};
@@ -25,12 +27,22 @@ impl Backlog {
     fn front_by_rules(&mut self, demand: Demand, step: &mut Step) -> Option<u64> {
         loop {
             self.expire_parked(step);
+            if self.fair.is_some() {
+                if !self.sort(step) {
+                    return None;
+                }
+                if self.expire_oldest(step) {
+                    continue;
+                }
+            }
             // A message whose key is held has to be parked, or it would keep those behind it from expiring.
-            let needs_key = self
-                .keys
-                .as_ref()
-                .is_some_and(|keys| self.line.front_seq().is_some_and(|seq| !keys.is_known_free(seq)));
-            let first: &Entry = self.line.front(if needs_key { Demand::Now } else { demand }, step)?;
+            let seq = self.keys.is_some().then(|| self.front_seq(Pick::InTurn)).flatten();
+            let needs_key = seq.zip(self.keys.as_ref()).is_some_and(|(seq, keys)| !keys.is_known_free(seq));
+            let demand = if needs_key { Demand::Now } else { demand };
+            let first: &Entry = match &mut self.fair {
+                Some(fair) => fair.front(Pick::InTurn, &mut self.line, demand, step)?,
+                None => self.line.front(demand, step)?,
+            };
             let is_expired = first.expires_us().is_some_and(|expires_us| step.has_come(expires_us));
             if !is_expired && self.keys.as_mut().is_none_or(|keys| keys.try_hold(first)) {
                 return Some(first.body_bytes());
@@ -39,11 +51,19 @@ impl Backlog {
                 return None;
             }
             let is_heavy = self.keys.as_ref().is_some_and(|keys| self.is_too_heavy(keys.tally, step));
-            let entry = self.line.pop()?;
+            let entry =
+                if self.fair.is_some() { self.take_sorted(Pick::InTurn, !is_expired) } else { self.take() }?;
             match &mut self.keys {
                 Some(keys) if !is_expired => keys.park(entry, is_heavy, step),
                 _ => self.dead_letter_or_drop(entry, Reason::Expired, step),
             }
+        }
+    }
+
+    fn front_seq(&mut self, pick: Pick) -> Option<u64> {
+        match &mut self.fair {
+            Some(fair) => fair.front_seq(pick, &self.line),
+            None => self.line.front_seq(),
         }
     }
 
@@ -60,7 +80,12 @@ impl Backlog {
     /// Takes the message whose size [`front`](Backlog::front) has just returned.
     #[inline(always)]
     pub fn take(&mut self) -> Option<Entry> {
-        self.line.pop()
+        if self.fair.is_none() { self.line.pop() } else { self.take_sorted(Pick::InTurn, true) }
+    }
+
+    #[inline(never)]
+    fn take_sorted(&mut self, pick: Pick, has_had_turn: bool) -> Option<Entry> {
+        self.fair.as_mut()?.pop(pick, has_had_turn, &mut self.line, self.keys.as_deref())
     }
 
     /// For a plain queue: takes messages from the front for as long as they have no flag and no expiry. `None`
@@ -73,7 +98,15 @@ impl Backlog {
 
     /// Prepares an entry to go to a consumer.
     #[inline]
-    pub fn hand_out(&self, entry: &mut Entry) {
+    pub fn hand_out(&mut self, entry: &mut Entry, step: &mut Step) {
+        if !self.is_plain {
+            self.bucket.iter_mut().for_each(|bucket| bucket.spend(self.storage, step));
+            self.forget_value(entry);
+        }
+        if entry.is(Flag::Stored) {
+            let band = &mut self.line.bands[band_of(entry.seq)];
+            band.handed_out_below = band.handed_out_below.max(entry.seq + 1);
+        }
         let is_known = !self.returns.is_empty() && self.stamp_count(entry);
         if is_known || entry.is(Flag::Stored) || self.keys.is_some() || self.dedup.is_some() {
             entry.mark(Flag::Tracked, true);
@@ -102,7 +135,7 @@ impl Backlog {
             && let Some(item) = self.returns.take_due(step)
         {
             step.spend();
-            self.line.put_back(item);
+            self.put_back(item);
         }
         if let Some(dedup) = &mut self.dedup {
             dedup.forget_old(step);
@@ -148,7 +181,10 @@ impl Backlog {
 
     fn drop_head(&mut self, step: &mut Step) -> bool {
         let mut dropped = false;
-        while let Tally { count, body_bytes, .. } = self.ready()
+        // A message that is not sorted yet may be one that a later one replaces.
+        while self.rules.is_limited()
+            && self.sort(step)
+            && let Tally { count, body_bytes, .. } = self.ready()
             && self.rules.is_exceeded_by(count, body_bytes)
             && step.spend()
             && let Some(entry) = self.take_oldest(step)
@@ -160,10 +196,14 @@ impl Backlog {
     }
 
     fn take_oldest(&mut self, step: &mut Step) -> Option<Entry> {
-        let first_in_line = self.line.front_seq().unwrap_or(u64::MAX);
-        match &mut self.keys {
-            Some(keys) if keys.oldest().is_some_and(|parked| parked.seq() < first_in_line) => {
-                keys.take_oldest(step)
+        let in_line = self.front_seq(Pick::Oldest).map_or(u64::MAX, |seq| self.line.places.of(seq));
+        let parked =
+            self.keys.as_ref().and_then(|keys| keys.oldest()).map(|item| self.line.places.of(item.seq()));
+        match (&mut self.keys, &mut self.fair) {
+            (Some(keys), _) if parked.is_some_and(|parked| parked < in_line) => keys.take_oldest(step),
+            (_, Some(fair)) => {
+                fair.front(Pick::Oldest, &mut self.line, Demand::Now, step)?;
+                self.take_sorted(Pick::Oldest, false)
             }
             _ => {
                 self.line.front(Demand::Now, step)?;

@@ -1,8 +1,8 @@
-//! Order by key: messages with the same key go out one at a time.
+//! Order by key: messages with the same key go out in order, one or a few at a time.
 //!
-//! Keys are looked at only when a message reaches the front of the line. If its key is held it is
-//! *parked* behind the holder, and the line moves on. When the holder is done, the first parked
-//! message becomes the holder and returns to the line at its original place.
+//! Keys are looked at only when a message reaches the front of the line. If its key has all the *holders* that it
+//! may have, the message is *parked* behind them, and the line moves on. When a holder is done, the first parked
+//! message becomes one and returns to the line at its original place.
 //!
 //! A key is known by a 64-bit hash with a random seed. Two keys that shared one would only go out one
 //! at a time between them.
@@ -10,47 +10,61 @@
 use std::collections::hash_map::Entry::Occupied;
 use std::collections::{BTreeMap, VecDeque};
 
-use ahash::{AHashMap, AHashSet, RandomState};
+use ahash::{AHashMap, RandomState};
+use smallvec::SmallVec;
 
 use super::entry::{Entry, Item, Tally};
 use super::line::{LOAD_ITEMS, band_of, load_items};
+use super::ranges::extract_sorted;
 use super::step::Step;
 use crate::message::Message;
 
 /// Roughly what a held key costs.
-const KEY_BYTES: u64 = 80;
+const KEY_BYTES: u64 = 96;
 /// About how many parked messages are kept in memory for all keys together, however many more there are.
 const NEAR_ITEMS: usize = 4096;
 /// A parked message larger than this is not among the `NEAR_ITEMS`.
 const NEAR_ITEM_BYTES: usize = 16 << 10;
 
-type KeyHash = u64;
+pub(super) type KeyHash = u64;
 
 pub(super) struct Keys {
     pub(super) header: String,
     hasher: RandomState,
+    /// The most holders of one key.
+    concurrency: usize,
     held: AHashMap<KeyHash, Held>,
     /// The last message that [`Keys::try_hold`] let go. The front of the line is checked on every pass, and
     /// this saves hashing its key each time.
     last_free: Option<u64>,
     /// The keys that have parked messages, by the sequence number of their first.
     blocked: BTreeMap<u64, KeyHash>,
-    /// On a queue with priorities, each key's newest message. A later one may not take a higher priority.
-    newest: Option<AHashMap<KeyHash, u64>>,
+    /// Present if a message could otherwise join the line ahead of an earlier one of its key.
+    members: Option<AHashMap<KeyHash, Members>>,
     pub(super) tally: Tally,
 }
 
+#[derive(Default)]
 struct Held {
-    /// The message that is out, or is next to go.
-    holder: u64,
+    /// The messages that are out, or are next to go. They ascend.
+    holders: SmallVec<[u64; 2]>,
     parked: VecDeque<Item>,
+}
+
+/// The messages of one key that are in the queue, from `first` on. Their sequence numbers ascend as they join.
+struct Members {
+    first: u64,
+    /// The last that has joined, which may have left.
+    last: u64,
+    /// Each band that has any, and how many. The bands ascend.
+    bands: SmallVec<[(u8, u32); 2]>,
 }
 
 /// The key of a message that has left the queue, which is still to be released.
 #[derive(Clone, Copy, Debug)]
 pub struct HeldKey {
-    key: KeyHash,
-    seq: u64,
+    pub(super) key: KeyHash,
+    pub(super) seq: u64,
 }
 
 /// How many of one key's parked messages are kept in memory.
@@ -59,61 +73,104 @@ fn near_items(blocked_keys: usize) -> usize {
 }
 
 impl Held {
-    fn last_seq(&self) -> u64 {
-        self.parked.back().map_or(self.holder, Item::seq)
+    fn add_holder(&mut self, seq: u64) {
+        self.holders.insert(self.holders.partition_point(|holder| *holder < seq), seq);
+    }
+}
+
+impl Members {
+    fn add(&mut self, seq: u64) {
+        let band = band_of(seq) as u8;
+        self.last = self.last.max(seq);
+        match self.bands.binary_search_by_key(&band, |(band, _)| *band) {
+            Ok(at) => self.bands[at].1 += 1,
+            Err(at) => self.bands.insert(at, (band, 1)),
+        }
+    }
+
+    fn remove(&mut self, seq: u64) {
+        self.bands.retain(|(band, count)| {
+            *count -= u32::from(seq >= self.first && usize::from(*band) == band_of(seq));
+            *count > 0
+        });
     }
 }
 
 impl Keys {
-    pub(super) fn new(header: String, has_priorities: bool) -> Keys {
+    pub(super) fn new(header: String) -> Keys {
         Keys {
             header,
             hasher: RandomState::new(),
+            concurrency: 1,
             held: AHashMap::new(),
             last_free: None,
             blocked: BTreeMap::new(),
-            newest: has_priorities.then(AHashMap::new),
+            members: None,
             tally: Tally::default(),
         }
     }
 
+    /// Starts or stops noting every message as it joins.
+    pub(super) fn track_members(&mut self, is_tracking: bool) {
+        self.members = is_tracking.then(|| self.members.take().unwrap_or_default());
+    }
+
+    /// Returns the parked messages that become holders by this. Those who hold a key already keep it.
+    pub(super) fn set_concurrency(&mut self, concurrency: usize, step: &mut Step) -> Vec<Item> {
+        let is_raised = std::mem::replace(&mut self.concurrency, concurrency) < concurrency;
+        let (keys, mut promoted): (Vec<KeyHash>, _) =
+            (self.blocked.values().copied().take_while(|_| is_raised).collect(), Vec::new());
+        keys.into_iter().for_each(|key| promoted.extend(std::iter::from_fn(|| self.promote(key, step))));
+        promoted
+    }
+
     pub(super) fn resident(&self) -> u64 {
-        let keys = self.held.len() + self.newest.as_ref().map_or(0, |newest| newest.len());
+        let keys = self.held.len() + self.members.as_ref().map_or(0, |members| members.len());
         self.tally.resident + keys as u64 * KEY_BYTES
     }
 
     #[inline]
-    fn key(&self, message: &Message) -> Option<KeyHash> {
-        message.header_key(&self.header).map(|key| self.hasher.hash_one(&*key))
+    pub(super) fn hash(&self, key: &[u8]) -> KeyHash {
+        self.hasher.hash_one(key)
+    }
+
+    #[inline]
+    pub(super) fn key(&self, message: &Message) -> Option<KeyHash> {
+        message.header_key(&self.header).map(|key| self.hash(&key))
     }
 
     /// The best band that `message` may take without overtaking another of its key.
     pub(super) fn best_band(&self, message: &Message) -> u8 {
-        let newest = self.newest.as_ref().and_then(|newest| newest.get(&self.key(message)?));
-        newest.map_or(0, |seq| band_of(*seq) as u8)
+        let members = self.members.as_ref().and_then(|members| members.get(&self.key(message)?));
+        members.and_then(|members| members.bands.last()).map_or(0, |(band, _)| *band)
+    }
+
+    /// The last message to have joined with `key`, while any is in the queue.
+    pub(super) fn last_of(&self, key: KeyHash) -> Option<u64> {
+        self.members.as_ref()?.get(&key).map(|members| members.last)
     }
 
     /// Notes a message that has joined the queue.
     pub(super) fn joined(&mut self, seq: u64, message: &Message) {
-        if self.tracks_newest() {
+        if self.tracks_members() {
             self.joined_with(seq, message.header_key(&self.header).as_deref());
         }
     }
 
     /// Like [`joined`](Keys::joined), given the message's key.
     pub(super) fn joined_with(&mut self, seq: u64, key: Option<&[u8]>) {
-        if let Some((key, newest)) = key.zip(self.newest.as_mut()) {
-            let known = newest.entry(self.hasher.hash_one(key)).or_default();
-            *known = seq.max(*known);
+        if let Some((key, members)) = key.zip(self.members.as_mut()) {
+            let new = || Members { first: seq, last: seq, bands: SmallVec::new() };
+            members.entry(self.hasher.hash_one(key)).or_insert_with(new).add(seq);
         }
     }
 
     /// Whether every message has to be noted as it joins.
-    pub(super) fn tracks_newest(&self) -> bool {
-        self.newest.is_some()
+    pub(super) fn tracks_members(&self) -> bool {
+        self.members.is_some()
     }
 
-    /// Makes `entry` the holder of its key, unless another message is. Returns whether it may go out.
+    /// Makes `entry` a holder of its key, unless that has enough. Returns whether it may go out.
     #[inline]
     pub(super) fn try_hold(&mut self, entry: &Entry) -> bool {
         self.is_known_free(entry.seq)
@@ -123,9 +180,15 @@ impl Keys {
     /// Like [`try_hold`](Keys::try_hold), given the message's key.
     #[inline]
     pub(super) fn try_hold_with(&mut self, seq: u64, key: Option<&[u8]>) -> bool {
-        let new = || Held { holder: seq, parked: VecDeque::new() };
-        let is_free = key
-            .is_none_or(|key| self.held.entry(self.hasher.hash_one(key)).or_insert_with(new).holder == seq);
+        let is_free = key.is_none_or(|key| {
+            let held = self.held.entry(self.hasher.hash_one(key)).or_default();
+            let is_holder = held.holders.binary_search(&seq).is_ok();
+            let has_room = !is_holder && held.holders.len() < self.concurrency;
+            if has_room {
+                held.add_holder(seq);
+            }
+            is_holder || has_room
+        });
         self.last_free = is_free.then_some(seq);
         is_free
     }
@@ -164,25 +227,43 @@ impl Keys {
 
     /// Frees a key. Returns the parked message that holds it next.
     pub(super) fn release(&mut self, HeldKey { key, seq: left }: HeldKey, step: &mut Step) -> Option<Item> {
-        if let Some(newest) = &mut self.newest
-            && let Some(seq) = newest.get_mut(&key).filter(|seq| **seq == left)
-        {
-            // It may have expired before the others of its key, which have all left their bands.
-            match self.held.get(&key).map(Held::last_seq).filter(|last| *last != left) {
-                Some(last) => *seq = last,
-                None => drop(newest.remove(&key)),
+        if let Some(Occupied(mut members)) = self.members.as_mut().map(|members| members.entry(key)) {
+            members.get_mut().remove(left);
+            if members.get().bands.is_empty() {
+                members.remove();
             }
         }
         let Occupied(mut held) = self.held.entry(key) else { return None };
-        if held.get().holder != left {
-            return None;
-        }
-        let Some(next) = held.get().parked.front().map(Item::seq) else {
+        let at = held.get().holders.binary_search(&left).ok()?;
+        held.get_mut().holders.remove(at);
+        if held.get().holders.is_empty() && held.get().parked.is_empty() {
             held.remove();
             return None;
-        };
-        held.get_mut().holder = next;
+        }
+        self.promote(key, step)
+    }
+
+    /// Makes the first message that is parked behind `key` a holder, if there is room for one.
+    fn promote(&mut self, key: KeyHash, step: &mut Step) -> Option<Item> {
+        let held = self.held.get_mut(&key).filter(|held| held.holders.len() < self.concurrency)?;
+        let next = held.parked.front()?.seq();
+        held.add_holder(next);
         self.unpark(next, step)
+    }
+
+    /// Takes out those of `seqs`, which ascend, that are parked behind `key`.
+    pub(super) fn extract(&mut self, key: KeyHash, seqs: &[u64]) -> Vec<Item> {
+        let Some(Held { parked, .. }) = self.held.get_mut(&key) else { return Vec::new() };
+        parked.front().map(|first| self.blocked.remove(&first.seq()));
+        let items = extract_sorted(parked, seqs, Item::seq);
+        self.blocked.extend(parked.front().map(|first| (first.seq(), key)));
+        items.iter().for_each(|item| self.tally -= item.tally());
+        items
+    }
+
+    /// The first parked message from `first` on that leads those of its key.
+    pub(super) fn first_parked_from(&self, first: u64) -> Option<u64> {
+        self.blocked.range(first..).next().map(|(seq, _)| *seq)
     }
 
     /// Takes the item numbered `seq`, which is the first that is parked behind its key.
@@ -263,9 +344,18 @@ impl Keys {
 
     /// Forgets the messages for which `is_gone` holds. Nothing may be parked.
     pub(super) fn forget(&mut self, is_gone: impl Fn(u64) -> bool) {
-        self.held.retain(|_, held| !is_gone(held.holder));
-        if let Some(newest) = &mut self.newest {
-            *newest = self.held.iter().map(|(key, held)| (*key, held.holder)).collect();
+        self.held.retain(|_, held| {
+            held.holders.retain(|holder| !is_gone(*holder));
+            !held.holders.is_empty()
+        });
+        for all in &mut self.members.iter_mut() {
+            all.retain(|key, members| {
+                let (holders, first) =
+                    (self.held.get(key).into_iter().flat_map(|held| &held.holders), members.first);
+                members.bands.clear();
+                holders.filter(|seq| **seq >= first).for_each(|seq| members.add(*seq));
+                !members.bands.is_empty()
+            });
         }
     }
 
@@ -277,11 +367,15 @@ impl Keys {
 
     /// How many of `entries`, which are next in the line, will find their key held.
     pub(super) fn count_blocked<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> u64 {
-        let mut seen: AHashSet<KeyHash> = AHashSet::new();
+        let mut taken: AHashMap<KeyHash, usize> = AHashMap::new();
         let is_blocked = |entry: &&Entry| {
-            self.key(&entry.message).is_some_and(|key| match self.held.get(&key) {
-                Some(held) => held.holder != entry.seq,
-                None => !seen.insert(key),
+            self.key(&entry.message).is_some_and(|key| {
+                let holders = self.held.get(&key).map_or(&[][..], |held| &held.holders);
+                holders.binary_search(&entry.seq).is_err() && {
+                    let taken = taken.entry(key).or_insert(holders.len());
+                    *taken += 1;
+                    *taken > self.concurrency
+                }
             })
         };
         entries.filter(is_blocked).count() as u64

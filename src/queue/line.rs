@@ -2,14 +2,16 @@
 //!
 //! New messages join a band. One that has left its band and is ready again goes among the
 //! *returned*, which are sorted, so it has its original place at a cost that does not depend on the
-//! order of the returns.
+//! order of the returns. So does one that takes the place of another.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry::Occupied;
 
 use smallvec::SmallVec;
 
 use super::band::{Band, PagedRange};
 use super::entry::{BAND_SHIFT, Entry, Item, Tally};
+use super::places::Places;
 use super::step::{Demand, Load, Step};
 use crate::message::Message;
 use crate::store::Page;
@@ -22,7 +24,9 @@ pub(super) struct Line {
     pub(super) bands: SmallVec<[Band; 1]>,
     /// No band before this one holds anything.
     first_band: usize,
+    /// By place.
     pub(super) returned: BTreeMap<u64, Item>,
+    pub(super) places: Places,
     pub(super) tally: Tally,
 }
 
@@ -48,7 +52,13 @@ pub(super) fn load_items<'a>(items: impl Iterator<Item = &'a mut Item>, step: &m
 impl Line {
     pub(super) fn new(band_count: usize) -> Line {
         let bands: SmallVec<[Band; 1]> = (0..band_count).map(|_| Band::default()).collect();
-        Line { bands, first_band: 0, returned: BTreeMap::new(), tally: Tally::default() }
+        Line {
+            bands,
+            first_band: 0,
+            returned: BTreeMap::new(),
+            places: Places::default(),
+            tally: Tally::default(),
+        }
     }
 
     #[inline]
@@ -76,9 +86,37 @@ impl Line {
         self.bands[band_of(range.first)].push_cold(range, &mut self.tally);
     }
 
-    pub(super) fn put_back(&mut self, item: Item) {
+    /// See [`Band::prepend`]. The tally has the messages already.
+    pub(super) fn prepend(
+        &mut self,
+        band: usize,
+        messages: impl Iterator<Item = (u64, Option<Entry>)>,
+        end: u64,
+    ) {
+        self.first_band = 0;
+        self.bands[band].prepend(messages, end);
+    }
+
+    /// Adds a message to the returned ones, and returns its place.
+    pub(super) fn put_back(&mut self, item: Item) -> u64 {
+        let place = self.places.of(item.seq());
         self.tally += item.tally();
-        self.returned.insert(item.seq(), item);
+        self.returned.insert(place, item);
+        place
+    }
+
+    /// Takes the returned message `seq`, with its place.
+    pub(super) fn take_returned(&mut self, seq: u64) -> Option<(u64, Item)> {
+        let Occupied(found) = self.returned.entry(self.places.of(seq)) else { return None };
+        (found.get().seq() == seq)
+            .then(|| found.remove_entry())
+            .inspect(|(_, item)| self.tally -= item.tally())
+    }
+
+    /// Takes the returned message at `place`, if it is in memory.
+    pub(super) fn pop_at(&mut self, place: u64) -> Option<Entry> {
+        let Item::Warm(Entry { seq, .. }) = *self.returned.get(&place)? else { return None };
+        if let (_, Item::Warm(entry)) = self.take_returned(seq)? { Some(entry) } else { None }
     }
 
     /// Moves on to the first band that holds anything, and says whether a returned message is before it.
@@ -149,7 +187,8 @@ impl Line {
 
     /// Gives a returned item its message, or hands the message back if there is no such item.
     pub(super) fn fill(&mut self, seq: u64, message: Message) -> Option<Message> {
-        match self.returned.get_mut(&seq) {
+        match self.returned.get_mut(&self.places.of(seq)).filter(|item| item.seq() == seq) {
+            Some(Item::Warm(_)) => {}
             Some(item) => item.fill(message, &mut self.tally),
             None => return Some(message),
         }

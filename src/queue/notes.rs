@@ -14,12 +14,25 @@ pub(super) const REMEMBERED: u8 = b'm';
 pub(super) const REMEMBERED_SINGLY: u8 = b'k';
 /// Followed by a sequence number. The value is the `BCC` header that was taken off that message.
 pub(super) const BCC_KEYS: u8 = b'h';
+/// Followed by a sequence number. The value is the place in line of that message, which has replaced another.
+pub(super) const PLACE: u8 = b'l';
+/// Followed by a band. The value is a time, and then the band's marks. What they lack came before that time.
+pub(super) const AGES: u8 = b'a';
+/// The whole key, with no value. It is there while the queue is paused.
+pub(super) const PAUSED: u8 = b'p';
+/// The whole key. The value is a time by which the rate limit allows a whole burst again.
+pub(super) const RATE: u8 = b'd';
 /// The whole key. Only a clean stop writes it. The value gives each band's first message that was never delivered.
 pub const UNDELIVERED: u8 = b'f';
 
 /// Whether `key`, in the scope of a queue or an exchange, is a note of which there may be one for each message.
 pub fn is_message_note(key: &[u8]) -> bool {
-    matches!(key, [RETURNS | REMEMBERED | REMEMBERED_SINGLY | BCC_KEYS, _, ..])
+    matches!(key, [RETURNS | REMEMBERED | REMEMBERED_SINGLY | BCC_KEYS | PLACE, _, ..])
+}
+
+/// Whether `key` is that of a note which tells of the time, and so holds whether or not its group commits.
+pub fn is_time_note(key: &[u8]) -> bool {
+    matches!(key, [RATE] | [AGES, _])
 }
 
 pub(super) fn numbered(prefix: u8, number: u64) -> Vec<u8> {

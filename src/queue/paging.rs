@@ -3,8 +3,8 @@
 use super::Backlog;
 use super::band::PagedRange;
 use super::delays::WAITING_BAND;
-use super::entry::{Entry, Flag, Item, Tally, UNROUTED, WAITING, stored_state};
-use super::line::band_of;
+use super::entry::{BAND_SHIFT, Entry, Flag, Item, Tally, UNROUTED, WAITING, stored_state};
+use super::line::{Line, band_of};
 use super::step::{Load, Step};
 use crate::message::Message;
 use crate::store::{Op, Page, Stored};
@@ -72,34 +72,45 @@ impl Backlog {
     pub(super) fn record_if_durable(&mut self, entry: &mut Entry, meta: u64, step: &mut Step) {
         if self.outlives_restart(&entry.message) {
             step.needs_sync = true;
-            record(entry, meta, true, step);
+            self.record(entry, meta, true, step);
         }
     }
 
     pub(super) fn record_for_paging(&mut self, entry: &mut Entry, meta: u64, step: &mut Step) {
-        self.create_scope(step);
+        create_scope(&mut self.has_scope, step);
         if !entry.is(Flag::Stored) {
-            record(entry, meta, false, step);
+            self.record(entry, meta, false, step);
         }
     }
 
-    fn create_scope(&mut self, step: &mut Step) {
-        if !std::mem::replace(&mut self.has_scope, true) {
-            step.ops.push(Op::Create { scope: step.scope, durable: false });
-        }
+    #[inline]
+    fn record(&mut self, entry: &mut Entry, meta: u64, durable: bool, step: &mut Step) {
+        record(entry, meta, durable, step);
+        self.line
+            .bands
+            .get_mut(band_of(entry.seq))
+            .into_iter()
+            .for_each(|it| it.recorded_below = entry.seq + 1);
     }
 
     /// Hands the store the last messages of a band that it lacks, so that they can be evicted. No later message
     /// of the band may have been recorded.
     pub(super) fn record_tail(&mut self, band: usize, step: &mut Step) {
         // With 256 priorities, the last band has the records of waiting messages among its own.
-        if band == usize::from(WAITING_BAND) || self.line.bands[band].unstored_tail().next().is_none() {
+        if band == usize::from(WAITING_BAND) {
             return;
         }
-        self.create_scope(step);
-        for entry in self.line.bands[band].unstored_tail() {
+        let (start, Line { bands, returned, .. }) = ((band as u64) << BAND_SHIFT, &mut self.line);
+        let first = bands[band].recorded_below.max(start);
+        let returned = returned.range_mut(start..start + (1 << BAND_SHIFT)).map(|(_, item)| item);
+        let sorted = self.fair.as_mut().map(|fair| fair.take_unrecorded(first, returned)).unwrap_or_default();
+        let mut recorded_below = first;
+        for entry in sorted.into_iter().chain(bands[band].unstored_tail()) {
+            create_scope(&mut self.has_scope, step);
             record(entry, stored_state(entry.state), false, step);
+            recorded_below = entry.seq + 1;
         }
+        bands[band].recorded_below = recorded_below;
     }
 
     /// Puts an entry just admitted at the end of the line, and leaves its message to the store.
@@ -128,7 +139,12 @@ impl Backlog {
         if load.is_range {
             return self.line.paged(load, page);
         }
-        for Stored { seq, meta, message } in page.entries {
+        for stored in page.entries {
+            let left = match &mut self.fair {
+                Some(fair) => fair.fill(stored, &mut self.line),
+                None => Some(stored),
+            };
+            let Some(Stored { seq, meta, message }) = left else { continue };
             if meta & UNROUTED != 0 {
                 if let Some(unrouted) = &mut self.unrouted {
                     unrouted.fill(seq, message);
@@ -139,10 +155,18 @@ impl Backlog {
                 keys.fill(seq, message);
             }
         }
-        let is_lacking = |item: &Item| matches!(item, Item::Cold { asked: true, .. });
+        let is_lacking =
+            |item: &Item| matches!(item, Item::Cold { asked: true, seq, .. } if *seq <= load.last);
         !(self.line.returned.range(load.first..=load.last).any(|(_, item)| is_lacking(item))
+            || self.fair.as_ref().is_some_and(|fair| fair.lacks(load))
             || self.unrouted.as_ref().is_some_and(|unrouted| unrouted.lacks(load.first, load.last))
             || self.delays.lacks(|seq| (load.first..=load.last).contains(&seq)))
+    }
+}
+
+fn create_scope(has_scope: &mut bool, step: &mut Step) {
+    if !std::mem::replace(has_scope, true) {
+        step.ops.push(Op::Create { scope: step.scope, durable: false });
     }
 }
 

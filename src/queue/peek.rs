@@ -60,7 +60,8 @@ impl Backlog {
             self.line.bands.iter().flat_map(|band| band.pieces()).take(count).collect();
         pieces.extend(self.line.returned.values().take(count).map(Piece::of));
         pieces.extend(self.keys.iter().flat_map(|keys| keys.first_parked(count)).map(Piece::of));
-        pieces.sort_by_key(Piece::first);
+        pieces.extend(self.fair.iter().flat_map(|fair| fair.pieces(count, &self.line)));
+        pieces.sort_by_cached_key(|piece| self.line.places.of(piece.first()));
         pieces.truncate(count);
         pieces
     }
@@ -78,7 +79,8 @@ impl Backlog {
                 Item::Warm(entry) => Some(entry),
                 Item::Cold { .. } => None,
             });
-            let next = returned.chain(self.line.bands.iter().flat_map(|band| band.resident()));
+            let in_turn = self.fair.iter().flat_map(|fair| fair.warm());
+            let next = returned.chain(in_turn).chain(self.line.bands.iter().flat_map(|band| band.resident()));
             keys.tally.count + keys.count_blocked(next.take(KEY_SCAN_ENTRIES))
         })
     }
@@ -87,6 +89,10 @@ impl Backlog {
     #[inline]
     pub fn resident_bytes(&self) -> u64 {
         let mut bytes = self.line.tally.resident + self.delays.tally.resident + self.returns.resident();
+        bytes += self.ages.resident + self.line.places.resident();
+        if let Some(fair) = &self.fair {
+            bytes += fair.resident() + self.latest.as_ref().map_or(0, |latest| latest.resident());
+        }
         bytes += self.keys.as_ref().map_or(0, |keys| keys.resident());
         bytes += self.unrouted().resident + self.bcc.as_ref().map_or(0, |bcc| bcc.resident);
         bytes + self.dedup.as_ref().map_or(0, |dedup| dedup.resident())

@@ -1,4 +1,20 @@
-//! A set of sequence numbers that is small if they are mostly consecutive.
+//! Sets of sequence numbers: one that is small if they are mostly consecutive, and taking one out of a deque.
+
+use std::collections::VecDeque;
+
+/// Takes the items that have one of `seqs` out of `items`. Both ascend. The other items are moved only once.
+pub(super) fn extract_sorted<T>(items: &mut VecDeque<T>, seqs: &[u64], seq_of: impl Fn(&T) -> u64) -> Vec<T> {
+    let Some((first, last)) = seqs.first().zip(seqs.last()) else { return Vec::new() };
+    let mut kept = items.partition_point(|item| seq_of(item) < *first);
+    let (start, end) = (kept, items.partition_point(|item| seq_of(item) <= *last));
+    for at in start..end {
+        if seqs.binary_search(&seq_of(&items[at])).is_err() {
+            items.swap(kept, at);
+            kept += 1;
+        }
+    }
+    items.drain(kept..end).collect()
+}
 
 /// Ranges, each a first and a last sequence number. They ascend, and none touches the next.
 pub(super) struct SeqRanges(Vec<(u64, u64)>);

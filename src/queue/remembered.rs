@@ -240,7 +240,8 @@ mod tests {
     #[test]
     fn a_restart_has_the_latest_keys_that_were_written_although_some_notes_never_were() {
         let rule = Deduplication { cache_ttl_ms: 1000, cache_size: 20 };
-        let (mut random, mut step) = (fastrand::Rng::with_seed(1), Step::new(Arc::new(Noon), 1));
+        let (mut random, mut step) =
+            (fastrand::Rng::with_seed(1), Step::new(Arc::new(Noon), Arc::default(), 1));
         let (mut remembered, mut notes) = (Remembered::new(true), Notes::new());
         let (mut expected, mut next) = (Vec::new(), 0);
         for _ in 0..500 {
@@ -271,7 +272,8 @@ mod tests {
     #[test]
     fn forgetting_many_keys_takes_several_steps_and_frees_all_their_memory() {
         let mut rule = Deduplication { cache_ttl_ms: 1000, cache_size: u64::MAX };
-        let (mut remembered, mut step) = (Remembered::new(true), Step::new(Arc::new(Noon), 1));
+        let (mut remembered, mut step) =
+            (Remembered::new(true), Step::new(Arc::new(Noon), Arc::default(), 1));
         (0..10_000).for_each(|number| remembered.add(digest(number), rule, &mut step));
         assert!((240_000..400_000).contains(&remembered.resident()));
 

@@ -8,12 +8,15 @@ use super::band::PagedRange;
 use super::dedup::Match;
 use super::entry::{BACKUP, BAND_SHIFT, Entry, Flag, Item, UNROUTED, WAITING, expires_us, stored_state};
 use super::line::band_of;
-use super::notes::{BCC_KEYS, REMEMBERED, REMEMBERED_SINGLY, RETURNS, UNDELIVERED};
+use super::notes::{
+    AGES, BCC_KEYS, PAUSED, PLACE, RATE, REMEMBERED, REMEMBERED_SINGLY, RETURNS, UNDELIVERED,
+};
 use super::paging::Storage;
 use super::rules::Rules;
+use super::sorting::Labels;
 use super::step::{NEVER, Step};
 use crate::message::wire::{Cursor, Malformed};
-use crate::message::{DEDUPLICATION_HEADER, Digest, Message, digest_of};
+use crate::message::{DEDUPLICATION_HEADER, Digest, HeaderKey, Message, digest_of};
 use crate::store::{Op, Row};
 
 const NO_SUCH_BAND: Malformed = Malformed("a message has a priority that its queue lacks");
@@ -36,7 +39,8 @@ pub struct Stretch {
 /// The headers whose keys a queue with `rules` needs in its rows. `None` if it needs rows only for waiting messages.
 pub fn indexed_headers(rules: &Rules) -> Option<Vec<String>> {
     let deduplicated = rules.deduplication.map(|_| DEDUPLICATION_HEADER.into());
-    let headers: Vec<String> = deduplicated.into_iter().chain(rules.order_header.clone()).collect();
+    let named = [&rules.order_header, &rules.fair_header, &rules.latest_header];
+    let headers: Vec<String> = deduplicated.into_iter().chain(named.into_iter().flatten().cloned()).collect();
     (!headers.is_empty() || rules.retry.is_some()).then_some(headers)
 }
 
@@ -58,6 +62,16 @@ impl Backlog {
     ) -> Result<(), Malformed> {
         match (key.split_first(), &mut self.dedup) {
             (Some((&RETURNS, name)), _) => self.returns.restore(name, value)?,
+            (Some((&PLACE, name)), _) => self.line.places.restore(name, value)?,
+            (Some((&AGES, name)), _) => self.ages.restore(name, value)?,
+            (Some((&PAUSED, [])), _) => {
+                self.is_paused = true;
+                self.review();
+            }
+            (Some((&RATE, [])), _) => match &mut self.bucket {
+                Some(bucket) => bucket.restore(value, step)?,
+                None => step.erase(RATE, &[]),
+            },
             (Some((&BCC_KEYS, name)), _) => self.bcc.get_or_insert_default().restore(name, value)?,
             (Some((&REMEMBERED, name)), Some(dedup)) => dedup.remembered.restore(name, value)?,
             (Some((&REMEMBERED_SINGLY, name)), Some(dedup)) => {
@@ -93,10 +107,11 @@ impl Backlog {
     /// Whether the messages from `first` to `last`, which are next, have to come as rows.
     pub fn needs_rows(&self, first: u64, last: u64, step: &mut Step) -> bool {
         self.dedup.is_some()
+            || self.fair.is_some()
             || self
                 .keys
                 .as_ref()
-                .is_some_and(|keys| keys.tracks_newest() || self.returns.has_unclaimed_from(first))
+                .is_some_and(|keys| keys.tracks_members() || self.returns.has_unclaimed_from(first))
             || self.returns.has_unclaimed_wait(first..=last, step)
     }
 
@@ -114,10 +129,10 @@ impl Backlog {
         Ok(())
     }
 
-    /// Takes back one message, whose row has the keys of [`indexed_headers`]. With `message`, it stays in memory.
+    /// Takes back one message, whose row has the keys of `headers`, which are the [`indexed_headers`]. With `message`, it stays in memory.
     pub fn restore_row(
         &mut self,
-        row: Row<'_>,
+        (row, headers): (Row<'_>, &[String]),
         message: Option<Message>,
         step: &mut Step,
     ) -> Result<(), Malformed> {
@@ -138,7 +153,11 @@ impl Backlog {
             );
         } else {
             let state = self.line.bands.get(band_of(seq)).ok_or(NO_SUCH_BAND)?.restored_state(seq, meta);
-            self.restore_ready(item(state), digest, row.key(self.dedup.is_some().into()), step);
+            let key_of = |name: &str| {
+                row.key(headers.iter().position(|header| header == name)?).map(HeaderKey::from_slice)
+            };
+            let labels = self.fair.is_some().then(|| self.labels(key_of));
+            self.restore_ready(item(state), digest, (row.key(self.dedup.is_some().into()), labels), step);
         }
         Ok(())
     }
@@ -147,7 +166,7 @@ impl Backlog {
         &mut self,
         item: Item,
         digest: Option<Digest>,
-        order_key: Option<&[u8]>,
+        (order_key, labels): (Option<&[u8]>, Option<Labels>),
         step: &mut Step,
     ) {
         let (seq, expires_us) = (item.seq(), item.expires_us());
@@ -165,13 +184,17 @@ impl Backlog {
         let is_free = self.returns.has_unclaimed_from(seq)
             && self.keys.as_mut().is_none_or(|keys| keys.try_hold_with(seq, order_key));
         self.claim_notes(seq, seq, |_| true);
-        match (self.returns.due_us(seq, step).filter(|_| is_free), item) {
-            (Some(due_us), item) => {
+        if self.latest.is_some() {
+            self.line.places.claim(seq);
+        }
+        match (self.returns.due_us(seq, step).filter(|_| is_free), item, labels) {
+            (Some(due_us), item, _) => {
                 self.line.bands[band_of(seq)].leave_out(seq);
                 self.returns.await_retry(due_us, item);
             }
-            (None, Item::Warm(entry)) => self.line.push(entry),
-            (None, Item::Cold { body_bytes, .. }) => {
+            (None, item, Some(labels)) => self.sort_fresh(item, labels, step),
+            (None, Item::Warm(entry), None) => self.line.push(entry),
+            (None, Item::Cold { body_bytes, .. }, None) => {
                 self.line.push_cold(PagedRange::single(seq, body_bytes.into(), expires_us))
             }
         }
@@ -211,6 +234,8 @@ impl Backlog {
     /// Ends the recovery, after the last message.
     pub fn restored(&mut self, step: &mut Step) {
         self.returns.forget_unclaimed(step);
+        self.line.places.forget_unclaimed(step);
+        self.date_recovered(step);
         if let Some(bcc) = &mut self.bcc {
             bcc.forget_unclaimed(step);
         }
@@ -218,17 +243,18 @@ impl Backlog {
         step.ops.push(Op::IndexHeaders { scope: step.scope, headers: indexed_headers(&self.rules) });
     }
 
-    /// For a clean stop: records each band's first message that was never delivered, so that the next start
-    /// flags only earlier ones as redelivered.
-    pub fn note_undelivered(&self, step: &mut Step) {
-        if self.storage == Storage::Durable && !self.line.is_empty() {
-            let marks =
-                self.line.bands.iter().zip(&self.next_seqs).enumerate().map(|(index, (band, next))| {
-                    band.front_seq()
-                        .unwrap_or(((index as u64) << BAND_SHIFT) | next)
-                        .max(band.redelivered_below)
-                });
+    /// For a clean stop: records when messages came, and for each band from where on none was ever delivered, so that
+    /// the next start flags only earlier ones as redelivered.
+    pub fn note_stop(&self, step: &mut Step) {
+        if self.storage != Storage::Durable {
+            return;
+        }
+        if self.ready().count > 0 {
+            let marks = self.line.bands.iter().map(|band| band.handed_out_below.max(band.redelivered_below));
             step.note(UNDELIVERED, &[], marks.flat_map(u64::to_be_bytes).collect());
+        }
+        if self.ready().count + self.delayed() + step.tracked_out > 0 {
+            self.note_ages(step);
         }
     }
 }

@@ -168,6 +168,17 @@ impl Returns {
         Some(item)
     }
 
+    /// Takes the message `seq`, if it waits here.
+    pub(super) fn extract(&mut self, seq: u64) -> Option<Item> {
+        let item = self.retrying.remove(&(self.counts.get(&seq)?.due_us, seq))?;
+        self.tally -= item.tally();
+        Some(item)
+    }
+
+    pub(super) fn retrying(&self) -> impl Iterator<Item = &Item> {
+        self.retrying.values()
+    }
+
     pub(super) fn take_retrying(&mut self) -> BTreeMap<(u64, u64), Item> {
         self.tally = Tally::default();
         std::mem::take(&mut self.retrying)

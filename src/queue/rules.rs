@@ -33,6 +33,14 @@ pub struct Rules {
     pub retry: Option<Retry>,
     /// The header whose value messages are ordered by.
     pub order_header: Option<String>,
+    /// How many messages of one such value may be out at once, if it is not just one.
+    pub key_concurrency: Option<u16>,
+    /// The header whose values take turns.
+    pub fair_header: Option<String>,
+    /// The header in which a message replaces the ready one with the same value.
+    pub latest_header: Option<String>,
+    /// How fast messages may go out.
+    pub rate: Option<Rate>,
     /// Whether duplicates are dropped.
     pub deduplication: Option<Deduplication>,
     /// How long a consumer may hold a delivery, unless it says otherwise itself.
@@ -64,6 +72,15 @@ pub enum Priorities {
     UpTo(u8),
     /// Two bands: priorities above 4, and the rest.
     HighAndNormal,
+}
+
+/// In any *t* seconds, at most `per_second` × *t* + `burst` messages go out.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rate {
+    /// Above zero.
+    pub per_second: f64,
+    /// At least one.
+    pub burst: u64,
 }
 
 /// The wait of a message that came back.

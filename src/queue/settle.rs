@@ -42,6 +42,7 @@ impl Backlog {
         for flag in [Flag::Windowed, Flag::Timed] {
             entry.mark(flag, false);
         }
+        self.date(entry.seq, step);
         entry.mark(Flag::Tracked, self.bcc.as_ref().is_some_and(|bcc| bcc.has(entry.seq)));
         if let Some(dedup) = &self.dedup {
             dedup.set_out(&entry, false);
@@ -60,7 +61,10 @@ impl Backlog {
                 .returns
                 .await_retry(due_us, Item::new(entry, self.is_too_heavy(self.returns.tally, step), step)),
             // It is likely to go out again at once, so it stays in memory unless memory is short.
-            None => self.line.put_back(Item::new(entry, step.is_memory_short && !self.line.is_empty(), step)),
+            None => {
+                let evict = step.is_memory_short && !self.line.is_empty() && self.fair.is_none();
+                self.put_back(Item::new(entry, evict, step));
+            }
         }
     }
 
@@ -82,6 +86,10 @@ impl Backlog {
     #[inline]
     fn finish(&mut self, entry: &Entry, death: Option<Reason>, step: &mut Step) {
         self.returns.forget(entry.seq, step);
+        self.line.places.forget(entry.seq, step);
+        if death.is_some() {
+            self.forget_value(entry);
+        }
         if let Some(held) = self.keys.as_ref().and_then(|keys| keys.held_by(entry)) {
             if self.is_settled_in_group(entry, death, step) {
                 step.held_keys.push(held);
@@ -111,7 +119,7 @@ impl Backlog {
     /// Frees an ordering key, so that its next message can go out.
     pub fn release(&mut self, held: HeldKey, step: &mut Step) {
         if let Some(next) = self.keys.as_mut().and_then(|keys| keys.release(held, step)) {
-            self.line.put_back(next);
+            self.put_back(next);
         }
     }
 
@@ -136,20 +144,27 @@ impl Backlog {
         let singles = items
             .iter()
             .map(Item::seq)
-            .chain(returned.keys().copied())
+            .chain(returned.values().map(Item::seq))
             .chain(retrying.keys().map(|(_, seq)| *seq))
+            .chain(self.fair.iter().flat_map(|fair| fair.seqs()))
             .chain(self.delays.seqs());
-        let bands = self.line.bands.iter_mut().filter_map(|band| band.clear(step));
+        let bands = self.line.bands.iter_mut().flat_map(|band| band.clear(step));
         let gone = SeqRanges::of(singles.map(|seq| (seq, seq)).chain(bands));
         self.line.tally = Tally::default();
         let single_count = items.len() + returned.len() + retrying.len();
         step.drop_all(Box::new((items, returned, retrying, std::mem::take(&mut self.delays))), single_count);
+        if self.fair.is_some() {
+            step.drop_all(Box::new((self.fair.take(), self.latest.take())), count as usize);
+            self.start_sorting();
+        }
+        self.purges += 1;
 
         if self.has_scope {
             gone.iter().for_each(|(first, last)| step.remove(first, last));
         }
         let is_gone = |seq: u64| gone.position(seq).is_some();
         self.returns.forget_all(&gone, step);
+        self.line.places.forget_all(is_gone, step);
         if let Some(keys) = &mut self.keys {
             keys.forget(is_gone);
         }

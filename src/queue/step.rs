@@ -8,6 +8,7 @@ use super::entry::{Entry, Flag, Tally};
 use super::keys::HeldKey;
 use crate::message::Message;
 use crate::store::Op;
+use crate::sync::Counter;
 
 /// A source of the time.
 pub trait Clock: Send + Sync {
@@ -23,6 +24,8 @@ pub trait Clock: Send + Sync {
 
 /// Stands for "no deadline".
 pub const NEVER: u64 = u64::MAX;
+/// For how long one reading of the clock dates all that happens in an engine.
+pub const SAMPLE_US: u64 = 100_000;
 /// The budget ends once this many messages are outbound.
 const MAX_OUTBOUND: usize = 256;
 /// Dropping more messages than this takes too long for whoever happens to hold the turn.
@@ -32,8 +35,14 @@ const MAX_DROPPED_AT_ONCE: usize = 1 << 17;
 /// carries those out and empties them.
 pub struct Step {
     clock: Arc<dyn Clock>,
-    /// Zero until the step first needs the time. A plain queue never does, and so never reads the clock.
+    /// Zero until the step first needs the time. A plain queue needs only the sample.
     now_us: u64,
+    /// The engine's latest reading of the clock, or zero once that is [`SAMPLE_US`] old.
+    sample_us: Arc<Counter>,
+    /// Whether this step has taken such a reading. The caller must see to it that the reading is set to zero in time.
+    pub has_sampled: bool,
+    /// How many deliveries are out whose end the queue will hear of.
+    pub tracked_out: u64,
     /// The queue's id in the store.
     pub(super) scope: u64,
     /// How many more messages may be delivered, expired, dropped or parked before the queue's turn is released.
@@ -114,9 +123,12 @@ pub struct Load {
 
 impl Step {
     /// For the queue whose id is `scope`.
-    pub fn new(clock: Arc<dyn Clock>, scope: u64) -> Step {
+    pub fn new(clock: Arc<dyn Clock>, sample_us: Arc<Counter>, scope: u64) -> Step {
         Step {
             clock,
+            sample_us,
+            has_sampled: false,
+            tracked_out: 0,
             now_us: 0,
             scope,
             budget: 0,
@@ -160,6 +172,30 @@ impl Step {
             self.now_us = self.clock.now_us();
         }
         self.now_us
+    }
+
+    /// The time as of up to [`SAMPLE_US`] ago. It costs a load, and one step of an engine in that time a reading.
+    #[inline(always)]
+    pub fn sampled_us(&mut self) -> u64 {
+        match self.sample_us.get() {
+            0 => self.take_sample(),
+            sample_us => sample_us,
+        }
+    }
+
+    #[cold]
+    fn take_sample(&mut self) -> u64 {
+        let now_us = self.now_us();
+        self.sample_us.set(now_us);
+        self.has_sampled = true;
+        now_us
+    }
+
+    /// The deadline for the moment at which the wall clock will show `wall_us`, unless that has come.
+    pub(super) fn at_wall_us(&mut self, wall_us: u64) -> Option<u64> {
+        let wait_us = wall_us.checked_sub(self.clock.wall_us()).filter(|wait_us| *wait_us > 0)?;
+        // The step's own time was read earlier, and would make the deadline early.
+        Some(self.clock.now_us().saturating_add(wait_us))
     }
 
     /// The time `wait_ms` from now.

@@ -91,6 +91,16 @@ impl Unrouted {
         self.items.range(first..=last).any(|(_, item)| matches!(item, Item::Cold { asked: true, .. }))
     }
 
+    /// Takes the message `seq`, if it waits here.
+    pub(super) fn extract(&mut self, seq: u64) -> Option<Item> {
+        self.items.remove(&seq).inspect(|item| self.tally -= item.tally())
+    }
+
+    /// The messages that are in memory.
+    pub(super) fn warm(&self) -> impl Iterator<Item = &Entry> {
+        self.items.values().filter_map(|item| if let Item::Warm(entry) = item { Some(entry) } else { None })
+    }
+
     pub(super) fn into_items(self) -> impl Iterator<Item = Item> {
         self.items.into_values()
     }
@@ -115,6 +125,7 @@ impl Backlog {
             }
             let state = (entry.state & Flag::Forwarded as u64) | code as u64;
             entry = Entry { seq: self.next_seq(WAITING_BAND), state, message: entry.message };
+            self.date(entry.seq, step);
             self.record_if_durable(&mut entry, WAITING | UNROUTED | state, step);
         }
         self.push_unrouted(entry, step);

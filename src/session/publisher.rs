@@ -11,7 +11,7 @@ use crate::engine::topology::{Exchange, Vhost};
 use crate::engine::{Alarm, Core};
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
-use crate::message::{Head, MAX_TIME_MS, Message, Property, whole_ms};
+use crate::message::{DELIVER_AT_HEADER, Head, MAX_DELIVER_AT_MS, MAX_TIME_MS, Message, Property, whole_ms};
 
 /// The properties that have a say in whether a message is taken, or where it goes. A message with none of
 /// them skips [`Publisher::check_properties`], so a new check has to add its property here.
@@ -144,6 +144,12 @@ impl<'a> Publisher<'a> {
             return Err(Error::invalid(format!(
                 "invalid expiration '{}': expected milliseconds from 0 to {MAX_TIME_MS}",
                 text.escape_ascii()
+            )));
+        }
+        if let Some(Err(value)) = message.deliver_at_ms() {
+            return Err(Error::invalid(format!(
+                "invalid header '{DELIVER_AT_HEADER}' of type '{}': expected milliseconds since 1970, up to {MAX_DELIVER_AT_MS}",
+                value.type_name()
             )));
         }
         #[cfg(feature = "server")]

@@ -14,6 +14,7 @@ mod messages;
 mod moving;
 mod process;
 mod publishing;
+mod search;
 mod serving;
 mod settings;
 mod shovels;

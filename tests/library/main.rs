@@ -10,6 +10,8 @@ mod paging;
 mod publishing;
 mod restart;
 mod routing;
+mod search;
+mod steering;
 mod tasks;
 mod topology;
 mod transactions;

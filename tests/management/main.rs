@@ -17,6 +17,7 @@ mod process;
 mod queues;
 mod routes;
 mod shovels;
+mod steering;
 mod tenants;
 mod totals;
 

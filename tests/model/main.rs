@@ -4,12 +4,15 @@
 //! starts from there.
 
 mod model;
+mod on_call;
 mod options;
 mod rig;
 mod run;
+mod steering;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use options::Mix;
 use run::Run;
 
 const STEPS_PER_RUN: u64 = 250;
@@ -23,27 +26,42 @@ fn setting(name: &str) -> Option<u64> {
 
 #[test]
 fn a_queue_with_any_mix_of_options_does_what_its_model_does() {
-    compare_runs(true);
+    compare_runs(Mix::Basic, true);
+}
+
+#[test]
+fn it_does_so_too_when_it_is_steered() {
+    compare_runs(Mix::Steered, true);
 }
 
 #[test]
 fn it_does_the_same_when_no_message_may_skip_the_rules() {
-    compare_runs(false);
+    compare_runs(Mix::Basic, false);
 }
 
 #[test]
 fn a_timeout_dead_letters_in_the_queues_order() {
-    compare_run(1416, true);
+    compare_run(1416, Mix::Basic, true);
 }
 
-fn compare_runs(has_fast_paths: bool) {
+#[test]
+fn a_find_sees_a_message_that_came_back_from_the_direct_path() {
+    compare_run(119, Mix::Steered, true);
+}
+
+#[test]
+fn the_room_that_a_replacement_frees_is_used_at_once() {
+    compare_run(172, Mix::Steered, true);
+}
+
+fn compare_runs(mix: Mix, has_fast_paths: bool) {
     let first = setting("LEVERET_MODEL_SEED").unwrap_or(0);
     let runs = setting("LEVERET_MODEL_STEPS").unwrap_or(QUICK_STEPS).div_ceil(STEPS_PER_RUN);
-    (first..first + runs).for_each(|seed| compare_run(seed, has_fast_paths));
+    (first..first + runs).for_each(|seed| compare_run(seed, mix, has_fast_paths));
 }
 
-fn compare_run(seed: u64, has_fast_paths: bool) {
-    let mut run = Run::new(seed, has_fast_paths);
+fn compare_run(seed: u64, mix: Mix, has_fast_paths: bool) {
+    let mut run = Run::new(seed, mix, has_fast_paths);
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         (1..STEPS_PER_RUN).for_each(|_| run.step());
         run.restart();

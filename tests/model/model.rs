@@ -1,6 +1,7 @@
 //! What a queue should do, as one list that is searched from end to end for every decision.
 
 use crate::options::{Draft, Options, Overflow};
+use crate::steering::Steering;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -28,20 +29,26 @@ pub enum End {
 pub struct Kept {
     pub draft: Draft,
     pub state: State,
-    /// Lower goes first: its rank by priority, and when it joined.
-    place: (u8, u64),
-    expires: Option<u64>,
+    /// Lower goes first: its rank by priority, and when it joined, or the message did that it has replaced.
+    pub place: (u8, u64),
+    pub joined: u64,
+    /// Whose turn it goes by, while it is in line and sorted.
+    pub tenant: Option<Option<u8>>,
+    /// Whether the queue has looked at its value since it became ready.
+    pub is_listed: bool,
+    pub expires: Option<u64>,
     /// Delivery has reached it or gone past it.
-    reached: bool,
+    pub reached: bool,
     /// `None` where either answer is right.
     pub redelivered: Option<bool>,
     pub returns: u64,
-    waits: u32,
+    pub waits: u32,
 }
 
 #[derive(Clone)]
 pub struct Model {
-    options: Options,
+    pub options: Options,
+    pub steering: Steering,
     pub now: u64,
     pub kept: Vec<Kept>,
     /// Messages that have left, and hold their keys until a commit.
@@ -77,8 +84,11 @@ impl Model {
     pub fn new(options: Options, now: u64) -> Model {
         let (kept, leaving, backups, cache, delivered, dead) = Default::default();
         let (is_in_transaction, duplicates, joins, promised, credit) = Default::default();
+        let mut steering = Steering::default();
+        (steering.is_fair, steering.keeps_latest) = (options.is_fair, options.values.is_some());
         Model {
             options,
+            steering,
             now,
             kept,
             leaving,
@@ -119,7 +129,7 @@ impl Model {
     pub fn back_up(&mut self, draft: Draft) {
         if self.options.outlives_restart(&draft) && self.backups.iter().all(|it| it.draft.name != draft.name)
         {
-            self.add(draft, State::Delayed(self.now + draft.delay.unwrap_or(0)), u8::MAX);
+            self.add(draft, State::Delayed(draft.due(self.now).unwrap_or(self.now)), u8::MAX);
             self.backups.extend(self.kept.pop());
         }
     }
@@ -136,9 +146,9 @@ impl Model {
             self.duplicates += 1;
             return true;
         }
-        if let Some(delay) = draft.delay {
-            self.add(draft, State::Delayed(self.now + delay), u8::MAX);
-        } else if is_promised || self.has_room(1, draft.bytes) {
+        if let Some(due) = draft.due(self.now) {
+            self.add(draft, State::Delayed(due), u8::MAX);
+        } else if is_promised || self.has_room(1, draft.bytes) || self.fits_in_place(&draft) {
             self.join(draft);
         } else {
             if self.options.overflow == Overflow::RejectAndDeadLetter && self.options.dead_letters {
@@ -150,8 +160,17 @@ impl Model {
         true
     }
 
+    /// Whether `draft` replaces a message, and the bytes that it adds have room.
+    fn fits_in_place(&self, draft: &Draft) -> bool {
+        let bytes = |all: &[Kept]| all.iter().map(|kept| kept.draft.bytes).sum::<u64>();
+        let (old, total) = (self.replaced_by(draft), bytes(&self.ready()) + self.promised.1 + draft.bytes);
+        !old.is_empty()
+            && (draft.bytes <= bytes(&old)
+                || self.options.max_bytes.is_none_or(|max| total - bytes(&old) <= max))
+    }
+
     pub fn get(&mut self) -> Option<Kept> {
-        let got = self.next().map(|id| self.hand_out(id));
+        let got = self.next().filter(|_| self.may_deliver()).map(|id| self.hand_out(id));
         self.run();
         got
     }
@@ -196,8 +215,10 @@ impl Model {
     }
 
     pub fn purge(&mut self) -> u64 {
-        let gone = self.in_order(|kept| kept.state != State::Out);
+        let mut gone = self.in_order(|kept| kept.state != State::Out);
+        gone.sort_by_key(|kept| (kept.place.0, kept.joined));
         gone.iter().for_each(|kept| self.remove(kept.draft.id, None));
+        self.forget_empty_tenants();
         gone.len() as u64
     }
 
@@ -208,7 +229,7 @@ impl Model {
         for kept in self.kept.iter_mut().filter(|kept| kept.has_joined()) {
             if kept.state == State::Out || !was_clean {
                 kept.redelivered = Some(true);
-            } else if kept.reached && kept.redelivered == Some(false) {
+            } else if (kept.reached || self.options.may_sort()) && kept.redelivered == Some(false) {
                 kept.redelivered = None;
             }
             if kept.state == State::Out {
@@ -216,6 +237,7 @@ impl Model {
             }
             kept.reached = false;
         }
+        self.restart_steering();
         self.run();
     }
 
@@ -230,23 +252,30 @@ impl Model {
             State::Delayed(time) | State::Retrying(time) => Some(time),
             _ => None,
         });
-        waits.chain(self.kept.iter().filter_map(|kept| kept.expires)).filter(|time| *time > self.now).min()
+        waits
+            .chain(self.kept.iter().filter_map(|kept| kept.expires))
+            .chain(self.next_token())
+            .filter(|time| *time > self.now)
+            .min()
     }
 
     /// Does all that time, the limits and the consumers call for.
     pub fn run(&mut self) {
         let now = self.now;
         self.cache.retain(|(until, _)| *until > now);
-        for kept in &mut self.kept {
-            if matches!(kept.state, State::Retrying(time) if time <= now) {
-                kept.state = State::Ready;
-            }
-        }
+        self.end_retries();
         loop {
-            while self.options.overflow == Overflow::DropHead && self.is_over(0, 0) {
-                self.remove(self.ready()[0].draft.id, Some("maxlen"));
+            while self.options.overflow == Overflow::DropHead && self.options.is_limited() {
+                self.sort();
+                if !self.is_over(0, 0) {
+                    break;
+                }
+                let firsts =
+                    [self.parked(), self.in_line()].into_iter().filter_map(|all| all.first().cloned());
+                self.remove(firsts.min_by_key(|kept| kept.place).unwrap().draft.id, Some("maxlen"));
+                self.forget_empty_tenants();
             }
-            while let Some(id) = self.next().filter(|_| self.credit > 0) {
+            while let Some(id) = self.next().filter(|_| self.credit > 0 && self.may_deliver()) {
                 self.deliver(id);
             }
             let is_due = |kept: &Kept| matches!(kept.state, State::Delayed(time) if time <= now);
@@ -263,40 +292,72 @@ impl Model {
         }
     }
 
-    /// The message that is next to go. Only it can expire, and the first of those that were passed over.
+    pub fn end_retries(&mut self) {
+        for kept in &mut self.kept {
+            if matches!(kept.state, State::Retrying(time) if time <= self.now) {
+                kept.state = State::Ready;
+            }
+        }
+    }
+
+    /// The message that is next to go. Only it can expire, the oldest in line, and the first of those that were
+    /// passed over.
     fn next(&mut self) -> Option<u64> {
         loop {
-            let (passed, rest): (Vec<Kept>, Vec<Kept>) =
-                self.ready().into_iter().partition(|kept| kept.reached && self.is_behind_key(kept));
-            if let Some(late) =
-                passed.first().into_iter().chain(rest.first()).find(|it| it.is_expired(self.now))
-            {
+            if let Some(late) = self.parked().first().filter(|kept| kept.is_expired(self.now)) {
                 self.remove(late.draft.id, Some("expired"));
                 continue;
             }
-            let first = rest.first()?;
-            if !self.is_behind_key(first) {
+            self.sort();
+            let first = self.in_turn()?;
+            if let Some(late) =
+                [&self.in_line()[0], &first].into_iter().find(|kept| kept.is_expired(self.now))
+            {
+                self.remove(late.draft.id, Some("expired"));
+                self.forget_empty_tenants();
+            } else if self.is_behind_key(&first) {
+                self.pass_turn(first.draft.id);
+                self.find(first.draft.id).reached = true;
+            } else {
                 return Some(first.draft.id);
             }
-            self.find(first.draft.id).reached = true;
         }
+    }
+
+    /// The ready messages that were passed over for their keys.
+    pub fn parked(&self) -> Vec<Kept> {
+        let mut parked =
+            self.in_order(|kept| kept.state == State::Ready && kept.reached && self.is_behind_key(kept));
+        parked.sort_by_key(|kept| (kept.place.0, kept.joined));
+        parked
+    }
+
+    /// The other ready messages.
+    pub fn in_line(&self) -> Vec<Kept> {
+        self.in_order(|kept| kept.state == State::Ready && !(kept.reached && self.is_behind_key(kept)))
     }
 
     /// A message that finds nothing in its way goes to a consumer before its time or a limit can count.
     fn join(&mut self, draft: Draft) {
-        let priority = draft.priority.unwrap_or(0);
+        let (priority, places) = (draft.priority.unwrap_or(0), self.make_way(&draft));
         let own_rank = match self.options.max_priority {
             _ if self.options.quorum => u8::from(priority <= 4),
             max => max.unwrap_or(0).saturating_sub(priority),
         };
         let rank = self.of_key(&draft).map(|other| other.place.0).fold(own_rank, u8::max);
-        let is_clear = self.ready().iter().all(|kept| kept.reached && self.is_behind_key(kept));
-        let is_free = self.of_key(&draft).next().is_none();
+        let is_clear = self.in_line().is_empty();
+        let is_free = self.of_key(&draft).count() < self.options.concurrency;
         self.add(draft, State::Ready, rank);
+        self.steering.last_joins.extend(draft.key.map(|key| (key, self.joins)));
+        if let Some(place) = places.into_iter().find(|place| place.0 == rank) {
+            self.find(draft.id).place = place;
+        }
         self.find(draft.id).expires =
             draft.ttl.into_iter().chain(self.options.ttl).min().map(|ttl| self.now + ttl);
-        if is_clear && is_free && self.credit > 0 {
+        if is_clear && is_free && self.credit > 0 && self.may_deliver() {
             self.deliver(draft.id);
+        } else if self.sorts() {
+            self.sort_one(draft.id);
         }
     }
 
@@ -307,6 +368,9 @@ impl Model {
             draft,
             state,
             place,
+            joined: self.joins,
+            tenant: None,
+            is_listed: false,
             expires: None,
             reached: false,
             redelivered,
@@ -322,17 +386,25 @@ impl Model {
     }
 
     fn hand_out(&mut self, id: u64) -> Kept {
+        self.spend_token();
+        self.pass_turn(id);
         let kept = self.find(id);
-        (kept.state, kept.reached) = (State::Out, true);
+        (kept.state, kept.reached, kept.is_listed) = (State::Out, true, false);
         kept.clone()
+    }
+
+    /// Ends a message with no dead letter, and no trace of its deduplication key.
+    pub fn discard(&mut self, id: u64) {
+        let name = self.find(id).draft.name;
+        self.backups.retain(|backup| backup.draft.name != name);
+        self.kept.retain(|kept| kept.draft.id != id);
     }
 
     fn remove(&mut self, id: u64, reason: Option<&str>) {
         let now = self.now;
         let kept = self.find(id);
         let (name, is_alive) = (kept.draft.name, kept.state == State::Out || !kept.is_expired(now));
-        self.backups.retain(|backup| backup.draft.name != name);
-        self.kept.retain(|kept| kept.draft.id != id);
+        self.discard(id);
         self.dead.extend(reason.filter(|_| self.options.dead_letters).map(|reason| (id, reason.into())));
         if let Some((name, (ttl, size))) =
             name.filter(|_| reason.is_none() && is_alive).zip(self.options.cache)
@@ -342,7 +414,7 @@ impl Model {
         }
     }
 
-    fn find(&mut self, id: u64) -> &mut Kept {
+    pub fn find(&mut self, id: u64) -> &mut Kept {
         self.kept.iter_mut().find(|kept| kept.draft.id == id).unwrap()
     }
 
@@ -351,12 +423,13 @@ impl Model {
             .filter(|other| draft.key.is_some() && other.draft.key == draft.key && other.has_joined())
     }
 
-    /// Whether a message of the same key joined earlier, whatever its priority, and has not left.
+    /// Whether as many of its key as may be out joined earlier, whatever their priority, and have not left.
     pub fn is_behind_key(&self, kept: &Kept) -> bool {
-        self.of_key(&kept.draft).any(|other| other.place.1 < kept.place.1)
+        self.of_key(&kept.draft).filter(|other| other.joined < kept.joined).count()
+            >= self.options.concurrency
     }
 
-    fn in_order(&self, wanted: impl Fn(&Kept) -> bool) -> Vec<Kept> {
+    pub fn in_order(&self, wanted: impl Fn(&Kept) -> bool) -> Vec<Kept> {
         let mut found: Vec<Kept> = self.kept.iter().filter(|kept| wanted(kept)).cloned().collect();
         found.sort_by_key(|kept| kept.place);
         found

@@ -15,6 +15,14 @@ pub enum Overflow {
     RejectAndDeadLetter,
 }
 
+/// Which options and steps a run draws from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mix {
+    Basic,
+    /// Those, with the rules for who goes next and the steps of somebody on call.
+    Steered,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Retry {
     pub min: u64,
@@ -25,6 +33,7 @@ pub struct Retry {
 
 #[derive(Clone, Debug)]
 pub struct Options {
+    pub mix: Mix,
     pub has_fast_paths: bool,
     /// How many messages in five are transient.
     pub transient_fifths: u8,
@@ -49,12 +58,23 @@ pub struct Options {
     /// The time and the size.
     pub cache: Option<(u64, usize)>,
     pub timeout: Option<u64>,
+    /// How many messages of a key may be out.
+    pub concurrency: usize,
+    /// How many different tenants there are, and whether the declaration has them take turns.
+    pub tenants: Option<u8>,
+    pub is_fair: bool,
+    /// How many different values there are, of which the latest is kept.
+    pub values: Option<u8>,
+    /// The time between two deliveries, and the burst.
+    pub rate: Option<(u64, u64)>,
 }
 
 /// What is published.
 #[derive(Clone, Copy, Debug)]
 pub struct Draft {
     pub id: u64,
+    /// Whether a header has its id.
+    pub is_named: bool,
     pub bytes: u64,
     pub persistent: bool,
     pub priority: Option<u8>,
@@ -63,6 +83,10 @@ pub struct Draft {
     pub key: Option<u8>,
     /// Its deduplication key.
     pub name: Option<u8>,
+    /// Its time of delivery.
+    pub at: Option<u64>,
+    pub tenant: Option<u8>,
+    pub value: Option<u8>,
 }
 
 fn one_in<T>(odds: u8, random: &mut Rng, make: impl FnOnce(&mut Rng) -> T) -> Option<T> {
@@ -80,6 +104,7 @@ impl Options {
         let time = |random: &mut Rng| span(paged, random);
         let overflows = [Overflow::DropHead, Overflow::Reject, Overflow::RejectAndDeadLetter];
         let mut options = Options {
+            mix: Mix::Basic,
             has_fast_paths: true,
             transient_fifths: 1,
             paged,
@@ -108,6 +133,11 @@ impl Options {
             cache: one_in(2, random, |random| (4 * time(random), random.usize(1..8)))
                 .filter(|_| deduplicates),
             timeout: one_in(4, random, |random| 2 * time(random)),
+            concurrency: 1,
+            tenants: None,
+            is_fair: false,
+            values: None,
+            rate: None,
         };
         // A delayed message that is given room may then join before a page arrives, or after. With keys or
         // priorities that changes what happens next. A recovered backup of a duplicate is delayed too.
@@ -118,6 +148,31 @@ impl Options {
         // The same goes for a key that is freed once its dead letter is safe, a moment after the rejection.
         options.dead_letters &= !(paged && options.keys.is_some());
         options
+    }
+
+    /// With some of the rules for who goes next.
+    pub fn steered(self, random: &mut Rng) -> Options {
+        // The rate that these make is exact as a float.
+        let intervals: &[u64] = if self.paged { &[1000 << 8, 1000 << 11] } else { &[1, 2, 4, 5, 8, 20] };
+        let tenants = one_in(2, random, |random| random.u8(1..5));
+        let mut options = Options {
+            mix: Mix::Steered,
+            concurrency: random.usize(1..4),
+            tenants,
+            is_fair: tenants.is_some() && random.u8(..4) != 0,
+            values: one_in(3, random, |random| random.u8(1..12)),
+            rate: one_in(4, random, |random| (intervals[random.usize(..intervals.len())], random.u64(1..6))),
+            ..self
+        };
+        // A delayed message may join before a page arrives, or after, and so take another turn or replace another.
+        if options.paged && options.may_sort() && (options.is_limited() || options.keys.is_some()) {
+            (options.delays, options.deduplicates, options.cache) = (false, false, None);
+        }
+        options
+    }
+
+    pub fn may_sort(&self) -> bool {
+        self.tenants.is_some() || self.values.is_some()
     }
 
     /// Without the options that make every message go through the rules.
@@ -161,6 +216,8 @@ impl Options {
             ("x-cache-ttl", self.cache.map(|cache| cache.0)),
             ("x-cache-size", self.cache.map(|cache| cache.1 as u64)),
             ("x-consumer-timeout", self.timeout),
+            ("x-group-concurrency", self.keys.map(|_| self.concurrency as u64)),
+            ("x-max-delivery-burst", self.rate.map(|rate| rate.1)),
         ];
         let texts = [
             (
@@ -172,6 +229,8 @@ impl Options {
             ("x-dead-letter-routing-key", self.dead_letters.then_some("dead")),
             ("x-delayed-retry-type", self.retry.map(|retry| retry.kind)),
             ("x-group-header", self.keys.map(|_| "key")),
+            ("x-fair-header", self.is_fair.then_some("tenant")),
+            ("x-latest-header", self.values.map(|_| "value")),
         ];
         let mut table = Table::new().with("x-message-deduplication", self.deduplicates);
         for (name, number) in numbers.into_iter().filter_map(|(name, number)| Some((name, number?))) {
@@ -180,6 +239,7 @@ impl Options {
         for (name, text) in texts.into_iter().filter_map(|(name, text)| Some((name, text?))) {
             table.insert(name, text);
         }
+        self.rate.map(|(interval, _)| table.insert("x-max-delivery-rate", 1000.0 / interval as f64));
         table
     }
 
@@ -188,10 +248,11 @@ impl Options {
         self.dead_length.map_or_else(Table::new, |length| refusing.with("x-max-length", length as i64))
     }
 
-    pub fn draft(&self, id: u64, random: &mut Rng) -> Draft {
+    pub fn draft(&self, id: u64, now: u64, random: &mut Rng) -> Draft {
         let time = |random: &mut Rng| span(self.paged, random);
         Draft {
             id,
+            is_named: self.mix == Mix::Steered,
             bytes: if self.paged && random.u8(..6) == 0 { LARGE_BYTES } else { random.u64(8..60) },
             persistent: random.u8(..5) >= self.transient_fifths,
             priority: one_in(2, random, |random| random.u8(..7))
@@ -200,11 +261,20 @@ impl Options {
             delay: one_in(3, random, time).filter(|_| self.delays),
             key: self.keys.map(|keys| random.u8(..keys)).filter(|_| random.u8(..8) != 0),
             name: Some(random.u8(..20)).filter(|name| self.deduplicates && *name < 16),
+            at: (self.delays && self.mix == Mix::Steered && random.u8(..5) == 0)
+                .then(|| now + time(random) - 3),
+            tenant: self.tenants.map(|tenants| random.u8(..=tenants)).filter(|tenant| *tenant > 0),
+            value: self.values.map(|values| random.u8(..=values)).filter(|value| *value > 0),
         }
     }
 }
 
 impl Draft {
+    /// When it may join the queue, if that is after `now`.
+    pub fn due(&self, now: u64) -> Option<u64> {
+        self.delay.map(|delay| now + delay).max(self.at.filter(|at| *at > now))
+    }
+
     pub fn body(&self) -> Vec<u8> {
         [&self.id.to_be_bytes()[..], &vec![self.id as u8; self.bytes as usize - 8]].concat()
     }
@@ -225,6 +295,12 @@ impl Draft {
         }
         if let Some(name) = self.name {
             builder = builder.deduplication_key(name);
+        }
+        let numbers = [("id", Some(self.id).filter(|_| self.is_named)), ("x-deliver-at", self.at)];
+        let small =
+            [("tenant", self.tenant), ("value", self.value)].map(|(name, it)| (name, it.map(u64::from)));
+        for (name, number) in numbers.into_iter().chain(small).filter_map(|(name, it)| Some((name, it?))) {
+            builder = builder.header(name, number as i64);
         }
         builder.build().unwrap()
     }

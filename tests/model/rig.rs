@@ -16,6 +16,8 @@ pub struct Rig {
     pub engine: Owner,
     pub queue: Arc<Queue>,
     dead: Arc<Queue>,
+    /// Where messages are redriven to.
+    pub moved: Arc<Queue>,
     ballast: Gauge,
 }
 
@@ -34,8 +36,9 @@ impl Rig {
             block_on(vhost.declare_queue(name, spec, None)).unwrap().0.queue.clone()
         };
         let (dead, queue) = (declare("dead", options.dead_arguments()), declare("jobs", options.arguments()));
+        let moved = declare("moved", Table::new());
         queue.allow_fast_paths(options.has_fast_paths);
-        Rig { ballast: Gauge::new(&engine.services.meter), engine, queue, dead }
+        Rig { ballast: Gauge::new(&engine.services.meter), engine, queue, dead, moved }
     }
 
     pub fn takes_transactions(&self) -> bool {
@@ -75,6 +78,16 @@ impl Rig {
             reply,
         });
         answer.recv().unwrap();
+    }
+
+    /// Empties the queue that messages are redriven to, and gives their ids.
+    pub fn take_moved(&self) -> Vec<u64> {
+        let mut waiting = block_on(self.moved.scan(Default::default(), false)).unwrap();
+        let slices = std::iter::from_fn(|| block_on(waiting.next()).unwrap());
+        let mut ids: Vec<u64> = slices.flatten().map(|listed| id_of(&listed.entry.message)).collect();
+        block_on(self.moved.purge()).unwrap();
+        ids.sort_unstable();
+        ids
     }
 
     /// Empties the dead-letter queue, and gives each message's id and why it died.

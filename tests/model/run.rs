@@ -12,7 +12,7 @@ use leveret::internals::store::{FakeDisk, Receipt};
 use leveret::{ErrorKind, Message};
 
 use crate::model::{End, Kept, Model, State};
-use crate::options::{Draft, Options, Overflow, id_of, span};
+use crate::options::{Draft, Mix, Options, Overflow, id_of, span};
 use crate::rig::Rig;
 
 const START_MS: u64 = 1_000_000;
@@ -23,13 +23,13 @@ const ARRIVAL: Arrival =
     Arrival { may_wait: true, is_unrouted: false, is_forwarded: false, is_reserved: false };
 
 pub struct Run {
-    random: Rng,
+    pub random: Rng,
     pub options: Options,
     pub model: Model,
     /// What was done so far, in words.
     pub story: Vec<String>,
     disk: FakeDisk,
-    is_disk_full: bool,
+    pub is_disk_full: bool,
     clock: Arc<Manual>,
     /// `None` only in the middle of a restart.
     rig: Option<Rig>,
@@ -66,7 +66,7 @@ fn outcome(end: End) -> Outcome {
     }
 }
 
-fn check(entry: &Entry, kept: &Kept) {
+pub fn check(entry: &Entry, kept: &Kept) {
     assert_eq!(id_of(&entry.message), kept.draft.id);
     assert!(entry.message.body() == kept.draft.body(), "the body of {kept:?} has changed");
     let redelivered = entry.is(Flag::Redelivered);
@@ -80,11 +80,12 @@ fn check_delivery(entry: &Entry, kept: &Kept) {
 }
 
 impl Run {
-    pub fn new(seed: u64, has_fast_paths: bool) -> Run {
+    pub fn new(seed: u64, mix: Mix, has_fast_paths: bool) -> Run {
         let mut random = Rng::with_seed(seed);
         let options = Options { has_fast_paths, ..Options::random(&mut random) };
         // Few mixes leave a queue plain by chance, and only a plain one has fast paths.
         let options = if seed % 4 == 3 { options.made_plain() } else { options };
+        let options = if mix == Mix::Steered { options.steered(&mut random) } else { options };
         let (disk, clock) = (FakeDisk::new(seed, DISK_BYTES), Arc::new(Manual::starting_at(START_MS * 1000)));
         let rig = Some(Rig::open(&disk, &clock, &options, false));
         let model = Model::new(options.clone(), START_MS);
@@ -106,7 +107,7 @@ impl Run {
     }
 
     pub fn step(&mut self) {
-        match self.random.u32(..200) {
+        match self.random.u32(..if self.options.mix == Mix::Steered { 220 } else { 200 }) {
             0..75 if self.model.kept.len() < MAX_KEPT => self.publish(),
             0..120 => self.settle(),
             120..142 => self.get(),
@@ -119,22 +120,31 @@ impl Run {
             190 => self.purge(),
             191..194 => self.restart(),
             194 => self.fill_disk(),
-            _ => self.press(),
+            195..200 => self.press(),
+            200..204 => self.pause(),
+            204..208 => self.change_policy(),
+            208..214 => self.find(),
+            _ => self.remove(),
         }
         self.compare();
     }
 
-    fn rig(&self) -> &Rig {
+    pub fn rig(&self) -> &Rig {
         self.rig.as_ref().unwrap()
     }
 
-    fn tell(&mut self, what: String) {
+    /// The consumer that has the message `id`.
+    pub fn holder_of(&self, id: u64) -> Option<u64> {
+        self.held.iter().find(|held| id_of(&held.entry.message) == id)?.consumer
+    }
+
+    pub fn tell(&mut self, what: String) {
         self.story.push(format!("{}: {what}", self.model.now));
     }
 
     fn draft(&mut self) -> Draft {
         self.ids += 1;
-        self.options.draft(self.ids, &mut self.random)
+        self.options.draft(self.ids, self.model.now, &mut self.random)
     }
 
     fn publish(&mut self) {
@@ -222,7 +232,8 @@ impl Run {
         let settlement = (may_settle && self.random.bool()).then(|| self.choose_held()).flatten();
         // A later part does not wait for a page that an earlier one asked for, and so might overtake it.
         let options = &self.options;
-        let may_overtake = options.is_limited() || options.quorum || options.max_priority.is_some();
+        let may_overtake =
+            options.is_limited() || options.quorum || options.max_priority.is_some() || options.may_sort();
         let count = match options.paged {
             true if settlement.is_some() => 0,
             true if may_overtake => 1,
@@ -287,7 +298,8 @@ impl Run {
         let mut held_keys = Vec::new();
         if let Some((acker, entries, end)) = self.choose_held() {
             if matches!(end, End::Ack | End::Reject) {
-                held_keys.extend(entries.iter().filter_map(|entry| entry.message.header("key")));
+                let keys = entries.iter().filter_map(|entry| entry.message.header("key"));
+                held_keys.extend(keys.filter(|_| self.options.concurrency == 1));
             }
             acker.settle(entries, outcome(end), Some(group.participant()));
         }
@@ -411,7 +423,12 @@ impl Run {
         let is_clean = std::mem::take(&mut self.is_disk_full) || self.random.bool();
         self.disk.leave_free(None);
         let mut torn = None;
-        if !self.options.paged && self.random.bool() {
+        // The model does not hear of the deliveries that use up the rate meanwhile, or of what is replaced.
+        if !self.options.paged
+            && self.options.rate.is_none()
+            && self.options.values.is_none()
+            && self.random.bool()
+        {
             torn = self.tear_transaction();
             self.model.forget_flags();
         }
@@ -505,6 +522,11 @@ impl Run {
             "ready, unacked and delayed"
         );
         assert_eq!(stats.totals.duplicates, self.model.duplicates, "duplicates");
+        assert_eq!(stats.totals.replaced, self.model.steering.replaced, "replaced");
+        assert_eq!(
+            (stats.oldest_ready_us.is_some(), stats.oldest_unacked_us.is_some()),
+            (!ready.is_empty(), unacked > 0)
+        );
         assert_eq!(stats.ready.body_bytes, ready.iter().map(|kept| kept.draft.bytes).sum::<u64>());
         // Messages that only the store has are counted once delivery has reached them.
         let behind_key = ready.iter().filter(|kept| self.model.is_behind_key(kept)).count() as u64;

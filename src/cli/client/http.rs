@@ -1,6 +1,6 @@
 //! A client for the management API, for the commands that ask what AMQP cannot.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -104,6 +104,46 @@ impl Api {
         Err(self.refusal(response.status(), &typed::<Failure>(&json).reason))
     }
 
+    /// Like [`post`](Api::post) for an answer that follows lines of progress, however long they go on. `is_progress`
+    /// is given each line, and says whether it is one of those.
+    pub(crate) fn post_with_progress(
+        &self,
+        path: &str,
+        json: &str,
+        is_progress: impl Fn(&Json) -> bool,
+    ) -> Result<Json, Error> {
+        let request =
+            Request::post(format!("{}{path}", self.base)).header("authorization", &self.authorization);
+        let send = || {
+            let request = request.header("content-type", "application/json").body(json)?;
+            let config = self.agent.configure_request(request).timeout_global(None);
+            self.agent.run(config.timeout_recv_response(Some(REQUEST_TIMEOUT)).build())
+        };
+        let mut response = send().map_err(|cause| self.unreachable(cause))?;
+        let status = response.status();
+        let mut last = Vec::new();
+        for line in
+            BufReader::new(response.body_mut().with_config().limit(MAX_ANSWER_BYTES).reader()).split(b'\n')
+        {
+            last = line.map_err(|cause| {
+                Error::io(
+                    format_args!("the answer of {} broke off, with a part of the work done", self.base),
+                    &cause,
+                )
+            })?;
+            if !serde_json::from_slice(&last).is_ok_and(|line| is_progress(&line)) {
+                break;
+            }
+        }
+        // A failure that follows progress has the status of a success.
+        let has_failed = serde_json::from_slice(&last).is_ok_and(|last: Json| last.get("error").is_some());
+        let (answer, refusal) = self.read(
+            if has_failed && status.is_success() { StatusCode::INTERNAL_SERVER_ERROR } else { status },
+            &last,
+        )?;
+        refusal.map_or(Ok(answer), Err)
+    }
+
     fn ask(&self, method: Method, path: &str, body: &[u8]) -> Result<(Json, Option<Error>), Error> {
         let mut request = Request::builder().method(method).uri(format!("{}{path}", self.base));
         if path.starts_with("/api/") {
@@ -120,7 +160,11 @@ impl Api {
             Ok((response.status(), response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?))
         };
         let (status, answer) = send().map_err(|cause| self.unreachable(cause))?;
-        match serde_json::from_slice::<Json>(&answer) {
+        self.read(status, &answer)
+    }
+
+    fn read(&self, status: StatusCode, answer: &[u8]) -> Result<(Json, Option<Error>), Error> {
+        match serde_json::from_slice::<Json>(answer) {
             Ok(json) if status.is_success() => Ok((json, None)),
             Err(_) if status.is_success() && answer.is_empty() => Ok((Json::Null, None)),
             Ok(json)

@@ -85,7 +85,7 @@ fn a_waker_that_panics_costs_no_other_consumer_its_wake() {
 #[test]
 fn a_users_body_that_is_left_to_the_store_outlives_the_turn() {
     let (body, mut step): (Arc<[u8]>, _) =
-        (vec![0; 1 << 20].into(), Step::new(Arc::new(Still::default()), 1));
+        (vec![0; 1 << 20].into(), Step::new(Arc::new(Still::default()), Arc::default(), 1));
     let mut backlog = Backlog::new(Arc::default(), Storage::Durable, 0, &mut step);
     let [out, waiting] = [bytes::Bytes::from_owner(Arc::clone(&body)), "later".into()].map(|body| {
         let message = Message::builder(body).persistent(true).build().unwrap();

@@ -63,6 +63,7 @@ fn queue_in(host: Weak<Still>) -> Arc<Queue> {
         ids: Counter::new(1),
         first_seq: 0,
         activity: Default::default(),
+        sample_us: Default::default(),
     });
     Queue::new(1, "jobs".into(), false, Rules::default(), &services, host)
 }
@@ -105,6 +106,7 @@ fn stored_queue(rules: Rules, memory_limit: u64) -> Arc<Queue> {
         ids: Counter::new(2),
         first_seq: 0,
         activity: Default::default(),
+        sample_us: Default::default(),
     });
     services.record(vec![Op::Create { scope: 1, durable: true }]);
     Queue::new(1, "jobs".into(), true, rules, &services, Weak::<Still>::new())

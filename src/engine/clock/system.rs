@@ -225,6 +225,7 @@ mod tests {
             ids: Counter::new(1),
             first_seq: 0,
             activity: Default::default(),
+            sample_us: Default::default(),
         });
         clock.resume(&globals.0, Resume::default(), &services).unwrap();
         let result = run(&clock);

@@ -12,7 +12,7 @@ use crate::dispatch::ConsumerSpec;
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
 use crate::message::{MAX_TIME_MS, Table, Value};
-use crate::queue::{Deduplication, Overflow, Priorities, Retry, RetryOn, Rules};
+use crate::queue::{Deduplication, Overflow, Priorities, Rate, Retry, RetryOn, Rules};
 use crate::sync::lock;
 
 const QUORUM_DELIVERY_LIMIT: u64 = 20;
@@ -38,6 +38,11 @@ pub(super) const CHANGEABLE: &[&str] = &[
     "x-delayed-retry-multiplier",
     "x-delayed-retry-type",
     "x-group-header",
+    "x-group-concurrency",
+    "x-fair-header",
+    "x-latest-header",
+    "x-max-delivery-rate",
+    "x-max-delivery-burst",
     "x-message-deduplication",
     "x-cache-ttl",
     "x-cache-size",
@@ -76,6 +81,9 @@ const LENIENT: &[&str] = &[
     "x-message-deduplication",
     "x-cache-ttl",
     "x-cache-size",
+    "x-group-concurrency",
+    "x-max-delivery-rate",
+    "x-max-delivery-burst",
 ];
 /// The last three are RabbitMQ's old names for `balanced`.
 const LOCATORS: [&str; 5] = ["client-local", "balanced", "random", "least-leaders", "min-masters"];
@@ -209,10 +217,6 @@ impl<'a> Arguments<'a> {
             // Any negative number means no limit.
             Some(limit) => u64::try_from(limit).ok(),
         };
-        let order_header: Option<&str> = self.name("x-group-header")?;
-        if order_header == Some("") {
-            return Err(self.invalid("x-group-header", "the name of the header is empty"));
-        }
         let deduplication: Deduplication = Deduplication {
             cache_ttl_ms: self.time_ms("x-cache-ttl", 0)?.unwrap_or(0),
             cache_size: self.count("x-cache-size", 1)?.unwrap_or(u64::MAX),
@@ -232,11 +236,34 @@ impl<'a> Arguments<'a> {
             quorum,
             delivery_limit,
             retry: self.retry()?,
-            order_header: order_header.map(String::from),
+            order_header: self.header_name("x-group-header")?,
+            key_concurrency: self
+                .integer("x-group-concurrency", 1, u16::MAX.into())?
+                .map(|count| count as u16),
+            fair_header: self.header_name("x-fair-header")?,
+            latest_header: self.header_name("x-latest-header")?,
+            rate: self.rate()?,
             deduplication: self.flag("x-message-deduplication")?.then_some(deduplication),
             consumer_timeout_ms: self.time_ms("x-consumer-timeout", 1)?,
             forwards: false,
         })
+    }
+
+    fn header_name(&self, name: &str) -> Result<Option<String>, Error> {
+        match self.name(name)? {
+            Some("") => Err(self.invalid(name, "the name of the header is empty")),
+            header => Ok(header.map(String::from)),
+        }
+    }
+
+    fn rate(&self) -> Result<Option<Rate>, Error> {
+        let positive = |value: &Value| value.as_f64().filter(|rate| rate.is_finite() && *rate > 0.0);
+        let per_second = self.read("x-max-delivery-rate", "a number above 0", positive)?;
+        let burst = self.count("x-max-delivery-burst", 1)?;
+        Ok(per_second.map(|per_second| Rate {
+            per_second,
+            burst: burst.unwrap_or((per_second / 10.0).max(1.0) as u64),
+        }))
     }
 
     fn retry(&self) -> Result<Option<Retry>, Error> {
@@ -314,6 +341,8 @@ impl<'a> Arguments<'a> {
             ("x-delayed-retry-max", "x-delayed-retry-min above 0", retries),
             ("x-delayed-retry-multiplier", "x-delayed-retry-min above 0", retries),
             ("x-delayed-retry-type", "x-delayed-retry-min above 0", retries),
+            ("x-group-concurrency", "x-group-header", rules.order_header.is_some()),
+            ("x-max-delivery-burst", "x-max-delivery-rate", rules.rate.is_some()),
             ("x-cache-ttl", "x-message-deduplication", deduplicates),
             ("x-cache-size", "x-message-deduplication", deduplicates),
             ("x-overflow", "x-max-length or x-max-length-bytes", has_limit),
@@ -432,7 +461,9 @@ mod tests {
 
     #[test]
     fn an_argument_is_reported_only_while_the_one_that_it_needs_is_missing() {
-        let pairs: [(&str, Value, &str, Value); 7] = [
+        let pairs: [(&str, Value, &str, Value); 9] = [
+            ("x-group-concurrency", 5.into(), "x-group-header", "key".into()),
+            ("x-max-delivery-burst", 5.into(), "x-max-delivery-rate", 0.5.into()),
             ("x-cache-ttl", 5.into(), "x-message-deduplication", true.into()),
             ("x-cache-size", 5.into(), "x-message-deduplication", true.into()),
             ("x-delayed-retry-max", 5.into(), "x-delayed-retry-min", 1.into()),

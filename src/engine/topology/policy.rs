@@ -13,6 +13,8 @@ use crate::message::{MAX_TIME_MS, Table, Value};
 
 const LIMITS: [&str; 5] =
     ["x-message-ttl", "x-expires", "x-max-length", "x-max-length-bytes", "x-delivery-limit"];
+/// The same, for those that cannot be negative.
+const STEERING_LIMITS: [&str; 3] = ["x-max-delivery-rate", "x-max-delivery-burst", "x-group-concurrency"];
 const TIMES: [&str; 3] = ["x-message-ttl", "x-expires", "x-consumer-timeout"];
 /// What an operator policy may have beside the [`LIMITS`].
 const OF_OPERATORS: [&str; 5] =
@@ -287,6 +289,9 @@ impl Policy {
                 Dialect::Leveret => own.as_str() == Some("drop-head"),
                 Dialect::Leveret01 => false,
             };
+        }
+        if STEERING_LIMITS.contains(&name) {
+            return value.as_f64() < own.as_f64();
         }
         // As an unsigned number, a negative one for "no limit" is above any limit.
         let number = |value: &Value| value.as_i64().map(i64::cast_unsigned);

@@ -17,7 +17,7 @@ use crate::sync::lock;
 /// The memory of an empty queue.
 pub(super) const QUEUE_BYTES: usize = 2560;
 /// The memory of each priority that a queue has.
-const PRIORITY_BYTES: usize = 128;
+const PRIORITY_BYTES: usize = 256;
 
 /// A connection's number, for its exclusive queues. The library and HTTP have none.
 pub type Caller = Option<u64>;
@@ -97,7 +97,7 @@ impl Declared {
     }
 
     /// Whether it is a channel's reply queue, which only publishers can find.
-    pub(super) fn is_hidden(&self) -> bool {
+    pub(in crate::engine) fn is_hidden(&self) -> bool {
         self.queue.name.starts_with(REPLY_TO)
     }
 

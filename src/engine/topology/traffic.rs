@@ -62,6 +62,8 @@ impl PastTraffic {
             unroutable: sum.unroutable + more.unroutable,
             dropped: sum.dropped + more.dropped,
             duplicates: sum.duplicates + more.duplicates,
+            replaced: sum.replaced + more.replaced,
+            removed: sum.removed + more.removed,
         };
     }
 }

@@ -103,7 +103,7 @@ pub fn channel_name(connection: &ConnectionInfo, channel: &ChannelInfo) -> Strin
     format!("{} ({})", connection.name, channel.number)
 }
 
-fn channel_details(app: &App, spec: &ConsumerSpec) -> Option<json::ChannelDetails> {
+pub(super) fn channel_details(app: &App, spec: &ConsumerSpec) -> Option<json::ChannelDetails> {
     let channel = channel_of(spec)?;
     let connection = app.registry.connection(channel.connection_id)?;
     Some(json::ChannelDetails {

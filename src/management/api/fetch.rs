@@ -20,11 +20,11 @@ const MAX_MESSAGES: usize = 10_000;
 /// An answer ends early once its bodies add up to this.
 const MAX_BODY_BYTES: u64 = 64 << 20;
 /// Roughly the memory of a message beside its body.
-const MESSAGE_BYTES: usize = 512;
+pub(super) const MESSAGE_BYTES: usize = 512;
 /// A payload is encoded this much at a time. A multiple of 3, so that base64 needs no padding in between.
 const PIECE_BYTES: usize = 12 << 10;
-const DEFAULT_PEEK_COUNT: usize = 10;
-const COUNT: &str = "a whole number of at least 0";
+pub(super) const DEFAULT_PEEK_COUNT: usize = 10;
+pub(super) const COUNT: &str = "a whole number of at least 0";
 
 /// Messages that are out of their queue. Unless they are settled, they go back as they were.
 #[derive(Default)]
@@ -34,7 +34,7 @@ struct Fetched {
 }
 
 /// How bodies are shown.
-struct Style {
+pub(super) struct Style {
     is_base64: bool,
     max_bytes: usize,
 }
@@ -103,7 +103,7 @@ fn memory_of(entries: &[Entry]) -> usize {
 }
 
 /// A larger count gets as many as one answer holds.
-fn read_count(fields: Fields<'_>) -> Result<Option<usize>, Error> {
+pub(super) fn read_count(fields: Fields<'_>) -> Result<Option<usize>, Error> {
     Ok(fields.number::<usize>("count", COUNT)?.map(|count| count.min(MAX_MESSAGES)))
 }
 
@@ -134,7 +134,7 @@ impl Drop for Fetched {
 }
 
 impl Style {
-    fn of(fields: Fields<'_>) -> Result<Style, Error> {
+    pub(super) fn of(fields: Fields<'_>) -> Result<Style, Error> {
         let is_base64 = match fields.text("encoding")? {
             None | Some("auto") => false,
             Some("base64") => true,
@@ -156,17 +156,19 @@ impl Style {
             if index > 0 {
                 output.write(b",").await?;
             }
-            self.write(output, queue, entry, remaining(index)).await?;
+            let details = FetchedMessage { message_count: remaining(index), ..FetchedMessage::default() };
+            self.write(output, queue, entry, details).await?;
         }
         output.write(b"]").await
     }
 
-    async fn write(
+    /// Writes one message. `details` has the fields that the message itself does not give.
+    pub(super) async fn write(
         &self,
         output: &mut Output<'_>,
         queue: &Queue,
         entry: &Entry,
-        remaining: u64,
+        details: FetchedMessage,
     ) -> Result<(), Failure> {
         const AFTER_PAYLOAD: &[u8] = b"\"}";
         let (message, body) = (&entry.message, entry.message.body());
@@ -176,10 +178,9 @@ impl Style {
             redelivered: entry.is_redelivered(),
             exchange: from_bytes(message.head().exchange),
             routing_key: from_bytes(message.head().key.unwrap_or(queue.name.as_bytes())),
-            message_count: remaining,
             properties: describe_properties(message),
             payload_encoding: if text.is_some() { "string" } else { "base64" }.into(),
-            payload: String::new(),
+            ..details
         });
         output.write(&without_payload[..without_payload.len() - AFTER_PAYLOAD.len()]).await?;
         if let Some(text) = text {

@@ -22,6 +22,7 @@ pub(super) mod policies;
 pub(super) mod properties;
 pub(super) mod publish;
 pub(super) mod queues;
+pub(super) mod search;
 pub(super) mod shovels;
 pub(super) mod topic_permissions;
 pub(super) mod unsupported;

@@ -88,6 +88,27 @@ pub async fn purge(call: Call) -> Reply {
     done()
 }
 
+pub async fn pause(call: Call) -> Reply {
+    set_paused(&call, true).await
+}
+
+pub async fn resume(call: Call) -> Reply {
+    set_paused(&call, false).await
+}
+
+async fn set_paused(call: &Call, is_paused: bool) -> Reply {
+    let vhost = call.vhost_with(Right::Read, "queue", call.named("queue"))?;
+    vhost
+        .set_paused(&vhost.queue(call.named("queue"), None).or_missing()?.queue, is_paused)
+        .await
+        .or_missing()?;
+    done()
+}
+
+fn seconds(age_us: u64) -> f64 {
+    (age_us / 1000) as f64 / 1000.0
+}
+
 fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> json::Queue {
     let QueueRef { vhost, declared } = queue;
     let (rules, counts) = (declared.queue.rules(), queue.counts(stats));
@@ -132,7 +153,12 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
         message_bytes_ready: counts[Count::ReadyBytes],
         message_bytes_unacknowledged: counts[Count::UnackedBytes],
         message_stats,
-        waiting: waiting::why(stats, declared.queue.ended(), app.core.alarm()),
+        paused: stats.is_paused,
+        oldest_ready_seconds: stats.oldest_ready_us.map(seconds),
+        oldest_unacked_seconds: stats.oldest_unacked_us.map(seconds),
+        messages_replaced: counts[Count::Replaced],
+        messages_removed: counts[Count::Removed],
+        waiting: waiting::why(stats, &rules, declared.queue.ended(), app.core.alarm()),
         dead_letter_exchange_missing: counts[Count::MissingDeadLetterExchange] > 0,
         dead_letters_waiting: counts[Count::DeadLettersWaiting],
         messages: depths.messages,
@@ -163,5 +189,11 @@ fn limits(rules: &Rules) -> json::QueueLimits {
         consumer_timeout: rules.consumer_timeout_ms,
         cache_ttl: rules.deduplication.map(|it| it.cache_ttl_ms),
         cache_size: rules.deduplication.map(|it| it.cache_size).filter(|size| *size != u64::MAX),
+        max_delivery_rate: rules.rate.map(|rate| rate.per_second),
+        max_delivery_burst: rules.rate.map(|rate| rate.burst),
+        group_header: rules.order_header.clone(),
+        group_concurrency: rules.key_concurrency.filter(|_| rules.order_header.is_some()),
+        fair_header: rules.fair_header.clone(),
+        latest_header: rules.latest_header.clone(),
     }
 }

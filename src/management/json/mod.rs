@@ -17,6 +17,7 @@ mod clients;
 mod cluster;
 mod definitions;
 mod queues;
+mod search;
 mod shovels;
 mod stats;
 
@@ -25,5 +26,6 @@ pub use clients::*;
 pub use cluster::*;
 pub use definitions::*;
 pub use queues::*;
+pub use search::*;
 pub use shovels::*;
 pub use stats::*;

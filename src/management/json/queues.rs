@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::clients::Consumer;
+use super::clients::{ChannelDetails, Consumer};
 use super::definitions::Object;
 use super::stats::{MessageStats, Rate};
 
@@ -47,6 +47,14 @@ objects! {
         pub message_bytes_unacknowledged: u64,
         pub message_stats: MessageStats,
         pub waiting: Waiting,
+        pub paused: bool,
+        /// `null` while there is no such message.
+        pub oldest_ready_seconds: Option<f64>,
+        pub oldest_unacked_seconds: Option<f64>,
+        /// How many messages later ones with their value have replaced.
+        pub messages_replaced: u64,
+        /// How many messages were removed or redriven by a condition.
+        pub messages_removed: u64,
         /// Whether the queue names a dead-letter exchange that does not exist.
         pub dead_letter_exchange_missing: bool,
         /// Those of `messages_delayed` that are dead letters with no queue to go to yet.
@@ -86,6 +94,18 @@ objects! {
         pub cache_ttl: Option<u64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub cache_size: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_delivery_rate: Option<f64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_delivery_burst: Option<u64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub group_header: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub group_concurrency: Option<u16>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub fair_header: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub latest_header: Option<String>,
     }
 
     /// The nodes that hold a quorum queue, or in a cluster any durable one.
@@ -113,19 +133,33 @@ objects! {
         pub text: String,
     }
 
-    /// A message from a get or a peek.
+    /// A message from a get, a peek or a find.
     pub struct FetchedMessage {
         pub payload_bytes: u64,
         pub redelivered: bool,
         pub exchange: String,
         pub routing_key: String,
-        /// How many are ready behind this one.
+        /// How many are ready behind this one, or in a find how many match.
         pub message_count: u64,
         pub properties: Object,
+        /// Only from a find: `ready`, `delayed` or `unacked`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub state: Option<String>,
+        /// Only for an unacked message.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub holder: Option<Holder>,
         /// `string` or `base64`.
         pub payload_encoding: String,
         /// Must stay the last field: the server writes it in pieces after the others.
         pub payload: String,
+    }
+
+    /// Who has an unacked message.
+    pub struct Holder {
+        /// `null` if the message was fetched with a get.
+        pub consumer_tag: Option<String>,
+        /// `null` then too, and for a consumer in the library.
+        pub channel_details: Option<ChannelDetails>,
     }
 
     /// The answer to a publish.

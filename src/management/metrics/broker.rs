@@ -10,7 +10,7 @@ use crate::management::{churn, process, resources, stats};
 use crate::session::SIZE_BOUNDS;
 
 #[rustfmt::skip]
-const COUNTERS: [(&str, &str, Count); 15] = [
+const COUNTERS: [(&str, &str, Count); 17] = [
     ("rabbitmq_global_messages_received_total", "Messages published", Count::Published),
     ("rabbitmq_global_messages_routed_total", "Messages sent to a queue, once for each queue", Count::Enqueued),
     ("rabbitmq_global_messages_unroutable_dropped_total", "Messages that reached no queue and were dropped",
@@ -29,6 +29,8 @@ const COUNTERS: [(&str, &str, Count); 15] = [
     ("leveret_dead_letters_dropped_total", "Dead letters that reached no queue", Count::DeadLettersDropped),
     ("leveret_messages_discarded_total", "Messages that died with no dead-letter exchange", Count::Discarded),
     ("leveret_duplicates_dropped_total", "Messages dropped as duplicates", Count::Duplicates),
+    ("leveret_messages_replaced_total", "Messages replaced by later ones", Count::Replaced),
+    ("leveret_messages_removed_total", "Messages removed or redriven by a condition", Count::Removed),
 ];
 
 pub(super) async fn write_identity(page: &mut Page<'_>, app: &App) -> Result<(), Failure> {

@@ -1,5 +1,7 @@
 //! Prometheus's text format.
 
+use std::fmt::Display;
+
 use crate::management::call::Call;
 use crate::management::failure::{Failure, Reply};
 use crate::management::output::Output;
@@ -24,7 +26,7 @@ impl Page<'_> {
         &mut self,
         name: &str,
         labels: &[(&str, &str)],
-        value: u64,
+        value: impl Display,
     ) -> Result<(), Failure> {
         let mut line = String::from(name);
         for (index, (label, text)) in labels.iter().enumerate() {
@@ -43,7 +45,12 @@ impl Page<'_> {
     }
 
     /// A family with one series and no labels.
-    pub(super) async fn single(&mut self, name: &str, help: &str, value: u64) -> Result<(), Failure> {
+    pub(super) async fn single(
+        &mut self,
+        name: &str,
+        help: &str,
+        value: impl Display,
+    ) -> Result<(), Failure> {
         self.family(name, help).await?;
         self.series(name, &[], value).await
     }

@@ -19,7 +19,7 @@ const COARSE: &[&str] = &["queue_coarse_metrics"];
 const FINE: &[&str] = &["queue_metrics"];
 const DELIVERY: &[&str] = &["queue_delivery_metrics"];
 #[rustfmt::skip]
-static METRICS: [Metric; 19] = {
+static METRICS: [Metric; 24] = {
     use Count::*;
     [
         ("queue_messages", COARSE, "Messages that are ready, unacked or delayed", &[Ready, Unacked, Delayed]),
@@ -46,6 +46,12 @@ static METRICS: [Metric; 19] = {
         ("leveret_queue_messages_discarded_total", &[], "Messages that died with no dead-letter exchange",
             &[Discarded]),
         ("leveret_queue_duplicates_dropped_total", &[], "Messages dropped as duplicates", &[Duplicates]),
+        ("leveret_queue_messages_replaced_total", &[], "Messages replaced by later ones", &[Replaced]),
+        ("leveret_queue_messages_removed_total", &[], "Messages removed or redriven by a condition", &[Removed]),
+        ("leveret_queue_paused", &[], "1 while deliveries are stopped", &[Paused]),
+        ("leveret_queue_oldest_ready_seconds", &[], "Age of the oldest ready message", &[OldestReadyMs]),
+        ("leveret_queue_oldest_unacked_seconds", &[], "Time for which the oldest unacked message has been out",
+            &[OldestUnackedMs]),
     ]
 };
 
@@ -53,8 +59,10 @@ fn full_name(prefix: &str, name: &str) -> String {
     if name.starts_with("leveret_") { name.into() } else { [prefix, name].concat() }
 }
 
-fn sum(counts: &Counts, parts: &[Count]) -> u64 {
-    parts.iter().map(|part| counts[*part]).sum()
+/// The value of the metric called `name`. Ages are counted in milliseconds.
+fn sum(name: &str, counts: &Counts, parts: &[Count]) -> String {
+    let sum: u64 = parts.iter().map(|part| counts[*part]).sum();
+    if name.ends_with("_seconds") { (sum as f64 / 1000.0).to_string() } else { sum.to_string() }
 }
 
 /// Writes a series for each queue of `vhosts`, for the metrics whose families are wanted.
@@ -88,7 +96,7 @@ pub(super) async fn write_each(
             page.series(
                 &name,
                 &[("vhost", &vhost.name), ("queue", &declared.queue.name)],
-                sum(counts, parts),
+                sum(&name, counts, parts),
             )
             .await?;
         }
@@ -100,7 +108,7 @@ pub(super) async fn write_each(
 pub(super) async fn write_sums(page: &mut Page<'_>, sums: &Counts) -> Result<(), Failure> {
     for (name, _, help, parts) in &METRICS {
         if !name.ends_with("_total") {
-            page.single(&full_name("rabbitmq_", name), help, sum(sums, parts)).await?;
+            page.single(&full_name("rabbitmq_", name), help, sum(name, sums, parts)).await?;
         }
     }
     Ok(())

@@ -35,7 +35,7 @@ pub(super) async fn write(page: &mut Page<'_>, call: &Call, is_each: bool) -> Re
                 page.series(name, &[("vhost", &it.vhost.name), ("shovel", &it.name)], read(status)).await?;
             }
         } else if !name.ends_with("_total") {
-            let sum = shovels.iter().map(|(status, _)| read(status)).sum();
+            let sum: u64 = shovels.iter().map(|(status, _)| read(status)).sum();
             page.single(name, help, sum).await?;
         }
     }

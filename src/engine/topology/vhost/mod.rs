@@ -182,6 +182,10 @@ impl Host for Vhost {
         self.shared.timers.request_eviction(queue);
     }
 
+    fn request_sample_end(&self) -> bool {
+        self.shared.timers.request_sample_end()
+    }
+
     fn forget(&self, queue: &Arc<Queue>) {
         self.shared.timers.forget(queue);
         self.edit(|editor| editor.remove_queue(queue));

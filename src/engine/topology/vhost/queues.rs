@@ -195,6 +195,16 @@ impl Vhost {
         purged.await.unwrap_or_else(|| Err(closed()))
     }
 
+    /// Stops or resumes the deliveries and gets of `queue`, and returns once that is on disk.
+    pub async fn set_paused(&self, queue: &Arc<Queue>, is_paused: bool) -> Result<(), Error> {
+        if queue.set_paused(is_paused).await? {
+            self.record(
+                Event::new(if is_paused { "queue.paused" } else { "queue.resumed" }).named(&queue.name),
+            );
+        }
+        queue.sync_if_durable().await
+    }
+
     fn listed(&self, queue: &Arc<Queue>) -> Option<Arc<Declared>> {
         self.directory.listed_queue(&queue.name).filter(|declared| declared.queue == *queue)
     }

@@ -1,0 +1,74 @@
+//! Pausing a queue, and how long its messages have waited.
+
+use std::time::Duration;
+
+use super::Queue;
+use crate::error::Error;
+use crate::sync::block_on;
+
+/// How long a queue's oldest messages had been there at one moment. [`Queue::ages`] gives it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Ages {
+    /// Since the oldest ready message came, or its delay ended. `None` if none is ready.
+    pub oldest_ready: Option<Duration>,
+    /// Since the oldest unacked message was sent to its consumer. `None` if none is unacked.
+    pub oldest_unacked: Option<Duration>,
+}
+
+impl Queue {
+    /// Stops deliveries and gets until [`resume`](Queue::resume), also across a restart. Publishes and acks go on,
+    /// and consumers stay, with what they have been sent.
+    ///
+    /// ```
+    /// let jobs = leveret::Engine::in_memory().queue("jobs").declare()?;
+    /// jobs.pause()?;
+    /// jobs.publish("resize 42.png")?;
+    /// assert!(jobs.get()?.is_none());
+    ///
+    /// jobs.resume()?;
+    /// assert!(jobs.get()?.is_some());
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Io`](crate::ErrorKind::Io) if the change could not be written to disk.
+    pub fn pause(&self) -> Result<(), Error> {
+        let (vhost, queue) = self.local()?;
+        block_on(vhost.set_paused(queue, true))
+    }
+
+    /// Ends a [`pause`](Queue::pause), if there is one.
+    ///
+    /// # Errors
+    ///
+    /// As for [`pause`](Queue::pause).
+    pub fn resume(&self) -> Result<(), Error> {
+        let (vhost, queue) = self.local()?;
+        block_on(vhost.set_paused(queue, false))
+    }
+
+    /// Whether it is [paused](Queue::pause).
+    ///
+    /// # Errors
+    ///
+    /// Why the queue has stopped, if it has.
+    pub fn is_paused(&self) -> Result<bool, Error> {
+        Ok(block_on(self.local()?.1.stats())?.is_paused)
+    }
+
+    /// How long the oldest messages have been there. The time is sampled, so an age may be a tenth of a second too
+    /// high, or a sixteenth too low. A transient message that went straight to its consumer is dated by the first
+    /// look at the queue after that.
+    ///
+    /// # Errors
+    ///
+    /// Why the queue has stopped, if it has.
+    pub fn ages(&self) -> Result<Ages, Error> {
+        let stats = block_on(self.local()?.1.stats())?;
+        let [oldest_ready, oldest_unacked] =
+            [stats.oldest_ready_us, stats.oldest_unacked_us].map(|age_us| age_us.map(Duration::from_micros));
+        Ok(Ages { oldest_ready, oldest_unacked })
+    }
+}
