@@ -109,8 +109,21 @@ pub fn start_purging() {
 static LIMIT_RESERVATIONS: extern "C" fn() = {
     /// `mi_option_arena_reserve` in `mimalloc.h`, which the bindings leave out. Its default is 1 GiB.
     const ARENA_RESERVE_KIB: libmimalloc_sys::mi_option_t = 23;
+    /// `mi_option_arena_max_object_size`. A larger block is mapped by itself, and unmapped when it is freed.
+    const ARENA_MAX_OBJECT_KIB: libmimalloc_sys::mi_option_t = 45;
 
     extern "C" fn limit_reservations() {
+        let is_capped = [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(|resource| {
+            let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+            // SAFETY: `limit` is valid for the write.
+            unsafe { libc::getrlimit(resource, &raw mut limit) };
+            limit.rlim_cur != libc::RLIM_INFINITY
+        });
+        // A body of 16 MiB would take an arena of twice that, which counts against the cap for good.
+        if is_capped {
+            // SAFETY: options may be set while there is one thread.
+            unsafe { libmimalloc_sys::mi_option_set_default(ARENA_MAX_OBJECT_KIB, 8 << 10) };
+        }
         // SAFETY: options may be set while there is one thread. mimalloc doubles the size as the heap grows.
         unsafe { libmimalloc_sys::mi_option_set_default(ARENA_RESERVE_KIB, 32 << 10) };
         // The C library still uses its own `malloc`, at least once on each new thread.
