@@ -116,7 +116,7 @@ impl Dispatcher {
     /// How many messages a delete would drop.
     pub(super) fn undelivered(&mut self) -> u64 {
         let overflow: u64 = self.consumers.iter().map(|account| account.overflow_count()).sum();
-        self.backlog.ready().count + self.backlog.delayed() + overflow
+        self.backlog.ready().count + self.backlog.delayed() + self.step.unforwarded.count + overflow
     }
 
     #[inline(always)]

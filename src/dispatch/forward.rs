@@ -50,6 +50,8 @@ pub(super) struct Forwarder {
     awaits_store: bool,
     /// Whether the last message went to several queues.
     is_wide: bool,
+    /// When the next message may go on although memory is overdrawn.
+    next_trickle_us: u64,
     /// The sequence numbers of the bodies that the store was asked for.
     asked: Vec<u64>,
     /// When the log may next say that a message from this queue reached no other.
@@ -65,6 +67,8 @@ pub(super) struct Batch {
     pub(super) is_in_command: bool,
     /// What is to be done once the batch has gone.
     then: Vec<Box<dyn FnOnce() + Send>>,
+    /// The same, but not done early for a lack of memory.
+    at_last: Option<Box<dyn FnOnce() + Send>>,
 }
 
 /// Where the messages go, by their next queue `Q`.
@@ -93,7 +97,13 @@ impl Forwarder {
     pub(super) fn add(&mut self, step: &mut Step, participant: Option<Participant>, is_in_command: bool) {
         let outbound = VecDeque::from(std::mem::take(&mut step.outbound));
         outbound.iter().for_each(|outbound| step.unforwarded += Tally::of(&outbound.entry));
-        self.waiting.push_back(Batch { outbound, participant, is_in_command, then: Vec::new() });
+        self.waiting.push_back(Batch {
+            outbound,
+            participant,
+            is_in_command,
+            then: Vec::new(),
+            at_last: None,
+        });
     }
 
     /// Whether messages wait, and will go on by themselves.
@@ -106,6 +116,16 @@ impl Forwarder {
     pub(super) fn then(&mut self, call: impl FnOnce() + Send + 'static) {
         self.has_calls = true;
         self.waiting.back_mut().expect("it is busy").then.push(Box::new(call));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// For a forwarder that is not empty: has `call` made once the messages that wait now have gone on, however long
+    /// that takes. It takes the place of the last such call, if no message has come since.
+    pub(super) fn at_last(&mut self, call: impl FnOnce() + Send + 'static) {
+        self.waiting.back_mut().expect("it is not empty").at_last = Some(Box::new(call));
     }
 
     fn lacks_memory(&self, services: &Services) -> bool {
@@ -121,6 +141,10 @@ impl Forwarder {
         waker: impl Fn() -> Waker,
     ) -> Option<Batch> {
         let is_bodiless = self.waiting.front()?.outbound[0].entry.is(Flag::Bodiless);
+        // The messages that wait may themselves be what overdraws the memory, and their copies can go to disk.
+        if self.lacks_memory(services) && services.store.is_some() && step.now_us() >= self.next_trickle_us {
+            (self.is_wide, self.next_trickle_us) = (false, step.after_ms(MEMORY_POLL_MS));
+        }
         if self.lacks_memory(services) {
             step.wake_us = step.wake_us.min(step.after_ms(MEMORY_POLL_MS));
             if std::mem::take(&mut self.has_calls) {
@@ -212,7 +236,8 @@ impl Forwarder {
         while *allowance > 0
             && self.copies < ROUND_COPIES
             && !self.lacks_memory(services)
-            && let Some(outbound) = batch.outbound.pop_front_if(|outbound| !outbound.entry.is(Flag::Bodiless))
+            && let Some(mut outbound) =
+                batch.outbound.pop_front_if(|outbound| !outbound.entry.is(Flag::Bodiless))
         {
             *allowance -= 1;
             step.unforwarded -= Tally::of(&outbound.entry);
@@ -223,6 +248,7 @@ impl Forwarder {
                 self.copies += targets.len() - 1;
                 forwarded.share.get_or_insert_with(|| self.round.share());
             }
+            let mut erasures: Vec<Op> = std::mem::take(&mut outbound.erasures);
             if targets.is_empty() {
                 has_unrouted = true;
                 if let Err(outbound) = backlog.keep_unrouted(outbound, step) {
@@ -239,11 +265,13 @@ impl Forwarder {
                             first: outbound.entry.seq,
                             last: outbound.entry.seq,
                         });
+                        erasures.drain(..).for_each(|op| participant.hold_back(op));
                         step.drop_later(outbound.entry.message);
                     }
                     None => step.discard(outbound.entry),
                 }
             }
+            step.ops.append(&mut erasures);
             for target in targets.drain(..) {
                 forwarded.by_queue.entry(target).or_default().push((0, message.clone()));
             }
@@ -265,12 +293,12 @@ impl Forwarder {
 
 impl Batch {
     fn end(self, is_done: bool, deferred: &mut Deferred) {
-        let Batch { outbound, participant, then, .. } = self;
+        let Batch { outbound, participant, then, at_last, .. } = self;
         if participant.is_some() || !outbound.is_empty() {
             // By the time that the participant is done, the records of this hold are with the store.
             deferred.call(move || drop((outbound, participant.filter(|_| is_done).map(Participant::done))));
         }
-        then.into_iter().for_each(|call| deferred.call(call));
+        then.into_iter().chain(at_last).for_each(|call| deferred.call(call));
     }
 }
 

@@ -643,6 +643,20 @@ impl Hold<'_> {
         }
     }
 
+    /// Deletes the queue if it `is_due` then, once all that has left it is in its next queues. Nobody has asked for this
+    /// delete and nobody waits for it, so it also waits for messages that wait for memory.
+    fn delete_by_rule(&mut self, is_due: fn(&mut Hold<'_>) -> bool) {
+        self.forward_outbound();
+        let (queue, is_due_now) = (Arc::clone(self.queue), self.queue.ended().is_none() && is_due(self));
+        match self.state.forwarder.as_mut().filter(|forwarder| !forwarder.is_empty()) {
+            _ if !is_due_now => {}
+            Some(forwarder) => {
+                forwarder.at_last(move || queue.tell(Gate::Checked, move |hold| hold.delete_by_rule(is_due)))
+            }
+            None => self.delete(false),
+        }
+    }
+
     fn take_page(&mut self, load: Load, page: Result<Page, Error>) {
         if self.queue.ended().is_some() {
             return;
@@ -668,11 +682,7 @@ impl Hold<'_> {
         let was_running = self.state.dispatcher.cancel(id, end, &mut self.after.deferred);
         if was_running && self.dispatcher().consumer_count() == 0 {
             if may_delete && self.dispatcher().backlog().rules().auto_delete {
-                self.after_forwarding(|hold| {
-                    if hold.dispatcher().consumer_count() == 0 {
-                        hold.delete(false);
-                    }
-                });
+                self.delete_by_rule(|hold| hold.dispatcher().consumer_count() == 0);
             }
             self.note_use();
         }
@@ -700,11 +710,7 @@ impl Hold<'_> {
 
     fn expire_if_unused(&mut self) {
         if self.has_expired() {
-            self.after_forwarding(|hold| {
-                if hold.has_expired() {
-                    hold.delete(false);
-                }
-            });
+            self.delete_by_rule(|hold| hold.has_expired());
         }
     }
 

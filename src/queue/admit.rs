@@ -184,7 +184,12 @@ impl Backlog {
             && self.rules.dead_letter_exchange.is_some()
         {
             let entry = Entry { seq: 0, state: 0, message };
-            step.outbound.push(Outbound { entry, reason: Reason::MaxLength, has_waited: false });
+            step.outbound.push(Outbound {
+                entry,
+                reason: Reason::MaxLength,
+                has_waited: false,
+                erasures: Vec::new(),
+            });
         } else {
             step.drop_later(message);
         }

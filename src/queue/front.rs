@@ -161,7 +161,12 @@ impl Backlog {
             }
             let waited = self.delays.pop()?;
             if self.rules.forwards {
-                step.outbound.push(Outbound { entry: waited, reason: Reason::Due, has_waited: false });
+                step.outbound.push(Outbound {
+                    entry: waited,
+                    reason: Reason::Due,
+                    has_waited: false,
+                    erasures: Vec::new(),
+                });
                 continue;
             }
             // The two records reach the store in one batch, so there is always just one.

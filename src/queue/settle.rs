@@ -70,8 +70,11 @@ impl Backlog {
 
     /// Ends an entry that was not acked: it goes to the dead-letter exchange, or is dropped.
     pub(super) fn dead_letter_or_drop(&mut self, mut entry: Entry, reason: Reason, step: &mut Step) {
-        self.finish(&entry, Some(reason), step);
+        let first_erasure = step.ops.len();
+        self.returns.forget(entry.seq, step);
         let bcc = self.bcc.as_mut().and_then(|bcc| bcc.remove(entry.seq, step));
+        let erasures = first_erasure..step.ops.len();
+        self.finish(&entry, Some(reason), step);
         if self.rules.dead_letter_exchange.is_none() {
             self.dropped += 1;
             return step.discard(entry);
@@ -79,7 +82,8 @@ impl Backlog {
         if let Some(keys) = bcc {
             entry.message = entry.message.with_headers(&[], &Table::new().with(BCC, keys));
         }
-        step.outbound.push(Outbound { entry, reason, has_waited: false });
+        let erasures = step.ops.drain(erasures).collect();
+        step.outbound.push(Outbound { entry, reason, has_waited: false, erasures });
     }
 
     /// Frees the count of returns and the keys of an entry that leaves. `death` is `None` for an ack.

@@ -82,6 +82,8 @@ pub struct Outbound {
     pub reason: Reason,
     /// Whether it reached no queue before, and is being offered again.
     pub has_waited: bool,
+    /// What deletes its notes. Until it has gone on, a restart brings it back and needs them.
+    pub erasures: Vec<Op>,
 }
 
 /// Why a message is [`Outbound`].

@@ -68,7 +68,7 @@ impl Unrouted {
             self.tally -= item.tally();
             if let Some(Item::Warm(entry)) = self.items.remove(&seq) {
                 let reason = REASONS[expires_us(entry.state).unwrap_or(0) as usize % REASONS.len()];
-                step.outbound.push(Outbound { entry, reason, has_waited: true });
+                step.outbound.push(Outbound { entry, reason, has_waited: true, erasures: Vec::new() });
             }
             (self.cursor, self.offered) = (Some(seq + 1), self.offered + 1);
         }

@@ -3,7 +3,7 @@
 use std::task::{Context, Waker};
 use std::time::Instant;
 
-use leveret::internals::engine::owner_of;
+use leveret::internals::engine::{Gauge, owner_of};
 use leveret::{Engine, Error, ErrorKind, Exchange, ExchangeKind, Overflow, Queue};
 
 use crate::{PATIENCE, Test, fetch, kind, next, number};
@@ -155,6 +155,49 @@ fn dead_letters_that_would_multiply_past_the_memory_limit_wait_and_keep_their_or
             delivery.ack();
         }
     }
+    Ok(())
+}
+
+#[test]
+fn dead_letters_that_wait_for_memory_keep_their_queue_from_deleting_itself() -> Test {
+    let (engine, _, queues) = fanned_out(1 << 20, 2)?;
+    let source = engine.queue("source").dead_letter_exchange("all").auto_delete(true).declare()?;
+    source.publish_batch(["a", "b", "c"])?;
+    let mut consumer = source.consumer().start()?;
+    let mut ballast = Gauge::new(&owner_of(&engine).services.meter);
+    ballast.set(2 << 20);
+    (0..3).for_each(|_| next(&mut consumer).reject());
+
+    drop(consumer);
+
+    assert_eq!(kind(source.delete_if_empty()), ErrorKind::Conflict);
+    drop(ballast);
+    let mut copies = queues[0].consumer().start()?;
+    assert_eq!([(); 3].map(|()| next(&mut copies).body()[0]), *b"abc");
+    let deadline = Instant::now() + PATIENCE;
+    while source.counts().is_ok() {
+        assert!(Instant::now() < deadline, "the queue is still there");
+    }
+    Ok(())
+}
+
+#[test]
+fn with_a_data_folder_dead_letters_go_on_although_memory_stays_overdrawn() -> Test {
+    let folder = tempfile::tempdir().unwrap();
+    let engine = Engine::builder().memory_limit(1 << 20).open(folder.path())?;
+    let all = engine.exchange("all", ExchangeKind::Fanout).declare()?;
+    let [first, second] = ["first", "second"].map(|name| engine.queue(name).declare().unwrap());
+    [&first, &second].into_iter().try_for_each(|queue| all.bind(queue, ""))?;
+    let source = engine.queue("source").dead_letter_exchange("all").declare()?;
+    source.publish_batch(["a", "b", "c", "d"])?;
+    let held = [(); 4].map(|()| fetch(&source));
+    let mut ballast = Gauge::new(&owner_of(&engine).services.meter);
+    ballast.set(2 << 20);
+
+    held.into_iter().for_each(leveret::Delivery::reject);
+
+    let mut copies = first.consumer().start()?;
+    assert_eq!([(); 4].map(|()| next(&mut copies).body()[0]), *b"abcd");
     Ok(())
 }
 

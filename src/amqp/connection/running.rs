@@ -62,7 +62,8 @@ impl Running {
     #[inline]
     pub(super) fn wants_input(&self) -> bool {
         !self.session.intake.is_paced()
-            && self.held_bytes < self.max_held_bytes
+            && (self.held_bytes < self.max_held_bytes
+                || self.held_bytes < MAX_HELD_BYTES && !self.session.deliveries.is_empty())
             && !self.has_close_waiting
             && !self.credential.is_renewing()
     }
@@ -74,8 +75,7 @@ impl Running {
         // A buffer may have room for twice its frames.
         if 2 * self.held_bytes != self.held_claim.as_ref().map_or(0, Claim::bytes) {
             self.held_claim = (self.held_bytes > 0).then(|| HELD_INPUT.claim(2 * self.held_bytes));
-            let may_read_on = HELD_INPUT.has_room() || !self.session.deliveries.is_empty();
-            self.max_held_bytes = if may_read_on { MAX_HELD_BYTES } else { MIN_HELD_BYTES };
+            self.max_held_bytes = if HELD_INPUT.has_room() { MAX_HELD_BYTES } else { MIN_HELD_BYTES };
         }
     }
 

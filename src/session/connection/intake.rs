@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
+use super::large_bodies::Count;
 use super::sizes::SizeCounts;
 use super::{Flow, Pending, Registry, Transaction};
 use crate::engine::access::User;
@@ -18,8 +19,6 @@ use crate::sync::Receipt;
 /// A longer body waits its turn while others that are unfinished, and what a store that is behind has yet to write,
 /// would come to over a quarter of the memory limit with it.
 const SMALL_BODY_BYTES: u64 = 256 << 10;
-/// The longer ones have stalled once no piece of any has come for this long.
-const STALL_US: u64 = 1_000_000;
 
 /// Where a message is sent.
 #[derive(Clone, Copy)]
@@ -51,8 +50,9 @@ pub struct Intake {
     is_blocked: bool,
     /// The announced sizes of the bodies that have partly come.
     announced_bytes: u64,
-    /// The part of that which is in [`Registry::large_body_bytes`].
+    /// The part of that which is of large bodies, and how the registry counts it.
     large_bytes: u64,
+    large_count: Count,
     /// How much of those bodies has come.
     partial_bytes: u64,
 }
@@ -86,6 +86,7 @@ impl Intake {
             is_blocked: false,
             announced_bytes: 0,
             large_bytes: 0,
+            large_count: Count::default(),
             partial_bytes: 0,
         }
     }
@@ -238,9 +239,8 @@ impl Intake {
             if self.large_bytes == 0 && !self.has_room_for_large_body(body_bytes) {
                 return Ok(false);
             }
-            self.registry.large_body_bytes.add(body_bytes);
-            self.note_large_progress();
             self.large_bytes += body_bytes;
+            self.note_large_progress();
         }
         self.announced_bytes += body_bytes;
         Ok(true)
@@ -249,22 +249,24 @@ impl Intake {
     /// Bodies that have stalled are left out, so that a false header holds up nobody for long.
     fn has_room_for_large_body(&self, body_bytes: u64) -> bool {
         let (registry, services) = (&self.registry, &self.core.services);
-        let have_stalled = services.clock.now_us() >= registry.large_bodies_stall_us.get();
-        let coming = if have_stalled { 0 } else { registry.large_body_bytes.get() };
+        let coming = registry.large_bodies.coming_bytes(services.clock.now_us());
         let unwritten =
             services.store.as_ref().filter(|_| services.is_store_behind()).map_or(0, Store::backlog_bytes);
         let others = coming + unwritten as u64;
         others == 0 || others + body_bytes <= services.meter.limit() / 4
     }
 
-    fn note_large_progress(&self) {
-        self.registry.large_bodies_stall_us.set(self.core.services.clock.now_us() + STALL_US);
+    fn note_large_progress(&mut self) {
+        let now_us = self.core.services.clock.now_us();
+        self.registry.large_bodies.renew(&mut self.large_count, self.large_bytes, now_us);
     }
 
     /// Counts a piece of a body that is kept until the rest has come.
     pub fn keep_piece(&mut self, piece_bytes: usize) {
+        let steps_before = self.partial_bytes / SMALL_BODY_BYTES;
         self.partial_bytes += piece_bytes as u64;
-        if self.large_bytes > 0 {
+        // A trickle is no progress.
+        if self.large_bytes > 0 && self.partial_bytes / SMALL_BODY_BYTES > steps_before {
             self.note_large_progress();
         }
     }
@@ -273,8 +275,8 @@ impl Intake {
     pub fn end_body(&mut self, body_bytes: usize, kept_bytes: usize) {
         self.announced_bytes -= body_bytes as u64;
         if body_bytes as u64 > SMALL_BODY_BYTES {
-            self.registry.large_body_bytes.sub(body_bytes as u64);
             self.large_bytes -= body_bytes as u64;
+            self.note_large_progress();
         }
         self.partial_bytes -= kept_bytes as u64;
     }
@@ -315,13 +317,6 @@ impl Intake {
             (false, true) => Flow::Paced,
             (false, false) => Flow::Running,
         }
-    }
-}
-
-/// A connection that panics does not end its bodies.
-impl Drop for Intake {
-    fn drop(&mut self) {
-        self.registry.large_body_bytes.sub(self.large_bytes);
     }
 }
 

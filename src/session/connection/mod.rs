@@ -5,6 +5,7 @@ mod deliveries;
 mod departures;
 mod feeds;
 mod intake;
+mod large_bodies;
 mod registry;
 mod sizes;
 mod transaction;

@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
+use super::large_bodies::LargeBodies;
 use super::sizes::SizeHistogram;
 use crate::engine::events::{Actor, Event};
 use crate::error::{Error, ErrorKind};
@@ -23,10 +24,7 @@ pub struct Registry {
     pub channels_opened: Counter,
     /// The sizes of the bodies published so far.
     pub body_sizes: SizeHistogram,
-    /// The announced sizes of the large bodies that have partly come.
-    pub(super) large_body_bytes: Counter,
-    /// Until when those bodies count as on their way.
-    pub(super) large_bodies_stall_us: Counter,
+    pub(super) large_bodies: LargeBodies,
     /// The part of [`confirm_totals`](Registry::confirm_totals) that closed channels have left.
     closed_published: Counter,
     closed_confirmed: Counter,
