@@ -358,7 +358,7 @@ def messages_that_expire_into_many_queues_with_no_disk(broker, bystander):
 
 @check(allowed_bytes=1000 * QUEUE_BYTES)
 def the_largest_commits(broker, bystander):
-    count = LIMIT_BYTES // 2 // 64 // 1000
+    count = LIMIT_BYTES // 2 // (64 + 96) // 1000
     with Raw(broker.port) as publisher:
         spread(publisher, 1000)
         publisher.call(Tx.Select())

@@ -172,7 +172,7 @@ fn dead_letters_that_wait_for_memory_keep_their_queue_from_deleting_itself() -> 
 
     assert_eq!(kind(source.delete_if_empty()), ErrorKind::Conflict);
     drop(ballast);
-    let mut copies = queues[0].consumer().start()?;
+    let mut copies = queues[0].consumer().auto_ack(true).start()?;
     assert_eq!([(); 3].map(|()| next(&mut copies).body()[0]), *b"abc");
     let deadline = Instant::now() + PATIENCE;
     while source.counts().is_ok() {
@@ -196,7 +196,7 @@ fn with_a_data_folder_dead_letters_go_on_although_memory_stays_overdrawn() -> Te
 
     held.into_iter().for_each(leveret::Delivery::reject);
 
-    let mut copies = first.consumer().start()?;
+    let mut copies = first.consumer().auto_ack(true).start()?;
     assert_eq!([(); 4].map(|()| next(&mut copies).body()[0]), *b"abcd");
     Ok(())
 }

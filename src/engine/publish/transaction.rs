@@ -17,6 +17,8 @@ use crate::sync::{Gauge, Meter, Receipt};
 
 /// The most memory that one transaction's messages take, or half the memory limit if that is less.
 const MAX_TRANSACTION_BYTES: u64 = 1 << 30;
+/// What the commit of a message takes beside the message: its record, until the store has written that.
+const RECORD_BYTES: u64 = 96;
 /// Once a commit has given its queues this many messages, it leaves the other queues to the timer thread.
 const MAX_MESSAGES_AT_ONCE: usize = 16_384;
 /// A longer list of messages grows by a quarter and not to twice its size, as its spare room is not counted.
@@ -122,7 +124,8 @@ impl Transaction {
         let limit: u64 = MAX_TRANSACTION_BYTES.min(self.services.meter.limit() / 2);
         let body = message.body().as_ptr().addr();
         let shared_bytes = if body == self.last_shared { 0 } else { message.metered_bytes() as u64 };
-        let weight: u64 = self.weight + message.own_weight() as u64 + shared_bytes;
+        let record_bytes = if self.services.store.is_some() { RECORD_BYTES } else { 0 };
+        let weight: u64 = self.weight + message.own_weight() as u64 + shared_bytes + record_bytes;
         if weight > limit {
             return Err(Error::invalid(format!(
                 "the messages of a transaction take more than {limit} bytes; commit more often"

@@ -8,8 +8,12 @@ use crate::dispatch::{Acker, Acks};
 use crate::queue::{Entry, Flag, Outcome};
 use crate::session::holdings::Holdings;
 
-/// What a delivery takes among its channel's unsettled ones, beyond the place in a queue that its weight includes.
-const SLOT_BYTES: u64 = 64;
+/// What a delivery takes beyond the place in a queue that its weight includes: its slot among its channel's unsettled
+/// ones, and another in the list that takes it back. A connection may be lost at any time, with all of them.
+const SLOT_BYTES: u64 = 128;
+
+/// A longer list gives back its spare room, which is not counted.
+const MAX_LOOSE_ENTRIES: usize = 8192;
 
 /// Where a delivery came from. It is in an `Rc`, so that each delivery can hold it without an atomic.
 pub struct Origin {
@@ -163,7 +167,10 @@ impl Deliveries {
         let mut all = all.into_iter().peekable();
         while let Some(Delivered { entry, origin, .. }) = all.next() {
             let more = std::iter::from_fn(|| all.next_if(|next| Rc::ptr_eq(&next.origin, &origin)));
-            let entries: Vec<Entry> = std::iter::once(entry).chain(more.map(|next| next.entry)).collect();
+            let mut entries: Vec<Entry> = std::iter::once(entry).chain(more.map(|next| next.entry)).collect();
+            if entries.len() > MAX_LOOSE_ENTRIES {
+                entries.shrink_to_fit();
+            }
             entries.iter().for_each(|entry| self.release_one(entry, is_acked));
             each(&origin, entries);
         }
