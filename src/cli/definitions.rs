@@ -177,6 +177,7 @@ fn print_report(
         ("Left out:", &report.skipped),
         ("Users gain rights:", &report.widened),
         ("Refused:", &report.failed),
+        ("Would be overwritten:", &report.overwritten),
     ];
     let is_clean = lists.iter().all(|(_, list)| list.is_empty());
     if has_failed && is_clean {

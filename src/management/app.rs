@@ -10,7 +10,6 @@ use super::budget::Budget;
 use super::clustered::{self, Cluster};
 use super::history::History;
 use super::rates::Rates;
-use super::sessions::Sessions;
 use super::totals::RunningTotals;
 use super::{json, process};
 use crate::engine::Core;
@@ -89,7 +88,6 @@ pub(super) struct App {
     pub(super) cluster: Option<Arc<Cluster>>,
     replicas: Mutex<Option<(Instant, json::Replicas)>>,
     pub(super) started: Instant,
-    pub(super) sessions: Sessions,
     pub(super) rates: Rates,
     pub(super) history: History,
     pub(super) totals: RunningTotals,
@@ -115,7 +113,6 @@ impl App {
             cluster,
             replicas: Mutex::default(),
             started,
-            sessions: Sessions::default(),
             rates: Rates::new(budget.total_bytes() / 2),
             totals: RunningTotals::default(),
             budget,

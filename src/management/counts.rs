@@ -48,6 +48,10 @@ pub(super) enum Count {
     Replaced,
     /// Messages that were removed or redriven by a condition.
     Removed,
+    /// Messages that an exchange got from another, or as dead letters.
+    ForwardedIn,
+    /// Those of `ForwardedIn` that went on.
+    ForwardedOut,
     /// Once for each message that a client sends.
     Published,
     /// Published messages that reached no queue and were dropped.
@@ -130,6 +134,8 @@ impl Counts {
             (Count::Dropped, exchange.dropped.get()),
             (Count::Returned, exchange.returned.get()),
             (Count::Published, exchange.published.get()),
+            (Count::ForwardedIn, exchange.forwarded_in.get()),
+            (Count::ForwardedOut, exchange.forwarded_out.get()),
         ])
     }
 
@@ -241,6 +247,8 @@ impl RatedCounts {
             (self[Count::Published], self[Count::Dropped] + self[Count::Returned] + self[Count::Delayed]);
         ExchangeStats::default()
             .publish_in(all)
+            .forward_in(self[Count::ForwardedIn])
+            .forward_out(self[Count::ForwardedOut])
             .publish_out(Rated { count: all.count.saturating_sub(kept.count), rate: all.rate - kept.rate })
             .drop_unroutable(self[Count::Dropped])
             .return_unroutable(self[Count::Returned])

@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use super::app::App;
 use super::failure::Failure;
+use super::sessions;
 use crate::engine::access::{Role, User};
 use crate::engine::events::Actor;
 use crate::error::ErrorKind;
@@ -82,12 +83,12 @@ pub(super) async fn identify(app: &App, headers: &HeaderMap, peer: SocketAddr) -
     let refuse = |reason: &str| Failure::no_login(reason, !headers.contains_key("x-requested-with"));
     let is_local = is_local(headers, peer.ip());
     let (name, login) = if let Some(token) = token(headers) {
-        match app.sessions.user(token, &app.core.access) {
-            Some(user) if user.has_token() => (Arc::clone(&user.name), Ok(user)),
-            Some(user) => (Arc::clone(&user.name), app.core.access.admit(&user.name, is_local)),
-            None => {
+        match app.core.access.use_session(&sessions::digest(token)) {
+            Ok(user) if user.has_token() => (Arc::clone(&user.name), Ok(user)),
+            Ok(user) => (Arc::clone(&user.name), app.core.access.admit(&user.name, is_local)),
+            Err(why) => {
                 let login = app.core.access.login_by_token(token.as_bytes()).await;
-                (Arc::default(), login.ok_or_else(|| refuse("the session has ended"))?)
+                (Arc::default(), login.ok_or_else(|| refuse(&why.to_string()))?)
             }
         }
     } else {

@@ -30,6 +30,11 @@ pub(super) trait Item {
         None
     }
 
+    /// What the `search` filter looks at beside the name.
+    fn other_names(&self) -> Vec<&str> {
+        Vec::new()
+    }
+
     /// The memory that the handle owns beside its own size.
     fn heap_bytes(&self) -> usize {
         0
@@ -61,6 +66,8 @@ enum Filter {
     All,
     /// In lower case.
     Part(String),
+    /// The same, in the name or one of the other names.
+    PartOfAny(String),
     Pattern(Pattern),
 }
 
@@ -143,7 +150,7 @@ fn cut(item: Json, paths: &[&str]) -> Json {
 impl<'a> Listing<'a> {
     pub(super) fn of(call: &'a Call) -> Result<Listing<'a>, Failure> {
         let filter = match call.query("name") {
-            None => Filter::All,
+            None => call.query("search").map_or(Filter::All, |text| Filter::PartOfAny(text.to_lowercase())),
             Some(text) if call.query_flag("use_regex")? => {
                 Filter::Pattern(Pattern::new(&format!("(?i){text}"))?)
             }
@@ -172,6 +179,11 @@ impl<'a> Listing<'a> {
         Ok(match &self.filter {
             Filter::All => true,
             Filter::Part(part) => item.name().is_none_or(|name| name.to_lowercase().contains(part)),
+            Filter::PartOfAny(part) => {
+                let has_part = |name: &str| name.to_lowercase().contains(part);
+                item.name().is_some_and(|name| has_part(&name))
+                    || item.other_names().into_iter().any(has_part)
+            }
             Filter::Pattern(pattern) => item.name().map_or(Ok(true), |name| pattern.matches(&name))?,
         })
     }

@@ -29,6 +29,7 @@ mod process;
 mod ranges;
 mod rates;
 mod raw;
+mod reach;
 mod resources;
 mod routes;
 mod sampler;

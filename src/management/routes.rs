@@ -10,9 +10,9 @@ use axum::routing::{MethodFilter, get, on};
 use futures_util::future::BoxFuture;
 
 use super::api::{
-    auth, backup, bindings, cluster, connections, consumers, events, exchanges, export, feature_flags, fetch,
-    globals, health, import, limits, nodes, overview, parameters, policies, publish, queues, search, shovels,
-    topic_permissions, unsupported, users, vhosts,
+    account, auth, backup, bindings, cluster, connections, consumers, events, exchanges, export,
+    feature_flags, fetch, globals, health, import, limits, nodes, overview, parameters, policies, preview,
+    publish, queues, search, shovels, topic_permissions, unsupported, users, vhosts,
 };
 use super::app::AppCell;
 use super::call::Call;
@@ -41,6 +41,11 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/deprecated-features" unsupported::none,
         GET "/api/deprecated-features/used" unsupported::none,
         GET "/api/whoami" auth::whoami,
+        GET "/api/whoami/permissions" account::permissions,
+        GET "/api/whoami/permissions/{vhost}/{name}" account::rights,
+        PUT "/api/whoami/password" account::put_password,
+        POST "/api/preview/queues/{vhost}" preview::queue,
+        POST "/api/preview/exchanges/{vhost}" preview::exchange,
         POST "/api/session" auth::log_in,
         DELETE "/api/session" auth::log_out,
         POST "/api/login" unsupported::cookie_login,
@@ -70,6 +75,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         GET "/api/connections/{connection}" connections::get,
         DELETE "/api/connections/{connection}" connections::close,
         GET "/api/connections/{connection}/channels" connections::channels,
+        GET "/api/connections/{connection}/consumers" connections::consumers,
         GET "/api/connections/{connection}/sessions" connections::sessions,
         GET "/api/connections/username/{user}" connections::list,
         DELETE "/api/connections/username/{user}" connections::close,
@@ -143,6 +149,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         PUT "/api/global-parameters/{name}" globals::put,
         GET "/api/global-parameters/{name}" globals::get,
         DELETE "/api/global-parameters/{name}" globals::delete,
+        POST "/api/preview/policies/{vhost}" preview::policy,
     ]
     Monitoring: [
         GET "/api/events" events::list,
@@ -200,6 +207,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         DELETE "/api/vhost-limits/{vhost}/{name}" limits::delete_of_vhost,
         PUT "/api/operator-policies/{vhost}/{policy}" policies::put,
         DELETE "/api/operator-policies/{vhost}/{policy}" policies::delete,
+        POST "/api/preview/operator-policies/{vhost}" preview::operator_policy,
         PUT "/api/cluster/members/{name}" cluster::add,
         DELETE "/api/cluster/members/{name}" cluster::remove,
         PUT "/api/cluster/leader" cluster::hand_over,

@@ -1,64 +1,32 @@
 //! The console's logins, so that a browser never has to keep a password.
 //!
-//! A token travels in a header and never in a cookie, so a browser does not send it unasked. It ends
-//! with a logout, a new password, its user, the process, or eight hours of disuse.
+//! A token travels in a header and never in a cookie, so a browser does not send it unasked. The engine
+//! keeps the sessions, by the digests of their tokens.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ahash::AHashMap;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
 
-use crate::engine::access::{Access, User};
+use crate::engine::Core;
+use crate::engine::access::{TokenDigest, User};
 use crate::error::{Error, ErrorKind};
-use crate::sync::lock;
 
-const IDLE_LIMIT: Duration = Duration::from_secs(8 * 3600);
-/// Past this a user's longest unused session ends.
-const MAX_SESSIONS_PER_USER: usize = 64;
+/// How long a login waits for its session to reach the disk.
+const SYNC_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// By the digest of the token, so that the time of a look-up tells nothing about it.
-#[derive(Default)]
-pub(super) struct Sessions(Mutex<AHashMap<[u8; 32], Session>>);
-
-struct Session {
-    user: Arc<User>,
-    used: Instant,
-}
-
-fn key(token: &str) -> [u8; 32] {
+pub(super) fn digest(token: &str) -> TokenDigest {
     Sha256::digest(token).into()
 }
 
-impl Sessions {
-    /// Starts a session, and returns its token.
-    pub(super) fn open(&self, user: &Arc<User>) -> Result<String, Error> {
-        let mut secret: [u8; 32] = [0; 32];
-        getrandom::fill(&mut secret)
-            .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get a random token: {cause}")))?;
-        let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
-        let mut sessions = lock(&self.0);
-        sessions.retain(|_, session| session.used.elapsed() < IDLE_LIMIT);
-        let own = || sessions.iter().filter(|(_, session)| session.user.name == user.name);
-        let oldest = own().min_by_key(|(_, session)| session.used).map(|(key, _)| *key);
-        if let Some(oldest) = oldest.filter(|_| own().count() >= MAX_SESSIONS_PER_USER) {
-            sessions.remove(&oldest);
-        }
-        sessions.insert(key(&token), Session { user: Arc::clone(user), used: Instant::now() });
-        Ok(token)
-    }
-
-    /// The user of a session that has not ended.
-    pub(super) fn user(&self, token: &str, access: &Access) -> Option<Arc<User>> {
-        let mut sessions = lock(&self.0);
-        let session = sessions.get_mut(&key(token)).filter(|it| it.used.elapsed() < IDLE_LIMIT)?;
-        let user = access.refresh(&session.user).filter(|now| now.has_login_of(&session.user))?;
-        session.used = Instant::now();
-        Some(user)
-    }
-
-    pub(super) fn close(&self, token: &str) {
-        lock(&self.0).remove(&key(token));
-    }
+/// Starts a session that may go unused for `idle_limit`, and returns its token.
+pub(super) async fn open(core: &Core, user: &User, idle_limit: Duration) -> Result<String, Error> {
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret)
+        .map_err(|cause| Error::new(ErrorKind::Io, format!("cannot get a random token: {cause}")))?;
+    let token = BASE64_URL_SAFE_NO_PAD.encode(secret);
+    core.access.open_session(user, digest(&token), idle_limit)?;
+    // An operator must get in while the disk is full or stalled. Such a session ends with the process.
+    drop(tokio::time::timeout(SYNC_TIMEOUT, core.services.sync()).await);
+    Ok(token)
 }

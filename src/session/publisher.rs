@@ -191,22 +191,25 @@ impl<'a> Publisher<'a> {
     }
 
     /// Publishes one message through the exchange called `exchange`, and waits until it is as safe as a
-    /// confirm says. Returns whether it was routed, and what its queues and the store said.
+    /// confirm says. Returns whether it was routed, its queues, and what they and the store said. The
+    /// verdict's indexes are those of the queues.
     pub async fn publish_confirmed(
         self,
         vhost: &Vhost,
         exchange: &str,
         key: &[u8],
         message: &Message,
-    ) -> Result<(bool, crate::sync::Verdict), Error> {
+    ) -> Result<(bool, Vec<Arc<Queue>>, crate::sync::Verdict), Error> {
         let (exchange, receipt) = (self.find_exchange(vhost, exchange)?, crate::sync::Receipt::default());
         let fence = self.core.services.fence(&receipt);
+        let mut queues = Vec::new();
         let copies = self.route(vhost, &exchange, key, message, |queue, copy| {
-            queue.publish(std::iter::once((0, copy)), Default::default(), Some(&receipt));
+            queue.publish(std::iter::once((queues.len() as u32, copy)), Default::default(), Some(&receipt));
+            queues.push(Arc::clone(queue));
         })?;
         drop(fence);
         let is_reply = crate::engine::topology::is_direct_reply(exchange.name.as_bytes(), key);
-        Ok((copies > 0 || is_reply, receipt.verdict().await))
+        Ok((copies > 0 || is_reply, queues, receipt.verdict().await))
     }
 
     /// Checks the routing key against the user's topic permissions, and so the keys that `CC` and `BCC` add.

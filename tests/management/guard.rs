@@ -29,6 +29,8 @@ fn tag_needed(method: &str, route: &str) -> &'static str {
         ["api", "queues", .., "actions" | "add" | "delete" | "grow" | "shrink"] => "administrator",
         ["api", "cluster-name" | "feature-flags", ..] if method == "PUT" => "administrator",
         ["api", "parameters" | "global-parameters", ..] => "policymaker",
+        ["api", "preview", "policies", ..] => "policymaker",
+        ["api", "preview", "queues" | "exchanges", ..] => "management",
         ["api", "policies", ..] if method != "GET" => "policymaker",
         ["api", "shovels", ..] if method == "GET" => "management",
         ["api", "shovels", ..] => "policymaker",

@@ -3,6 +3,7 @@
 mod access;
 mod amqp;
 mod definitions;
+mod effects;
 mod events;
 mod guard;
 mod health;
@@ -16,6 +17,7 @@ mod policies;
 mod process;
 mod queues;
 mod routes;
+mod sessions;
 mod shovels;
 mod steering;
 mod tenants;

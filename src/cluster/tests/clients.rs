@@ -221,7 +221,7 @@ impl Broker {
             b"nowhere",
             &message,
         );
-        publish.await.is_ok_and(|(_, verdict)| !verdict.failed && verdict.deleted.is_empty())
+        publish.await.is_ok_and(|(_, _, verdict)| !verdict.failed && verdict.deleted.is_empty())
     }
 
     fn next_id(&self, parity: u64) -> u64 {

@@ -6,6 +6,7 @@ mod login_thread;
 mod password;
 mod permission;
 mod seats;
+mod sessions;
 mod token;
 mod topic;
 mod user;
@@ -20,6 +21,8 @@ pub use password::{Algorithm, Password};
 pub use permission::{Permission, Right, Role};
 pub use seats::Seat;
 use seats::Seats;
+use sessions::Sessions;
+pub use sessions::{MAX_SESSION_IDLE, TokenDigest};
 pub use token::{NewVerifier, Token, Verifier, Verifying};
 pub use topic::TopicPermission;
 pub use user::User;
@@ -50,6 +53,7 @@ pub struct Access {
     users: Snapshot<RedBlackTreeMapSync<Arc<str>, Arc<User>>>,
     /// Held for every change to `users`, so that the store sees changes in the same order.
     setup: Mutex<Setup>,
+    sessions: Sessions,
     login_thread: LoginThread,
     verifier: Option<Box<dyn Verifier>>,
     seats: Arc<Seats>,
@@ -75,6 +79,7 @@ impl Access {
             login_thread: LoginThread::new(settings.threads.clone()),
             verifier: settings.tokens.as_ref().map(|new_verifier| new_verifier(&settings.threads)),
             seats: Arc::default(),
+            sessions: Sessions::default(),
             services: Arc::clone(services),
             notices: Arc::clone(notices),
             events: Arc::clone(events),
@@ -117,7 +122,7 @@ impl Access {
     }
 
     /// An Argon2 hash is checked on the login thread.
-    async fn login_by_password(
+    pub async fn login_by_password(
         &self,
         name: &str,
         password: &[u8],
@@ -219,6 +224,9 @@ impl Access {
             DECLARATIONS.check()?;
         }
         old.iter().filter(|_| !user.can_administer()).try_for_each(|old| self.check_dispensable(old))?;
+        if old.as_ref().is_some_and(|old| !user.has_login_of(old)) {
+            self.sessions.end_all(name, "the password was changed", &self.services);
+        }
         self.install(store.then(|| user.record()), user.clone());
         Ok((old, user))
     }
@@ -270,6 +278,7 @@ impl Access {
             let _setup = lock(&self.setup);
             let user = self.user(name)?;
             self.check_dispensable(&user)?;
+            self.sessions.end_all(name, "its user was deleted", &self.services);
             self.services.record(user.deletion());
             self.users.edit(|users| users.remove_mut(name));
         }
@@ -336,7 +345,7 @@ impl Access {
         }
     }
 
-    /// Loads the stored users and permissions, and then sets up the first user.
+    /// Loads the stored users and permissions, sets up the first user, and loads the sessions.
     pub(super) fn restore(
         &self,
         scopes: &[Scope],
@@ -374,6 +383,7 @@ impl Access {
                 ));
             }
         }
-        self.set_up_first_user(entries_of(0), vhosts, settings.first_user.as_ref())
+        self.set_up_first_user(entries_of(0), vhosts, settings.first_user.as_ref())?;
+        self.restore_sessions(entries_of(0))
     }
 }

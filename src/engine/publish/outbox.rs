@@ -36,6 +36,10 @@ pub struct Outbox {
     uncounted: u64,
     /// How many of the `uncounted` reached no queue and were not returned.
     dropped: u64,
+    /// The exchanges after `exchange` on the last route, each with whether messages went on from there.
+    passed: Vec<(Arc<Exchange>, bool)>,
+    /// How many of the `uncounted` came before the last route, or are counted on `passed` already.
+    counted_on_passed: u64,
     /// The key that `route` holds for, if `is_route_cached`.
     key: Vec<u8>,
     is_route_cached: bool,
@@ -81,6 +85,8 @@ impl Outbox {
             exchange: None,
             uncounted: 0,
             dropped: 0,
+            passed: Vec::new(),
+            counted_on_passed: 0,
             key: Vec::new(),
             is_route_cached: false,
             route: SmallVec::new(),
@@ -116,12 +122,22 @@ impl Outbox {
     /// Makes the next message need a [`choose_exchange`](Outbox::choose_exchange).
     pub fn forget_exchange(&mut self) {
         self.count();
+        self.passed.clear();
         (self.exchange, self.is_route_cached) = (None, false);
     }
 
+    /// Counts the first `messages` of the `uncounted` on the exchanges that they passed.
+    #[inline]
+    fn count_passed(&mut self, messages: u64) {
+        let new = messages - std::mem::replace(&mut self.counted_on_passed, messages);
+        self.passed.iter().for_each(|(exchange, went_on)| exchange.count_forwarded(new, *went_on));
+    }
+
     fn count(&mut self) {
+        self.count_passed(self.uncounted);
         if let Some(exchange) = self.exchange.as_ref().filter(|_| self.uncounted > 0) {
             exchange.count(std::mem::take(&mut self.uncounted), std::mem::take(&mut self.dropped));
+            self.counted_on_passed = 0;
         }
     }
 
@@ -148,12 +164,15 @@ impl Outbox {
     }
 
     fn find_route(&mut self, key: &[u8], message: &Message) -> Result<(), Error> {
-        let Outbox { vhost, exchange, route, routes, batches, by_id, .. } = self;
+        // The last of the `uncounted` is `message`.
+        self.count_passed(self.uncounted - 1);
+        let Outbox { vhost, exchange, passed, route, routes, batches, by_id, .. } = self;
+        passed.clear();
         self.is_route_cached = false;
         route.clear();
         *routes += 1;
         let Some(exchange) = exchange else { return Ok(()) };
-        let found = vhost.router().route(exchange, key, message, |queue, _| {
+        let add_queue = |queue: &Arc<Queue>, _| {
             let index = *by_id.entry(queue.id).or_insert_with(|| {
                 batches.push(Batch { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
                 batches.len() - 1
@@ -161,7 +180,9 @@ impl Outbox {
             if std::mem::replace(&mut batches[index].last_route, *routes) != *routes {
                 route.push(index);
             }
-        })?;
+        };
+        let add_exchange = |next: &Arc<Exchange>, went_on| passed.push((Arc::clone(next), went_on));
+        let found = vhost.router().trace(exchange, key, message, add_queue, add_exchange)?;
         (self.is_route_cached, self.last) = (!found.used_headers, found);
         key.clone_into(&mut self.key);
         Ok(())

@@ -50,9 +50,9 @@ pub(super) const CHANGEABLE: &[&str] = &[
     "x-queue-version",
     "x-queue-leader-locator",
 ];
-const FIXED: &[&str] = &["x-max-priority", "x-single-active-consumer"];
+pub(super) const FIXED: &[&str] = &["x-max-priority", "x-single-active-consumer"];
 /// Known, and left out of a comparison.
-const UNCOMPARED: &[&str] = &[
+pub(super) const UNCOMPARED: &[&str] = &[
     "x-queue-type",
     "x-queue-master-locator",
     "x-quorum-initial-group-size",
@@ -62,7 +62,7 @@ const UNCOMPARED: &[&str] = &[
     "x-ha-policy",
 ];
 /// What only a stream takes, of a queue and of a consumer.
-const OF_STREAMS: &[&str] = &[
+pub(super) const OF_STREAMS: &[&str] = &[
     "x-max-age",
     "x-stream-max-segment-size-bytes",
     "x-stream-filter-size-bytes",
@@ -330,7 +330,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// The arguments that do nothing under `rules` for lack of another, each with what it needs.
-    fn incomplete(&self, rules: &Rules) -> Vec<(&'static str, &'static str)> {
+    pub(super) fn incomplete(&self, rules: &Rules) -> Vec<(&'static str, &'static str)> {
         let says = |name: &str, word: &str| self.table.get(name).and_then(Value::as_str) == Some(word);
         let retries = rules.retry.is_some() || says("x-delayed-retry-type", "disabled");
         let deduplicates = rules.deduplication.is_some();

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::directory::Directory;
+use super::exchange::Exchange;
 use super::route::{Router, extra_keys};
 use crate::dispatch::{Queue, Targets};
 use crate::message::wire::{put_short, put_sized};
@@ -44,6 +45,10 @@ pub(super) fn route(
     let (message, history) = dead_letter(&letter.entry, &from.name, reason, exchange, rules, now_us);
     find_targets(directory, exchange, &message, to);
     to.retain(|target| !is_cycle(&history, target));
+    // Under `at-least-once` a letter that finds no queue stays, and comes here again.
+    if !(to.is_empty() && rules.at_least_once) {
+        directory.with_exchange(exchange, |exchange| exchange.count_forwarded(1, !to.is_empty()));
+    }
     message
 }
 
@@ -53,7 +58,8 @@ fn find_targets(directory: &Directory, exchange: &str, message: &Message, to: &m
     let key = message.head().key.unwrap_or_default();
     // Only a malformed `CC` or `BCC` is an error, and such a message reaches no queue.
     directory.with_exchange(exchange, |exchange| {
-        Router(directory).route(exchange, key, message, |queue, _| to.push(Arc::clone(queue)))
+        let count = |passed: &Arc<Exchange>, went_on| passed.count_forwarded(1, went_on);
+        Router(directory).trace(exchange, key, message, |queue, _| to.push(Arc::clone(queue)), count)
     });
     to.sort_unstable_by_key(|queue| queue.id);
     to.dedup();

@@ -17,10 +17,10 @@ use crate::sync::{Counter, Latch, Snapshot, lock};
 
 /// The memory of an exchange with no bindings.
 const EXCHANGE_BYTES: usize = 1024;
-const DELAYED: &str = "x-delayed-message";
-const DELAYED_TYPE: &str = "x-delayed-type";
+pub(super) const DELAYED: &str = "x-delayed-message";
+pub(super) const DELAYED_TYPE: &str = "x-delayed-type";
 pub(super) const ALTERNATE: &str = "alternate-exchange";
-const HASH: &str = "x-consistent-hash";
+pub(super) const HASH: &str = "x-consistent-hash";
 /// The type that has no [`Matching`] hashes.
 const KINDS: [(&str, Option<Matching>); 5] = [
     ("direct", Some(Matching::Direct)),
@@ -71,6 +71,10 @@ pub struct Exchange {
     /// Messages that reached no queue, and went back to their publishers.
     pub returned: Counter,
     routing: Routing,
+    /// Messages that came from another exchange, or as dead letters.
+    pub forwarded_in: Counter,
+    /// Those of `forwarded_in` that went on to a queue or an exchange.
+    pub forwarded_out: Counter,
     routes: Snapshot<Routes>,
     /// What `routes` is a snapshot of. Publishers never lock it.
     bindings: Mutex<Bindings<Destination>>,
@@ -173,6 +177,8 @@ impl Exchange {
             dropped: Counter::default(),
             returned: Counter::default(),
             routing,
+            forwarded_in: Counter::default(),
+            forwarded_out: Counter::default(),
             routes: Snapshot::new(Routes { router: bindings.router().clone(), alternate: None }),
             bindings: Mutex::new(bindings),
             deleted: Latch::default(),
@@ -203,6 +209,14 @@ impl Exchange {
         self.published.add(published);
         if dropped > 0 {
             self.dropped.add(dropped);
+        }
+    }
+
+    /// Counts messages that came from another exchange or as dead letters. `went_on` says whether they matched.
+    pub fn count_forwarded(&self, messages: u64, went_on: bool) {
+        self.forwarded_in.add(messages);
+        if went_on {
+            self.forwarded_out.add(messages);
         }
     }
 

@@ -83,11 +83,12 @@ impl Router<'_> {
         mut deliver: impl FnMut(&Arc<Queue>, Message),
     ) -> Result<usize, Error> {
         let mut reached = Visited::default();
-        self.route(start, key, message, |queue, route| {
+        let found = |queue: &Arc<Queue>, route: Route| {
             if reached.insert(queue.id) {
                 deliver(queue, route.copy_for(queue, message));
             }
-        })?;
+        };
+        self.trace(start, key, message, found, |passed, went_on| passed.count_forwarded(1, went_on))?;
         Ok(reached.len())
     }
 
@@ -99,7 +100,21 @@ impl Router<'_> {
         start: &Exchange,
         key: &[u8],
         message: &Message,
+        found: impl FnMut(&Arc<Queue>, Route),
+    ) -> Result<Route, Error> {
+        self.trace(start, key, message, found, |_, _| {})
+    }
+
+    /// Like [`route`](Router::route). It also calls `passed` once with each exchange after `start`, and with
+    /// whether the message went on from there.
+    #[inline]
+    pub fn trace(
+        self,
+        start: &Exchange,
+        key: &[u8],
+        message: &Message,
         mut found: impl FnMut(&Arc<Queue>, Route),
+        mut passed: impl FnMut(&Arc<Exchange>, bool),
     ) -> Result<Route, Error> {
         let headers = message.header_bytes();
         let (mut route, mut more_keys) = (Route::default(), Vec::new());
@@ -110,15 +125,22 @@ impl Router<'_> {
         let mut pass = |exchange: &Exchange, onward: &mut Onward| {
             route.used_headers |= exchange.reads_headers();
             let keys = std::iter::once(key).chain(more_keys.iter().map(Vec::as_slice));
-            self.hop(exchange, keys, message, onward, |queue| found(queue, route));
+            let (before, mut has_queue) = (onward.len(), false);
+            self.hop(exchange, keys, message, onward, |queue| {
+                has_queue = true;
+                found(queue, route);
+            });
+            has_queue || onward.len() > before
         };
         let mut onward = Onward::new();
         pass(start, &mut onward);
         if !onward.is_empty() {
-            let mut passed = Visited::default();
-            passed.insert(start.id);
+            let mut seen = Visited::default();
+            seen.insert(start.id);
             while let Some(name) = onward.pop() {
-                self.0.with_exchange(&name, |next| passed.insert(next.id).then(|| pass(next, &mut onward)));
+                self.0.with_exchange(&name, |next| {
+                    seen.insert(next.id).then(|| passed(next, pass(next, &mut onward)))
+                });
             }
         }
         Ok(route)

@@ -1,12 +1,15 @@
 //! Logins: who is asking, the console's sessions, and what RabbitMQ has under `/api/auth`.
 
+use std::time::Duration;
+
 use axum::response::IntoResponse;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
+use crate::engine::access::MAX_SESSION_IDLE;
 use crate::management::call::Call;
 use crate::management::failure::{Failure, Reply, done, ok};
-use crate::management::{guard, json};
+use crate::management::{guard, json, sessions};
 
 pub async fn whoami(call: Call) -> Reply {
     ok(&json::WhoAmI {
@@ -20,11 +23,17 @@ pub async fn log_in(call: Call) -> Reply {
     if guard::token(&call.headers).is_some() {
         return Err(Failure::no_right("a new session needs the password"));
     }
-    ok(&json::Session { token: call.app.sessions.open(&call.user)? })
+    let max_s = MAX_SESSION_IDLE.as_secs();
+    let idle_s = call.query("idle_seconds").map_or(Some(max_s), |text| text.parse().ok());
+    let wrong = || Failure::bad_request(format!("'idle_seconds' must be a whole number from 1 to {max_s}"));
+    let idle_limit = Duration::from_secs(idle_s.filter(|it| (1..=max_s).contains(it)).ok_or_else(wrong)?);
+    ok(&json::Session { token: sessions::open(call.core(), &call.user, idle_limit).await? })
 }
 
 pub async fn log_out(call: Call) -> Reply {
-    guard::token(&call.headers).into_iter().for_each(|token| call.app.sessions.close(token));
+    if let Some(token) = guard::token(&call.headers) {
+        call.core().access.close_session(&sessions::digest(token)).await?;
+    }
     done()
 }
 

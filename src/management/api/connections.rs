@@ -24,6 +24,11 @@ impl Item for Arc<ConnectionInfo> {
     fn name(&self) -> Option<Cow<'_, str>> {
         Some(Cow::Borrowed(&self.name))
     }
+
+    fn other_names(&self) -> Vec<&str> {
+        let said = ["connection_name", "product"].map(|key| self.client_properties.get(key)?.as_str());
+        said.into_iter().flatten().chain([&*self.user]).collect()
+    }
 }
 
 impl Item for ChannelRow {
@@ -38,6 +43,13 @@ pub async fn list(call: Call) -> Reply {
 
 pub async fn get(call: Call) -> Reply {
     listing::one(&call, describe(&call.app, named(&call)?.first().or_missing()?)).await
+}
+
+pub async fn consumers(call: Call) -> Reply {
+    let connection = named(&call)?.pop().or_missing()?;
+    let vhosts = [call.core().vhosts.get(&connection.vhost).or_missing()?];
+    let is_own = |spec: &_| consumers::channel_of(spec).is_some_and(|it| it.connection_id == connection.id);
+    consumers::list_some(&call, &vhosts, is_own).await
 }
 
 /// Only a connection of AMQP 1.0 has sessions.

@@ -18,9 +18,18 @@ use crate::session::{ChannelInfo, ConnectionInfo};
 pub const DETAILS_BYTES: usize = 4096;
 
 pub async fn list(call: Call) -> Reply {
-    let listing = Listing::of(&call)?;
+    list_some(&call, &call.vhosts()?, |_| true).await
+}
+
+/// Answers with the consumers in `vhosts` that `is_wanted`.
+pub async fn list_some(
+    call: &Call,
+    vhosts: &[Arc<Vhost>],
+    is_wanted: impl Fn(&ConsumerSpec) -> bool,
+) -> Reply {
+    let listing = Listing::of(call)?;
     let row_bytes = size_of::<(QueueRef, ConsumerStats)>() + listing.order_bytes();
-    let (rows, reservation) = gather(&call.app, &call.vhosts()?, row_bytes, |_| true).await?;
+    let (rows, reservation) = gather(&call.app, vhosts, row_bytes, is_wanted).await?;
     let selection = Selection::unfiltered(rows, reservation);
     let row = |at: usize| {
         let (queue, consumer) = &selection.items[at];

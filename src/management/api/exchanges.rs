@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::engine::access::Right;
-use crate::engine::topology::{Exchange, Vhost};
+use crate::engine::topology::{Exchange, Vhost, ignored_exchange_arguments};
 use crate::management::app::App;
 use crate::management::call::Call;
 use crate::management::counts::Count;
@@ -61,6 +61,7 @@ async fn describe(app: &App, ranges: &Ranges<'_>, Row(vhost, exchange): &Row) ->
     Some(json::Exchange {
         definition: write::exchange(Some(&vhost.name), exchange),
         message_stats: ranges.of_exchange(exchange.id, &rated),
+        ignored_arguments: ignored_exchange_arguments(&exchange.spec),
         policy: vhost.exchange_policy(&exchange.name).map(|policy| policy.name.clone()),
         messages_delayed: exchange.holding.as_ref().map(|_| counts[Count::Delayed]),
     })

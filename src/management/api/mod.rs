@@ -1,5 +1,6 @@
 //! The handlers under `/api`, a file for each sort of thing.
 
+pub(super) mod account;
 pub(super) mod auth;
 pub(super) mod backup;
 pub(super) mod bindings;
@@ -19,6 +20,7 @@ pub(super) mod nodes;
 pub(super) mod overview;
 pub(super) mod parameters;
 pub(super) mod policies;
+pub(super) mod preview;
 pub(super) mod properties;
 pub(super) mod publish;
 pub(super) mod queues;

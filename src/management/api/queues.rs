@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::consumers;
 use crate::engine::access::Right;
 use crate::engine::queues::{ConsumerState, ConsumerStats, Overflow, Rules, Stats};
-use crate::engine::topology::Tier;
+use crate::engine::topology::{Tier, ignored_queue_arguments};
 use crate::management::app::{App, node_name};
 use crate::management::call::Call;
 use crate::management::counts::Count;
@@ -133,6 +133,7 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
         auto_delete: declared.spec.auto_delete,
         exclusive: declared.spec.exclusive,
         arguments: write::queue_arguments(declared),
+        ignored_arguments: ignored_queue_arguments(&declared.spec.arguments, &rules),
         node: app.node.clone(),
         state: if declared.queue.ended().is_some() { "crashed" } else { "running" }.into(),
         policy,

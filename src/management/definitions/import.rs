@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 
 use super::apply::apply;
 use super::document::{Document, Section};
+use super::overwrites::Overwrites;
 use super::plan::Planner;
 use super::report::{self, note};
 use super::scratch::Scratch;
@@ -84,11 +85,15 @@ impl Import<'_> {
     async fn check(&self, document: &Document<'_>) -> Result<ImportReport, Error> {
         let mut planner = Planner::new(self.core, document, self.only)?;
         planner.home()?;
-        let mut policy_bytes = 0;
+        let (mut policy_bytes, mut overwrites) = (0, Overwrites::new(self.core));
         for section in Section::ALL {
             if planner.enter(section) {
                 for (index, item) in document.items(section).enumerate() {
-                    let weight = weight_of(&planner.plan(section, index, item)?);
+                    let steps = planner.plan(section, index, item)?;
+                    let weight = weight_of(&steps);
+                    if self.dry_run {
+                        steps.into_iter().for_each(|step| overwrites.add(step));
+                    }
                     // The policies are applied in one batch, so there must be room for all of them.
                     if matches!(section, Section::Parameters | Section::Policies) && weight > 0 {
                         policy_bytes += weight as isize;
@@ -100,7 +105,7 @@ impl Import<'_> {
                 }
             }
         }
-        Ok(planner.notes)
+        Ok(ImportReport { overwritten: overwrites.finish(yield_now).await?, ..planner.notes })
     }
 }
 

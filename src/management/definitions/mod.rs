@@ -7,6 +7,7 @@
 mod apply;
 mod document;
 mod import;
+mod overwrites;
 pub(super) mod parameter;
 mod plan;
 pub(super) mod read;

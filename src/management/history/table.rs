@@ -11,7 +11,7 @@ use crate::management::rates::Subject;
 use crate::sync::lock;
 
 /// The counts that the API shows with a rate.
-const KEPT: [Count; 18] = {
+const KEPT: [Count; 20] = {
     use Count::*;
     [
         Ready,
@@ -32,6 +32,8 @@ const KEPT: [Count; 18] = {
         Duplicates,
         Dropped,
         Returned,
+        ForwardedIn,
+        ForwardedOut,
     ]
 };
 /// A subject's entry in the map, which may be half empty.

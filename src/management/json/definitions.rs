@@ -22,6 +22,10 @@ objects! {
         pub widened: Vec<String>,
         /// A sentence for each value that the broker refused.
         pub failed: Vec<String>,
+        /// Of a dry run: a sentence for each password, tag, permission or policy that would be overwritten, and
+        /// for each queue that a policy would take messages from.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub overwritten: Vec<String>,
     }
 
     /// The body of a 400 for an import that was understood.
@@ -154,6 +158,9 @@ objects! {
         #[serde(flatten)]
         pub definition: ExchangeDefinition,
         pub message_stats: ExchangeStats,
+        /// A sentence for each argument that has no effect.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub ignored_arguments: Vec<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub policy: Option<String>,
         /// What a delaying exchange holds.

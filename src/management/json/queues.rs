@@ -24,6 +24,9 @@ objects! {
         pub auto_delete: bool,
         pub exclusive: bool,
         pub arguments: Object,
+        /// A sentence for each argument that has no effect.
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        pub ignored_arguments: Vec<String>,
         pub node: String,
         pub state: String,
         pub policy: Option<String>,
@@ -165,5 +168,8 @@ objects! {
     /// The answer to a publish.
     pub struct Published {
         pub routed: bool,
+        /// There if the request asks for `outcomes`.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub queues: Option<Vec<super::effects::PublishOutcome>>,
     }
 }

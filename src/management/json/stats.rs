@@ -119,6 +119,8 @@ counts! {
     ExchangeStats {
         publish_in publish_in_details,
         publish_out publish_out_details,
+        forward_in forward_in_details,
+        forward_out forward_out_details,
         drop_unroutable drop_unroutable_details,
         return_unroutable return_unroutable_details,
     }

@@ -4,6 +4,7 @@ mod announce;
 mod exchanges;
 mod limits;
 mod policies;
+mod preview;
 mod queues;
 mod recovery;
 
