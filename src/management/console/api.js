@@ -1,61 +1,116 @@
 // Calls the management API under the session's token. The password is never kept.
 
+import { parse } from "./values.js";
+
+/** Both are in `localStorage`, so every tab has the same session and knows why it ended. */
 const TOKEN = "leveret.token";
+const ENDING = "leveret.ending";
+/** A read is given up after this long, as its connection may be dead. A change is never given up. */
+const READ_TIMEOUT_MS = 30_000;
+/** The broker's clock is taken for the browser's unless they are this far apart. */
+const MAX_SKEW_MS = 3000;
+
+let skewMs = 0;
 
 export class Refusal extends Error {
-  constructor(status, reason) {
+  /** `status` is 0 if there was no answer. `answer` is the body. */
+  constructor(status, reason, answer = null) {
     super(reason);
-    this.status = status;
+    Object.assign(this, { status, answer });
   }
+}
+
+/** The time by the broker's clock, in milliseconds since 1970. */
+export const now = () => Date.now() + skewMs;
+
+/** Joins names into a path. The last may be null, as when no vhost is chosen, and is then left out. */
+export function path(...parts) {
+  if (parts.at(-1) === null) parts.pop();
+  // With a part missing, the rest would move up and address something else.
+  if (parts.some((part) => typeof part !== "string" || part === "")) throw new Refusal(400, "A name is missing.");
+  // A browser would resolve these, however they are escaped.
+  if (parts.some((part) => part === "." || part === "..")) {
+    throw new Refusal(400, "A browser cannot address something called “.” or “..”.");
+  }
+  return parts.map(encodeURIComponent).join("/");
+}
+
+/** `text` in UTF-8 with one character for each byte, which is how a header takes it. */
+export const utf8 = (text) => String.fromCodePoint(...new TextEncoder().encode(text));
+
+async function request(method, where, body, moreHeaders) {
+  const token = localStorage.getItem(TOKEN);
+  const headers = { authorization: `Bearer ${token}`, "content-type": "application/json", "x-requested-with": "console", ...moreHeaders };
+  const sent = body === undefined || body instanceof Blob ? body : JSON.stringify(body);
+  const signal = method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : null;
+  const unanswered = () => {
+    const doubt = method === "GET" || where === "session" ? "" : " It may or may not have acted on the request.";
+    throw new Refusal(0, `The broker does not answer.${doubt}`);
+  };
+  const asked = Date.now();
+  const response = await fetch(`api/${where}`, { method, headers, body: sent, signal }).catch(unanswered);
+  const skew = Date.parse(response.headers.get("date")) - Date.now();
+  if (response.ok && Date.now() - asked < 1000 && Math.abs(skew - skewMs) > MAX_SKEW_MS) skewMs = skew;
+  const text = await response.text().catch(unanswered);
+  if (response.ok) return text;
+  // A proxy's error is no JSON.
+  const answer = response.headers.get("content-type") === "application/json" ? parse(text) : null;
+  // Another tab may have logged in again since this request left.
+  const isOwn = !moreHeaders?.authorization && token !== null && token === localStorage.getItem(TOKEN);
+  if (answer?.error === "not_authorized" && isOwn) endSession({ reason: answer.reason });
+  throw new Refusal(response.status, answer?.reason ?? `The broker or a proxy answered ${response.status}.`, answer);
+}
+
+/** The answer, or null if there is none. */
+export const call = async (...what) => parse((await request(...what)) || "null");
+
+/** The answer as it came. */
+export const download = (where) => request("GET", where);
+
+export const get = (where, query) => call("GET", query ? `${where}?${new URLSearchParams(query)}` : where);
+
+/** Like `get`, with null for what does not exist. */
+export const find = (...what) => get(...what).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+
+/** Like a PUT, but never replaces what is there. */
+export async function create(where, body, taken = "That name is taken.") {
+  if (await find(where)) throw new Refusal(400, taken);
+  return call("PUT", where, body);
+}
+
+/** Like a PUT, but only while the `fields` of what is there are as in `old`, which a form was filled from. */
+export async function replace(where, old, fields, body) {
+  const current = await find(where);
+  if (!current) throw new Refusal(400, "This was deleted after the form was opened, so nothing was saved.");
+  if (fields.some((field) => JSON.stringify(current[field]) !== JSON.stringify(old[field]))) {
+    throw new Refusal(400, "This was changed after the form was opened, so nothing was saved. Open it again.");
+  }
+  return call("PUT", where, body);
 }
 
 export const hasSession = () => localStorage.getItem(TOKEN) !== null;
 
-/** Joins names into a path. Those that are null are left out, as when no vhost is chosen. */
-export function path(...parts) {
-  // A browser would resolve these, however they are escaped, and so address something else.
-  if (parts.some((part) => part === "." || part === "..")) {
-    throw new Refusal(400, "A browser cannot address something called “.” or “..”.");
-  }
-  return parts.filter((part) => part != null).map(encodeURIComponent).join("/");
-}
-
-async function request(method, where, body, authorization = `Bearer ${localStorage.getItem(TOKEN)}`) {
-  const headers = { authorization, "content-type": "application/json", "x-requested-with": "console" };
-  const sent = body === undefined || body instanceof Blob ? body : JSON.stringify(body);
-  const response = await fetch(`api/${where}`, { method, headers, body: sent }).catch(() => {
-    throw new Refusal(0, "The broker does not answer.");
-  });
-  if (response.ok) return response;
-  const answer = await response.json().catch(() => null);
-  if (answer?.error === "not_authorized" && authorization.startsWith("Bearer")) forget();
-  throw new Refusal(response.status, answer?.reason ?? `The broker answered ${response.status}.`);
-}
-
-/** The answer, or null if there is none. */
-export const call = async (...what) => JSON.parse((await (await request(...what)).text()) || "null");
-
-/** The answer as it came, since parsing would round large numbers. */
-export const download = async (where) => (await request("GET", where)).blob();
-
-export const get = (where, query) => call("GET", query ? `${where}?${new URLSearchParams(query)}` : where);
-
-/** Like a PUT, but never replaces what is there. */
-export async function create(where, body) {
-  const exists = await get(where).then(Boolean, (error) => (error.status === 404 ? false : Promise.reject(error)));
-  if (exists) throw new Refusal(400, "That name is taken.");
-  return call("PUT", where, body);
-}
+/** How the last session ended: `{ reason }`, `{ isLogout: true }`, or `{}` if there was none. */
+export const ending = () => JSON.parse(localStorage.getItem(ENDING) ?? "{}");
 
 export async function logIn(name, password) {
-  const pair = String.fromCodePoint(...new TextEncoder().encode(`${name}:${password}`));
-  localStorage.setItem(TOKEN, (await call("POST", "session", undefined, `Basic ${btoa(pair)}`)).token);
+  const { token } = await call("POST", "session", undefined, { authorization: `Basic ${btoa(utf8(`${name}:${password}`))}` });
+  localStorage.removeItem(ENDING);
+  localStorage.setItem(TOKEN, token);
+  dispatchEvent(new Event("session"));
 }
 
-export const logOut = () => call("DELETE", "session").then(forget, forget);
+/** The token is forgotten at once, whether or not the broker can be told. */
+export function logOut(why = { isLogout: true }) {
+  call("DELETE", "session").catch(() => {});
+  endSession(why);
+}
 
-function forget() {
-  if (!hasSession()) return;
+function endSession(why) {
+  localStorage.setItem(ENDING, JSON.stringify(why));
   localStorage.removeItem(TOKEN);
-  dispatchEvent(new Event("logout"));
+  dispatchEvent(new Event("session"));
 }
+
+// The key is null when the storage is cleared.
+addEventListener("storage", ({ key }) => (key === TOKEN || key === null) && dispatchEvent(new Event("session")));

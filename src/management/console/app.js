@@ -1,94 +1,81 @@
-// The frame of the console: the login, the menu, and which page is open.
+// The frame of the console: the menu, the session, and which page is open.
 
-import { usersPage, vhostsPage } from "./admin.js";
-import { get, hasSession, logIn, logOut } from "./api.js";
+import { changePassword, hideLogin, showLogin } from "./account.js";
+import { ending, get, hasSession, logOut } from "./api.js";
+import { clusterPage } from "./cluster.js";
 import { connectionPage, connectionsPage } from "./connections.js";
-import { choice, form, text } from "./dialog.js";
-import { button, fill, h, icon, notice } from "./dom.js";
+import { choice, closeDialogs } from "./dialog.js";
+import { brand, button, h, heading, icon, notice, restoreFocus } from "./dom.js";
+import { eventsPage } from "./events.js";
 import { exchangePage, exchangesPage } from "./exchanges.js";
+import { visible } from "./format.js";
 import { overviewPage } from "./overview.js";
+import { Page } from "./page.js";
 import { policiesPage } from "./policies.js";
 import { queuePage } from "./queue.js";
 import { queuesPage } from "./queues.js";
+import { shovelsPage } from "./shovels.js";
+import { usersPage } from "./users.js";
+import { vhostsPage } from "./vhosts.js";
 
-const POLL_MS = 1000;
-/** Two slow answers in a row are followed by a pause this many times as long, so that the console stays a small load. */
-const BACK_OFF = 10;
-const MAX_POLL_MS = 10_000;
+const VHOST = "leveret.vhost";
+const RETRY_MS = 1000;
+/** How often the user's tags, permissions and virtual hosts are read again. */
+const ACCOUNT_POLL_MS = 10_000;
 
-/** By the first part of the address. `one` is the page of a single item. */
+/** By the first part of the address. `one` is the page of a single item, and takes the other parts. Any of the `roles` opens it. */
 const SECTIONS = {
   overview: { title: "Overview", all: overviewPage },
   queues: { title: "Queues", all: queuesPage, one: queuePage },
   exchanges: { title: "Exchanges", all: exchangesPage, one: exchangePage },
   connections: { title: "Connections", all: connectionsPage, one: connectionPage },
   policies: { title: "Policies", all: policiesPage },
-  vhosts: { title: "Virtual hosts", all: vhostsPage, role: "administrator" },
-  users: { title: "Users", all: usersPage, role: "administrator" },
+  shovels: { title: "Shovels", all: shovelsPage, roles: ["policymaker", "monitoring"] },
+  cluster: { title: "Cluster", all: clusterPage, roles: ["monitoring"] },
+  events: { title: "Events", all: eventsPage, roles: ["monitoring"] },
+  vhosts: { title: "Virtual hosts", all: vhostsPage, roles: ["administrator"] },
+  users: { title: "Users", all: usersPage, roles: ["administrator"] },
 };
 
 const root = document.getElementById("root");
-const brand = (tag) => h(`${tag}.brand`, h("img", { src: "console/icon.svg", alt: "" }), "Leveret");
-let shell = null;
-let page = null;
+let [shell, page, accountTimer] = [null, null, 0];
 
-/** What a page is given: the chosen vhost, the user's roles, and polling that ends when it is left. */
-function newPage(problem) {
-  const polls = [];
-  let [timer, lastTook, isOpen, isBusy, isDue] = [0, 0, true, false, false];
+const mayOpen = ({ roles }, { tags }) => !roles || [...roles, "administrator"].some((role) => tags.includes(role));
 
-  async function refresh() {
-    clearTimeout(timer);
-    isDue = isBusy;
-    if (!isOpen || isBusy || document.hidden) return;
-    isBusy = true;
-    const started = performance.now();
-    const failed = (await Promise.allSettled(polls.map((poll) => poll()))).find((it) => it.status === "rejected");
-    const error = failed?.reason;
-    problem.hidden = !error;
-    fill(problem, error && notice("bad", error.status === 404 ? "This does not exist, or no longer does." : error.message));
-    isBusy = false;
-    const took = performance.now() - started;
-    const pause = Math.min(MAX_POLL_MS, Math.max(POLL_MS, Math.min(took, lastTook) * BACK_OFF));
-    lastTook = took;
-    timer = setTimeout(refresh, isDue ? 0 : pause);
+/** The section and the names in the address, or null unless they are exactly what some page takes. */
+function readAddress() {
+  try {
+    const [first = "", ...names] = location.hash.split("?")[0].replace(/\/$/, "").split("/").slice(1).map(decodeURIComponent);
+    const name = first || (names.length ? null : "overview");
+    if (!Object.hasOwn(SECTIONS, name) || names.includes("")) return null;
+    return !names.length || names.length + 1 === SECTIONS[name].one?.length ? { name, names } : null;
+  } catch {
+    return null;
   }
-
-  const chosen = sessionStorage.getItem("leveret.vhost");
-  return {
-    vhost: shell.vhosts.includes(chosen) ? chosen : null,
-    vhosts: shell.vhosts,
-    user: shell.user.name,
-    can: (role) => shell.user.tags.includes(role) || shell.user.tags.includes("administrator"),
-    poll: (poll) => polls.push(poll),
-    refresh,
-    reload: start,
-    close: () => (isOpen = false),
-  };
-}
-
-function leave() {
-  page?.close();
-  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
 }
 
 function route() {
   if (!shell) return;
-  leave();
-  const [first, ...parts] = location.hash.slice(2).split("/");
-  const name = Object.hasOwn(SECTIONS, first) ? first : "overview";
-  const { title, all, one = all } = SECTIONS[name];
-  const problem = h("div", { role: "alert", hidden: true });
-  page = newPage(problem);
-  for (const link of shell.menu.querySelectorAll("a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  page?.close();
+  const { account, main, menu } = shell;
+  const [{ name, names } = {}, problem] = [readAddress() ?? undefined, h("div.problem", { roles: ["alert"], hidden: true })];
+  const chosen = sessionStorage.getItem(VHOST);
+  page = new Page(account, account.vhosts.includes(chosen) ? chosen : null, main, problem);
+  for (const link of menu.querySelectorAll("a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  const refuse = (title, text) => {
+    document.title = `${title} · Leveret`;
+    main.replaceChildren(heading(h("a", { href: "#/overview" }, "Overview"), h("h1", title)), notice("bad", text));
+  };
+  if (!name) return refuse("Not found", "The console has no page at this address.");
+  const section = SECTIONS[name];
+  if (!mayOpen(section, account.user)) return refuse(section.title, `This page needs the tag ${section.roles.join(" or ")}.`);
   try {
-    const names = parts.filter(Boolean).map(decodeURIComponent);
-    document.title = `${names.at(-1) ?? title} · Leveret`;
-    const [top, ...rest] = (names.length ? one : all)(page, ...names);
-    shell.main.replaceChildren(top, problem, ...rest);
+    document.title = `${visible(names.at(-1) ?? section.title)} · Leveret`;
+    const [top, ...rest] = (names.length ? section.one : section.all)(page, ...names);
+    main.replaceChildren(top, problem, ...rest.filter(Boolean));
     page.refresh();
   } catch (error) {
-    shell.main.replaceChildren(notice("bad", error.message));
+    refuse("Not found", error.message);
   }
 }
 
@@ -101,59 +88,76 @@ function toggleTheme() {
   setTheme((document.documentElement.dataset.theme ?? system) === "dark" ? "light" : "dark");
 }
 
-function showShell(user, vhosts) {
-  const entry = ([name, { title, role }]) =>
-    (!role || user.tags.includes(role)) && [name === "vhosts" && h("hr"), h("a", { href: `#/${name}` }, icon(name), title)];
-  const menu = h("nav", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(entry));
+function showShell(account) {
+  const { user, vhosts } = account;
+  const entries = (isPrivileged) => Object.entries(SECTIONS)
+    .filter(([, section]) => Boolean(section.roles) === isPrivileged && mayOpen(section, user))
+    .map(([name, { title }]) => h("a", { href: `#/${name}` }, icon(name), title));
+  const menu = h("nav", { "aria-label": "Sections" }, entries(false), entries(true).length > 0 && h("hr"), entries(true));
   const main = h("main", { tabindex: -1 });
-  const picker = choice("vhost", "Virtual host", [["", "All"], ...vhosts], sessionStorage.getItem("leveret.vhost"));
+  const picker = choice("vhost", "Virtual host", [["", "All"], ...vhosts], sessionStorage.getItem(VHOST));
   picker.addEventListener("change", ({ target }) => {
-    sessionStorage.setItem("leveret.vhost", target.value);
-    history.replaceState(null, "", location.hash.split("/").slice(0, 2).join("/"));
+    sessionStorage.setItem(VHOST, target.value);
+    const address = readAddress();
+    if (address?.names.length) history.replaceState(null, "", `#/${address.name}`);
     route();
   });
   const tool = (name, title, onclick) => h("button.plain", { title, "aria-label": title, onclick }, icon(name));
-  const account = h("div.account", h("span", user.name), tool("theme", "Light or dark", toggleTheme), tool("leave", "Log out", logOut));
-  const side = h("aside.side", h("div", brand("div"), picker, menu, account));
+  const tools = h("div.account", h("span", { title: user.name }, visible(user.name)),
+    user.is_internal_user && tool("password", "Change your password", () => changePassword(user.name)),
+    tool("theme", "Light or dark", toggleTheme),
+    tool("leave", "Log out", () => logOut()));
+  const side = h("aside.side", h("div", brand("div"), picker, menu, tools));
   root.replaceChildren(button("Skip to the page", () => main.focus(), "skip"), h("div.shell", side, main));
-  shell = { user, vhosts, menu, main };
+  shell = { account, menu, main };
   route();
+  restoreFocus();
 }
 
-function showLogin() {
-  leave();
+/** Takes all of one user's pages and drafts off the screen. */
+function clear() {
+  page?.close();
+  closeDialogs(true);
+  root.replaceChildren();
   shell = null;
-  document.title = "Log in · Leveret";
-  const fields = [
-    brand("h1"),
-    text("user", "User name", { required: true, autocomplete: "username", autocapitalize: "off" }),
-    text("password", "Password", { required: true, type: "password", autocomplete: "current-password" }),
-  ];
-  const submit = ({ user, password }) => logIn(user, password).then(start);
-  root.replaceChildren(h("main.login", form("form.card", fields, h("button.primary", "Log in"), submit)));
-  root.querySelector("input").focus();
 }
 
-async function start() {
-  if (!hasSession()) return showLogin();
-  try {
-    const [user, vhosts] = await Promise.all([get("whoami"), get("vhosts", { disable_stats: true, columns: "name" })]);
-    showShell(user, vhosts.map((vhost) => vhost.name));
-  } catch (error) {
-    if (error.status === 401) return logOut();
-    root.replaceChildren(h("main.login", notice("calm", `Waiting for the broker: ${error.message}`)));
-    setTimeout(start, POLL_MS);
+/** Follows the session. One that ends by itself leaves the page and its draft as they are, under the login. */
+async function followSession() {
+  clearTimeout(accountTimer);
+  if (!hasSession()) {
+    if (ending().isLogout) clear();
+    return showLogin(shell?.account.user.name);
   }
+  try {
+    const [user, vhosts, permissions] = await Promise.all([
+      get("whoami"), get("vhosts", { disable_stats: true, columns: "name" }), get("whoami/permissions"),
+    ]);
+    if (!hasSession()) return;
+    const account = { user, permissions, vhosts: vhosts.map((vhost) => vhost.name) };
+    if (shell && shell.account.user.name !== user.name) clear();
+    if (hideLogin()) page?.refresh();
+    if (JSON.stringify(account) !== JSON.stringify(shell?.account)) showShell(account);
+  } catch (error) {
+    if (error.answer?.error === "not_authorised") return logOut({ reason: "This user has no tag that allows the console." });
+    if (!shell && hasSession()) root.replaceChildren(h("main.login", notice("calm", `Waiting for the broker: ${error.message}`)));
+  }
+  clearTimeout(accountTimer);
+  accountTimer = setTimeout(() => document.hidden || followSession(), shell ? ACCOUNT_POLL_MS : RETRY_MS);
 }
 
 addEventListener("hashchange", () => {
+  closeDialogs(false);
   route();
   shell?.main.focus({ preventScroll: true });
   scrollTo(0, 0);
 });
-addEventListener("logout", showLogin);
-addEventListener("refresh", () => page?.refresh());
-document.addEventListener("visibilitychange", () => page?.refresh());
+addEventListener("session", followSession);
+addEventListener("refresh", () => {
+  page?.refresh();
+  followSession();
+});
+document.addEventListener("visibilitychange", () => (document.hidden ? page?.refresh() : dispatchEvent(new Event("refresh"))));
 addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");
   if (event.key !== "/" || !search || event.target.closest("input, textarea, select, dialog")) return;
@@ -161,4 +165,4 @@ addEventListener("keydown", (event) => {
   search.focus();
 });
 setTheme(localStorage["leveret.theme"]);
-start();
+followSession();

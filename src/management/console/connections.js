@@ -1,15 +1,16 @@
 // The list of connections, and one connection with its channels.
 
-import { call, get, path } from "./api.js";
-import { confirm } from "./dialog.js";
+import { call, get, now, path, utf8 } from "./api.js";
+import { countColumn, rateColumn, scope, vhostColumn } from "./columns.js";
+import { consumerColumns, consumerKey } from "./consumers.js";
+import { ask, text } from "./dialog.js";
 import { badges, button, card, facts, fill, h, heading, state } from "./dom.js";
-import { address, bytes, duration, figure, shown } from "./format.js";
-import { countColumn, rateColumn, scope, vhostColumn } from "./queues.js";
+import { address, bytes, duration, figure, queueLink, shown, visible } from "./format.js";
 import { listing } from "./table.js";
 
 const STATES = { running: ["good", "Running"], flow: ["warn", "Paced"], blocked: ["bad", "Blocked"] };
 
-const age = (connection) => duration((Date.now() - connection.connected_at) / 1000);
+const age = (connection) => duration((now() - connection.connected_at) / 1000);
 
 export function connectionsPage(page) {
   const speed = (title, field) =>
@@ -21,7 +22,7 @@ export function connectionsPage(page) {
   const columns = [
     { title: "Client", sort: "name", cell: name },
     vhostColumn(page),
-    { title: "User", sort: "user", cell: (it) => [it.user, " ", badges(it.ssl && "TLS")] },
+    { title: "User", sort: "user", cell: (it) => [visible(it.user), " ", badges(it.ssl && "TLS")] },
     { title: "State", sort: "state", cell: (it) => state(...STATES[it.state]) },
     countColumn("Channels", "channels"),
     speed("From client", "recv_oct_details"),
@@ -29,19 +30,30 @@ export function connectionsPage(page) {
     { title: "Age", number: true, sort: "connected_at", cell: age },
   ];
   const where = page.vhost === null ? "connections" : path("vhosts", page.vhost, "connections");
-  return [heading(scope(page), h("h1", "Connections")), listing(page, where, { noun: "connections", columns, key: (it) => it.name })];
+  return [
+    heading(scope(page), h("h1", "Connections")),
+    listing(page, where, { noun: "connections", columns, key: (it) => it.name, filterBy: "client, user or address" }),
+  ];
 }
 
 export function connectionPage(page, name) {
   const where = path("connections", name);
-  const [mark, session, client] = [h("span"), h("div"), h("div")];
+  const [mark, tools, session, client, who] = [h("span"), h("span"), h("div"), h("div"), h("p")];
+  const reason = () => text("reason", "Reason", { maxlength: 200, hint: "The client is told, and the event keeps it." });
+  const close = button("Close", () => ask("Close this connection?", [who, reason()], "Close", async ({ reason }) => {
+    await call("DELETE", where, undefined, reason.trim() && { "x-reason": utf8(reason) });
+    location.hash = "#/connections";
+  }, { danger: true }), "danger");
+  page.subject = "This connection";
   page.poll(async () => {
     const it = await get(where);
     const { capabilities, ...properties } = it.client_properties;
     fill(mark, state(...STATES[it.state]));
+    fill(tools, (page.can("administrator") || it.user === page.user) && close);
+    fill(who, `It is ${visible(it.user)}'s, from ${it.peer_host} to ${visible(it.vhost)}. What it holds goes back to its queues. The client may well reconnect.`);
     fill(session, facts([
-      ["User", `${it.user}, by ${it.auth_mechanism}`],
-      ["Virtual host", it.vhost],
+      ["User", `${visible(it.user)}, by ${it.auth_mechanism}`],
+      ["Virtual host", visible(it.vhost)],
       ["TLS", it.ssl ? `${it.ssl_protocol}, ${it.ssl_cipher}` : "No"],
       ["Heartbeat", it.timeout ? `${it.timeout} s` : "None"],
       ["Traffic", `${bytes(it.recv_oct)} from the client, ${bytes(it.send_oct)} to it`],
@@ -60,14 +72,14 @@ export function connectionPage(page, name) {
     rateColumn("Delivered/s", "deliver_get"),
     rateColumn("Acked/s", "ack"),
   ];
-  const close = () =>
-    confirm("Close this connection?", "What it holds goes back to its queues. The client may well reconnect.", "Close", async () => {
-      await call("DELETE", where);
-      location.hash = "#/connections";
-    });
+  const consumers = consumerColumns(
+    { title: "Queue", cell: (it) => queueLink(it.queue.vhost, it.queue.name) },
+    { title: "Channel", number: true, cell: (it) => it.channel_details.number },
+  );
   return [
-    heading(h("a", { href: "#/connections" }, "Connections"), [h("h1", name.replace("->", "→")), mark], button("Close", close, "danger")),
+    heading(h("a", { href: "#/connections" }, "Connections"), [h("h1", name.replace("->", "→")), mark], tools),
     listing(page, `${where}/channels`, { noun: "channels", title: "Channels", columns, key: (it) => it.number }),
+    listing(page, `${where}/consumers`, { noun: "consumers", title: "Consumers", columns: consumers, key: consumerKey }),
     h("div.pair", card("Session", null, session), card("What the client says of itself", null, client)),
   ];
 }

@@ -10,6 +10,10 @@ const ICONS = {
   policies: "M4 7h9M17 7h3M4 17h3M11 17h9M17 4v6M7 14v6",
   vhosts: "M12 3l9 5-9 5-9-5zM3 13l9 5 9-5",
   users: "M12 12a4 4 0 1 0 0-8 4 4 0 0 0 0 8zM4 21a8 7 0 0 1 16 0",
+  shovels: "M3 5h5v14H3zM21 5v14M8 12h9M14 9l3 3-3 3",
+  cluster: "M12 8a2.5 2.5 0 1 0 0-5 2.5 2.5 0 0 0 0 5zM5 20a2.5 2.5 0 1 0 0-5 2.5 2.5 0 0 0 0 5zM19 20a2.5 2.5 0 1 0 0-5 2.5 2.5 0 0 0 0 5zM10.7 7.7l-4.4 7.6M13.3 7.7l4.4 7.6M7.5 17.5h9",
+  events: "M12 7v5l3 2M3.5 9A9 9 0 1 1 3 12M3 4v5h5",
+  password: "M8 19a4 4 0 1 0 0-8 4 4 0 0 0 0 8zM11 12l9-9M16 7l3 3",
   theme: "M20 14.5A8 8 0 1 1 9.5 4a7 7 0 0 0 10.5 10.5z",
   leave: "M10 4H5v16h5M10 12h10M16 8l4 4-4 4",
   good: "M12 21a9 9 0 1 0 0-18 9 9 0 0 0 0 18zM8 12l3 3 5-6",
@@ -18,7 +22,7 @@ const ICONS = {
   bad: "M12 3l10 17H2zM12 10v4M12 17v.1",
 };
 
-const present = (children) => children.flat(Infinity).filter((child) => child !== false && child != null);
+const present = (children) => children.flat(Infinity).filter((child) => child !== false && child != null && child !== "");
 
 function build(node, classes, rest) {
   const first = rest[0];
@@ -56,6 +60,8 @@ export function fill(parent, ...children) {
 export const icon = (name) =>
   svg("svg.icon", { viewBox: "0 0 24 24", "aria-hidden": "true" }, svg("path", { d: ICONS[name] }));
 
+export const brand = (tag) => h(`${tag}.brand`, h("img", { src: "console/icon.svg", alt: "" }), "Leveret");
+
 /** `kind` is classes, such as `"primary.danger"`. */
 export const button = (label, onclick, kind = "") => h(`button.${kind}`, { type: "button", onclick }, label);
 
@@ -69,7 +75,7 @@ export const notice = (tone, text) => h(`p.notice.${tone}`, icon(tone), h("span"
 export const card = (title, tools, ...body) => h("section.card", h("header", h("h2", title), tools), body);
 
 export const heading = (above, title, ...tools) =>
-  h("header.heading", h("div", h("p.above", above), h("div.row", title)), h("div.row", tools));
+  h("header.heading", h("div", h("p.above", above), h("div.row", title)), h("div.row.tools", tools));
 
 /** Rows of `[name, value]`. Those without a value are left out. */
 export const facts = (rows) =>
@@ -77,7 +83,7 @@ export const facts = (rows) =>
 
 /** Rows of `[label, figure, note]`, for a `dl.tiles`. */
 export const tiles = (rows) =>
-  rows.map(([label, figure, note]) => h("div", h("dt", label), h("dd", h("strong", figure), h("small", note))));
+  rows.filter(Boolean).map(([label, figure, note]) => h("div", h("dt", label), h("dd", h("strong", figure), h("small", note))));
 
 export function meter(series, part, text) {
   const bar = h("b");
@@ -89,4 +95,23 @@ export function toast(text) {
   const line = h("p", text);
   document.getElementById("toasts").append(line);
   setTimeout(() => line.remove(), 5000);
+}
+
+/** What last had the focus outside a dialogue, and the card that it was in. */
+let focused = {};
+
+addEventListener("focusin", ({ target }) => {
+  if (!target.closest("dialog")) focused = { node: target, card: target.closest(".card") };
+});
+
+/** If what had the focus has gone, gives it to its like, or else to its card or the page, so that Tab goes on from there. */
+export function restoreFocus() {
+  const { node, card } = focused;
+  const isUsable = (it) => it?.checkVisibility() && !it.disabled;
+  if (!node || isUsable(node) || ![document.body, node].includes(document.activeElement)) return;
+  // Another row's button looks the same, but acts on something else.
+  const like = !node.closest("tr, details") && [...document.querySelectorAll(`#root ${node.localName}`)].find((it) => it.isEqualNode(node));
+  const next = [like || null, card, document.querySelector("main")].find(isUsable);
+  if (next === card) card.tabIndex = -1;
+  next?.focus({ preventScroll: true });
 }

@@ -2,12 +2,14 @@
 
 import { call, create, get, path } from "./api.js";
 import { bindingsFrom } from "./bindings.js";
-import { ask, check, choice, confirm, readTable, table, text } from "./dialog.js";
-import { badges, button, fill, h, heading, tiles } from "./dom.js";
-import { address, count, exchangeLink, pairs, rate } from "./format.js";
-import { publish } from "./messages.js";
-import { rateColumn, scope, vhostColumn, vhostField } from "./queues.js";
+import { canMakeIn, rateColumn, scope, vhostColumn, vhostField } from "./columns.js";
+import { ask, beside, check, choice, confirm, table, text } from "./dialog.js";
+import { badges, button, fill, h, heading, notice, tiles } from "./dom.js";
+import { address, count, exchangeLink, pairs, plural, rate, sentence, titled, visible } from "./format.js";
+import { publish } from "./publish.js";
+import { reviewDeclaration } from "./settings.js";
 import { listing } from "./table.js";
+import { readTable } from "./values.js";
 
 const features = (it) => [it.durable ? "durable" : "transient", it.auto_delete && "auto-delete", it.internal && "internal", pairs(it.arguments)];
 
@@ -16,38 +18,51 @@ export function exchangesPage(page) {
     { title: "Name", sort: "name", cell: (it) => exchangeLink(it.vhost, it.name) },
     vhostColumn(page),
     { title: "Type", sort: "type", cell: (it) => it.type },
-    { title: "Features", cell: (it) => badges(features(it)) },
-    rateColumn("In/s", "publish_in"),
+    { title: "Features", long: true, cell: (it) => badges(features(it), it.messages_delayed > 0 && `${count(it.messages_delayed)} delayed`) },
+    rateColumn("Published/s", "publish_in"),
+    rateColumn("Forwarded in/s", "forward_in"),
     rateColumn("Dropped/s", "drop_unroutable"),
     rateColumn("Returned/s", "return_unroutable"),
   ];
   return [
-    heading(scope(page), h("h1", "Exchanges"), button("New exchange", () => declare(page), "primary")),
+    heading(scope(page), h("h1", "Exchanges"), canMakeIn(page, page.vhostsWith("configure")) && button("New exchange", () => declare(page), "primary")),
     listing(page, path("exchanges", page.vhost), { noun: "exchanges", columns, key: (it) => [it.vhost, it.name] }),
   ];
 }
 
 export function exchangePage(page, vhost, name) {
   const where = path("exchanges", vhost, name);
-  const [marks, figures] = [h("span"), h("dl.tiles.card")];
+  const [marks, tools, warnings, figures, loss] = [h("span"), h("div.row"), h("div.stack"), h("dl.tiles.card"), h("span")];
+  page.subject = `The exchange ${titled(vhost, name)}`;
+  const remove = button("Delete", () => confirm(`Delete ${titled(vhost, name)}?`, loss, "Delete", async () => {
+    await call("DELETE", where);
+    location.hash = "#/exchanges";
+  }), "danger");
+  const send = button("Publish", () => publish(vhost, name, null), "primary");
+
   page.poll(async () => {
-    const exchange = await get(where);
-    const stats = exchange.message_stats;
-    const tile = (label, key) => [label, `${rate(stats[`${key}_details`].rate)}/s`, `${count(stats[key])} so far`];
-    const held = "messages_delayed" in exchange ? [["Delayed", count(exchange.messages_delayed), "not yet routed"]] : [];
-    fill(marks, badges(exchange.type, features(exchange), exchange.policy && `policy: ${exchange.policy}`));
-    const unroutable = [tile("Unroutable, dropped", "drop_unroutable"), tile("Unroutable, returned", "return_unroutable")];
-    fill(figures, tiles([tile("In", "publish_in"), tile("Routed", "publish_out"), ...unroutable, ...held]));
+    const [exchange, may] = await Promise.all([get(where), page.rights(vhost, name)]);
+    const { message_stats: stats, messages_delayed: delayed } = exchange;
+    const tile = (label, ...keys) => {
+      const sum = (value) => keys.reduce((sum, key) => sum + value(key), 0);
+      return [label, `${rate(Math.max(0, sum((key) => stats[`${key}_details`].rate)))}/s`, `${count(sum((key) => stats[key]))} so far`];
+    };
+    fill(marks, badges(exchange.type, features(exchange), exchange.policy && `policy: ${visible(exchange.policy)}`));
+    fill(tools, may.configure && !name.startsWith("amq.") && remove, may.write && !exchange.internal && send);
+    fill(loss, `This loses ${delayed ? `${plural(delayed, "delayed message")} and ` : ""}its bindings, and publishing to it will fail.`);
+    fill(warnings, exchange.ignored_arguments?.map((warning) => notice("warn", sentence(`The argument ${warning}`))));
+    fill(figures, tiles([
+      tile("Published", "publish_in"),
+      tile("Forwarded in", "forward_in"),
+      tile("Routed", "publish_out", "forward_out"),
+      tile("Unroutable, dropped", "drop_unroutable"),
+      tile("Unroutable, returned", "return_unroutable"),
+      delayed !== undefined && ["Delayed", count(delayed), "not yet routed"],
+    ]));
   });
-  const remove = () =>
-    confirm(`Delete ${name}?`, "Its bindings are lost, and publishing to it will fail.", "Delete", async () => {
-      await call("DELETE", where);
-      location.hash = "#/exchanges";
-    });
   return [
-    heading([h("a", { href: "#/exchanges" }, "Exchanges"), ` in ${vhost}`], [h("h1", name), marks],
-      !name.startsWith("amq.") && button("Delete", remove, "danger"),
-      button("Publish", () => publish(vhost, name, null), "primary")),
+    heading([h("a", { href: "#/exchanges" }, "Exchanges"), ` in ${visible(vhost)}`], [h("h1", visible(name)), marks], tools),
+    warnings,
     figures,
     bindingsFrom(page, vhost, name),
   ];
@@ -56,15 +71,15 @@ export function exchangePage(page, vhost, name) {
 function declare(page) {
   const fields = [
     text("name", "Name", { required: true }),
-    vhostField(page),
-    choice("type", "Type", ["direct", "topic", "fanout", "headers", "x-delayed-message"]),
+    beside(vhostField(page, page.vhostsWith("configure")), choice("type", "Type", ["direct", "topic", "fanout", "headers", "x-delayed-message"])),
     check("durable", "Durable: it outlives a restart", true),
     check("auto_delete", "Auto-delete: it goes with its last binding"),
     check("internal", "Internal: only other exchanges send to it"),
     table("options", "Arguments", "alternate-exchange = unrouted"),
   ];
-  ask("New exchange", fields, "Declare", async ({ name, vhost, type, durable, auto_delete, internal, options }) => {
-    await create(path("exchanges", vhost, name), { type, durable, auto_delete, internal, arguments: readTable(options) });
-    location.hash = address("exchanges", vhost, name);
-  });
+  const bodyOf = ({ type, durable, auto_delete, internal, options }) => ({ type, durable, auto_delete, internal, arguments: readTable(options) });
+  ask("New exchange", fields, "Declare", async (values) => {
+    await create(path("exchanges", values.vhost, values.name), bodyOf(values));
+    location.hash = address("exchanges", values.vhost, values.name);
+  }, { review: (values) => reviewDeclaration("exchanges", values.vhost, values.name, bodyOf(values)) });
 }

@@ -7,7 +7,7 @@ const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignific
 
 export const count = (number) => whole.format(number);
 export const compact = (number) => brief.format(number);
-export const rate = (number) => (number > 0 && number < 9.95 ? number.toFixed(1) : count(number));
+export const rate = (number) => (number > 0 && number < 9.95 ? Math.max(0.1, number).toFixed(1) : count(number));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
 /** For a table, where zeros should not catch the eye. */
@@ -25,14 +25,36 @@ export function duration(seconds) {
   return `${count(Math.max(0, seconds) / size)} ${unit}`;
 }
 
-/** The value of an argument or header. */
-export const shown = (value) => (typeof value === "string" && value ? value : JSON.stringify(value));
+/** A time in milliseconds, exactly. */
+export function span(ms) {
+  const [size, unit] = [[86_400_000, "d"], [3_600_000, "h"], [60_000, "min"], [1000, "s"]].find(([size]) => ms && ms % size === 0) ?? [1, "ms"];
+  return `${count(ms / size)} ${unit}`;
+}
 
-export const pairs = (object) => Object.entries(object).map(([name, value]) => `${name}: ${shown(value)}`);
+/** The time of day, with the date unless that is today. */
+export function clock(ms) {
+  const date = new Date(ms);
+  return date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
+/** One of the broker's reasons, as a sentence. */
+export const sentence = (text) => text.replace(/^./, (first) => first.toUpperCase()).replace(/(?<![.?!])$/, ".");
+
+/** A name with a mark for each space at its ends or in a row, and for each character that a page would not show. */
+export const visible = (name) => name
+  .replace(/^ +| +$| {2,}/g, (spaces) => "␣".repeat(spaces.length))
+  .replace(/(?![ \u200c\u200d])[\p{Cc}\p{Cf}\p{Z}]/gu, (letter) => `\\u{${letter.codePointAt(0).toString(16)}}`);
+
+export const titled = (vhost, name) => `${visible(name)} in ${visible(vhost)}`;
+
+/** The value of an argument or header. */
+export const shown = (value) => (typeof value === "string" && value ? visible(value) : JSON.stringify(value));
+
+export const pairs = (object) => Object.entries(object).map(([name, value]) => `${visible(name)}: ${shown(value)}`);
 
 export const address = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
 
-export const queueLink = (vhost, name) => h("a", { href: address("queues", vhost, name) }, name);
+export const queueLink = (vhost, name) => h("a", { href: address("queues", vhost, name) }, visible(name));
 
 export const exchangeLink = (vhost, name) =>
-  h("a", { href: address("exchanges", vhost, name || "amq.default") }, name || "(default)");
+  h("a", { href: address("exchanges", vhost, name || "amq.default") }, visible(name) || "(default)");

@@ -1,45 +1,53 @@
 // The broker, or one virtual host, at a glance.
 
-import { importDefinitions, exportDefinitions } from "./admin.js";
 import { get, path } from "./api.js";
-import { traffic } from "./chart.js";
+import { clusterStanding } from "./cluster.js";
+import { exportDefinitions, importDefinitions } from "./definitions.js";
 import { button, card, facts, fill, h, heading, meter, notice, tiles } from "./dom.js";
-import { bytes, count, duration, plural, rate } from "./format.js";
+import { bytes, count, duration, plural, rate, visible } from "./format.js";
 import { QUEUE_FIELDS, queueColumns } from "./queues.js";
 import { table } from "./table.js";
+import { traffic } from "./traffic.js";
 
 const DEEPEST = 8;
 
 export function overviewPage(page) {
   const [above, alarm, figures] = [h("span", "\u00a0"), h("div", { hidden: true }), h("dl.tiles.card")];
-  const [resources, listeners] = [h("div"), h("div")];
-  const charts = traffic("enqueue");
+  const [resources, listeners, health] = [h("div"), h("div"), h("div.stack")];
+  const where = page.vhost === null ? "overview" : path("vhosts", page.vhost, "overview");
+  const charts = traffic(page, where, "enqueue", "queue_totals");
   const deepest = table(queueColumns(page), (queue) => [queue.vhost, queue.name], "There are no queues yet.");
 
   page.poll(async () => {
-    const all = await get(page.vhost === null ? "overview" : path("vhosts", page.vhost, "overview"));
+    const all = await get(where);
     const [depths, objects] = [all.queue_totals, all.object_totals];
-    const [into, out] = charts.add(depths, all.message_stats);
+    const [into, out] = charts.add(all).rates;
     const trouble = all.fault ? `The broker has failed: ${all.fault}.` : all.alarm && `Publishers are held, as the broker is ${all.alarm}.`;
     alarm.hidden = !trouble;
     fill(alarm, trouble && notice("bad", trouble));
-    fill(above, `${all.node} · version ${all.product_version}`);
+    fill(above, `${page.vhost === null ? "" : `Virtual host ${visible(page.vhost)} · `}${all.node} · version ${all.product_version}`);
     fill(figures, tiles([
       ["Ready", count(depths.messages_ready), `in ${plural(objects.queues, "queue")}`],
       ["Unacked", count(depths.messages_unacknowledged), `with ${plural(objects.consumers, "consumer")}`],
+      depths.messages_delayed > 0 && ["Delayed", count(depths.messages_delayed), "for a delay or a retry"],
       ["In", `${rate(into)}/s`, `${count(all.message_stats.enqueue)} so far`],
       ["Delivered", `${rate(out)}/s`, `${count(all.message_stats.deliver_get)} so far`],
       ["Connections", count(objects.connections), plural(objects.channels, "channel")],
     ]));
-    const where = ({ ip_address: ip, port }) => h("code", ip.includes(":") ? `[${ip}]:${port}` : `${ip}:${port}`);
-    fill(listeners, facts(all.listeners.map((listener) => [listener.protocol.toUpperCase(), where(listener)])));
+    const socket = ({ ip_address: ip, port }) => h("code", ip.includes(":") ? `[${ip}]:${port}` : `${ip}:${port}`);
+    fill(listeners, facts(all.listeners.map((listener) => [listener.protocol.toUpperCase(), socket(listener)])));
   });
   page.poll(async () => {
     const query = { page: 1, page_size: DEEPEST, sort: "messages", sort_reverse: true, columns: QUEUE_FIELDS };
     deepest.show((await get(path("queues", page.vhost), query)).items);
   });
   const isMonitor = page.can("monitoring");
-  if (isMonitor) page.poll(async () => fill(resources, describeNode((await get("nodes"))[0])));
+  if (isMonitor) page.poll(async () => {
+    const [leader, ...others] = await get("nodes");
+    const cluster = others.length > 0 && (await get("cluster"));
+    fill(resources, describeNode(leader));
+    fill(health, cluster && cluster.members.some((it) => !it.healthy) && notice(...clusterStanding(cluster)));
+  });
 
   const tools = page.can("administrator") && [
     button("Import definitions", () => importDefinitions(page)),
@@ -48,6 +56,7 @@ export function overviewPage(page) {
   return [
     heading(above, h("h1", "Overview"), tools),
     alarm,
+    health,
     figures,
     charts.node,
     card("Deepest queues", h("a.quiet", { href: "#/queues" }, "All queues →"), deepest.node),

@@ -1,41 +1,87 @@
-// Policies.
+// Policies. No change to one is made before its reach has been shown.
 
-import { call, create, path } from "./api.js";
-import { ask, choice, confirm, readTable, table, text } from "./dialog.js";
-import { badges, button, h, heading } from "./dom.js";
-import { pairs } from "./format.js";
-import { countColumn, scope, vhostColumn, vhostField } from "./queues.js";
-import { listing } from "./table.js";
+import { call, create, path, replace } from "./api.js";
+import { canMakeIn, countColumn, nameColumn, scope, vhostColumn, vhostField } from "./columns.js";
+import { ask, beside, choice, points, text } from "./dialog.js";
+import { badges, button, h, heading, notice, toast } from "./dom.js";
+import { count, pairs, plural, sentence, span, titled, visible } from "./format.js";
+import { readSettings, settingFields } from "./settings.js";
+import { actions, listing } from "./table.js";
+
+const FIELDS = ["pattern", "apply-to", "priority", "definition"];
 
 export function policiesPage(page) {
-  const mayEdit = page.can("policymaker");
-  const remove = ({ vhost, name }) =>
-    confirm(`Delete ${name}?`, "Its queues and exchanges stop following it at once.", "Delete", () => call("DELETE", path("policies", vhost, name)));
+  const mayEdit = (policy) => page.managedVhosts.includes(policy.vhost);
   const columns = [
-    { title: "Name", sort: "name", cell: (it) => h("span.name", it.name) },
+    nameColumn(),
     vhostColumn(page),
-    { title: "Pattern", cell: (it) => h("code", it.pattern) },
+    { title: "Pattern", cell: (it) => (it.pattern ? h("code", visible(it.pattern)) : h("span.quiet", "Every name")) },
     { title: "Applies to", cell: (it) => it["apply-to"] },
-    { title: "Definition", cell: (it) => badges(pairs(it.definition)) },
     countColumn("Priority", "priority"),
-    mayEdit && { number: true, cell: (it) => [button("Edit", () => edit(page, it), "plain"), button("Delete", () => remove(it), "plain")] },
+    { title: "Definition", long: true, cell: (it) => badges(pairs(it.definition)) },
+    page.can("policymaker") && actions(["Edit", (it) => edit(page, it), mayEdit], ["Delete", remove, mayEdit]),
   ];
   return [
-    heading(scope(page), h("h1", "Policies"), mayEdit && button("New policy", () => edit(page), "primary")),
+    heading(scope(page), h("h1", "Policies"), canMakeIn(page, page.managedVhosts) && button("New policy", () => edit(page), "primary")),
     listing(page, path("policies", page.vhost), { noun: "policies", columns, key: (it) => [it.vhost, it.name] }),
   ];
 }
 
 function edit(page, old) {
   const fields = [
-    !old && [text("name", "Name", { required: true }), vhostField(page)],
-    text("pattern", "Pattern", { value: old?.pattern, placeholder: "^orders\\.", hint: "A regular expression for names." }),
-    choice("sort", "Applies to", ["queues", "classic_queues", "quorum_queues", "streams", "exchanges", "all"], old?.["apply-to"]),
-    text("priority", "Priority", { type: "number", required: true, value: old?.priority ?? 0, hint: "Only the highest that matches applies." }),
-    table("definition", "Definition", "max-length = 10000\nmessage-ttl = 60000", old?.definition),
+    !old && beside(text("name", "Name", { required: true }), vhostField(page, page.managedVhosts)),
+    text("pattern", "Pattern", { value: old?.pattern, placeholder: "^orders\\.", hint: "A regular expression for names. An empty one matches all." }),
+    beside(
+      choice("sort", "Applies to", ["queues", "classic_queues", "quorum_queues", "streams", "exchanges", "all"], old?.["apply-to"]),
+      text("priority", "Priority", { type: "number", required: true, value: old?.priority ?? 0, hint: "Only the highest that matches applies." })),
+    settingFields("Other settings", "consumer-timeout = 60000", old?.definition),
   ];
-  ask(old ? `Edit ${old.name}` : "New policy", fields, "Save", ({ name, vhost, pattern, sort, priority, definition }) => {
-    const policy = { pattern, "apply-to": sort, priority, definition: readTable(definition), dialect: old?.dialect };
-    return old ? call("PUT", path("policies", old.vhost, old.name), policy) : create(path("policies", vhost, name), policy);
-  });
+  const policyOf = (values) => {
+    const { name, vhost, pattern, sort, priority, dialect } = { ...old, ...values };
+    return { name, vhost, pattern, "apply-to": sort, priority, dialect, definition: readSettings(values, "") };
+  };
+  ask(old ? `Edit ${titled(old.vhost, old.name)}` : "New policy", fields, "Review", (values) => {
+    const policy = policyOf(values);
+    const where = path("policies", policy.vhost, policy.name);
+    return old ? replace(where, old, FIELDS, policy) : create(where, policy);
+  }, { review: (values) => review(policyOf(values), "Save") });
+}
+
+async function remove({ vhost, name }) {
+  try {
+    const { body, verb } = await review({ vhost, name, delete: true }, "Delete");
+    ask(`Delete ${titled(vhost, name)}?`, h("div.review", body), verb, () => call("DELETE", path("policies", vhost, name)), { danger: true });
+  } catch (error) {
+    toast(sentence(error.message));
+  }
+}
+
+/** What `change` would reach and drop, and the words for the button that makes it. */
+async function review(change, verb) {
+  const reach = await call("POST", path("preview", "policies", change.vhost), change);
+  const { queue_count: queues, exchange_count: exchanges, messages_dropped: dropped, queues_expiring: expiring } = reach;
+  const loss = `${reach.queues.some((it) => it.is_estimate) ? "about " : ""}${plural(dropped, "message")}`;
+  const rest = (listed, all) => (all > listed.length ? [`and ${count(all - listed.length)} more`] : []);
+  const body = [
+    dropped > 0 && notice("bad", `This drops ${loss} from their queues at once.`),
+    expiring > 0 && notice("bad", `This deletes ${plural(expiring, "queue")} with no consumer, unless used in time.`),
+    points(`It reaches ${plural(queues, "queue")}`, [...reach.queues.map((it) => effectsOn(it, change.name)), ...rest(reach.queues, queues)]),
+    points(`It reaches ${plural(exchanges, "exchange")}`, [...reach.exchanges.map(visible), ...rest(reach.exchanges, exchanges)]),
+    !queues && !exchanges && h("p", "It reaches no queue or exchange that exists now."),
+  ];
+  return { body, verb: dropped ? `${verb} and drop ${loss}` : verb, danger: dropped + expiring > 0 };
+}
+
+function effectsOn(queue, policy) {
+  const { policy_before: before, policy_after: after, messages_dropped: dropped, dead_letter_exchange: exchange } = queue;
+  const fate = exchange === null ? "drops" : "dead-letters";
+  const effects = [
+    dropped ? `${fate} ${queue.is_estimate ? "about " : ""}${count(dropped)} of ${plural(queue.messages, "message")}` : `keeps ${plural(queue.messages, "message")}`,
+    queue.refuses && "is full, and refuses more",
+    queue.message_ttl !== null && `lets new ones expire after ${span(queue.message_ttl)}`,
+    queue.expires !== null && `is deleted once unused for ${span(queue.expires)}`,
+    after !== policy && `will follow ${after === null ? "no policy" : visible(after)}`,
+    before !== null && before !== policy && `stops following ${visible(before)}`,
+  ];
+  return [h("span.name", visible(queue.name)), ` ${effects.filter(Boolean).join("; ")}`];
 }

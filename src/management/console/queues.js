@@ -1,9 +1,11 @@
 // The list of queues, and declaring one.
 
 import { create, path } from "./api.js";
-import { ask, check, choice, readTable, table, text } from "./dialog.js";
+import { canMakeIn, countColumn, rateColumn, scope, vhostColumn, vhostField } from "./columns.js";
+import { ask, beside, check, choice, text } from "./dialog.js";
 import { button, h, heading, state } from "./dom.js";
-import { address, figure, queueLink, rate } from "./format.js";
+import { address, plural, queueLink } from "./format.js";
+import { readSettings, reviewDeclaration, settingFields } from "./settings.js";
 import { listing } from "./table.js";
 
 /** For each reason why messages wait, its tone and a short form. */
@@ -14,42 +16,37 @@ const REASONS = {
   no_consumer: ["bad", "No consumer"],
   prefetch: ["warn", "At prefetch"],
   slow: ["warn", "Slow consumer"],
-  paused: ["warn", "Paused"],
+  paused: ["warn", "Channel paused"],
   key: ["warn", "Key in flight"],
   alarm: ["bad", "Alarm"],
   stopped: ["bad", "Stopped"],
 };
 
-export const QUEUE_FIELDS =
-  "name,vhost,waiting,consumers,messages_ready,messages_unacknowledged," +
-  "message_stats.publish_details,message_stats.deliver_get_details";
+export const QUEUE_FIELDS = [
+  "name", "vhost", "waiting", "consumers", "messages_ready", "messages_unacknowledged", "messages_delayed",
+  ...["publish", "deliver_get", "redeliver", "ack"].map((name) => `message_stats.${name}_details`),
+].join();
 
-/** An empty queue that somebody listens to is as things should be. */
-export const standing = (queue) =>
-  queue.waiting.reason === "none" && queue.consumers ? ["good", "Keeping up"] : REASONS[queue.waiting.reason];
-
-export const scope = (page) => (page.vhost === null ? "All virtual hosts" : `Virtual host ${page.vhost}`);
-
-export const vhostColumn = (page) =>
-  page.vhost === null && page.vhosts.length > 1 && { title: "Virtual host", sort: "vhost", cell: (it) => h("span.quiet", it.vhost) };
-
-export const vhostField = (page) => choice("vhost", "Virtual host", page.vhosts, page.vhost);
-
-export const countColumn = (title, field) => ({ title, number: true, sort: field, cell: (it) => figure(it[field]) });
-
-export const rateColumn = (title, name) => ({
-  title,
-  number: true,
-  sort: `message_stats.${name}_details.rate`,
-  cell: (it) => figure(it.message_stats[`${name}_details`].rate, rate),
-});
+/** How a queue stands: a tone, a few words and a sentence. Green needs acks, not only deliveries. */
+export function standing({ waiting: { reason, text }, consumers, messages_unacknowledged: held, message_stats: stats }) {
+  const looksWell = reason === "none" || reason === "flowing";
+  if (!stats.ack_details.rate && stats.redeliver_details.rate > 0 && consumers && (looksWell || reason === "prefetch")) {
+    return ["warn", "Redelivering", "Messages are being redelivered, and none is acked."];
+  }
+  if (!stats.ack_details.rate && held && looksWell) {
+    // One message for each consumer is what slow work looks like.
+    return [held > consumers ? "warn" : "calm", "No acks", `Consumers hold ${plural(held, "message")}, and have acked none in the last few seconds.`];
+  }
+  return [...(reason === "none" && consumers ? ["good", "Keeping up"] : REASONS[reason] ?? ["warn", "Waiting"]), text];
+}
 
 export const queueColumns = (page) => [
   { title: "Name", sort: "name", cell: (queue) => queueLink(queue.vhost, queue.name) },
   vhostColumn(page),
-  { title: "State", sort: "waiting.reason", cell: (queue) => state(...standing(queue), queue.waiting.text) },
+  { title: "State", sort: "waiting.reason", cell: (queue) => state(...standing(queue)) },
   countColumn("Ready", "messages_ready"),
   countColumn("Unacked", "messages_unacknowledged"),
+  countColumn("Delayed", "messages_delayed"),
   countColumn("Consumers", "consumers"),
   rateColumn("In/s", "publish"),
   rateColumn("Delivered/s", "deliver_get"),
@@ -58,7 +55,7 @@ export const queueColumns = (page) => [
 export function queuesPage(page) {
   const key = (queue) => [queue.vhost, queue.name];
   return [
-    heading(scope(page), h("h1", "Queues"), button("New queue", () => declare(page), "primary")),
+    heading(scope(page), h("h1", "Queues"), canMakeIn(page, page.vhostsWith("configure")) && button("New queue", () => declare(page), "primary")),
     listing(page, path("queues", page.vhost), { noun: "queues", columns: queueColumns(page), key, fields: QUEUE_FIELDS }),
   ];
 }
@@ -66,14 +63,14 @@ export function queuesPage(page) {
 function declare(page) {
   const fields = [
     text("name", "Name", { required: true }),
-    vhostField(page),
-    choice("type", "Type", [["", "The virtual host's default"], "classic", "quorum"]),
+    beside(vhostField(page, page.vhostsWith("configure")), choice("type", "Type", [["", "The vhost's default"], "classic", "quorum"])),
     check("durable", "Durable: it outlives a restart", true),
     check("auto_delete", "Auto-delete: it goes with its last consumer"),
-    table("options", "Arguments", "x-max-length = 10000\nx-dead-letter-exchange = failed"),
+    settingFields("Other arguments", "x-max-priority = 5"),
   ];
-  ask("New queue", fields, "Declare", async ({ name, vhost, type, durable, auto_delete, options }) => {
-    await create(path("queues", vhost, name), { type, durable, auto_delete, arguments: readTable(options) });
-    location.hash = address("queues", vhost, name);
-  });
+  const bodyOf = ({ type, durable, auto_delete, ...rest }) => ({ type, durable, auto_delete, arguments: readSettings(rest, "x-") });
+  ask("New queue", fields, "Declare", async (values) => {
+    await create(path("queues", values.vhost, values.name), bodyOf(values));
+    location.hash = address("queues", values.vhost, values.name);
+  }, { review: (values) => reviewDeclaration("queues", values.vhost, values.name, bodyOf(values)) });
 }

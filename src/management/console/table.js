@@ -6,14 +6,16 @@ import { count } from "./format.js";
 
 const PAGE_SIZE = 50;
 const TYPING_PAUSE_MS = 150;
+/** Where there is little room, a table with more columns shows each row as a block. */
+const MAX_NARROW_COLUMNS = 3;
 
-/** A column is `{ title, cell, number, sort }`. `key` tells one item from another. */
+/** A column is `{ title, cell, number, sort, long }`. A `long` one gets a whole line of a block. `key` tells one item from another. */
 export function table(columns, key, empty, titleOf = (column) => column.title) {
   columns = columns.filter(Boolean);
-  const cell = (tag, column, ...rest) => h(column.number ? `${tag}.number` : tag, ...rest);
+  const cell = (tag, { number, long }, ...rest) => h(`${tag}.${number ? "number" : ""}.${long ? "long" : ""}`, ...rest);
   const heads = columns.map((it) => cell("th", it, { scope: "col" }, it.title ? titleOf(it) : h("span.unseen", "Actions")));
   const body = h("tbody");
-  const grid = h("div.scroll", { hidden: true }, h("table", h("thead", h("tr", heads)), body));
+  const grid = h("div.scroll", { hidden: true }, h(columns.length > MAX_NARROW_COLUMNS ? "table.wide" : "table", h("thead", h("tr", heads)), body));
   const nothing = h("p.empty", { hidden: true });
   let rows = new Map();
 
@@ -22,8 +24,9 @@ export function table(columns, key, empty, titleOf = (column) => column.title) {
     const next = new Map();
     for (const item of items) {
       const id = JSON.stringify(key(item));
-      const row = rows.get(id) ?? { item: {}, node: h("tr", columns.map((column) => cell("td", column))) };
+      const row = rows.get(id) ?? { item: {}, node: h("tr", columns.map((column) => cell("td", column, { "data-title": column.title }))) };
       // The same object is kept, so that a button that was not replaced acts on what is current.
+      for (const field of Object.keys(row.item)) delete row.item[field];
       Object.assign(row.item, item);
       columns.forEach((column, at) => fill(row.node.cells[at], column.cell(row.item)));
       next.set(id, row);
@@ -40,43 +43,62 @@ export function table(columns, key, empty, titleOf = (column) => column.title) {
   return { node: h("div", grid, nothing), show, columns, heads };
 }
 
-/** A card with the list at `where`, a page at a time. It refreshes itself for as long as `page` is open. */
-export function listing(page, where, { noun, columns, key, fields, title, tool }) {
-  const query = { page: 1, page_size: PAGE_SIZE, ...(fields && { columns: fields }) };
+/** A column of buttons. Each is `[label, act, isShown]`, and `act` gets the item as it is at the click. */
+export const actions = (...buttons) => ({
+  number: true,
+  cell: (item) => buttons.map(([label, act, isShown = () => true]) => isShown(item) && button(label, () => act({ ...item }), "plain")),
+});
+
+/**
+ * A card with the list at `where`, a page at a time. It refreshes itself for as long as `page` is open, and keeps its
+ * filter, order and page in the address.
+ *
+ * A list with a `title` has no filter. `query` returns more for the request, and `complete` may add to each item.
+ */
+export function listing(page, where, { noun, columns, key, fields, title, tool, filterBy = "name", query = () => ({}), complete = (it) => it }) {
+  const prefix = title ? `${noun.replaceAll(" ", "-")}.` : "";
+  const setting = (name) => page.settings.get(prefix + name);
+  const remember = (changes) => page.remember(Object.fromEntries(Object.entries(changes).map(([name, value]) => [prefix + name, value])));
   const change = (changes) => {
-    Object.assign(query, changes);
+    remember({ page: null, ...changes });
     page.refresh();
   };
-  const sortBy = (column) => {
-    const reverse = query.sort === column.sort ? !query.sort_reverse : Boolean(column.number);
-    for (const head of rows.heads) head.removeAttribute("aria-sort");
-    rows.heads[rows.columns.indexOf(column)].setAttribute("aria-sort", reverse ? "descending" : "ascending");
-    change({ page: 1, sort: column.sort, sort_reverse: reverse });
-  };
-  const rows = table(columns, key, `There are no ${noun}.`, (it) =>
-    it.sort ? button(it.title, () => sortBy(it)) : it.title);
+  const sortBy = ({ sort, number }) => change({ sort, reverse: setting("sort") === sort ? !setting("reverse") : number });
+  const rows = table(columns, key, `There are no ${noun}.`, (it) => (it.sort ? button(it.title, () => sortBy(it)) : it.title));
 
   let typing;
   const oninput = ({ target }) => {
+    remember({ page: null, filter: target.value });
     clearTimeout(typing);
-    typing = setTimeout(() => change({ page: 1, name: target.value }), TYPING_PAUSE_MS);
+    typing = setTimeout(() => page.refresh(), TYPING_PAUSE_MS);
   };
-  const search = h("input", { type: "search", placeholder: "Filter by name  ( / )", "aria-label": `Filter ${noun}`, oninput });
+  const search = h("input", { type: "search", placeholder: `Filter by ${filterBy}  ( / )`, "aria-label": `Filter ${noun}`, value: setting("filter"), oninput });
   const [total, range] = [h("span.quiet"), h("span")];
-  const previous = button("Previous", () => change({ page: Math.max(1, query.page - 1) }));
-  const next = button("Next", () => change({ page: query.page + 1 }));
+  const number = () => Number(setting("page")) || 1;
+  const previous = button("Previous", () => change({ page: number() > 2 && number() - 1 }));
+  const next = button("Next", () => change({ page: number() + 1 }));
   const pager = h("div.pager", { hidden: true }, range, previous, next);
 
+  const read = () => get(where, {
+    ...query(),
+    page: number(),
+    page_size: PAGE_SIZE,
+    ...(fields && { columns: fields }),
+    ...(setting("filter") && { search: setting("filter") }),
+    ...(setting("sort") && { sort: setting("sort"), sort_reverse: Boolean(setting("reverse")) }),
+  });
   page.poll(async () => {
-    const answer = await get(where, query).catch((error) => {
-      if (error.status !== 400 || query.page === 1) throw error;
+    const [filter, sort, order] = [setting("filter"), setting("sort"), setting("reverse") ? "descending" : "ascending"];
+    const answer = await read().catch((error) => {
+      if (error.status !== 400 || number() === 1) throw error;
       // The list has shrunk under this page.
-      query.page = 1;
-      return get(where, query);
+      remember({ page: null });
+      return read();
     });
-    rows.show(answer.items, query.name ? `No ${noun} match that filter.` : undefined);
+    rows.show(await Promise.all(answer.items.map(complete)), filter ? `No ${noun} match that filter.` : undefined);
+    rows.columns.forEach((column, at) => (rows.heads[at].ariaSort = column.sort === sort ? order : null));
     const before = (answer.page - 1) * PAGE_SIZE;
-    fill(total, query.name ? `${count(answer.filtered_count)} of ${count(answer.total_count)}` : `${count(answer.total_count)} in all`);
+    fill(total, filter ? `${count(answer.filtered_count)} of ${count(answer.total_count)}` : `${count(answer.total_count)} in all`);
     fill(range, `${count(before + 1)}–${count(before + answer.item_count)} of ${count(answer.filtered_count)}`);
     pager.hidden = answer.page_count < 2;
     previous.disabled = answer.page === 1;
