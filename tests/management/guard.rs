@@ -8,7 +8,7 @@ use crate::{Broker, EVERYTHING, Http, PASSWORD, column};
 /// What a path's parts are filled with. Any other is `x`.
 type Names<'a> = &'a [(&'a str, &'a str)];
 
-const TAKE_NO_BODY: [&str; 3] = ["/session", "/rebalance/queues", "/start/{node}"];
+const TAKE_NO_BODY: [&str; 4] = ["/pause", "/session", "/rebalance/queues", "/start/{node}"];
 
 fn fill(route: &str, names: Names<'_>) -> String {
     let part = |part: &str| match part.strip_prefix('{').and_then(|part| part.strip_suffix('}')) {
@@ -138,7 +138,6 @@ fn no_list_shows_what_is_in_another_vhost() {
 #[test]
 fn every_change_to_queues_exchanges_and_bindings_needs_its_right() {
     let broker = Broker::new();
-    broker.filled("x", 1);
     let client = broker.user("ana", "management");
     let is_change = |(method, route): &(&str, &str)| {
         *method != "GET"
@@ -150,10 +149,11 @@ fn every_change_to_queues_exchanges_and_bindings_needs_its_right() {
         patterns[at] = "^other$";
         broker.permit("ana", "%2F", patterns);
         for (method, route) in guarded_routes().filter(is_change) {
+            broker.filled("x", 1);
             let needed: &[&str] = match route.rsplit('/').next().unwrap() {
                 "{queue}" | "{exchange}" => &["configure"],
                 "publish" => &["write"],
-                "contents" | "get" | "peek" => &["read"],
+                "contents" | "get" | "peek" | "pause" | "find" | "remove" => &["read"],
                 _ => &["write", "read"],
             };
             let answer = client.send(method, &fill(route, &[("vhost", "%2F")]), b"");
@@ -234,6 +234,7 @@ fn guest_is_refused_through_a_proxy_and_under_another_sites_name() {
 #[test]
 fn no_route_fails_on_a_body_or_query_of_the_wrong_shape() {
     let broker = Broker::new();
+    broker.engine.exchange("x", leveret::ExchangeKind::Fanout).delayed(true).declare().unwrap();
     let deep = "[".repeat(500);
     let odd = br#"{"arguments":7,"tags":{},"count":-1,"pattern":"(","queues":1,"routing_key":[]}"#;
     for (method, route) in guarded_routes().filter(|(method, _)| *method != "DELETE") {

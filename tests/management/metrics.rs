@@ -65,7 +65,7 @@ fn every_series_follows_the_one_type_line_of_its_family() {
             } else {
                 let suffix = line.split(['{', ' ']).next().unwrap().strip_prefix(family);
                 assert!(matches!(suffix, Some("" | "_bucket" | "_sum" | "_count")), "{line} in {family}");
-                line.rsplit(' ').next().unwrap().parse::<u64>().unwrap();
+                line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
             }
         }
         assert!(families.len() > 3);
