@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput};
-use leveret::Engine;
+use leveret::{Delivery, Engine, Message};
 
 const BODY: &[u8] = &[7; 16];
 /// The most messages in one run, so that a publisher that is ahead cannot reach the memory limit.
@@ -73,7 +73,51 @@ fn main() {
         });
     }
     group.finish();
+    let mut group = criterion.benchmark_group("dispatch, what is passed");
+    group.throughput(Throughput::Elements(1));
+    for (name, workers) in [("one thread", 0), ("one worker", 1)] {
+        group.bench_function(format!("a body of 16 bytes, {name}"), |bencher| {
+            bencher.iter_custom(|count| passing(workers, count, || BODY.into(), |job| job.body()[0].into()))
+        });
+        group.bench_function(format!("a value of 64 bytes, {name}"), |bencher| {
+            let read = |job: &Delivery| job.value::<[u64; 8]>().unwrap()[0];
+            bencher.iter_custom(|count| passing(workers, count, || Message::from_value([7_u64; 8]), read))
+        });
+    }
+    group.finish();
     criterion.final_summary();
+}
+
+/// Passes what `make` gives to `read`, on this thread if there are no `workers`.
+fn passing(
+    workers: usize,
+    count: u64,
+    make: impl Fn() -> Message,
+    read: impl Fn(&Delivery) -> u64 + Sync,
+) -> Duration {
+    let run = |count: u64| {
+        let jobs = Engine::in_memory().queue("jobs").declare().unwrap();
+        let mut consumer = jobs.consumer().prefetch(256).start().unwrap();
+        let mut take = || {
+            let job = consumer.recv().unwrap();
+            black_box(read(&job));
+            job.ack();
+        };
+        let (publish, start) = (|| jobs.publish(black_box(make())).unwrap(), Instant::now());
+        if workers == 0 {
+            for _ in 0..count {
+                publish();
+                take();
+            }
+        } else {
+            thread::scope(|scope| {
+                scope.spawn(|| (0..count).for_each(|_| take()));
+                (0..count).for_each(|_| publish());
+            });
+        }
+        start.elapsed()
+    };
+    (0..count).step_by(RUN as usize).map(|done| run(RUN.min(count - done))).sum()
 }
 
 /// Each thread publishes, receives and acks on a queue of its own, all in one engine.

@@ -240,6 +240,7 @@ impl ServerBuilder {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for an option that is out of range, or
     /// definitions that are malformed.
     pub fn bind(self, address: impl ToSocketAddrs) -> Result<Server, Error> {
+        self.engine.check_local("a server")?;
         let mut listeners = vec![server::bind(address, None)?];
         listeners.extend(self.amqps.as_ref().map(Address::bind).transpose()?);
         #[cfg(feature = "management")]

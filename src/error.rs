@@ -1,6 +1,7 @@
 //! The one error type. Every room reports through it, and each door translates its kind.
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 /// Why an operation failed. Match on [`kind`](Error::kind); the text is for people and may change.
@@ -10,7 +11,14 @@ pub struct Error(Arc<Inner>);
 struct Inner {
     kind: ErrorKind,
     text: String,
+    source: Option<BoxError>,
 }
+
+/// It never changes once it is made, so a panic cannot leave it half changed.
+impl RefUnwindSafe for Inner {}
+
+/// Any error, as a [`Codec`](crate::Codec) gives it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The sort of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -45,11 +53,13 @@ pub enum ErrorKind {
     Panicked,
     /// The queue or exchange behind this handle was deleted.
     Deleted,
-    /// The engine was closed.
+    /// The engine was closed, or the queue was closed to publishers.
     Closed,
+    /// The consumer's queue is empty, and nothing more can come to it.
+    Drained,
     /// The request is well formed, but Leveret does not do that; or the data is of a newer format.
     Unsupported,
-    /// A file or socket operation failed.
+    /// A file or socket operation failed, or the connection to a remote engine was lost.
     Io,
     /// Data that was known to be on disk is missing or altered.
     Damaged,
@@ -60,7 +70,13 @@ pub enum ErrorKind {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Error {
-        Error(Arc::new(Inner { kind, text: text.into() }))
+        Error(Arc::new(Inner { kind, text: text.into(), source: None }))
+    }
+
+    /// An error whose text is `attempt`, followed by that of its `source`.
+    #[cold]
+    pub(crate) fn caused_by(kind: ErrorKind, attempt: impl fmt::Display, source: BoxError) -> Error {
+        Error(Arc::new(Inner { kind, text: format!("{attempt}: {source}"), source: Some(source) }))
     }
 
     #[cold]
@@ -71,7 +87,11 @@ impl Error {
     /// An operating-system failure, with what was being attempted: "cannot open data/manifest".
     #[cold]
     pub(crate) fn io(attempt: impl fmt::Display, cause: &std::io::Error) -> Error {
-        Error::new(ErrorKind::Io, format!("{attempt}: {cause}"))
+        let copy = match cause.raw_os_error() {
+            Some(code) => std::io::Error::from_raw_os_error(code),
+            None => std::io::Error::new(cause.kind(), cause.to_string()),
+        };
+        Error::caused_by(ErrorKind::Io, attempt, Box::new(copy))
     }
 
     /// The sort of failure.
@@ -92,4 +112,9 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+/// The source is the `std::io::Error` of a failed system call, or a codec's own error.
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&**self.0.source.as_ref()?)
+    }
+}

@@ -27,6 +27,9 @@
 //! | publish | [`Queue::publish`], [`Queue::publish_confirmed`], [`Message::builder`] |
 //! | route to many queues | [`Exchange`] |
 //! | consume, on a thread or in a task | [`Consumer`], [`CallbackConsumer`], [`Delivery`] |
+//! | run typed background jobs | [`TypedQueue`], [`Worker`], [`Job`] |
+//! | build a pipeline | [`Message::from_value`], [`Queue::publish_timeout`], [`Select`], [`Queue::request`] |
+//! | use a broker or a cluster in place of an engine in this process | `Engine::connect` |
 //! | publish and ack all or nothing | [`Transaction`] |
 //! | share fairly, limit the rate, pause | [`QueueBuilder::fair_by_header`], [`QueueBuilder::max_delivery_rate`], [`Queue::pause`] |
 //! | find, remove and redrive messages | [`Filter`] |
@@ -42,7 +45,8 @@
 //! No async runtime is needed, and any will do. These never park a thread: methods named `*_async`,
 //! `publish_confirmed` and awaiting its [`Receipt`], a [`Consumer`] as a stream, and settling a [`Delivery`].
 //! Methods named `try_*` never wait for room or for a new message, only for work that the queue has in hand.
-//! Other calls, such as declaring, may park for a moment, or for a sync of the disk.
+//! Other calls, such as declaring, may park for a moment, for a sync of the disk or for a broker's answer, and each
+//! has an `*_async` form with the same errors.
 //!
 //! # Features
 //!
@@ -51,13 +55,15 @@
 //! | Feature | Adds |
 //! | --- | --- |
 //! | `server` | The AMQP server, with one user |
-//! | `client` | The AMQP client that shovels and the command are built on |
+//! | `serde` | Typed messages as JSON |
+//! | `client` | `Engine::connect`, and the AMQP client that shovels and the command are built on |
 //! | `tls` | TLS for the servers and the client, with rustls |
 //! | `management` | The HTTP API, the metrics and the web console, and further users and shovels through those or definitions |
 //! | `cli` | All of those, and the `leveret` command |
 //! | `cluster`, the default | The same, with a command that can run as a node of a cluster |
 //!
-//! The only types of other crates in the API are `Bytes` of `bytes` 1 and the streams of `futures-core` 0.3.
+//! The only types of other crates in the API are [`Bytes`] of `bytes` 1 and [`Stream`] of `futures-core` 0.3, which
+//! are re-exported, and with its feature the traits of `serde` 1.
 //!
 //! `internals` is for the crate's own benchmarks, models and fuzz targets, and is not part of the stable API.
 
@@ -95,6 +101,7 @@ mod message;
 #[cfg(feature = "cli")]
 mod oauth;
 mod queue;
+mod remote;
 mod routing;
 #[cfg(feature = "server")]
 mod server;
@@ -106,16 +113,24 @@ mod sync;
 #[cfg(any(feature = "client", feature = "tls"))]
 mod text_file;
 
+#[cfg(feature = "serde")]
+pub use api::Json;
 pub use api::{
-    Ages, Binding, CallbackConsumer, Consumer, ConsumerBuilder, ConsumerInfo, Counted, Counts, Delivery,
-    Destination, Engine, EngineBuilder, Exchange, ExchangeBuilder, ExchangeKind, Filter, Found, ManualClock,
-    Match, Peeked, Queue, QueueBuilder, Receipt, Redriven, Refused, Retry, SharedPrefetch, Transaction, Wait,
+    Ages, Binding, CallbackConsumer, Codec, Consumer, ConsumerBuilder, ConsumerInfo, Counted, Counts,
+    Delivery, Destination, Engine, EngineBuilder, Exchange, ExchangeBuilder, ExchangeKind, Filter, Found,
+    IntoIter, Iter, Job, ManualClock, Match, Peeked, Queue, QueueBuilder, Receipt, Redriven, Refused, Retry,
+    Select, SharedPrefetch, Totals, TraceContext, Transaction, TypedConsumer, TypedDelivery, TypedQueue,
+    Wait, Worker,
 };
+#[doc(no_inline)]
+pub use bytes::Bytes;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use cli::run_command;
 pub use engine::queues::{MessageState, Overflow, RetryOn};
-pub use error::{Error, ErrorKind};
+pub use error::{BoxError, Error, ErrorKind};
+#[doc(no_inline)]
+pub use futures_core::Stream;
 pub use message::{Message, MessageBuilder, Table, Value};
 #[cfg(feature = "tls")]
 pub use server::tls::{Tls, TlsBuilder};

@@ -3,8 +3,9 @@
 use std::alloc::System;
 use std::sync::Barrier;
 use std::thread;
+use std::time::Duration;
 
-use leveret::{Consumer, Engine, Error, ExchangeKind, Queue};
+use leveret::{Consumer, Engine, Error, ExchangeKind, Message, Queue, SharedPrefetch};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 #[global_allocator]
@@ -32,6 +33,20 @@ fn pass(count: usize, jobs: &Queue, worker: &mut Consumer) {
     }
 }
 
+/// The bytes that stay allocated after many consumers and publishers have waited in vain, and gone.
+fn kept_by_waits_that_were_given_up(engine: &Engine) -> Result<usize, Error> {
+    let (full, shared) = (engine.queue("full").max_length(1).declare()?, SharedPrefetch::new(1));
+    let _holder = full.consumer().shared_prefetch(&shared).start()?;
+    (0..2).try_for_each(|_| full.publish("job"))?;
+    let in_use = || ALLOCATOR.stats().bytes_allocated - ALLOCATOR.stats().bytes_deallocated;
+    let before = in_use();
+    for _ in 0..10_000 {
+        drop(full.consumer().shared_prefetch(&shared).start()?);
+        full.publish_timeout("job", Duration::ZERO).unwrap_err();
+    }
+    Ok(in_use().saturating_sub(before))
+}
+
 #[test]
 fn a_small_body_costs_no_allocation_after_warm_up() -> Result<(), Error> {
     let engine = Engine::in_memory();
@@ -47,6 +62,15 @@ fn a_small_body_costs_no_allocation_after_warm_up() -> Result<(), Error> {
         worker.recv().unwrap().ack();
     });
     assert_eq!(large, 1, "a larger body is one allocation");
+
+    let value = allocations(|| {
+        jobs.publish(Message::from_value([7_u64; 8])).unwrap();
+        let job = worker.recv().unwrap();
+        assert_eq!(job.value(), Some(&[7_u64; 8]));
+        job.ack();
+    });
+    assert_eq!(value, 1, "a Rust value is one allocation");
+    assert!(kept_by_waits_that_were_given_up(&engine)? < 300_000);
 
     let (events, onward) =
         (engine.exchange("e", ExchangeKind::Topic), engine.exchange("f", ExchangeKind::Fanout));

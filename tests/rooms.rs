@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 /// The rooms that only translate. Those above them are held to the same rule, apart from `cli`, whose
 /// repair commands work on a store with no engine.
-const DOORS: [&str; 7] = ["embedded", "management", "shovel", "api", "client", "server", "amqp"];
+const DOORS: [&str; 8] = ["embedded", "management", "shovel", "api", "remote", "client", "server", "amqp"];
 const BEHIND_THE_ENGINE: [&str; 4] = ["dispatch", "queue", "routing", "store"];
 /// What any room may use, and what may use any room.
 const SHARED: [&str; 2] = ["error", "text_file"];

@@ -17,3 +17,9 @@ pub(crate) const CHECK_TYPE: &str = "x-check-type";
 pub(crate) const TEMPORARY_EXCHANGES: &str = "temporary_exchanges";
 /// On the `exchange.declare` that makes a transient exchange: it is deleted when the connection ends.
 pub(crate) const TEMPORARY: &str = "x-temporary";
+/// A capability of both sides, for `Engine::connect`. The client's messages may be delayed in any queue, a change of
+/// its prefetch reaches running consumers, and its lost deliveries count. The server takes [`LIBRARY_CALL`].
+pub(crate) const LIBRARY: &str = "library";
+/// On a passive `queue.declare`: makes it the call that this names, whose parameters are the other arguments. The
+/// answer has numbers, with spaces between them, in the place of the queue's name.
+pub(crate) const LIBRARY_CALL: &str = "x-library-call";

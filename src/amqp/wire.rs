@@ -40,6 +40,8 @@ pub(super) struct Client {
     pub(super) wants_blocked_notices: bool,
     pub(super) wants_login_refusal: bool,
     pub(super) uncounted_returns: bool,
+    /// Whether it is a remote handle of the library.
+    pub(super) is_library: bool,
     pub(super) nack_duplicates: bool,
     pub(super) live_prefetch: bool,
     pub(super) has_other_loops: bool,

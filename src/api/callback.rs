@@ -5,6 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use super::consumer::is_orderly;
 use super::delivery::Source;
 use super::{Consumer, Delivery};
 use crate::error::{Error, ErrorKind};
@@ -54,7 +55,7 @@ impl CallbackConsumer {
             let serve = || {
                 while ended.get().is_none() {
                     match consumer.recv() {
-                        Err(error) if error.kind() == ErrorKind::Cancelled => break,
+                        Err(error) if is_orderly(&error) => break,
                         next => callback(next?),
                     }
                 }
@@ -68,11 +69,14 @@ impl CallbackConsumer {
             });
             ended.set(served);
         };
-        let thread: JoinHandle<()> = source
-            .owner
-            .threads
-            .spawn("leveret-consume", run)
-            .map_err(|cause| Error::io("cannot start a consumer's thread", &cause))?;
+        let thread: JoinHandle<()> =
+            source
+                .queue()
+                .host()
+                .engine()
+                .threads()
+                .spawn("leveret-consume", run)
+                .map_err(|cause| Error::io("cannot start a consumer's thread", &cause))?;
         Ok(CallbackConsumer { tag, outcome, thread: Some(thread), source })
     }
 
@@ -93,7 +97,8 @@ impl CallbackConsumer {
         self.outcome.get().cloned().unwrap_or(Ok(()))
     }
 
-    /// Waits until the consumer ends. That is `Ok` if it was [cancelled](crate::Queue::cancel_consumer).
+    /// Waits until the consumer ends. That is `Ok` if it was [cancelled](crate::Queue::cancel_consumer), or has
+    /// [drained](ErrorKind::Drained) its queue.
     ///
     /// # Errors
     ///
@@ -107,7 +112,7 @@ impl CallbackConsumer {
     fn halt(&mut self) {
         if self.outcome.set(Ok(())) {
             // This wakes the thread, and its end stands for the answer.
-            drop(self.source.acker.cancel());
+            drop(self.source.cancel());
         }
         self.join_thread();
     }
@@ -129,7 +134,7 @@ impl Drop for CallbackConsumer {
 impl fmt::Debug for CallbackConsumer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CallbackConsumer")
-            .field("queue", &self.source.acker.queue().name)
+            .field("queue", &self.source.queue_name())
             .field("tag", &self.tag)
             .finish_non_exhaustive()
     }

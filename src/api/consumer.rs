@@ -2,34 +2,21 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::hint::spin_loop;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
-use std::thread;
 use std::time::{Duration, Instant};
 
 use futures_core::{FusedStream, Stream};
 
-use super::Delivery;
+use super::deadline::TASK_BUDGET;
 use super::delivery::Source;
-use crate::engine::Owner;
-use crate::engine::queues::{End, Entry, Subscription};
+use super::place::{LocalQueue, Place, Remote};
+use super::wait::LocalFeed;
+use super::{Delivery, Wait};
+use crate::engine::queues::{Entry, Subscription};
 use crate::error::{Error, ErrorKind};
+use crate::remote;
 use crate::sync::{BiasedOwner, block_on, park_until};
-
-/// How long a thread spins before it parks: about what parking and being woken would cost.
-const SPIN: Duration = Duration::from_micros(10);
-/// How much of that passes before it first offers its core to others. An offer is a system call, and an
-/// answer from another core usually comes sooner than that would return.
-const SPIN_ALONE: Duration = Duration::from_nanos(1500);
-/// How long a thread that has caught up with a stream keeps away from its ring, for each slot of the ring.
-/// Each look takes a cache line from the publisher, who then pays a trip between cores for every message.
-const GATHER_PER_SLOT: Duration = Duration::from_nanos(12);
-/// How many times in a row it does so before it checks that it is still ahead of the publisher.
-const MAX_GATHERS: u8 = 32;
-/// How often a spinning thread looks at its ring between two looks at the clock.
-const LOOKS: u32 = 32;
 
 /// Receives a share of a queue's messages. [`Queue::consumer`](crate::Queue::consumer) starts one.
 ///
@@ -37,26 +24,30 @@ const LOOKS: u32 = 32;
 /// consumer cancels it and puts back, unmarked, what it had been sent but had not received. Deliveries
 /// that it had received can still be settled.
 ///
+/// As a channel's receiver does, it ends when nothing more can come. That is when its queue has no message that is
+/// ready, delayed or unsettled, and is either [closed](crate::Queue::close) or out of reach: no handle is left on the
+/// engine, on the queue, or on an exchange or queue that leads to it.
+///
 /// ```
 /// use std::thread;
 ///
 /// let jobs = leveret::Engine::in_memory().queue("jobs").declare()?;
-/// let mut consumer = jobs.consumer().prefetch(16).start()?;
+/// let consumer = jobs.consumer().prefetch(16).start()?;
 /// let worker = thread::spawn(move || {
-///     while let Ok(delivery) = consumer.recv() {
+///     for delivery in consumer {
 ///         println!("{}", delivery.body().escape_ascii());
 ///         delivery.ack();
 ///     }
 /// });
 ///
 /// jobs.publish("resize 42.png")?;
-/// jobs.delete()?;
+/// drop(jobs);
 /// worker.join().unwrap();
 /// # Ok::<(), leveret::Error>(())
 /// ```
 ///
 /// It is also a [`Stream`] that needs no particular runtime. The stream gives the error that ended the
-/// consumer once, and then `None`.
+/// consumer once, unless that is [`Drained`](ErrorKind::Drained), and then `None`.
 ///
 /// ```
 /// use futures::StreamExt;
@@ -74,80 +65,120 @@ const LOOKS: u32 = 32;
 /// ```
 #[must_use = "dropping a consumer cancels it"]
 pub struct Consumer {
-    subscription: Subscription,
-    wait: Wait,
-    /// How many more times the thread lets deliveries gather before it looks at its ring.
-    gathers_left: u8,
-    /// Whether the stream has given its error.
+    feed: Place<LocalFeed, remote::Subscription>,
+    /// How many more deliveries a task gets before it is made to yield.
+    budget: u8,
+    /// Whether the stream has ended.
     is_terminated: bool,
     pub(super) source: BiasedOwner<Source>,
 }
 
-/// How a thread waits for a delivery. See [`ConsumerBuilder::wait`](crate::ConsumerBuilder::wait).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Wait {
-    /// Spins for a few microseconds and then parks: quick under load, and free when idle.
-    #[default]
-    SpinThenPark,
-    /// Parks at once, which leaves the core to others but may cost each publish a system call.
-    Park,
-    /// Never parks. The lowest latency, for a thread that has a core to itself.
-    Spin,
+/// Whether a consumer that has ended with `error` has done so because somebody meant it to.
+pub(super) fn is_orderly(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Drained)
+}
+
+pub(super) fn no_delivery(timeout: Duration) -> Error {
+    Error::new(ErrorKind::TimedOut, format!("no delivery came within {timeout:?}"))
 }
 
 impl Consumer {
-    pub(super) fn new(subscription: Subscription, wait: Wait, owner: &Arc<Owner>) -> Consumer {
-        let auto_ack: bool = subscription.subscriber().spec.auto_ack;
-        let source: BiasedOwner<Source> =
-            BiasedOwner::new(Source::new(subscription.acker().clone(), auto_ack, owner));
-        Consumer { subscription, wait, gathers_left: 0, is_terminated: false, source }
+    pub(super) fn local(subscription: Subscription, wait: Wait, queue: &LocalQueue) -> Consumer {
+        let source =
+            Source::local(subscription.acker().clone(), subscription.subscriber().spec.auto_ack, queue);
+        Consumer::new(Place::Local(LocalFeed::new(subscription, wait)), source)
+    }
+
+    pub(super) fn remote(subscription: remote::Subscription, queue: &Remote) -> Consumer {
+        let (settler, canceller) = (subscription.settler(), subscription.canceller());
+        let source = Source::remote(settler, Some(canceller), subscription.spec().auto_ack, queue);
+        Consumer::new(Place::Remote(subscription), source)
+    }
+
+    fn new(feed: Place<LocalFeed, remote::Subscription>, source: Source) -> Consumer {
+        Consumer { feed, budget: TASK_BUDGET, is_terminated: false, source: BiasedOwner::new(source) }
     }
 
     /// Its name, by which [`Queue::cancel_consumer`](crate::Queue::cancel_consumer) finds it.
     #[must_use]
     pub fn tag(&self) -> &str {
-        &self.subscription.subscriber().spec.tag
+        match &self.feed {
+            Place::Local(feed) => &feed.subscription.subscriber().spec.tag,
+            Place::Remote(subscription) => &subscription.spec().tag,
+        }
+    }
+
+    /// The name of its queue.
+    #[must_use]
+    pub fn queue(&self) -> &str {
+        self.source.queue_name()
     }
 
     /// Waits for the next delivery. A consumer at its prefetch gets none until it settles one.
     ///
     /// # Errors
     ///
-    /// Why there will never be another: [`Cancelled`](ErrorKind::Cancelled),
+    /// Why there will never be another: [`Drained`](ErrorKind::Drained), [`Cancelled`](ErrorKind::Cancelled),
     /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut), [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
     #[inline(always)]
     pub fn recv(&mut self) -> Result<Delivery, Error> {
-        if self.gathers_left > 0 && !self.subscription.knows_of_more() {
-            self.gather();
-        }
         loop {
-            if let Some(entry) = self.subscription.pop() {
+            if let Place::Local(feed) = &mut self.feed
+                && let Some(entry) = feed.pop()
+            {
                 return Ok(Delivery::new(entry, self.source.new_ref()));
             }
-            self.wait_for_delivery(None)?;
+            if let Some(delivery) = self.recv_by(None)? {
+                return Ok(delivery);
+            }
         }
+    }
+
+    /// Waits for the next delivery, and gives `None` at `deadline`.
+    #[inline(never)]
+    fn recv_by(&mut self, deadline: Option<Instant>) -> Result<Option<Delivery>, Error> {
+        match &mut self.feed {
+            Place::Local(feed) if feed.subscription.has_news() => {}
+            Place::Local(feed) => feed.wait_for_news(deadline),
+            Place::Remote(_) => {
+                if let Some(delivery) = self.take_arrived()? {
+                    return Ok(Some(delivery));
+                }
+                return park_until(deadline, |waker| self.poll_arrival(waker)).transpose();
+            }
+        }
+        self.take_arrived()
     }
 
     /// The next delivery, or `None` if the queue has no message for this consumer now.
     ///
     /// It does not wait for a message to be published. If none has arrived, it does wait while another thread
-    /// is at work on the queue or the backlog is being read from disk, as either may bring one.
+    /// is at work on the queue or the backlog is being read from disk, as either may bring one. With a remote
+    /// engine it then waits for the broker to deal with what this process has sent.
     ///
     /// # Errors
     ///
     /// As for [`recv`](Consumer::recv).
     #[inline]
     pub fn try_recv(&mut self) -> Result<Option<Delivery>, Error> {
-        if !self.subscription.has_news() {
-            self.subscription.catch_up().map(block_on);
+        match &mut self.feed {
+            Place::Local(feed) if feed.subscription.has_news() => {}
+            Place::Local(feed) => drop(feed.subscription.catch_up().map(block_on)),
+            Place::Remote(subscription) => block_on(subscription.catch_up()),
         }
         self.take_arrived()
     }
 
     #[inline]
-    fn take_arrived(&mut self) -> Result<Option<Delivery>, Error> {
-        self.subscription.try_next().transpose().map(|next| self.open(next)).transpose()
+    pub(super) fn take_arrived(&mut self) -> Result<Option<Delivery>, Error> {
+        let entry: Option<Entry> = match &mut self.feed {
+            Place::Local(feed) => feed.subscription.try_next().map_err(|end| end.to_error(self.tag()))?,
+            Place::Remote(subscription) => match subscription.poll_next(None) {
+                Poll::Ready(next) => Some(next?),
+                Poll::Pending => None,
+            },
+        };
+        Ok(entry.map(|entry| Delivery::new(entry, self.source.new_ref())))
     }
 
     /// Waits at most `timeout` for the next delivery.
@@ -157,15 +188,11 @@ impl Consumer {
     /// As for [`recv`](Consumer::recv), and [`TimedOut`](ErrorKind::TimedOut), after which the consumer
     /// still runs.
     pub fn recv_timeout(&mut self, timeout: Duration) -> Result<Delivery, Error> {
-        let deadline: Option<Instant> = Instant::now().checked_add(timeout);
-        let late = || Error::new(ErrorKind::TimedOut, format!("no delivery came within {timeout:?}"));
-        if !self.subscription.has_news() {
-            self.wait_for_delivery(deadline)?;
-        }
-        self.take_arrived()?.ok_or_else(late)
+        self.recv_by(Instant::now().checked_add(timeout))?.ok_or_else(|| no_delivery(timeout))
     }
 
-    /// Awaits the next delivery. Dropping the future loses nothing, so it is safe in a `select!`.
+    /// Awaits the next delivery. Dropping the future loses nothing, so it is safe in a `select!`. After 128
+    /// deliveries in a row it yields once, so that a long backlog starves no other task.
     ///
     /// # Errors
     ///
@@ -174,76 +201,98 @@ impl Consumer {
         poll_fn(|context| self.poll_recv(context.waker())).await
     }
 
+    /// Waits for one delivery, and adds it and those that have arrived behind it to `buffer`, up to `limit` in all.
+    /// Returns how many that was. The prefetch has to be at least as large as the batches that are wanted.
+    ///
+    /// ```
+    /// let rows = leveret::Engine::in_memory().queue("rows").declare()?;
+    /// let mut writer = rows.consumer().start()?;
+    /// rows.publish_batch(["a", "b", "c"])?;
+    ///
+    /// let mut batch = Vec::new();
+    /// assert_eq!(writer.recv_many(&mut batch, 50)?, 3);
+    /// leveret::Delivery::ack_all(batch.drain(..));
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`recv`](Consumer::recv), if there was not even one.
+    pub fn recv_many(&mut self, buffer: &mut Vec<Delivery>, limit: usize) -> Result<usize, Error> {
+        if limit == 0 { Ok(0) } else { self.recv().map(|first| self.fill(first, buffer, limit)) }
+    }
+
+    /// [`recv_many`](Consumer::recv_many), for a task. It is safe in a `select!`.
+    pub async fn recv_many_async(
+        &mut self,
+        buffer: &mut Vec<Delivery>,
+        limit: usize,
+    ) -> Result<usize, Error> {
+        if limit == 0 {
+            return Ok(0);
+        }
+        let count = self.recv_async().await.map(|first| self.fill(first, buffer, limit))?;
+        self.budget = self.budget.saturating_sub((count - 1).try_into().unwrap_or(u8::MAX));
+        Ok(count)
+    }
+
+    fn fill(&mut self, first: Delivery, buffer: &mut Vec<Delivery>, limit: usize) -> usize {
+        let before = buffer.len();
+        buffer.push(first);
+        // An error is there again for the next call.
+        buffer.extend(std::iter::from_fn(|| self.take_arrived().ok()?).take(limit - 1));
+        buffer.len() - before
+    }
+
     /// Changes its [`prefetch`](crate::ConsumerBuilder::prefetch). It keeps what it holds above a lower one.
     pub fn set_prefetch(&self, deliveries: u32) {
-        self.source.acker.set_prefetch(deliveries);
+        match &self.feed {
+            Place::Local(feed) => feed.subscription.acker().set_prefetch(deliveries),
+            Place::Remote(subscription) => subscription.set_prefetch(deliveries),
+        }
     }
 
     /// Has the queue send no more. It still gets what it had been sent, and then
     /// [`Cancelled`](ErrorKind::Cancelled).
     pub fn cancel(&self) {
-        // An error means that the queue has stopped, which the next receive reports.
-        drop(block_on(self.source.acker.cancel()));
+        block_on(self.cancel_async());
+    }
+
+    /// [`cancel`](Consumer::cancel), for a task.
+    pub fn cancel_async(&self) -> impl Future<Output = ()> + use<> {
+        self.source.cancel()
+    }
+
+    /// [`poll_arrival`](Consumer::poll_arrival), within a task's budget.
+    #[inline]
+    pub(super) fn poll_recv(&mut self, waker: &Waker) -> Poll<Result<Delivery, Error>> {
+        let next = match self.budget {
+            0 => {
+                waker.wake_by_ref();
+                Poll::Pending
+            }
+            _ => self.poll_arrival(waker),
+        };
+        self.budget = if next.is_ready() { self.budget - 1 } else { TASK_BUDGET };
+        next
     }
 
     #[inline]
-    fn poll_recv(&mut self, waker: &Waker) -> Poll<Result<Delivery, Error>> {
-        self.subscription.poll_next(waker).map(|next| self.open(next))
-    }
-
-    #[inline]
-    fn open(&mut self, next: Result<Entry, End>) -> Result<Delivery, Error> {
-        match next {
-            Ok(entry) => Ok(Delivery::new(entry, self.source.new_ref())),
-            Err(end) => Err(end.to_error(self.tag())),
-        }
-    }
-
-    /// Returns once there is a delivery to take, or `deadline` has passed.
-    #[inline(never)]
-    fn wait_for_delivery(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
-        if !self.spin(deadline) {
-            park_until(deadline, |waker| self.subscription.poll_news(waker));
-        }
-        self.subscription.end().map_or(Ok(()), |end| Err(end.to_error(self.tag())))
-    }
-
-    /// Keeps away from the ring for a moment. It will do so again for as long as that gathers several
-    /// deliveries, and does not leave the publisher short of space.
-    #[inline(never)]
-    fn gather(&mut self) {
-        let (started, pause) = (Instant::now(), GATHER_PER_SLOT * self.subscription.ring_slots());
-        while started.elapsed() < pause {
-            spin_loop();
-        }
-        self.gathers_left = if self.subscription.is_partly_full() { self.gathers_left - 1 } else { 0 };
-    }
-
-    /// Spins for as long as the consumer's way of waiting says. Returns whether there is news.
-    fn spin(&mut self, deadline: Option<Instant>) -> bool {
-        if self.wait == Wait::Park {
-            return self.subscription.has_news();
-        }
-        let (started, will_park) = (Instant::now(), self.wait == Wait::SpinThenPark);
-        if will_park && self.subscription.is_streaming() {
-            self.gathers_left = MAX_GATHERS;
-            self.gather();
-        }
-        loop {
-            for _ in 0..LOOKS {
-                if self.subscription.has_news() {
-                    return true;
-                }
-                spin_loop();
+    pub(super) fn poll_arrival(&mut self, waker: &Waker) -> Poll<Result<Delivery, Error>> {
+        let entry: Entry = match &mut self.feed {
+            Place::Local(feed) => {
+                ready!(feed.subscription.poll_next(waker)).map_err(|end| end.to_error(self.tag()))?
             }
-            let now: Instant = Instant::now();
-            if (will_park && now - started >= SPIN) || deadline.is_some_and(|deadline| now >= deadline) {
-                return false;
-            } else if will_park && now - started >= SPIN_ALONE {
-                thread::yield_now();
-            }
-        }
+            Place::Remote(subscription) => ready!(subscription.poll_next(Some(waker)))?,
+        };
+        Poll::Ready(Ok(Delivery::new(entry, self.source.new_ref())))
     }
+}
+
+/// What a stream gives for `next`. Notes in `is_terminated` that it is the last.
+pub(super) fn stream_item<T>(next: Result<T, Error>, is_terminated: &mut bool) -> Option<Result<T, Error>> {
+    *is_terminated = next.is_err();
+    Some(next).filter(|next| !next.as_ref().is_err_and(|error| error.kind() == ErrorKind::Drained))
 }
 
 impl Stream for Consumer {
@@ -254,9 +303,7 @@ impl Stream for Consumer {
         if self.is_terminated {
             return Poll::Ready(None);
         }
-        let next: Result<Delivery, Error> = ready!(self.poll_recv(context.waker()));
-        self.is_terminated = next.is_err();
-        Poll::Ready(Some(next))
+        self.poll_recv(context.waker()).map(|next| stream_item(next, &mut self.is_terminated))
     }
 }
 
@@ -269,7 +316,7 @@ impl FusedStream for Consumer {
 impl fmt::Debug for Consumer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Consumer")
-            .field("queue", &self.source.acker.queue().name)
+            .field("queue", &self.queue())
             .field("tag", &self.tag())
             .finish_non_exhaustive()
     }

@@ -4,24 +4,26 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{CallbackConsumer, Consumer, Delivery, Queue, Wait};
+use super::place::{Place, QueuePlace};
+use super::{CallbackConsumer, Consumer, Delivery, Wait};
 use crate::engine::queues::{ConsumerSpec, SharedWindow};
 use crate::engine::topology::consumer_options;
 use crate::engine::unique_name;
 use crate::error::Error;
 use crate::message::whole_ms;
 use crate::message::wire::MAX_SHORT_BYTES;
+use crate::remote::{self, unsupported};
 use crate::sync::block_on;
 
 const DEFAULT_PREFETCH: u32 = 64;
 
-/// The options of a consumer that is yet to start. [`Queue::consumer`] makes one.
+/// The options of a consumer that is yet to start. [`Queue::consumer`](crate::Queue::consumer) makes one.
 #[derive(Clone)]
 #[must_use = "a builder does nothing until `start` or `spawn`"]
 pub struct ConsumerBuilder {
     spec: ConsumerSpec,
     wait: Wait,
-    queue: Queue,
+    pub(super) queue: QueuePlace,
 }
 
 /// A limit on the unsettled deliveries of several consumers together, on any queues. It is what AMQP
@@ -40,10 +42,10 @@ pub struct ConsumerBuilder {
 pub struct SharedPrefetch(Arc<SharedWindow>);
 
 impl ConsumerBuilder {
-    pub(super) fn new(queue: &Queue) -> ConsumerBuilder {
+    pub(super) fn new(queue: QueuePlace) -> ConsumerBuilder {
         let spec: ConsumerSpec =
             ConsumerSpec { unique_tag: true, prefetch: DEFAULT_PREFETCH, ..ConsumerSpec::default() };
-        ConsumerBuilder { spec, wait: Wait::default(), queue: queue.clone() }
+        ConsumerBuilder { spec, wait: Wait::default(), queue }
     }
 
     /// Limits how many unsettled deliveries it holds, counting those that it has yet to receive. The
@@ -96,6 +98,7 @@ impl ConsumerBuilder {
     /// `x-consumer-timeout`. The time runs from when the queue sends, so it includes the wait behind
     /// other prefetched deliveries.
     pub fn timeout(mut self, timeout: Duration) -> ConsumerBuilder {
+        self.spec.timeout_ms = Some(whole_ms(timeout).unsigned_abs());
         self.spec.arguments.insert("x-consumer-timeout", whole_ms(timeout));
         self
     }
@@ -115,6 +118,11 @@ impl ConsumerBuilder {
     /// would not be alone, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if the tag is too long
     /// or the timeout is zero or above ten years.
     pub fn start(self) -> Result<Consumer, Error> {
+        block_on(self.start_async())
+    }
+
+    /// [`start`](ConsumerBuilder::start), for a task.
+    pub async fn start_async(self) -> Result<Consumer, Error> {
         let ConsumerBuilder { mut spec, wait, queue } = self;
         match spec.tag.len() {
             0 => spec.tag = unique_name("amq.ctag-").into(),
@@ -123,8 +131,17 @@ impl ConsumerBuilder {
                 return Err(Error::invalid(format!("a consumer tag has {length} bytes; the limit is 255")));
             }
         }
-        let spec: ConsumerSpec = consumer_options(spec, &format!("a consumer of {}", queue.queue))?;
-        Ok(Consumer::new(block_on(queue.queue.subscribe(spec))?, wait, &queue.owner))
+        match queue {
+            Place::Local(local) => {
+                let spec = consumer_options(spec, &format!("a consumer of {}", local.queue))?;
+                Ok(Consumer::local(local.queue.subscribe(spec).await?, wait, &local))
+            }
+            Place::Remote(_) if spec.window.is_some() => Err(unsupported("a shared prefetch")),
+            Place::Remote(queue) => Ok(Consumer::remote(
+                remote::Subscription::start(&queue.link, &queue.target, spec).await?,
+                &queue,
+            )),
+        }
     }
 
     /// Starts the consumer on a thread of its own, which calls `callback` with each delivery.
@@ -162,7 +179,7 @@ impl SharedPrefetch {
 impl fmt::Debug for ConsumerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ConsumerBuilder")
-            .field("queue", &self.queue.name())
+            .field("queue", self.queue.name())
             .field("tag", &self.spec.tag)
             .field("prefetch", &self.spec.prefetch)
             .field("auto_ack", &self.spec.auto_ack)

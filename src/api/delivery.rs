@@ -1,12 +1,17 @@
 //! A message that is out of its queue, and the ways to settle it.
 
+use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
+use super::place::{LocalQueue, Place, QueuePlace, Remote};
 use crate::engine::Owner;
-use crate::engine::queues::{Acker, Cause, Entry, Outcome};
-use crate::message::{DELIVERY_COUNT_HEADER, Message};
+use crate::engine::queues::{Acker, Acks, Cause, Entry, Outcome};
+use crate::engine::topology::Vhost;
+use crate::message::{DELIVERY_COUNT_HEADER, Message, whole_ms};
+use crate::remote::{Canceller, Settler};
 use crate::session::{self, holdings};
 use crate::sync::BiasedArc;
 
@@ -17,11 +22,13 @@ use crate::sync::BiasedArc;
 /// | [`ack`](Delivery::ack) | is done |
 /// | [`nack`](Delivery::nack) | goes back to its place in the queue |
 /// | [`reject`](Delivery::reject) | is dead-lettered, or dropped if the queue has nowhere to send it |
+/// | [`retry_after`](Delivery::retry_after) | goes back after a given time |
+/// | [`release`](Delivery::release) | goes back at once, and uses up no attempt |
 /// | dropped, as by `?` or a panic | goes back to its place in the queue, and counts as a failure |
 ///
 /// It can be sent to another thread and can outlive its consumer. Settling cannot fail, and waits only
 /// if it drops the last handle on an engine, which then closes. It does nothing if the consumer acks by
-/// itself or has timed out, or if the queue has stopped.
+/// itself or has timed out, if the queue has stopped, or if the connection that it came by was lost.
 #[must_use = "a delivery that is dropped unsettled goes back to its queue"]
 pub struct Delivery(Option<Parts>);
 
@@ -30,15 +37,70 @@ type Parts = (Entry, BiasedArc<Source>);
 
 /// What one consumer's deliveries share.
 pub(super) struct Source {
+    pub(super) auto_ack: bool,
+    pub(super) place: Place<LocalSource, RemoteSource>,
+}
+
+pub(super) struct LocalSource {
     pub(super) acker: Acker,
-    auto_ack: bool,
-    pub(super) owner: Arc<Owner>,
+    vhost: Arc<Vhost>,
+    owner: Arc<Owner>,
+}
+
+pub(super) struct RemoteSource {
+    pub(super) settler: Settler,
+    /// `None` for fetched messages.
+    canceller: Option<Canceller>,
+    pub(super) queue: Remote,
 }
 
 impl Source {
-    #[inline(always)]
-    pub(super) fn new(acker: Acker, auto_ack: bool, owner: &Arc<Owner>) -> Source {
-        Source { acker, auto_ack, owner: Arc::clone(owner) }
+    pub(super) fn local(
+        acker: Acker,
+        auto_ack: bool,
+        LocalQueue { vhost, owner, .. }: &LocalQueue,
+    ) -> Source {
+        let (vhost, owner) = (Arc::clone(vhost), Arc::clone(owner));
+        Source { auto_ack, place: Place::Local(LocalSource { acker, vhost, owner }) }
+    }
+
+    pub(super) fn remote(
+        settler: Settler,
+        canceller: Option<Canceller>,
+        auto_ack: bool,
+        queue: &Remote,
+    ) -> Source {
+        Source { auto_ack, place: Place::Remote(RemoteSource { settler, canceller, queue: queue.clone() }) }
+    }
+
+    pub(super) fn queue(&self) -> QueuePlace {
+        match &self.place {
+            Place::Local(local) => Place::local_queue(local.acker.queue(), &local.vhost, &local.owner),
+            Place::Remote(remote) => Place::Remote(remote.queue.clone()),
+        }
+    }
+
+    pub(super) fn queue_name(&self) -> &str {
+        match &self.place {
+            Place::Local(local) => &local.acker.queue().name,
+            Place::Remote(remote) => &remote.queue.target.name,
+        }
+    }
+
+    /// Cancels the consumer now, and gives a future for its having all that it was sent.
+    pub(super) fn cancel(&self) -> impl Future<Output = ()> + use<> {
+        let answer = match &self.place {
+            Place::Local(local) => Some(Place::Local(local.acker.cancel())),
+            Place::Remote(remote) => remote.canceller.as_ref().map(|it| Place::Remote(it.cancel())),
+        };
+        async {
+            match answer {
+                // An error means that the queue has stopped, which the next receive reports.
+                Some(Place::Local(answer)) => drop(answer.await),
+                Some(Place::Remote(answer)) => answer.await,
+                None => {}
+            }
+        }
     }
 }
 
@@ -53,10 +115,16 @@ pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a
 impl Delivery {
     #[inline(always)]
     pub(super) fn new(entry: Entry, source: BiasedArc<Source>) -> Delivery {
-        if source.auto_ack {
-            session::auto_ack(&source.acker, &entry);
+        match &source.place {
+            Place::Local(local) => {
+                if source.auto_ack {
+                    session::auto_ack(&local.acker, &entry);
+                }
+                holdings::hold_on_thread(&local.owner, &entry.message);
+            }
+            Place::Remote(remote) if source.auto_ack => remote.settler.settle(entry.seq, Outcome::Ack),
+            Place::Remote(_) => {}
         }
-        holdings::hold_on_thread(&source.owner, &entry.message);
         Delivery(Some((entry, source)))
     }
 
@@ -66,7 +134,7 @@ impl Delivery {
     }
 
     #[inline(always)]
-    fn entry(&self) -> &Entry {
+    pub(super) fn entry(&self) -> &Entry {
         &self.parts().0
     }
 
@@ -80,8 +148,10 @@ impl Delivery {
         let parts: Option<Parts> = self.0.take();
         // With no destructor to run, the delivery need not be copied to memory.
         std::mem::forget(self);
-        if let Some((entry, source)) = &parts {
-            holdings::release_on_thread(&source.owner, &entry.message, true);
+        if let Some((entry, source)) = &parts
+            && let Place::Local(local) = &source.place
+        {
+            holdings::release_on_thread(&local.owner, &entry.message, true);
         }
         parts.filter(|(_, source)| !source.auto_ack)
     }
@@ -100,6 +170,19 @@ impl Delivery {
         &self.entry().message
     }
 
+    /// The [Rust value](Message::from_value) that it carries, if that is a `T`.
+    #[inline]
+    #[must_use]
+    pub fn value<T: Any>(&self) -> Option<&T> {
+        self.message().value()
+    }
+
+    /// The name of the queue that it came from.
+    #[must_use]
+    pub fn queue(&self) -> &str {
+        self.source().queue_name()
+    }
+
     /// Whether a consumer may have seen it before: it was requeued, or was out when the engine stopped.
     #[must_use]
     pub fn is_redelivered(&self) -> bool {
@@ -113,7 +196,10 @@ impl Delivery {
         // A message that is sent on keeps the header that its last queue gave it.
         let stated =
             || self.message().header(DELIVERY_COUNT_HEADER).filter(|_| self.is_redelivered())?.as_i64();
-        let counts: bool = self.source().acker.queue().rules().counts_returns();
+        let counts: bool = match &self.source().place {
+            Place::Local(local) => local.acker.queue().rules().counts_returns(),
+            Place::Remote(remote) => remote.queue.target.counts_returns.get().is_some(),
+        };
         counts.then(|| stated().and_then(|count| count.try_into().ok()).unwrap_or(0))
     }
 
@@ -127,14 +213,39 @@ impl Delivery {
     /// there. Bytes from an AMQP client that are not UTF-8 are replaced.
     #[must_use]
     pub fn routing_key(&self) -> Cow<'_, str> {
-        routing_key_of(self.message(), &self.source().acker.queue().name)
+        routing_key_of(self.message(), self.queue())
     }
 
     /// Says that the message is done.
     #[inline(always)]
     pub fn ack(self) {
         if let Some((entry, source)) = self.into_unsettled() {
-            source.acker.ack(entry);
+            match &source.place {
+                Place::Local(local) => local.acker.ack(entry),
+                Place::Remote(remote) => remote.settler.settle(entry.seq, Outcome::Ack),
+            }
+        }
+    }
+
+    /// Acks all of `deliveries`. Each run of them that came to one consumer is settled in one step.
+    pub fn ack_all(deliveries: impl IntoIterator<Item = Delivery>) {
+        /// Sends its acks when it is dropped, so that a panic of the iterator loses none.
+        struct Run(BiasedArc<Source>, Acks);
+        impl Drop for Run {
+            fn drop(&mut self) {
+                if let Place::Local(local) = &self.0.place {
+                    local.acker.ack_all(&mut self.1);
+                }
+            }
+        }
+        let mut run: Option<Run> = None;
+        for (entry, source) in deliveries.into_iter().filter_map(Delivery::into_unsettled) {
+            if let Place::Remote(remote) = &source.place {
+                remote.settler.settle(entry.seq, Outcome::Ack);
+                continue;
+            }
+            run.take_if(|run| !std::ptr::eq::<Source>(&*run.0, &*source));
+            run.get_or_insert_with(|| Run(source, Acks::default())).1.add(entry);
         }
     }
 
@@ -148,12 +259,46 @@ impl Delivery {
         self.settle(Outcome::Reject);
     }
 
+    /// Like [`reject`](Delivery::reject), and the dead letter has the first 1 KiB of `reason` in its header
+    /// `x-reject-reason`.
+    pub fn reject_because(mut self, reason: impl fmt::Display) {
+        self.settle_because(Outcome::Reject, Some(&reason.to_string()));
+    }
+
+    /// Hands the message back to wait for `delay`, of up to 49 days, in place of the queue's own
+    /// [retry](crate::QueueBuilder::retry). It counts against the delivery limit, as a nack does.
+    pub fn retry_after(mut self, delay: Duration) {
+        self.settle(Outcome::Requeue(Cause::Postponed(whole_ms(delay).try_into().unwrap_or(u32::MAX))));
+    }
+
+    /// Hands the message back with no wait, and with no attempt used up. This is for work that was never tried, or
+    /// that a shutdown has cut short.
+    pub fn release(mut self) {
+        self.settle(Outcome::Requeue(Cause::Stop));
+    }
+
     #[inline]
     fn settle(&mut self, outcome: Outcome) {
-        let Some((entry, source)) = self.0.take() else { return };
-        holdings::release_on_thread(&source.owner, &entry.message, source.auto_ack);
-        if !source.auto_ack {
-            source.acker.settle([entry], outcome, None);
+        if self.0.is_some() {
+            self.settle_because(outcome, None);
+        }
+    }
+
+    fn settle_because(&mut self, outcome: Outcome, reason: Option<&str>) {
+        let Some((mut entry, source)) = self.0.take() else { return };
+        if let Place::Local(local) = &source.place {
+            holdings::release_on_thread(&local.owner, &entry.message, source.auto_ack);
+        }
+        match (&source.place, reason) {
+            _ if source.auto_ack => {}
+            (Place::Local(local), _) => {
+                if let Some(reason) = reason {
+                    entry.message = entry.message.with_reject_reason(reason);
+                }
+                local.acker.settle([entry], outcome, None);
+            }
+            (Place::Remote(remote), Some(reason)) => remote.settler.reject(entry.seq, reason),
+            (Place::Remote(remote), None) => remote.settler.settle(entry.seq, outcome),
         }
     }
 }

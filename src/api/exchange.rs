@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::publish::{Sent, set_defaults};
-use super::{Queue, Receipt};
-use crate::engine::topology::{self, Target, Vhost};
-use crate::engine::{Owner, queues};
+use super::deadline::{Deadline, yield_now_and_then};
+use super::grant::Grant;
+use super::place::{ExchangePlace, Place};
+use super::{Queue, Receipt, Refused};
+use crate::engine::topology::Target;
 use crate::error::Error;
 use crate::message::{Message, Table, Value};
-use crate::session::Publisher;
+use crate::remote::{self, Kind, Request};
 use crate::sync::block_on;
 
 /// A handle on an exchange, which sends a copy of each message to the queues whose bindings match.
@@ -31,9 +33,8 @@ use crate::sync::block_on;
 /// ```
 #[derive(Clone)]
 pub struct Exchange {
-    exchange: Arc<topology::Exchange>,
-    vhost: Arc<Vhost>,
-    pub(super) owner: Arc<Owner>,
+    pub(super) place: ExchangePlace,
+    pub(super) grant: Arc<Grant>,
 }
 
 /// Which messages a binding lets through. A string converts into one with that key or pattern.
@@ -128,19 +129,22 @@ impl From<String> for Binding {
 }
 
 impl Exchange {
-    /// The queue in which it holds what it delays.
-    pub(super) fn holding(&self) -> Result<(&Arc<Vhost>, Arc<queues::Queue>), Error> {
-        Ok((&self.vhost, self.vhost.holding_queue(&self.exchange)?))
-    }
-
-    pub(super) fn new(exchange: Arc<topology::Exchange>, vhost: &Arc<Vhost>, owner: &Arc<Owner>) -> Exchange {
-        Exchange { exchange, vhost: Arc::clone(vhost), owner: Arc::clone(owner) }
+    /// `engine` is the grant of the engine that gives the handle out.
+    pub(super) fn new(place: ExchangePlace, engine: &Arc<Grant>) -> Exchange {
+        let grant = match &place {
+            Place::Local(local) => engine.narrowed_to(local.exchange.id),
+            Place::Remote(_) => Arc::clone(engine),
+        };
+        Exchange { place, grant }
     }
 
     /// Its name.
     #[must_use]
     pub fn name(&self) -> &str {
-        &self.exchange.name
+        match &self.place {
+            Place::Local(local) => &local.exchange.name,
+            Place::Remote(remote) => &remote.target.name,
+        }
     }
 
     /// Adds a binding to a queue or to another exchange, unless it is there. Between durable ends, it is
@@ -152,8 +156,12 @@ impl Exchange {
     /// if either is the default exchange, and [`InvalidInput`](crate::ErrorKind::InvalidInput) if they are in
     /// different virtual hosts or the key is above 255 bytes.
     pub fn bind(&self, to: &impl Destination, binding: impl Into<Binding>) -> Result<(), Error> {
-        let Binding { key, arguments } = binding.into();
-        block_on(self.vhost.bind(self.name(), self.target(to.end())?, &key, &arguments))
+        block_on(self.bind_async(to, binding))
+    }
+
+    /// [`bind`](Exchange::bind), for a task.
+    pub async fn bind_async(&self, to: &impl Destination, binding: impl Into<Binding>) -> Result<(), Error> {
+        self.set_binding(to.end(), binding.into(), true).await
     }
 
     /// Takes a binding out. One that is not there is no error.
@@ -162,33 +170,60 @@ impl Exchange {
     ///
     /// As for [`bind`](Exchange::bind).
     pub fn unbind(&self, to: &impl Destination, binding: impl Into<Binding>) -> Result<(), Error> {
-        let Binding { key, arguments } = binding.into();
-        block_on(self.vhost.unbind(self.name(), self.target(to.end())?, &key, &arguments))
+        block_on(self.unbind_async(to, binding))
     }
 
-    fn target<'a>(&self, end: sealed::End<'a>) -> Result<Target<'a>, Error> {
+    /// [`unbind`](Exchange::unbind), for a task.
+    pub async fn unbind_async(
+        &self,
+        to: &impl Destination,
+        binding: impl Into<Binding>,
+    ) -> Result<(), Error> {
+        self.set_binding(to.end(), binding.into(), false).await.inspect(|()| self.grant.review())
+    }
+
+    async fn set_binding(&self, to: sealed::End<'_>, binding: Binding, binds: bool) -> Result<(), Error> {
         self.check_open()?;
-        let (target, vhost): (Target<'a>, &Arc<Vhost>) = match end {
-            sealed::End::Queue(to) => {
-                to.check_open().map(|()| (Target::Queue(to.name(), None), &to.vhost))?
-            }
+        let (kind, name, host) = match to {
+            sealed::End::Queue(to) => to.check_open().map(|()| (Kind::Queue, to.name(), to.place.host()))?,
             sealed::End::Exchange(to) => {
-                to.check_open().map(|()| (Target::Exchange(to.name()), &to.vhost))?
+                to.check_open().map(|()| (Kind::Exchange, to.name(), to.place.host()))?
             }
         };
-        if !Arc::ptr_eq(vhost, &self.vhost) {
-            return Err(Error::invalid("a binding cannot lead to another virtual host or another engine"));
+        let Binding { key, arguments } = binding;
+        match (&self.place, host) {
+            (Place::Local(local), Place::Local((vhost, _))) if Arc::ptr_eq(&vhost, &local.vhost) => {
+                let target =
+                    if kind == Kind::Queue { Target::Queue(name, None) } else { Target::Exchange(name) };
+                match binds {
+                    true => vhost.bind(self.name(), target, &key, &arguments).await,
+                    false => vhost.unbind(self.name(), target, &key, &arguments).await,
+                }
+            }
+            (Place::Remote(remote), Place::Remote(link)) if Arc::ptr_eq(&link, &remote.link) => {
+                let binding =
+                    |source| remote::Binding { source, destination: (kind, name.into()), key, arguments };
+                let request = if binds { Request::Bind } else { Request::Unbind };
+                let outcome = remote.call(|source| request(binding(source))).await;
+                outcome.map(drop).map_err(|error| link.target(kind, name).explain(error))
+            }
+            _ => Err(Error::invalid("a binding cannot lead to another virtual host or another engine")),
         }
-        Ok(target)
     }
 
     fn check_open(&self) -> Result<(), Error> {
-        self.vhost.check_alive(&self.exchange)
+        match &self.place {
+            Place::Local(local) => local.vhost.check_alive(&local.exchange),
+            Place::Remote(remote) => remote.target.check_alive(),
+        }
     }
 
     /// Like [`Queue::publish`], to every queue that `routing_key` leads to. Returns how many that was: at
     /// zero, the message is dropped. A [delaying](crate::ExchangeBuilder::delayed) exchange that holds
     /// the message counts as one.
+    ///
+    /// A remote engine does not wait to hear, and returns 1 unless it knows of none. To be sure that a queue has the
+    /// message, use [`publish_confirmed`](Exchange::publish_confirmed).
     ///
     /// # Errors
     ///
@@ -196,8 +231,13 @@ impl Exchange {
     /// [`Transaction`](crate::Transaction) makes it all or none. An internal exchange gives
     /// [`AccessRefused`](crate::ErrorKind::AccessRefused).
     pub fn publish(&self, routing_key: &str, message: impl Into<Message>) -> Result<usize, Error> {
-        let sent = self.send(routing_key, message.into())?;
-        if sent.must_wait() { block_on(sent.wait(&self.owner)) } else { sent.outcome() }
+        match &self.place {
+            Place::Local(local) => {
+                let sent = local.send(routing_key, message.into())?;
+                if sent.must_wait() { block_on(sent.wait(&local.owner)) } else { sent.outcome() }
+            }
+            Place::Remote(remote) => remote.publish(routing_key, message.into()),
+        }
     }
 
     /// Like [`Queue::publish_async`], for [`publish`](Exchange::publish).
@@ -210,47 +250,60 @@ impl Exchange {
         routing_key: &str,
         message: impl Into<Message>,
     ) -> Result<usize, Error> {
-        self.send(routing_key, message.into())?.wait(&self.owner).await
+        let count = match &self.place {
+            Place::Local(local) => local.send(routing_key, message.into())?.wait(&local.owner).await?,
+            Place::Remote(remote) => remote.publish_async(routing_key, message.into()).await?,
+        };
+        yield_now_and_then().await;
+        Ok(count)
+    }
+
+    /// Like [`Queue::publish_timeout`], for [`publish`](Exchange::publish). It waits until all of the message's
+    /// queues have room, so the slowest sets the pace, and none of them has the message if it fails.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Queue::publish_timeout`].
+    pub fn publish_timeout(
+        &self,
+        routing_key: &str,
+        message: impl Into<Message>,
+        timeout: Duration,
+    ) -> Result<usize, Refused> {
+        Deadline::block_on(timeout, |deadline| self.publish_by(routing_key, message.into(), deadline))
+    }
+
+    /// [`publish_timeout`](Exchange::publish_timeout), for a task.
+    pub async fn publish_timeout_async(
+        &self,
+        routing_key: &str,
+        message: impl Into<Message>,
+        timeout: Duration,
+    ) -> Result<usize, Refused> {
+        let count = self.publish_by(routing_key, message.into(), Deadline::after(timeout)).await?;
+        yield_now_and_then().await;
+        Ok(count)
+    }
+
+    async fn publish_by(
+        &self,
+        routing_key: &str,
+        message: Message,
+        deadline: Deadline,
+    ) -> Result<usize, Refused> {
+        let sent = match &self.place {
+            Place::Local(local) => local.publish_when_room(routing_key, &message, deadline).await,
+            Place::Remote(remote) => remote.publish_when_room(routing_key, &message, deadline).await,
+        };
+        sent.map_err(|error| Refused { error, unsent: message })
     }
 
     /// Like [`Queue::publish_confirmed`], for [`publish`](Exchange::publish).
     pub fn publish_confirmed(&self, routing_key: &str, message: impl Into<Message>) -> Receipt {
-        Receipt::send(&self.owner, super::publish::routed(), self.address(routing_key, message.into()))
-    }
-
-    /// Hands each queue its copy, without waiting for any.
-    #[inline]
-    fn send(&self, routing_key: &str, message: Message) -> Result<Sent, Error> {
-        let mut sent = Sent::default();
-        self.route(Publisher::local(&self.owner), routing_key, message, |queue, copy| {
-            sent.publish(&self.owner, queue, copy);
-        })?;
-        Ok(sent)
-    }
-
-    /// Each queue that `message` reaches, with its copy.
-    pub(super) fn address(
-        &self,
-        routing_key: &str,
-        message: Message,
-    ) -> Result<Vec<(Arc<queues::Queue>, Message)>, Error> {
-        let mut copies = Vec::new();
-        let publisher = Publisher::local(&self.owner);
-        self.route(publisher, routing_key, message, |queue, copy| copies.push((Arc::clone(queue), copy)))?;
-        Ok(copies)
-    }
-
-    /// [`Publisher::route`], with the library's defaults.
-    #[inline]
-    pub(super) fn route(
-        &self,
-        publisher: Publisher<'_>,
-        routing_key: &str,
-        mut message: Message,
-        deliver: impl FnMut(&Arc<queues::Queue>, Message),
-    ) -> Result<usize, Error> {
-        set_defaults(&self.owner, &mut message);
-        publisher.route(&self.vhost, &self.exchange, routing_key.as_bytes(), &message, deliver)
+        match &self.place {
+            Place::Local(local) => local.publish_confirmed(routing_key, message.into()),
+            Place::Remote(remote) => Receipt::remote(remote.publish_confirmed(routing_key, message.into())),
+        }
     }
 
     /// Deletes the exchange with its bindings, and any messages that it is delaying.
@@ -260,8 +313,12 @@ impl Exchange {
     /// [`Deleted`](crate::ErrorKind::Deleted) if it has gone already, and
     /// [`AccessRefused`](crate::ErrorKind::AccessRefused) for the default exchange and those named `amq.*`.
     pub fn delete(&self) -> Result<(), Error> {
-        self.check_open()?;
-        block_on(self.vhost.delete_exchange(self.name(), Some(&self.exchange), false))
+        block_on(self.delete_async())
+    }
+
+    /// [`delete`](Exchange::delete), for a task.
+    pub async fn delete_async(&self) -> Result<(), Error> {
+        self.delete_if(false).await
     }
 
     /// Like [`delete`](Exchange::delete), unless a binding leads from it.
@@ -270,17 +327,37 @@ impl Exchange {
     ///
     /// As for [`delete`](Exchange::delete), and [`Conflict`](crate::ErrorKind::Conflict) if one does.
     pub fn delete_if_unused(&self) -> Result<(), Error> {
+        block_on(self.delete_if_unused_async())
+    }
+
+    /// [`delete_if_unused`](Exchange::delete_if_unused), for a task.
+    pub async fn delete_if_unused_async(&self) -> Result<(), Error> {
+        self.delete_if(true).await
+    }
+
+    async fn delete_if(&self, if_unused: bool) -> Result<(), Error> {
         self.check_open()?;
-        block_on(self.vhost.delete_exchange(self.name(), Some(&self.exchange), true))
+        match &self.place {
+            Place::Local(local) => {
+                local.vhost.delete_exchange(self.name(), Some(&local.exchange), if_unused).await?;
+                self.grant.review();
+            }
+            Place::Remote(remote) => {
+                remote.call(|name| Request::DeleteExchange { name, if_unused }).await?;
+                remote.target.mark_deleted();
+            }
+        }
+        Ok(())
     }
 }
 
 impl fmt::Debug for Exchange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Exchange")
-            .field("name", &self.name())
-            .field("kind", &self.exchange.spec.kind)
-            .field("virtual_host", &self.vhost.name)
-            .finish()
+        let mut fields = f.debug_struct("Exchange");
+        fields.field("name", &self.name());
+        if let Place::Local(local) = &self.place {
+            fields.field("kind", &local.exchange.spec.kind);
+        }
+        fields.field("virtual_host", self.place.host().name()).finish()
     }
 }

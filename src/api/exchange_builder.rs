@@ -1,9 +1,8 @@
 //! An exchange's settings in typed form.
 
-use std::sync::Arc;
-
+use super::place::{Place, Remote};
 use super::{Engine, Exchange};
-use crate::engine::topology::{ExchangeSpec, Vhost};
+use crate::engine::topology::ExchangeSpec;
 use crate::error::Error;
 use crate::message::Value;
 use crate::sync::block_on;
@@ -106,13 +105,24 @@ impl ExchangeBuilder {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a bad argument or a name above 255 bytes, and
     /// [`AccessRefused`](crate::ErrorKind::AccessRefused) for an empty name or a new one that starts with
     /// `amq.`.
-    pub fn declare(mut self) -> Result<Exchange, Error> {
+    pub fn declare(self) -> Result<Exchange, Error> {
+        block_on(self.declare_async())
+    }
+
+    /// [`declare`](ExchangeBuilder::declare), for a task.
+    pub async fn declare_async(mut self) -> Result<Exchange, Error> {
         if self.is_delayed {
             let routes_as: String = std::mem::replace(&mut self.spec.kind, "x-delayed-message".into());
             self.spec.arguments.insert("x-delayed-type", routes_as);
         }
-        let vhost: Arc<Vhost> = self.engine.ensure_vhost()?;
-        let (exchange, _) = block_on(vhost.declare_exchange(&self.name, self.spec))?;
-        Ok(Exchange::new(exchange, &vhost, self.engine.owner()))
+        let place = match self.engine.ensure_host()? {
+            Place::Local((vhost, owner)) => {
+                Place::local_exchange(vhost.declare_exchange(&self.name, self.spec).await?.0, &vhost, &owner)
+            }
+            Place::Remote(link) => {
+                Place::Remote(Remote::declare_exchange(&link, &self.name, self.spec).await?)
+            }
+        };
+        Ok(Exchange::new(place, &self.engine.grant))
     }
 }

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use super::Queue;
 use super::delivery::{exchange_of, routing_key_of};
+use super::place::Place;
 use crate::engine::queues::{ConsumerState, ConsumerStats, Entry, Stats};
 use crate::error::Error;
 use crate::message::Message;
+use crate::remote::{Description, Request};
 use crate::sync::block_on;
 
 /// What a queue held at one moment. [`Queue::counts`] gives it.
@@ -27,6 +29,26 @@ pub struct Counts {
     pub unacked: u64,
     /// Consumers.
     pub consumers: u64,
+}
+
+/// What a queue has done since its engine started. [`Queue::totals`] gives it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Messages that were sent to it, taken or not.
+    pub published: u64,
+    /// Deliveries and fetches.
+    pub delivered: u64,
+    /// Those of them whose message had been out before.
+    pub redelivered: u64,
+    /// Acks, and deliveries that needed none.
+    pub acked: u64,
+    /// Dead letters that reached another queue.
+    pub dead_lettered: u64,
+    /// Messages that were rejected, expired or passed a limit, and reached no other queue.
+    pub dropped: u64,
+    /// Messages that were dropped as duplicates.
+    pub duplicates: u64,
 }
 
 /// One consumer of a queue at one moment. [`Queue::consumers`] lists them.
@@ -66,7 +88,19 @@ impl Queue {
     ///
     /// Why the queue has stopped, if it has.
     pub fn counts(&self) -> Result<Counts, Error> {
-        let stats: Stats = block_on(self.queue.stats())?;
+        block_on(self.counts_async())
+    }
+
+    /// [`counts`](Queue::counts), for a task.
+    pub async fn counts_async(&self) -> Result<Counts, Error> {
+        let stats: Stats = match &self.place {
+            Place::Local(local) => local.queue.stats().await?,
+            Place::Remote(remote) => {
+                let Description { ready, ready_bytes, behind_key, delayed, unacked, consumers, .. } =
+                    remote.describe().await?;
+                return Ok(Counts { ready, ready_bytes, behind_key, delayed, unacked, consumers });
+            }
+        };
         Ok(Counts {
             ready: stats.ready.count,
             ready_bytes: stats.ready.body_bytes,
@@ -77,12 +111,50 @@ impl Queue {
         })
     }
 
+    /// The totals, as of the same moment as for [`counts`](Queue::counts).
+    ///
+    /// ```
+    /// let jobs = leveret::Engine::in_memory().queue("jobs").declare()?;
+    /// jobs.publish_batch(["a", "b"])?;
+    /// jobs.get()?.expect("two are waiting").ack();
+    ///
+    /// let totals = jobs.totals()?;
+    /// assert_eq!((totals.published, totals.acked), (2, 1));
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Why the queue has stopped, if it has.
+    pub fn totals(&self) -> Result<Totals, Error> {
+        block_on(self.totals_async())
+    }
+
+    /// [`totals`](Queue::totals), for a task.
+    pub async fn totals_async(&self) -> Result<Totals, Error> {
+        let [published, delivered, redelivered, acked, dead_lettered, dropped, duplicates] = match &self.place
+        {
+            Place::Local(local) => local.queue.stats().await?.totals.summary(),
+            Place::Remote(remote) => {
+                remote.link.check_extensions("asking for a queue's totals")?;
+                remote.call(Request::Totals).await?.numbers()
+            }
+        };
+        Ok(Totals { published, delivered, redelivered, acked, dead_lettered, dropped, duplicates })
+    }
+
     /// The consumers, those on AMQP connections included, in no particular order.
     ///
     /// # Errors
     ///
     /// Why the queue has stopped, if it has.
     pub fn consumers(&self) -> Result<Vec<ConsumerInfo>, Error> {
+        block_on(self.consumers_async())
+    }
+
+    /// [`consumers`](Queue::consumers), for a task.
+    pub async fn consumers_async(&self) -> Result<Vec<ConsumerInfo>, Error> {
+        let queue = &self.place.local("listing consumers")?.queue;
         let describe = |consumer: ConsumerStats| ConsumerInfo {
             tag: consumer.subscriber.spec.tag.to_string(),
             prefetch: consumer.prefetch,
@@ -93,7 +165,7 @@ impl Queue {
             exclusive: consumer.subscriber.spec.exclusive,
             active: !matches!(consumer.state, ConsumerState::Standby | ConsumerState::Paused),
         };
-        Ok(block_on(self.queue.stats())?.consumers.into_iter().map(describe).collect())
+        Ok(queue.stats().await?.consumers.into_iter().map(describe).collect())
     }
 
     /// Copies up to `limit` ready messages after the first `offset`, in the order in which they wait.
@@ -112,8 +184,14 @@ impl Queue {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `offset + limit` is above 100,000.
     pub fn peek(&self, offset: usize, limit: usize) -> Result<Vec<Peeked>, Error> {
-        let copy = |entry: Entry| Peeked::new(entry, &self.queue.name);
-        Ok(block_on(self.queue.peek(offset, limit))?.into_iter().map(copy).collect())
+        block_on(self.peek_async(offset, limit))
+    }
+
+    /// [`peek`](Queue::peek), for a task.
+    pub async fn peek_async(&self, offset: usize, limit: usize) -> Result<Vec<Peeked>, Error> {
+        let queue = &self.place.local("peeking")?.queue;
+        let copy = |entry: Entry| Peeked::new(entry, &queue.name);
+        Ok(queue.peek(offset, limit).await?.into_iter().map(copy).collect())
     }
 }
 

@@ -51,7 +51,11 @@ impl<T> fmt::Display for Refused<T> {
     }
 }
 
-impl<T: fmt::Debug> std::error::Error for Refused<T> {}
+impl<T: fmt::Debug> std::error::Error for Refused<T> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
 
 impl<T> From<Refused<T>> for Error {
     fn from(refused: Refused<T>) -> Error {
@@ -71,18 +75,24 @@ pub(super) fn unrouted() -> Arrival {
     Arrival { is_unrouted: true, ..routed() }
 }
 
-/// In an engine with a store, a message is persistent unless it says otherwise.
+/// In an engine with a store, a message is persistent unless it says otherwise. Any queue there may be paged to disk,
+/// which a Rust value would not survive.
 #[inline]
-pub(super) fn set_defaults(core: &Core, message: &mut Message) {
+pub(super) fn set_defaults(core: &Core, message: &mut Message) -> Result<(), Error> {
     if core.services.store.is_some() {
+        if message.any_value().is_some() {
+            return Err(Error::new(ErrorKind::Unsupported, "passing a Rust value needs an engine in memory"));
+        }
         message.default_to_persistent();
     }
+    Ok(())
 }
 
+/// The error for a message that `queue` has refused.
 #[cold]
 pub(super) fn full(queue: &queues::Queue) -> Error {
     holdings::refund_on_thread();
-    Error::new(ErrorKind::QueueFull, format!("{queue} is at its length limit"))
+    queue.why_refused()
 }
 
 /// The error for a message that has met `queue` after its end.

@@ -1,13 +1,15 @@
 //! A queue's arguments in typed form.
 
-use std::sync::Arc;
 use std::time::Duration;
 
+use super::place::{Host, Place, QueuePlace, Remote};
 use super::{Engine, Queue};
 use crate::engine::queues::{Overflow, RetryOn};
-use crate::engine::topology::{QueueSpec, Vhost};
+use crate::engine::topology::QueueSpec;
+use crate::engine::unique_name;
 use crate::error::Error;
 use crate::message::{Value, whole_ms};
+use crate::remote::Request;
 use crate::sync::block_on;
 
 /// The settings of a [`Queue`] that is yet to be declared. [`Engine::queue`] makes one.
@@ -82,7 +84,7 @@ impl QueueBuilder {
     }
 
     /// Says whether the queue and its persistent messages are to outlive a restart. Unset, a new queue
-    /// does under [`Engine::open`], and one that exists is taken as it is.
+    /// does under [`Engine::open`], unless it is auto-delete and has no name. One that exists is taken as it is.
     pub fn durable(mut self, durable: bool) -> QueueBuilder {
         self.spec.durable = Some(durable);
         self
@@ -259,15 +261,87 @@ impl QueueBuilder {
     /// [`Conflict`](crate::ErrorKind::Conflict) if the queue exists with other settings,
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with the name of an argument that is out of
     /// range, and [`AccessRefused`](crate::ErrorKind::AccessRefused) for a name that starts with `amq.`.
-    pub fn declare(mut self) -> Result<Queue, Error> {
-        let vhost: Arc<Vhost> = self.engine.ensure_vhost()?;
-        let has_overflow = |spec: &QueueSpec| spec.arguments.get("x-overflow").is_some();
-        // A queue that exists without the argument, as AMQP clients declare theirs, is taken as it is.
-        let existing = vhost.find_queue(&self.name).ok();
-        if self.is_bounded && !has_overflow(&self.spec) && existing.is_none_or(|it| has_overflow(&it.spec)) {
-            self = self.overflow(Overflow::RejectPublish);
+    pub fn declare(self) -> Result<Queue, Error> {
+        block_on(self.declare_async())
+    }
+
+    /// [`declare`](QueueBuilder::declare), for a task.
+    pub async fn declare_async(mut self) -> Result<Queue, Error> {
+        // After a restart nobody would know its name, so it would never have a consumer to go with.
+        if self.name.is_empty() && self.spec.auto_delete {
+            self.spec.durable.get_or_insert(false);
         }
-        let (declared, ..) = block_on(vhost.declare_queue(&self.name, self.spec, None))?;
-        Ok(Queue::new(&declared, &vhost, self.engine.owner()))
+        let default_argument = self.refuse_by_default();
+        let place = self.engine.ensure_host()?.declare_queue(&self.name, self.spec, default_argument).await?;
+        Ok(Queue::new(place, &self.engine.grant))
+    }
+
+    /// Like [`declare`](QueueBuilder::declare), but a queue that exists is given these settings, and keeps its
+    /// messages and consumers. A setting that is left out is taken away. Use it where a deploy may change them.
+    ///
+    /// ```
+    /// let engine = leveret::Engine::in_memory();
+    /// engine.queue("jobs").delivery_limit(3).declare()?.publish("resize 42.png")?;
+    ///
+    /// let jobs = engine.queue("jobs").delivery_limit(10).declare_or_update()?;
+    ///
+    /// assert_eq!(jobs.counts()?.ready, 1);
+    /// # Ok::<(), leveret::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`declare`](QueueBuilder::declare). [`Conflict`](crate::ErrorKind::Conflict) is left for what cannot
+    /// change: `durable`, `auto_delete`, the type, `max_priority` and `single_active_consumer`.
+    pub fn declare_or_update(self) -> Result<Queue, Error> {
+        block_on(self.declare_or_update_async())
+    }
+
+    /// [`declare_or_update`](QueueBuilder::declare_or_update), for a task.
+    pub async fn declare_or_update_async(mut self) -> Result<Queue, Error> {
+        self.refuse_by_default();
+        match self.engine.ensure_host()? {
+            _ if self.name.is_empty() => {}
+            Place::Local((vhost, _)) => vhost.update_queue(&self.name, &self.spec, None).await?,
+            Place::Remote(link) => {
+                link.check_extensions("changing a queue's settings")?;
+                link.call(Request::UpdateQueue(self.name.as_str().into(), self.spec.clone())).await?;
+            }
+        }
+        self.declare_async().await
+    }
+
+    /// Has a bounded queue refuse, unless it says otherwise. Returns the name of the argument, if that added it.
+    fn refuse_by_default(&mut self) -> Option<&'static str> {
+        (self.is_bounded && self.spec.arguments.get("x-overflow").is_none()).then(|| {
+            self.spec.arguments.insert("x-overflow", "reject-publish");
+            "x-overflow"
+        })
+    }
+}
+
+impl Host {
+    /// `default_argument` is left out if the queue exists without it, as AMQP clients declare theirs.
+    pub(super) async fn declare_queue(
+        &self,
+        name: &str,
+        mut spec: QueueSpec,
+        default_argument: Option<&str>,
+    ) -> Result<QueuePlace, Error> {
+        match self {
+            Place::Local((vhost, owner)) => {
+                let existing = vhost.find_queue(name).ok();
+                let is_missing =
+                    |argument: &&str| existing.is_some_and(|it| it.spec.arguments.get(argument).is_none());
+                default_argument.filter(is_missing).map(|argument| spec.arguments.remove(argument));
+                let (declared, ..) = vhost.declare_queue(name, spec, None).await?;
+                Ok(Place::local_queue(&declared.queue, vhost, owner))
+            }
+            Place::Remote(link) => {
+                // A name that the broker chose could not be declared again after a reconnect.
+                let name = if name.is_empty() { &unique_name("leveret.gen-") } else { name };
+                Remote::declare_queue(link, name, spec, default_argument).await.map(Place::Remote)
+            }
+        }
     }
 }

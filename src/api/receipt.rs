@@ -11,6 +11,7 @@ use crate::engine::Core;
 use crate::engine::queues::{self, Arrival, Targets};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
+use crate::remote::{Confirmation, unsupported};
 use crate::session::Publisher;
 use crate::sync::{self, Verdict, block_on, park_until};
 
@@ -26,10 +27,13 @@ pub struct Receipt {
     queues: Targets,
     state: State,
     duplicates: usize,
+    /// For a remote engine: whether the message may have reached a queue.
+    is_routed_remotely: Option<bool>,
 }
 
 enum State {
     Waiting(sync::Receipt),
+    Remote(Confirmation),
     Done(Result<(), Error>),
 }
 
@@ -44,7 +48,7 @@ impl Receipt {
         let copies = match copies.and_then(|copies| Publisher::local(core).check_unwritten().map(|()| copies))
         {
             Ok(copies) => copies,
-            Err(error) => return Receipt { queues, state: State::Done(Err(error)), duplicates: 0 },
+            Err(error) => return Receipt::failed(error),
         };
         let receipt: sync::Receipt = sync::Receipt::default();
         let _fence = core.services.fence(&receipt);
@@ -57,15 +61,30 @@ impl Receipt {
                 ErrorKind::NotFound,
                 "the exchange has no queue for the message, which was dropped",
             );
-            return Receipt { queues, state: State::Done(Err(error)), duplicates: 0 };
+            return Receipt::failed(error);
         }
-        Receipt { queues, state: State::Waiting(receipt), duplicates: 0 }
+        Receipt { queues, state: State::Waiting(receipt), duplicates: 0, is_routed_remotely: None }
     }
 
-    /// How many queues the message was sent to.
+    pub(super) fn failed(error: Error) -> Receipt {
+        Receipt {
+            queues: Targets::new(),
+            state: State::Done(Err(error)),
+            duplicates: 0,
+            is_routed_remotely: None,
+        }
+    }
+
+    pub(super) fn remote(sent: Result<Confirmation, Error>) -> Receipt {
+        let is_routed_remotely = Some(sent.is_ok());
+        let state = sent.map_or_else(|error| State::Done(Err(error)), State::Remote);
+        Receipt { queues: Targets::new(), state, duplicates: 0, is_routed_remotely }
+    }
+
+    /// How many queues the message was sent to. A remote engine says 1 until it knows of none.
     #[must_use]
     pub fn queue_count(&self) -> usize {
-        self.queues.len()
+        self.is_routed_remotely.map_or(self.queues.len(), usize::from)
     }
 
     /// Parks the thread until the outcome is known.
@@ -75,7 +94,8 @@ impl Receipt {
     /// As for [`Queue::publish`](crate::Queue::publish), and [`Io`](ErrorKind::Io) if the message could
     /// not be written to disk. It may be delivered all the same, and other queues may have taken a
     /// message that one has refused. [`NotFound`](ErrorKind::NotFound) if an exchange had no queue for it,
-    /// and [`Deleted`](ErrorKind::Deleted) if its queues had all been deleted when it came.
+    /// and [`Deleted`](ErrorKind::Deleted) if its queues had all been deleted when it came. With a remote engine,
+    /// [`Io`](ErrorKind::Io) also says that the connection was lost, and the message may or may not have been taken.
     pub fn wait(self) -> Result<(), Error> {
         block_on(self)
     }
@@ -106,12 +126,21 @@ impl Receipt {
     ///
     /// As for [`wait`](Receipt::wait).
     pub fn duplicate_count(&mut self) -> Result<usize, Error> {
+        if self.is_routed_remotely.is_some() {
+            return Err(unsupported("counting duplicates"));
+        }
         block_on(&mut *self).map(|()| self.duplicates)
     }
 
     fn poll_outcome(&mut self, waker: &Waker) -> Poll<Result<(), Error>> {
         let verdict: Verdict = match &mut self.state {
             State::Waiting(receipt) => ready!(receipt.poll(waker)),
+            State::Remote(confirmation) => {
+                let outcome = ready!(Pin::new(confirmation).poll(&mut Context::from_waker(waker)));
+                let is_unrouted = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound);
+                (self.state, self.is_routed_remotely) = (State::Done(outcome.clone()), Some(!is_unrouted));
+                return Poll::Ready(outcome);
+            }
             State::Done(outcome) => return Poll::Ready(outcome.clone()),
         };
         let refuser = verdict.refused.iter().find(|index| !verdict.deleted.contains(index));

@@ -144,12 +144,16 @@ impl Filter {
         self
     }
 
-    fn run(&self, within: (&Arc<Vhost>, &Arc<queues::Queue>), purpose: Purpose) -> Result<Report, Error> {
-        block_on(async { Search::start(within, self.0.clone(), purpose, false).await?.finish().await })
+    async fn run(
+        &self,
+        within: (&Arc<Vhost>, &Arc<queues::Queue>),
+        purpose: Purpose,
+    ) -> Result<Report, Error> {
+        Search::start(within, self.0.clone(), purpose, false).await?.finish().await
     }
 
-    fn find(&self, within: (&Arc<Vhost>, &Arc<queues::Queue>), limit: usize) -> Result<Found, Error> {
-        let report = self.run(within, Purpose::Find { limit, count_by: None })?;
+    async fn find(&self, within: (&Arc<Vhost>, &Arc<queues::Queue>), limit: usize) -> Result<Found, Error> {
+        let report = self.run(within, Purpose::Find { limit, count_by: None }).await?;
         let messages = report.found.into_iter().map(|found| Match {
             peeked: Peeked::new(found.entry, &within.1.name),
             state: found.state,
@@ -173,7 +177,12 @@ impl Queue {
     ///
     /// Why the queue has stopped, if it has.
     pub fn find(&self, filter: &Filter, limit: usize) -> Result<Found, Error> {
-        filter.find(self.local()?, limit)
+        block_on(self.find_async(filter, limit))
+    }
+
+    /// [`find`](Queue::find), for a task.
+    pub async fn find_async(&self, filter: &Filter, limit: usize) -> Result<Found, Error> {
+        filter.find(self.local()?, limit).await
     }
 
     /// Counts the messages that match by a field: `message_id`, `correlation_id`, `type`, `routing_key`,
@@ -183,8 +192,14 @@ impl Queue {
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such field.
     pub fn count_by(&self, filter: &Filter, field: &str) -> Result<Counted, Error> {
-        let report =
-            filter.run(self.local()?, Purpose::Find { limit: 0, count_by: Some(Field::parse(field)?) })?;
+        block_on(self.count_by_async(filter, field))
+    }
+
+    /// [`count_by`](Queue::count_by), for a task.
+    pub async fn count_by_async(&self, filter: &Filter, field: &str) -> Result<Counted, Error> {
+        let report = filter
+            .run(self.local()?, Purpose::Find { limit: 0, count_by: Some(Field::parse(field)?) })
+            .await?;
         Ok(Counted { values: report.counts, other: report.counts_other })
     }
 
@@ -195,7 +210,12 @@ impl Queue {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the filter asks for unacked messages, and
     /// [`Io`](crate::ErrorKind::Io) if the change could not be written to disk.
     pub fn remove(&self, filter: &Filter) -> Result<u64, Error> {
-        Ok(filter.run(self.local()?, Purpose::Remove)?.taken)
+        block_on(self.remove_async(filter))
+    }
+
+    /// [`remove`](Queue::remove), for a task.
+    pub async fn remove_async(&self, filter: &Filter) -> Result<u64, Error> {
+        Ok(filter.run(self.local()?, Purpose::Remove).await?.taken)
     }
 
     /// Moves each dead letter that matches to the queue that it last died in, with its count of deliveries at zero.
@@ -205,7 +225,12 @@ impl Queue {
     ///
     /// As for [`remove`](Queue::remove).
     pub fn redrive(&self, filter: &Filter) -> Result<Redriven, Error> {
-        self.redrive_all(filter, None)
+        block_on(self.redrive_async(filter))
+    }
+
+    /// [`redrive`](Queue::redrive), for a task.
+    pub async fn redrive_async(&self, filter: &Filter) -> Result<Redriven, Error> {
+        self.redrive_all(filter, None).await
     }
 
     /// Like [`redrive`](Queue::redrive), but moves any message that matches to `to`.
@@ -215,32 +240,50 @@ impl Queue {
     /// As for [`remove`](Queue::remove), and [`InvalidInput`](crate::ErrorKind::InvalidInput) if `to` is in
     /// another virtual host or engine.
     pub fn redrive_to(&self, filter: &Filter, to: &Queue) -> Result<Redriven, Error> {
+        block_on(self.redrive_to_async(filter, to))
+    }
+
+    /// [`redrive_to`](Queue::redrive_to), for a task.
+    pub async fn redrive_to_async(&self, filter: &Filter, to: &Queue) -> Result<Redriven, Error> {
         let ((own, _), (vhost, queue)) = (self.local()?, to.local()?);
         if !Arc::ptr_eq(own, vhost) {
             return Err(Error::invalid(format!("{queue} is in another virtual host or engine")));
         }
-        self.redrive_all(filter, Some(Arc::clone(queue)))
+        self.redrive_all(filter, Some(Arc::clone(queue))).await
     }
 
-    fn redrive_all(&self, filter: &Filter, to: Option<Arc<queues::Queue>>) -> Result<Redriven, Error> {
-        let Report { taken, duplicates, stayed, .. } = filter.run(self.local()?, Purpose::Redrive(to))?;
+    async fn redrive_all(&self, filter: &Filter, to: Option<Arc<queues::Queue>>) -> Result<Redriven, Error> {
+        let Report { taken, duplicates, stayed, .. } =
+            filter.run(self.local()?, Purpose::Redrive(to)).await?;
         Ok(Redriven { moved: taken, duplicates, stayed: stayed.into_iter().collect() })
     }
 
     pub(super) fn local(&self) -> Result<(&Arc<Vhost>, &Arc<queues::Queue>), Error> {
-        self.check_open().map(|()| (&self.vhost, &self.queue))
+        let local = self.place.local("steering or searching a queue")?;
+        local.check_open().map(|()| (&local.vhost, &local.queue))
     }
 }
 
 impl Exchange {
+    /// The queue in which it holds what it delays.
+    fn holding(&self) -> Result<(&Arc<Vhost>, Arc<queues::Queue>), Error> {
+        let local = self.place.local("searching an exchange")?;
+        Ok((&local.vhost, local.vhost.holding_queue(&local.exchange)?))
+    }
+
     /// Like [`Queue::find`], for what a [delaying](crate::ExchangeBuilder::delayed) exchange holds.
     ///
     /// # Errors
     ///
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the exchange does not delay.
     pub fn find(&self, filter: &Filter, limit: usize) -> Result<Found, Error> {
+        block_on(self.find_async(filter, limit))
+    }
+
+    /// [`find`](Exchange::find), for a task.
+    pub async fn find_async(&self, filter: &Filter, limit: usize) -> Result<Found, Error> {
         let (vhost, queue) = self.holding()?;
-        filter.find((vhost, &queue), limit)
+        filter.find((vhost, &queue), limit).await
     }
 
     /// Like [`Queue::remove`], for what a [delaying](crate::ExchangeBuilder::delayed) exchange holds.
@@ -249,7 +292,12 @@ impl Exchange {
     ///
     /// As for [`find`](Exchange::find) and [`Queue::remove`].
     pub fn remove(&self, filter: &Filter) -> Result<u64, Error> {
+        block_on(self.remove_async(filter))
+    }
+
+    /// [`remove`](Exchange::remove), for a task.
+    pub async fn remove_async(&self, filter: &Filter) -> Result<u64, Error> {
         let (vhost, queue) = self.holding()?;
-        Ok(filter.run((vhost, &queue), Purpose::Remove)?.taken)
+        Ok(filter.run((vhost, &queue), Purpose::Remove).await?.taken)
     }
 }

@@ -35,8 +35,13 @@ impl Queue {
     ///
     /// [`Io`](crate::ErrorKind::Io) if the change could not be written to disk.
     pub fn pause(&self) -> Result<(), Error> {
+        block_on(self.pause_async())
+    }
+
+    /// [`pause`](Queue::pause), for a task.
+    pub async fn pause_async(&self) -> Result<(), Error> {
         let (vhost, queue) = self.local()?;
-        block_on(vhost.set_paused(queue, true))
+        vhost.set_paused(queue, true).await
     }
 
     /// Ends a [`pause`](Queue::pause), if there is one.
@@ -45,8 +50,13 @@ impl Queue {
     ///
     /// As for [`pause`](Queue::pause).
     pub fn resume(&self) -> Result<(), Error> {
+        block_on(self.resume_async())
+    }
+
+    /// [`resume`](Queue::resume), for a task.
+    pub async fn resume_async(&self) -> Result<(), Error> {
         let (vhost, queue) = self.local()?;
-        block_on(vhost.set_paused(queue, false))
+        vhost.set_paused(queue, false).await
     }
 
     /// Whether it is [paused](Queue::pause).
@@ -55,7 +65,12 @@ impl Queue {
     ///
     /// Why the queue has stopped, if it has.
     pub fn is_paused(&self) -> Result<bool, Error> {
-        Ok(block_on(self.local()?.1.stats())?.is_paused)
+        block_on(self.is_paused_async())
+    }
+
+    /// [`is_paused`](Queue::is_paused), for a task.
+    pub async fn is_paused_async(&self) -> Result<bool, Error> {
+        Ok(self.local()?.1.stats().await?.is_paused)
     }
 
     /// How long the oldest messages have been there. The time is sampled, so an age may be a tenth of a second too
@@ -66,7 +81,12 @@ impl Queue {
     ///
     /// Why the queue has stopped, if it has.
     pub fn ages(&self) -> Result<Ages, Error> {
-        let stats = block_on(self.local()?.1.stats())?;
+        block_on(self.ages_async())
+    }
+
+    /// [`ages`](Queue::ages), for a task.
+    pub async fn ages_async(&self) -> Result<Ages, Error> {
+        let stats = self.local()?.1.stats().await?;
         let [oldest_ready, oldest_unacked] =
             [stats.oldest_ready_us, stats.oldest_unacked_us].map(|age_us| age_us.map(Duration::from_micros));
         Ok(Ages { oldest_ready, oldest_unacked })

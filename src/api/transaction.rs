@@ -3,10 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::grant::Grant;
+use super::place::{EnginePlace, Place, QueuePlace};
 use super::publish::routed;
+use super::remote_transaction::RemoteTransaction;
 use super::{Delivery, Exchange, Queue};
 use crate::engine::queues::{Cause, Outcome};
-use crate::engine::{Owner, closed, detach, publish};
+use crate::engine::{closed, detach, publish};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::session::Publisher;
@@ -34,16 +37,29 @@ use crate::sync::block_on;
 /// ```
 #[must_use = "a transaction that is dropped rolls back"]
 pub struct Transaction {
-    inner: publish::Transaction,
+    steps: Steps,
     /// The first step that failed, after which a commit would not be all of what was asked.
     failure: Option<Error>,
-    owner: Arc<Owner>,
+    engine: EnginePlace,
+    /// They keep the consumers of its messages from ending.
+    grants: Vec<Arc<Grant>>,
+}
+
+type Steps = Place<publish::Transaction, RemoteTransaction>;
+
+fn two_engines() -> Error {
+    Error::invalid("a transaction cannot span two engines")
 }
 
 impl Transaction {
-    pub(super) fn new(owner: &Arc<Owner>) -> Transaction {
-        let inner = publish::Transaction::new(&owner.services, routed()).among(&owner.open_transactions);
-        Transaction { inner, failure: None, owner: Arc::clone(owner) }
+    pub(super) fn new(engine: EnginePlace) -> Transaction {
+        let steps = match &engine {
+            Place::Local(owner) => Place::Local(
+                publish::Transaction::new(&owner.services, routed()).among(&owner.open_transactions),
+            ),
+            Place::Remote(link) => Place::Remote(RemoteTransaction::new(link)),
+        };
+        Transaction { steps, failure: None, engine, grants: Vec::new() }
     }
 
     /// Adds a message for `queue`.
@@ -56,15 +72,30 @@ impl Transaction {
     /// [`ResourceLimit`](ErrorKind::ResourceLimit) at the memory limit, if all open transactions together take
     /// three quarters of it. After any error from any step, the commit fails too.
     pub fn publish(&mut self, queue: &Queue, message: impl Into<Message>) -> Result<(), Error> {
-        let mut message: Message = message.into();
-        self.step(&queue.owner, |inner| {
-            queue.prepare_for(Publisher::local(&queue.owner).in_transaction(), &mut message)?;
-            inner.check_joint_room()?;
-            inner.publish(&queue.queue, message)
+        self.keep(&queue.grant);
+        self.publish_at(&queue.place, message.into())
+    }
+
+    pub(super) fn publish_at(&mut self, queue: &QueuePlace, mut message: Message) -> Result<(), Error> {
+        self.step(&queue.host().engine(), |steps| match (steps, queue) {
+            (Place::Local(steps), Place::Local(local)) => {
+                local.prepare_for(Publisher::local(&local.owner).in_transaction(), &mut message)?;
+                steps.check_joint_room()?;
+                steps.publish(&local.queue, message)
+            }
+            (Place::Remote(steps), Place::Remote(remote)) => steps.publish(remote.addressed("", message)),
+            _ => Err(two_engines()),
         })
     }
 
-    /// Adds a message for every queue that `routing_key` leads to now, and returns how many that is.
+    fn keep(&mut self, grant: &Arc<Grant>) {
+        if !self.grants.iter().rev().take(8).any(|kept| Arc::ptr_eq(kept, grant)) {
+            self.grants.push(Arc::clone(grant));
+        }
+    }
+
+    /// Adds a message for every queue that `routing_key` leads to now, and returns how many that is. A remote
+    /// engine routes it at the commit, and returns 1.
     ///
     /// # Errors
     ///
@@ -75,15 +106,22 @@ impl Transaction {
         routing_key: &str,
         message: impl Into<Message>,
     ) -> Result<usize, Error> {
-        self.step(&exchange.owner, |inner| {
-            inner.check_joint_room()?;
-            let (publisher, mut added) = (Publisher::local(&exchange.owner).in_transaction(), Ok(()));
-            let count = exchange.route(publisher, routing_key, message.into(), |queue, copy| {
-                if added.is_ok() {
-                    added = inner.publish(queue, copy);
-                }
-            })?;
-            added.map(|()| count)
+        self.keep(&exchange.grant);
+        self.step(&exchange.place.host().engine(), |steps| match (steps, &exchange.place) {
+            (Place::Local(steps), Place::Local(local)) => {
+                steps.check_joint_room()?;
+                let (publisher, mut added) = (Publisher::local(&local.owner).in_transaction(), Ok(()));
+                let count = local.route(publisher, routing_key, message.into(), |queue, copy| {
+                    if added.is_ok() {
+                        added = steps.publish(queue, copy);
+                    }
+                })?;
+                added.map(|()| count)
+            }
+            (Place::Remote(steps), Place::Remote(remote)) => {
+                steps.publish(remote.addressed(routing_key, message.into())).map(|()| 1)
+            }
+            _ => Err(two_engines()),
         })
     }
 
@@ -92,6 +130,7 @@ impl Transaction {
     /// # Errors
     ///
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the delivery is of another engine. It is then dropped.
+    /// [`Unsupported`](ErrorKind::Unsupported) if a remote transaction has a delivery of another consumer already.
     pub fn ack(&mut self, delivery: Delivery) -> Result<(), Error> {
         self.settle(delivery, Outcome::Ack)
     }
@@ -115,10 +154,14 @@ impl Transaction {
     }
 
     fn settle(&mut self, delivery: Delivery, outcome: Outcome) -> Result<(), Error> {
-        let owner: Arc<Owner> = Arc::clone(&delivery.source().owner);
-        self.step(&owner, |inner| {
-            if let Some((entry, source)) = delivery.into_unsettled() {
-                inner.settle(&source.acker, entry, outcome);
+        self.step(&delivery.source().queue().host().engine(), |steps| {
+            let Some((entry, source)) = delivery.into_unsettled() else { return Ok(()) };
+            match (steps, &source.place) {
+                (Place::Local(steps), Place::Local(local)) => steps.settle(&local.acker, entry, outcome),
+                (Place::Remote(steps), Place::Remote(remote)) => {
+                    steps.settle(&remote.settler, entry.seq, outcome)?
+                }
+                _ => return Err(two_engines()),
             }
             Ok(())
         })
@@ -126,17 +169,17 @@ impl Transaction {
 
     fn step<T>(
         &mut self,
-        owner: &Arc<Owner>,
-        add: impl FnOnce(&mut publish::Transaction) -> Result<T, Error>,
+        engine: &EnginePlace,
+        add: impl FnOnce(&mut Steps) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let added: Result<T, Error> = match Arc::ptr_eq(owner, &self.owner) {
-            true => add(&mut self.inner),
-            false => Err(Error::invalid("a transaction cannot span two engines")),
-        };
+        let added: Result<T, Error> =
+            if engine.is_same(&self.engine) { add(&mut self.steps) } else { Err(two_engines()) };
         added.inspect_err(|error| {
             // Bad input may come from a delivery, and would come again. A full or stopped queue does not.
-            if error.kind() != ErrorKind::InvalidInput {
-                self.inner.spare_deliveries();
+            match &mut self.steps {
+                _ if error.kind() == ErrorKind::InvalidInput => {}
+                Place::Local(steps) => steps.spare_deliveries(),
+                Place::Remote(steps) => steps.spare_deliveries(),
             }
             self.failure.get_or_insert_with(|| error.clone());
         })
@@ -154,9 +197,12 @@ impl Transaction {
     /// that comes during the commit counts as coming just after it. After [`Io`](ErrorKind::Io) or
     /// [`Closed`](ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
     /// none.
-    pub fn commit(self) -> Result<(), Error> {
-        let (inner, _owner) = self.checked()?;
-        block_on(inner.commit_whole())
+    pub fn commit(mut self) -> Result<(), Error> {
+        self.check()?;
+        match self.steps {
+            Place::Local(steps) => block_on(steps.commit_whole()),
+            Place::Remote(steps) => block_on(steps.commit()),
+        }
     }
 
     /// Like [`commit`](Transaction::commit), but yields to the runtime where that would park the thread.
@@ -166,21 +212,25 @@ impl Transaction {
     /// # Errors
     ///
     /// As for [`commit`](Transaction::commit).
-    pub async fn commit_async(self) -> Result<(), Error> {
-        // The engine stays open until the commit is over, and is never closed by the thread that ends it.
-        let (inner, _owner) = self.checked()?;
+    pub async fn commit_async(mut self) -> Result<(), Error> {
+        self.check()?;
+        // The rest of `self` stays here, so the engine is never closed by the thread that ends the commit.
         let panicked = || Err(Error::new(ErrorKind::Internal, "the commit has panicked"));
-        detach(inner.commit_whole()).await.unwrap_or_else(panicked)
+        match self.steps {
+            Place::Local(steps) => detach(steps.commit_whole()).await.unwrap_or_else(panicked),
+            Place::Remote(steps) => steps.commit().await,
+        }
     }
 
-    fn checked(mut self) -> Result<(publish::Transaction, Arc<Owner>), Error> {
-        self.failure.map_or(Ok(()), Err)?;
-        if self.owner.is_closed() {
+    fn check(&mut self) -> Result<(), Error> {
+        self.failure.take().map_or(Ok(()), Err)?;
+        let (Place::Local(steps), Place::Local(owner)) = (&mut self.steps, &self.engine) else {
+            return Ok(());
+        };
+        if owner.is_closed() {
             return Err(closed());
         }
-        let checked = Publisher::local(&self.owner).check_commit(&self.inner);
-        checked.inspect_err(|_| self.inner.spare_deliveries())?;
-        Ok((self.inner, self.owner))
+        Publisher::local(owner).check_commit(steps).inspect_err(|_| steps.spare_deliveries())
     }
 
     /// Rolls it back, as dropping it does.

@@ -25,6 +25,7 @@ pub(crate) mod tls;
 mod transport;
 mod url;
 mod url_options;
+mod wire;
 
 use std::hash::{BuildHasher, RandomState};
 
@@ -37,6 +38,7 @@ pub(crate) use socket::{BufferedSocket, poll_sockets};
 pub(crate) use transport::{Cancellation, Transport, wait_for};
 pub(crate) use url::{LOCAL_URL, Login, Url, without_login};
 pub(crate) use url_options::TlsOptions;
+pub(crate) use wire::{Waiter, Wire};
 
 /// `prefix` and a random ending, for a queue or an exchange that no other run may share.
 pub(crate) fn unique_name(prefix: &str) -> String {

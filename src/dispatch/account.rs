@@ -78,7 +78,11 @@ impl Account {
         // A little above a small prefetch, so that raising it later has some effect at once.
         let wanted = if needs_ack && spec.prefetch != 0 { spec.prefetch.max(4) } else { MAX_RING_SLOTS };
         let slots = wanted.min(if spec.has_small_ring { SMALL_RING_SLOTS } else { MAX_RING_SLOTS });
-        let (mut writer, reader) = ring(slots, spec.signal.clone());
+        let (mut writer, mut reader) = ring(slots, spec.signal.clone());
+        // With no acks, nothing else would tell the queue that this consumer has received all that it was sent.
+        if !needs_ack && spec.signal.is_none() {
+            reader.report_every_drain();
+        }
         writer.set_max_bytes(RING_BYTES);
         let (subscriber, ring) = (Arc::new(Subscriber::new(spec, id)), SharedRing::clone(writer.ring()));
         let spec = &subscriber.spec;
@@ -97,7 +101,16 @@ impl Account {
             heavy_bytes: 0,
             settled_in_turn: 0,
             window: spec.window.clone().map(|window| {
-                (window, Waiter { queue, index: id.index, priority: spec.priority, last_served: 0 })
+                (
+                    window,
+                    Waiter {
+                        queue,
+                        subscriber: Arc::<Subscriber>::downgrade(&subscriber),
+                        index: id.index,
+                        priority: spec.priority,
+                        last_served: 0,
+                    },
+                )
             }),
             subscriber: Arc::clone(&subscriber),
             ledger: Ledger::new(meter),
@@ -391,6 +404,18 @@ impl Account {
     pub(super) fn is_settled(&mut self) -> bool {
         self.ring.starve(Want::Credit);
         self.unsettled() == 0
+    }
+
+    /// Whether it has settled everything, or received everything if it needs no acks. If not, it resumes the queue.
+    /// What is on its way to a client that needs no acks is done with.
+    pub(super) fn holds_nothing(&mut self) -> bool {
+        if self.needs_ack { self.is_settled() } else { self.subscriber.is_remote() || self.unreceived() == 0 }
+    }
+
+    /// How many deliveries wait for the consumer to take them. It resumes the queue once it has taken them all.
+    pub(super) fn unreceived(&mut self) -> u64 {
+        self.ring.starve(Want::Space);
+        self.ring.sent() - self.ring.taken() + self.overflow_count()
     }
 
     /// How many deliveries the consumer has taken from its ring.

@@ -42,6 +42,8 @@ pub(super) struct Consumers {
     ruled_count: u32,
     subscriptions: u64,
     has_exclusive: bool,
+    /// The indexes of the consumers in this process that never ack.
+    local_auto_ack: Vec<u32>,
     heavy_bytes: u64,
     /// How many consumers have each tag.
     tags: AHashMap<Arc<str>, u32>,
@@ -93,6 +95,7 @@ impl Consumers {
             ruled_count: 0,
             subscriptions: 0,
             has_exclusive: false,
+            local_auto_ack: Vec::new(),
             heavy_bytes: 0,
             tags: AHashMap::new(),
             single_active: rules.single_active.then(|| Box::new(SingleActive::new(rules.quorum))),
@@ -252,6 +255,11 @@ impl Consumers {
         }
     }
 
+    /// How many deliveries the consumers in this process that never ack have been sent, and have not received.
+    pub(super) fn unreceived(&mut self) -> u64 {
+        self.local_auto_ack.iter().map(|index| self.accounts[*index as usize].unreceived()).sum()
+    }
+
     /// Looks again at the consumer at `index`, which may have room. Returns its account if that can be closed.
     #[inline]
     pub(super) fn resume(&mut self, index: u32) -> Option<Account> {
@@ -271,6 +279,7 @@ impl Consumers {
                 self.reserved.sort_unstable();
                 self.reserved.dedup();
             }
+            self.local_auto_ack.retain(|other| *other != index);
             return Some(self.accounts.remove(index as usize));
         }
         if self.single_active.is_some() {
@@ -298,6 +307,7 @@ impl Consumers {
         self.count += 1;
         self.ruled_count += u32::from(!account.is_plain());
         self.has_exclusive |= spec.exclusive;
+        self.local_auto_ack.extend((spec.auto_ack && !subscribed.subscriber.is_remote()).then_some(id.index));
         *self.tags.entry(Arc::clone(&spec.tag)).or_default() += 1;
         // Many queues only ever have one consumer, and a slab would start with room for four.
         self.accounts.reserve_exact(usize::from(self.accounts.capacity() == 0));

@@ -19,7 +19,7 @@ use super::window::Resume;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{
-    Admission, Arrival, Backlog, Cause, Demand, Entry, Flag, Outcome, Rules, Step, Storage, Survey,
+    Admission, Arrival, Backlog, Cause, Demand, Entry, Flag, Outcome, Rules, Step, Storage, Survey, Tally,
 };
 use crate::sync::{Gate, Reader};
 
@@ -40,6 +40,8 @@ pub(super) struct Dispatcher {
     /// Whether a message that expires has come since the backlog was last empty.
     has_expiring: bool,
     has_ended: bool,
+    /// Whether publishes are refused for good.
+    is_sealed: bool,
     allows_fast_paths: bool,
     snapshot: SnapshotState,
     /// Whether direct publishers hold the count of sequence numbers.
@@ -78,6 +80,7 @@ impl Dispatcher {
             is_dirty: false,
             has_expiring: false,
             has_ended: false,
+            is_sealed: false,
             allows_fast_paths: true,
             snapshot: SnapshotState::Empty,
             shares_sequence: false,
@@ -149,6 +152,7 @@ impl Dispatcher {
     /// To be called whenever the rules or the consumers have changed.
     pub(super) fn review(&mut self) {
         self.skips_rules = self.allows_fast_paths
+            && !self.is_sealed
             && self.backlog.is_plain()
             && self.backlog.rules().consumer_timeout_ms.is_none()
             && self.consumers.are_plain();
@@ -220,6 +224,11 @@ impl Dispatcher {
         untaken: &mut Untaken,
         deferred: &mut Deferred,
     ) {
+        if self.is_sealed && !(arrival.is_forwarded || arrival.is_reserved) {
+            self.step.drop_later(message);
+            return untaken.refused.push(index);
+        }
+        self.count_unreceived();
         // Those ahead of a message that expires go to any consumer with credit now, so that it does not
         // wait behind them for nothing.
         if !self.has_expiring && !self.backlog.is_clear() && message.expiration().is_some() {
@@ -344,7 +353,11 @@ impl Dispatcher {
             }
             return Gate::Open;
         }
-        if self.has_ended || self.backlog.rules().can_refuse() { Gate::Checked } else { Gate::Shut }
+        if self.has_ended || self.is_sealed || self.backlog.rules().can_refuse() {
+            Gate::Checked
+        } else {
+            Gate::Shut
+        }
     }
 
     #[inline(never)]
@@ -424,6 +437,53 @@ impl Dispatcher {
         }
         self.is_dirty = true;
         (count, body_bytes)
+    }
+
+    /// Moves a running timeout to at least `time_ms` from now. Returns false if it has taken its delivery back.
+    pub(super) fn extend_timeout(&mut self, id: SubscriberId, seq: u64, time_ms: u64) -> bool {
+        let deadline_us = self.step.after_ms(time_ms);
+        self.consumers.get(id).is_some_and(|account| account.ledger().extend(seq, deadline_us))
+    }
+
+    /// Refuses all later publishes.
+    pub(super) fn seal(&mut self) {
+        self.is_sealed = true;
+        self.review();
+    }
+
+    pub(super) fn is_sealed(&self) -> bool {
+        self.is_sealed
+    }
+
+    /// Whether no message is ready, delayed, promised room or unsettled. If a consumer holds one, it resumes the queue.
+    pub(super) fn is_empty(&mut self) -> bool {
+        self.backlog.ready().count + self.backlog.delayed() == 0
+            && !self.backlog.has_reservations()
+            && self.fetches.are_settled()
+            && self.consumers.iter().all(Account::holds_nothing)
+    }
+
+    pub(super) fn running_consumers(&mut self) -> Vec<SubscriberId> {
+        self.consumers.iter().filter(|it| !it.is_cancelled()).map(|it| it.subscriber().id()).collect()
+    }
+
+    pub(super) fn has_room(&mut self, room: Tally) -> bool {
+        self.count_unreceived();
+        !self.is_sealed && self.backlog.has_room(room.count, room.body_bytes)
+    }
+
+    /// Promises room, if there is any.
+    pub(super) fn reserve(&mut self, room: Tally) -> bool {
+        self.has_room(room) && self.backlog.reserve(room)
+    }
+
+    /// A consumer in this process that never acks has no prefetch to stop it. So on a queue that can refuse,
+    /// what it has yet to receive counts against the length limit.
+    #[inline]
+    fn count_unreceived(&mut self) {
+        if self.backlog.rules().can_refuse() {
+            self.backlog.set_unreceived(self.consumers.unreceived());
+        }
     }
 
     /// Stops the timeouts of `entries`. Those that a timeout has taken back already stay marked as timed.

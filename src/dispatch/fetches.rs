@@ -70,6 +70,10 @@ impl Fetches {
         self.unsettled_bytes -= body_bytes;
     }
 
+    pub(super) fn are_settled(&self) -> bool {
+        self.unsettled == 0
+    }
+
     /// Leaves the waiting fetches unanswered, as their queue has ended.
     pub(super) fn abandon(&mut self, deferred: &mut Deferred) {
         deferred.drop_later(std::mem::take(&mut self.waiting));

@@ -15,6 +15,7 @@ use super::forward::{Forwarded, MAX_FORWARDED, Messages, is_durable};
 use super::group::{Group, Participant};
 use super::queue::{AfterRelease, Command, Extractors, Queue, QueuedPublish, Settlement, State, with_spares};
 use super::subscriber::{End, SubscriberId};
+use super::watchers::Watchers;
 use super::window::Resume;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
@@ -386,7 +387,37 @@ impl Hold<'_> {
     #[inline(always)]
     fn wind_up(&mut self) {
         self.pump();
+        if self.state.watchers.is_some() {
+            self.notify_watchers();
+        }
         self.flush();
+    }
+
+    pub(super) fn watchers(&mut self) -> &mut Watchers {
+        self.state.watchers.get_or_insert_default()
+    }
+
+    /// Whether no message is ready, delayed or unsettled. If one is, the queue runs again when that may have changed.
+    pub(super) fn is_empty(&mut self) -> bool {
+        self.dispatcher().is_empty()
+    }
+
+    #[cold]
+    fn notify_watchers(&mut self) {
+        let Some(mut watchers) = self.state.watchers.take() else { return };
+        if self.queue.ended().is_some() {
+            return self.deferred().drop_later(watchers);
+        }
+        let is_sealed = self.dispatcher().is_sealed();
+        let is_empty = (is_sealed || watchers.awaits_empty()) && self.is_empty();
+        if is_sealed && is_empty {
+            for id in self.dispatcher().running_consumers() {
+                let text = format!("queue '{}' is empty, and takes no more", self.queue.name);
+                self.cancel(id, End::Queue(Error::new(ErrorKind::Drained, text)), false);
+            }
+        }
+        watchers.notify(&mut self.state.dispatcher, is_empty, &mut self.after.deferred);
+        self.state.watchers = (is_sealed || !watchers.is_empty()).then_some(watchers);
     }
 
     /// Carries out what has been decided so far.

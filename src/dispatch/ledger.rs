@@ -64,6 +64,14 @@ impl Ledger {
         self.gauge.set(bytes);
     }
 
+    /// Moves a delivery's deadline to `deadline_us`, if that is later. Returns false as `remove` does.
+    pub(super) fn extend(&mut self, seq: u64, deadline_us: u64) -> bool {
+        let Some(timed) = self.by_seq.get_mut(&seq) else { return false };
+        self.deadlines.remove(&(timed.deadline_us, seq));
+        timed.deadline_us = timed.deadline_us.max(deadline_us);
+        self.deadlines.insert((timed.deadline_us, seq))
+    }
+
     /// The earliest deadline.
     pub(super) fn deadline_us(&self) -> Option<u64> {
         self.deadlines.first().map(|(deadline_us, _)| *deadline_us)

@@ -9,14 +9,15 @@
 //!
 //! | Files | Hold |
 //! | --- | --- |
-//! | `publish`, `questions`, `subscription`, `pending`, `scan`, `recover` | What callers can do with a queue |
+//! | `publish`, `questions`, `subscription`, `waits`, `attempts`, `pending`, `scan`, `recover` | What callers can do with a queue |
 //! | `hold` | One hold of the turn, and the effects of what is decided in it |
 //! | `queue` | What all threads share of a queue |
-//! | `dispatcher`, `forward`, `records`, `lifetime` | What the turn guards |
+//! | `dispatcher`, `forward`, `records`, `lifetime`, `watchers` | What the turn guards |
 //! | `consumers`, `account`, `ledger`, `outstanding`, `single_active`, `fetches` | The dispatcher's parts |
 //! | `direct`, `subscriber`, `window`, `group` and the rest | What those have in common |
 
 mod account;
+mod attempts;
 mod bitmap;
 mod consumers;
 mod deferred;
@@ -43,6 +44,8 @@ mod subscriber;
 mod subscription;
 #[cfg(test)]
 mod tests;
+mod waits;
+mod watchers;
 mod window;
 
 pub use account::SMALL_RING_SLOTS;
@@ -56,5 +59,5 @@ pub use scan::{Move, Scan};
 pub use services::Services;
 pub use stats::{ConsumerState, ConsumerStats, Stats, Totals};
 pub use subscriber::{ConsumerSpec, End, Subscriber};
-pub use subscription::{Acker, Acks, Departure, Fetched, Subscription};
+pub use subscription::{Acker, Acks, Departure, Subscription};
 pub use window::SharedWindow;

@@ -196,7 +196,7 @@ impl Queue {
 
     /// Wins the turn with the gate shut, unless it stays held. `count` is how many messages there are to publish.
     #[inline(always)]
-    fn wait_for_turn(&self, count: usize) -> Option<HeldTurn<'_>> {
+    pub(super) fn wait_for_turn(&self, count: usize) -> Option<HeldTurn<'_>> {
         self.turn().try_hold(Gate::Shut).or_else(|| self.retry_turn(count == 1))
     }
 
@@ -249,10 +249,17 @@ impl Queue {
     /// Asks for room for a transaction's messages. `None` if there is not enough.
     pub async fn reserve(self: &Arc<Queue>, room: Tally) -> Result<Option<Reservation>, Error> {
         self.ask(Gate::Shut, move |hold| {
-            let fits = hold.dispatcher().edit(|backlog, _, _| backlog.reserve(room));
-            Ok(fits.then(|| Reservation { queue: Arc::clone(hold.queue()), room }))
+            let fits = hold.dispatcher().reserve(room);
+            Ok(fits.then(|| Reservation::new(Arc::clone(hold.queue()), room)))
         })
         .await
+    }
+}
+
+impl Reservation {
+    /// For `room` that `queue` has just reserved.
+    pub(super) fn new(queue: Arc<Queue>, room: Tally) -> Reservation {
+        Reservation { queue, room }
     }
 }
 

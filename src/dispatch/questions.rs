@@ -248,7 +248,7 @@ impl Queue {
 }
 
 /// Answers `question`, unless the queue has ended.
-fn reply<T: Send + 'static>(
+pub(super) fn reply<T: Send + 'static>(
     hold: &mut Hold<'_>,
     question: impl FnOnce(&mut Hold<'_>) -> Result<T, Error> + Send + 'static,
     sender: oneshot::Sender<Result<T, Error>>,

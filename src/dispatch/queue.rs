@@ -19,6 +19,7 @@ use super::records::Records;
 use super::services::Services;
 use super::stats::Totals;
 use super::subscriber::SubscriberId;
+use super::watchers::Watchers;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Arrival, Entry, NEVER, Outbound, Outcome, Rules, Storage};
@@ -79,6 +80,7 @@ pub struct Queue {
     inbox_bytes: Counter,
     /// Odd while the queue is [behind](Dispatcher::commit).
     behind: Generation,
+    sealed: Latch<()>,
 }
 
 /// What the turn guards.
@@ -91,6 +93,8 @@ pub(super) struct State {
     pub(super) unfinished: Option<Call>,
     pub(super) lifetime: Lifetime,
     pub(super) extractors: Extractors,
+    /// Present while anybody waits, and once the queue is sealed.
+    pub(super) watchers: Option<Box<Watchers>>,
     pub(super) gauge: Gauge,
     /// When the host will next call [`Queue::tick`].
     pub(super) next_tick_us: u64,
@@ -176,6 +180,7 @@ impl Queue {
             unfinished: None,
             lifetime: Lifetime::default(),
             extractors: None,
+            watchers: None,
             gauge: Gauge::new(&services.meter),
             next_tick_us: NEVER,
             was_deleted_as_empty: false,
@@ -193,6 +198,7 @@ impl Queue {
             rules: Snapshot::new(rules),
             inbox_bytes: Counter::default(),
             behind: Generation::default(),
+            sealed: Latch::default(),
         })
     }
 
@@ -200,6 +206,16 @@ impl Queue {
     #[inline]
     pub fn ended(&self) -> Option<&Error> {
         self.ended.get()
+    }
+
+    /// Whether it has been [sealed](Queue::seal).
+    pub fn is_sealed(&self) -> bool {
+        self.sealed.get().is_some()
+    }
+
+    /// For the turn.
+    pub(super) fn mark_sealed(&self) {
+        self.sealed.set(());
     }
 
     /// All that the queue did, once it has stopped.

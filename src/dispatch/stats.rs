@@ -69,6 +69,16 @@ pub struct Totals {
     pub removed: u64,
 }
 
+impl Totals {
+    /// What the library shows: published, delivered, redelivered, acked, dead-lettered, dropped and duplicates.
+    pub fn summary(&self) -> [u64; 7] {
+        let unacked = self.delivered_auto_ack + self.got_auto_ack;
+        let (delivered, acked) = (self.delivered + self.got + unacked, self.acked + unacked);
+        let dropped = self.dropped + self.unroutable;
+        [self.published, delivered, self.redelivered, acked, self.dead_lettered, dropped, self.duplicates]
+    }
+}
+
 /// One consumer's counts.
 #[derive(Clone)]
 pub struct ConsumerStats {

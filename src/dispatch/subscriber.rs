@@ -107,7 +107,7 @@ impl End {
         match self {
             End::Cancelled => true,
             End::TimedOut => false,
-            End::Queue(error) => error.kind() == ErrorKind::Deleted,
+            End::Queue(error) => matches!(error.kind(), ErrorKind::Deleted | ErrorKind::Drained),
         }
     }
 

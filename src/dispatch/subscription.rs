@@ -65,6 +65,7 @@ pub struct Fetched {
 impl Queue {
     /// Adds a consumer.
     pub fn subscribe(self: &Arc<Queue>, spec: ConsumerSpec) -> Answer<Subscription> {
+        spec.window.iter().for_each(|window| window.tidy());
         self.ask(Gate::Shut, |hold| {
             let queue = Arc::clone(hold.queue());
             let added = hold.dispatcher().subscribe(spec, Arc::<Queue>::downgrade(&queue));

@@ -13,6 +13,9 @@ use smallvec::SmallVec;
 use crate::queue::{Entry, Flag};
 use crate::sync::{Chain, Mutex, Window};
 
+/// The fewest waiters that join a line between two sweeps of it.
+const SWEEP_ARRIVALS: u64 = 256;
+
 /// A limit on the unsettled deliveries of several consumers together: AMQP's global prefetch.
 #[derive(Default)]
 pub struct SharedWindow {
@@ -34,6 +37,8 @@ pub(super) trait Resume: Send + Sync {
 #[derive(Clone)]
 pub(super) struct Waiter {
     pub(super) queue: Weak<dyn Resume>,
+    /// Only tells whether the consumer still exists.
+    pub(super) subscriber: Weak<dyn Send + Sync>,
     pub(super) index: u32,
     pub(super) priority: i64,
     /// The window's count of deliveries when this consumer last got one.
@@ -51,6 +56,8 @@ struct Line {
     /// For each queue, when its first waiter was last served, that waiter's order of arrival, and the queue.
     firsts: BTreeSet<(u64, u64, usize)>,
     arrivals: u64,
+    /// At this many arrivals, the waiters whose consumers have gone are cleared out.
+    next_sweep: u64,
 }
 
 /// Sorts the highest priority first, then the consumer that was served longest ago, then by order of arrival.
@@ -73,6 +80,14 @@ impl SharedWindow {
     /// Moves the limit, for consumers that are running too.
     pub fn set_limit(&self, limit: u64) {
         self.resume(self.credit.set_limit(limit));
+    }
+
+    /// To be called before a consumer joins, and not in a turn. While a window stays full nothing else looks at its
+    /// waiters, so those of consumers that have gone would pile up.
+    pub(super) fn tidy(&self) {
+        if self.is_full() {
+            self.resume(self.credit.refund(0));
+        }
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -120,6 +135,22 @@ impl Line {
         self.arrivals += 1;
         let rank = (Reverse(waiter.priority), waiter.last_served, self.arrivals);
         self.edit(waiter.queue.as_ptr().addr(), |waiters| waiters.insert(rank, waiter));
+        if self.arrivals > self.next_sweep {
+            self.sweep();
+        }
+    }
+
+    #[cold]
+    fn sweep(&mut self) {
+        let is_running = |waiter: &Waiter| waiter.subscriber.strong_count() > 0;
+        let mut kept = 0;
+        for queue in Vec::from_iter(self.by_queue.keys().copied()) {
+            kept += self.edit(queue, |waiters| {
+                waiters.retain(|_, waiter| is_running(waiter));
+                waiters.len() as u64
+            });
+        }
+        self.next_sweep = self.arrivals + kept.max(SWEEP_ARRIVALS);
     }
 
     /// Of the queues' first waiters, the one that was served longest ago.

@@ -4,9 +4,9 @@
 //! as an entry's flags, is not theirs to use.
 
 pub use crate::dispatch::{
-    Acker, Answer, ConsumerSpec, ConsumerState, ConsumerStats, Depth, End, Fetched, Queue, Services,
+    Acker, Acks, Answer, ConsumerSpec, ConsumerState, ConsumerStats, Depth, End, Queue, Services,
     SharedWindow, Stats, Subscription, Targets, Totals, Unsent, all_applied,
 };
 pub use crate::queue::{
-    Arrival, Cause, Conditions, Entry, Field, MessageState, Outcome, Overflow, RetryOn, Rules,
+    Arrival, Cause, Conditions, Entry, Field, Flag, MessageState, Outcome, Overflow, RetryOn, Rules, delay_ms,
 };

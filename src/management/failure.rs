@@ -91,6 +91,7 @@ impl From<Error> for Failure {
             | ErrorKind::Conflict
             | ErrorKind::Locked
             | ErrorKind::TagInUse
+            | ErrorKind::Drained
             | ErrorKind::QueueFull
             | ErrorKind::Unsupported => Failure::bad_request(reason),
             ErrorKind::ResourceLimit | ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Closed => {

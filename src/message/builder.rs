@@ -13,12 +13,14 @@ pub struct MessageBuilder {
     base: Message,
     fields: Vec<(Property, Vec<u8>)>,
     headers: Table,
+    /// The headers of `base` that are left out.
+    removed: Vec<String>,
 }
 
 impl Message {
     /// Starts from a body, or from a message whose properties are to be kept unless set again.
     pub fn builder(body: impl Into<Message>) -> MessageBuilder {
-        MessageBuilder { base: body.into(), fields: Vec::new(), headers: Table::new() }
+        MessageBuilder { base: body.into(), fields: Vec::new(), headers: Table::new(), removed: Vec::new() }
     }
 }
 
@@ -26,6 +28,13 @@ impl MessageBuilder {
     /// Sets one header.
     pub fn header(mut self, name: impl Into<String>, value: impl Into<Value>) -> MessageBuilder {
         self.headers.insert(name, value);
+        self
+    }
+
+    /// Leaves a header out, whether it was set here or came with the message.
+    pub fn remove_header(mut self, name: &str) -> MessageBuilder {
+        self.headers.remove(name);
+        self.removed.push(name.into());
         self
     }
 
@@ -133,11 +142,10 @@ impl MessageBuilder {
     /// fit in an AMQP frame of 128 KiB.
     pub fn build(self) -> Result<Message, Error> {
         self.headers.check().map_err(|cause| Error::invalid(format!("invalid headers: {cause}")))?;
-        let headers = self.base.header_bytes().edited(&[], &self.headers);
-        let mut properties = self.base.properties();
-        if !headers.is_empty() {
-            properties = properties.with(Property::Headers, Some(&headers));
-        }
+        let removed: Vec<&str> = self.removed.iter().map(String::as_str).collect();
+        let headers = self.base.header_bytes().edited(&removed, &self.headers);
+        let mut properties =
+            self.base.properties().with(Property::Headers, Some(&headers[..]).filter(|it| !it.is_empty()));
         for (property, field) in &self.fields {
             if field.len() > MAX_SHORT_BYTES {
                 let length = field.len();

@@ -1,11 +1,12 @@
 //! How a message lies in memory: 40 bytes, and at most one allocation unless its body is large.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::properties::{PERSISTENT_MODE, Properties, Property};
-use crate::sync::{Compact, Gauge, Meter, View};
+use crate::sync::{Compact, Gauge, Meter, SharedValue, View};
 
 /// An owned body up to this size is copied beside its properties; a longer one is kept as it is.
 const PACKED_BYTES: usize = 2048;
@@ -172,6 +173,10 @@ impl Message {
         match self.0.view() {
             View::Boxed((_, body)) if self.note().has(METERED) => Message::metered(head, body.clone()),
             View::Boxed((_, body)) => Message::owned(head, body.clone()),
+            View::Value(value) => {
+                let (note, parts) = head.pack();
+                Message(value.with_bytes(note.0, parts))
+            }
             _ => Message::copied(head, self.body()),
         }
     }
@@ -184,7 +189,39 @@ impl Message {
                 bytes.get(self.note().ends()[2]..).unwrap_or_default()
             }
             View::Boxed((_, body)) => body,
+            View::Value(_) => &[],
         }
+    }
+
+    /// The payload, as `Bytes`. One above 2 KiB is shared and not copied.
+    pub fn body_bytes(&self) -> Bytes {
+        /// Lends its body.
+        struct Owner(Message);
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                self.0.body()
+            }
+        }
+        match self.0.view() {
+            View::Boxed((_, body)) => body.clone(),
+            _ if self.body().len() > PACKED_BYTES => Bytes::from_owner(Owner(self.clone())),
+            _ => Bytes::copy_from_slice(self.body()),
+        }
+    }
+
+    /// Like [`from_value`](Message::from_value), for a value that is in an `Arc` already. It allocates nothing.
+    #[inline]
+    pub fn from_shared_value<T: Any + Send + Sync>(value: Arc<T>) -> Message {
+        Message(Compact::value(Head::PLAIN.pack().0.0, value))
+    }
+
+    #[inline(always)]
+    pub(crate) fn any_value(&self) -> Option<&dyn Any> {
+        if let View::Value(value) = self.0.view() { Some(value.get()) } else { None }
+    }
+
+    pub(super) fn shared_value(&self) -> Option<SharedValue> {
+        if let View::Value(value) = self.0.view() { Some(value.share()) } else { None }
     }
 
     #[inline(always)]
@@ -196,6 +233,10 @@ impl Message {
                 [&bytes[..exchange_end], &bytes[exchange_end..key_end], &bytes[key_end..end]]
             }
             View::Boxed((head, _)) => [&head[..exchange_end], &head[exchange_end..key_end], &head[key_end..]],
+            View::Value(value) => {
+                let head = value.bytes();
+                [&head[..exchange_end], &head[exchange_end..key_end], &head[key_end..]]
+            }
         };
         let properties = match () {
             () if !note.has(BARE) => properties,
@@ -251,6 +292,7 @@ impl Message {
             View::Inline(_) => 64,
             View::Joined(bytes) => 96 + bytes.len(),
             View::Boxed((head, body)) => 192 + head.len() + body.len(),
+            View::Value(value) => 96 + value.size_bytes(),
         }
     }
 
@@ -272,17 +314,17 @@ impl Message {
         }
     }
 
-    /// Whether the body is still its publisher's own buffer, so that dropping it may run their code.
+    /// Whether the body is still its publisher's own buffer or value, so that dropping it may run their code.
     #[inline]
     pub(crate) fn has_foreign_body(&self) -> bool {
-        matches!(self.0.view(), View::Boxed(_))
+        matches!(self.0.view(), View::Boxed(_) | View::Value(_))
     }
 
     /// A number that the clones of one message share while any lives, and no other has. `None` for a
     /// message too small to share.
     pub(crate) fn identity(&self) -> Option<(usize, u8)> {
         let address = match self.0.view() {
-            View::Inline(_) => return None,
+            View::Inline(_) | View::Value(_) => return None,
             View::Joined(bytes) => bytes.as_ptr().addr(),
             View::Boxed(split) => std::ptr::from_ref(split).addr(),
         };

@@ -5,6 +5,7 @@ mod key;
 mod layout;
 mod properties;
 mod read;
+mod rust_value;
 mod table;
 mod value;
 pub(crate) mod wire;
@@ -36,6 +37,9 @@ pub(crate) const CC: &str = "CC";
 pub(crate) const BCC: &str = "BCC";
 /// The history of a dead letter.
 pub(crate) const DEATH_HEADER: &str = "x-death";
+/// Why a consumer rejected a message.
+const REJECT_REASON_HEADER: &str = "x-reject-reason";
+pub(crate) const MAX_REJECT_REASON_BYTES: usize = 1024;
 /// The longest time in an argument or an `expiration`: ten years, as on RabbitMQ.
 pub(crate) const MAX_TIME_MS: i64 = 315_360_000_000;
 /// What a deduplicating queue compares.

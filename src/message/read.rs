@@ -128,6 +128,12 @@ impl Message {
         self.with_properties(self.properties().with(Property::Headers, Some(&headers)))
     }
 
+    /// A copy that says why it was rejected, in at most 1 KiB.
+    pub(crate) fn with_reject_reason(&self, reason: &str) -> Message {
+        let reason = &reason[..reason.floor_char_boundary(super::MAX_REJECT_REASON_BYTES)];
+        self.with_headers(&[], &Table::new().with(super::REJECT_REASON_HEADER, reason))
+    }
+
     /// The message as a client may see it, which is without its `BCC` header.
     pub(crate) fn without_bcc(&self) -> Message {
         match self.header_bytes().find(super::BCC) {
@@ -136,6 +142,21 @@ impl Message {
         }
     }
 }
+
+/// Two messages are equal if their bodies, properties and headers are, and any Rust value is one and the same.
+/// The exchange and routing key by which they came do not count.
+impl PartialEq for Message {
+    fn eq(&self, other: &Message) -> bool {
+        let rest = |message: &Message| message.properties().with(Property::Headers, None).encode();
+        let value = |message: &Message| message.any_value().map(|it| std::ptr::from_ref(it).cast::<()>());
+        self.body() == other.body()
+            && value(self) == value(other)
+            && (self.head().properties == other.head().properties
+                || (rest(self) == rest(other) && self.headers() == other.headers()))
+    }
+}
+
+impl Eq for Message {}
 
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -76,6 +76,14 @@ impl Value {
         }
     }
 
+    /// The number, if this is an integer that is not negative, or what a `u64` converts into.
+    pub fn as_u64(&self) -> Option<u64> {
+        match self.as_i64() {
+            Some(number) => number.try_into().ok(),
+            None => self.as_str()?.parse().ok().filter(|number| i64::try_from(*number).is_err()),
+        }
+    }
+
     /// The number, if this is an integer, a decimal or a floating-point number.
     pub fn as_f64(&self) -> Option<f64> {
         match *self {
@@ -328,6 +336,19 @@ impl fmt::Debug for Value {
 impl From<&String> for Value {
     fn from(text: &String) -> Value {
         text.as_str().into()
+    }
+}
+
+/// AMQP has no type for a number above `i64::MAX`, so that becomes its digits. [`Value::as_u64`] reads both.
+impl From<u64> for Value {
+    fn from(number: u64) -> Value {
+        i64::try_from(number).map_or_else(|_| number.to_string().into(), Value::I64)
+    }
+}
+
+impl From<usize> for Value {
+    fn from(number: usize) -> Value {
+        Value::from(number as u64)
     }
 }
 

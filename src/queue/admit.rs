@@ -323,12 +323,19 @@ impl Backlog {
     }
 
     /// Whether `count` more messages with `body_bytes` between them would be taken without a refusal.
-    pub(super) fn has_room(&self, count: u64, body_bytes: u64) -> bool {
+    pub fn has_room(&self, count: u64, body_bytes: u64) -> bool {
         let mut total = self.ready();
         total += self.reserved;
         total += self.unrouted();
         !(self.rules.can_refuse()
-            && self.rules.is_exceeded_by(total.count + count, total.body_bytes + body_bytes))
+            && self
+                .rules
+                .is_exceeded_by(total.count + self.unreceived + count, total.body_bytes + body_bytes))
+    }
+
+    /// Says how many messages that have left still count against a length limit that refuses.
+    pub fn set_unreceived(&mut self, count: u64) {
+        self.unreceived = count;
     }
 
     /// Promises room to a transaction, if there is any.

@@ -85,6 +85,8 @@ pub struct Backlog {
     next_waiting_seq: u64,
     /// Room that transactions have been promised.
     reserved: Tally,
+    /// Messages that have left, and still count against the length limit.
+    unreceived: u64,
     line: Line,
     delays: Delays,
     returns: Returns,
@@ -121,6 +123,7 @@ impl Backlog {
             next_seqs: SmallVec::from_elem(first_seq, band_count),
             next_waiting_seq: first_seq,
             reserved: Tally::default(),
+            unreceived: 0,
             line: Line::new(band_count),
             delays: Delays::default(),
             returns: Returns::default(),

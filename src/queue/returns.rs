@@ -24,6 +24,8 @@ pub enum Cause {
     Nack,
     /// The consumer failed at it: a reject, a lost consumer or a timeout.
     Failure,
+    /// The consumer handed it back, to wait this many milliseconds in place of the queue's own retry.
+    Postponed(u32),
 }
 
 #[derive(Default)]
@@ -46,6 +48,17 @@ struct Count {
     due_us: u64,
     /// Whether the store has a copy of the count.
     noted: bool,
+    /// Whether that copy also counts the delivery that is out.
+    is_ahead: bool,
+}
+
+impl Count {
+    fn note(&mut self, seq: u64, ahead: u32, step: &mut Step) {
+        (self.noted, self.is_ahead) = (true, ahead > 0);
+        let all = self.all.saturating_add(ahead).to_be_bytes();
+        let value = [&all[..], &self.waited.to_be_bytes(), &self.due_us.to_be_bytes()].concat();
+        step.note(RETURNS, &seq.to_be_bytes(), value);
+    }
 }
 
 impl Returns {
@@ -85,24 +98,40 @@ impl Returns {
             return false;
         }
         let waits = |on: RetryOn| on == RetryOn::All || (on == RetryOn::Nacked) == (cause == Cause::Nack);
-        if let Some(retry) = rules.retry.filter(|retry| waits(retry.on)) {
+        if let Cause::Postponed(wait_ms) = cause {
+            count.due_us = step.after_ms(wait_ms.into());
+        } else if let Some(retry) = rules.retry.filter(|retry| waits(retry.on)) {
             count.waited = count.waited.saturating_add(1);
             count.due_us = step.after_ms(retry.wait_ms(count.waited));
         }
         if durable {
-            count.noted = true;
-            let value: Vec<u8> =
-                [&count.all.to_be_bytes()[..], &count.waited.to_be_bytes(), &count.due_us.to_be_bytes()]
-                    .concat();
-            step.note(RETURNS, &entry.seq.to_be_bytes(), value);
+            count.note(entry.seq, 0, step);
         }
         true
+    }
+
+    /// Stores the count as it would be after one more return.
+    pub(super) fn note_attempt(&mut self, seq: u64, step: &mut Step) {
+        self.counts.entry(seq).or_default().note(seq, 1, step);
+    }
+
+    /// Undoes [`note_attempt`](Returns::note_attempt), for a delivery whose return does not count.
+    pub(super) fn withdraw_attempt(&mut self, seq: u64, step: &mut Step) {
+        if let Some(count) = self.counts.get_mut(&seq).filter(|count| count.is_ahead) {
+            count.note(seq, 0, step);
+        }
     }
 
     /// Takes back the count of an earlier run.
     pub(super) fn restore(&mut self, name: &[u8], value: &[u8]) -> Result<(), Malformed> {
         let mut from = Cursor::new(value);
-        let count = Count { all: from.u32()?, waited: from.u32()?, due_us: from.u64()?, noted: true };
+        let count = Count {
+            all: from.u32()?,
+            waited: from.u32()?,
+            due_us: from.u64()?,
+            noted: true,
+            is_ahead: false,
+        };
         self.unclaimed.insert(Cursor::new(name).u64()?, count);
         Ok(())
     }

@@ -38,6 +38,17 @@ impl Backlog {
         }
     }
 
+    /// Has a crash count as a return of `entry`, which is out. Returns false if it has no attempt left.
+    pub fn note_attempt(&mut self, entry: Entry, step: &mut Step) -> bool {
+        let returns = u64::from(self.returns.count_of(entry.seq));
+        let has_attempt = self.rules.delivery_limit.is_none_or(|limit| returns <= limit);
+        if has_attempt && self.rules.counts_returns() && self.outlives_restart(&entry.message) {
+            self.returns.note_attempt(entry.seq, step);
+        }
+        step.drop_later(entry.message);
+        has_attempt
+    }
+
     fn requeue(&mut self, mut entry: Entry, cause: Cause, step: &mut Step) {
         for flag in [Flag::Windowed, Flag::Timed] {
             entry.mark(flag, false);
@@ -50,9 +61,12 @@ impl Backlog {
         if cause != Cause::Unseen {
             entry.mark(Flag::Redelivered, true);
         }
-        if matches!(cause, Cause::Nack | Cause::Failure) {
+        if matches!(cause, Cause::Unseen | Cause::Stop) {
+            self.returns.withdraw_attempt(entry.seq, step);
+        } else {
             let durable = self.outlives_restart(&entry.message);
-            if self.rules.counts_returns() && !self.returns.count(&entry, cause, &self.rules, durable, step) {
+            let is_counted = self.rules.counts_returns() || matches!(cause, Cause::Postponed(_));
+            if is_counted && !self.returns.count(&entry, cause, &self.rules, durable, step) {
                 return self.dead_letter_or_drop(entry, Reason::DeliveryLimit, step);
             }
         }

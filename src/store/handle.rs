@@ -9,11 +9,12 @@ use std::time::Instant;
 use futures_channel::oneshot;
 
 use super::copy::Listing;
-use super::disk::{Disk, real_disk};
+use super::disk::Disk;
 use super::inbox::Sender;
 use super::interface::{Batch, Health, Options, Read, Spawn, Usage};
 use super::log::Log;
 use super::reads::{PendingRead, closed};
+use super::real_disk::real_disk;
 use super::recovered::Opened;
 use super::space::Sizes;
 use super::worker::{Request, Status, Worker};

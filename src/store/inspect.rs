@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::apply::Application;
-use super::disk::{Disk, RealDisk, real_disk};
+use super::disk::Disk;
 use super::files::Lease;
 use super::folder::{Folder, FolderLock, NamedFile};
 use super::housekeeping::Housekeeper;
@@ -13,6 +13,7 @@ use super::interface::{Batch, Op, Role};
 use super::load::{Loaded, Mode, load};
 use super::log::Log;
 use super::manifest::{FORMAT, FileId, FileKind, ListedFile, Manifest, UNFINISHED};
+use super::real_disk::{existing, real_disk};
 use super::record::{self, ChecksumSeed, Content, HEADER_BYTES, Record};
 use super::scan::{Gap, Scanned, Scanner};
 use super::space::Sizes;
@@ -90,12 +91,6 @@ pub fn salvage(dir: &Path, new_dir: &Path) -> Result<Report, Error> {
         return Err(Error::invalid(format!("{} is inside the folder to be salvaged", new_dir.display())));
     }
     inspection.copy_to(real_disk(new_dir)?)
-}
-
-fn existing(dir: &Path) -> Result<Arc<dyn Disk>, Error> {
-    let disk = RealDisk::existing(dir)
-        .map_err(|cause| Error::io(format_args!("cannot open {}", dir.display()), &cause))?;
-    Ok(Arc::new(disk))
 }
 
 /// A store, loaded as far as it can be.

@@ -47,6 +47,8 @@ mod output;
 mod page;
 mod planner;
 mod reads;
+#[cfg_attr(not(unix), path = "no_disk.rs")]
+mod real_disk;
 mod record;
 mod recovered;
 #[cfg(feature = "cluster")]
@@ -67,11 +69,12 @@ mod worker;
 mod writer;
 
 pub use copy::{Export, Import};
-pub use disk::{Disk, real_disk};
+pub use disk::Disk;
 pub use handle::{Fence, Store};
 pub use index::BAND_SHIFT;
 pub use inspect::{Report, check, salvage};
 pub use interface::{BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Role, Stored, Usage};
+pub use real_disk::real_disk;
 pub use recovered::{Opened, Recovered, Span};
 pub use rows::Row;
 #[cfg(feature = "internals")]

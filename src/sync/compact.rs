@@ -7,7 +7,10 @@
 //! 1. The low two bits of `word` say what the value holds. Inline, its other bits are the length and
 //!    the note. Otherwise they are a pointer from `Arc::into_raw`, of which the value owns one count.
 //! 2. Behind a pointer, `area` holds the note and the length of the joined bytes.
+//! 3. Behind a pointer to a value of any type, `area` holds the note, the address of the [`Widen`] for that
+//!    type, the value's size, and a few bytes. If there are more bytes, the value is a [`Labelled`].
 
+use std::any::Any;
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::num::NonZeroUsize;
@@ -23,10 +26,40 @@ const KIND: usize = 3;
 const JOINED: usize = 0;
 const INLINE: usize = 1;
 const BOXED: usize = 2;
+const VALUE: usize = 3;
 const LENGTH_SHIFT: u32 = 2;
 const NOTE_SHIFT: u32 = 8;
 
-/// A note, and with it some bytes or a `B`.
+/// Where the parts of rule 3 lie in `area`, after the note and the function.
+const SIZE_AT: usize = 16;
+const LENGTH_AT: usize = 19;
+const BYTES_AT: usize = 20;
+/// A larger value counts as this large.
+const MAX_SIZE_BYTES: usize = (1 << 24) - 1;
+/// In place of the length.
+const IS_LABELLED: u8 = u8::MAX;
+
+type AnyValue = dyn Any + Send + Sync;
+pub(crate) type SharedValue = Arc<AnyValue>;
+
+/// Gives a pointer to a value its type back.
+type Widen = fn(*const u8) -> *const AnyValue;
+
+fn widen<T: Any + Send + Sync>(pointer: *const u8) -> *const AnyValue {
+    pointer.cast::<T>()
+}
+
+/// A value with bytes that do not fit in place.
+struct Labelled<B> {
+    bytes: Box<[u8]>,
+    /// Is not labelled itself.
+    value: Compact<B>,
+}
+
+/// A [`Compact`] that holds a value.
+pub(crate) struct ValueView<'a, B>(&'a Compact<B>);
+
+/// A note, and with it some bytes, a `B`, or bytes and a value of any type.
 #[repr(C)]
 pub(crate) struct Compact<B> {
     area: Area,
@@ -43,9 +76,10 @@ pub(crate) enum View<'a, B> {
     Inline(&'a [u8]),
     Joined(&'a [u8]),
     Boxed(&'a B),
+    Value(ValueView<'a, B>),
 }
 
-// SAFETY: it is plain bytes, an `Arc<[u8]>` or an `Arc<B>`.
+// SAFETY: it is plain bytes, an `Arc<[u8]>`, an `Arc<B>` or a `SharedValue`.
 unsafe impl<B: Send + Sync> Send for Compact<B> {}
 // SAFETY: as above.
 unsafe impl<B: Send + Sync> Sync for Compact<B> {}
@@ -87,6 +121,15 @@ impl<B> Compact<B> {
         Compact::shared(Area::of(note, 0), Arc::into_raw(Arc::new(value)).cast_mut().cast(), BOXED)
     }
 
+    /// Holds `value` and no bytes.
+    #[inline(always)]
+    pub(crate) fn value<T: Any + Send + Sync>(note: u64, value: Arc<T>) -> Compact<B> {
+        let mut area: Area = Area::of(note, (widen::<T> as Widen as *const ()).expose_provenance());
+        let size: u64 = size_of::<T>().min(MAX_SIZE_BYTES) as u64;
+        area.0[SIZE_AT..SIZE_AT + 8].copy_from_slice(&size.to_le_bytes());
+        Compact::shared(area, Arc::into_raw(value).cast_mut().cast(), VALUE)
+    }
+
     #[inline(always)]
     fn shared(area: Area, pointer: *mut u8, kind: usize) -> Compact<B> {
         // An `Arc` keeps its value after two counts, so the value is aligned like them.
@@ -113,7 +156,9 @@ impl<B> Compact<B> {
             // SAFETY: rule 1. The `Arc` is never dropped, so the value keeps its count.
             JOINED => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_joined()) })),
             // SAFETY: as above.
-            _ => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_boxed()) })),
+            BOXED => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_boxed()) })),
+            // SAFETY: as above.
+            _ => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_value()) })),
         }
     }
 
@@ -123,7 +168,8 @@ impl<B> Compact<B> {
         if self.kind() == INLINE {
             self.word = self.word.map_addr(|address| address | usize::from(bits) << NOTE_SHIFT);
         } else {
-            self.area = Area::of(self.area.word(0) | u64::from(bits), self.area.word(1) as usize);
+            let note: u64 = self.area.word(0) | u64::from(bits);
+            self.area.0[..8].copy_from_slice(&note.to_le_bytes());
         }
     }
 
@@ -137,6 +183,17 @@ impl<B> Compact<B> {
         self.word.as_ptr().wrapping_sub(BOXED).cast()
     }
 
+    /// # Safety
+    ///
+    /// The kind is `VALUE`.
+    #[inline(always)]
+    unsafe fn as_value(&self) -> *const AnyValue {
+        let address: *const () = ptr::with_exposed_provenance(self.area.word(1) as usize);
+        // SAFETY: rule 3: `value` put the address of a `Widen` there.
+        let widen: Widen = unsafe { std::mem::transmute::<*const (), Widen>(address) };
+        widen(self.word.as_ptr().wrapping_sub(VALUE))
+    }
+
     #[inline(always)]
     pub(crate) fn view(&self) -> View<'_, B> {
         match self.kind() {
@@ -146,8 +203,68 @@ impl<B> Compact<B> {
             // SAFETY: rules 1 and 2; `joined` wrote every byte.
             JOINED => View::Joined(unsafe { &*self.as_joined() }),
             // SAFETY: rule 1.
-            _ => View::Boxed(unsafe { &*self.as_boxed() }),
+            BOXED => View::Boxed(unsafe { &*self.as_boxed() }),
+            _ => View::Value(ValueView(self)),
         }
+    }
+}
+
+impl<'a, B: Send + Sync + 'static> ValueView<'a, B> {
+    #[inline(always)]
+    fn labelled(&self) -> Option<&'a Labelled<B>> {
+        let pointer: *const Labelled<B> = self.0.word.as_ptr().wrapping_sub(VALUE).cast();
+        // SAFETY: rules 1 and 3: only `with_bytes` sets the mark, and it has put a `Labelled` there.
+        (self.0.area.0[LENGTH_AT] == IS_LABELLED).then(|| unsafe { &*pointer })
+    }
+
+    /// What points at the value itself.
+    #[inline(always)]
+    fn holder(&self) -> &'a Compact<B> {
+        self.labelled().map_or(self.0, |labelled| &labelled.value)
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&self) -> &'a dyn Any {
+        // SAFETY: the holder's kind is `VALUE`, and its count keeps the value alive.
+        unsafe { &*self.holder().as_value() }
+    }
+
+    pub(crate) fn share(&self) -> SharedValue {
+        // SAFETY: the holder's kind is `VALUE`. The clone is never dropped, so its count passes to the `Arc`.
+        unsafe { Arc::from_raw(ManuallyDrop::new(self.holder().clone()).as_value()) }
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        match self.labelled() {
+            Some(labelled) => &labelled.bytes,
+            None => &self.0.area.0[BYTES_AT..][..self.0.area.0[LENGTH_AT].into()],
+        }
+    }
+
+    /// The size of the value, and of any bytes that do not lie in place.
+    #[inline(always)]
+    pub(crate) fn size_bytes(&self) -> usize {
+        self.0.area.word(SIZE_AT / 8) as usize & MAX_SIZE_BYTES
+    }
+
+    /// The same value, with another note and with `parts` for its bytes.
+    pub(crate) fn with_bytes(&self, note: u64, parts: [&[u8]; 3]) -> Compact<B> {
+        let (mut value, length) = (self.holder().clone(), total_bytes(&parts));
+        if length > INLINE_BYTES - BYTES_AT {
+            let size: usize = ValueView(&value).size_bytes() + size_of::<Labelled<B>>() + length;
+            let mut outer = Compact::value(note, Arc::new(Labelled { bytes: parts.concat().into(), value }));
+            outer.area.0[SIZE_AT..LENGTH_AT].copy_from_slice(&size.min(MAX_SIZE_BYTES).to_le_bytes()[..3]);
+            outer.area.0[LENGTH_AT] = IS_LABELLED;
+            return outer;
+        }
+        value.area.0[..8].copy_from_slice(&note.to_le_bytes());
+        value.area.0[LENGTH_AT] = length as u8;
+        value.area.0[BYTES_AT..]
+            .iter_mut()
+            .zip(parts.into_iter().flatten())
+            .for_each(|(to, byte)| *to = *byte);
+        value
     }
 }
 
@@ -159,7 +276,9 @@ impl<B> Clone for Compact<B> {
             // SAFETY: rule 1: this value's own count keeps the `Arc` alive.
             JOINED => unsafe { Arc::increment_strong_count(self.as_joined()) },
             // SAFETY: as above.
-            _ => unsafe { Arc::increment_strong_count(self.as_boxed()) },
+            BOXED => unsafe { Arc::increment_strong_count(self.as_boxed()) },
+            // SAFETY: as above.
+            _ => unsafe { Arc::increment_strong_count(self.as_value()) },
         }
         Compact { area: self.area, word: self.word, boxed: PhantomData }
     }
@@ -173,7 +292,9 @@ impl<B> Drop for Compact<B> {
             // SAFETY: rule 1: this gives up the value's own count.
             JOINED => unsafe { Arc::decrement_strong_count(self.as_joined()) },
             // SAFETY: as above.
-            _ => unsafe { Arc::decrement_strong_count(self.as_boxed()) },
+            BOXED => unsafe { Arc::decrement_strong_count(self.as_boxed()) },
+            // SAFETY: as above.
+            _ => unsafe { Arc::decrement_strong_count(self.as_value()) },
         }
     }
 }
@@ -181,6 +302,25 @@ impl<B> Drop for Compact<B> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_value_keeps_its_type_under_any_bytes_and_is_dropped_once() {
+        #[repr(align(128))]
+        struct Wide(Arc<()>);
+        let witness = Arc::new(());
+        let mut compact = Compact::<()>::value(1, Arc::new(Wide(witness.clone())));
+        for length in [0, 12, 13, 300, 5] {
+            let View::Value(before) = compact.view() else { panic!() };
+            compact = before.with_bytes(length as u64, [&vec![7; length], &[], &[]]).clone();
+
+            let View::Value(after) = compact.view() else { panic!() };
+            assert_eq!((compact.note(), after.bytes()), (length as u64, &vec![7; length][..]));
+            assert!(Arc::ptr_eq(&after.get().downcast_ref::<Wide>().unwrap().0, &witness));
+            assert!(after.share().is::<Wide>() && after.size_bytes() >= 128);
+        }
+        drop(compact);
+        assert_eq!(Arc::strong_count(&witness), 1);
+    }
 
     #[test]
     fn a_clone_outlives_its_original_and_the_last_one_drops_the_value() {

@@ -31,7 +31,7 @@ mod window;
 pub use activity::Activity;
 pub use biased::{BiasedArc, BiasedOwner};
 pub use cells::{Counter, Generation, Latch, Snapshot};
-pub(crate) use compact::{Compact, View};
+pub(crate) use compact::{Compact, SharedValue, View};
 pub use contain::contain;
 pub(crate) use join::append;
 pub use lock::lock;

@@ -26,7 +26,7 @@ fn the_greeting_has_what_clients_look_for() {
     assert_eq!((text("version"), text("leveret_version")), ("4.2.0", env!("CARGO_PKG_VERSION")));
     let capabilities = "publisher_confirms exchange_exchange_bindings basic.nack consumer_cancel_notify \
         connection.blocked consumer_priorities authentication_failure_close per_consumer_qos direct_reply_to \
-        uncounted_returns nack_duplicates passive_arguments temporary_exchanges";
+        uncounted_returns library nack_duplicates passive_arguments temporary_exchanges";
     let capabilities = Table::from_iter(capabilities.split(' ').map(|name| (name, true)));
     assert_eq!(about.get("capabilities"), Some(&capabilities.into()));
     let offer = Method::ConnectionTune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };

@@ -133,6 +133,40 @@ fn any_node_serves_and_the_rest_go_on_without_the_leader() {
 }
 
 #[test]
+fn a_remote_engine_finishes_its_work_across_a_kill_of_the_leader() -> Result<(), leveret::Error> {
+    const COUNT: u32 = 2000;
+    let site = Site::new();
+    let [a, b, c] = site.three();
+    let nodes = [&a, &b, &c].map(|node| node.address("amqp").unwrap()).join(",");
+    assert_eq!(b.run("cluster lead a").code, 0);
+    let engine = leveret::Engine::connect(&format!("amqp://{}@{nodes}", a.login))?;
+    let [jobs, results] = ["jobs", "results"].map(|name| engine.queue(name).declare().unwrap());
+    let mut collector = results.consumer().start()?;
+    let worker = jobs.consumer().spawn(move |job| {
+        if results.publish(job.body()).is_ok() {
+            job.ack();
+        }
+    })?;
+    let (mut leader, mut missing) = (Some(a), std::collections::BTreeSet::from_iter(0..COUNT));
+
+    for number in 0..COUNT {
+        jobs.publish(number.to_le_bytes())?;
+        if number == COUNT / 2 {
+            let first = collector.recv_timeout(Duration::from_secs(120))?;
+            drop((leader.take(), first));
+        }
+    }
+    while !missing.is_empty() {
+        let result = collector.recv_timeout(Duration::from_secs(120))?;
+        missing.remove(&u32::from_le_bytes(*result.body().first_chunk().unwrap()));
+        result.ack();
+    }
+
+    jobs.wait_until_empty(Duration::from_secs(120))?;
+    worker.stop().and_then(|()| engine.close())
+}
+
+#[test]
 fn a_client_keeps_its_address_and_its_certificate_through_a_follower() {
     let (site, authority) = (Site::new(), Authority::new());
     let start = |name: char| {

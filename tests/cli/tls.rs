@@ -36,6 +36,23 @@ fn commands_work_over_tls_alone_and_only_with_a_broker_that_they_trust() {
 }
 
 #[test]
+fn a_remote_engine_works_over_tls_and_only_with_a_broker_that_it_trusts() -> Result<(), leveret::Error> {
+    let (authority, other) = (Authority::new(), Authority::new());
+    let broker = Broker::start(serve(TLS).arg(authority.issue("broker")));
+    let connect = |trusted: &Authority| {
+        leveret::Engine::connect(&format!("{}?cacertfile={}", broker.url("amqps"), trusted.pem.display()))
+    };
+    let jobs = connect(&authority)?.queue("jobs").declare()?;
+    let mut worker = jobs.consumer().auto_ack(true).start()?;
+
+    (0..100).try_for_each(|length| jobs.publish(vec![7; length * 3000]))?;
+
+    assert!(worker.iter().take(100).map(|job| job.body().len() / 3000).eq(0..100));
+    assert!(connect(&other).unwrap_err().to_string().contains("cacertfile"));
+    Ok(())
+}
+
+#[test]
 fn verify_and_server_name_indication_mean_what_they_do_in_rabbitmqs_urls() {
     let (authority, other) = (Authority::new(), Authority::new());
     let broker = Broker::start(serve(TLS).arg(authority.issue("broker")));

@@ -51,7 +51,7 @@ fn prefetch_in_bytes_holds_back_all_but_a_lone_large_body() -> Test {
 
 #[test]
 fn a_shared_prefetch_spans_queues_and_can_be_raised() -> Test {
-    let (engine, shared) = (Engine::in_memory(), SharedPrefetch::new(2));
+    let (engine, shared) = (new_engine(), SharedPrefetch::new(2));
     let (reads, writes) = (engine.queue("reads").declare()?, engine.queue("writes").declare()?);
     let mut reader = reads.consumer().shared_prefetch(&shared).start()?;
     let mut writer = writes.consumer().shared_prefetch(&shared).start()?;
@@ -143,7 +143,7 @@ fn a_lower_priority_gets_only_what_the_higher_has_no_room_for() -> Test {
 
 #[test]
 fn a_standby_takes_over_in_order_from_the_single_active_consumer() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").single_active_consumer(true).declare()?;
+    let jobs = new_engine().queue("jobs").single_active_consumer(true).declare()?;
     let (active, mut standby) = (jobs.consumer().prefetch(1).start()?, jobs.consumer().start()?);
     jobs.publish_batch(["1", "2"])?;
     assert!(standby.try_recv()?.is_none());
@@ -218,7 +218,7 @@ fn a_consumer_cancelled_by_tag_still_gets_what_it_was_sent() -> Test {
 fn cancel_delete_and_close_each_wake_a_waiting_consumer_with_their_own_error() -> Test {
     for wait in WAITS {
         for expected in [ErrorKind::Cancelled, ErrorKind::Deleted, ErrorKind::Closed] {
-            let engine = Engine::in_memory();
+            let engine = new_engine();
             let jobs = engine.queue("jobs").declare()?;
             let mut worker = jobs.consumer().tag("worker").wait(wait).start()?;
             let waiting = thread::spawn(move || (kind(worker.recv()), kind(worker.try_recv())));
@@ -323,7 +323,7 @@ fn consumers_that_come_go_and_fail_lose_nothing() -> Test {
 
 #[test]
 fn a_burst_that_a_consumer_has_credit_for_is_neither_dropped_nor_refused() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let builders = [
         engine.queue("expiring").message_ttl(Duration::ZERO),
         engine.queue("dropping").max_length(5).overflow(leveret::Overflow::DropHead),
@@ -355,7 +355,7 @@ fn a_message_that_expires_at_once_reaches_a_consumer_with_credit_behind_a_burst(
 
 #[test]
 fn a_burst_goes_back_whole_when_its_consumer_leaves_and_is_counted_by_a_delete() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").max_length(1000).declare()?;
+    let jobs = new_engine().queue("jobs").max_length(1000).declare()?;
     let start = || jobs.consumer().prefetch(1000).start();
     let worker = start()?;
     jobs.publish_batch((0..1000_u32).map(|count| count.to_le_bytes().to_vec()))?;
@@ -373,7 +373,7 @@ fn a_burst_goes_back_whole_when_its_consumer_leaves_and_is_counted_by_a_delete()
 
 #[test]
 fn a_consumer_with_no_prefetch_that_takes_nothing_leaves_a_length_limit_in_force() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").max_length(5).declare()?;
+    let jobs = new_engine().queue("jobs").max_length(5).declare()?;
     let _stuck = jobs.consumer().prefetch(0).start()?;
     let taken = (0..1000).take_while(|_| jobs.publish(vec![0; 1 << 16]).is_ok()).count();
     assert!((128..160).contains(&taken), "{taken}");
@@ -396,7 +396,7 @@ fn a_timeout_uses_up_an_attempt_only_of_what_was_received() -> Test {
 
 #[test]
 fn a_better_consumer_of_a_quorum_queue_takes_over_once_the_active_one_has_settled() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").quorum(true).single_active_consumer(true).declare()?;
+    let jobs = new_engine().queue("jobs").quorum(true).single_active_consumer(true).declare()?;
     let mut first = jobs.consumer().start()?;
     jobs.publish("held")?;
     let held = next(&mut first);

@@ -142,7 +142,7 @@ fn a_message_that_expires_during_a_retry_is_dead_lettered_when_the_wait_ends() -
 
 #[test]
 fn one_message_of_a_key_is_out_at_a_time_and_others_flow_past() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").order_by_header("key").declare()?;
+    let jobs = new_engine().queue("jobs").order_by_header("key").declare()?;
     let (mut one, mut two) = (jobs.consumer().start()?, jobs.consumer().start()?);
     jobs.publish_batch([keyed("a1"), keyed("a2"), keyed("b1"), "free".into(), "free".into()])?;
     let (of_one, of_two) = (arrived(&mut one), arrived(&mut two));
@@ -175,7 +175,7 @@ fn a_key_stays_held_through_a_retry() -> Test {
 
 #[test]
 fn a_purge_counts_what_waits_behind_a_key_and_the_key_stays_held() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").order_by_header("key").declare()?;
+    let jobs = new_engine().queue("jobs").order_by_header("key").declare()?;
     jobs.publish_batch(["a1", "a2", "a3"].map(keyed))?;
     let out = fetch(&jobs);
 
@@ -190,7 +190,7 @@ fn a_purge_counts_what_waits_behind_a_key_and_the_key_stays_held() -> Test {
 
 #[test]
 fn a_priority_never_lets_a_message_overtake_its_own_key() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").order_by_header("key").max_priority(1).declare()?;
+    let jobs = new_engine().queue("jobs").order_by_header("key").max_priority(1).declare()?;
     let urgent = |body| Message::builder(keyed(body)).priority(1).build();
 
     jobs.publish_batch([keyed("a1"), urgent("a2")?, urgent("b1")?])?;
@@ -249,7 +249,7 @@ fn a_key_is_remembered_for_its_time_and_the_oldest_is_forgotten_first() -> Test 
 
 #[test]
 fn a_receipt_tells_of_a_duplicate() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let all = engine.exchange("all", ExchangeKind::Fanout).declare()?;
     let jobs = engine.queue("jobs").deduplicate(true).declare()?;
     all.bind(&jobs, "")?;
@@ -306,7 +306,7 @@ fn a_message_that_died_can_be_moved_back_and_die_again() -> Test {
 
 #[test]
 fn a_dead_letter_does_not_show_its_count_of_returns() -> Test {
-    let (jobs, dead) = with_dead_letters(&Engine::in_memory(), |queue| queue.delivery_limit(1));
+    let (jobs, dead) = with_dead_letters(&new_engine(), |queue| queue.delivery_limit(1));
     jobs.publish("job")?;
     (0..2).for_each(|_| fetch(&jobs).nack());
     assert_eq!(fetch(&dead).message().header("x-delivery-count"), None);
@@ -331,7 +331,7 @@ fn dead_letters_that_wait_for_a_queue_count_towards_a_limit_and_can_be_purged() 
 
 #[test]
 fn a_refused_or_rolled_back_message_leaves_no_key() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let jobs = engine
         .queue("jobs")
         .deduplicate_for(PATIENCE)
@@ -407,7 +407,7 @@ fn a_peek_shows_ready_messages_in_order_and_changes_nothing() -> Test {
 
 #[test]
 fn the_delivery_count_is_of_returns_to_this_queue() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let (jobs, plain) = (engine.queue("jobs").delivery_limit(9).declare()?, engine.queue("plain").declare()?);
     jobs.publish("job")?;
     jobs.get()?.unwrap().nack();

@@ -16,6 +16,8 @@ mod fairness;
 mod key_concurrency;
 #[path = "../../examples/latest_value.rs"]
 mod latest_value;
+#[path = "../../examples/market_data.rs"]
+mod market_data;
 #[path = "../../examples/order_by_key.rs"]
 mod order_by_key;
 #[path = "../../examples/pause.rs"]
@@ -51,6 +53,7 @@ run! {
     the_fairness_example_runs: fairness,
     the_key_concurrency_example_runs: key_concurrency,
     the_latest_value_example_runs: latest_value,
+    the_market_data_example_runs: market_data,
     the_order_by_key_example_runs: order_by_key,
     the_pause_example_runs: pause,
     the_peek_example_runs: peek,

@@ -22,7 +22,7 @@ pub fn death(dead: &Queue) -> String {
 
 #[test]
 fn a_rejected_message_is_dead_lettered_or_else_dropped() -> Test {
-    let (jobs, dead) = with_dead_letters(&Engine::in_memory(), |queue| queue);
+    let (jobs, dead) = with_dead_letters(&new_engine(), |queue| queue);
     jobs.publish("job")?;
 
     fetch(&jobs).reject();
@@ -70,7 +70,7 @@ fn past_a_length_limit_that_drops_the_oldest_goes() -> Test {
     for limit in [|queue: QueueBuilder| queue.max_length(2), |queue: QueueBuilder| queue.max_length_bytes(4)]
     {
         let (jobs, dead) =
-            with_dead_letters(&Engine::in_memory(), |queue| limit(queue).overflow(Overflow::DropHead));
+            with_dead_letters(&new_engine(), |queue| limit(queue).overflow(Overflow::DropHead));
 
         jobs.publish_batch(["aa", "bb", "cc"])?;
 
@@ -82,7 +82,7 @@ fn past_a_length_limit_that_drops_the_oldest_goes() -> Test {
 
 #[test]
 fn a_full_queue_can_refuse_and_dead_letter_the_newest() -> Test {
-    let (jobs, dead) = with_dead_letters(&Engine::in_memory(), |queue| {
+    let (jobs, dead) = with_dead_letters(&new_engine(), |queue| {
         queue.max_length(1).overflow(Overflow::RejectPublishDeadLetter)
     });
     jobs.publish("old")?;
@@ -95,7 +95,7 @@ fn a_full_queue_can_refuse_and_dead_letter_the_newest() -> Test {
 
 #[test]
 fn higher_priorities_go_first_up_to_the_maximum() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").max_priority(2).declare()?;
+    let jobs = new_engine().queue("jobs").max_priority(2).declare()?;
 
     jobs.publish("none")?;
     for priority in [1, 2, 9] {
@@ -108,7 +108,7 @@ fn higher_priorities_go_first_up_to_the_maximum() -> Test {
 
 #[test]
 fn a_quorum_queue_counts_returns_and_allows_twenty_unless_told_otherwise() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let (jobs, dead) = with_dead_letters(&engine, |queue| queue.quorum(true));
     let endless = engine.queue("endless").quorum(true).delivery_limit(None).declare()?;
     jobs.publish("job")?;

@@ -3,11 +3,17 @@
 mod callbacks;
 mod consuming;
 mod dispatch;
+mod endings;
 mod examples;
+mod jobs;
 mod lifetimes;
 mod memory_limit;
+mod messages;
 mod paging;
+mod pipelines;
 mod publishing;
+#[cfg(feature = "cli")]
+mod remote;
 mod restart;
 mod routing;
 mod search;
@@ -15,6 +21,7 @@ mod steering;
 mod tasks;
 mod topology;
 mod transactions;
+mod workers;
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -28,8 +35,21 @@ const SECOND: Duration = Duration::from_secs(1);
 /// Only a test that has failed waits this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// An engine in memory. While the tests are run again by `remote`, it is reached over the network.
+fn new_engine() -> Engine {
+    reached(Engine::in_memory())
+}
+
+fn reached(engine: Engine) -> Engine {
+    #[cfg(feature = "cli")]
+    if std::env::var_os(remote::SWITCH).is_some() {
+        return remote::connect_to(&engine);
+    }
+    engine
+}
+
 fn plain_queue() -> Queue {
-    Engine::in_memory().queue("jobs").declare().unwrap()
+    new_engine().queue("jobs").declare().unwrap()
 }
 
 fn clocked() -> (Engine, ManualClock) {

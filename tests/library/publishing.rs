@@ -43,7 +43,7 @@ fn properties_and_headers_arrive_as_they_were_sent() -> Test {
 #[test]
 fn every_way_of_publishing_reports_a_full_queue() -> Test {
     let folder = tempfile::tempdir().unwrap();
-    for engine in [Engine::in_memory(), Engine::open(folder.path())?] {
+    for engine in [new_engine(), Engine::open(folder.path())?] {
         let jobs = bounded(&engine, 3);
 
         let refused = jobs.publish_batch(["1", "2", "3", "4", "5"]).unwrap_err();
@@ -80,7 +80,7 @@ fn racing_publishers_each_learn_the_true_verdict() -> Test {
 
 #[test]
 fn try_publish_is_never_refused_for_the_sake_of_another_thread() -> Test {
-    for jobs in [plain_queue(), bounded(&Engine::in_memory(), 1_000_000)] {
+    for jobs in [plain_queue(), bounded(&new_engine(), 1_000_000)] {
         thread::scope(|scope| {
             for _ in 0..3 {
                 scope.spawn(|| (0..3000).for_each(|_| jobs.try_publish("job").unwrap()));
@@ -222,7 +222,7 @@ fn a_receipt_keeps_its_outcome() -> Test {
 
 #[test]
 fn a_length_limit_refuses_unless_the_queue_was_made_to_drop() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     for builder in [engine.queue("by count").max_length(1), engine.queue("by size").max_length_bytes(5)] {
         let jobs = builder.clone().declare()?;
         jobs.publish("first")?;

@@ -9,7 +9,7 @@ fn bound<const N: usize>(
     kind: ExchangeKind,
     bindings: [impl Into<Binding>; N],
 ) -> (Engine, Exchange, [Queue; N]) {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let exchange = engine.exchange("events", kind).declare().unwrap();
     let queues = std::array::from_fn(|index| engine.queue(index.to_string()).declare().unwrap());
     queues
@@ -107,7 +107,7 @@ fn copies_follow_cc_and_bcc_and_nobody_sees_the_blind_ones() -> Test {
 
 #[test]
 fn the_default_exchange_finds_a_queue_by_name_and_takes_no_binding() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let (replies, by_name) = (engine.queue("replies").declare()?, engine.find_exchange("")?);
 
     by_name.publish("replies", "pong")?;

@@ -31,13 +31,15 @@ fn the_public_types_can_cross_threads() {
     let _ = (shared::<EngineBuilder>, shared::<QueueBuilder>, shared::<ExchangeBuilder>);
     let _ = (shared::<ConsumerBuilder>, shared::<ManualClock>, shared::<SharedPrefetch>, shared::<Refused>);
     let _ = (owned::<Consumer>, owned::<CallbackConsumer>, owned::<Delivery>, owned::<Receipt>);
-    let _ = owned::<Transaction>;
+    let _ = (owned::<Transaction>, owned::<Select>, shared::<Job>, shared::<TypedQueue<u8>>);
+    fn unwind_safe<T: std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+    let _ = (unwind_safe::<(Engine, Queue, Exchange, Consumer, Delivery)>, unwind_safe::<(Message, Error)>);
     assert!(size_of::<Delivery>() <= 64, "a delivery fits in a cache line");
 }
 
 #[test]
 fn declaring_again_finds_the_queue_unless_the_settings_differ() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     engine.queue("jobs").message_ttl(60 * SECOND).declare()?.publish("job")?;
 
     let again = engine.queue("jobs").argument("x-message-ttl", 60_000).deduplicate(false).declare()?;
@@ -51,7 +53,7 @@ fn declaring_again_finds_the_queue_unless_the_settings_differ() -> Test {
 
 #[test]
 fn a_bad_setting_is_refused_by_name() {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let queue = || engine.queue("jobs");
     for (builder, name) in [
         (queue().message_ttl(Duration::MAX), "x-message-ttl"),
@@ -74,7 +76,7 @@ fn a_bad_setting_is_refused_by_name() {
 
 #[test]
 fn queues_and_exchanges_are_listed_by_name() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let chosen = engine.queue("").declare()?;
     engine.queue("c").declare()?;
     engine.queue("b").declare()?;
@@ -87,7 +89,7 @@ fn queues_and_exchanges_are_listed_by_name() -> Test {
 
 #[test]
 fn a_handle_fails_after_a_delete_even_when_the_name_is_used_again() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let old = engine.queue("jobs").declare()?;
     old.publish_batch(["1", "2", "3"])?;
     let out = fetch(&old);
@@ -104,7 +106,7 @@ fn a_handle_fails_after_a_delete_even_when_the_name_is_used_again() -> Test {
 
 #[test]
 fn after_a_close_every_call_says_so() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let (jobs, exchange) = (engine.queue("jobs").declare()?, engine.find_exchange("amq.fanout")?);
 
     engine.close()?;
@@ -158,7 +160,7 @@ fn a_conditional_delete_spares_a_queue_that_is_in_use_or_not_empty() -> Test {
 
 #[test]
 fn an_auto_delete_queue_goes_with_its_last_consumer() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let jobs = engine.queue("jobs").auto_delete(true).declare()?;
     let (first, second) = (jobs.consumer().start()?, jobs.consumer().start()?);
 

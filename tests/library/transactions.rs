@@ -8,7 +8,7 @@ use crate::*;
 #[test]
 fn nothing_happens_until_the_commit_and_then_all_of_it_does() -> Test {
     let folder = tempfile::tempdir().unwrap();
-    for engine in [Engine::in_memory(), Engine::open(folder.path())?] {
+    for engine in [new_engine(), Engine::open(folder.path())?] {
         let (jobs, dead) = with_dead_letters(&engine, |queue| queue);
         let (all, results) =
             (engine.exchange("all", ExchangeKind::Fanout).declare()?, engine.queue("results").declare()?);
@@ -36,7 +36,7 @@ fn nothing_happens_until_the_commit_and_then_all_of_it_does() -> Test {
 
 #[test]
 fn a_dropped_transaction_publishes_nothing_and_requeues_its_deliveries() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let jobs = engine.queue("jobs").declare()?;
     jobs.publish("job")?;
     let mut transaction = engine.transaction();
@@ -51,7 +51,7 @@ fn a_dropped_transaction_publishes_nothing_and_requeues_its_deliveries() -> Test
 
 #[test]
 fn one_full_queue_rolls_everything_back() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let bounded = |name, max_length| {
         engine.queue(name).max_length(max_length).overflow(Overflow::RejectPublish).declare()
     };
@@ -109,7 +109,7 @@ fn a_delay_runs_from_the_commit() -> Test {
 
 #[test]
 fn an_ack_frees_its_key_for_a_message_of_the_same_transaction() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let jobs = engine.queue("jobs").deduplicate(true).declare()?;
     jobs.publish(named("a1"))?;
     let mut transaction = engine.transaction();
@@ -168,7 +168,7 @@ fn a_late_ack_fails_its_commit_even_if_its_consumer_was_cancelled_first() -> Tes
 
 #[test]
 fn a_transaction_that_a_queue_turns_down_uses_up_no_attempt() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let jobs = engine.queue("jobs").delivery_limit(0).declare()?;
     let full = engine.queue("full").max_length(0).overflow(Overflow::RejectPublish).declare()?;
     let deleted = engine.queue("deleted").declare()?;
@@ -197,7 +197,7 @@ fn a_transaction_does_not_free_a_key_before_its_messages_are_in_their_queues() -
             self.1.send(self.0.counts().unwrap().ready).unwrap();
         }
     }
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let (jobs, results) =
         (engine.queue("jobs").order_by_header("key").declare()?, engine.queue("results").declare()?);
     jobs.publish_batch(["a1", "a2"].map(keyed))?;

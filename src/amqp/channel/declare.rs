@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::{Method, ReplyCode};
-use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED, TEMPORARY};
+use crate::amqp::extensions::{CHECK_TYPE, COUNT_DELAYED, LIBRARY_CALL, TEMPORARY};
 use crate::amqp::fault::{Fault, text};
 use crate::engine::access::Right;
 use crate::engine::queues::Depth;
@@ -136,6 +136,11 @@ impl Channel {
             Method::QueueUnbind { queue, exchange, routing_key, arguments } => {
                 let request = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
                 self.change(request.apply(false, vhost, caller), false, Method::QueueUnbindOk, cx)
+            }
+            Method::QueueDeclare { queue, passive: true, no_wait, arguments, .. }
+                if arguments.find(LIBRARY_CALL).is_some() =>
+            {
+                self.on_library_call(queue, arguments, no_wait, cx)
             }
             Method::QueueDeclare { queue, no_wait, .. } if queue.starts_with(REPLY_TO.as_bytes()) => {
                 let name = name_of("queue name", queue)?;

@@ -3,6 +3,7 @@
 mod confirms;
 mod consume;
 mod declare;
+mod library;
 mod publish;
 mod settle;
 

@@ -80,7 +80,13 @@ impl Channel {
     }
 
     #[inline(never)]
-    fn settle(&mut self, tag: u64, multiple: bool, outcome: Outcome, cx: &mut Cx<'_>) -> Result<(), Fault> {
+    pub(super) fn settle(
+        &mut self,
+        tag: u64,
+        multiple: bool,
+        outcome: Outcome,
+        cx: &mut Cx<'_>,
+    ) -> Result<(), Fault> {
         let named: Vec<Delivered> = if multiple {
             let last = self.last_of(tag)?;
             self.unacked.take_up_to(last).collect()

@@ -6,7 +6,9 @@ use std::task::{Context, Poll};
 use super::running::Running;
 use super::{Connection, Phase};
 use crate::amqp::codec::{Frame, FrameKind, MIN_FRAME_BYTES, Method, PROTOCOL_HEADER, ReplyCode};
-use crate::amqp::extensions::{NACK_DUPLICATES, PASSIVE_ARGUMENTS, TEMPORARY_EXCHANGES, UNCOUNTED_RETURNS};
+use crate::amqp::extensions::{
+    LIBRARY, NACK_DUPLICATES, PASSIVE_ARGUMENTS, TEMPORARY_EXCHANGES, UNCOUNTED_RETURNS,
+};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Client;
 use crate::amqp::{CHANNEL_MAX, Config, FRAME_MAX_BYTES, LivePrefetch, RABBITMQ_VERSION};
@@ -21,7 +23,7 @@ use crate::sync::Counter;
 const KNOWN_HEADERS: [[u8; 8]; 2] = [PROTOCOL_HEADER, *b"AMQP\x01\x01\x00\x09"];
 /// A connection keeps what its client says of itself, from before the login on.
 const MAX_CLIENT_PROPERTY_BYTES: usize = 8 << 10;
-const CAPABILITIES: [&str; 13] = [
+const CAPABILITIES: [&str; 14] = [
     "publisher_confirms",
     "exchange_exchange_bindings",
     "basic.nack",
@@ -32,6 +34,7 @@ const CAPABILITIES: [&str; 13] = [
     "per_consumer_qos",
     "direct_reply_to",
     UNCOUNTED_RETURNS,
+    LIBRARY,
     NACK_DUPLICATES,
     PASSIVE_ARGUMENTS,
     TEMPORARY_EXCHANGES,
@@ -107,9 +110,11 @@ impl Handshake {
             wants_cancel_notices: can("consumer_cancel_notify"),
             wants_blocked_notices: can("connection.blocked"),
             wants_login_refusal: can("authentication_failure_close"),
-            uncounted_returns: can(UNCOUNTED_RETURNS),
+            uncounted_returns: can(UNCOUNTED_RETURNS) && !can(LIBRARY),
+            is_library: can(LIBRARY),
             nack_duplicates: can(NACK_DUPLICATES),
             live_prefetch: self.config.live_prefetch == LivePrefetch::Always
+                || can(LIBRARY)
                 || (self.config.live_prefetch == LivePrefetch::Auto && is_py_amqp),
             has_other_loops: self.config.has_other_loops,
         }
@@ -306,8 +311,9 @@ impl Connection {
             state: ConnectionState::new(self.waker.clone()),
         };
         let limit = handshake.config.max_connections;
-        let session =
+        let mut session =
             Session::open(&self.core, &self.registry, (vhost, user), info, limit).map_err(refused)?;
+        session.intake.allow_delays(self.wire.client.is_library);
         self.phase = Phase::Running(Running::new(session, self.wire.now_ms));
         self.wire.send(0, Method::ConnectionOpenOk);
         Ok(())

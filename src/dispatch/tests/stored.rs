@@ -125,7 +125,7 @@ fn a_queue_that_has_promised_room_is_not_empty() {
 }
 
 fn fetched(queue: &Arc<Queue>) -> Option<(Entry, Acker)> {
-    block_on(queue.get(false)).unwrap().map(Fetched::open)
+    block_on(queue.get(false)).unwrap().map(|fetched| fetched.open())
 }
 
 #[test]

@@ -26,6 +26,8 @@ const MAX_WIDE_COPIES: usize = 65_536;
 
 /// One publisher's messages, sorted by queue until the next [`flush`](Outbox::flush).
 pub struct Outbox {
+    /// How its messages come to their queues.
+    pub arrival: Arrival,
     vhost: Arc<Vhost>,
     /// The generation of the topology in which `exchange` was chosen.
     generation: u64,
@@ -79,6 +81,7 @@ impl Outbox {
     /// An empty one.
     pub fn new(vhost: Arc<Vhost>) -> Outbox {
         Outbox {
+            arrival: Arrival::default(),
             vhost,
             generation: 0,
             flushed_generation: 0,
@@ -285,7 +288,7 @@ impl Outbox {
         let fence = receipt.and_then(|receipt| self.vhost.services.fence(receipt));
         for index in self.filled.drain(..) {
             let Batch { queue, messages, .. } = &mut self.batches[index];
-            queue.publish_each(messages, Arrival::default(), receipt);
+            queue.publish_each(messages, self.arrival, receipt);
             if is_ahead(&self.vhost.services, queue) {
                 behind = Some(Arc::clone(queue));
             }

@@ -27,7 +27,8 @@ const MAX_DOUBLED_MESSAGES: usize = 8192;
 /// Gathers publishes and settlements until its commit. Dropped, it publishes nothing and requeues its deliveries.
 pub struct Transaction {
     services: Arc<Services>,
-    arrival: Arrival,
+    /// How its messages come to their queues.
+    pub arrival: Arrival,
     publishes: BTreeMap<Arc<Queue>, Vec<Message>>,
     settlements: Vec<PendingSettlement>,
     /// Why the deliveries go back, if there is no commit.
@@ -207,6 +208,9 @@ async fn reserve(queue: &Arc<Queue>, messages: &[Message]) -> Result<Reservation
     let body_bytes = messages.iter().map(|message| message.body().len() as u64).sum();
     let promise = queue.reserve(Tally { count: messages.len() as u64, body_bytes, resident: 0 }).await?;
     promise.ok_or_else(|| {
+        if queue.is_sealed() {
+            return Error::new(ErrorKind::QueueFull, format!("{queue} is closed, so nothing was committed"));
+        }
         let text = format!("partial tx completion refused: {queue} is full, so nothing was committed");
         Error::new(ErrorKind::QueueFull, text)
     })

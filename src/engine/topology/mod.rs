@@ -30,6 +30,7 @@ mod policy;
 mod queue;
 mod route;
 mod traffic;
+mod upstream;
 mod vhost;
 mod vhosts;
 
@@ -45,5 +46,6 @@ pub use policy::{ApplyTo, Dialect, Policy};
 pub use queue::{Caller, Declared, QueueSpec};
 pub use route::Route;
 pub use traffic::Traffic;
+pub use upstream::Feeders;
 pub use vhost::{Vhost, VhostSpec};
 pub use vhosts::Vhosts;

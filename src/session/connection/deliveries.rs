@@ -107,6 +107,15 @@ impl Deliveries {
         self.count == 0
     }
 
+    /// Gives a delivery that is held an edited copy of its message, unless its body was left to the store.
+    pub fn replace_message(&mut self, delivered: &mut Delivered, message: crate::message::Message) {
+        if delivered.has_body() {
+            self.release_one(&delivered.entry, false);
+            delivered.entry.message = message;
+            self.hold(&delivered.entry);
+        }
+    }
+
     /// Gathers an ack. [`flush_acks`](Deliveries::flush_acks) must follow before the read is over.
     #[inline(always)]
     pub fn ack(&mut self, delivered: Delivered) {

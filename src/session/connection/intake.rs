@@ -91,6 +91,11 @@ impl Intake {
         }
     }
 
+    /// Says whether a message's delay holds it in any queue, as in the library, and not only in a delaying exchange.
+    pub fn allow_delays(&mut self, may_wait: bool) {
+        self.outbox.arrival.may_wait = may_wait;
+    }
+
     /// Has the next message checked against the rights of `user`.
     pub(super) fn set_user(&mut self, user: &Arc<User>) {
         self.user = Arc::clone(user);

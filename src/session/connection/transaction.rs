@@ -64,6 +64,7 @@ impl Transaction {
             self.changes.weigh(&returnable)?;
             self.mandatory.push((returnable, outbox.targets()));
         }
+        self.changes.arrival = outbox.arrival;
         outbox.copies(message).try_for_each(|(queue, copy)| self.changes.publish(queue, copy))
     }
 

@@ -7,7 +7,7 @@ use tempfile::tempdir;
 
 use super::*;
 use crate::error::ErrorKind;
-use crate::store::disk::allocate_by_writing;
+use crate::store::real_disk::allocate_by_writing;
 
 fn store_with_a_message() -> (FakeDisk, Store) {
     let disk = FakeDisk::new(0, 1 << 30);

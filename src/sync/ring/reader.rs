@@ -28,6 +28,8 @@ pub struct Reader<T> {
     ring: Arc<Ring<T>>,
     /// The ring's own, which lies on a cache line that the reader otherwise leaves alone.
     capacity: u32,
+    /// How many values it may take one by one before it looks whether the queue waits for space.
+    report_after: u32,
     /// The commit word as it was last read.
     known: Commit,
     taken: u64,
@@ -55,6 +57,7 @@ impl<T> Reader<T> {
         Reader {
             lane: NonNull::from(&ring.first),
             capacity: ring.capacity,
+            report_after: ring.capacity,
             ring,
             known: Commit::new(0, 0),
             taken: 0,
@@ -235,6 +238,11 @@ impl<T: Measure> Reader<T> {
         unreachable!("every committed ticket is in some lane");
     }
 
+    /// Has the reader resume a queue that waits for space whenever it empties the ring, however little that held.
+    pub fn report_every_drain(&mut self) {
+        self.report_after = 1;
+    }
+
     /// Tells the credit whether the reader is busy, if that has changed or the queue may be waiting.
     #[inline(always)]
     fn report(&mut self) -> Then {
@@ -247,7 +255,7 @@ impl<T: Measure> Reader<T> {
             return Then::CarryOn;
         }
         let (count, bytes) = (self.taken - self.reported.0, self.taken_bytes - self.reported.1);
-        if !self.was_busy && count < self.capacity.into() && bytes <= LIGHT_BYTES {
+        if !self.was_busy && count < self.report_after.into() && bytes <= LIGHT_BYTES {
             return Then::CarryOn;
         }
         self.reported = (self.taken, self.taken_bytes);

@@ -7,6 +7,7 @@ mod policies;
 mod preview;
 mod queues;
 mod recovery;
+mod update;
 
 use std::sync::{Arc, Mutex, Weak};
 
