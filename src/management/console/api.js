@@ -38,7 +38,8 @@ export function path(...parts) {
 /** `text` in UTF-8 with one character for each byte, which is how a header takes it. */
 export const utf8 = (text) => String.fromCodePoint(...new TextEncoder().encode(text));
 
-async function request(method, where, body, moreHeaders) {
+/** Returns the text of the answer, which `read` takes from a response that is not an error. */
+async function request(method, where, body, moreHeaders, read = (response) => response.text()) {
   const token = localStorage.getItem(TOKEN);
   const headers = { authorization: `Bearer ${token}`, "content-type": "application/json", "x-requested-with": "console", ...moreHeaders };
   const sent = body === undefined || body instanceof Blob ? body : JSON.stringify(body);
@@ -51,7 +52,7 @@ async function request(method, where, body, moreHeaders) {
   const response = await fetch(`api/${where}`, { method, headers, body: sent, signal }).catch(unanswered);
   const skew = Date.parse(response.headers.get("date")) - Date.now();
   if (response.ok && Date.now() - asked < 1000 && Math.abs(skew - skewMs) > MAX_SKEW_MS) skewMs = skew;
-  const text = await response.text().catch(unanswered);
+  const text = await (response.ok ? read(response) : response.text()).catch(unanswered);
   if (response.ok) return text;
   // A proxy's error is no JSON.
   const answer = response.headers.get("content-type") === "application/json" ? parse(text) : null;
@@ -63,6 +64,25 @@ async function request(method, where, body, moreHeaders) {
 
 /** The answer, or null if there is none. */
 export const call = async (...what) => parse((await request(...what)) || "null");
+
+/** A POST whose answer comes after lines of progress, each of which `onProgress` gets. */
+export async function watch(where, body, onProgress) {
+  const last = await request("POST", where, { ...body, progress: true }, undefined, async (response) => {
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let rest = "";
+    for (let chunk; !(chunk = await reader.read()).done; ) {
+      const lines = (rest + chunk.value).split("\n");
+      rest = lines.pop();
+      for (const line of lines) onProgress(JSON.parse(line).progress);
+    }
+    if (!rest) throw new Error("The answer is missing.");
+    return rest;
+  });
+  const answer = parse(last);
+  // The status has gone out with the first line, so a later failure can only be the last one.
+  if (answer.error) throw new Refusal(500, answer.reason, answer);
+  return answer;
+}
 
 /** The answer as it came. */
 export const download = (where) => request("GET", where);

@@ -70,9 +70,9 @@ function open(selector, title, body) {
  * Opens a form, which closes once `submit` has succeeded. The page is then refreshed.
  *
  * `review` gets the values first. If it returns `{ body, verb, danger }`, that is shown under the fields, and the
- * form has to be sent again unchanged. With no `verb` it cannot be.
+ * form has to be sent again unchanged. With no `verb` it cannot be. `isReviewedAtOnce` starts the review as the form opens.
  */
-export function ask(title, fields, verb, submit, { danger = false, review = () => null } = {}) {
+export function ask(title, fields, verb, submit, { danger = false, review = () => null, isReviewedAtOnce = false } = {}) {
   const [outcome, working] = [h("div.review", { role: "status", hidden: true }), h("span.quiet", { role: "status" })];
   const [cancel, go] = [button("Cancel", () => dialog.close()), h("button.primary")];
   let [reviewed, edits] = [null, 0];
@@ -113,6 +113,7 @@ export function ask(title, fields, verb, submit, { danger = false, review = () =
   });
   show(null);
   const dialog = open("dialog", title, body);
+  if (isReviewedAtOnce) body.requestSubmit();
 }
 
 /** Asks before something that cannot be undone. */

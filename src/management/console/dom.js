@@ -70,7 +70,7 @@ export const badges = (...words) => h("span.badges", present(words).map((word) =
 /** `tone` is good, calm, warn or bad. */
 export const state = (tone, text, title) => h(`span.state.${tone}`, { title }, text);
 
-export const notice = (tone, text) => h(`p.notice.${tone}`, icon(tone), h("span", text));
+export const notice = (tone, text, tool) => h(`p.notice.${tone}`, icon(tone), h("span", text), tool);
 
 export const card = (title, tools, ...body) => h("section.card", h("header", h("h2", title), tools), body);
 

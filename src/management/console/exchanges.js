@@ -5,6 +5,7 @@ import { bindingsFrom } from "./bindings.js";
 import { canMakeIn, rateColumn, scope, vhostColumn, vhostField } from "./columns.js";
 import { ask, beside, check, choice, confirm, table, text } from "./dialog.js";
 import { badges, button, fill, h, heading, notice, tiles } from "./dom.js";
+import { finder } from "./finder.js";
 import { address, count, exchangeLink, pairs, plural, rate, sentence, titled, visible } from "./format.js";
 import { publish } from "./publish.js";
 import { reviewDeclaration } from "./settings.js";
@@ -33,6 +34,7 @@ export function exchangesPage(page) {
 export function exchangePage(page, vhost, name) {
   const where = path("exchanges", vhost, name);
   const [marks, tools, warnings, figures, loss] = [h("span"), h("div.row"), h("div.stack"), h("dl.tiles.card"), h("span")];
+  const finding = finder({ where, vhost, name, isQueue: false });
   page.subject = `The exchange ${titled(vhost, name)}`;
   const remove = button("Delete", () => confirm(`Delete ${titled(vhost, name)}?`, loss, "Delete", async () => {
     await call("DELETE", where);
@@ -51,6 +53,7 @@ export function exchangePage(page, vhost, name) {
     fill(tools, may.configure && !name.startsWith("amq.") && remove, may.write && !exchange.internal && send);
     fill(loss, `This loses ${delayed ? `${plural(delayed, "delayed message")} and ` : ""}its bindings, and publishing to it will fail.`);
     fill(warnings, exchange.ignored_arguments?.map((warning) => notice("warn", sentence(`The argument ${warning}`))));
+    finding.follow({ search: delayed !== undefined && may.read });
     fill(figures, tiles([
       tile("Published", "publish_in"),
       tile("Forwarded in", "forward_in"),
@@ -64,6 +67,7 @@ export function exchangePage(page, vhost, name) {
     heading([h("a", { href: "#/exchanges" }, "Exchanges"), ` in ${visible(vhost)}`], [h("h1", visible(name)), marks], tools),
     warnings,
     figures,
+    finding.node,
     bindingsFrom(page, vhost, name),
   ];
 }

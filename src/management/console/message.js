@@ -26,8 +26,8 @@ function inWords({ reason, queue, count: times, time }) {
   return `${what} in ${visible(queue)}${times > 1 ? `, ${count(times)} times` : ""}${when}`;
 }
 
-/** `more` is rows of `[name, value]` to show first. */
-export function describe(message, place, ...more) {
+/** `note` goes under its line. */
+export function describe(message, place, note) {
   const isText = message.payload_encoding === "string";
   const { headers = {}, ...properties } = message.properties;
   const deaths = deathsOf(message);
@@ -38,11 +38,11 @@ export function describe(message, place, ...more) {
       h("span.name", visible(properties.message_id ?? message.routing_key)),
       h("code", isText ? message.payload.slice(0, PREVIEW_LENGTH) : "Binary"),
       h("span.quiet", bytes(message.payload_bytes)),
-      deaths.length > 0 && h("small", inWords(deaths[0]))),
+      deaths.length > 0 && h("small", inWords(deaths[0])),
+      note && h("small.quiet", note)),
     h("div",
       h("pre", { tabindex: 0 }, isText ? message.payload : hex(message.payload), message.payload_bytes > MAX_BODY_BYTES && "\n…"),
       facts([
-        ...more,
         ["Exchange", visible(message.exchange) || "(default)"],
         ["Routing key", visible(message.routing_key)],
         ["Redelivered", message.redelivered ? "Yes" : "No"],

@@ -3,14 +3,19 @@
 import { call } from "./api.js";
 import { button, card, fill, h, state } from "./dom.js";
 import { clock, sentence } from "./format.js";
-import { MAX_BODY_BYTES, describe } from "./message.js";
+import { MAX_BODY_BYTES, deathsOf, describe } from "./message.js";
 
 const PAGE_SIZE = 10;
+
+/** Changes whenever the messages in `queue` do. */
+export function contentsOf({ messages, messages_ready: ready, messages_removed: removed, message_stats: stats }) {
+  return [messages, ready, removed, stats.publish, stats.deliver_get, stats.discard, stats.dead_letter, stats.drop_dead_letter].join();
+}
 
 /** It follows the queue, except that nothing moves while somebody reads a message. */
 export function browser(where) {
   const [list, note] = [h("div"), h("small.quiet")];
-  let [offset, readAt, shownVersion, version] = [0, 0, null, null];
+  let [offset, readAt, shownVersion, version, hasSeenDeadLetter] = [0, 0, null, null, false];
 
   async function load(from) {
     [offset, shownVersion] = [Math.max(0, from), version];
@@ -18,6 +23,7 @@ export function browser(where) {
       const messages = await call("POST", `${where}/peek`, { offset, count: PAGE_SIZE, truncate: MAX_BODY_BYTES });
       if (!messages.length && offset) return load(0);
       fill(list, messages.length ? messages.map((it, at) => describe(it, offset + at + 1)) : h("p.empty", "No message is ready."));
+      hasSeenDeadLetter ||= messages.some((it) => deathsOf(it).length > 0);
       next.disabled = !messages.at(-1)?.message_count;
     } catch (error) {
       fill(list, h("p.empty", `Messages cannot be shown. ${sentence(error.message)}`));
@@ -31,8 +37,7 @@ export function browser(where) {
   /** `may` is the user's rights to `queue`. */
   async function follow(queue, may) {
     node.hidden = !may.read || queue.exclusive;
-    const { publish, deliver_get, discard, dead_letter, drop_dead_letter } = queue.message_stats;
-    version = [queue.messages_ready, queue.messages, publish, deliver_get, discard, dead_letter, drop_dead_letter].join();
+    version = contentsOf(queue);
     if (node.hidden || version === shownVersion) return;
     if (!queue.messages_ready || !list.querySelector("[open]")) return load(offset);
     fill(note, state("warn", `The queue has changed since ${clock(readAt)}`), " ", refresh);
@@ -43,5 +48,5 @@ export function browser(where) {
   const refresh = button("Refresh", () => load(offset));
   const node = card("Next in line", h("div.row", note, previous, next), list);
   node.hidden = true;
-  return { node, follow };
+  return { node, follow, hasSeenDeadLetter: () => hasSeenDeadLetter };
 }

@@ -2,19 +2,26 @@
 
 import { call, get, path } from "./api.js";
 import { bindingsTo } from "./bindings.js";
+import { breakdown } from "./breakdown.js";
 import { consumerCard } from "./consumers.js";
-import { confirm } from "./dialog.js";
+import { ask, confirm } from "./dialog.js";
 import { badges, button, card, facts, fill, h, heading, notice, tiles, toast } from "./dom.js";
+import { finder } from "./finder.js";
 import { bytes, count, duration, plural, rate, sentence, shown, titled, visible } from "./format.js";
-import { browser } from "./messages.js";
+import { browser, contentsOf } from "./messages.js";
 import { publish } from "./publish.js";
 import { standing } from "./queues.js";
 import { traffic } from "./traffic.js";
+
+const PAUSE = "Deliveries and gets stop until it is resumed, even over a restart. Consumers stay, and publishes and acks go on.";
 
 export function queuePage(page, vhost, name) {
   const where = path("queues", vhost, name);
   const [marks, tools, why, figures, settings] = [h("span"), h("div.row"), h("div.stack", { id: "why" }), h("dl.tiles.card"), h("div")];
   const [charts, consumers, messages] = [traffic(page, where, "publish"), consumerCard(), browser(where)];
+  const subject = { where, vhost, name, isQueue: true };
+  const finding = finder(subject);
+  const [deaths, tenants] = ["Dead letters by reason", "Largest tenants"].map((title) => breakdown(subject, title, finding.show));
   // These follow the queue while their dialogues are open.
   const [purgeLoss, deleteLoss] = [h("span"), h("span")];
   page.subject = `The queue ${titled(vhost, name)}`;
@@ -28,31 +35,41 @@ export function queuePage(page, vhost, name) {
     location.hash = "#/queues";
   }), "danger");
   const send = button("Publish", () => publish(vhost, "amq.default", name), "primary");
+  const pause = button("Pause", () => ask(`Pause ${titled(vhost, name)}?`, h("p", PAUSE), "Pause", () => call("PUT", `${where}/pause`)));
+  const resume = button("Resume", () => call("DELETE", `${where}/pause`).then(() => page.refresh(), (error) => toast(sentence(error.message))));
+  const holders = button("Who holds the keys?", () => finding.show({ states: ["unacked"] }));
 
   page.poll(async () => {
     const [queue, may, mayByDefault] = await Promise.all([get(where), page.rights(vhost, name), page.rights(vhost, "amq.default")]);
     const { rates: [into, out], trend } = charts.add(queue);
     const { messages_ready: ready, messages_unacknowledged: unacked, messages_delayed: delayed, message_stats: stats, exclusive } = queue;
     const [tone, , text] = standing(queue);
+    const { "max-delivery-rate": maxRate, "fair-header": fairHeader, "group-header": keyHeader } = queue.limits;
+    const allowed = { search: may.read && !exclusive, redrive: mayByDefault.write };
     fill(marks, badges(queue.type, queue.durable ? "durable" : "transient", exclusive && "exclusive", queue.auto_delete && "auto-delete"));
     // Only its own connection may use an exclusive queue.
-    fill(tools, !exclusive && [may.configure && remove, may.read && purge], mayByDefault.write && send);
+    fill(tools, !exclusive && [may.configure && remove, may.read && [purge, queue.paused ? resume : pause]], mayByDefault.write && send);
     fill(purgeLoss, `This loses ${plural(ready + delayed, "waiting message")}${delayed ? `, ${count(delayed)} of them delayed` : ""}.`,
       unacked > 0 && ` The ${count(unacked)} that consumers hold are kept.`);
     fill(deleteLoss, `This loses ${plural(queue.messages, "message")} and the queue's bindings, and cancels ${plural(queue.consumers, "consumer")}.`);
-    fill(why, notice(tone, text), queue.dead_letter_exchange_missing && notice("bad", missingExchange(queue)),
+    fill(why, notice(tone, text, queue.waiting.reason === "key" && allowed.search && holders),
+      queue.dead_letter_exchange_missing && notice("bad", missingExchange(queue)),
       queue.ignored_arguments?.map((warning) => notice("warn", sentence(`The argument ${warning}`))));
     fill(figures, tiles([
       ["Ready", count(ready), bytes(queue.message_bytes_ready)],
       ["Unacked", count(unacked), `${bytes(queue.message_bytes_unacknowledged)} with ${plural(queue.consumers, "consumer")}`],
       delayed > 0 && ["Delayed", count(delayed), queue.dead_letters_waiting ? plural(queue.dead_letters_waiting, "dead letter") : "for a delay or a retry"],
       ["In", `${rate(into)}/s`, `${count(stats.publish)} so far`],
-      ["Delivered", `${rate(out)}/s`, `${count(stats.redeliver)} redelivered`],
+      ["Delivered", `${rate(out)}/s`, maxRate ? `at most ${maxRate}/s` : `${count(stats.redeliver)} redelivered`],
+      ages(queue),
       ["Empty in", ...outlook(ready, trend)],
     ]));
     consumers.show(queue.consumer_details);
     fill(settings, describe(queue));
+    finding.follow(allowed, keyHeader);
     await messages.follow(queue, may);
+    deaths.follow(queue, allowed, messages.hasSeenDeadLetter() && "death.reason", contentsOf(queue));
+    tenants.follow(queue, allowed, fairHeader !== undefined && `headers.${fairHeader}`, contentsOf(queue));
   });
 
   return [
@@ -61,7 +78,10 @@ export function queuePage(page, vhost, name) {
     figures,
     charts.node,
     consumers.node,
+    deaths.node,
+    tenants.node,
     messages.node,
+    finding.node,
     h("div.pair", bindingsTo(page, vhost, name), card("Settings", null, settings)),
   ];
 }
@@ -69,6 +89,10 @@ export function queuePage(page, vhost, name) {
 function missingExchange({ dead_letters_waiting: waiting }) {
   const fate = waiting ? `${plural(waiting, "dead letter")} cannot go on` : "dead letters reach no queue";
   return `The dead-letter exchange does not exist, so ${fate}.`;
+}
+
+function ages({ oldest_ready_seconds: ready, oldest_unacked_seconds: unacked }) {
+  return ["Oldest ready", ready === null ? "–" : duration(ready), unacked !== null && `oldest unacked: ${duration(unacked)}`];
 }
 
 /** `trend` is the change in Ready each second. */
@@ -97,5 +121,7 @@ function describe(queue) {
     ["Dead letters dropped", count(queue.message_stats.drop_dead_letter)],
     ["Discarded", count(queue.message_stats.discard)],
     ["Duplicates dropped", count(queue.message_stats.drop_duplicate)],
+    ["Replaced by a later value", queue.messages_replaced ? count(queue.messages_replaced) : null],
+    ["Removed or redriven", queue.messages_removed ? count(queue.messages_removed) : null],
   ]);
 }

@@ -18,6 +18,8 @@ const REASONS = {
   slow: ["warn", "Slow consumer"],
   paused: ["warn", "Channel paused"],
   key: ["warn", "Key in flight"],
+  held: ["warn", "Paused"],
+  rate: ["calm", "At its rate"],
   alarm: ["bad", "Alarm"],
   stopped: ["bad", "Stopped"],
 };

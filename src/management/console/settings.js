@@ -15,23 +15,33 @@ const USUAL = {
   "delivery-limit": ["Most returns of a message", "number"],
   "dead-letter-exchange": ["Dead-letter exchange", "string"],
   "dead-letter-routing-key": ["Dead-letter routing key", "string"],
+  "max-delivery-rate": ["Most deliveries a second", "fraction"],
+  "fair-header": ["Header whose values take turns", "string"],
 };
+
+/** By type, the attributes of a field for a number. */
+const NUMBERS = {
+  number: { inputmode: "numeric", pattern: "-?[0-9]+", title: "A whole number" },
+  fraction: { inputmode: "decimal", pattern: "[0-9]+([.][0-9]+)?", title: "A number, such as 50 or 0.5" },
+};
+
+const valueOf = (type, typed) => (type === "number" ? readValue(typed) : type === "fraction" ? Number(typed) : typed);
 
 /** A field for each usual setting, and one for all others. `old` is a policy's definition. */
 export function settingFields(label, placeholder, old = {}) {
-  const fits = ([key, value]) => Object.hasOwn(USUAL, key) && value !== "" && typeof value === USUAL[key][1].replace("choice", "string");
+  const fits = ([key, value]) => Object.hasOwn(USUAL, key) && value !== "" && typeof value === (USUAL[key][1] in NUMBERS ? "number" : "string");
   const usual = Object.fromEntries(Object.entries(old).filter(fits));
   const field = ([key, [label, type]]) =>
     type === "choice"
       ? choice(key, label, [["", "Not set"], ...OVERFLOWS], usual[key])
-      : text(key, label, { value: usual[key], ...(type === "number" && { inputmode: "numeric", pattern: "-?[0-9]+", title: "A whole number" }) });
+      : text(key, label, { value: usual[key], ...NUMBERS[type] });
   return [beside(Object.entries(USUAL).map(field)), table("others", label, placeholder, Object.fromEntries(Object.entries(old).filter((it) => !fits(it))))];
 }
 
 /** What those fields say, with `prefix` before each usual key. */
 export function readSettings(values, prefix) {
   const given = Object.entries(USUAL).filter(([key]) => values[key] !== "");
-  const usual = given.map(([key, [, type]]) => [prefix + key, type === "number" ? readValue(values[key]) : values[key]]);
+  const usual = given.map(([key, [, type]]) => [prefix + key, valueOf(type, values[key])]);
   return tableOf([...usual, ...Object.entries(readTable(values.others))]);
 }
 

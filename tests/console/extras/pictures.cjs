@@ -15,7 +15,7 @@ suite("poses", (rig) => {
   async function work(t) {
     await api("PUT", "exchanges/%2F/shop", { type: "topic", durable: true });
     await rig.fill("orders.failed", 0);
-    const options = { "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "orders.failed" };
+    const options = { "x-dead-letter-exchange": "", "x-dead-letter-routing-key": "orders.failed", "x-fair-header": "tenant" };
     const publisher = await rig.fill("orders", 0, options);
     await publisher.bindQueue("orders", "shop", "order.#");
     let sent = 0;

@@ -104,7 +104,7 @@ suite("is easy to handle", (rig) => {
     await rig.become("cy", "sesame");
     await rig.page.locator("aside select").selectOption("");
     const [{ name }] = await api("GET", "connections");
-    const expected = [[["queues", "/", "jobs"], ["Purge"]], [["queues", "shop", "tenant.777"], []], [["exchanges", "/", "amq.topic"], []],
+    const expected = [[["queues", "/", "jobs"], ["Purge", "Pause"]], [["queues", "shop", "tenant.777"], []], [["exchanges", "/", "amq.topic"], []],
       [["queues"], []], [["exchanges"], []], [["policies"], []], [["overview"], []], [["connections", name], []]];
     for (const [parts, offered] of expected) {
       await open(...parts);

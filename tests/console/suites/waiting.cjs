@@ -47,6 +47,12 @@ suite("says why messages wait", (rig) => {
       const channel = await rig.fill(name, 1, { "x-delayed-retry-min": 600_000 });
       channel.nack(await channel.get(name));
     }],
+    held: ["Paused", "because the queue is paused", async (name) => {
+      await rig.fill(name, 2);
+      await rig.api("PUT", `queues/%2F/${name}/pause`);
+    }],
+    rate: ["At its rate", "at most 1 a second", async (name) =>
+      (await rig.fill(name, 500, { "x-max-delivery-rate": 1 })).consume(name, () => {}, { noAck: true })],
     flowing: ["Flowing", "on their way", pretend("flowing", "Messages are on their way to a consumer that has room.")],
     stopped: ["Stopped", "has stopped", pretend("stopped", "The queue has stopped: a fault.")],
     alarm: ["Alarm", "New messages wait with their publishers", async (name) => {
