@@ -98,13 +98,17 @@ export async function create(where, body, taken = "That name is taken.") {
   return call("PUT", where, body);
 }
 
-/** Like a PUT, but only while the `fields` of what is there are as in `old`, which a form was filled from. */
-export async function replace(where, old, fields, body) {
-  const current = await find(where);
+/** Refuses unless the `fields` of `current` are as in `old`, which a form was filled from. */
+export function checkUnchanged(current, old, fields) {
   if (!current) throw new Refusal(400, "This was deleted after the form was opened, so nothing was saved.");
   if (fields.some((field) => JSON.stringify(current[field]) !== JSON.stringify(old[field]))) {
     throw new Refusal(400, "This was changed after the form was opened, so nothing was saved. Open it again.");
   }
+}
+
+/** Like a PUT, but only while `checkUnchanged` passes. */
+export async function replace(where, old, fields, body) {
+  checkUnchanged(await find(where), old, fields);
   return call("PUT", where, body);
 }
 

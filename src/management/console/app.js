@@ -9,6 +9,7 @@ import { brand, button, h, heading, icon, notice, restoreFocus } from "./dom.js"
 import { eventsPage } from "./events.js";
 import { exchangePage, exchangesPage } from "./exchanges.js";
 import { visible } from "./format.js";
+import { limitsPage } from "./limits.js";
 import { overviewPage } from "./overview.js";
 import { Page } from "./page.js";
 import { policiesPage } from "./policies.js";
@@ -33,6 +34,7 @@ const SECTIONS = {
   shovels: { title: "Shovels", all: shovelsPage, roles: ["policymaker", "monitoring"] },
   cluster: { title: "Cluster", all: clusterPage, roles: ["monitoring"] },
   events: { title: "Events", all: eventsPage, roles: ["monitoring"] },
+  limits: { title: "Limits", all: limitsPage, roles: ["monitoring"] },
   vhosts: { title: "Virtual hosts", all: vhostsPage, roles: ["administrator"] },
   users: { title: "Users", all: usersPage, roles: ["administrator"] },
 };

@@ -58,7 +58,7 @@ export function clusterPage(page) {
     if (!cluster) {
       fill(figures);
       fill(above, (await get("overview", { columns: "node" })).node);
-      return fill(why, notice("calm", "This broker runs alone. To be a node of a cluster, a broker is started with --node and --peers."));
+      return fill(why, notice("calm", "This broker runs alone. It is not a node of a cluster."));
     }
     members = cluster.members;
     fill(above, `Id ${cluster.id}`);

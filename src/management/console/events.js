@@ -6,7 +6,7 @@ import { badges, h, heading, state } from "./dom.js";
 import { clock, pairs, visible } from "./format.js";
 import { listing } from "./table.js";
 
-const KINDS = ["queue", "exchange", "binding", "policy", "parameter", "vhost", "user", "permission", "connection"];
+const KINDS = ["queue", "exchange", "binding", "policy", "parameter", "vhost", "user", "permission", "connection", "shovel", "cluster"];
 
 const toneOf = (event) => (/failure|refused/.test(event) ? "bad" : /deleted|purged|cleared|forced|removed/.test(event) ? "warn" : "calm");
 

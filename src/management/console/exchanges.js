@@ -75,7 +75,7 @@ export function exchangePage(page, vhost, name) {
 function declare(page) {
   const fields = [
     text("name", "Name", { required: true }),
-    beside(vhostField(page, page.vhostsWith("configure")), choice("type", "Type", ["direct", "topic", "fanout", "headers", "x-delayed-message"])),
+    beside(vhostField(page, page.vhostsWith("configure")), choice("type", "Type", ["direct", "topic", "fanout", "headers", "x-delayed-message", "x-consistent-hash"])),
     check("durable", "Durable: it outlives a restart", true),
     check("auto_delete", "Auto-delete: it goes with its last binding"),
     check("internal", "Internal: only other exchanges send to it"),

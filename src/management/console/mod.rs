@@ -17,9 +17,9 @@ const FILES: &[(&str, &str, &str)] = files! {
     "text/javascript; charset=utf-8":
         "account.js" "api.js" "app.js" "bindings.js" "breakdown.js" "chart.js" "cluster.js" "columns.js"
         "connections.js" "consumers.js" "definitions.js" "dialog.js" "dom.js" "events.js" "exchanges.js"
-        "finder.js" "format.js" "message.js" "messages.js" "overview.js" "page.js" "policies.js" "publish.js"
-        "queue.js" "queues.js" "search.js" "settings.js" "shovels.js" "table.js" "traffic.js" "users.js"
-        "values.js" "vhosts.js",
+        "finder.js" "format.js" "limits.js" "message.js" "messages.js" "overview.js" "page.js"
+        "permissions.js" "policies.js" "publish.js" "queue.js" "queues.js" "search.js" "settings.js"
+        "shovels.js" "table.js" "topics.js" "traffic.js" "users.js" "values.js" "vhosts.js",
 };
 const PAGE: (&str, &str, &str) = ("/", "text/html; charset=utf-8", include_str!("index.html"));
 

@@ -111,6 +111,7 @@ function describe(queue) {
   const isIgnored = (key) => queue.ignored_arguments?.some((warning) => warning.startsWith(`'${key}'`));
   return facts([
     ["Policy", queue.policy ? h("a", { href: "#/policies" }, visible(queue.policy)) : h("span.quiet", "None")],
+    ["Operator policy", queue.operator_policy && h("a", { href: "#/policies" }, visible(queue.operator_policy))],
     ...Object.entries(policy).map(([key, value]) => [key, code(value, ["by policy", loses(key, value)].filter(Boolean).join(", "))]),
     ...Object.entries(own).filter(([key]) => key !== "x-queue-type")
       .map(([key, value]) => [visible(key), code(value, isIgnored(key) ? "has no effect" : loses(key.slice(2), value))]),

@@ -27,20 +27,20 @@ const NUMBERS = {
 
 const valueOf = (type, typed) => (type === "number" ? readValue(typed) : type === "fraction" ? Number(typed) : typed);
 
-/** A field for each usual setting, and one for all others. `old` is a policy's definition. */
-export function settingFields(label, placeholder, old = {}) {
-  const fits = ([key, value]) => Object.hasOwn(USUAL, key) && value !== "" && typeof value === (USUAL[key][1] in NUMBERS ? "number" : "string");
+/** A field for each usual setting, and one for all others. `old` is a policy's definition. `keys` picks from the usual ones. */
+export function settingFields(label, placeholder, old = {}, keys = Object.keys(USUAL)) {
+  const fits = ([key, value]) => keys.includes(key) && value !== "" && typeof value === (USUAL[key][1] in NUMBERS ? "number" : "string");
   const usual = Object.fromEntries(Object.entries(old).filter(fits));
   const field = ([key, [label, type]]) =>
     type === "choice"
       ? choice(key, label, [["", "Not set"], ...OVERFLOWS], usual[key])
       : text(key, label, { value: usual[key], ...NUMBERS[type] });
-  return [beside(Object.entries(USUAL).map(field)), table("others", label, placeholder, Object.fromEntries(Object.entries(old).filter((it) => !fits(it))))];
+  return [beside(keys.map((key) => field([key, USUAL[key]]))), table("others", label, placeholder, Object.fromEntries(Object.entries(old).filter((it) => !fits(it))))];
 }
 
 /** What those fields say, with `prefix` before each usual key. */
 export function readSettings(values, prefix) {
-  const given = Object.entries(USUAL).filter(([key]) => values[key] !== "");
+  const given = Object.entries(USUAL).filter(([key]) => values[key]);
   const usual = given.map(([key, [, type]]) => [prefix + key, valueOf(type, values[key])]);
   return tableOf([...usual, ...Object.entries(readTable(values.others))]);
 }

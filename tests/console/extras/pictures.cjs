@@ -46,6 +46,9 @@ suite("poses", (rig) => {
     await api("PUT", "parameters/shovel/%2F/copy-audit", shovel("audit", "amqp:///staging"));
     await api("PUT", "parameters/shovel/%2F/invoices", shovel("invoices", "amqp:///archive"));
     await rig.addUser("ana", "management, monitoring", ["^ana\\.", ".*", ".*"]);
+    await api("PUT", "vhost-limits/%2F/max-queues", { value: 10 });
+    await api("PUT", "user-limits/guest/max-channels", { value: 100 });
+    await api("PUT", "topic-permissions/%2F/ana", { exchange: "shop", write: "^order\\.", read: ".*" });
     await rig.page.reload();
     await open("queues", "/", "orders");
     await sleep(WARM_UP_MS);
