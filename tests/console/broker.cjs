@@ -95,6 +95,8 @@ class Cluster {
     return this.nodes[name].start();
   }
 
+  isHealthy = async () => (await Object.values(this.nodes).at(-1).api("GET", "cluster").catch(() => null))?.members.every((it) => it.healthy);
+
   stop = () => Promise.all(Object.values(this.nodes).map((node) => node.stop()));
 }
 

@@ -139,6 +139,8 @@ function suite(name, define, startBroker = () => new Broker().start()) {
     after(async () => {
       await Promise.all(contexts.map((context) => context.close()));
       await rig.broker?.stop();
+      // A client that has stopped reading would keep the process alive until its heartbeats ran out.
+      for (const { connection } of connections) connection.stream.destroy(new Error("the suite has ended"));
     });
     define(rig);
   });

@@ -3,10 +3,21 @@
 
 const { it } = require("node:test");
 const { setTimeout: sleep } = require("node:timers/promises");
-const { DESKTOP, suite } = require("../rig.cjs");
+const { Cluster } = require("../broker.cjs");
+const { DESKTOP, eventually, suite } = require("../rig.cjs");
 
 const TENANTS = ["acme", "acme", "acme", "globex", "globex", "initech"];
 const WARM_UP_MS = 45_000;
+
+async function photographEachWay(rig, name) {
+  for (const [width, size] of Object.entries({ desktop: DESKTOP, phone: { width: 390, height: 844 } })) {
+    await rig.page.setViewportSize(size);
+    for (const colorScheme of ["light", "dark"]) {
+      await rig.page.emulateMedia({ colorScheme });
+      await rig.photograph(`${name}-${width}-${colorScheme}`);
+    }
+  }
+}
 
 suite("poses", (rig) => {
   const { api, open, sees } = rig;
@@ -61,13 +72,23 @@ suite("poses", (rig) => {
     for (const parts of pages) {
       await open(...parts);
       await sees("main[data-state=live]", "");
-      for (const [width, size] of Object.entries({ desktop: DESKTOP, phone: { width: 390, height: 844 } })) {
-        await rig.page.setViewportSize(size);
-        for (const colorScheme of ["light", "dark"]) {
-          await rig.page.emulateMedia({ colorScheme });
-          await rig.photograph(`${parts[0]}${parts[1] ? `-${parts[2] ?? "one"}` : ""}-${width}-${colorScheme}`);
-        }
-      }
+      await photographEachWay(rig, `${parts[0]}${parts[1] ? `-${parts[2] ?? "one"}` : ""}`);
     }
   });
+});
+
+const cluster = new Cluster();
+
+suite("poses as a cluster", (rig) => {
+  it("with a node down", async () => {
+    await rig.open("cluster");
+    await rig.figure("Healthy", "3 of 3");
+    await cluster.nodes.c.stop();
+    await rig.figure("Healthy", "2 of 3");
+    await photographEachWay(rig, "cluster-of-three");
+  });
+}, async () => {
+  await cluster.start(["a", "b", "c"]);
+  await eventually(cluster.isHealthy);
+  return Object.assign(Object.create(cluster.nodes.a), { stop: () => cluster.stop() });
 });

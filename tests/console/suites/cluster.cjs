@@ -82,6 +82,6 @@ suite("shows a cluster", (rig) => {
   });
 }, async () => {
   await cluster.start(["a", "b", "c"]);
-  await eventually(async () => (await cluster.nodes.c.api("GET", "cluster").catch(() => null))?.members.every((member) => member.healthy));
+  await eventually(cluster.isHealthy);
   return Object.assign(Object.create(cluster.nodes.c), { stop: () => cluster.stop() });
 });
