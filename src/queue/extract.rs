@@ -6,6 +6,7 @@
 
 use super::Backlog;
 use super::entry::{Entry, Flag, Item, Tally};
+use super::filter::MessageState;
 use super::keys::HeldKey;
 use super::line::band_of;
 use super::sorting::{Labels, MessageKeys};
@@ -95,7 +96,12 @@ impl Backlog {
             let Some(item) = item else { continue };
             self.removed += 1;
             self.forget_value(&listed.entry);
-            let ordering = labels.keys.ordering.filter(|_| listed.wait.is_none());
+            let (seq, mut ordering) =
+                (listed.entry.seq, labels.keys.ordering.filter(|_| listed.wait.is_none()));
+            if step.group.is_some() {
+                step.held_keys.extend(ordering.take().map(|key| HeldKey { key, seq }));
+                self.leaving_delays.extend(listed.wait.map(|_| seq));
+            }
             self.drop_item(item, MessageKeys { ordering, ..labels.keys }, step);
         }
         was_found
@@ -104,6 +110,7 @@ impl Backlog {
     /// Notes that the store has been given the commit record of the group that extracted `seqs`.
     pub fn extraction_committed(&mut self, seqs: &[u64]) {
         for seq in seqs {
+            self.leaving_delays.remove(seq);
             self.line.bands.get_mut(band_of(*seq)).into_iter().for_each(|band| band.close_hole(*seq));
         }
     }
@@ -112,9 +119,11 @@ impl Backlog {
     fn take_single(&mut self, listed: &Listed) -> Option<Item> {
         let seq = listed.entry.seq;
         match listed.wait {
+            Some(_) if self.leaving_delays.contains(&seq) => None,
             Some(wait) => (self.unrouted.as_mut().and_then(|unrouted| unrouted.extract(seq)))
                 .or_else(|| self.delays.extract(&listed.entry, wait)),
-            None => self.take_returned(seq).or_else(|| self.returns.extract(seq)),
+            None if listed.state == MessageState::Delayed => self.returns.extract(seq),
+            None => self.take_returned(seq),
         }
     }
 

@@ -102,6 +102,10 @@ impl Backlog {
         if !self.is_plain {
             self.bucket.iter_mut().for_each(|bucket| bucket.spend(self.storage, step));
             self.forget_value(entry);
+            // A message that has taken another's place must be heard of again, or that place would be kept for ever.
+            if self.line.places.of(entry.seq) != entry.seq {
+                entry.mark(Flag::Tracked, true);
+            }
         }
         if entry.is(Flag::Stored) {
             let band = &mut self.line.bands[band_of(entry.seq)];

@@ -107,6 +107,8 @@ pub struct Backlog {
     /// How many messages later ones have replaced, and how many were [extracted](Backlog::extract).
     replaced: u64,
     removed: u64,
+    /// The delayed messages that a group has extracted, and whose records are there until it commits.
+    leaving_delays: std::collections::BTreeSet<u64>,
     purges: u64,
 }
 
@@ -140,6 +142,7 @@ impl Backlog {
             dropped: 0,
             replaced: 0,
             removed: 0,
+            leaving_delays: Default::default(),
             purges: 0,
         };
         backlog.index_headers(None, indexed_headers(&rules), step);

@@ -77,7 +77,7 @@ impl Backlog {
     pub(super) fn stop_sorting(&mut self) {
         let Some(fair) = self.fair.take() else { return };
         (self.latest, self.unsorted) = (None, None);
-        let mut all = fair.into_sorted().into_iter().peekable();
+        let mut all = fair.into_sorted().peekable();
         for band in 0..self.line.bands.len() {
             let own = std::iter::from_fn(|| all.next_if(|(seq, _)| band_of(*seq) == band));
             self.line.prepend(band, own, self.end_of(band));

@@ -171,6 +171,18 @@ fn the_latest_value_takes_the_place_of_the_ready_one_also_across_a_restart() -> 
 }
 
 #[test]
+fn a_place_that_was_taken_is_forgotten_at_the_ack() -> Test {
+    let engine = leveret::Engine::in_memory();
+    let prices = engine.queue("prices").latest_by_header("key").declare()?;
+    for _ in 0..10_000 {
+        prices.publish_batch(["a1", "a2"].map(keyed))?;
+        fetch(&prices).ack();
+    }
+    assert!(leveret::internals::engine::owner_of(&engine).services.meter.used() < 100_000);
+    Ok(())
+}
+
+#[test]
 fn the_latest_value_replaces_messages_that_are_on_disk() -> Test {
     let folder = Folder::new();
     let prices =

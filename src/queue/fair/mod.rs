@@ -378,13 +378,20 @@ impl Fair {
     }
 
     /// The messages that were never out, in order. Each comes with its entry, if that is in memory.
-    pub(super) fn into_sorted(self) -> Vec<(u64, Option<Entry>)> {
-        let mut all = Vec::new();
+    pub(super) fn into_sorted(self) -> impl Iterator<Item = (u64, Option<Entry>)> {
+        // Those on disk may be very many, so they stay mere numbers.
+        let (mut entries, mut seqs): (Vec<Entry>, Vec<u64>) =
+            (Vec::new(), Vec::with_capacity(self.cold_count));
         for (_, Tenant { band, warm, cold, .. }) in self.tenants {
-            all.extend(warm.into_iter().map(|entry| (entry.seq, Some(entry))));
-            all.extend(cold.into_iter().map(|slot| (slot.seq(band), None)));
+            entries.extend(warm);
+            seqs.extend(cold.into_iter().map(|slot| slot.seq(band)));
         }
-        all.sort_unstable_by_key(|(seq, _)| *seq);
-        all
+        entries.sort_unstable_by_key(|entry| entry.seq);
+        seqs.sort_unstable();
+        let (mut entries, mut seqs) = (entries.into_iter().peekable(), seqs.into_iter().peekable());
+        std::iter::from_fn(move || match entries.next_if(|it| seqs.peek().is_none_or(|seq| it.seq < *seq)) {
+            Some(entry) => Some((entry.seq, Some(entry))),
+            None => seqs.next().map(|seq| (seq, None)),
+        })
     }
 }
