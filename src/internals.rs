@@ -48,8 +48,8 @@ pub mod table {
 /// The store, and a simulated disk to open it on with `Store::open_on`.
 pub mod store {
     pub use crate::store::{
-        Batch, Disk, DiskFile, FakeDisk, Health, Op, Opened, Options, Page, ROW_FLAG, Read, Recovered, Row,
-        Span, Stepper, Store, Stored, SyncSite, Usage, Visitor, Volume,
+        Batch, Bounds, Disk, DiskFile, FakeDisk, Health, Mark, Op, Opened, Options, Page, ROW_FLAG, Read,
+        Recovered, Row, Span, Stepper, Store, Stored, SyncSite, Usage, Visitor, Volume,
     };
     pub use crate::sync::{Receipt, Share};
 }
@@ -69,7 +69,8 @@ pub mod engine {
     pub use crate::engine::publish::{Transaction, catch_up, is_ahead};
     pub use crate::engine::search::{Purpose, Report, Search};
     pub use crate::engine::topology::{
-        ApplyTo, Destination, Dialect, ExchangeSpec, Policy, QueueSpec, Target, Tier, Vhost, VhostSpec,
+        ApplyTo, Destination, Dialect, ExchangeSpec, Policy, QueueSpec, QueueType, Target, Tier, Vhost,
+        VhostSpec,
     };
     pub use crate::engine::{Manual, Owner, Pattern, Settings, Threads};
     pub use crate::queue::{Arrival, Cause, Conditions, Entry, Field, Flag, Outcome};

@@ -30,6 +30,7 @@
 //! | run typed background jobs | [`TypedQueue`], [`Worker`], [`Job`] |
 //! | build a pipeline | [`Message::from_value`], [`Queue::publish_timeout`], [`Select`], [`Queue::request`] |
 //! | use a broker or a cluster in place of an engine in this process | `Engine::connect` |
+//! | keep messages for every consumer to read and replay | [`StreamQueue`] |
 //! | publish and ack all or nothing | [`Transaction`] |
 //! | share fairly, limit the rate, pause | [`QueueBuilder::fair_by_header`], [`QueueBuilder::max_delivery_rate`], [`Queue::pause`] |
 //! | find, remove and redrive messages | [`Filter`] |
@@ -109,6 +110,7 @@ mod session;
 #[cfg(feature = "management")]
 mod shovel;
 mod store;
+mod stream;
 mod sync;
 #[cfg(any(feature = "client", feature = "tls"))]
 mod text_file;
@@ -122,6 +124,7 @@ pub use api::{
     Select, SharedPrefetch, Totals, TraceContext, Transaction, TypedConsumer, TypedDelivery, TypedQueue,
     Wait, Worker,
 };
+pub use api::{GroupInfo, Offset, StreamBuilder, StreamInfo, StreamQueue};
 #[doc(no_inline)]
 pub use bytes::Bytes;
 #[cfg(feature = "cli")]

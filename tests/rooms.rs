@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 /// The rooms that only translate. Those above them are held to the same rule, apart from `cli`, whose
 /// repair commands work on a store with no engine.
 const DOORS: [&str; 8] = ["embedded", "management", "shovel", "api", "remote", "client", "server", "amqp"];
-const BEHIND_THE_ENGINE: [&str; 4] = ["dispatch", "queue", "routing", "store"];
+const BEHIND_THE_ENGINE: [&str; 5] = ["stream", "dispatch", "queue", "routing", "store"];
 /// What any room may use, and what may use any room.
 const SHARED: [&str; 2] = ["error", "text_file"];
 const ROOTS: [&str; 3] = ["lib", "main", "internals"];

@@ -10,8 +10,8 @@ use crate::engine::queues::{ConsumerSpec, SharedWindow};
 use crate::engine::topology::consumer_options;
 use crate::engine::unique_name;
 use crate::error::Error;
-use crate::message::whole_ms;
 use crate::message::wire::MAX_SHORT_BYTES;
+use crate::message::{Value, whole_ms};
 use crate::remote::{self, unsupported};
 use crate::sync::block_on;
 
@@ -109,6 +109,15 @@ impl ConsumerBuilder {
         self
     }
 
+    /// Sets an argument, or takes it away.
+    pub(super) fn optional(mut self, name: &str, value: Option<impl Into<Value>>) -> ConsumerBuilder {
+        match value {
+            Some(value) => self.spec.arguments.insert(name, value),
+            None => self.spec.arguments.remove(name),
+        };
+        self
+    }
+
     /// Starts the consumer. The queue begins to send at once.
     ///
     /// # Errors
@@ -133,7 +142,7 @@ impl ConsumerBuilder {
         }
         match queue {
             Place::Local(local) => {
-                let spec = consumer_options(spec, &format!("a consumer of {}", local.queue))?;
+                let spec = consumer_options(spec, &local.queue, &format!("a consumer of {}", local.queue))?;
                 Ok(Consumer::local(local.queue.subscribe(spec).await?, wait, &local))
             }
             Place::Remote(_) if spec.window.is_some() => Err(unsupported("a shared prefetch")),

@@ -57,7 +57,7 @@ pub struct Binding {
     arguments: Table,
 }
 
-/// What a binding can lead to: a [`Queue`] or another [`Exchange`]. No other type can implement it.
+/// What a binding can lead to: a [`Queue`], a [`StreamQueue`](crate::StreamQueue) or another [`Exchange`]. No other type can implement it.
 pub trait Destination: sealed::Sealed {}
 
 mod sealed {
@@ -76,6 +76,14 @@ impl Destination for Queue {}
 impl sealed::Sealed for Queue {
     fn end(&self) -> sealed::End<'_> {
         sealed::End::Queue(self)
+    }
+}
+
+impl Destination for super::StreamQueue {}
+
+impl sealed::Sealed for super::StreamQueue {
+    fn end(&self) -> sealed::End<'_> {
+        sealed::End::Queue(self.as_queue())
     }
 }
 

@@ -22,7 +22,7 @@ use crate::amqp::extensions::UNCOUNTED_RETURNS;
 use crate::error::Error;
 use crate::management::describe_properties;
 use crate::management::json::Object;
-use crate::message::{Message, Properties};
+use crate::message::{Message, Properties, Table, Value};
 use output::Output;
 
 const CHANNEL: u16 = 1;
@@ -51,6 +51,12 @@ pub(super) struct Options {
     /// would count their return as a failed attempt]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     prefetch: Option<u16>,
+    /// In a stream, where to start: first, last, next, an offset, or an age such as 10m or 7D
+    #[arg(long, value_name = "WHERE")]
+    offset: Option<String>,
+    /// In a stream, go on where this group has stopped, and move it on
+    #[arg(long = "group", value_name = "NAME", value_parser = name)]
+    stream_group: Option<String>,
     /// Print each message, with its properties, as a line of JSON
     #[arg(long, group = "format")]
     json: bool,
@@ -109,7 +115,11 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
         prefetch: options.prefetch.unwrap_or(if are_returns_costly { 1 } else { DEFAULT_PREFETCH }),
         until_empty: false,
     };
-    let intake = Intake::new(CHANNEL, demand);
+    let offset =
+        options.offset.as_deref().map(|text| text.parse::<i64>().map_or_else(|_| text.into(), Value::from));
+    let mut arguments = Table::from_iter(offset.map(|offset| ("x-stream-offset", offset)));
+    arguments.extend(options.stream_group.as_deref().map(|group| ("x-stream-group", group)));
+    let intake = Intake::new(CHANNEL, demand).with_arguments(&arguments);
     let mut consumer =
         Consumer { intake, output, format: Format::of(options), is_declining: false, failure: None };
     let outcome = consumer.run(options, &mut connection, &Interrupt::catch()?);

@@ -14,11 +14,11 @@ use crate::management::json::{FetchedMessage, Queue};
 const CHANNEL: u16 = 1;
 /// All that the table shows, since a broker with many queues answers much sooner for a few fields.
 const COLUMNS: &str = "vhost,name,messages_ready,messages_unacknowledged,messages_delayed,consumers,\
-    message_stats.publish_details,message_stats.deliver_get_details,waiting";
+    message_stats.publish_details,message_stats.deliver_get_details,waiting,stream";
 /// How much of a body a table shows.
 pub(super) const SHOWN_BODY_BYTES: u64 = 96;
 
-/// List the queues, with their counts and rates, and why messages are waiting
+/// List the queues, with their counts and rates, why messages are waiting, and the lag of streams' groups
 #[derive(Args)]
 pub(super) struct ListOptions {
     /// Show only the queues whose names contain this
@@ -108,6 +108,7 @@ pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
     if queues.is_empty() {
         return terminal::print("No queues.");
     }
+    let groups = groups_table(&queues);
     let row = |queue: Queue| {
         [
             queue.vhost,
@@ -123,7 +124,20 @@ pub(super) fn list(options: &ListOptions) -> Result<(), Error> {
     };
     let head = ["VHOST", "QUEUE", "READY", "UNACKED", "DELAYED", "CONSUMERS", "IN/S", "OUT/S", "WAITING FOR"];
     let rows = std::iter::once(head.map(String::from)).chain(queues.into_iter().map(row));
-    terminal::print(table([Left, Left, Right, Right, Right, Right, Right, Right, Left], rows))
+    terminal::print(table([Left, Left, Right, Right, Right, Right, Right, Right, Left], rows))?;
+    groups.map_or(Ok(()), |groups| terminal::print(format_args!("\n{groups}")))
+}
+
+/// The groups of the streams among `queues`, if there are any.
+fn groups_table(queues: &[Queue]) -> Option<String> {
+    let mut rows = vec![["VHOST", "STREAM", "GROUP", "OFFSET", "LAG", "CONSUMERS"].map(String::from)];
+    for queue in queues {
+        rows.extend(queue.stream.iter().flat_map(|stream| &stream.groups).map(|group| {
+            let [offset, lag, consumers] = [group.offset, group.lag, group.consumers.into()].map(number);
+            [queue.vhost.clone(), queue.name.clone(), group.name.clone(), offset, lag, consumers]
+        }));
+    }
+    (rows.len() > 1).then(|| table([Left, Left, Left, Right, Right, Right], rows).to_string())
 }
 
 fn waiting_for(reason: &str) -> &str {

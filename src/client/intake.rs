@@ -5,6 +5,7 @@
 //!    withheld until the consumer has been cancelled.
 //! 2. A queue that is ordered by key may be waiting for just those acks. So when deliveries pause while
 //!    messages are ready, the consumer is replaced by one with a smaller prefetch, which frees acks.
+//! 3. Neither holds for a stream. A surplus does no harm there, and a new consumer would start over.
 //!
 //! The channel must have had no delivery before, as its tags are taken to count from 1.
 
@@ -47,6 +48,8 @@ pub(crate) struct Intake<'a> {
     /// Every consumer's, as an encoded table.
     arguments: Vec<u8>,
     state: State,
+    /// Whether the arguments are those of a stream's consumer.
+    reads_stream: bool,
     /// The current consumer's prefetch, which is also the end of its tag.
     prefetch: u16,
     received: u64,
@@ -70,6 +73,7 @@ impl<'a> Intake<'a> {
             state: State::Cancelled,
             prefetch: demand.messages.min(demand.prefetch.into()) as u16,
             demand,
+            reads_stream: false,
             received: 0,
             passed: 0,
             decisions: VecDeque::new(),
@@ -82,6 +86,7 @@ impl<'a> Intake<'a> {
     /// Gives the consumer `arguments`.
     pub(crate) fn with_arguments(mut self, arguments: &Table) -> Intake<'a> {
         arguments.encode(&mut self.arguments);
+        self.reads_stream = arguments.iter().any(|(name, _)| name.starts_with("x-stream-"));
         self
     }
 
@@ -158,7 +163,8 @@ impl<'a> Intake<'a> {
         if self.state != State::Running {
             return;
         }
-        self.send_acks(output, self.demand.messages - u64::from(self.prefetch));
+        let withheld = if self.reads_stream { 0 } else { self.prefetch };
+        self.send_acks(output, self.demand.messages - u64::from(withheld));
         let has_paused = now - *self.quiet_since.get_or_insert(now) >= PAUSE;
         if has_paused && !self.is_counting && (self.demand.until_empty || self.is_only_withholding()) {
             queue_declaration(self.demand.queue, true, &[]).encode(self.channel, output);

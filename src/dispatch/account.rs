@@ -317,6 +317,20 @@ impl Account {
         self.ledger.add(entry, deadline_us, self.ring.sent() + self.overflow_count(), is_memory_short);
     }
 
+    /// Like [`deliver`](Account::deliver), but also lists a tracked entry, and starts the consumer's timeout or the queue's.
+    #[inline(always)]
+    pub(super) fn deliver_timed(&mut self, mut entry: Entry, queue_timeout_ms: Option<u64>, step: &mut Step) {
+        if let Some(timeout_ms) = self.timeout_ms(queue_timeout_ms) {
+            let deadline_us = step.after_ms(timeout_ms);
+            step.wake_us = step.wake_us.min(deadline_us);
+            self.start_timeout(&mut entry, deadline_us, step.is_memory_short);
+        }
+        if entry.is(Flag::Tracked) {
+            self.outstanding().add(&entry, step);
+        }
+        self.deliver(entry);
+    }
+
     /// Delivers into room that was claimed.
     #[inline(always)]
     pub(super) fn deliver(&mut self, mut entry: Entry) {
@@ -474,6 +488,7 @@ impl Account {
             unacked: self.unsettled(),
             delivered: self.ring.sent(),
             state,
+            lag: None,
         };
         (stats, self.unsettled_bytes())
     }

@@ -190,6 +190,19 @@ impl Consumers {
         None
     }
 
+    /// Claims room for a body of that size with the consumer at `index`. The caller must deliver to it.
+    #[inline]
+    pub(super) fn claim(&mut self, index: u32, body_bytes: u64) -> Option<&mut Account> {
+        let account = self.accounts.get_mut(index as usize).filter(|account| account.takes_deliveries())?;
+        if account.reserve() {
+            self.reserved.push(index);
+        }
+        if !account.has_uncommitted() {
+            self.uncommitted.push(index);
+        }
+        account.claim(body_bytes).then_some(account)
+    }
+
     /// The consumer that was chosen last, if it is plain to see that no other has room.
     #[inline(always)]
     pub(super) fn only_ready(&mut self) -> Option<&mut Account> {

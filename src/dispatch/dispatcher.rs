@@ -13,6 +13,7 @@ use super::direct::DirectPath;
 use super::fetches::{Fetches, Reply};
 use super::outstanding::DELIVERY_BYTES;
 use super::services::Services;
+use super::shared_log::{Outlets, SharedLog};
 use super::stats::{Stats, Totals};
 use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 use super::window::Resume;
@@ -29,6 +30,8 @@ const CONSUMERS_PER_PUBLISH: u64 = 64;
 
 pub(super) struct Dispatcher {
     backlog: Backlog,
+    /// In a stream, what has the messages. The backlog then stays empty.
+    log: Option<Box<dyn SharedLog>>,
     step: Step,
     consumers: Consumers,
     totals: Totals,
@@ -74,6 +77,7 @@ impl Dispatcher {
         let mut dispatcher = Dispatcher {
             consumers: Consumers::new(&rules, &services.meter),
             backlog: Backlog::new(rules, storage, services.first_seq, &mut step),
+            log: None,
             step,
             totals: Totals::default(),
             skips_rules: false,
@@ -101,6 +105,20 @@ impl Dispatcher {
         &mut self.step
     }
 
+    pub(super) fn keep_log(&mut self, log: Box<dyn SharedLog>) {
+        self.log = Some(log);
+        self.review();
+    }
+
+    pub(super) fn log(&mut self) -> Option<(&mut dyn SharedLog, &mut Step)> {
+        Some((self.log.as_deref_mut()?, &mut self.step))
+    }
+
+    /// How many messages are ready, or are kept in a stream.
+    pub(super) fn ready_count(&self) -> u64 {
+        self.log.as_ref().map_or(self.backlog.ready().count, |log| log.count())
+    }
+
     /// For what changes the backlog without involving a consumer.
     pub(super) fn edit<R>(&mut self, edit: impl FnOnce(&mut Backlog, &mut Step, &mut Totals) -> R) -> R {
         edit(&mut self.backlog, &mut self.step, &mut self.totals)
@@ -119,7 +137,7 @@ impl Dispatcher {
     /// How many messages a delete would drop.
     pub(super) fn undelivered(&mut self) -> u64 {
         let overflow: u64 = self.consumers.iter().map(|account| account.overflow_count()).sum();
-        self.backlog.ready().count + self.backlog.delayed() + self.step.unforwarded.count + overflow
+        self.ready_count() + self.backlog.delayed() + self.step.unforwarded.count + overflow
     }
 
     #[inline(always)]
@@ -153,6 +171,7 @@ impl Dispatcher {
     pub(super) fn review(&mut self) {
         self.skips_rules = self.allows_fast_paths
             && !self.is_sealed
+            && self.log.is_none()
             && self.backlog.is_plain()
             && self.backlog.rules().consumer_timeout_ms.is_none()
             && self.consumers.are_plain();
@@ -179,6 +198,10 @@ impl Dispatcher {
         self.totals.published_directly += if arrival.is_unrouted { messages.len() as u64 } else { 0 };
         self.step.needs_sync = false;
         let mut untaken = Untaken::default();
+        if !self.skips_rules && self.log.is_some() {
+            self.append(messages, arrival);
+            return untaken;
+        }
         while let Some((index, message)) = messages.next() {
             if !(self.skips_rules && self.backlog.intake().needs_no_rule(&message, arrival)) {
                 self.admit(index, message, arrival, &mut untaken, deferred);
@@ -196,6 +219,14 @@ impl Dispatcher {
             self.backlog.date_plain(&mut self.step);
         }
         untaken
+    }
+
+    #[inline(never)]
+    fn append(&mut self, messages: impl Iterator<Item = (u32, Message)>, arrival: Arrival) {
+        if let Some(log) = &mut self.log {
+            log.append(&mut messages.map(|(_, message)| message), arrival, &mut self.step);
+        }
+        self.is_dirty = true;
     }
 
     /// Sends messages the way that the one before them went, where there is no choice to make: to the end
@@ -278,9 +309,22 @@ impl Dispatcher {
     /// Hands out all that can go, if anything has changed.
     #[inline(always)]
     pub(super) fn pump(&mut self, deferred: &mut Deferred) {
-        if std::mem::take(&mut self.is_dirty) && !(self.backlog.is_idle() && self.fetches.is_empty()) {
+        if !std::mem::take(&mut self.is_dirty) {
+            return;
+        }
+        if self.log.is_some() {
+            self.pump_log(deferred);
+        } else if !(self.backlog.is_idle() && self.fetches.is_empty()) {
             self.pump_backlog(deferred);
         }
+    }
+
+    #[inline(never)]
+    fn pump_log(&mut self, deferred: &mut Deferred) {
+        if let Some(log) = &mut self.log {
+            log.pump(&mut Outlets::new(&mut self.step, self.backlog.rules(), &mut self.consumers, deferred));
+        }
+        self.is_dirty = self.step.budget == 0;
     }
 
     fn pump_backlog(&mut self, deferred: &mut Deferred) {
@@ -328,6 +372,9 @@ impl Dispatcher {
     #[inline(always)]
     pub(super) fn commit(&mut self, deferred: &mut Deferred) -> bool {
         self.consumers.commit(deferred.wakeups(), &mut self.step);
+        if self.log.is_some() {
+            return self.serve_log_pollers(deferred);
+        }
         let is_behind = !self.backlog.is_clear()
             && self.consumers.any_ready()
             && !self.backlog.is_congested(&self.step)
@@ -338,6 +385,18 @@ impl Dispatcher {
             deferred.drop_later(Vec::from_iter(served));
         }
         is_behind
+    }
+
+    #[inline(never)]
+    fn serve_log_pollers(&mut self, deferred: &mut Deferred) -> bool {
+        let Some(log) = &self.log else { return false };
+        if !self.pollers.is_empty() {
+            let served = self.pollers.extract_if(.., |(id, _)| {
+                !(log.is_busy_for(id.index) && self.consumers.get(*id).is_some_and(Account::is_drained))
+            });
+            deferred.drop_later(Vec::from_iter(served));
+        }
+        log.is_busy()
     }
 
     /// The gate to release the turn with. If that is open, all is ready for direct publishers.
@@ -425,6 +484,8 @@ impl Dispatcher {
             }
             if is_late || self.has_ended {
                 self.step.drop_later(entry.message);
+            } else if let Some((log, id)) = self.log.as_mut().zip(holder) {
+                log.settle(id, entry.seq, outcome, &self.step);
             } else {
                 self.backlog.settle(entry, outcome, &mut self.step);
             }
@@ -457,7 +518,7 @@ impl Dispatcher {
 
     /// Whether no message is ready, delayed, promised room or unsettled. If a consumer holds one, it resumes the queue.
     pub(super) fn is_empty(&mut self) -> bool {
-        self.backlog.ready().count + self.backlog.delayed() == 0
+        self.ready_count() + self.backlog.delayed() == 0
             && !self.backlog.has_reservations()
             && self.fetches.are_settled()
             && self.consumers.iter().all(Account::holds_nothing)
@@ -498,6 +559,9 @@ impl Dispatcher {
     #[inline]
     pub(super) fn resume(&mut self, index: u32, deferred: &mut Deferred) {
         self.is_dirty = true;
+        if let Some(log) = &mut self.log {
+            log.resume(index);
+        }
         if let Some(mut closed) = self.consumers.resume(index) {
             closed.add_to(&mut self.totals);
             deferred.drop_later(closed);
@@ -513,7 +577,13 @@ impl Dispatcher {
         spec: ConsumerSpec,
         queue: Weak<dyn Resume>,
     ) -> Result<Subscribed, (ErrorKind, String)> {
-        self.consumers.add(spec, queue).inspect(|_| self.review())
+        self.log.as_ref().map_or(Ok(()), |log| log.check(&spec))?;
+        let subscribed = self.consumers.add(spec, queue)?;
+        if let Some(log) = &mut self.log {
+            log.join(subscribed.subscriber.id(), &subscribed.subscriber.spec);
+        }
+        self.review();
+        Ok(subscribed)
     }
 
     pub(super) fn set_prefetch(&mut self, id: SubscriberId, prefetch: u32, deferred: &mut Deferred) {
@@ -536,6 +606,9 @@ impl Dispatcher {
     pub(super) fn cancel(&mut self, id: SubscriberId, end: End, deferred: &mut Deferred) -> bool {
         if !self.consumers.cancel(id, end, deferred.wakeups()) {
             return false;
+        }
+        if let Some(log) = &mut self.log {
+            log.leave(id);
         }
         self.review();
         let overflow = self.consumers.get(id).map(Account::take_overflow).unwrap_or_default();
@@ -581,6 +654,10 @@ impl Dispatcher {
     /// their shared prefetch to other queues.
     pub(super) fn end(&mut self, error: &Error, deferred: &mut Deferred) {
         self.has_ended = true;
+        if let Some(mut log) = self.log.take() {
+            log.end(&mut self.step);
+            deferred.drop_later(log);
+        }
         let ids: Vec<SubscriberId> = self.consumers.iter().map(|account| account.subscriber().id()).collect();
         for id in ids {
             self.cancel(id, End::Queue(error.clone()), deferred);
@@ -641,6 +718,7 @@ impl Dispatcher {
         };
         self.fetches.report(&mut stats, &mut self.step);
         self.consumers.report(&mut stats, &mut self.step);
+        self.log.iter().for_each(|log| log.report(&mut stats));
         stats
     }
 }
@@ -667,13 +745,5 @@ fn deliver(
 ) {
     totals.redelivered += u64::from(entry.is(Flag::Redelivered));
     backlog.hand_out(&mut entry, step);
-    if let Some(timeout_ms) = account.timeout_ms(backlog.rules().consumer_timeout_ms) {
-        let deadline_us = step.after_ms(timeout_ms);
-        step.wake_us = step.wake_us.min(deadline_us);
-        account.start_timeout(&mut entry, deadline_us, step.is_memory_short);
-    }
-    if entry.is(Flag::Tracked) {
-        account.outstanding().add(&entry, step);
-    }
-    account.deliver(entry);
+    account.deliver_timed(entry, backlog.rules().consumer_timeout_ms, step);
 }

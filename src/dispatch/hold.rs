@@ -215,6 +215,7 @@ impl Queue {
     pub fn evict(self: &Arc<Queue>) {
         let may_write = self.services().has_store_room();
         self.tell(Gate::Shut, move |hold| {
+            hold.dispatcher().log().into_iter().for_each(|(log, _)| log.evict());
             hold.dispatcher().edit(|backlog, step, _| backlog.evict(may_write, step))
         });
     }
@@ -574,11 +575,23 @@ impl Hold<'_> {
         }
     }
 
-    /// Has `participant`'s group tell this queue when it ends, if ordering keys or duplicates depend on that.
+    /// Has `participant`'s group tell this queue when it ends, if ordering keys, duplicates or a stream depend on that.
     fn watch(&mut self, participant: &Participant) {
         let held_keys = std::mem::take(&mut self.dispatcher().step().held_keys);
         let (queue, id) = (Arc::clone(self.queue), participant.id());
-        if !held_keys.is_empty() || self.dispatcher().backlog().awaits(id) {
+        if self.dispatcher().log().is_some_and(|(log, _)| log.awaits(id)) {
+            // Whoever hears of the commit must find its messages counted.
+            let share = participant.share().map(Share::split);
+            participant.watch(move |has_committed| {
+                queue.tell(Gate::Shut, move |hold| {
+                    hold.dispatcher()
+                        .log()
+                        .into_iter()
+                        .for_each(|(log, _)| log.close_group(id, has_committed));
+                });
+                share.into_iter().for_each(Share::done);
+            });
+        } else if !held_keys.is_empty() || self.dispatcher().backlog().awaits(id) {
             participant.watch(move |has_committed| {
                 queue.tell(Gate::Shut, move |hold| hold.close_group(id, held_keys, has_committed));
             });
@@ -788,7 +801,7 @@ impl Hold<'_> {
 
     /// Stops a queue that cannot go on. What it has on disk is there again after a restart.
     #[cold]
-    fn fail(&mut self, error: Error) {
+    pub(super) fn fail(&mut self, error: Error) {
         let (queue, logged) = (Arc::clone(&self.queue.name), error.clone());
         self.deferred().call(move || tracing::error!(?queue, "{logged}"));
         self.end(error);

@@ -9,10 +9,11 @@
 //!
 //! | Files | Hold |
 //! | --- | --- |
-//! | `publish`, `questions`, `subscription`, `waits`, `attempts`, `pending`, `scan`, `recover` | What callers can do with a queue |
+//! | `publish`, `questions`, `subscription`, `waits`, `attempts`, `pending`, `scan`, `recover`, `log_calls` | What callers can do with a queue |
 //! | `hold` | One hold of the turn, and the effects of what is decided in it |
 //! | `queue` | What all threads share of a queue |
 //! | `dispatcher`, `forward`, `records`, `lifetime`, `watchers` | What the turn guards |
+//! | `shared_log` | What takes the place of the backlog in a stream |
 //! | `consumers`, `account`, `ledger`, `outstanding`, `single_active`, `fetches` | The dispatcher's parts |
 //! | `direct`, `subscriber`, `window`, `group` and the rest | What those have in common |
 
@@ -29,6 +30,7 @@ mod group;
 mod hold;
 mod ledger;
 mod lifetime;
+mod log_calls;
 mod outstanding;
 mod pending;
 mod publish;
@@ -38,6 +40,7 @@ mod records;
 mod recover;
 mod scan;
 mod services;
+mod shared_log;
 mod single_active;
 mod stats;
 mod subscriber;
@@ -57,7 +60,8 @@ pub use queue::{Host, Queue, Targets};
 pub use recover::Recovering;
 pub use scan::{Move, Scan};
 pub use services::Services;
-pub use stats::{ConsumerState, ConsumerStats, Stats, Totals};
-pub use subscriber::{ConsumerSpec, End, Subscriber};
+pub use shared_log::{Outlets, Peek, SharedLog};
+pub use stats::{ConsumerState, ConsumerStats, GroupStats, Stats, StreamStats, Totals};
+pub use subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 pub use subscription::{Acker, Acks, Departure, Subscription};
 pub use window::SharedWindow;

@@ -111,12 +111,13 @@ impl Queue {
         self.ask(Gate::Open, |hold| {
             hold.note_use();
             let dispatcher = hold.dispatcher();
-            Ok(Depth { ready: dispatcher.backlog().ready().count, consumers: dispatcher.consumer_count() })
+            Ok(Depth { ready: dispatcher.ready_count(), consumers: dispatcher.consumer_count() })
         })
     }
 
     /// Removes all that is not out with a consumer, and returns how much that was once it is on disk.
     pub async fn purge(self: &Arc<Queue>) -> Result<u64, Error> {
+        self.check_not_stream("a purge")?;
         let (sender, purged) = Answer::pending(self);
         let purge = |hold: &mut Hold<'_>| Ok(hold.dispatcher().edit(|backlog, step, _| backlog.purge(step)));
         self.tell(Gate::Shut, move |hold| match hold.dispatcher().memory_bytes() > LARGE_PURGE_BYTES {
@@ -211,6 +212,14 @@ impl Queue {
 
     /// Copies of up to `limit` ready messages after the first `offset`, in the order in which they wait.
     pub async fn peek(self: &Arc<Queue>, offset: usize, limit: usize) -> Result<Vec<Entry>, Error> {
+        if self.is_stream() {
+            let limit = limit.min(MAX_PEEK_DEPTH);
+            let ask = move |hold: &mut Hold<'_>| {
+                Ok(hold.dispatcher().log().map(|(log, _)| log.peek(offset as u64, limit)))
+            };
+            let Some(peek) = self.ask(Gate::Open, ask).await? else { return Ok(Vec::new()) };
+            return peek.await;
+        }
         let Some(depth) = offset.checked_add(limit).filter(|depth| *depth <= MAX_PEEK_DEPTH) else {
             return Err(Error::invalid(format!("a peek reaches only the first {MAX_PEEK_DEPTH} messages")));
         };

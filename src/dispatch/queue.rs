@@ -228,6 +228,19 @@ impl Queue {
         Arc::clone(&**self.rules.load())
     }
 
+    /// Whether it keeps its messages for every consumer to read.
+    pub fn is_stream(&self) -> bool {
+        self.rules.load().stream.is_some()
+    }
+
+    /// Refuses `action`, which would take messages out, if the queue is a stream.
+    pub fn check_not_stream(&self, action: &str) -> Result<(), Error> {
+        let refusal = || {
+            Error::new(ErrorKind::Unsupported, format!("{self} is a stream, and does not support {action}"))
+        };
+        if self.is_stream() { Err(refusal()) } else { Ok(()) }
+    }
+
     /// Whether publishers have outrun the holder of the turn.
     #[inline]
     pub fn is_inbox_full(&self) -> bool {

@@ -9,11 +9,11 @@ use crate::sync::Share;
 #[derive(Default)]
 pub(super) struct Records(Batch);
 
-/// Whether `op` takes something away, which a group must not do before it commits.
+/// Whether `op` cannot be undone, so that a group must not do it before it commits.
 fn waits_for_commit(op: &Op) -> bool {
     match op {
         Op::Put { key, .. } => !is_time_note(key),
-        _ => matches!(op, Op::Remove { .. } | Op::Delete { .. } | Op::DeleteRange { .. }),
+        _ => matches!(op, Op::Remove { .. } | Op::Delete { .. } | Op::DeleteRange { .. } | Op::Append { .. }),
     }
 }
 

@@ -63,6 +63,7 @@ pub struct Move {
 impl Queue {
     /// Starts a scan. One that `extracts` first waits for any other such to end.
     pub async fn scan(self: &Arc<Queue>, conditions: Conditions, extracts: bool) -> Result<Scan, Error> {
+        self.check_not_stream("a search")?;
         let permit = if extracts { Some(self.permit().await?) } else { None };
         let wants_unacked = conditions.states.contains(&MessageState::Unacked);
         let surveyed = self.ask(Gate::Open, |hold| {

@@ -32,6 +32,34 @@ pub struct Stats {
     pub totals: Totals,
     /// Those that are not cancelled, in the order of the round robin.
     pub consumers: Vec<ConsumerStats>,
+    /// Present for a stream. All that it keeps counts as ready, with the size of its records, and nothing as unacked.
+    pub stream: Option<Box<StreamStats>>,
+}
+
+/// What only a stream has.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StreamStats {
+    /// The offset of the oldest message that is kept. It is `next_offset` if there is none.
+    pub first_offset: u64,
+    /// The offset that the next message will get.
+    pub next_offset: u64,
+    /// How often a reader has missed a message that retention had taken, since the engine started.
+    pub skipped: u64,
+    /// By name.
+    pub groups: Vec<GroupStats>,
+}
+
+/// One group of a stream's readers.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GroupStats {
+    /// Its name.
+    pub name: Arc<str>,
+    /// Its place: all before this offset is acked.
+    pub offset: u64,
+    /// How many messages the stream keeps from there on.
+    pub lag: u64,
+    /// How many consumers it has. One is active, and the others stand by.
+    pub consumers: u32,
 }
 
 /// Counts that only grow.
@@ -92,6 +120,8 @@ pub struct ConsumerStats {
     pub delivered: u64,
     /// Whether it could take another message.
     pub state: ConsumerState,
+    /// On a stream, how many messages lie ahead of it, unless it stands by.
+    pub lag: Option<u64>,
 }
 
 /// Whether a consumer could take another message, and why not.
@@ -105,6 +135,6 @@ pub enum ConsumerState {
     Slow,
     /// Its channel has paused the flow.
     Paused,
-    /// Another is the single active consumer.
+    /// Another is the single active consumer, or the active one of its group.
     Standby,
 }

@@ -37,6 +37,8 @@ pub struct ConsumerSpec {
     pub signal: Option<Signal>,
     /// The arguments as they were given, for listings.
     pub arguments: Table,
+    /// What it asks of a stream, in that room's own terms.
+    pub reading: Option<Arc<dyn Any + Send + Sync>>,
     /// What the door that made it wants listings to know, such as its channel.
     pub origin: Option<Arc<dyn Any + Send + Sync>>,
 }
@@ -51,11 +53,11 @@ pub struct Subscriber {
 
 /// Names a consumer in its queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct SubscriberId {
+pub struct SubscriberId {
     /// Its position in the round robin, which a later consumer may get once this one has gone.
-    pub(super) index: u32,
+    pub index: u32,
     /// How many consumers the queue had before it.
-    pub(super) order: u64,
+    pub order: u64,
 }
 
 /// Why a consumer gets no more.
@@ -74,8 +76,9 @@ impl Subscriber {
         Subscriber { spec, id, ended: Latch::default() }
     }
 
+    /// Its name in its queue.
     #[inline]
-    pub(super) fn id(&self) -> SubscriberId {
+    pub fn id(&self) -> SubscriberId {
         self.id
     }
 

@@ -100,6 +100,10 @@ impl Queue {
     /// Fetches the next message. The caller settles it, with `auto_ack` too.
     pub fn get(self: &Arc<Queue>, auto_ack: bool) -> Answer<Option<Fetched>> {
         let (sender, answer) = Answer::pending(self);
+        if let Err(refusal) = self.check_not_stream("a get") {
+            drop(sender.send(Err(refusal)));
+            return answer;
+        }
         let queue = Arc::downgrade(self);
         let reply = Box::new(move |fetched: Option<(Entry, u64)>| {
             let acker = queue.upgrade().map(|queue| Acker { queue, subscriber: None, credit: None });

@@ -104,6 +104,7 @@ impl Queue {
     /// Seals the queue. Messages that other queues forward to it, or that have been promised room, still go in.
     pub fn seal(self: &Arc<Queue>) -> Answer<()> {
         self.ask(Gate::Checked, |hold| {
+            hold.queue().check_not_stream("closing")?;
             hold.queue().mark_sealed();
             hold.dispatcher().seal();
             hold.watchers();

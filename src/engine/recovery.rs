@@ -17,6 +17,7 @@ use crate::error::Error;
 use crate::message::Table;
 use crate::queue::is_message_note;
 use crate::store::{Op, Opened, Recovered};
+use crate::stream;
 
 /// Short queues are read into memory until they come to this much, so that a small engine has dealt with all that
 /// fell due by the time that it is open.
@@ -24,13 +25,16 @@ const PRELOAD_BYTES: u64 = 1 << 20;
 /// A read counts as at least this much of that.
 const READ_BYTES: u64 = 16 << 10;
 
-type Scope = (u64, Vec<(Vec<u8>, Vec<u8>)>);
+type OwnedEntries = Vec<(Vec<u8>, Vec<u8>)>;
+type Scope = (u64, OwnedEntries);
 
 struct Recovery<'a> {
     core: &'a Core,
     settings: &'a Settings,
     was_clean: bool,
     queues: BTreeMap<u64, Recovering>,
+    /// Each with the entries of its scope.
+    streams: BTreeMap<u64, (Arc<Queue>, OwnedEntries)>,
     /// Scopes that hold nothing of use, unless they have messages.
     unused: Vec<u64>,
     /// Scopes whose messages are passed over: those of a kind that a later version has added, and those of
@@ -40,8 +44,8 @@ struct Recovery<'a> {
 
 pub(super) fn recover(core: &Core, settings: &Settings, opened: Option<Opened>) -> Result<(), Error> {
     let was_clean = opened.as_ref().is_none_or(|opened| opened.clean);
-    let (queues, unused, ignored) = Default::default();
-    let mut recovery = Recovery { core, settings, was_clean, queues, unused, ignored };
+    let (queues, streams, unused, ignored) = Default::default();
+    let mut recovery = Recovery { core, settings, was_clean, queues, streams, unused, ignored };
     let Some(Opened { contents, .. }) = opened else { return recovery.define(&[]) };
     let (scopes, has_notes) = definitions(&contents)?;
     recovery.define(&scopes)?;
@@ -53,13 +57,17 @@ pub(super) fn recover(core: &Core, settings: &Settings, opened: Option<Opened>) 
         })?;
     }
     let messages = recovery.restore_messages(&contents)?;
-    let Recovery { queues, unused, .. } = recovery;
+    let Recovery { queues, streams, mut unused, .. } = recovery;
+    unused.retain(|id| !streams.contains_key(id));
     if messages > 0 {
         tracing::info!(messages, queues = queues.len(), clean_stop = was_clean, "recovered");
     }
     core.services.record(
         unused.into_iter().filter(|id| !queues.contains_key(id)).map(|scope| Op::Drop { scope }).collect(),
     );
+    for (scope, (queue, entries)) in streams {
+        stream::restore(&queue, contents.bounds(scope), entries);
+    }
     queues.into_values().for_each(Recovering::start);
     contents.finish();
     Ok(())
@@ -155,7 +163,9 @@ impl Recovery<'_> {
                 exchange.and_then(|it| it.holding.clone()),
             )
         };
-        if let Some(queue) = queue {
+        if let Some(stream) = queue.as_ref().filter(|queue| queue.is_stream()) {
+            self.streams.insert(id, (Arc::clone(stream), entries.to_vec()));
+        } else if let Some(queue) = queue {
             let queue = Recovering::new(&queue, self.was_clean);
             entries.iter().try_for_each(|(key, value)| queue.restore_note(key, value))?;
             self.queues.insert(id, queue);
@@ -171,11 +181,16 @@ impl Recovery<'_> {
         for scope in contents.scopes().filter(|scope| !self.ignored.contains(scope)) {
             let count: u64 = contents.spans(scope).map(|span| span.count()).sum();
             // Only a salvaged store has messages whose queue is not defined.
-            if count > 0 && !self.queues.contains_key(&scope) {
+            let is_defined = self.queues.contains_key(&scope) || self.streams.contains_key(&scope);
+            if !is_defined && (count > 0 || contents.is_stream(scope)) {
                 let vhost = self.core.vhosts.ensure(&self.settings.first_vhost, VhostSpec::default())?;
-                let queue = vhost.adopt_messages(scope)?;
+                let queue = vhost.adopt_messages(scope, contents.is_stream(scope))?;
                 tracing::warn!(queue = ?queue.name, "messages whose queue was lost are in a new queue");
-                self.queues.insert(scope, Recovering::new(&queue, false));
+                if queue.is_stream() {
+                    self.streams.insert(scope, (queue, Vec::new()));
+                } else {
+                    self.queues.insert(scope, Recovering::new(&queue, false));
+                }
             }
             if let Some(queue) = self.queues.get(&scope) {
                 let left = left_after_preload(contents, scope, budget_bytes)?;

@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use super::api::{
     account, auth, backup, bindings, cluster, connections, consumers, events, exchanges, export,
     feature_flags, fetch, globals, health, import, limits, nodes, overview, parameters, policies, preview,
-    publish, queues, search, shovels, topic_permissions, unsupported, users, vhosts,
+    publish, queues, search, shovels, streams, topic_permissions, unsupported, users, vhosts,
 };
 use super::app::AppCell;
 use super::call::Call;
@@ -112,6 +112,7 @@ static ROUTES: &[(Role, Method, &str, Handler)] = routes! {
         POST "/api/queues/{vhost}/{queue}/redrive" search::redrive,
         PUT "/api/queues/{vhost}/{queue}/pause" queues::pause,
         DELETE "/api/queues/{vhost}/{queue}/pause" queues::resume,
+        DELETE "/api/queues/{vhost}/{queue}/groups/{group}" streams::delete_group,
         GET "/api/queues/quorum/{vhost}/{queue}/status" queues::replicas,
 
         GET "/api/bindings" bindings::list,

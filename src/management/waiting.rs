@@ -18,13 +18,16 @@ pub(super) fn why(stats: &Stats, rules: &Rules, ended: Option<&Error>, alarm: Op
 }
 
 fn explain(stats: &Stats, rules: &Rules, alarm: Option<Alarm>) -> (&'static str, String) {
-    if stats.ready.count == 0 {
+    if stats.ready.count == 0 || stats.stream.is_some() {
         return match alarm {
             Some(alarm) => {
                 ("alarm", format!("New messages wait with their publishers because the broker is {alarm}."))
             }
             None if stats.delayed > 0 => {
                 ("delay", format!("{} for a delay to end.", are_waiting(stats.delayed)))
+            }
+            None if stats.stream.is_some() => {
+                ("none", "A stream keeps its messages for every reader.".into())
             }
             None => ("none", "Nothing is waiting.".into()),
         };

@@ -61,7 +61,7 @@ pub use peek::Piece;
 pub use restore::{Stretch, indexed_headers};
 pub use returns::Cause;
 use returns::Returns;
-pub use rules::{Deduplication, Overflow, Priorities, Rate, Retry, RetryOn, Rules};
+pub use rules::{Deduplication, Overflow, Priorities, Rate, Retention, Retry, RetryOn, Rules};
 pub use settle::Outcome;
 use sorting::{Unsorted, sorted_by};
 pub use step::{Clock, Demand, Load, NEVER, Outbound, Reason, SAMPLE_US, Step};

@@ -47,6 +47,26 @@ pub struct Rules {
     pub consumer_timeout_ms: Option<u64>,
     /// Whether this is the hidden queue of a delaying exchange, which passes on what falls due.
     pub forwards: bool,
+    /// What a stream keeps. Only a stream has this, and of the other rules only the consumer timeout.
+    pub stream: Option<Retention>,
+}
+
+/// How much of a stream is kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Retention {
+    /// The most that its messages take together.
+    pub max_bytes: Option<u64>,
+    /// How far past that it may grow, to keep what a connected reader has yet to get.
+    pub grace_bytes: u64,
+    /// How long a message is kept.
+    pub max_age_us: Option<u64>,
+}
+
+impl Retention {
+    /// Whether a message is ever dropped.
+    pub fn is_limited(&self) -> bool {
+        self.max_bytes.is_some() || self.max_age_us.is_some()
+    }
 }
 
 /// What a queue does with a message that would take it past its length limit.

@@ -6,7 +6,7 @@
 use std::vec;
 
 use super::index::IN_BAND;
-use super::interface::{Batch, Op};
+use super::interface::{Batch, Op, ROW_FLAG};
 use super::record::{self, Content, Enqueue, Link, MAX_OP_BYTES, NextIds, Record};
 use super::state::State;
 use super::writer::Writer;
@@ -105,6 +105,18 @@ fn apply(op: Op, state: &mut State, writer: &mut Writer) -> bool {
             contain(|| drop(message));
             return is_taken;
         }
+        Op::Append { scope, time_us, message } => {
+            let is_taken = append(scope, time_us, &message, state, writer);
+            contain(|| drop(message));
+            return is_taken;
+        }
+        Op::Trim { scope, start } => {
+            let mut marks = Vec::new();
+            start.encode(&mut marks);
+            if state.is_durable(scope) && state.apply_stream(scope, &marks).is_ok() {
+                writer.push(&Record::Stream { scope, marks: &marks });
+            }
+        }
         Op::Remove { scope, first, last } => {
             // An end in the upper half of a band means "all the rest", and names no message.
             if last & IN_BAND <= IN_BAND / 2 {
@@ -137,12 +149,30 @@ fn apply(op: Op, state: &mut State, writer: &mut Writer) -> bool {
     true
 }
 
+fn append(scope: u64, time_us: u64, message: &Message, state: &mut State, writer: &mut Writer) -> bool {
+    if !state.is_durable(scope) {
+        return true;
+    }
+    let (stream, is_new) = state.ensure_stream(scope);
+    if is_new {
+        let mut marks = Vec::new();
+        stream.encode(&mut marks);
+        writer.push(&Record::Stream { scope, marks: &marks });
+    }
+    let end = stream.bounds().end;
+    let (link, meta) = (Link { seq: end.offset, back: 0 }, time_us.max(end.time_us) & !ROW_FLAG);
+    let record = Enqueue { scope, link, meta, durable: true, group: None, content: Content::of(message) };
+    enqueue(record, message, state, writer)
+}
+
 fn enqueue(mut record: Enqueue<'_>, message: &Message, state: &mut State, writer: &mut Writer) -> bool {
     let Some(is_scope_durable) = state.durability(record.scope) else { return true };
     record.durable &= is_scope_durable;
     let is_taken =
         writer.push_message(record, message, |indexed| state.enqueue(record.scope, indexed, record.group));
-    if !is_taken {
+    if is_taken {
+        state.note_stream_message(&record);
+    } else {
         let (scope, seq) = (record.scope, record.link.seq);
         tracing::error!("the store refused message {seq} of scope {scope}: it is out of order");
     }

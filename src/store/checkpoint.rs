@@ -1,9 +1,10 @@
-//! Writes a checkpoint, with the compacted segments and the index file that it points to.
+//! Writes a checkpoint, with the stream files, the compacted segments and the index file that it points to.
 //!
 //! A checkpoint says where every message lies. So messages move only together with one.
 
 use std::ops::RangeInclusive;
 
+use super::archive::{self, Run};
 use super::compact::compact;
 use super::entries::EntrySizes;
 use super::extent::{Extent, RowsLocation};
@@ -16,6 +17,7 @@ use super::output::Output;
 use super::record::{self, Record};
 use super::rows::RowReader;
 use super::state::State;
+use super::streams::StreamFile;
 
 /// What a checkpoint is to be made from.
 pub(super) struct CheckpointJob {
@@ -24,6 +26,9 @@ pub(super) struct CheckpointJob {
     pub(super) id: FileId,
     /// Each range of segments is replaced by a copy of its live messages.
     pub(super) compactions: Vec<RangeInclusive<FileId>>,
+    /// Each run is moved to a stream file, whose blocks take about `block_bytes`.
+    pub(super) archives: Vec<Run>,
+    pub(super) block_bytes: usize,
     /// About how much may be read to make rows.
     pub(super) row_budget_bytes: u64,
     pub(super) frame_bytes: usize,
@@ -37,6 +42,7 @@ pub(super) struct Checkpoint {
     compacted: Vec<RangeInclusive<FileId>>,
     segments: Vec<ListedFile>,
     index_file: Option<ListedFile>,
+    archived: Vec<Archived>,
     entry_sizes: EntrySizes,
     /// The extents that differ from those of `state`, ascending.
     updated: Vec<(u64, Extent)>,
@@ -44,14 +50,22 @@ pub(super) struct Checkpoint {
     lacks_rows: bool,
 }
 
+/// A new stream file with its scope, as the manifest and as its stream are to know it.
+type Archived = (u64, ListedFile, StreamFile);
+
 impl CheckpointJob {
     /// After a failure, none of the job's files is left.
-    pub(super) fn run(self, cancel: &Cancel) -> Result<Checkpoint, Failure> {
-        let mut work =
-            Work { job: &self, cancel, created: Vec::new(), updated: Vec::new(), lacks_rows: false };
-        let written = work.write_all();
+    pub(super) fn run(mut self, cancel: &Cancel) -> Result<Checkpoint, Failure> {
+        let mut work = Work::new(&self, cancel, Vec::new());
+        let (archived, created) = (work.write_stream_files(), work.created);
+        // All that follows goes by a log from which those messages are gone.
+        for &(scope, _, file) in archived.iter().flatten() {
+            self.snapshot.state.add_stream_file(scope, file);
+        }
+        let mut work = Work::new(&self, cancel, created);
+        let written = archived.and_then(|archived| Ok((archived, work.write_rest()?)));
         let Work { created, updated, lacks_rows, .. } = work;
-        let (segments, index_file, (file, entry_sizes)) = written
+        let (archived, (segments, index_file, (file, entry_sizes))) = written
             .inspect_err(|_| created.iter().for_each(|name| self.snapshot.files.folder().discard(name)))?;
         Ok(Checkpoint {
             state: self.snapshot.state,
@@ -59,6 +73,7 @@ impl CheckpointJob {
             compacted: self.compactions,
             segments,
             index_file,
+            archived,
             entry_sizes,
             updated,
             lacks_rows,
@@ -68,25 +83,36 @@ impl CheckpointJob {
 
 impl Checkpoint {
     /// Puts the new files in `manifest`, and takes out those that they replace or that are dead with them.
-    pub(super) fn add_to(&self, manifest: &mut Manifest, is_dead: impl Fn(&Manifest, FileId) -> bool) {
+    pub(super) fn add_to(
+        &self,
+        manifest: &mut Manifest,
+        is_dead: impl Fn(&Manifest, FileId, FileKind) -> bool,
+    ) {
         manifest.format = FORMAT;
         manifest.checkpoint = Some(self.file);
         manifest.remove_if(is_dead);
         manifest.sealed.retain(|segment| !self.compacted.iter().any(|range| range.contains(&segment.id)));
         manifest.index_files.extend(self.index_file);
+        manifest.stream_files.extend(self.archived.iter().map(|(_, listed, _)| listed));
         manifest.sealed.extend(&self.segments);
         manifest.sealed.sort_unstable_by_key(|segment| segment.id);
     }
 
     /// Points `state` to the new files.
     pub(super) fn rebase(self, state: &mut State) {
+        self.archived.iter().for_each(|&(scope, _, file)| state.add_stream_file(scope, file));
         state.rebase(&self.state, self.entry_sizes, &self.updated);
     }
 
     pub(super) fn file_names(&self) -> Vec<String> {
         let segments = self.segments.iter().map(|file| file.id.name(FileKind::Segment));
         let index_file = self.index_file.map(|file| file.id.name(FileKind::Index));
-        segments.chain(index_file).chain([self.file.id.name(FileKind::Checkpoint)]).collect()
+        let stream_files = self.archived.iter().map(|(_, file, _)| file.id.name(FileKind::Stream));
+        segments
+            .chain(index_file)
+            .chain(stream_files)
+            .chain([self.file.id.name(FileKind::Checkpoint)])
+            .collect()
     }
 
     pub(super) fn lacks_rows(&self) -> bool {
@@ -108,7 +134,22 @@ struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    fn write_all(&mut self) -> Result<Written, Failure> {
+    fn new(job: &'a CheckpointJob, cancel: &'a Cancel, created: Vec<String>) -> Work<'a> {
+        Work { job, cancel, created, updated: Vec::new(), lacks_rows: false }
+    }
+
+    fn write_stream_files(&mut self) -> Result<Vec<Archived>, Failure> {
+        let (mut archived, mut id) = (Vec::new(), self.job.id);
+        for &run in &self.job.archives {
+            id = id.next_generation().expect("a checkpoint archives fewer streams than it has generations");
+            let out = self.create(id, id.name(FileKind::Stream), self.job.block_bytes)?;
+            let (listed, file) = archive::write(&self.job.snapshot, run, out)?;
+            archived.push((run.scope, listed, file));
+        }
+        Ok(archived)
+    }
+
+    fn write_rest(&mut self) -> Result<Written, Failure> {
         Ok((self.write_segments()?, self.write_rows()?, self.write_checkpoint()?))
     }
 
@@ -116,7 +157,7 @@ impl<'a> Work<'a> {
         let mut segments = Vec::new();
         for range in &self.job.compactions {
             let id = range.start().next_generation().expect("the planner picks no segment that lacks one");
-            let mut out = self.create(id, id.name(FileKind::Segment))?;
+            let mut out = self.create(id, id.name(FileKind::Segment), self.job.frame_bytes)?;
             compact(&self.job.snapshot, range, &mut out, &mut self.updated)?;
             segments.push(out.finish()?);
         }
@@ -145,7 +186,7 @@ impl<'a> Work<'a> {
             let rows = reader.make((&mut fetcher, snapshot.source()), (scope, original), headers)?;
             let out = match &mut out {
                 Some(out) => out,
-                None => out.insert(self.create(id, id.name(FileKind::Index))?),
+                None => out.insert(self.create(id, id.name(FileKind::Index), self.job.frame_bytes)?),
             };
             let offset = out.next_offset();
             let bytes = out.push(&Record::Rows { scope, start: extent.start(), rows })? as u32;
@@ -162,7 +203,7 @@ impl<'a> Work<'a> {
     /// The file gets its name only when it is whole, so a salvage that has no manifest can trust it.
     fn write_checkpoint(&mut self) -> Result<(ListedFile, EntrySizes), Failure> {
         let Snapshot { state, files, .. } = &self.job.snapshot;
-        let mut out = self.create(self.job.id, NEXT_CHECKPOINT.into())?;
+        let mut out = self.create(self.job.id, NEXT_CHECKPOINT.into(), self.job.frame_bytes)?;
         if !state.position().is_empty() {
             out.push(&Record::Position(state.position()))?;
         }
@@ -181,6 +222,16 @@ impl<'a> Work<'a> {
             Ok(())
         })?;
         let (mut updated, mut fields) = (self.updated.iter().peekable(), Vec::new());
+        for (scope, stream) in state.streams().iter() {
+            fields.clear();
+            stream.encode(&mut fields);
+            out.push(&Record::Stream { scope, marks: &fields })?;
+            for file in stream.files() {
+                fields.clear();
+                file.encode(&mut fields);
+                out.push(&Record::StreamFile { scope, fields: &fields })?;
+            }
+        }
         for (scope, extent) in state.index().extents() {
             let newer = updated.next_if(|it| key_of(it) == (scope, extent.start()));
             if let Some(durable) = newer.map_or(extent, |(_, extent)| extent).durable_part() {
@@ -197,11 +248,11 @@ impl<'a> Work<'a> {
         Ok((file, sizes))
     }
 
-    fn create(&mut self, id: FileId, name: String) -> Result<Output<'a>, Failure> {
+    fn create(&mut self, id: FileId, name: String, frame_bytes: usize) -> Result<Output<'a>, Failure> {
         let Snapshot { state, files, .. } = &self.job.snapshot;
         let file = Appender::new(files.folder().create(&name)?, files.seed(id), 0);
         self.created.push(name);
-        Ok(Output::new(file, self.job.frame_bytes, state.next_ids(), self.cancel))
+        Ok(Output::new(file, frame_bytes, state.next_ids(), self.cancel))
     }
 }
 

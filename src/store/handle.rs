@@ -16,6 +16,7 @@ use super::log::Log;
 use super::reads::{PendingRead, closed};
 use super::real_disk::real_disk;
 use super::recovered::Opened;
+use super::replay::StreamQuery;
 use super::space::Sizes;
 use super::worker::{Request, Status, Worker};
 use crate::error::Error;
@@ -134,6 +135,11 @@ impl Store {
         self.requests.send(Request::Read(PendingRead::new(read, TRY_READ_ATTEMPTS)));
     }
 
+    /// Asks about the stream of `scope`, as of every batch submitted before. The store tries it only once.
+    pub(crate) fn query_stream(&self, scope: u64, query: StreamQuery) {
+        self.requests.send(Request::Stream(scope, query));
+    }
+
     /// The memory that is taken by what is submitted and not yet written. A closed store holds nothing.
     #[inline]
     pub fn backlog_bytes(&self) -> usize {
@@ -178,7 +184,7 @@ impl Store {
         self.requests.send(Request::Close);
         let Backing::Thread { handle, id } = &self.backing else { return Ok(()) };
         let current = thread::current().id();
-        if current == *id || self.status.reader_thread.get() == Some(&current) {
+        if current == *id || self.status.reader_threads.iter().any(|reader| reader.get() == Some(&current)) {
             return self.status.outcome.get().cloned().unwrap_or(Ok(()));
         }
         let thread = lock(handle).take();

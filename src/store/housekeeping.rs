@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
+use super::archive::{self, Run};
 use super::checkpoint::{Checkpoint, CheckpointJob};
 use super::folder::Failure;
 use super::job::{Cancel, Job, Outcome};
@@ -206,18 +207,23 @@ impl Housekeeper {
         // Rows can wait: a migration holds up the start, and a low store needs its room.
         let row_budget_bytes =
             if is_migrating || log.space().is_low() { 0 } else { planner::work_budget_bytes(log) };
-        let reclaim = self.planner.reclaim(log, eager, !(is_migrating || self.is_compaction_paused));
-        if is_checkpoint_due
+        let may_copy = !(is_migrating || self.is_compaction_paused);
+        let reclaim = self.planner.reclaim(log, eager, may_copy);
+        let is_due = is_checkpoint_due
             || is_migrating
             || self.lacks_rows && row_budget_bytes > 0
-            || reclaim.is_worthwhile
-        {
+            || reclaim.is_worthwhile;
+        let archives = match may_copy && !log.space().is_low() && (is_due || archive::is_due(log, eager)) {
+            true => archive::plan(log, planner::work_budget_bytes(log), planner::spare_bytes(log) / 4),
+            false => Vec::new(),
+        };
+        if is_due || !archives.is_empty() {
             let id = log.roll_for_checkpoint()?;
             self.lacks_rows = false;
             return Ok(Some(Job::Checkpoint(Box::new(checkpoint_job(
                 log,
                 id,
-                reclaim.compactions,
+                (archives, reclaim.compactions),
                 row_budget_bytes,
             )))));
         }
@@ -306,7 +312,7 @@ impl Housekeeper {
             return;
         }
         let installed = log.active().id.next_number().map_err(Failure::from).and_then(|id| {
-            let checkpoint = checkpoint_job(log, id, Vec::new(), 0).run(&Cancel::default())?;
+            let checkpoint = checkpoint_job(log, id, Default::default(), 0).run(&Cancel::default())?;
             self.lacks_rows |= checkpoint.lacks_rows();
             log.install_checkpoint(checkpoint, Some(id.next_number()?))?;
             self.reclaim_inline(log)
@@ -348,9 +354,17 @@ impl Housekeeper {
 fn checkpoint_job(
     log: &mut Log,
     id: FileId,
-    compactions: Vec<RangeInclusive<FileId>>,
+    (archives, compactions): (Vec<Run>, Vec<RangeInclusive<FileId>>),
     row_budget_bytes: u64,
 ) -> CheckpointJob {
-    let frame_bytes = log.sizes().frame_bytes / 2;
-    CheckpointJob { snapshot: log.snapshot(), id, compactions, row_budget_bytes, frame_bytes }
+    let (frame_bytes, block_bytes) = (log.sizes().frame_bytes / 2, log.sizes().frame_bytes / 16);
+    CheckpointJob {
+        snapshot: log.snapshot(),
+        id,
+        compactions,
+        archives,
+        block_bytes,
+        row_budget_bytes,
+        frame_bytes,
+    }
 }

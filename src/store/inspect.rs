@@ -150,13 +150,17 @@ impl Inspection {
             let headers = self.state.headers(scope).map(|headers| headers.to_vec());
             copy.push(Op::IndexHeaders { scope, headers });
         }
+        for (scope, stream) in self.state.streams().iter() {
+            copy.push(Op::Trim { scope, start: stream.bounds().start });
+        }
         self.state.entries().for_each(&self.files, |scope, key, value| {
             copy.push(Op::Put { scope, key: key.to_vec(), value: value.to_vec() });
             Ok(())
         })?;
-        for segment in self.files.clone().manifest().segments() {
+        let holds_messages = |(_, kind): &(_, FileKind)| matches!(kind, FileKind::Stream | FileKind::Segment);
+        for (file, kind) in self.files.clone().manifest().files().filter(holds_messages) {
             // What cannot be read now could not be read before, and is in the report.
-            let _ = self.copy_segment(segment, &mut copy);
+            let _ = self.copy_messages(file.id, kind, &mut copy);
         }
         self.report.copy = Some((path, copy.messages));
         copy.log.close()?;
@@ -165,10 +169,10 @@ impl Inspection {
         Ok(self.report)
     }
 
-    /// Scans the segment, as damage may have broken the chains through it.
-    fn copy_segment(&mut self, segment: ListedFile, copy: &mut SalvageTarget) -> Result<(), Error> {
-        let file = self.files.folder().open(&segment.id.name(FileKind::Segment), false)?;
-        let seed = self.files.seed(segment.id);
+    /// Scans the file, as damage may have broken the chains through it.
+    fn copy_messages(&mut self, id: FileId, kind: FileKind, copy: &mut SalvageTarget) -> Result<(), Error> {
+        let file = self.files.folder().open(&id.name(kind), false)?;
+        let seed = self.files.seed(id);
         let size = file.size()?;
         let mut scanner = Scanner::new(&file, seed, size, true);
         let mut keep = |records: &mut dyn Iterator<Item = (u64, Record<'_>)>| {
@@ -242,7 +246,7 @@ fn shared_message(
 /// What the manifest probably said, going by the names of the files. `None` if there is no segment.
 fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
     let mut salt: Option<u64> = None;
-    let (mut sealed, mut checkpoints): (Vec<ListedFile>, Vec<ListedFile>) = (Vec::new(), Vec::new());
+    let [mut sealed, mut checkpoints, mut stream_files]: [Vec<ListedFile>; 3] = Default::default();
     for name in folder.list()? {
         let Some((id, kind)) = FileId::parse(&name) else { continue };
         let file = folder.open(&name, false)?;
@@ -251,6 +255,7 @@ fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
         match kind {
             FileKind::Segment => sealed.push(listed),
             FileKind::Checkpoint => checkpoints.push(listed),
+            FileKind::Stream => stream_files.push(listed),
             // A salvage needs no rows.
             FileKind::Index => {}
         }
@@ -258,6 +263,7 @@ fn guess_manifest(folder: &Folder) -> Result<Option<Manifest>, Error> {
     Ok(sealed.pop().map(|last| Manifest {
         format: FORMAT,
         index_files: Vec::new(),
+        stream_files,
         salt: salt.unwrap_or_default(),
         // One that no segment follows was never put in force.
         checkpoint: checkpoints.into_iter().rfind(|checkpoint| checkpoint.id < last.id),

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::{fmt, io};
 
+use super::streams::Mark;
 use crate::error::Error;
 use crate::message::Message;
 use crate::sync::{Meter, Share};
@@ -91,6 +92,22 @@ pub enum Op {
         /// The highest seq.
         last: u64,
     },
+    /// Adds a message to the end of a stream, which gives it the next offset. Makes a durable scope a stream.
+    Append {
+        /// Whose message.
+        scope: u64,
+        /// When it came, in microseconds since 1970. It is raised to the time of the message before it.
+        time_us: u64,
+        /// Head and body.
+        message: Message,
+    },
+    /// Takes out the messages of a stream that lie before a point.
+    Trim {
+        /// Whose messages.
+        scope: u64,
+        /// The new start, as a seek has given it.
+        start: Mark,
+    },
     /// Lets recovery keep the messages enqueued under a group.
     Commit {
         /// An id that is used for no other group.
@@ -130,7 +147,7 @@ impl Op {
             Op::Put { key, value, .. } => key.len() + value.len(),
             Op::Delete { key, .. } => key.len(),
             Op::DeleteRange { first, last, .. } => first.len() + last.len(),
-            Op::Enqueue { message, .. } => message.weight(),
+            Op::Enqueue { message, .. } | Op::Append { message, .. } => message.weight(),
             _ => 0,
         }
     }
@@ -151,7 +168,9 @@ impl Batch {
     pub(super) fn weight(&self) -> usize {
         let share = |op: &Op| match op {
             // Beside its ops, a message usually has one more holder: a queue, or its publisher.
-            Op::Enqueue { message, .. } => message.weight() / message.holders().saturating_sub(1).max(1),
+            Op::Enqueue { message, .. } | Op::Append { message, .. } => {
+                message.weight() / message.holders().saturating_sub(1).max(1)
+            }
             _ => op.payload_bytes(),
         };
         BATCH_BYTES + self.ops.capacity() * size_of::<Op>() + self.ops.iter().map(share).sum::<usize>()
@@ -249,7 +268,7 @@ impl Default for Options {
 /// How much room the store takes and has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
-    /// The size of the segments, the checkpoint and the index files.
+    /// The size of the segments, the checkpoint, the index files and the stream files.
     pub log_bytes: u64,
     /// What is free on the volume.
     pub free_bytes: u64,

@@ -16,6 +16,7 @@ use super::manifest::{FileId, FileKind, ListedFile};
 use super::record::{self, Enqueue, HEADER_BYTES, Header, Record};
 use super::scan::{self, Gap, Scanned, Scanner};
 use super::state::State;
+use super::streams::StreamFile;
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::Malformed;
 
@@ -50,6 +51,8 @@ enum Part {
     Checkpoint,
     /// Before the checkpoint: only its messages count, and only if the checkpoint has them live.
     Checkpointed,
+    /// A stream file: its messages count from their stream's start on.
+    Archive,
     /// After the checkpoint: every record is applied.
     Journal,
 }
@@ -85,6 +88,7 @@ pub(super) fn load(files: &Lease, mode: Mode) -> Result<Loaded, Error> {
                 scan::open_whole(files, file, kind)?;
                 loader.loaded.unverified.push((file, kind));
             }
+            FileKind::Stream => loader.file(file, kind, Part::Archive)?,
             _ => loader.file(file, kind, Part::Checkpointed)?,
         }
     }
@@ -110,7 +114,9 @@ fn check_files_are_listed(files: &Lease, state: &State) -> Result<(), Error> {
     let needed = state.index().extents().flat_map(|(_, extent)| {
         [Some((extent.segment(), FileKind::Segment)), extent.rows().map(|rows| (rows.file, FileKind::Index))]
     });
-    match needed.flatten().find(|&(id, kind)| !files.manifest().lists(id, kind)) {
+    let stream_files = state.streams().iter().flat_map(|(_, stream)| stream.files());
+    let mut needed = needed.flatten().chain(stream_files.map(|file| (file.id, FileKind::Stream)));
+    match needed.find(|&(id, kind)| !files.manifest().lists(id, kind)) {
         Some((id, kind)) => {
             let path = files.folder().path(&id.name(kind));
             Err(Error::new(ErrorKind::Damaged, format!("{} is missing from the manifest", path.display())))
@@ -184,7 +190,7 @@ impl Loader<'_> {
                 Record::Enqueue(record) if part != Part::Checkpoint => {
                     self.enqueue(record, part, (id, offset))
                 }
-                _ if part == Part::Checkpointed => Ok(()),
+                _ if matches!(part, Part::Checkpointed | Part::Archive) => Ok(()),
                 _ => self.apply(record, part),
             };
             if let Err(Malformed(why)) = applied {
@@ -229,7 +235,17 @@ impl Loader<'_> {
             Record::Pending { group, scope, seq } => state.join(group, scope, seq),
             Record::Epoch if self.loaded.fault_count == 0 => state.begin_epoch(),
             Record::Position(position) => state.set_position(position),
-            Record::Epoch | Record::Enqueue(_) | Record::Rows { .. } | Record::Optional => {}
+            Record::Stream { scope, marks } => {
+                state.create(scope, true);
+                state.apply_stream(scope, marks)?;
+            }
+            Record::StreamFile { scope, fields } => state.add_stream_file(scope, StreamFile::decode(fields)?),
+            Record::Epoch
+            | Record::Enqueue(_)
+            | Record::Append(_)
+            | Record::Rows { .. }
+            | Record::Blocks(_)
+            | Record::Optional => {}
         }
         Ok(())
     }
@@ -244,12 +260,24 @@ impl Loader<'_> {
             return Ok(());
         }
         let (state, group) = (&mut self.loaded.state, record.group.filter(|_| part == Part::Journal));
+        // A checkpoint that is damaged or lost may be silent about the stream.
+        if part == Part::Archive && (self.is_checkpoint_damaged || self.files.manifest().checkpoint.is_none())
+        {
+            state.ensure_stream(record.scope);
+        }
+        let start = state.streams().get(record.scope).map(|stream| stream.bounds().start.offset);
+        if start.map_or(part == Part::Archive, |start| record.link.seq < start) {
+            return Ok(());
+        }
         // Only a scope that exists is written to, so this matters only if its `Create` was lost.
         if self.is_inspecting {
             state.create(record.scope, true);
         }
         let back = state.enqueue(record.scope, record.indexed(id, offset), group);
-        back.map(drop).ok_or(Malformed("a message is out of order"))
+        state.note_stream_message(&record);
+        // Without a sound manifest and checkpoint, a stream's message may be found in the log and in a file too.
+        let is_copy = self.is_inspecting && start.is_some() && part != Part::Journal;
+        if back.is_some() || is_copy { Ok(()) } else { Err(Malformed("a message is out of order")) }
     }
 
     fn was_live(&self, scope: u64, seq: u64) -> bool {

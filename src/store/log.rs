@@ -251,7 +251,7 @@ impl Log {
         next_active: Option<FileId>,
     ) -> Result<(), Failure> {
         let mut next = self.manifest().clone();
-        checkpoint.add_to(&mut next, |manifest, file| self.state.is_dead(manifest, file));
+        checkpoint.add_to(&mut next, |manifest, file, kind| self.state.is_dead(manifest, file, kind));
         if let Err(failure) = self.install(next, next_active) {
             if !matches!(failure, Failure::Fatal(_)) {
                 self.delete_later(checkpoint.file_names());
@@ -266,7 +266,7 @@ impl Log {
     /// Takes the files that hold nothing of use out of the manifest.
     pub(super) fn drop_dead_files(&mut self) -> Result<(), Failure> {
         let mut next = self.manifest().clone();
-        next.remove_if(|manifest, file| self.state.is_dead(manifest, file));
+        next.remove_if(|manifest, file, kind| self.state.is_dead(manifest, file, kind));
         if next == *self.manifest() { Ok(()) } else { self.install(next, None) }
     }
 
@@ -274,7 +274,7 @@ impl Log {
         let active = self.active();
         let Some(id) = next_active else { return self.files.install(next, active) };
         let segment = self.files.current().create(id, FileKind::Segment)?;
-        if !self.state.is_dead(&next, active.id) {
+        if !self.state.is_dead(&next, active.id, FileKind::Segment) {
             next.sealed.push(active);
         }
         next.active = segment.listing();
@@ -347,6 +347,10 @@ impl Log {
 
 /// How the log stands.
 impl Log {
+    pub(super) fn role(&self) -> Role {
+        self.role
+    }
+
     pub(super) fn state(&self) -> &State {
         &self.state
     }

@@ -37,6 +37,8 @@ pub(super) enum FileKind {
     Checkpoint,
     /// Rows, written together with the checkpoint of the same id.
     Index,
+    /// Messages of one stream. Its id is a later generation of that of the checkpoint that it was written with.
+    Stream,
 }
 
 impl FileId {
@@ -52,6 +54,11 @@ impl FileId {
         (self.generation() + 1 < FileId::FIRST.0).then(|| FileId(self.0 + 1))
     }
 
+    /// One of `0..count`, which differs between most files that follow one another.
+    pub(super) fn spread(self, count: usize) -> usize {
+        ((self.0 >> GENERATION_BITS) + self.generation()) as usize % count
+    }
+
     fn generation(self) -> u64 {
         self.0 % FileId::FIRST.0
     }
@@ -61,13 +68,14 @@ impl FileId {
             FileKind::Segment => "log",
             FileKind::Checkpoint => "checkpoint",
             FileKind::Index => "index",
+            FileKind::Stream => "stream",
         };
         format!("{:010x}-{:06x}.{ending}", self.0 >> GENERATION_BITS, self.generation())
     }
 
     pub(super) fn parse(name: &str) -> Option<(FileId, FileKind)> {
         let id = FileId(u64::from_str_radix(&name.get(..17)?.replacen('-', "", 1), 16).ok()?);
-        [FileKind::Segment, FileKind::Checkpoint, FileKind::Index]
+        [FileKind::Segment, FileKind::Checkpoint, FileKind::Index, FileKind::Stream]
             .into_iter()
             .find(|&kind| id.name(kind) == name)
             .map(|kind| (id, kind))
@@ -87,8 +95,9 @@ pub(super) struct Manifest {
     pub(super) format: u32,
     pub(super) salt: u64,
     pub(super) checkpoint: Option<ListedFile>,
-    /// Ascending, as is `sealed`.
+    /// Ascending, as are the next two.
     pub(super) index_files: Vec<ListedFile>,
+    pub(super) stream_files: Vec<ListedFile>,
     pub(super) sealed: Vec<ListedFile>,
     pub(super) active: ListedFile,
 }
@@ -127,6 +136,7 @@ impl Manifest {
         let manifest = Manifest {
             format: FORMAT,
             index_files: Vec::new(),
+            stream_files: Vec::new(),
             salt: RandomState::new().hash_one(std::time::SystemTime::now()),
             checkpoint: None,
             sealed: Vec::new(),
@@ -165,6 +175,7 @@ impl Manifest {
             FileKind::Segment => id == self.active.id || self.sealed_bytes(id).is_some(),
             FileKind::Checkpoint => self.checkpoint.is_some_and(|listed| listed.id == id),
             FileKind::Index => self.index_files.binary_search_by_key(&id, |listed| listed.id).is_ok(),
+            FileKind::Stream => self.stream_files.binary_search_by_key(&id, |listed| listed.id).is_ok(),
         }
     }
 
@@ -185,7 +196,9 @@ impl Manifest {
     pub(super) fn files(&self) -> impl Iterator<Item = (ListedFile, FileKind)> {
         let checkpoint = self.checkpoint.map(|file| (file, FileKind::Checkpoint));
         let index_files = self.index_files.iter().map(|&file| (file, FileKind::Index));
-        checkpoint.into_iter().chain(index_files).chain(self.segments().map(|file| (file, FileKind::Segment)))
+        let stream_files = self.stream_files.iter().map(|&file| (file, FileKind::Stream));
+        let segments = self.segments().map(|file| (file, FileKind::Segment));
+        checkpoint.into_iter().chain(index_files).chain(stream_files).chain(segments)
     }
 
     /// The size of every file but the active segment.
@@ -193,21 +206,28 @@ impl Manifest {
         self.files().map(|(file, _)| file.bytes).sum::<u64>() - self.active.bytes
     }
 
-    /// Takes out the sealed segments and index files for which `is_gone` holds.
-    pub(super) fn remove_if(&mut self, is_gone: impl Fn(&Manifest, FileId) -> bool) {
-        let kept =
-            |files: &[ListedFile]| files.iter().copied().filter(|file| !is_gone(self, file.id)).collect();
-        (self.sealed, self.index_files) = (kept(&self.sealed), kept(&self.index_files));
+    /// Takes out the sealed segments, index files and stream files for which `is_gone` holds.
+    pub(super) fn remove_if(&mut self, is_gone: impl Fn(&Manifest, FileId, FileKind) -> bool) {
+        let kept = |files: &[ListedFile], kind: FileKind| {
+            files.iter().copied().filter(|file| !is_gone(self, file.id, kind)).collect()
+        };
+        (self.sealed, self.index_files, self.stream_files) = (
+            kept(&self.sealed, FileKind::Segment),
+            kept(&self.index_files, FileKind::Index),
+            kept(&self.stream_files, FileKind::Stream),
+        );
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut out = format!("{TITLE}{}\n", self.format).into_bytes();
         out.extend_from_slice(&self.salt.to_be_bytes());
+        let mut side_files = [&self.index_files[..], &self.stream_files].concat();
+        side_files.sort_by_key(|file| file.id);
         if self.format > 1 {
-            out.extend_from_slice(&(self.index_files.len() as u64).to_be_bytes());
+            out.extend_from_slice(&(side_files.len() as u64).to_be_bytes());
         }
         let checkpoint = self.checkpoint.unwrap_or(ListedFile { id: FileId(0), bytes: 0 });
-        for listed in self.index_files.iter().copied().chain([checkpoint]).chain(self.segments()) {
+        for listed in side_files.into_iter().chain([checkpoint]).chain(self.segments()) {
             out.extend_from_slice(&listed.id.0.to_be_bytes());
             out.extend_from_slice(&listed.bytes.to_be_bytes());
         }
@@ -254,25 +274,27 @@ impl Manifest {
         };
         from.take(line_bytes)?;
         let salt = from.u64()?;
-        let index_count = if format > 1 { from.u64()? } else { 0 };
+        let side_count = if format > 1 { from.u64()? } else { 0 };
         let mut files = Vec::new();
         while !from.is_empty() {
             files.push(ListedFile { id: FileId(from.u64()?), bytes: from.u64()? });
         }
-        let Some((index_files, [checkpoint, sealed @ .., active])) =
-            files.split_at_checked(index_count as usize)
+        let Some((side_files, [checkpoint, sealed @ .., active])) =
+            files.split_at_checked(side_count as usize)
         else {
             return Err(Malformed("it lists too few files"));
         };
         let ascends = |files: &[ListedFile]| files.is_sorted_by(|a, b| a.id < b.id);
-        if !(ascends(index_files) && ascends(&files[index_files.len() + 1..]) && checkpoint.id < active.id) {
+        if !(ascends(side_files) && ascends(&files[side_files.len() + 1..]) && checkpoint.id < active.id) {
             return Err(Malformed("its files are not in order"));
         }
+        let (index_files, stream_files) = side_files.iter().partition(|file| file.id.generation() == 0);
         Ok(Manifest {
             format,
             salt,
             checkpoint: (checkpoint.id.0 != 0).then_some(*checkpoint),
-            index_files: index_files.to_vec(),
+            index_files,
+            stream_files,
             sealed: sealed.to_vec(),
             active: *active,
         })

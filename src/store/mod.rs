@@ -9,12 +9,14 @@
 //! | Writing | `log`, `apply`, `writer`, `bodies`, `space` |
 //! | What is live | `state`, `index`, `extent`, `entries` |
 //! | Reading | `page`, `fetch`, `rows` |
+//! | Streams | `streams`, `archive`, `replay` |
 //! | Starting and checking | `load`, `recovered`, `inspect`, `scan` |
 //! | Housekeeping | `housekeeping`, `planner`, `job`, `checkpoint`, `compact`, `measure`, `output` |
 //! | Backups and clusters | `copy`, `replace`, `front`, `wire` |
 //! | Files | `files`, `manifest`, `frame`, `record`, `folder`, `disk` |
 
 mod apply;
+mod archive;
 mod bodies;
 mod checkpoint;
 mod compact;
@@ -53,12 +55,14 @@ mod record;
 mod recovered;
 #[cfg(feature = "cluster")]
 mod replace;
+mod replay;
 mod rows;
 mod scan;
 mod space;
 mod state;
 #[cfg(feature = "internals")]
 mod stepper;
+mod streams;
 #[cfg(test)]
 mod tests;
 #[cfg(any(test, feature = "internals"))]
@@ -76,9 +80,12 @@ pub use inspect::{Report, check, salvage};
 pub use interface::{BACKLOG_BYTES, Batch, Health, Op, Options, Page, ROW_FLAG, Read, Role, Stored, Usage};
 pub use real_disk::real_disk;
 pub use recovered::{Opened, Recovered, Span};
+pub(crate) use replay::StreamQuery;
+pub use replay::{Condition, StreamPage};
 pub use rows::Row;
 #[cfg(feature = "internals")]
 pub use stepper::Stepper;
+pub use streams::{Bounds, Mark};
 #[cfg(any(test, feature = "internals"))]
 pub use {
     disk::{DiskFile, Volume},

@@ -1,4 +1,5 @@
-//! A file that housekeeping writes from start to end: a checkpoint, an index file or a compacted segment.
+//! A file that housekeeping writes from start to end: a checkpoint, an index file, a stream file or a
+//! compacted segment.
 
 use super::folder::Failure;
 use super::frame::Appender;
@@ -35,6 +36,16 @@ impl<'a> Output<'a> {
     /// Where the next record will lie.
     pub(super) fn next_offset(&self) -> u64 {
         self.file.next_offset()
+    }
+
+    /// Where the frame of the next record will lie.
+    pub(super) fn frame_offset(&self) -> u64 {
+        self.file.listing().bytes
+    }
+
+    /// Has the next record begin a frame.
+    pub(super) fn end_frame(&mut self) -> Result<(), Failure> {
+        self.write_frame(false)
     }
 
     /// Adds `record`, and returns its size.

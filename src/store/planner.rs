@@ -149,7 +149,9 @@ impl Planner {
     /// The garbage that a checkpoint would free, with `spare_bytes` for copying what is live.
     fn reclaimable_bytes(&self, log: &Log, spare_bytes: u64) -> u64 {
         let segments = self.view(log).filter(|it| it.live_bytes <= it.bytes.min(spare_bytes) / 2);
-        segments.map(|it| it.bytes - it.live_bytes).sum()
+        let stream_files =
+            log.manifest().stream_files.iter().filter(|it| !log.state().streams().needs(it.id));
+        segments.map(|it| it.bytes - it.live_bytes).chain(stream_files.map(|it| it.bytes)).sum()
     }
 
     /// The segments that hold anything, each with whether this is the time to copy it.
@@ -209,7 +211,7 @@ pub(super) fn checkpoint_cost(log: &Log, buffered_bytes: u64) -> u64 {
 }
 
 /// The room for copies, beside the checkpoint that points to them.
-fn spare_bytes(log: &Log) -> u64 {
+pub(super) fn spare_bytes(log: &Log) -> u64 {
     log.space().free_and_reserved_bytes().saturating_sub(checkpoint_cost(log, 0))
 }
 

@@ -35,6 +35,10 @@ const ROWS: u8 = 13;
 const DELETE_RANGE: u8 = 14;
 const EPOCH: u8 = 15;
 const POSITION: u8 = 16;
+const STREAM: u8 = 17;
+const STREAM_FILE: u8 = 18;
+const BLOCKS: u8 = 19;
+const APPEND: u8 = 20;
 /// A reader may pass over a kind from here on that it does not know.
 const FIRST_OPTIONAL: u8 = 128;
 
@@ -136,6 +140,18 @@ pub(super) enum Record<'a> {
     },
     Epoch,
     Position(&'a [u8]),
+    /// `marks` begin with the stream's start. If there are more, the last is its end.
+    Stream {
+        scope: u64,
+        marks: &'a [u8],
+    },
+    StreamFile {
+        scope: u64,
+        fields: &'a [u8],
+    },
+    Blocks(&'a [u8]),
+    /// A stream's message that has no offset yet. It travels between nodes, and is in no file.
+    Append(Enqueue<'a>),
     Optional,
 }
 
@@ -252,7 +268,8 @@ impl<'a> Record<'a> {
                 put_fields(out, DELETE, [scope]);
                 out.extend_from_slice(key);
             }
-            Record::Enqueue(entry) => entry.encode(out),
+            Record::Enqueue(entry) => entry.encode(ENQUEUE, out),
+            Record::Append(entry) => entry.encode(APPEND, out),
             Record::Remove { scope, first, last } => put_fields(out, REMOVE, [scope, first, last]),
             Record::Commit { group } => put_fields(out, COMMIT, [group]),
             Record::Live { scope, first, bits: Bits([a, b, c, d]) } => {
@@ -281,6 +298,18 @@ impl<'a> Record<'a> {
             Record::Position(position) => {
                 out.push(POSITION);
                 out.extend_from_slice(position);
+            }
+            Record::Stream { scope, marks } => {
+                put_fields(out, STREAM, [scope]);
+                out.extend_from_slice(marks);
+            }
+            Record::StreamFile { scope, fields } => {
+                put_fields(out, STREAM_FILE, [scope]);
+                out.extend_from_slice(fields);
+            }
+            Record::Blocks(blocks) => {
+                out.push(BLOCKS);
+                out.extend_from_slice(blocks);
             }
             Record::Optional => out.push(FIRST_OPTIONAL),
         }
@@ -336,6 +365,10 @@ impl<'a> Record<'a> {
             }
             EPOCH => Record::Epoch,
             POSITION => Record::Position(from.rest()),
+            STREAM => Record::Stream { scope: from.u64()?, marks: from.rest() },
+            STREAM_FILE => Record::StreamFile { scope: from.u64()?, fields: from.rest() },
+            BLOCKS => Record::Blocks(from.rest()),
+            APPEND => Record::Append(Enqueue::decode(from)?),
             FIRST_OPTIONAL.. => Record::Optional,
             unknown => return Err(Unreadable::Unknown(unknown)),
         })
@@ -358,8 +391,8 @@ impl<'a> Enqueue<'a> {
         }
     }
 
-    fn encode(&self, out: &mut Vec<u8>) {
-        put_fields(out, ENQUEUE, [self.link.seq, self.link.back, self.scope, self.meta]);
+    fn encode(&self, kind: u8, out: &mut Vec<u8>) {
+        put_fields(out, kind, [self.link.seq, self.link.back, self.scope, self.meta]);
         let layout = match self.content {
             Content::Own(Head { key: Some(_), .. }, _) => KEYED,
             Content::Own(..) => 0,
@@ -438,7 +471,7 @@ pub(super) fn peek_size(bytes: &[u8]) -> Option<usize> {
 
 /// Whether the front of `bytes` claims a kind that this version knows. Not yet checked.
 pub(super) fn peek_known(bytes: &[u8]) -> bool {
-    matches!(bytes.get(PREFIX_BYTES), Some(FRAME..=POSITION))
+    matches!(bytes.get(PREFIX_BYTES), Some(FRAME..=BLOCKS))
 }
 
 /// The link that the record at the front of `bytes` claims. Not yet checked.
@@ -468,7 +501,7 @@ mod tests {
         let (message, link) = (Message::from("packed"), Link { seq: 1, back: 0 });
         let mut content = Vec::new();
         Enqueue { scope: 1, link, meta: 0, durable: true, group: None, content: Content::of(&message) }
-            .encode(&mut content);
+            .encode(ENQUEUE, &mut content);
         assert!(Record::decode_content(Cursor::new(&content)).is_ok());
 
         content[33] |= 16;

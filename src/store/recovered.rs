@@ -12,6 +12,7 @@ use super::folder::Failure;
 use super::interface::Stored;
 use super::job::Snapshot;
 use super::rows::{self, Row, RowReader};
+use super::streams::{Bounds, Stream};
 use crate::error::{Error, ErrorKind};
 
 /// What opening a store found.
@@ -50,6 +51,11 @@ impl Recovered {
         Recovered { snapshot, readers: RefCell::default(), needs_recovery }
     }
 
+    #[cfg(any(test, feature = "internals"))]
+    pub(super) fn snapshot(&self) -> &Snapshot {
+        &self.snapshot
+    }
+
     /// Every durable scope, ascending. After a salvage a scope may lack any or all of its entries.
     pub fn scopes(&self) -> impl Iterator<Item = u64> {
         self.snapshot.state.durable_scopes()
@@ -71,6 +77,20 @@ impl Recovered {
     pub fn spans(&self, scope: u64) -> impl Iterator<Item = Span<'_>> {
         let extents = self.snapshot.state.index().within(scope, 0, u64::MAX);
         extents.map(move |(extent, _)| Span { contents: self, scope, extent })
+    }
+
+    /// Whether `scope` has held a stream's messages. Its [`spans`](Recovered::spans) are then only the newest.
+    pub fn is_stream(&self, scope: u64) -> bool {
+        self.snapshot.state.streams().get(scope).is_some()
+    }
+
+    /// Where `scope` starts and ends, as a stream.
+    pub fn bounds(&self, scope: u64) -> Bounds {
+        let state = &self.snapshot.state;
+        state
+            .streams()
+            .get(scope)
+            .map_or_else(|| Stream::around(scope, state.index()).bounds(), Stream::bounds)
     }
 
     /// Says that an unclean stop has been dealt with. Until then, the next stop counts as unclean too.

@@ -47,6 +47,28 @@ pub(super) fn records(
     Ok(())
 }
 
+/// The records of the frame in `bytes`, which lies at `start` of its file. Each is checked as it is taken, and an
+/// error is the offset of the damage and what is wrong.
+pub(super) fn frame(
+    seed: ChecksumSeed,
+    start: u64,
+    bytes: &[u8],
+) -> impl Iterator<Item = Result<Record<'_>, (u64, &'static str)>> {
+    let (mut at, mut used) = (0, HEADER_BYTES);
+    std::iter::from_fn(move || {
+        let (offset, rest) = (start + at as u64, bytes.get(at..).filter(|_| at < used)?);
+        let Ok((record, size)) = Record::decode(seed, offset, rest) else {
+            used = 0;
+            return Some(Err((offset, "a record does not match its checksum")));
+        };
+        if let Record::Frame(header) = record {
+            used = header.bytes as usize;
+        }
+        at += size;
+        Some(Ok(record))
+    })
+}
+
 /// Opens a file, and checks that it is as long as the manifest says.
 pub(super) fn open_whole(files: &Lease, listed: ListedFile, kind: FileKind) -> Result<NamedFile, Failure> {
     let file = files.folder().open(&listed.id.name(kind), false)?;

@@ -10,8 +10,10 @@ use super::extent::{self, Extent, Indexed};
 use super::files::Lease;
 use super::folder::Failure;
 use super::index::{BAND_SHIFT, IN_BAND, Index};
-use super::manifest::{FileId, Manifest};
-use super::record::{NextIds, PREFIX_BYTES};
+use super::manifest::{FileId, FileKind, Manifest};
+use super::record::{Enqueue, NextIds, PREFIX_BYTES};
+use super::streams::{Stream, StreamFile, Streams};
+use crate::message::wire::Malformed;
 
 /// About what a scope takes in a checkpoint, and in memory.
 const SCOPE_RECORD_BYTES: u64 = 24;
@@ -46,6 +48,7 @@ pub(super) struct State {
     scopes: BTreeMap<u64, Scope>,
     entries: Entries,
     index: Index,
+    streams: Streams,
     /// The durable messages of each group that is not committed, and how many [`Members`] that makes.
     groups: BTreeMap<u64, Vec<Members>>,
     members_count: u64,
@@ -63,6 +66,7 @@ impl Default for State {
             scopes,
             entries,
             index,
+            streams: Streams::default(),
             groups,
             members_count: 0,
             next_ids,
@@ -87,6 +91,7 @@ impl State {
             scopes: self.scopes.clone(),
             entries: self.entries.snapshot(),
             index: self.index.clone(),
+            streams: self.streams.clone(),
             groups: self.groups.clone(),
             position: self.position.clone(),
             ..*self
@@ -126,6 +131,7 @@ impl State {
         }
         self.index.remove(scope, 0, u64::MAX);
         self.entries.note_dropped(scope);
+        self.streams.remove(scope);
         self.scopes.remove(&scope).is_some_and(|gone| gone.durable)
     }
 
@@ -199,6 +205,38 @@ impl State {
             }
         }
         Some(back)
+    }
+
+    pub(super) fn streams(&self) -> &Streams {
+        &self.streams
+    }
+
+    /// Makes `scope` a stream, unless it is one. Returns it, and whether it is new.
+    pub(super) fn ensure_stream(&mut self, scope: u64) -> (&Stream, bool) {
+        self.streams.ensure(scope, &self.index)
+    }
+
+    /// Moves the end of a stream past a message that was just enqueued. Does nothing for any other scope.
+    #[inline]
+    pub(super) fn note_stream_message(&mut self, record: &Enqueue<'_>) {
+        self.streams.note_message(record.scope, record.link.seq, record.meta, record.content.bytes());
+    }
+
+    /// Takes in a Stream record, and removes the messages before the stream's start.
+    pub(super) fn apply_stream(&mut self, scope: u64, marks: &[u8]) -> Result<(), Malformed> {
+        let start = self.streams.apply(scope, &self.index, marks)?;
+        self.remove_before(scope, start.offset);
+        Ok(())
+    }
+
+    /// Gives a stream a further file, and removes the messages in it from the log.
+    pub(super) fn add_stream_file(&mut self, scope: u64, file: StreamFile) {
+        self.streams.add_file(scope, file);
+        self.remove_before(scope, file.end.offset);
+    }
+
+    fn remove_before(&mut self, scope: u64, seq: u64) {
+        seq.checked_sub(1).map(|last| self.index.remove(scope, 0, last));
     }
 
     /// Adds an extent of a checkpoint. Returns false if it is out of order.
@@ -280,9 +318,12 @@ impl State {
         self.note_ids(NextIds { next_id: 0, next_seq: (seq & IN_BAND) + 1 });
     }
 
-    /// Whether nothing in a sealed segment or an index file matters any more, so `manifest` need not list it.
-    pub(super) fn is_dead(&self, manifest: &Manifest, file: FileId) -> bool {
-        manifest.is_checkpointed(file) && self.index.usage(file).messages == 0
+    /// Whether nothing in a file matters any more, so `manifest` need not list it.
+    pub(super) fn is_dead(&self, manifest: &Manifest, file: FileId, kind: FileKind) -> bool {
+        match kind {
+            FileKind::Stream => !self.streams.needs(file),
+            _ => manifest.is_checkpointed(file) && self.index.usage(file).messages == 0,
+        }
     }
 
     /// About how large a checkpoint would be.
@@ -290,9 +331,11 @@ impl State {
         self.entries.max_bytes() + self.index_bytes()
     }
 
-    /// What the scopes and their extents take in a checkpoint.
+    /// What the scopes, their extents and the streams take in a checkpoint.
     pub(super) fn index_bytes(&self) -> u64 {
-        self.scopes.len() as u64 * SCOPE_RECORD_BYTES + self.index.extent_count() as u64 * EXTENT_RECORD_BYTES
+        self.scopes.len() as u64 * SCOPE_RECORD_BYTES
+            + self.index.extent_count() as u64 * EXTENT_RECORD_BYTES
+            + self.streams.checkpoint_bytes()
     }
 
     /// Has [`checkpoint_bytes`](State::checkpoint_bytes) count the entries exactly, until they change.
@@ -303,6 +346,7 @@ impl State {
     pub(super) fn memory_bytes(&self) -> u64 {
         self.entries.memory_bytes()
             + self.index.memory_bytes()
+            + self.streams.memory_bytes()
             + self.scopes.len() as u64 * SCOPE_MEMORY_BYTES
             + self.members_count * MEMBERS_MEMORY_BYTES
     }

@@ -7,6 +7,7 @@ use ahash::AHashMap;
 
 use super::interface::Op;
 use super::record::{self, Content, Enqueue, Link, Record};
+use super::streams::Mark;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::message::wire::Cursor;
@@ -31,6 +32,7 @@ impl Changes {
     /// it adds more, since a message's identity is its own only while it lives.
     pub fn push(&mut self, op: &Op) {
         let names: Option<Vec<u8>>;
+        let mut marks = Vec::new();
         let record = match *op {
             Op::Create { scope, durable: true } => Record::Create { scope },
             Op::Drop { scope } => Record::Drop { scope },
@@ -51,6 +53,14 @@ impl Changes {
                     group: group.map(u64::from),
                     content,
                 })
+            }
+            Op::Append { scope, time_us: meta, ref message } => {
+                let (link, content) = (Link { seq: 0, back: 0 }, self.content_of(message));
+                Record::Append(Enqueue { scope, link, meta, durable: true, group: None, content })
+            }
+            Op::Trim { scope, start } => {
+                start.encode(&mut marks);
+                Record::Stream { scope, marks: &marks }
             }
             Op::Remove { scope, first, last } => Record::Remove { scope, first, last },
             Op::Commit { group } => Record::Commit { group: group.get() },
@@ -128,15 +138,26 @@ fn op_of(record: Record<'_>, messages: &mut Vec<Message>) -> Option<Op> {
             Op::IndexHeaders { scope, headers: names.map(record::decode_names).transpose().ok()? }
         }
         Record::Enqueue(Enqueue { scope, link, meta, durable, group, content }) => {
-            let message = match content {
-                Content::Shared { offset, .. } => messages.get(usize::try_from(offset).ok()?)?.clone(),
-                own => messages.push_mut(own.to_message()?).clone(),
-            };
+            let message = message_of(content, messages)?;
             let group = group.map(TryInto::try_into).transpose().ok()?;
             Op::Enqueue { scope, seq: link.seq, meta, message, durable, group }
+        }
+        Record::Append(Enqueue { scope, meta, content, .. }) => {
+            Op::Append { scope, time_us: meta, message: message_of(content, messages)? }
+        }
+        Record::Stream { scope, marks } => {
+            Op::Trim { scope, start: Mark::decode(&mut Cursor::new(marks)).ok()? }
         }
         Record::Remove { scope, first, last } => Op::Remove { scope, first, last },
         Record::Commit { group } => Op::Commit { group: group.try_into().ok()? },
         _ => return None,
     })
+}
+
+/// `messages` are those so far, to which a new one is added.
+fn message_of(content: Content<'_>, messages: &mut Vec<Message>) -> Option<Message> {
+    match content {
+        Content::Shared { offset, .. } => messages.get(usize::try_from(offset).ok()?).cloned(),
+        own => Some(messages.push_mut(own.to_message()?).clone()),
+    }
 }

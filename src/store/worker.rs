@@ -1,5 +1,5 @@
 //! The writer's thread: applies what has arrived, and flushes it as one frame. It only plans reads and
-//! housekeeping, and leaves their slow parts to two helpers, so that neither holds up a confirm.
+//! housekeeping, and leaves their slow parts to helpers, so that neither holds up a confirm.
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,6 +19,7 @@ use super::interface::{BACKLOG_BYTES, Batch, Health, Options, Spawn};
 use super::job::{Cancel, Outcome};
 use super::log::Log;
 use super::reads::{PendingRead, Retries};
+use super::replay::{FileReader, Plan, StreamQuery, Tools};
 use super::writer::Fault;
 use crate::error::{Error, ErrorKind};
 use crate::sync::{Counter, Gauge, Meter};
@@ -32,6 +33,8 @@ const DEFERRED_BYTES: u64 = 4 << 20;
 const QUIET: Duration = Duration::from_millis(250);
 /// The most requests that are taken between two looks at the buffer.
 const MAX_REQUESTS: usize = 1 << 12;
+/// How many threads may read stream files. A file always goes to the same one, which keeps its list of blocks.
+const STREAM_READERS: usize = 3;
 
 type Look = Box<dyn FnOnce(Result<&mut Log, Error>) + Send>;
 
@@ -41,6 +44,8 @@ pub(super) enum Request {
         weight: u64,
     },
     Read(PendingRead),
+    /// About the stream of a scope.
+    Stream(u64, StreamQuery),
     /// Runs once all earlier batches are synced, or with the reason why they cannot be.
     Look(Look),
     /// Another engine has begun to use the store.
@@ -62,7 +67,8 @@ pub(super) struct Status {
     pub(super) health: AtomicCell<Health>,
     /// Why the store has stopped. It is set before `health` says so.
     pub(super) fault: OnceLock<Error>,
-    pub(super) reader_thread: Arc<OnceLock<ThreadId>>,
+    /// The helpers that answer reads, and so may run anybody's code.
+    pub(super) reader_threads: Vec<Arc<OnceLock<ThreadId>>>,
     /// Set when the folder is free again.
     pub(super) outcome: OnceLock<Result<(), Error>>,
 }
@@ -90,6 +96,8 @@ pub(super) struct Worker {
     reads: VecDeque<PendingRead>,
     retries: Retries,
     reader: Helper<Fetcher>,
+    stream_queries: VecDeque<(u64, StreamQuery)>,
+    stream_readers: [Helper<FileReader>; STREAM_READERS],
     housekeeper: Housekeeper,
     jobs: Helper<()>,
     cancel: Arc<Cancel>,
@@ -107,12 +115,18 @@ impl Worker {
     pub(super) fn new(mut log: Log, options: Options, spawn: Option<Spawn>, now: Instant) -> Worker {
         let housekeeper = Housekeeper::start(&mut log);
         let (inbox, reader) = (Inbox::new(), Helper::new("leveret-reader", spawn.clone(), Fetcher::release));
+        let stream_readers =
+            std::array::from_fn(|_| Helper::new("leveret-stream", spawn.clone(), FileReader::release));
         let status = Arc::new(Status {
             backlog_bytes: Counter::default(),
             log_bytes: Counter::new(log.log_bytes()),
             health: AtomicCell::new(log.health()),
             fault: OnceLock::new(),
-            reader_thread: reader.thread_id(),
+            reader_threads: stream_readers
+                .iter()
+                .map(Helper::thread_id)
+                .chain([reader.thread_id()])
+                .collect(),
             outcome: OnceLock::new(),
         });
         let mut gauge = Gauge::new(&options.meter);
@@ -127,6 +141,8 @@ impl Worker {
             reads: VecDeque::new(),
             retries: Retries::default(),
             reader,
+            stream_queries: VecDeque::new(),
+            stream_readers,
             housekeeper,
             jobs: Helper::new("leveret-compact", spawn, |()| ()),
             cancel: Arc::default(),
@@ -170,7 +186,7 @@ impl Worker {
         }));
         let Worker { mut log, mut housekeeper, mut inbox, status, on_health, .. } = self;
         self.cancel.set();
-        drop((self.jobs, self.reader, self.gauge));
+        drop((self.jobs, self.reader, self.stream_readers, self.gauge));
         let close = || {
             // What came after the close fails, but a job's outcome still counts.
             while let Some(request) = inbox.try_next() {
@@ -216,6 +232,7 @@ impl Worker {
         }
         self.reads.extend(std::iter::from_fn(|| self.retries.pop_due(now)));
         self.dispatch_reads();
+        self.dispatch_stream_queries();
         self.do_what_is_due(now);
         if let Some(job) = self.housekeeper.next_job(&mut self.log, self.deadlines.idle.is_none()) {
             let (cancel, worker) = (Arc::clone(&self.cancel), self.own_sender.clone());
@@ -246,7 +263,11 @@ impl Worker {
                     continue;
                 }
                 Some(
-                    request @ (Request::Write { .. } | Request::Read(_) | Request::Look(_) | Request::Close),
+                    request @ (Request::Write { .. }
+                    | Request::Read(_)
+                    | Request::Stream(..)
+                    | Request::Look(_)
+                    | Request::Close),
                 ) => {
                     self.end_deferral(now);
                     Some(request)
@@ -256,6 +277,7 @@ impl Worker {
             match request {
                 Some(Request::Write { batch, weight }) => self.apply(Application::new(batch), weight, now),
                 Some(Request::Read(read)) => self.reads.push_back(read),
+                Some(Request::Stream(scope, query)) => self.stream_queries.push_back((scope, query)),
                 Some(Request::ReadFailed(read)) => self.retries.push(read, now),
                 Some(Request::JobEnded(Some(outcome))) => self.housekeeper.finish(&mut self.log, outcome),
                 Some(Request::JobEnded(None)) => self.log.stop(panicked()),
@@ -328,6 +350,31 @@ impl Worker {
                 answer(&mut Fetcher::default(), self.log.buffer());
             } else {
                 self.reader.run(move |fetcher| answer(fetcher, &[]));
+            }
+        }
+    }
+
+    /// Stream files have readers of their own, so that a long replay holds up no read of the log.
+    fn dispatch_stream_queries(&mut self) {
+        while let Some((scope, query)) = self.stream_queries.pop_front() {
+            let mut plan = Plan::new(&self.log, scope, &query);
+            if plan.needs_flush() {
+                self.log.flush();
+                plan = Plan::new(&self.log, scope, &query);
+            }
+            let (file, needs_buffer, worker) = (plan.file(), plan.needs_buffer(), self.own_sender.clone());
+            let answer = move |fetcher: &mut Fetcher, files: &mut FileReader, buffer: &[u8]| {
+                let damage = plan.answer(query, Tools { fetcher, files, buffer });
+                damage.map(|error| worker.send(Request::ReadDamaged(error)));
+            };
+            match file {
+                // No confirm waits for this thread: the cluster gives those, or the buffer cannot be written.
+                _ if needs_buffer => {
+                    answer(&mut Fetcher::default(), &mut FileReader::default(), self.log.buffer())
+                }
+                None => self.reader.run(move |fetcher| answer(fetcher, &mut FileReader::default(), &[])),
+                Some(file) => self.stream_readers[file.spread(STREAM_READERS)]
+                    .run(move |files| answer(&mut Fetcher::default(), files, &[])),
             }
         }
     }

@@ -14,6 +14,7 @@ mod real_client;
 mod rights;
 mod routing;
 mod storage;
+mod streams;
 mod topology;
 mod transactions;
 

@@ -9,7 +9,7 @@ use leveret::{Engine, ManualClock, Table};
 use crate::client::{CHANNEL_CLOSE, Client, Properties, eventually};
 use crate::{Broker, disk, dying_into, one};
 
-fn cut_power(broker: Broker, disk: &FakeDisk) -> Broker {
+pub fn cut_power(broker: Broker, disk: &FakeDisk) -> Broker {
     disk.go_down_after(0);
     drop(broker);
     disk.cut_power();

@@ -114,15 +114,6 @@ fn a_bad_argument_is_406_and_is_named() {
 }
 
 #[test]
-fn streams_are_refused_by_name() {
-    let broker = Broker::new();
-    let mut client = broker.client();
-    client.send_declare("log", "durable", &one("x-queue-type", "stream")).fails(406, "'stream'");
-    client.fill("jobs", "");
-    client.send_consume("jobs", "", "", &one("x-stream-offset", "first")).fails(406, "'x-stream-offset'");
-}
-
-#[test]
 fn deleting_what_is_not_there_succeeds() {
     let broker = Broker::new();
     let mut client = broker.client();

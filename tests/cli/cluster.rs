@@ -267,6 +267,25 @@ fn a_backup_of_a_broker_or_a_cluster_has_all_that_was_confirmed() {
 }
 
 #[test]
+fn a_stream_and_its_group_outlive_the_leader_and_are_in_a_backup() {
+    let site = Site::new();
+    let [a, b, _c] = site.three();
+    b.declare("log", serde_json::json!({ "x-queue-type": "stream" }));
+    b.feed("publish log", numbers(0..100)).ok();
+    assert_eq!(b.run("consume log --group billing --offset first -n 10").ok(), numbers(0..10));
+    // The group's offset was handed to the store before this.
+    b.feed("publish log", numbers(100..110)).ok();
+
+    drop(a);
+
+    eventually(|| b.run("publish nothing one --declare").code == 0);
+    assert_eq!(b.run("consume log --offset first -n 110").ok(), numbers(0..110));
+    b.run(&format!("backup {}", site.dir('x').display())).ok();
+    let restored = Broker::start(&mut site.single('x'));
+    assert_eq!(restored.run("consume log --group billing -n 100").ok(), numbers(10..110));
+}
+
+#[test]
 fn each_mistake_in_the_settings_is_named() {
     let site = Site::new();
     let fails = |flags: &str, secret: &str, words: &str| {

@@ -95,3 +95,35 @@ fn long_bodies_reach_a_pipe_and_a_file_alike() {
     assert!(fs::read_to_string(path).unwrap() == lines);
     assert_eq!(broker.bodies("jobs"), "");
 }
+
+#[test]
+fn a_stream_is_read_from_an_offset_or_from_where_a_group_stopped() {
+    let broker = Broker::new();
+    broker.declare("log", json!({ "x-queue-type": "stream" }));
+    broker.feed("publish log", numbers(0..10)).ok();
+
+    assert_eq!(broker.run("consume log --offset 7 --count 50 --idle 1s").ok(), numbers(7..10));
+    for first in [0, 3] {
+        assert_eq!(
+            broker.run("consume log --offset first --group billing --count 3").ok(),
+            numbers(first..first + 3)
+        );
+    }
+    let listed = broker.run("queues").ok();
+    let groups = Vec::from_iter(listed.lines().last().unwrap().split_whitespace());
+    assert_eq!(groups, ["/", "log", "billing", "6", "4", "0"]);
+    broker.run("consume log --offset soon").fails(1, "x-stream-offset");
+}
+
+#[test]
+fn perf_appends_to_a_stream_and_replays_it_beside_a_bystander() {
+    let broker = Broker::new();
+    assert_eq!(broker.run("perf append --count 300 --json").json()["messages"], 300);
+
+    let figures = broker.run("perf bystander --count 1500 --json").json();
+
+    assert!(
+        figures["messages"] == 1500 && figures["p50_us"].is_number() && figures["usual_p50_us"].is_number()
+    );
+    assert_eq!(broker.run("queues").ok(), "No queues.\n");
+}

@@ -15,7 +15,7 @@ const SHOP: &str = r#"{
     "permissions": [{ "user": "ann", "vhost": "shop", "configure": ".*", "write": ".*", "read": ".*" }],
     "queues": [
         { "vhost": "shop", "name": "orders", "durable": true },
-        { "vhost": "shop", "name": "log", "durable": true, "arguments": { "x-queue-type": "stream" } }
+        { "vhost": "shop", "name": "amq.log", "durable": true }
     ],
     "bindings": [
         { "vhost": "shop", "source": "amq.topic", "destination": "orders", "destination_type": "queue", "routing_key": "order.*" }
@@ -26,7 +26,7 @@ const SHOP: &str = r#"{
 fn an_export_is_private_and_starts_another_broker_with_the_same_users_and_routes() {
     let old = Broker::new();
     let said = old.feed("definitions import -", format!("\u{feff}{}", SHOP.replace('\n', " \r\n\r\n"))).ok();
-    assert!(said.contains("2 queues, 1 binding. Imported all but:\n- queue 'log'"), "{said}");
+    assert!(said.contains("2 queues, 1 binding. Imported all but:\n- queue 'amq.log'"), "{said}");
     assert!(old.run("definitions export all.json").ok().starts_with("Wrote 2 users, 2 vhosts"));
     let file = old.folder().join("all.json");
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0);
@@ -96,7 +96,7 @@ fn a_dry_run_and_a_refused_strict_import_report_and_change_nothing() {
     let checked = import("--dry-run").ok();
     assert!(checked.contains("changed nothing") && checked.contains("Users gain rights:\n- "), "{checked}");
     assert_eq!(import("--dry-run --json").json()["dry_run"], true);
-    assert!(import("--strict").fails(1, "400").contains("- queue 'log'"));
+    assert!(import("--strict").fails(1, "400").contains("- queue 'amq.log'"));
     assert_eq!(broker.run("definitions export").ok(), before);
 
     assert!(import("").ok().contains("Users gain rights:\n- "));

@@ -1,9 +1,10 @@
 //! A data folder of each format, which every later version has to read in full.
 //!
 //! `LEVERET_WRITE_SAMPLE=DIR cargo test --test format` also saves, in the new folder `DIR`, the same
-//! contents as today's code writes them.
+//! contents as today's code writes them. `LEVERET_WRITE_STREAM_SAMPLE` does so for the sample of a stream.
 
 mod read;
+mod stream;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,7 +24,7 @@ fn settings() -> (Settings, Arc<Manual>) {
     (Settings { clock: Some(clock.clone()), ..Settings::default() }, clock)
 }
 
-fn sample(format: u32) -> Files {
+fn sample(format: impl std::fmt::Display) -> Files {
     let files = fs::read_dir(format!("{}/tests/format/format-{format}", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let read = |file: fs::DirEntry| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
     files.map(Result::unwrap).map(read).collect()

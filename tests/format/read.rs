@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leveret::internals::engine::{
-    ApplyTo, Destination, Entry, Flag, Manual, Owner, Queue, Right, Tier, Vhost, VhostSpec, block_on,
+    ApplyTo, Destination, Entry, Flag, Manual, Owner, Queue, QueueType, Right, Tier, Vhost, VhostSpec,
+    block_on,
 };
 use leveret::{Table, Value};
 
@@ -17,7 +18,11 @@ pub fn all_of(dir: &Path) {
     let engine = Owner::open(dir, settings).unwrap();
     let [root, shop] = <[Arc<Vhost>; 2]>::try_from(engine.vhosts.all()).ok().unwrap();
     assert_eq!((&*root.name, &*shop.name), ("/", "shop"));
-    let spec = VhostSpec { description: "Sales".into(), tags: vec!["eu".into()], quorum_by_default: true };
+    let spec = VhostSpec {
+        description: "Sales".into(),
+        tags: vec!["eu".into()],
+        default_queue_type: QueueType::Quorum,
+    };
     assert_eq!((&*root.spec(), &*shop.spec()), (&VhostSpec::default(), &spec));
     users(&engine, &root, &shop);
     definitions(&root, &shop);
@@ -49,7 +54,8 @@ fn definitions(root: &Vhost, shop: &Vhost) {
 
     let names: Vec<String> = root.queues().iter().map(|declared| declared.queue.name.to_string()).collect();
     assert_eq!(names, ["audit", "brief", "copies", "dead", "jobs"]);
-    assert!(shop.find_queue("orders").unwrap().quorum && !root.find_queue("jobs").unwrap().quorum);
+    assert!(shop.find_queue("orders").unwrap().kind == QueueType::Quorum);
+    assert_eq!(root.find_queue("jobs").unwrap().kind, QueueType::Classic);
     assert_eq!(queue(root, "jobs").rules().dead_letter_key.as_deref(), Some("dead"));
 
     let exchange = |name: &str| {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use leveret::internals::engine::{
     Algorithm, ApplyTo, Arrival, Cause, Dialect, ExchangeSpec, Group, Outcome, Owner, Password, Pattern,
-    Permission, Policy, Publisher, Queue, QueueSpec, Settings, Target, Tier, Transaction, Vhost, VhostSpec,
-    block_on,
+    Permission, Policy, Publisher, Queue, QueueSpec, QueueType, Settings, Target, Tier, Transaction, Vhost,
+    VhostSpec, block_on,
 };
 use leveret::internals::store::{FakeDisk, Store};
 use leveret::{Message, MessageBuilder, Table};
@@ -25,7 +25,11 @@ pub fn sample() -> Files {
     let settings = Settings { first_user: Some(("admin".into(), "chosen".into())), ..settings().0 };
     let engine = Owner::start(settings, |options| Store::open_on(Arc::new(disk.clone()), options).map(Some));
     let engine = engine.unwrap();
-    let spec = VhostSpec { description: "Sales".into(), tags: vec!["eu".into()], quorum_by_default: true };
+    let spec = VhostSpec {
+        description: "Sales".into(),
+        tags: vec!["eu".into()],
+        default_queue_type: QueueType::Quorum,
+    };
     let (root, shop) =
         (engine.vhosts.get("/").unwrap(), block_on(engine.vhosts.put("shop", spec)).unwrap().0);
     block_on(define(&engine, &root, &shop)).unwrap();

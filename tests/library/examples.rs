@@ -32,6 +32,8 @@ mod rate_limit;
 mod redrive;
 #[path = "../../examples/retry.rs"]
 mod retry;
+#[path = "../../examples/stream.rs"]
+mod stream;
 #[path = "../../examples/work_queue.rs"]
 mod work_queue;
 
@@ -61,5 +63,6 @@ run! {
     the_rate_limit_example_runs: rate_limit,
     the_redrive_example_runs: redrive,
     the_retry_example_runs: retry,
+    the_stream_example_runs: stream,
     the_work_queue_example_runs: work_queue,
 }

@@ -18,6 +18,7 @@ mod restart;
 mod routing;
 mod search;
 mod steering;
+mod streams;
 mod tasks;
 mod topology;
 mod transactions;

@@ -64,7 +64,7 @@ fn a_bad_setting_is_refused_by_name() {
         (queue().deduplication_cache_size(0), "x-cache-size"),
         (queue().dead_letter_routing_key("dead"), "x-dead-letter-routing-key"),
         (queue().quorum(true).auto_delete(true), "auto-delete"),
-        (queue().argument("x-queue-type", "stream"), "stream"),
+        (queue().argument("x-queue-type", "ring"), "ring"),
         (engine.queue("q".repeat(256)), "255"),
     ] {
         let error = builder.declare().unwrap_err();

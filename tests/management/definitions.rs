@@ -45,16 +45,6 @@ fn an_export_of_rabbitmq_imports_with_its_passwords_rights_and_routes() {
 }
 
 #[test]
-fn what_cannot_be_honoured_is_reported() {
-    let skipped = [
-        "queue 'events' in vhost 'shop': Leveret has no streams",
-        "binding from 'orders' in vhost 'shop': it would lead to 'events', but 'events' was not imported",
-    ];
-    let report = imported(RABBITMQ.as_bytes()).1;
-    assert_eq!([&report["imported"], &report["skipped"]], [&json!(23), &json!(skipped)]);
-}
-
-#[test]
 fn a_misspelt_section_and_a_queue_that_differs_are_reported() {
     let broker = Broker::new();
     broker.engine.queue("jobs").max_length(1).declare().unwrap();
@@ -88,7 +78,7 @@ fn a_file_reads_the_same_however_it_was_saved() {
         std::fs::write(&file, text).unwrap();
         let engine = Owner::in_memory(Settings::default()).unwrap();
         let report = import_file(&engine, file.path()).unwrap();
-        assert_eq!((report.imported, report.skipped.len()), (23, 2));
+        assert_eq!((report.imported, report.skipped.len()), (25, 0));
     }
 }
 
@@ -111,7 +101,7 @@ fn one_vhost_is_copied_into_another_by_a_form() {
     uploader.send("POST", "/api/definitions/copy", form.as_bytes()).ok();
 
     let copy = broker.admin.get("/api/definitions/copy").ok();
-    assert_eq!(column(&copy["queues"], "name"), json!(["billing"]));
+    assert_eq!(column(&copy["queues"], "name"), json!(["billing", "events"]));
     for section in ["policies", "queues", "exchanges", "bindings"] {
         assert_eq!(copy[section], shop[section]);
     }

@@ -153,7 +153,7 @@ fn every_change_to_queues_exchanges_and_bindings_needs_its_right() {
             let needed: &[&str] = match route.rsplit('/').next().unwrap() {
                 "{queue}" | "{exchange}" => &["configure"],
                 "publish" => &["write"],
-                "contents" | "get" | "peek" | "pause" | "find" | "remove" => &["read"],
+                "contents" | "get" | "peek" | "pause" | "find" | "remove" | "{group}" => &["read"],
                 _ => &["write", "read"],
             };
             let answer = client.send(method, &fill(route, &[("vhost", "%2F")]), b"");

@@ -249,6 +249,8 @@ fn a_repeated_import_touches_nothing() {
     let mut file: Json = serde_json::from_str(crate::definitions::RABBITMQ).unwrap();
     let cy = json!({ "name": "cy", "password": PASSWORD, "tags": "management" });
     file["users"].as_array_mut().unwrap().push(cy);
+    // Only an import that leaves something out answers with a report.
+    file["queues"].as_array_mut().unwrap().push(queue("amq.reserved", "classic"));
     import(&broker, "", file.clone()).ok();
     let session = broker.anonymous().login("cy", PASSWORD).session();
     let declared = || broker.admin.get("/api/overview").ok()["churn_rates"]["queue_declared"].clone();

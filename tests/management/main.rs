@@ -20,6 +20,7 @@ mod routes;
 mod sessions;
 mod shovels;
 mod steering;
+mod streams;
 mod tenants;
 mod totals;
 

@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::{Broker, PATIENCE};
 
 #[track_caller]
-fn shows(broker: &Broker, path: &str, expected: &[&str]) {
+pub fn shows(broker: &Broker, path: &str, expected: &[&str]) {
     let page = broker.admin.get(path).text;
     for line in expected {
         assert!(page.lines().any(|shown| shown == *line), "no `{line}` in\n{page}");

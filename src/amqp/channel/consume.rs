@@ -101,13 +101,21 @@ impl Channel {
             (self.open_reply_queue(no_ack, cx)?, spec)
         } else {
             let queue = self.readable_queue(queue, cx)?;
-            (Arc::clone(&queue), consumer_options(spec, &queue.to_string())?)
+            (Arc::clone(&queue), consumer_options(spec, &queue, &queue.to_string())?)
         };
-        if queue.rules().quorum && self.info.global_prefetch.get() != 0 {
+        if (queue.rules().quorum || queue.is_stream()) && self.info.global_prefetch.get() != 0 {
             return Err(Fault::new(
                 ReplyCode::NotImplemented,
                 format_args!("{queue} does not support global qos"),
             ));
+        }
+        if no_ack {
+            queue.check_not_stream("automatic acknowledgement")?;
+        }
+        if queue.is_stream() && spec.prefetch == 0 {
+            return Err(Fault::precondition(format_args!(
+                "consumer prefetch count is not set for stream {queue}"
+            )));
         }
         self.wait(cx, queue.subscribe(spec), move |channel, cx, subscription| {
             let tag = Arc::clone(&subscription.subscriber().spec.tag);

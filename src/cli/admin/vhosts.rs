@@ -49,7 +49,7 @@ struct Change {
     #[arg(long, value_name = "TAGS")]
     #[serde(skip_serializing_if = "Option::is_none")]
     tags: Option<String>,
-    /// The type of a queue that names none, such as classic or quorum
+    /// The type of a queue that names none: classic, quorum or stream
     #[arg(long, value_name = "TYPE")]
     #[serde(skip_serializing_if = "Option::is_none")]
     default_queue_type: Option<String>,

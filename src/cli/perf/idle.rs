@@ -70,7 +70,7 @@ fn subscriber(topology: &Topology<'_>, queue: &str) -> Result<Connection, Error>
         arguments: TableBytes::default(),
     };
     connection.call(1, declaration)?;
-    connection.call(1, consume(queue, true))?;
+    connection.call(1, consume(queue, true, &[]))?;
     Ok(connection)
 }
 

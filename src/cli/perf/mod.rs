@@ -4,6 +4,8 @@
 //! broker can have the other cores.
 
 mod audit;
+mod backlog;
+mod bystander;
 mod floor;
 mod idle;
 mod load;
@@ -13,7 +15,7 @@ mod topology;
 mod workload;
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use clap::{Args, ValueEnum, value_parser};
 
@@ -27,7 +29,6 @@ use topology::Topology;
 use workload::{Spec, Workload};
 
 const MAX_SECONDS: f64 = 86_400.0;
-const BACKLOG_MESSAGES: u64 = 50_000;
 /// How long a broker is left alone before its memory is read.
 const SETTLING_TIME: Duration = Duration::from_secs(1);
 
@@ -53,7 +54,7 @@ pub(super) struct Options {
     /// How long to run each workload before measuring
     #[arg(long, value_name = "SECONDS", default_value = "1", value_parser = time)]
     warmup: Duration,
-    /// Publish this many messages, with no warm-up, rather than for a time [default for backlog: 50000]
+    /// Publish this many messages, with no warm-up, rather than for a time [default for backlog: 50000; for replay and bystander: 500000]
     #[arg(long, value_name = "N", conflicts_with_all = ["seconds", "warmup"])]
     #[arg(value_parser = value_parser!(u64).range(1..=1 << 40))]
     count: Option<u64>,
@@ -88,6 +89,9 @@ pub(super) struct Options {
     /// Where the durable floor keeps its temporary file: a folder on the broker's disk
     #[arg(long, value_name = "DIR", default_value = ".")]
     floor_dir: PathBuf,
+    /// Drop the files in the broker's data folder from the page cache before a drain or a replay (Linux)
+    #[arg(long, value_name = "DIR")]
+    cold: Option<PathBuf>,
     /// Print a line of JSON for each run
     #[arg(long)]
     json: bool,
@@ -145,11 +149,15 @@ fn on_broker(url: &Url, spec: &Spec, options: &Options, monitor: &Monitor<'_>) -
     }
     let outcome = topology.declare(monitor).and_then(|()| {
         let mut load = Load::new(spec, topology.publisher()?);
-        let figures = if spec.workload == Workload::Backlog {
-            backlog(&mut load, &topology, options.count.unwrap_or(BACKLOG_MESSAGES), monitor)?
-        } else {
-            load.add_consumers(topology.consumers()?);
-            load.run(run_length(options), monitor)?
+        let figures = match spec.workload {
+            Workload::Backlog | Workload::Replay | Workload::Bystander => {
+                backlog::run(&mut load, &topology, options, monitor)?
+            }
+            Workload::Append => load.run(run_length(options), monitor)?,
+            _ => {
+                load.add_consumers(topology.consumers()?);
+                load.run(run_length(options), monitor)?
+            }
         };
         load.close()?;
         topology.check_empty().map(|()| figures)
@@ -158,33 +166,6 @@ fn on_broker(url: &Url, spec: &Spec, options: &Options, monitor: &Monitor<'_>) -
     let is_silent = outcome.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::TimedOut);
     let cleared = if is_silent { Ok(()) } else { topology.delete() };
     outcome.and_then(|figures| cleared.map(|()| figures))
-}
-
-fn backlog(
-    load: &mut Load,
-    topology: &Topology<'_>,
-    messages: u64,
-    monitor: &Monitor<'_>,
-) -> Result<Figures, Error> {
-    let empty_bytes = monitor.resident_bytes();
-    let fill = load.run(RunLength::Count(messages), &monitor.phase("filling"))?;
-    if monitor.process.is_some() {
-        std::thread::sleep(SETTLING_TIME);
-    }
-    let resident_bytes = monitor.resident_bytes();
-    // Deliveries begin as soon as there is a consumer, so the time to start one counts.
-    let began = Instant::now();
-    load.add_consumers(topology.consumers()?);
-    load.run(RunLength::Count(messages), &monitor.phase("draining"))?;
-    Ok(Figures {
-        messages,
-        seconds: began.elapsed().as_secs_f64(),
-        body_bytes: fill.body_bytes,
-        fill_per_s: Some(fill.per_s()),
-        resident_bytes,
-        empty_bytes,
-        ..Figures::default()
-    })
 }
 
 fn on_floor(spec: &Spec, options: &Options, monitor: Monitor<'_>) -> Result<Figures, Error> {

@@ -22,8 +22,10 @@ pub(super) struct Figures {
     /// From publish to delivery. At full speed it is mostly time spent queued behind the window.
     pub(super) latency_us: Option<[f64; PERCENTILES.len()]>,
     pub(super) least_share: Option<f64>,
-    /// The rate at which `backlog` filled its queue. Its other figures describe the draining.
+    /// The rate at which a backlog or a stream was filled. The other figures describe the draining.
     pub(super) fill_per_s: Option<f64>,
+    /// The times to a bystander's confirm before the replay. `latency_us` then has those during it.
+    pub(super) usual_latency_us: Option<[f64; PERCENTILES.len()]>,
     /// How many connections `idle` opened. Its `seconds` is the time that took.
     pub(super) connections: Option<usize>,
     /// CPU time over elapsed time, so 1 is one whole core.
@@ -68,7 +70,10 @@ impl Figures {
         ];
         let latencies = self.latency_us.into_iter().flatten().zip(PERCENTILES);
         let figures = figures.into_iter().filter_map(|(name, figure)| Some((name.to_owned(), figure?)));
-        figures.chain(latencies.map(|(micros, (name, _))| (format!("{name}_us"), micros)))
+        let usual = self.usual_latency_us.into_iter().flatten().zip(PERCENTILES);
+        figures
+            .chain(latencies.map(|(micros, (name, _))| (format!("{name}_us"), micros)))
+            .chain(usual.map(|(micros, (name, _))| (format!("usual_{name}_us"), micros)))
     }
 
     /// What the table has no column for.
@@ -84,6 +89,8 @@ impl Figures {
                 )
             }),
             self.fill_per_s.map(|rate| format!("filled at {}/s", count(rate))),
+            self.usual_latency_us
+                .map(|[p50, p99, ..]| format!("usually p50 {} and p99 {}", duration(p50), duration(p99))),
             self.least_share.map(|share| format!("least share {share:.2}")),
             self.broker_cpu_share.map(|share| format!("CPU {:.0}%", share * 100.0)),
             self.resident_bytes.map(|bytes| format!("{:.0} MiB", bytes as f64 / MIB)),

@@ -14,7 +14,7 @@ const BINDING_CHANNELS: u16 = 100;
 const PURPOSE: &str = "leveret perf";
 
 pub(super) struct Topology<'a> {
-    url: &'a Url,
+    pub(super) url: &'a Url,
     pub(super) spec: &'a Spec,
     queue_type: Option<&'a str>,
     /// The exchange's name, and the beginning of each queue's.
@@ -34,6 +34,7 @@ pub(super) fn unique_name() -> String {
 
 impl<'a> Topology<'a> {
     pub(super) fn new(url: &'a Url, spec: &'a Spec, queue_type: Option<&'a str>) -> Topology<'a> {
+        let queue_type = if spec.workload.uses_stream() { Some("stream") } else { queue_type };
         Topology { url, spec, queue_type, name: unique_name() }
     }
 
@@ -79,6 +80,9 @@ impl<'a> Topology<'a> {
     pub(super) fn consumers(&self) -> Result<Vec<Connection>, Error> {
         let Spec { connections, channels, prefetch, .. } = *self.spec;
         let mut queues = (0..self.spec.queues()).cycle().map(|number| self.queue(number));
+        let mut arguments = Vec::new();
+        Table::from_iter(self.spec.workload.uses_stream().then_some(("x-stream-offset", "first")))
+            .encode(&mut arguments);
         let open = |_| {
             let mut connection = self.connect(channels)?;
             if let Some(prefetch_count) = prefetch {
@@ -86,7 +90,9 @@ impl<'a> Topology<'a> {
                 connection.call_each((1..=channels).map(|channel| (channel, qos)))?;
             }
             let queues: Vec<String> = queues.by_ref().take(channels.into()).collect();
-            connection.call_each((1..).zip(queues.iter().map(|queue| consume(queue, prefetch.is_none()))))?;
+            connection.call_each(
+                (1..).zip(queues.iter().map(|queue| consume(queue, prefetch.is_none(), &arguments))),
+            )?;
             Ok(connection)
         };
         (0..connections).map(open).collect()
@@ -94,6 +100,9 @@ impl<'a> Topology<'a> {
 
     /// Once the consumers have gone, a message in a queue is a duplicate, or one whose ack was lost.
     pub(super) fn check_empty(&self) -> Result<(), Error> {
+        if self.spec.workload.uses_stream() {
+            return Ok(());
+        }
         let mut connection = self.connect(1)?;
         for number in 0..self.spec.queues() {
             let left = connection.count(1, &self.queue(number))?.messages;
@@ -179,7 +188,7 @@ impl<'a> Topology<'a> {
     }
 }
 
-pub(super) fn consume(queue: &str, no_ack: bool) -> Method<'_> {
+pub(super) fn consume<'a>(queue: &'a str, no_ack: bool, arguments: &'a [u8]) -> Method<'a> {
     Method::BasicConsume {
         queue: queue.as_bytes(),
         consumer_tag: CONSUMER_TAG,
@@ -187,6 +196,6 @@ pub(super) fn consume(queue: &str, no_ack: bool) -> Method<'_> {
         no_ack,
         exclusive: false,
         no_wait: false,
-        arguments: TableBytes::default(),
+        arguments: TableBytes(arguments),
     }
 }

@@ -37,6 +37,12 @@ pub(super) enum Workload {
     Latency,
     /// Fill a durable queue with persistent messages of 1 KiB, then drain it
     Backlog,
+    /// 1 KiB to a stream, confirmed, with no consumer
+    Append,
+    /// Fill a stream with messages of 1 KiB, then read it from its start, prefetch 1000
+    Replay,
+    /// As replay, while another connection times one confirmed publish after another
+    Bystander,
     /// Many connections, each with a queue and a consumer that gets one message
     Idle,
 }
@@ -89,6 +95,9 @@ impl Workload {
             Workload::Topic => (Route::Topic, 16, 1, 10, None),
             Workload::Crowd => (Route::Shared, 16, 4, 250, Some(1)),
             Workload::Durable | Workload::Backlog => (Route::Shared, 1024, 1, 1, Some(1000)),
+            Workload::Append | Workload::Replay | Workload::Bystander => {
+                (Route::Shared, 1024, 1, 1, Some(1000))
+            }
             Workload::Large => (Route::Shared, 1 << 20, 1, 1, Some(8)),
         };
         let pace = match self {
@@ -96,7 +105,7 @@ impl Workload {
             Workload::Latency => Pace::PerSecond(options.rate),
             _ => Pace::Unthrottled,
         };
-        let durable = matches!(self, Workload::Durable | Workload::Backlog);
+        let durable = matches!(self, Workload::Durable | Workload::Backlog) || self.uses_stream();
         let body_bytes = options.size.map_or(body_bytes, |size| size as usize);
         let window = match (pace, options.window) {
             (Pace::OneAtATime, _) => 1,
@@ -109,7 +118,12 @@ impl Workload {
 
     /// Whether the floor can run this workload. It does no routing, and holds no backlog.
     pub(super) fn has_floor(self) -> bool {
-        !matches!(self, Workload::Topic | Workload::Backlog | Workload::Idle)
+        !matches!(self, Workload::Topic | Workload::Backlog | Workload::Idle) && !self.uses_stream()
+    }
+
+    /// Whether its queue is of the type `stream`.
+    pub(super) fn uses_stream(self) -> bool {
+        matches!(self, Workload::Append | Workload::Replay | Workload::Bystander)
     }
 }
 

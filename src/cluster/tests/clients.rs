@@ -7,6 +7,7 @@ use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::ledger::Ledger;
+use super::streams::{self, Readers};
 use super::world::MEMORY_LIMIT;
 use crate::cluster::machine::{Client, Service, Serving};
 use crate::dispatch::{Group, Services};
@@ -109,11 +110,11 @@ fn message(id: u64, is_persistent: bool) -> Message {
 }
 
 /// `try_recv` would wait for a read from the store, which needs this thread.
-fn take(consumer: &mut Consumer) -> Result<Option<Delivery>, Error> {
+pub fn take(consumer: &mut Consumer) -> Result<Option<Delivery>, Error> {
     consumer.recv_async().now_or_never().transpose()
 }
 
-fn id_of(delivery: &Delivery) -> u64 {
+pub fn id_of(delivery: &Delivery) -> u64 {
     u64::from_be_bytes(delivery.body()[..8].try_into().unwrap())
 }
 
@@ -134,6 +135,8 @@ impl Broker {
         self.declare_all().await?;
         let mut worker = self.engine.find_queue("work")?.consumer().prefetch(4).start()?;
         let (mut held, mut last) = (Vec::new(), Instant::now());
+        let read_count = self.ledger().stream.ids.len() as u64;
+        let mut readers = Readers::start(&self.engine, read_count)?;
         while self.is_serving() && !self.ledger().should_drain {
             match fastrand::u8(..20) {
                 0..7 => drop(tokio::spawn(Arc::clone(&self).publish())),
@@ -145,6 +148,7 @@ impl Broker {
             }
             sleep(Duration::from_millis(fastrand::u64(..60))).await;
             self.clock.advance(std::mem::replace(&mut last, Instant::now()).elapsed());
+            readers.read(&self.ledger)?;
             self.check_queues();
         }
         // The publishes that are under way.
@@ -164,6 +168,7 @@ impl Broker {
             for name in ["work", "kept"] {
                 self.vhost.bind("both", Target::Queue(name, None), "", &crate::Table::new()).await?;
             }
+            streams::declare(&self.vhost, "both").await?;
             self.declare_exchange("ready").await?;
         }
         self.vhost.declare_queue("scratch", spec(false), None).await.map(drop)
@@ -251,15 +256,15 @@ impl Broker {
         self.promise("a confirm of an unroutable message", self.confirmed("", message(0, true))).await;
     }
 
-    /// A transaction whose second queue is slow, so that its parts and its commit are in different rounds.
+    /// A transaction whose later queues are slow, so that its parts and its commit are in different rounds.
     async fn publish_group(self: Arc<Broker>) {
         let (id, receipt) = (self.next_id(1), Receipt::default());
         let commit = async {
             let group = Group::new(self.services(), Some(receipt.share()));
-            for (name, part) in [("kept", group.participant()), ("work", group.participant())] {
+            for (name, part) in ["kept", "log", "work"].map(|name| (name, group.participant())) {
                 let Ok(declared) = self.vhost.find_queue(name) else { return false };
                 declared.queue.publish_in(part, vec![message(id, true)], Arrival::default(), None);
-                sleep(Duration::from_millis(fastrand::u64(..150))).await;
+                sleep(Duration::from_millis(fastrand::u64(..100))).await;
             }
             drop(group);
             Services::synced(receipt).await.is_ok()
@@ -340,7 +345,7 @@ impl Broker {
         }
     }
 
-    /// Takes all of `work`, and reads `kept` without acking it.
+    /// Takes all of `work`, reads `kept` without acking it, and replays `log`.
     async fn drain(self: Arc<Broker>, mut worker: Consumer) -> Result<(), Error> {
         let mut reader = self.engine.find_queue("kept")?.consumer().prefetch(60_000).start()?;
         let mut kept: Vec<Delivery> = Vec::new();
@@ -363,6 +368,8 @@ impl Broker {
             }
         }
         self.services().sync().await?;
+        let count = self.vhost.find_queue("log")?.queue.stats().await?.ready.count;
+        streams::replay(&self.engine, count, &self.ledger).await?;
         {
             let mut ledger = self.ledger();
             for (name, exists) in ledger.exchanges.clone() {

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hasher};
 use std::time::Duration;
 
-pub const MUST_BE_SEEN: [&str; 8] = [
+use super::streams::Readings;
+
+pub const MUST_BE_SEEN: [&str; 9] = [
+    "a group that resumes",
     "a confirm",
     "a confirm of a group",
     "a confirm of an unroutable message",
@@ -32,7 +35,7 @@ pub struct Ledger {
     pub confirmed_time_us: u64,
     /// The time at which each engine has started, on its own clock and on the world's.
     pub starts: Vec<(u64, Duration)>,
-    /// Each message goes to the queues `work` and `kept`.
+    /// Each message goes to the queues `work` and `kept`, and to the stream `log`.
     pub published: u64,
     pub confirmed: BTreeSet<u64>,
     pub worked: BTreeSet<u64>,
@@ -41,6 +44,7 @@ pub struct Ledger {
     pub acked: BTreeMap<u64, u64>,
     /// What `kept` holds in the end, in order.
     pub kept: Vec<u64>,
+    pub stream: Readings,
     /// Whether each exchange exists, by the last answer about it.
     pub exchanges: BTreeMap<String, bool>,
     pub is_reckoning: bool,
@@ -85,6 +89,14 @@ impl Ledger {
             "confirmed, and never delivered"
         );
         assert!(kept.iter().all(|id| *id < self.published), "a message was made up");
+        let logged: BTreeSet<u64> = self.stream.ids.values().copied().collect();
+        assert_eq!(logged.len(), self.stream.ids.len(), "the stream holds a message twice");
+        assert_eq!(
+            Vec::from_iter(self.confirmed.difference(&logged)),
+            [&0; 0],
+            "confirmed, and not in the stream"
+        );
+        assert!(logged.symmetric_difference(&kept).all(|id| id % 2 == 0), "half a group is in the stream");
         // Even ids are plain publishes, and odd ones groups.
         let confirmed_publishes = self.kept.iter().filter(|id| *id % 2 == 0 && self.confirmed.contains(id));
         assert!(confirmed_publishes.is_sorted(), "messages are out of order: {:?}", self.kept);

@@ -271,3 +271,22 @@ fn a_new_leader_goes_on_with_the_old_ones_time_whatever_its_own_clock_says() {
     };
     assert!((second_us - first_us).abs_diff((second - first).as_micros() as u64) < 1_000_000);
 }
+
+#[test]
+fn a_streams_own_files_reach_a_node_that_heals_and_it_serves_them_as_the_leader() {
+    let (mut world, [leader, wiped, _]) = cluster(12);
+    let has_file = |world: &World, host: usize| {
+        world.hosts[host].disk.files().keys().any(|name| name.ends_with(".stream"))
+    };
+    world.until("a stream file", |world| (world.pass(500), has_file(world, leader)).1);
+    world.wipe(wiped);
+    world.start(wiped);
+    world.pass(500);
+    world.settle();
+    assert!(has_file(&world, wiped));
+
+    world.command(leader, async move |node| node::hand_over(&node, &member(wiped).name));
+    world.until("the handover", |world| world.leader() == Some(wiped));
+
+    world.reckon();
+}

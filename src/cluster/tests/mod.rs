@@ -12,6 +12,7 @@ mod network;
 pub(super) mod runtime;
 mod storage;
 mod story;
+mod streams;
 mod world;
 
 use std::collections::BTreeMap;

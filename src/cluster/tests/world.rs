@@ -379,8 +379,16 @@ fn durable_contents(disk: &FakeDisk) -> String {
             Ok(())
         })
         .unwrap();
+    let (streams, others): (Vec<u64>, Vec<u64>) =
+        contents.scopes().partition(|scope| contents.is_stream(*scope));
+    for (scope, it) in streams
+        .into_iter()
+        .flat_map(|scope| contents.stream_messages(scope).unwrap().into_iter().map(move |it| (scope, it)))
+    {
+        text += &format!("{scope}@{}:{}={:x} ", it.seq, it.meta, crc32fast::hash(it.message.body()));
+    }
     for (scope, span) in
-        contents.scopes().flat_map(|scope| contents.spans(scope).map(move |span| (scope, span)))
+        others.into_iter().flat_map(|scope| contents.spans(scope).map(move |span| (scope, span)))
     {
         span.messages(|it| text += &format!("{scope}@{}={:x} ", it.seq, crc32fast::hash(it.message.body())))
             .unwrap();

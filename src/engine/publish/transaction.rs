@@ -19,6 +19,8 @@ use crate::sync::{Gauge, Meter, Receipt};
 const MAX_TRANSACTION_BYTES: u64 = 1 << 30;
 /// What the commit of a message takes beside the message: its record, until the store has written that.
 const RECORD_BYTES: u64 = 96;
+/// The most memory of the messages for streams, beside the first for each. All are written at once, with the commit.
+const MAX_APPENDED_BYTES: u64 = 128 << 20;
 /// Once a commit has given its queues this many messages, it leaves the other queues to the timer thread.
 const MAX_MESSAGES_AT_ONCE: usize = 16_384;
 /// A longer list of messages grows by a quarter and not to twice its size, as its spare room is not counted.
@@ -173,6 +175,16 @@ impl Transaction {
     async fn commit_with(mut self, is_tolerated: fn(&Error) -> bool) -> Result<(), Error> {
         self.spare_deliveries();
         self.joint = None;
+        let appended = self
+            .publishes
+            .iter()
+            .filter(|(queue, _)| queue.is_stream())
+            .flat_map(|(_, all)| all.iter().skip(1));
+        if appended.map(|message| message.weight() as u64).sum::<u64>() > MAX_APPENDED_BYTES {
+            return Err(Error::invalid(format!(
+                "a transaction appends more than {MAX_APPENDED_BYTES} bytes to streams, so nothing was committed; commit more often"
+            )));
+        }
         let mut settlements = Vec::with_capacity(self.settlements.len());
         for settlement in std::mem::take(&mut self.settlements) {
             settlements.push(settlement.prepare().await?);

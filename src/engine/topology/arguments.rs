@@ -8,7 +8,7 @@ use std::sync::{LazyLock, Mutex};
 
 use ahash::AHashSet;
 
-use crate::dispatch::ConsumerSpec;
+use super::queue_type::QueueType;
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::MAX_SHORT_BYTES;
 use crate::message::{MAX_TIME_MS, Table, Value};
@@ -61,16 +61,14 @@ pub(super) const UNCOMPARED: &[&str] = &[
     "x-max-in-memory-bytes",
     "x-ha-policy",
 ];
-/// What only a stream takes, of a queue and of a consumer.
-pub(super) const OF_STREAMS: &[&str] = &[
-    "x-max-age",
-    "x-stream-max-segment-size-bytes",
-    "x-stream-filter-size-bytes",
-    "x-initial-cluster-size",
-    "x-stream-offset",
-    "x-stream-filter",
-    "x-stream-match-unfiltered",
-];
+/// What only a stream takes. A policy can set the first two.
+pub(super) const OF_STREAMS: &[&str] =
+    &["x-max-age", "x-stream-max-segment-size-bytes", "x-stream-filter-size-bytes", "x-initial-cluster-size"];
+/// The arguments that make a stream's retention.
+pub(super) const RETENTION: &[&str] = &["x-max-length-bytes", "x-max-age", "x-stream-max-segment-size-bytes"];
+/// Those of [`CHANGEABLE`] that a stream takes too.
+pub(super) const SHARED_WITH_STREAMS: &[&str] =
+    &["x-max-length-bytes", "x-consumer-timeout", "x-queue-leader-locator"];
 /// RabbitMQ takes these in any type, so clients send them as floats or text, and send void for none.
 const LENIENT: &[&str] = &[
     "x-consumer-timeout",
@@ -87,7 +85,6 @@ const LENIENT: &[&str] = &[
 ];
 /// The last three are RabbitMQ's old names for `balanced`.
 const LOCATORS: [&str; 5] = ["client-local", "balanced", "random", "least-leaders", "min-masters"];
-const OF_CONSUMERS: &[&str] = &["x-priority", "x-consumer-timeout", "x-cancel-on-ha-failover"];
 
 /// A table of arguments, and what to call their owner in an error.
 pub(super) struct Arguments<'a> {
@@ -110,7 +107,7 @@ impl<'a> Arguments<'a> {
         if encoded.len() > MAX_ARGUMENT_BYTES { Err(refuse(&"they take more than 128 KiB")) } else { Ok(()) }
     }
 
-    fn read<T>(
+    pub(super) fn read<T>(
         &self,
         name: &str,
         expected: impl Display,
@@ -124,7 +121,7 @@ impl<'a> Arguments<'a> {
         self.invalid(name, format_args!("expected {expected}, got {}", shown_with_type(self.table.get(name))))
     }
 
-    fn integer(&self, name: &str, min: i64, max: i64) -> Result<Option<i64>, Error> {
+    pub(super) fn integer(&self, name: &str, min: i64, max: i64) -> Result<Option<i64>, Error> {
         let expected: String = match (min, max) {
             (i64::MIN, _) => "an integer".into(),
             (_, i64::MAX) => format!("an integer of at least {min}"),
@@ -133,15 +130,15 @@ impl<'a> Arguments<'a> {
         self.read(name, expected, |value| value.as_i64().filter(|number| (min..=max).contains(number)))
     }
 
-    fn count(&self, name: &str, min: i64) -> Result<Option<u64>, Error> {
+    pub(super) fn count(&self, name: &str, min: i64) -> Result<Option<u64>, Error> {
         Ok(self.integer(name, min, i64::MAX)?.map(i64::unsigned_abs))
     }
 
-    fn time_ms(&self, name: &str, min: i64) -> Result<Option<u64>, Error> {
+    pub(super) fn time_ms(&self, name: &str, min: i64) -> Result<Option<u64>, Error> {
         Ok(self.integer(name, min, MAX_TIME_MS)?.map(i64::unsigned_abs))
     }
 
-    fn flag(&self, name: &str) -> Result<bool, Error> {
+    pub(super) fn flag(&self, name: &str) -> Result<bool, Error> {
         Ok(self.read(name, "true or false", Value::as_bool)?.unwrap_or(false))
     }
 
@@ -161,33 +158,36 @@ impl<'a> Arguments<'a> {
         self.read(name, format_args!("one of {}", words.join(", ")), find)
     }
 
-    /// Whether the queue asks to be a quorum queue, if it names a type.
-    pub(super) fn is_quorum(&self) -> Result<Option<bool>, Error> {
-        if self.table.get("x-queue-type").and_then(Value::as_str) == Some("stream") {
-            return Err(self.invalid("x-queue-type", "Leveret has no queues of type 'stream'"));
-        }
+    /// The type that the queue asks for, if it names one.
+    pub(super) fn queue_type(&self) -> Result<Option<QueueType>, Error> {
         // RabbitMQ's exports and some clients write this word for no type.
         if self.table.get("x-queue-type").and_then(Value::as_str) == Some("undefined") {
             return Ok(None);
         }
-        self.choice("x-queue-type", &[("classic", false), ("quorum", true)])
+        self.choice("x-queue-type", &QueueType::ALL.map(|kind| (kind.as_str(), kind)))
     }
 
-    fn check_not_of_streams(&self) -> Result<(), Error> {
-        let found: Option<&&str> = OF_STREAMS.iter().find(|name| self.table.get(name).is_some());
-        found.map_or(Ok(()), |name| Err(self.invalid(name, "only a stream takes it, and Leveret has none")))
+    /// Refuses the first of `names` that is there, for the reason `why`.
+    pub(super) fn refuse_any(&self, names: &[&str], why: &str) -> Result<(), Error> {
+        names.iter().find(|name| self.has(name)).map_or(Ok(()), |name| Err(self.invalid(name, why)))
     }
 
     /// Refuses combinations that make no sense in a declaration. A policy may complete them later.
-    pub(super) fn check_declaration(&self, quorum: bool) -> Result<(), Error> {
+    pub(super) fn check_declaration(&self, kind: QueueType) -> Result<(), Error> {
+        if kind == QueueType::Stream {
+            let mut of_queues = [CHANGEABLE, FIXED].concat();
+            of_queues.retain(|name| !SHARED_WITH_STREAMS.contains(name));
+            self.refuse_any(&of_queues, "a stream does not take it")?;
+        } else {
+            self.refuse_any(OF_STREAMS, "only a stream takes it")?;
+        }
         let has = |name: &str| self.table.get(name).is_some();
         if has("x-dead-letter-routing-key") && !has("x-dead-letter-exchange") {
             return Err(self.invalid("x-dead-letter-routing-key", "routing_key_but_no_dlx_defined"));
         }
-        if let Some(name) = ["x-max-priority", "x-queue-mode"].into_iter().find(|name| quorum && has(name)) {
-            return Err(self.invalid(name, "a quorum queue does not take it"));
+        if kind == QueueType::Quorum {
+            self.refuse_any(&["x-max-priority", "x-queue-mode"], "a quorum queue does not take it")?;
         }
-        self.check_not_of_streams()?;
         self.choice("x-queue-leader-locator", &LOCATORS.map(|word| (word, ())))?;
         self.count("x-quorum-initial-group-size", 1)?;
         let retry = self.retry()?;
@@ -197,7 +197,7 @@ impl<'a> Arguments<'a> {
         Ok(())
     }
 
-    /// The rules of a queue with these arguments.
+    /// The rules of a classic or quorum queue with these arguments.
     pub(super) fn rules(&self, quorum: bool, auto_delete: bool) -> Result<Rules, Error> {
         let strategies = [("at-most-once", false), ("at-least-once", true)];
         self.choice("x-queue-mode", &[("default", ()), ("lazy", ())])?;
@@ -246,6 +246,7 @@ impl<'a> Arguments<'a> {
             deduplication: self.flag("x-message-deduplication")?.then_some(deduplication),
             consumer_timeout_ms: self.time_ms("x-consumer-timeout", 1)?,
             forwards: false,
+            stream: None,
         })
     }
 
@@ -288,6 +289,7 @@ impl<'a> Arguments<'a> {
         CHANGEABLE
             .iter()
             .chain(FIXED)
+            .chain(&OF_STREAMS[..2])
             // RabbitMQ does not compare this one, so publishers leave out what their workers declare.
             .filter(|name| {
                 let is_in = |table: &Table| meaning(name, table.get(name)).is_some();
@@ -319,7 +321,7 @@ impl<'a> Arguments<'a> {
 
     /// Logs the arguments of a new queue that have no effect under `rules`, which include its policy's.
     pub(super) fn log_ineffective_of_queue(&self, rules: &Rules) {
-        self.log_unknown(&[CHANGEABLE, FIXED, UNCOMPARED].concat());
+        self.log_unknown(&[CHANGEABLE, FIXED, UNCOMPARED, OF_STREAMS].concat());
         for (name, needs) in self.incomplete(rules) {
             self.log_incomplete(name, needs);
         }
@@ -404,22 +406,9 @@ pub(super) fn meaning<'v>(name: &str, value: Option<&'v Value>) -> Option<Cow<'v
 
 /// The `x-` names among a queue's arguments that have no effect, as Leveret does not know them.
 pub fn unknown_queue_arguments(table: &Table) -> impl Iterator<Item = &str> {
-    let is_known = |name: &str| [CHANGEABLE, FIXED, UNCOMPARED].iter().any(|known| known.contains(&name));
+    let is_known =
+        |name: &str| [CHANGEABLE, FIXED, UNCOMPARED, OF_STREAMS].iter().any(|known| known.contains(&name));
     table.iter().map(|(name, _)| name).filter(move |name| name.starts_with("x-") && !is_known(name))
-}
-
-/// Fills in what a consumer's arguments say.
-pub fn consumer_options(mut spec: ConsumerSpec, owner: &str) -> Result<ConsumerSpec, Error> {
-    let arguments: Arguments<'_> = Arguments { table: &spec.arguments, owner };
-    arguments.check()?;
-    arguments.check_not_of_streams()?;
-    arguments.log_unknown(OF_CONSUMERS);
-    if spec.auto_ack {
-        arguments.log_incomplete("x-consumer-timeout", "a consumer that acks");
-    }
-    spec.priority = arguments.integer("x-priority", i64::MIN, i64::MAX)?.unwrap_or(0);
-    spec.timeout_ms = arguments.time_ms("x-consumer-timeout", 1)?;
-    Ok(spec)
 }
 
 /// The one of `known` that `name` is most likely a slip for.

@@ -17,6 +17,7 @@
 
 mod arguments;
 mod bindings;
+mod consumer;
 mod death;
 mod directory;
 mod editor;
@@ -28,14 +29,17 @@ mod names;
 mod policies;
 mod policy;
 mod queue;
+mod queue_type;
 mod route;
+mod stream_arguments;
 mod traffic;
 mod upstream;
 mod vhost;
 mod vhosts;
 
-pub use arguments::{consumer_options, nearest, unknown_queue_arguments};
+pub use arguments::{nearest, unknown_queue_arguments};
 pub use bindings::{Binding, Target};
+pub use consumer::consumer_options;
 pub use editor::Churn;
 pub use exchange::{Destination, Exchange, ExchangeSpec};
 pub use ignored::{ignored_exchange_arguments, ignored_queue_arguments};
@@ -44,6 +48,7 @@ pub use names::{REPLY_TO, check_not_default, is_direct_reply};
 pub use policies::Tier;
 pub use policy::{ApplyTo, Dialect, Policy};
 pub use queue::{Caller, Declared, QueueSpec};
+pub use queue_type::QueueType;
 pub use route::Route;
 pub use traffic::Traffic;
 pub use upstream::Feeders;

@@ -9,7 +9,8 @@ use super::arguments::Arguments;
 use super::exchange::{ALTERNATE, Exchange};
 use super::names::REPLY_TO;
 use super::policy::{ApplyTo, Dialect, Policy};
-use super::queue::QueueSpec;
+use super::queue::{self, QueueSpec};
+use super::queue_type::QueueType;
 use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::record::{self, Entries, OPERATOR_POLICY, POLICY};
 use crate::error::Error;
@@ -89,13 +90,13 @@ impl Policies {
             .cloned()
     }
 
-    pub(super) fn of_queue(&self, tier: Tier, name: &str, quorum: bool) -> Option<Arc<Policy>> {
-        self.find(tier, name, |policy| policy.suits_queues(quorum)).filter(|_| !name.starts_with(REPLY_TO))
+    pub(super) fn of_queue(&self, tier: Tier, name: &str, kind: QueueType) -> Option<Arc<Policy>> {
+        self.find(tier, name, |policy| policy.suits_queues(kind)).filter(|_| !name.starts_with(REPLY_TO))
     }
 
     /// A queue's policy and operator policy as one.
-    pub(super) fn effective(&self, name: &str, quorum: bool) -> Option<Arc<Policy>> {
-        match Tier::ALL.map(|tier| self.of_queue(tier, name, quorum)) {
+    pub(super) fn effective(&self, name: &str, kind: QueueType) -> Option<Arc<Policy>> {
+        match Tier::ALL.map(|tier| self.of_queue(tier, name, kind)) {
             [Some(ordinary), Some(operator)] => Some(Arc::new(ordinary.within(&operator))),
             [ordinary, operator] => ordinary.or(operator),
         }
@@ -111,12 +112,12 @@ impl Policies {
         &self,
         name: &str,
         spec: &QueueSpec,
-        quorum: bool,
+        kind: QueueType,
         title: &str,
     ) -> Result<Rules, Error> {
-        let merged = self.effective(name, quorum).map(|policy| policy.merged_with(&spec.arguments, quorum));
+        let merged = self.effective(name, kind).map(|policy| policy.merged_with(&spec.arguments, kind));
         let table = merged.as_ref().unwrap_or(&spec.arguments);
-        Arguments { table, owner: title }.rules(quorum, spec.auto_delete)
+        queue::rules(&Arguments { table, owner: title }, kind, spec.auto_delete)
     }
 
     /// The name of an exchange's alternate, from its arguments or else its policy.

@@ -1,11 +1,13 @@
 //! One policy: which queues it applies to, and how it combines with a queue's own arguments.
 //!
 //! Where a policy and a queue both give a limit, the lower one holds. For anything else the queue's own
-//! argument does, except as the policy's [`Dialect`] says.
+//! argument does, except as the policy's [`Dialect`] says. A stream's retention is the policy's, as on RabbitMQ.
 
-use super::arguments::{Arguments, CHANGEABLE, meaning, nearest};
+use super::arguments::{Arguments, CHANGEABLE, RETENTION, SHARED_WITH_STREAMS, meaning, nearest};
 use super::exchange::ALTERNATE;
 use super::names::check_name;
+use super::queue_type::QueueType;
+use super::stream_arguments;
 use crate::engine::Pattern;
 use crate::engine::events::Event;
 use crate::error::Error;
@@ -22,19 +24,19 @@ const OF_OPERATORS: [&str; 5] =
 /// The memory of a policy without its pattern and definition, the store's copy included.
 const POLICY_BYTES: usize = 1024;
 
-/// Keys that RabbitMQ has and that set nothing here, each with the only types of queue that RabbitMQ
-/// applies a policy to once it has that key.
-const WITHOUT_EFFECT: [(&str, Types); 8] = [
-    ("max-age", Types::Neither),
-    ("stream-max-segment-size-bytes", Types::Neither),
-    ("initial-cluster-size", Types::Neither),
-    ("stream-filter-size-bytes", Types::Both),
+/// Further keys that RabbitMQ has, each with the only types of queue that it applies a policy to once that has
+/// the key. Only the first two set anything here.
+const OTHER_KEYS: [(&str, Types); 8] = [
+    ("max-age", Types::Stream),
+    ("stream-max-segment-size-bytes", Types::Stream),
+    ("initial-cluster-size", Types::Stream),
+    ("stream-filter-size-bytes", Types::All),
     ("max-in-memory-length", Types::Quorum),
     ("max-in-memory-bytes", Types::Quorum),
     ("target-group-size", Types::Quorum),
     ("queue-master-locator", Types::Classic),
 ];
-/// Keys that Leveret applies to both types of queue, and RabbitMQ to one.
+/// Keys that Leveret applies to classic and quorum queues, and RabbitMQ to one.
 const NARROWER_ON_RABBITMQ: [(&str, Types); 3] = [
     ("delivery-limit", Types::Quorum),
     ("dead-letter-strategy", Types::Quorum),
@@ -44,10 +46,11 @@ const NARROWER_ON_RABBITMQ: [(&str, Types); 3] = [
 /// Some of the types of queue.
 #[derive(Clone, Copy)]
 enum Types {
-    Neither,
     Classic,
     Quorum,
-    Both,
+    Stream,
+    AllButStreams,
+    All,
 }
 
 /// One policy.
@@ -74,13 +77,13 @@ pub enum ApplyTo {
     All,
     /// Exchanges.
     Exchanges,
-    /// Queues of either type.
+    /// Queues of any type.
     Queues,
     /// Classic queues.
     ClassicQueues,
     /// Quorum queues.
     QuorumQueues,
-    /// Streams, and so nothing here.
+    /// Streams.
     Streams,
 }
 
@@ -145,7 +148,7 @@ impl Dialect {
 impl Policy {
     /// The keys that a definition may have.
     pub fn keys() -> impl Iterator<Item = &'static str> {
-        CHANGEABLE.iter().map(|name| &name[2..]).chain([ALTERNATE]).chain(WITHOUT_EFFECT.map(|(key, _)| key))
+        CHANGEABLE.iter().map(|name| &name[2..]).chain([ALTERNATE]).chain(OTHER_KEYS.map(|(key, _)| key))
     }
 
     /// The keys of the definition that are not among [`keys`](Policy::keys). An import keeps such keys,
@@ -171,9 +174,10 @@ impl Policy {
         let arguments = Arguments { table: &self.definition, owner: &owner };
         arguments.check()?;
         arguments.name(ALTERNATE)?;
-        Arguments { table: &self.merged_with(&Table::new(), false), owner: &owner }
-            .rules(false, false)
-            .map(drop)
+        let table = &self.merged_with(&Table::new(), QueueType::Classic);
+        Arguments { table, owner: &owner }.rules(false, false)?;
+        let table = &RETENTION.iter().filter_map(|name| Some((*name, self.argument(name)?))).collect();
+        stream_arguments::rules(&Arguments { table, owner: &owner }).map(drop)
     }
 
     /// Refuses a known key that an operator policy cannot have.
@@ -237,13 +241,14 @@ impl Policy {
     }
 
     /// Whether it can apply to queues of a type, whatever their names.
-    pub fn suits_queues(&self, quorum: bool) -> bool {
-        let own_type = if quorum { ApplyTo::QuorumQueues } else { ApplyTo::ClassicQueues };
+    pub fn suits_queues(&self, kind: QueueType) -> bool {
+        let own_type = [ApplyTo::ClassicQueues, ApplyTo::QuorumQueues, ApplyTo::Streams][kind as usize];
         let allows = |(key, _): (&str, &Value)| match self.types_for(key) {
-            Types::Neither => false,
-            Types::Classic => !quorum,
-            Types::Quorum => quorum,
-            Types::Both => true,
+            Types::Classic => kind == QueueType::Classic,
+            Types::Quorum => kind == QueueType::Quorum,
+            Types::Stream => kind == QueueType::Stream,
+            Types::AllButStreams => kind != QueueType::Stream,
+            Types::All => true,
         };
         [ApplyTo::All, ApplyTo::Queues, own_type].contains(&self.apply_to)
             && self.definition.iter().all(allows)
@@ -255,17 +260,27 @@ impl Policy {
             return Types::Classic;
         }
         let narrower = NARROWER_ON_RABBITMQ.iter().filter(|_| self.dialect == Dialect::RabbitMq);
-        WITHOUT_EFFECT.iter().chain(narrower).find(|(known, _)| *known == key).map_or(Types::Both, |it| it.1)
+        let is_in = |names: &[&str]| names.iter().any(|name| name[2..] == *key);
+        let usual =
+            if is_in(CHANGEABLE) && !is_in(SHARED_WITH_STREAMS) { Types::AllButStreams } else { Types::All };
+        OTHER_KEYS.iter().chain(narrower).find(|(known, _)| *known == key).map_or(usual, |it| it.1)
     }
 
     /// A queue's `own` arguments combined with this policy's.
-    pub(super) fn merged_with(&self, own: &Table, quorum: bool) -> Table {
-        let mut merged = own.clone();
+    pub(super) fn merged_with(&self, own: &Table, kind: QueueType) -> Table {
+        let (mut merged, quorum) = (own.clone(), kind == QueueType::Quorum);
         for name in CHANGEABLE {
             let Some(value) = self.argument(name) else { continue };
             if meaning(name, own.get(name)).is_none_or(|own| self.overrides(name, &value, &own, quorum)) {
                 merged.insert(*name, value);
             }
+        }
+        // Leveret 0.1 stored these without a check, so one may make no sense.
+        let is_usable = |one: &Table| stream_arguments::rules(&Arguments { table: one, owner: "" }).is_ok();
+        for name in RETENTION.iter().filter(|_| kind == QueueType::Stream) {
+            let value =
+                self.argument(name).filter(|value| is_usable(&Table::new().with(*name, value.clone())));
+            merged.extend(value.map(|value| (*name, value)));
         }
         merged
     }

@@ -4,13 +4,15 @@ use std::sync::{Arc, Mutex};
 
 use super::arguments::Arguments;
 use super::names::REPLY_TO;
+use super::queue_type::QueueType;
+use super::stream_arguments;
 use crate::dispatch::Queue;
 use crate::engine::allowance::{Claim, DECLARATIONS};
 use crate::engine::events::{Actor, Event};
 use crate::engine::record::{self, QUEUE, Record};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, Value};
-use crate::queue::Priorities;
+use crate::queue::{Priorities, Rules};
 use crate::store::Op;
 use crate::sync::lock;
 
@@ -43,8 +45,8 @@ pub struct Declared {
     pub spec: QueueSpec,
     /// The connection that an exclusive queue belongs to.
     pub owner: Caller,
-    /// Whether it is of the quorum type.
-    pub quorum: bool,
+    /// Its type.
+    pub kind: QueueType,
     /// Who has asked for it to be deleted. Whichever thread holds its turn carries that out.
     deleter: Mutex<Option<Box<Actor>>>,
     _claim: Claim,
@@ -57,8 +59,8 @@ impl QueueSpec {
         Ok(QueueSpec { durable: Some(true), exclusive: false, auto_delete, arguments })
     }
 
-    /// RabbitMQ's word for what keeps such a queue from being a quorum queue, if anything does.
-    pub(super) fn unfit_for_quorum(&self, is_server_named: bool) -> Option<&'static str> {
+    /// RabbitMQ's word for what keeps such a queue from being of any type but classic, if anything does.
+    pub(super) fn needs_classic(&self, is_server_named: bool) -> Option<&'static str> {
         let properties = [
             (self.auto_delete, "auto-delete"),
             (self.exclusive, "exclusive-owner"),
@@ -69,8 +71,16 @@ impl QueueSpec {
     }
 }
 
+/// The rules of a queue of the type `kind` with these arguments.
+pub(super) fn rules(arguments: &Arguments<'_>, kind: QueueType, auto_delete: bool) -> Result<Rules, Error> {
+    match kind {
+        QueueType::Stream => stream_arguments::rules(arguments),
+        _ => arguments.rules(kind == QueueType::Quorum, auto_delete),
+    }
+}
+
 impl Declared {
-    pub(super) fn new(queue: Arc<Queue>, spec: QueueSpec, caller: Caller, quorum: bool) -> Arc<Declared> {
+    pub(super) fn new(queue: Arc<Queue>, spec: QueueSpec, caller: Caller, kind: QueueType) -> Arc<Declared> {
         let priorities =
             if let Priorities::UpTo(max) = queue.rules().priorities { usize::from(max) } else { 0 };
         let bytes = QUEUE_BYTES + queue.name.len() + priorities * PRIORITY_BYTES + spec.arguments.weight();
@@ -79,7 +89,7 @@ impl Declared {
             queue,
             spec,
             owner,
-            quorum,
+            kind,
             deleter: Mutex::default(),
             _claim: DECLARATIONS.claim(bytes),
         })
@@ -116,7 +126,7 @@ impl Declared {
     }
 
     /// Refuses a declaration that asks for something else than this queue. `title` names it in the error.
-    pub(super) fn check_same(&self, spec: &QueueSpec, quorum: bool, title: &str) -> Result<(), Error> {
+    pub(super) fn check_same(&self, spec: &QueueSpec, kind: QueueType, title: &str) -> Result<(), Error> {
         let arguments = Arguments { table: &spec.arguments, owner: title };
         if spec.exclusive != self.spec.exclusive {
             return Err(self.locked());
@@ -126,8 +136,8 @@ impl Declared {
             arguments.check_same_flag("durable", received, current)?;
         }
         arguments.check_same_flag("auto_delete", spec.auto_delete, self.spec.auto_delete)?;
-        let kind = |quorum: bool| Value::from(if quorum { "quorum" } else { "classic" });
-        arguments.check_same("x-queue-type", Some(&kind(quorum)), Some(&kind(self.quorum)))?;
+        let [received, current] = [kind, self.kind].map(|kind| Value::from(kind.as_str()));
+        arguments.check_same("x-queue-type", Some(&received), Some(&current))?;
         arguments.check_same_queue(&self.spec.arguments)
     }
 
@@ -144,7 +154,7 @@ impl Declared {
         let describe = || {
             Event::new(kind)
                 .named(&self.queue.name)
-                .with("type", if self.quorum { "rabbit_quorum_queue" } else { "rabbit_classic_queue" })
+                .with("type", format!("rabbit_{}_queue", self.kind.as_str()))
                 .with("durable", self.is_durable())
                 .with("auto_delete", self.spec.auto_delete)
                 .with("exclusive", self.spec.exclusive)
@@ -160,8 +170,7 @@ impl Declared {
             .with("vhost", vhost)
             .with("name", &*self.queue.name)
             .with("auto_delete", self.spec.auto_delete)
-            .with("quorum", self.quorum)
             .with("arguments", record::nested(&self.spec.arguments));
-        record::put(self.queue.id, QUEUE, &[], &fields)
+        record::put(self.queue.id, QUEUE, &[], &self.kind.add_to(fields))
     }
 }

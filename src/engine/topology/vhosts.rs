@@ -6,6 +6,7 @@ use rpds::RedBlackTreeMapSync;
 
 use super::editor::Churn;
 use super::names::check_name;
+use super::queue_type::QueueType;
 use super::traffic::PastTraffic;
 use super::vhost::{Shared, Vhost, VhostSpec};
 use crate::dispatch::{Services, all_applied};
@@ -122,8 +123,8 @@ impl Vhosts {
         let fields: Table = Table::new()
             .with("name", name)
             .with("description", spec.description.as_str())
-            .with("tags", record::list(&spec.tags))
-            .with("quorum", spec.quorum_by_default);
+            .with("tags", record::list(&spec.tags));
+        let fields = spec.default_queue_type.add_to(fields);
         if let Ok(vhost) = self.get(name) {
             if replace {
                 vhost.ended().cloned().map_or(Ok(()), Err)?;
@@ -164,7 +165,7 @@ impl Vhosts {
         let spec: VhostSpec = VhostSpec {
             description: definition.text("description")?.into(),
             tags: definition.list("tags")?,
-            quorum_by_default: definition.flag("quorum")?,
+            default_queue_type: QueueType::restore(definition)?,
         };
         let vhost: Arc<Vhost> = Vhost::new(id, definition.text("name")?, spec, &self.shared);
         vhost.restore_policies(entries)?;

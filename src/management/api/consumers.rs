@@ -100,6 +100,7 @@ pub fn describe(app: &App, queue: &QueueRef, consumer: &ConsumerStats) -> json::
         state: state.into(),
         messages_unacknowledged: consumer.unacked,
         messages_delivered: consumer.delivered,
+        lag: consumer.lag,
     }
 }
 

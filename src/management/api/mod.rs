@@ -26,6 +26,7 @@ pub(super) mod publish;
 pub(super) mod queues;
 pub(super) mod search;
 pub(super) mod shovels;
+pub(super) mod streams;
 pub(super) mod topic_permissions;
 pub(super) mod unsupported;
 pub(super) mod users;

@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use super::consumers;
+use super::{consumers, streams};
 use crate::engine::access::Right;
 use crate::engine::queues::{ConsumerState, ConsumerStats, Overflow, Rules, Stats};
-use crate::engine::topology::{Tier, ignored_queue_arguments};
+use crate::engine::topology::{QueueType, Tier, ignored_queue_arguments};
 use crate::management::app::{App, node_name};
 use crate::management::call::Call;
 use crate::management::counts::Count;
@@ -51,9 +51,9 @@ pub async fn get(call: Call) -> Reply {
     .await
 }
 
-/// The members of a quorum queue, of which there is one.
+/// The members of a quorum queue.
 pub async fn replicas(call: Call) -> Reply {
-    if !call.vhost()?.find_queue(call.named("queue")).or_missing()?.quorum {
+    if call.vhost()?.find_queue(call.named("queue")).or_missing()?.kind != QueueType::Quorum {
         return Err(Failure::unavailable("classic_queue_not_supported"));
     }
     let status = |node: String, role: &str| json::ReplicaStatus {
@@ -115,20 +115,20 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
     let rated = stats::with_rates(app, Subject::Queue(declared.queue.id), counts);
     let (depths, message_stats) = ranges.of_queue(declared.queue.id, &rated);
     let [policy, operator_policy] = Tier::ALL
-        .map(|tier| Some(vhost.queue_policy(tier, &declared.queue.name, declared.quorum)?.name.clone()));
-    let effective = vhost.effective_policy(&declared.queue.name, declared.quorum);
+        .map(|tier| Some(vhost.queue_policy(tier, &declared.queue.name, declared.kind)?.name.clone()));
+    let effective = vhost.effective_policy(&declared.queue.name, declared.kind);
     let tag_of = |test: &dyn Fn(&ConsumerStats) -> bool| {
         stats.consumers.iter().find(|it| test(it)).map(|it| it.subscriber.spec.tag.to_string())
     };
     let has_room =
         stats.ready.count == 0 || stats.consumers.iter().any(|it| it.state == ConsumerState::Ready);
     let capacity = f64::from(u8::from(has_room && !stats.consumers.is_empty()));
-    let unlimited = || declared.quorum.then(|| Limit::Word("unlimited".into()));
+    let unlimited = || rules.quorum.then(|| Limit::Word("unlimited".into()));
     let is_replicated = app.cluster.is_some() && declared.is_durable();
     json::Queue {
         name: declared.queue.name.to_string(),
         vhost: vhost.name.to_string(),
-        kind: write::queue_type(declared.quorum).into(),
+        kind: declared.kind.as_str().into(),
         durable: declared.is_durable(),
         auto_delete: declared.spec.auto_delete,
         exclusive: declared.spec.exclusive,
@@ -143,7 +143,8 @@ fn describe(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, stats: &Stats) -> 
             .unwrap_or_default(),
         delivery_limit: rules.delivery_limit.map(Limit::Number).or_else(unlimited),
         limits: limits(&rules),
-        replicas: (declared.quorum || is_replicated).then(|| app.replicas()),
+        replicas: (declared.kind != QueueType::Classic || is_replicated).then(|| app.replicas()),
+        stream: stats.stream.as_deref().map(streams::describe),
         consumers: counts[Count::Consumers],
         consumer_capacity: capacity,
         consumer_utilisation: capacity,
@@ -182,7 +183,8 @@ fn limits(rules: &Rules) -> json::QueueLimits {
     };
     json::QueueLimits {
         max_length: rules.max_length,
-        max_length_bytes: rules.max_bytes,
+        max_length_bytes: rules.max_bytes.or(rules.stream.and_then(|it| it.max_bytes)),
+        max_age: rules.stream.and_then(|it| it.max_age_us).map(|age_us| age_us / 1000),
         overflow: rules.max_length.or(rules.max_bytes).map(|_| overflow.into()),
         message_ttl: rules.message_ttl_ms,
         expires: rules.expires_ms,

@@ -275,9 +275,6 @@ impl<'a> Planner<'a> {
         let argument = |name: &str| spec.arguments.get(name).and_then(Value::as_str);
         if subject.name.is_empty() {
             return Err(Error::invalid("'name' is empty"));
-        } else if argument("x-queue-type") == Some("stream") {
-            self.leave_out(subject, true, unsupported::STREAMS);
-            return Ok(None);
         } else if subject.name.starts_with("amq.") {
             self.leave_out(subject, true, unsupported::RESERVED_NAME);
             return Ok(None);
@@ -391,8 +388,7 @@ fn is_declared_as(current: &Declared, spec: &QueueSpec) -> bool {
         (arguments.remove("x-queue-type"), arguments)
     };
     let ((own_type, own), (named_type, named)) = (untyped(&current.spec.arguments), untyped(&spec.arguments));
-    let is_same_type =
-        named_type == own_type || named_type == Some(super::write::queue_type(current.quorum).into());
+    let is_same_type = named_type == own_type || named_type == Some(current.kind.as_str().into());
     is_same_type
         && (own, current.spec.durable, current.spec.auto_delete, current.spec.exclusive)
             == (named, spec.durable, spec.auto_delete, spec.exclusive)

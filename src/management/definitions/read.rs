@@ -3,7 +3,7 @@
 use crate::engine::access::{Access, Algorithm, Password, Permission};
 use crate::engine::allowance::DECLARATIONS;
 use crate::engine::limits::{Limit, Limits};
-use crate::engine::topology::{ApplyTo, Dialect, ExchangeSpec, Policy, QueueSpec, VhostSpec};
+use crate::engine::topology::{ApplyTo, Dialect, ExchangeSpec, Policy, QueueSpec, QueueType, VhostSpec};
 use crate::error::Error;
 use crate::management::fields::{Fields, absent};
 
@@ -99,15 +99,13 @@ pub fn vhost(fields: Fields<'_>, current: &VhostSpec) -> Result<VhostSpec, Error
     Ok(VhostSpec {
         description: text("description")?.unwrap_or(&current.description).into(),
         tags: vhost_field(fields, "tags")?.words("tags")?.unwrap_or_else(|| current.tags.clone()),
-        quorum_by_default: match text("default_queue_type")?.or(text("defaultqueuetype")?) {
-            None | Some("" | "undefined" | "stream") => current.quorum_by_default,
-            Some("classic") => false,
-            Some("quorum") => true,
-            Some(other) => {
-                return Err(Error::invalid(format!(
-                    "'default_queue_type' must be classic or quorum, not '{other}'"
-                )));
-            }
+        default_queue_type: match text("default_queue_type")?.or(text("defaultqueuetype")?) {
+            None | Some("" | "undefined") => current.default_queue_type,
+            Some(word) => QueueType::parse(word).ok_or_else(|| {
+                Error::invalid(format!(
+                    "'default_queue_type' must be classic, quorum or stream, not '{word}'"
+                ))
+            })?,
         },
     })
 }

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 
 use super::step::{Change, Step};
-use super::write::queue_type;
 use crate::engine::access::{Role, User};
 use crate::engine::events::{self, Actor};
 use crate::engine::topology::Vhost;
@@ -88,7 +87,7 @@ async fn copy_exchange(from: &Vhost, to: &Vhost, name: &str) -> Result<(), Error
 async fn copy_queue(from: &Vhost, to: &Vhost, name: &str) -> Result<(), Error> {
     if let (Ok(declared), Err(_)) = (from.find_queue(name), to.find_queue(name)) {
         let mut spec = declared.spec.clone();
-        spec.arguments.insert("x-queue-type", queue_type(declared.quorum));
+        spec.arguments.insert("x-queue-type", declared.kind.as_str());
         to.declare_queue(name, spec, declared.owner).await?;
     }
     Ok(())

@@ -5,7 +5,6 @@ use crate::error::Error;
 use crate::management::fields::Fields;
 
 pub const PARAMETERS: &str = "Leveret has no runtime parameters of that component, and so no federation";
-pub const STREAMS: &str = "Leveret has no streams";
 pub const PROTECTION: &str = "Leveret does not protect a vhost from deletion";
 pub const RESERVED_NAME: &str = "only a broker can choose a name that starts with 'amq.'";
 /// Every virtual host has these, so a file that names one loses nothing.
@@ -15,9 +14,7 @@ pub const STANDARD_EXCHANGES: [&str; 5] =
 /// What a virtual host asks for and cannot have.
 pub fn of_vhost(fields: Fields<'_>) -> Result<Vec<&'static str>, Error> {
     let is_set = |key: &str| Ok::<bool, Error>(vhost_field(fields, key)?.flag(key)? == Some(true));
-    let queue_type = vhost_field(fields, "default_queue_type")?.text("default_queue_type")?;
     let features = [
-        (queue_type == Some("stream"), STREAMS),
         (is_set("tracing")?, "Leveret has no message tracing"),
         (is_set("protected_from_deletion")?, PROTECTION),
     ];

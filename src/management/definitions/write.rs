@@ -4,7 +4,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::engine::access::{Algorithm, Password, Permission, Right, TopicPermission, User};
 use crate::engine::globals::Global;
-use crate::engine::topology::{Binding, Declared, Destination, Dialect, Exchange, Policy, Vhost};
+use crate::engine::topology::{Binding, Declared, Destination, Dialect, Exchange, Policy, QueueType, Vhost};
 use crate::management::fields::from_table;
 use crate::management::json;
 
@@ -44,7 +44,7 @@ pub fn vhost(vhost: &Vhost) -> json::VhostDefinition {
     let metadata = json::VhostMetadata {
         description: spec.description.clone(),
         tags: spec.tags.clone(),
-        default_queue_type: queue_type(spec.quorum_by_default).into(),
+        default_queue_type: spec.default_queue_type.as_str().into(),
     };
     json::VhostDefinition { name: vhost.name.to_string(), inline: metadata.clone(), metadata }
 }
@@ -61,14 +61,10 @@ pub fn policy(vhost: Option<&str>, policy: &Policy) -> json::Policy {
     }
 }
 
-pub fn queue_type(is_quorum: bool) -> &'static str {
-    if is_quorum { "quorum" } else { "classic" }
-}
-
 /// With the type, so that the queue does not take another default elsewhere.
 pub fn queue_arguments(declared: &Declared) -> json::Object {
     let mut arguments = from_table(&declared.spec.arguments);
-    arguments.insert("x-queue-type".into(), queue_type(declared.quorum).into());
+    arguments.insert("x-queue-type".into(), declared.kind.as_str().into());
     arguments
 }
 
@@ -76,8 +72,8 @@ pub fn queue(vhost: Option<&str>, declared: &Declared) -> json::QueueDefinition 
     json::QueueDefinition {
         name: declared.queue.name.to_string(),
         vhost: vhost.map(String::from),
-        // Without a store the library leaves it open, and only a durable queue can be a quorum queue.
-        durable: declared.is_durable() || declared.quorum,
+        // Without a store the library leaves it open, and only a classic queue can be transient.
+        durable: declared.is_durable() || declared.kind != QueueType::Classic,
         auto_delete: declared.spec.auto_delete,
         arguments: queue_arguments(declared),
     }

@@ -78,6 +78,9 @@ objects! {
         pub state: String,
         pub messages_unacknowledged: u64,
         pub messages_delivered: u64,
+        /// On a stream, how many messages lie ahead of it.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub lag: Option<u64>,
     }
 
     pub struct QueueName {

@@ -36,9 +36,11 @@ objects! {
         #[serde(skip_serializing_if = "Option::is_none")]
         pub delivery_limit: Option<Limit>,
         pub limits: QueueLimits,
-        /// Only a quorum queue has them.
+        /// A classic queue has none.
         #[serde(flatten)]
         pub replicas: Option<Replicas>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub stream: Option<Stream>,
         pub consumers: u64,
         pub consumer_capacity: f64,
         pub consumer_utilisation: f64,
@@ -83,6 +85,9 @@ objects! {
         pub max_length: Option<u64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub max_length_bytes: Option<u64>,
+        /// In milliseconds.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_age: Option<u64>,
         #[serde(skip_serializing_if = "Option::is_none")]
         pub overflow: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -111,7 +116,24 @@ objects! {
         pub latest_header: Option<String>,
     }
 
-    /// The nodes that hold a quorum queue, or in a cluster any durable one.
+    /// What only a stream has.
+    pub struct Stream {
+        pub first_offset: u64,
+        pub next_offset: u64,
+        /// How often a reader has missed a message that retention had taken.
+        pub messages_skipped: u64,
+        pub groups: Vec<StreamGroup>,
+    }
+
+    /// A group of a stream's readers. All before `offset` is acked.
+    pub struct StreamGroup {
+        pub name: String,
+        pub offset: u64,
+        pub lag: u64,
+        pub consumers: u32,
+    }
+
+    /// The nodes that hold a quorum queue or a stream, or in a cluster any durable queue.
     pub struct Replicas {
         pub leader: String,
         pub members: Vec<String>,

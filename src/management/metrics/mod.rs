@@ -6,6 +6,7 @@ mod limits;
 mod page;
 mod queues;
 mod shovels;
+mod streams;
 
 use super::call::Call;
 use super::failure::Reply;

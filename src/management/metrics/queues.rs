@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::task::coop::consume_budget;
 
 use super::page::Page;
+use super::streams;
 use crate::engine::topology::Vhost;
 use crate::management::app::App;
 use crate::management::counts::{Count, Counts};
@@ -80,9 +81,14 @@ pub(super) async fn write_each(
         Ok((queues, bytes))
     };
     let (queues, _reservation) = app.budget.hold(build).await?;
-    let mut samples = Vec::with_capacity(queues.len());
+    let (mut samples, mut of_streams) = (Vec::with_capacity(queues.len()), Vec::new());
     for queue in &queues {
-        samples.push(stats::sample(&queue.declared).await.map(|stats| queue.counts(&stats)));
+        let stats = stats::sample(&queue.declared).await;
+        samples.push(stats.as_ref().map(|stats| queue.counts(stats)));
+        of_streams.extend(stats.and_then(|stats| Some((queue, stats.stream?))));
+    }
+    if is_wanted(&["stream_consumer_metrics"]) {
+        streams::write(page, &of_streams).await?;
     }
     for (name, families, help, parts) in &METRICS {
         if !is_wanted(families) {

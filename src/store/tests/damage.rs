@@ -33,13 +33,13 @@ fn every_kind_of_file() -> FakeDisk {
     disk
 }
 
-fn copy_of(files: &BTreeMap<String, Vec<u8>>) -> FakeDisk {
+pub(super) fn copy_of(files: &BTreeMap<String, Vec<u8>>) -> FakeDisk {
     let disk = FakeDisk::new(0, 1 << 30);
     files.iter().for_each(|(name, bytes)| disk.put_file(name, bytes));
     disk
 }
 
-fn spoil(disk: &FakeDisk, name: &str, offset: usize) {
+pub(super) fn spoil(disk: &FakeDisk, name: &str, offset: usize) {
     let mut bytes = disk.files().remove(name).unwrap();
     bytes[offset] ^= 0x10;
     disk.put_file(name, &bytes);
@@ -52,7 +52,7 @@ fn refusal(disk: &FakeDisk) -> Error {
     error
 }
 
-fn salvaged(disk: &FakeDisk) -> Result<(Report, Contents), Error> {
+pub(super) fn salvaged(disk: &FakeDisk) -> Result<(Report, Contents), Error> {
     let (before, copy) = (disk.files(), FakeDisk::new(0, 1 << 30));
     let report = Inspection::of(Arc::new(disk.clone()))?.copy_to(Arc::new(copy.clone()))?;
     assert!(disk.files() == before, "the original was changed");

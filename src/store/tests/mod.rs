@@ -12,6 +12,7 @@ mod replica;
 mod room;
 mod simulation;
 mod start;
+mod streams;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
@@ -23,10 +24,11 @@ use std::thread::{self, Thread};
 use super::apply::Application;
 use super::fetch::Fetcher;
 use super::housekeeping::Housekeeper;
+use super::replay::{Plan, Reply, Tools};
 use super::space::Sizes;
 use super::*;
 use crate::error::Error;
-use crate::message::Message;
+use crate::message::{Head, Message};
 use crate::sync::Receipt;
 
 const KEY_HEADER: &str = "key";
@@ -37,6 +39,7 @@ type Entries = Vec<(Vec<u8>, Vec<u8>)>;
 struct Contents {
     scopes: BTreeMap<u64, Entries>,
     messages: Vec<(u64, Stored)>,
+    streams: BTreeMap<u64, (Bounds, Vec<Stored>)>,
 }
 
 impl Contents {
@@ -47,12 +50,17 @@ impl Contents {
     /// Reads everything, and checks what the index says of each span against its messages.
     fn read(recovered: Recovered) -> Result<Contents, Error> {
         let scopes = recovered.scopes().map(|scope| (scope, Vec::new())).collect();
-        let mut contents = Contents { scopes, messages: Vec::new() };
+        let mut contents = Contents { scopes, ..Contents::default() };
         recovered.entries(|scope, key, value| {
             contents.scopes.get_mut(&scope).unwrap().push((key.to_vec(), value.to_vec()));
             Ok(())
         })?;
-        for (scope, span) in recovered.scopes().flat_map(|id| recovered.spans(id).map(move |span| (id, span)))
+        let (streams, queues): (Vec<u64>, Vec<u64>) =
+            recovered.scopes().partition(|id| recovered.is_stream(*id));
+        for scope in streams {
+            contents.streams.insert(scope, (recovered.bounds(scope), recovered.stream_messages(scope)?));
+        }
+        for (scope, span) in queues.into_iter().flat_map(|id| recovered.spans(id).map(move |span| (id, span)))
         {
             let (mut messages, mut rows) = (Vec::new(), Vec::new());
             span.messages(|stored| messages.push(stored))?;
@@ -168,6 +176,35 @@ impl Log {
             self.buffer(),
             max_bytes,
         )
+    }
+
+    /// Answers a query about a stream as the worker would.
+    fn ask<T: Send + 'static>(
+        &mut self,
+        scope: u64,
+        query: impl FnOnce(Reply<T>) -> StreamQuery,
+    ) -> Result<T, Error> {
+        let (sender, answer) = mpsc::channel();
+        let query = query(Box::new(move |answer| sender.send(answer).unwrap()));
+        if Plan::new(self, scope, &query).needs_flush() {
+            self.flush();
+        }
+        let (fetcher, files) = &mut Default::default();
+        Plan::new(self, scope, &query).answer(query, Tools { fetcher, files, buffer: self.buffer() });
+        answer.recv().unwrap()
+    }
+
+    fn read_stream(&mut self, scope: u64, first: u64, max_bytes: usize) -> Result<StreamPage, Error> {
+        let make = |_, head: Head<'_>, body: &[u8], _: &mut _| Message::copied(head, body);
+        self.ask(scope, |reply| StreamQuery::Read { first, max_bytes, make, reply })
+    }
+
+    fn seek(
+        &mut self,
+        scope: u64,
+        is_reached: impl Fn(Mark) -> bool + Send + 'static,
+    ) -> Result<Mark, Error> {
+        self.ask(scope, |reply| StreamQuery::Seek { is_reached: Box::new(is_reached), reply })
     }
 
     /// Runs one job, and returns whether there was one.

@@ -15,12 +15,48 @@ struct Held {
     group: Option<NonZeroU64>,
 }
 
+/// A stream's messages, each after the point that has its own time, and the point after the last.
+#[derive(Clone, Default)]
+pub struct StreamModel {
+    pub messages: Vec<(Mark, Message)>,
+    pub end: Mark,
+}
+
+impl StreamModel {
+    fn append(&mut self, time_us: u64, message: Message) {
+        let after = self.end.after(time_us, Mark::size_of(&message));
+        self.messages.push((Mark { time_us: after.time_us, ..self.end }, message));
+        self.end = after;
+    }
+
+    /// The first point that meets a condition, or else the end.
+    pub fn seek(&self, is_reached: impl Fn(Mark) -> bool) -> Mark {
+        self.messages.iter().map(|(mark, _)| *mark).find(|mark| is_reached(*mark)).unwrap_or(self.end)
+    }
+
+    /// Whether `found` are the first of its messages from the offset `first` on.
+    pub fn begins_with(&self, first: u64, found: &[Stored]) -> bool {
+        let expected = self.messages.iter().filter(|(mark, _)| mark.offset >= first).take(found.len());
+        let expected =
+            expected.map(|(mark, message)| (mark.offset, mark.time_us, message.head(), message.body()));
+        expected.eq(found.iter().map(|it| (it.seq, it.meta, it.message.head(), it.message.body())))
+    }
+
+    fn matches(&self, (bounds, found): &(Bounds, Vec<Stored>)) -> bool {
+        let start = self.seek(|_| true);
+        (bounds.start.offset, bounds.start.bytes, bounds.end) == (start.offset, start.bytes, self.end)
+            && found.len() == self.messages.len()
+            && self.begins_with(0, found)
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Model {
     /// Whether each is durable. Scope 0 is implied.
     scopes: BTreeMap<u64, bool>,
     entries: BTreeMap<(u64, Vec<u8>), Vec<u8>>,
     messages: BTreeMap<(u64, u64), Held>,
+    pub streams: BTreeMap<u64, StreamModel>,
 }
 
 impl Model {
@@ -41,6 +77,7 @@ impl Model {
             Op::Create { scope, durable } => _ = self.scopes.insert(scope, durable),
             Op::Drop { scope } => {
                 self.scopes.remove(&scope);
+                self.streams.remove(&scope);
                 self.entries.retain(|key, _| key.0 != scope);
                 self.messages.retain(|key, _| key.0 != scope);
             }
@@ -57,6 +94,14 @@ impl Model {
                         .insert((scope, seq), Held { meta, message, durable: durable && lasting, group });
                 }
             }
+            Op::Append { scope, time_us, message } if self.scopes.get(&scope) == Some(&true) => {
+                self.streams.entry(scope).or_default().append(time_us, message);
+            }
+            Op::Trim { scope, start } => {
+                if let Some(stream) = self.streams.get_mut(&scope) {
+                    stream.messages.retain(|(mark, _)| mark.offset >= start.offset);
+                }
+            }
             Op::Remove { scope, first, last } => {
                 self.messages.extract_if((scope, first)..=(scope, last), |_, _| true).for_each(drop);
             }
@@ -64,8 +109,12 @@ impl Model {
                 self.messages.values_mut().for_each(|held| _ = held.group.take_if(|of| *of == group));
             }
             Op::BeginEpoch => *self = self.recovered(),
-            Op::Put { .. } | Op::IndexHeaders { .. } | Op::Barrier | Op::Reserve { .. } | Op::Position(_) => {
-            }
+            Op::Put { .. }
+            | Op::Append { .. }
+            | Op::IndexHeaders { .. }
+            | Op::Barrier
+            | Op::Reserve { .. }
+            | Op::Position(_) => {}
         }
     }
 
@@ -82,6 +131,8 @@ impl Model {
             .flat_map(|(&scope, entries)| entries.iter().map(move |(key, value)| (scope, key, value)));
         contents.scopes.keys().eq([&0].into_iter().chain(self.scopes.keys()))
             && entries.eq(self.entries.iter().map(|((scope, key), value)| (*scope, key, value)))
+            && self.streams.keys().eq(contents.streams.keys())
+            && self.streams.values().zip(contents.streams.values()).all(|(own, found)| own.matches(found))
             && same(self.messages.iter(), contents.messages.iter().map(|(scope, stored)| (*scope, stored)))
     }
 
@@ -116,18 +167,49 @@ impl Workload {
         Workload { next_id: opened.next_id, next_seq: opened.next_seq, open_group: None }
     }
 
-    /// Some scope, now and then one that is gone.
+    /// Some scope that is no stream, now and then one that is gone.
     pub fn scope(&self, random: &mut Rng, model: &Model) -> u64 {
-        let known = random.choice(model.scopes.keys()).filter(|_| random.u8(..20) > 0);
-        known.copied().unwrap_or_else(|| random.u64(1..=self.next_id))
+        loop {
+            let known = random.choice(model.scopes.keys()).filter(|_| random.u8(..20) > 0);
+            let scope = known.copied().unwrap_or_else(|| random.u64(1..=self.next_id));
+            if !model.streams.contains_key(&scope) {
+                return scope;
+            }
+        }
+    }
+
+    fn stream_ops(&mut self, random: &mut Rng, model: &Model) -> Vec<Op> {
+        let message = Message::from(bytes(random, [30, 600, 6000][self.next_seq as usize % 3]));
+        // The clock may go back.
+        let append = |scope: u64, end: Mark, random: &mut Rng| Op::Append {
+            scope,
+            time_us: (end.time_us + random.u64(..9)).saturating_sub(3),
+            message: message.clone(),
+        };
+        let Some((&scope, stream)) = random.choice(&model.streams).filter(|_| random.u8(..60) > 0) else {
+            let scope = self.id();
+            return vec![create(scope), append(scope, Mark::default(), random)];
+        };
+        match random.u8(..100) {
+            roll if roll < 1 || model.streams.len() > 2 => vec![Op::Drop { scope }],
+            roll if roll < 4 || stream.messages.len() > 70 => {
+                let start = stream.messages.get(random.usize(..50)).map_or(stream.end, |(mark, _)| *mark);
+                vec![Op::Trim { scope, start }]
+            }
+            ..20 => model.streams.iter().map(|(&scope, stream)| append(scope, stream.end, random)).collect(),
+            _ => vec![append(scope, stream.end, random)],
+        }
     }
 
     pub fn ops(&mut self, random: &mut Rng, model: &Model) -> Vec<Op> {
-        let scope = self.scope(random, model);
+        if random.u8(..4) == 0 {
+            return self.stream_ops(random, model);
+        }
+        let (scope, queue_count) = (self.scope(random, model), model.scopes.len() - model.streams.len());
         let key = vec![b'k', random.u8(..4)];
         let crowded = model.messages.len() > 60;
         match random.u8(..100) {
-            roll if model.scopes.len() < 2 || roll < 3 && model.scopes.len() < 5 => {
+            roll if queue_count < 2 || roll < 3 && queue_count < 5 => {
                 vec![Op::Create { scope: self.id(), durable: random.u8(..5) > 0 }]
             }
             ..5 => vec![Op::Drop { scope }],

@@ -2,7 +2,8 @@
 //!
 //! After every stop, the store must open, and hold exactly what some prefix of the submitted batches
 //! leaves: a prefix that takes in every batch that was confirmed, or seen by an earlier recovery. Every fourth
-//! seed starts from a folder of format 1.
+//! seed starts from a folder of format 1. Each stream has a reader that outlives the stops: it must be given every
+//! message that is kept, in order, and none that a stop could take back.
 //!
 //! `LEVERET_SIM_CUTS` sets the number of power cuts, and `LEVERET_SIM_SEED` the first seed.
 
@@ -34,6 +35,10 @@ struct World {
     unsure: VecDeque<(Vec<Op>, Option<Receipt>)>,
     /// Whether the next opening has to find a clean stop, or has not to.
     clean: Option<bool>,
+    /// For each stream that was not dropped, the offset after the last message that its reader was given.
+    readers: BTreeMap<u64, u64>,
+    /// How many messages they were given from stream files.
+    replayed: u64,
     job: Option<Job>,
     outcome: Option<Outcome>,
     cuts: u64,
@@ -52,6 +57,8 @@ impl World {
             safe,
             unsure: VecDeque::new(),
             clean: None,
+            readers: BTreeMap::new(),
+            replayed: 0,
             job: None,
             outcome: None,
             cuts: 0,
@@ -103,6 +110,12 @@ impl World {
         }
         self.safe = self.safe.recovered();
         self.unsure.clear();
+        let is_kept = |(scope, next): (&u64, &u64)| {
+            self.safe.streams.get(scope).is_some_and(|it| it.end.offset >= *next)
+        };
+        if !self.readers.iter().all(is_kept) {
+            return Err("a reader was given a message that is lost, so its offset will hold another".into());
+        }
         if self.clean.replace(false).is_some_and(|clean| clean != is_clean) || !self.safe.is_below(opened) {
             return Err(format!("{opened:?} or clean = {is_clean} is wrong"));
         }
@@ -127,7 +140,14 @@ impl World {
                     }
                     self.advance_job(&mut log);
                 }
-                880..930 => self.read(&mut log, workload.scope(&mut self.random.clone(), &model), &model)?,
+                880..905 => {
+                    // A read may flush, and so be the step at which the machine goes down.
+                    let read = self.read_stream(&mut log, &model);
+                    if !self.disk.is_down() {
+                        read?;
+                    }
+                }
+                905..930 => self.read(&mut log, workload.scope(&mut self.random.clone(), &model), &model)?,
                 930..950 => log.go_idle(),
                 950..976 => log.poll(),
                 976..980 => self.with_passing_fault(&mut log),
@@ -184,6 +204,7 @@ impl World {
         for _ in 0..self.random.u8(1..4) {
             let ops = workload.ops(&mut self.random, model);
             ops.iter().for_each(|op| model.apply(op));
+            self.readers.retain(|scope, _| model.streams.contains_key(scope));
             batch.ops.extend(ops);
         }
         let receipt = self.random.bool().then(Receipt::default);
@@ -207,6 +228,38 @@ impl World {
         self.unsure.drain(..confirmed).flat_map(|(ops, _)| ops).for_each(|op| self.safe.apply(&op));
     }
 
+    /// Moves a stream's reader on, reads from some other offset, and seeks.
+    fn read_stream(&mut self, log: &mut Log, model: &Model) -> Result<(), String> {
+        let Some((&scope, stream)) = self.random.choice(&model.streams) else { return Ok(()) };
+        let next = self.readers.get(&scope).copied().unwrap_or(0);
+        for first in [next, self.random.u64(..=next)] {
+            let page =
+                log.read_stream(scope, first, self.random.usize(..30_000)).map_err(|it| it.to_string())?;
+            let has_more = stream.seek(|mark| mark.offset >= first) != stream.end;
+            if !stream.begins_with(first, &page.entries)
+                || page.entries.is_empty() && has_more && log.fault().is_none()
+            {
+                return Err(format!("a read of a stream from {first} was wrong"));
+            }
+            let archived_end = log.state().streams().get(scope).map_or(0, |it| it.log_start().offset);
+            self.replayed += page.entries.iter().filter(|stored| stored.seq < archived_end).count() as u64;
+            if !page.entries.is_empty() {
+                self.readers
+                    .entry(scope)
+                    .and_modify(|next| *next = page.next.max(*next))
+                    .or_insert(page.next);
+            }
+        }
+        let (point, field) =
+            (self.random.choice(&stream.messages).map_or(stream.end, |it| it.0), self.random.usize(..3));
+        let read = move |mark: Mark| [mark.offset, mark.time_us, mark.bytes][field];
+        let least = read(point) + self.random.u64(..2);
+        let found = log.seek(scope, move |mark| read(mark) >= least).map_err(|it| it.to_string())?;
+        let expected = stream.seek(|mark| read(mark) >= least);
+        let is_right = (found.offset, found.bytes) == (expected.offset, expected.bytes);
+        is_right.then_some(()).ok_or_else(|| format!("a seek found {found:?}, and not {expected:?}"))
+    }
+
     fn read(&mut self, log: &mut Log, scope: u64, model: &Model) -> Result<(), String> {
         let first = self.random.u64(..2) * self.random.u64(..20_000);
         let last = if self.random.bool() { u64::MAX } else { first + self.random.u64(..20_000) };
@@ -227,13 +280,17 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn nothing_confirmed_is_lost_to_a_power_cut() {
-    let (mut seed, mut cuts, mut confirms) = (setting("LEVERET_SIM_SEED", 0), 0, 0);
+    let (mut seed, mut cuts, mut confirms, mut replayed) = (setting("LEVERET_SIM_SEED", 0), 0, 0, 0);
     while cuts < setting("LEVERET_SIM_CUTS", 500) {
         let mut world = World::new(seed);
         world.run().unwrap_or_else(|why| panic!("seed {seed}: {why}"));
         (seed, cuts, confirms) = (seed + 1, cuts + world.cuts, confirms + world.confirms);
+        replayed += world.replayed;
     }
-    println!("{cuts} power cuts, {confirms} confirmed batches, none lost");
+    println!(
+        "{cuts} power cuts, {confirms} confirmed batches, {replayed} messages read from stream files, none lost"
+    );
+    assert!(replayed > 0, "no stream was archived");
 }
 
 #[test]

@@ -16,6 +16,7 @@ use super::directory::Directory;
 use super::editor::{self, Churn, Editor, Indexes};
 use super::journal::Journal;
 use super::policies::Policies;
+use super::queue_type::QueueType;
 use super::route::Router;
 use super::traffic::{PastTraffic, Traffic};
 use crate::dispatch::{Host, Queue, Services, Targets};
@@ -47,8 +48,8 @@ pub struct VhostSpec {
     pub description: String,
     /// Free labels, for people to read.
     pub tags: Vec<String>,
-    /// Whether a durable queue that names no type is a quorum queue.
-    pub quorum_by_default: bool,
+    /// The type of a durable queue that names none.
+    pub default_queue_type: QueueType,
 }
 
 /// One virtual host.

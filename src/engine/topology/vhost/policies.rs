@@ -8,6 +8,7 @@ use crate::engine::record;
 use crate::engine::topology::policies::{self, MAX_POLICIES, Tier};
 use crate::engine::topology::policy::Policy;
 use crate::engine::topology::queue::Declared;
+use crate::engine::topology::queue_type::QueueType;
 use crate::error::Error;
 
 impl Vhost {
@@ -17,13 +18,13 @@ impl Vhost {
     }
 
     /// The policy of a queue in one tier.
-    pub fn queue_policy(&self, tier: Tier, name: &str, quorum: bool) -> Option<Arc<Policy>> {
-        self.policies.of_queue(tier, name, quorum)
+    pub fn queue_policy(&self, tier: Tier, name: &str, kind: QueueType) -> Option<Arc<Policy>> {
+        self.policies.of_queue(tier, name, kind)
     }
 
     /// What a queue's policies of both tiers set together.
-    pub fn effective_policy(&self, name: &str, quorum: bool) -> Option<Arc<Policy>> {
-        self.policies.effective(name, quorum)
+    pub fn effective_policy(&self, name: &str, kind: QueueType) -> Option<Arc<Policy>> {
+        self.policies.effective(name, kind)
     }
 
     /// The policy of an exchange.
@@ -90,11 +91,11 @@ impl Vhost {
 
     async fn apply_policies_to_queues(&self) -> Result<(), Error> {
         for declared in self.directory.all_queues() {
-            let Declared { queue, spec, quorum, .. } = &*declared;
+            let Declared { queue, spec, kind, .. } = &*declared;
             // Worked out anew after each change, in case another policy was set meanwhile.
             loop {
                 let rules =
-                    self.policies.rules_of(&queue.name, spec, *quorum, &self.title("queue", &queue.name))?;
+                    self.policies.rules_of(&queue.name, spec, *kind, &self.title("queue", &queue.name))?;
                 if rules == *queue.rules() || queue.set_rules(rules).await.is_err() {
                     break;
                 }

@@ -8,6 +8,7 @@ use crate::engine::topology::ignored::ignored_queue_arguments;
 use crate::engine::topology::policies::{Policies, Tier};
 use crate::engine::topology::policy::Policy;
 use crate::engine::topology::queue::{Declared, QueueSpec};
+use crate::engine::topology::queue_type::QueueType;
 use crate::error::Error;
 use crate::queue::Rules;
 
@@ -42,10 +43,13 @@ impl Vhost {
     /// A sentence for each argument that would have no effect on a new queue called `name`.
     pub fn preview_queue(&self, name: &str, spec: &QueueSpec) -> Result<Vec<String>, Error> {
         let title = self.title("queue", name);
-        let quorum = Arguments { table: &spec.arguments, owner: &title }.is_quorum()?;
-        let quorum =
-            quorum.unwrap_or(self.spec().quorum_by_default && spec.unfit_for_quorum(false).is_none());
-        Ok(ignored_queue_arguments(&spec.arguments, &self.policies.rules_of(name, spec, quorum, &title)?))
+        let usual = if spec.needs_classic(false).is_none() {
+            self.spec().default_queue_type
+        } else {
+            QueueType::Classic
+        };
+        let kind = Arguments { table: &spec.arguments, owner: &title }.queue_type()?.unwrap_or(usual);
+        Ok(ignored_queue_arguments(&spec.arguments, &self.policies.rules_of(name, spec, kind, &title)?))
     }
 }
 
@@ -56,18 +60,18 @@ impl Proposal<'_> {
 
     /// A queue's policy before and after, if the change is to either of them.
     pub fn policies_of(&self, declared: &Declared) -> Result<Option<[Option<Arc<Policy>>; 2]>, Error> {
-        let (name, quorum) = (&declared.queue.name, declared.quorum);
+        let (name, kind) = (&declared.queue.name, declared.kind);
         self.policies.check_name(name)?;
         Ok(Tier::ALL.into_iter().find_map(|tier| {
-            let both = [&self.vhost.policies, &self.policies].map(|it| it.of_queue(tier, name, quorum));
+            let both = [&self.vhost.policies, &self.policies].map(|it| it.of_queue(tier, name, kind));
             both.iter().flatten().any(|policy| self.changes(tier, policy)).then_some(both)
         }))
     }
 
     /// The rules that a queue would have.
     pub fn rules_of(&self, declared: &Declared) -> Result<Rules, Error> {
-        let Declared { queue, spec, quorum, .. } = declared;
-        self.policies.rules_of(&queue.name, spec, *quorum, &self.vhost.title("queue", &queue.name))
+        let Declared { queue, spec, kind, .. } = declared;
+        self.policies.rules_of(&queue.name, spec, *kind, &self.vhost.title("queue", &queue.name))
     }
 
     /// Whether the change is to the policy that an exchange has, or to the one that it would have.

@@ -7,11 +7,13 @@ use crate::dispatch::{Depth, Queue};
 use crate::engine::events::{Actor, Event};
 use crate::engine::topology::arguments::Arguments;
 use crate::engine::topology::names::{check_name, check_not_reserved, new_reply_name};
-use crate::engine::topology::queue::{Caller, Declared, QueueSpec};
+use crate::engine::topology::queue::{self, Caller, Declared, QueueSpec};
+use crate::engine::topology::queue_type::QueueType;
 use crate::engine::{closed, detach, unique_name};
 use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::queue::Storage;
+use crate::stream;
 
 impl Vhost {
     /// The queue called `name`, whoever it belongs to.
@@ -79,28 +81,26 @@ impl Vhost {
             let existing = self.find_queue(name).ok();
             let by_default = existing.as_ref().map_or(self.durable_by_default(), |it| it.spec.durable);
             let spec = QueueSpec { durable: spec.durable.or(by_default), ..spec.clone() };
-            let unfit = spec.unfit_for_quorum(is_server_named);
-            let quorum = arguments.is_quorum()?.unwrap_or_else(|| {
-                self.spec.load().quorum_by_default
-                    && unfit.is_none()
-                    && existing.as_ref().is_none_or(|it| it.quorum)
-            });
-            arguments.rules(quorum, spec.auto_delete)?;
+            let (unfit, usual) = (spec.needs_classic(is_server_named), self.spec.load().default_queue_type);
+            let takes_usual = unfit.is_none() && existing.as_ref().is_none_or(|it| it.kind == usual);
+            let kind =
+                arguments.queue_type()?.unwrap_or(if takes_usual { usual } else { QueueType::Classic });
+            queue::rules(&arguments, kind, spec.auto_delete)?;
             if let Some(existing) = existing {
                 existing.check_caller(caller)?;
-                return existing.check_same(&spec, quorum, &title).map(|()| (existing, false));
+                return existing.check_same(&spec, kind, &title).map(|()| (existing, false));
             }
             if !is_server_named {
                 check_not_reserved("queue", name)?;
             }
-            arguments.check_declaration(quorum)?;
-            if let Some(property) = unfit.filter(|_| quorum) {
+            arguments.check_declaration(kind)?;
+            if let Some(property) = unfit.filter(|_| kind != QueueType::Classic) {
                 return Err(Error::invalid(format!("invalid property '{property}' for {title}")));
             }
             editor.check_room_for_queue()?;
             self.check_queue_limit(editor, name)?;
             self.policies.check_name(name)?;
-            let declared = self.new_queue(self.services.ids.add(1), name, spec, caller, quorum)?;
+            let declared = self.new_queue(self.services.ids.add(1), name, spec, caller, kind)?;
             arguments.log_ineffective_of_queue(&declared.queue.rules());
             editor.create_queue(&declared);
             Ok((declared, true))
@@ -117,12 +117,15 @@ impl Vhost {
         name: &str,
         spec: QueueSpec,
         caller: Caller,
-        quorum: bool,
+        kind: QueueType,
     ) -> Result<Arc<Declared>, Error> {
-        let rules = self.policies.rules_of(name, &spec, quorum, &self.title("queue", name))?;
+        let rules = self.policies.rules_of(name, &spec, kind, &self.title("queue", name))?;
         let durable = spec.durable == Some(true) && !spec.exclusive;
         let queue = Queue::new(id, name.into(), durable, rules, &self.services, self.me.clone());
-        Ok(Declared::new(queue, spec, caller, quorum))
+        if kind == QueueType::Stream {
+            stream::make(&queue);
+        }
+        Ok(Declared::new(queue, spec, caller, kind))
     }
 
     /// Makes the hidden queue through which a channel of the connection `owner` gets direct replies.
@@ -135,8 +138,13 @@ impl Vhost {
                 auto_delete: true,
                 arguments: Table::new(),
             };
-            let declared =
-                self.new_queue(self.services.ids.add(1), &new_reply_name(), spec, Some(owner), false)?;
+            let declared = self.new_queue(
+                self.services.ids.add(1),
+                &new_reply_name(),
+                spec,
+                Some(owner),
+                QueueType::Classic,
+            )?;
             editor.create_queue(&declared);
             Ok(Arc::clone(&declared.queue))
         })
@@ -197,6 +205,7 @@ impl Vhost {
 
     /// Stops or resumes the deliveries and gets of `queue`, and returns once that is on disk.
     pub async fn set_paused(&self, queue: &Arc<Queue>, is_paused: bool) -> Result<(), Error> {
+        queue.check_not_stream("a pause")?;
         if queue.set_paused(is_paused).await? {
             self.record(
                 Event::new(if is_paused { "queue.paused" } else { "queue.resumed" }).named(&queue.name),

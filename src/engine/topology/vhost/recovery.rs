@@ -10,6 +10,7 @@ use crate::engine::topology::bindings::Inbound;
 use crate::engine::topology::exchange::{Destination, Exchange, ExchangeSpec};
 use crate::engine::topology::policies::{self, Tier};
 use crate::engine::topology::queue::QueueSpec;
+use crate::engine::topology::queue_type::QueueType;
 use crate::engine::unique_name;
 use crate::error::Error;
 use crate::message::Table;
@@ -31,17 +32,21 @@ impl Vhost {
         if self.find_queue(name).is_ok() {
             return Ok(None);
         }
-        let (spec, quorum) = (QueueSpec::restore(stored)?, stored.flag("quorum")?);
-        let declared = self.new_queue(id, name, spec, None, quorum).map_err(record::damaged)?;
+        let (spec, kind) = (QueueSpec::restore(stored)?, QueueType::restore(stored)?);
+        let declared = self.new_queue(id, name, spec, None, kind).map_err(record::damaged)?;
         self.edit(|editor| editor.list_queue(&declared));
         Ok(Some(Arc::clone(&declared.queue)))
     }
 
-    /// Makes a queue around stored messages whose own definition is lost. It has a band for any priority.
-    pub(in crate::engine) fn adopt_messages(&self, id: u64) -> Result<Arc<Queue>, Error> {
-        let arguments = Table::new().with("x-max-priority", 255);
+    /// Makes a queue around stored messages whose own definition is lost. Unless it `is_stream`, it has a band for
+    /// any priority.
+    pub(in crate::engine) fn adopt_messages(&self, id: u64, is_stream: bool) -> Result<Arc<Queue>, Error> {
+        let (kind, arguments) = match is_stream {
+            true => (QueueType::Stream, Table::new()),
+            false => (QueueType::Classic, Table::new().with("x-max-priority", 255)),
+        };
         let spec = QueueSpec { durable: Some(true), arguments, ..QueueSpec::default() };
-        let declared = self.new_queue(id, &unique_name("salvaged-"), spec, None, false)?;
+        let declared = self.new_queue(id, &unique_name("salvaged-"), spec, None, kind)?;
         self.journal.record(vec![declared.record(&self.name)]);
         self.edit(|editor| editor.list_queue(&declared));
         Ok(Arc::clone(&declared.queue))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::Vhost;
 use crate::engine::topology::arguments::{Arguments, CHANGEABLE};
-use crate::engine::topology::queue::{Caller, Declared, QueueSpec};
+use crate::engine::topology::queue::{self, Caller, Declared, QueueSpec};
 use crate::error::Error;
 use crate::queue::Storage;
 
@@ -25,12 +25,12 @@ impl Vhost {
                     None => kept.arguments.remove(argument),
                 };
             }
-            let new = Declared::new(Arc::clone(&old.queue), kept, old.owner, old.quorum);
-            new.check_same(spec, arguments.is_quorum()?.unwrap_or(old.quorum), &title)?;
+            let new = Declared::new(Arc::clone(&old.queue), kept, old.owner, old.kind);
+            new.check_same(spec, arguments.queue_type()?.unwrap_or(old.kind), &title)?;
             if new.spec.arguments != old.spec.arguments {
-                arguments.rules(old.quorum, spec.auto_delete)?;
-                arguments.check_declaration(old.quorum)?;
-                self.policies.rules_of(name, &new.spec, new.quorum, &title)?;
+                queue::rules(&arguments, old.kind, spec.auto_delete)?;
+                arguments.check_declaration(old.kind)?;
+                self.policies.rules_of(name, &new.spec, new.kind, &title)?;
                 if new.queue.storage == Storage::Durable {
                     self.journal.record(vec![new.record(&self.name)]);
                 }
@@ -41,7 +41,7 @@ impl Vhost {
         let Some(queue) = queue else { return Ok(()) };
         // Worked out anew after each change, in case a policy or another update came meanwhile.
         while let Some(now) = self.find_queue(name).ok().filter(|now| now.queue == queue) {
-            let rules = self.policies.rules_of(name, &now.spec, now.quorum, &title)?;
+            let rules = self.policies.rules_of(name, &now.spec, now.kind, &title)?;
             if rules == *queue.rules() || queue.set_rules(rules).await.is_err() {
                 break;
             }
