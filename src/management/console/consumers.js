@@ -23,8 +23,13 @@ function held({ messages_unacknowledged: held, prefetch_count: limit, ack_requir
   return meter("unacked", limit ? held / limit : 0, limit ? `${count(held)} of ${count(limit)}` : `${count(held)}, no limit`);
 }
 
+function placeInStream({ lag, arguments: { "x-stream-group": group } }) {
+  const parts = [typeof group === "string" && `group ${visible(group)}`, lag !== undefined && `${count(lag)} behind`].filter(Boolean);
+  return parts.length > 0 && h("small", parts.join(", "));
+}
+
 export const consumerColumns = (...more) => [
-  { title: "Consumer", cell: (it) => h("span.name", visible(it.consumer_tag)) },
+  { title: "Consumer", cell: (it) => [h("span.name", visible(it.consumer_tag)), placeInStream(it)] },
   { title: "State", cell: (it) => state(...STATES[it.state]) },
   { title: "Holds, of its prefetch", long: true, cell: held },
   ...more,

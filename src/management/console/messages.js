@@ -14,7 +14,7 @@ export function contentsOf({ messages, messages_ready: ready, messages_removed: 
 
 /** It follows the queue, except that nothing moves while somebody reads a message. */
 export function browser(where) {
-  const [list, note] = [h("div"), h("small.quiet")];
+  const [title, list, note] = [h("span"), h("div"), h("small.quiet")];
   let [offset, readAt, shownVersion, version, hasSeenDeadLetter] = [0, 0, null, null, false];
 
   async function load(from) {
@@ -37,6 +37,7 @@ export function browser(where) {
   /** `may` is the user's rights to `queue`. */
   async function follow(queue, may) {
     node.hidden = !may.read || queue.exclusive;
+    fill(title, queue.stream ? "From the oldest" : "Next in line");
     version = contentsOf(queue);
     if (node.hidden || version === shownVersion) return;
     if (!queue.messages_ready || !list.querySelector("[open]")) return load(offset);
@@ -46,7 +47,7 @@ export function browser(where) {
   const previous = button("Previous", () => load(offset - PAGE_SIZE));
   const next = button("Next", () => load(offset + list.childElementCount));
   const refresh = button("Refresh", () => load(offset));
-  const node = card("Next in line", h("div.row", note, previous, next), list);
+  const node = card(title, h("div.row", note, previous, next), list);
   node.hidden = true;
   return { node, follow, hasSeenDeadLetter: () => hasSeenDeadLetter };
 }

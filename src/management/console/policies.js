@@ -76,24 +76,27 @@ async function remove(tier, { vhost, name }) {
 /** What `change` would reach and drop, and the words for the button that makes it. */
 async function review(tier, change, verb) {
   const reach = await call("POST", path("preview", tier.route, change.vhost), change);
-  const { queue_count: queues, exchange_count: exchanges, messages_dropped: dropped, queues_expiring: expiring } = reach;
+  const { queue_count: queues, exchange_count: exchanges, messages_dropped: dropped, queues_expiring: expiring, streams_shortened: shortened } = reach;
   const loss = `${reach.queues.some((it) => it.is_estimate) ? "about " : ""}${plural(dropped, "message")}`;
   const rest = (listed, all) => (all > listed.length ? [`and ${count(all - listed.length)} more`] : []);
   const body = [
     dropped > 0 && notice("bad", `This drops ${loss} from their queues at once.`),
     expiring > 0 && notice("bad", `This deletes ${plural(expiring, "queue")} with no consumer, unless used in time.`),
+    shortened > 0 && notice("bad", `This shortens the retention of ${plural(shortened, "stream")}, and what is past it is dropped.`),
     points(`It reaches ${plural(queues, "queue")}`, [...reach.queues.map((it) => effectsOn(it, change.name)), ...rest(reach.queues, queues)]),
     points(`It reaches ${plural(exchanges, "exchange")}`, [...reach.exchanges.map(visible), ...rest(reach.exchanges, exchanges)]),
     !queues && !exchanges && h("p", "It reaches no queue or exchange that exists now."),
   ];
-  return { body, verb: dropped ? `${verb} and drop ${loss}` : verb, danger: dropped + expiring > 0 };
+  return { body, verb: dropped ? `${verb} and drop ${loss}` : verb, danger: dropped + expiring + shortened > 0 };
 }
 
 function effectsOn(queue, policy) {
   const { policy_before: before, policy_after: after, messages_dropped: dropped, dead_letter_exchange: exchange } = queue;
   const fate = exchange === null ? "drops" : "dead-letters";
+  const held = plural(queue.messages, "message");
+  const kept = queue.max_age === null ? `keeps ${held}` : `keeps its ${held} only for ${span(queue.max_age)}`;
   const effects = [
-    dropped ? `${fate} ${queue.is_estimate ? "about " : ""}${count(dropped)} of ${plural(queue.messages, "message")}` : `keeps ${plural(queue.messages, "message")}`,
+    dropped ? `${fate} ${queue.is_estimate ? "about " : ""}${count(dropped)} of ${held}` : kept,
     queue.refuses && "is full, and refuses more",
     queue.message_ttl !== null && `lets new ones expire after ${span(queue.message_ttl)}`,
     queue.expires !== null && `is deleted once unused for ${span(queue.expires)}`,

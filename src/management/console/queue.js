@@ -7,10 +7,11 @@ import { consumerCard } from "./consumers.js";
 import { ask, confirm } from "./dialog.js";
 import { badges, button, card, facts, fill, h, heading, notice, tiles, toast } from "./dom.js";
 import { finder } from "./finder.js";
-import { bytes, count, duration, plural, rate, sentence, shown, titled, visible } from "./format.js";
+import { bytes, count, duration, plural, rate, sentence, shown, span, titled, visible } from "./format.js";
 import { browser, contentsOf } from "./messages.js";
 import { publish } from "./publish.js";
 import { standing } from "./queues.js";
+import { groupCard, streamTiles } from "./stream.js";
 import { traffic } from "./traffic.js";
 
 const PAUSE = "Deliveries and gets stop until it is resumed, even over a restart. Consumers stay, and publishes and acks go on.";
@@ -20,7 +21,7 @@ export function queuePage(page, vhost, name) {
   const [marks, tools, why, figures, settings] = [h("span"), h("div.row"), h("div.stack", { id: "why" }), h("dl.tiles.card"), h("div")];
   const [charts, consumers, messages] = [traffic(page, where, "publish"), consumerCard(), browser(where)];
   const subject = { where, vhost, name, isQueue: true };
-  const finding = finder(subject);
+  const [finding, groups] = [finder(subject), groupCard(vhost, name)];
   const [deaths, tenants] = ["Dead letters by reason", "Largest tenants"].map((title) => breakdown(subject, title, finding.show));
   // These follow the queue while their dialogues are open.
   const [purgeLoss, deleteLoss] = [h("span"), h("span")];
@@ -42,28 +43,27 @@ export function queuePage(page, vhost, name) {
   page.poll(async () => {
     const [queue, may, mayByDefault] = await Promise.all([get(where), page.rights(vhost, name), page.rights(vhost, "amq.default")]);
     const { rates: [into, out], trend } = charts.add(queue);
-    const { messages_ready: ready, messages_unacknowledged: unacked, messages_delayed: delayed, message_stats: stats, exclusive } = queue;
+    const { messages_ready: ready, messages_unacknowledged: unacked, messages_delayed: delayed, message_stats: stats, exclusive, stream } = queue;
     const [tone, , text] = standing(queue);
     const { "max-delivery-rate": maxRate, "fair-header": fairHeader, "group-header": keyHeader } = queue.limits;
-    const allowed = { search: may.read && !exclusive, redrive: mayByDefault.write };
+    const allowed = { search: may.read && !exclusive && !stream, redrive: mayByDefault.write };
     fill(marks, badges(queue.type, queue.durable ? "durable" : "transient", exclusive && "exclusive", queue.auto_delete && "auto-delete"));
     // Only its own connection may use an exclusive queue.
-    fill(tools, !exclusive && [may.configure && remove, may.read && [purge, queue.paused ? resume : pause]], mayByDefault.write && send);
+    fill(tools, !exclusive && [may.configure && remove, allowed.search && [purge, queue.paused ? resume : pause]], mayByDefault.write && send);
     fill(purgeLoss, `This loses ${plural(ready + delayed, "waiting message")}${delayed ? `, ${count(delayed)} of them delayed` : ""}.`,
       unacked > 0 && ` The ${count(unacked)} that consumers hold are kept.`);
     fill(deleteLoss, `This loses ${plural(queue.messages, "message")} and the queue's bindings, and cancels ${plural(queue.consumers, "consumer")}.`);
     fill(why, notice(tone, text, queue.waiting.reason === "key" && allowed.search && holders),
       queue.dead_letter_exchange_missing && notice("bad", missingExchange(queue)),
       queue.ignored_arguments?.map((warning) => notice("warn", sentence(`The argument ${warning}`))));
+    const [holdings, prospects] = stream ? streamTiles(queue) : queueTiles(queue, trend);
     fill(figures, tiles([
-      ["Ready", count(ready), bytes(queue.message_bytes_ready)],
-      ["Unacked", count(unacked), `${bytes(queue.message_bytes_unacknowledged)} with ${plural(queue.consumers, "consumer")}`],
-      delayed > 0 && ["Delayed", count(delayed), queue.dead_letters_waiting ? plural(queue.dead_letters_waiting, "dead letter") : "for a delay or a retry"],
+      ...holdings,
       ["In", `${rate(into)}/s`, `${count(stats.publish)} so far`],
       ["Delivered", `${rate(out)}/s`, maxRate ? `at most ${maxRate}/s` : `${count(stats.redeliver)} redelivered`],
-      ages(queue),
-      ["Empty in", ...outlook(ready, trend)],
+      ...prospects,
     ]));
+    groups.show(queue, may);
     consumers.show(queue.consumer_details);
     fill(settings, describe(queue));
     finding.follow(allowed, keyHeader);
@@ -77,6 +77,7 @@ export function queuePage(page, vhost, name) {
     why,
     figures,
     charts.node,
+    groups.node,
     consumers.node,
     deaths.node,
     tenants.node,
@@ -91,8 +92,17 @@ function missingExchange({ dead_letters_waiting: waiting }) {
   return `The dead-letter exchange does not exist, so ${fate}.`;
 }
 
-function ages({ oldest_ready_seconds: ready, oldest_unacked_seconds: unacked }) {
-  return ["Oldest ready", ready === null ? "–" : duration(ready), unacked !== null && `oldest unacked: ${duration(unacked)}`];
+/** The tiles before and after those of the rates. */
+function queueTiles(queue, trend) {
+  const { messages_ready: ready, messages_delayed: delayed, oldest_ready_seconds: readyS, oldest_unacked_seconds: unackedS } = queue;
+  return [[
+    ["Ready", count(ready), bytes(queue.message_bytes_ready)],
+    ["Unacked", count(queue.messages_unacknowledged), `${bytes(queue.message_bytes_unacknowledged)} with ${plural(queue.consumers, "consumer")}`],
+    delayed > 0 && ["Delayed", count(delayed), queue.dead_letters_waiting ? plural(queue.dead_letters_waiting, "dead letter") : "for a delay or a retry"],
+  ], [
+    ["Oldest ready", readyS === null ? "–" : duration(readyS), unackedS !== null && `oldest unacked: ${duration(unackedS)}`],
+    ["Empty in", ...outlook(ready, trend)],
+  ]];
 }
 
 /** `trend` is the change in Ready each second. */
@@ -106,8 +116,11 @@ function outlook(ready, trend) {
 function describe(queue) {
   const code = (value, note) => [h("code", shown(value)), note && h("span.quiet", ` ${note}`)];
   const [policy, own] = [queue.effective_policy_definition, queue.arguments];
+  // A stream's age is given with a unit, and comes back in milliseconds.
+  const { "max-age": maxAgeMs, ...limits } = queue.limits;
+  const isSame = (one, other) => shown(one) === shown(other);
   // Where an argument and the policy both give a limit, only one of them holds.
-  const loses = (key, value) => Object.hasOwn(queue.limits, key) && shown(queue.limits[key]) !== shown(value) && `but ${queue.limits[key]} holds`;
+  const loses = (key, value) => Object.hasOwn(limits, key) && !isSame(limits[key], value) && `but ${shown(limits[key])} holds`;
   const isIgnored = (key) => queue.ignored_arguments?.some((warning) => warning.startsWith(`'${key}'`));
   return facts([
     ["Policy", queue.policy ? h("a", { href: "#/policies" }, visible(queue.policy)) : h("span.quiet", "None")],
@@ -115,7 +128,8 @@ function describe(queue) {
     ...Object.entries(policy).map(([key, value]) => [key, code(value, ["by policy", loses(key, value)].filter(Boolean).join(", "))]),
     ...Object.entries(own).filter(([key]) => key !== "x-queue-type")
       .map(([key, value]) => [visible(key), code(value, isIgnored(key) ? "has no effect" : loses(key.slice(2), value))]),
-    ...Object.entries(queue.limits).filter(([key]) => !(key in policy || `x-${key}` in own)).map(([key, value]) => [key, code(value, "by default")]),
+    ...Object.entries(limits).filter(([key]) => !(key in policy || `x-${key}` in own)).map(([key, value]) => [key, code(value, "by default")]),
+    ["Keeps messages for", maxAgeMs === undefined ? null : span(maxAgeMs)],
     ["Copies", queue.members?.length > 1 ? `${queue.online.length} of ${plural(queue.members.length, "node")} are online` : null],
     ["Memory", bytes(queue.memory)],
     ["Dead-lettered", count(queue.message_stats.dead_letter)],

@@ -1,12 +1,14 @@
-// The list of queues, and declaring one.
+// The list of queues, and declaring a queue or a stream.
 
 import { create, path } from "./api.js";
 import { canMakeIn, countColumn, rateColumn, scope, vhostColumn, vhostField } from "./columns.js";
 import { ask, beside, check, choice, text } from "./dialog.js";
-import { button, h, heading, state } from "./dom.js";
+import { badges, button, h, heading, state } from "./dom.js";
 import { address, plural, queueLink } from "./format.js";
 import { readSettings, reviewDeclaration, settingFields } from "./settings.js";
+import { streamStanding } from "./stream.js";
 import { listing } from "./table.js";
+import { readValue } from "./values.js";
 
 /** For each reason why messages wait, its tone and a short form. */
 const REASONS = {
@@ -25,12 +27,14 @@ const REASONS = {
 };
 
 export const QUEUE_FIELDS = [
-  "name", "vhost", "waiting", "consumers", "messages_ready", "messages_unacknowledged", "messages_delayed",
+  "name", "vhost", "waiting", "consumers", "messages_ready", "messages_unacknowledged", "messages_delayed", "stream",
   ...["publish", "deliver_get", "redeliver", "ack"].map((name) => `message_stats.${name}_details`),
 ].join();
 
 /** How a queue stands: a tone, a few words and a sentence. Green needs acks, not only deliveries. */
-export function standing({ waiting: { reason, text }, consumers, messages_unacknowledged: held, message_stats: stats }) {
+export function standing(queue) {
+  const { waiting: { reason, text }, consumers, messages_unacknowledged: held, message_stats: stats } = queue;
+  if (queue.stream && reason === "none") return streamStanding(queue);
   const looksWell = reason === "none" || reason === "flowing";
   if (!stats.ack_details.rate && stats.redeliver_details.rate > 0 && consumers && (looksWell || reason === "prefetch")) {
     return ["warn", "Redelivering", "Messages are being redelivered, and none is acked."];
@@ -43,7 +47,7 @@ export function standing({ waiting: { reason, text }, consumers, messages_unackn
 }
 
 export const queueColumns = (page) => [
-  { title: "Name", sort: "name", cell: (queue) => queueLink(queue.vhost, queue.name) },
+  { title: "Name", sort: "name", cell: (queue) => [queueLink(queue.vhost, queue.name), queue.stream && [" ", badges("stream")]] },
   vhostColumn(page),
   { title: "State", sort: "waiting.reason", cell: (queue) => state(...standing(queue)) },
   countColumn("Ready", "messages_ready"),
@@ -56,13 +60,14 @@ export const queueColumns = (page) => [
 
 export function queuesPage(page) {
   const key = (queue) => [queue.vhost, queue.name];
+  const tools = [button("New stream", () => declareStream(page)), button("New queue", () => declareQueue(page), "primary")];
   return [
-    heading(scope(page), h("h1", "Queues"), canMakeIn(page, page.vhostsWith("configure")) && button("New queue", () => declare(page), "primary")),
+    heading(scope(page), h("h1", "Queues"), canMakeIn(page, page.vhostsWith("configure")) && tools),
     listing(page, path("queues", page.vhost), { noun: "queues", columns: queueColumns(page), key, fields: QUEUE_FIELDS }),
   ];
 }
 
-function declare(page) {
+function declareQueue(page) {
   const fields = [
     text("name", "Name", { required: true }),
     beside(vhostField(page, page.vhostsWith("configure")), choice("type", "Type", [["", "The vhost's default"], "classic", "quorum"])),
@@ -71,7 +76,23 @@ function declare(page) {
     settingFields("Other arguments", "x-max-priority = 5"),
   ];
   const bodyOf = ({ type, durable, auto_delete, ...rest }) => ({ type, durable, auto_delete, arguments: readSettings(rest, "x-") });
-  ask("New queue", fields, "Declare", async (values) => {
+  declare("New queue", fields, bodyOf);
+}
+
+function declareStream(page) {
+  const fields = [
+    beside(text("name", "Name", { required: true }), vhostField(page, page.vhostsWith("configure"))),
+    beside(
+      text("age", "Keep messages for", { placeholder: "7D", pattern: "[0-9]+[YMDhms]", title: "A number and one of Y, M, D, h, m and s" }),
+      text("size", "Most bytes", { inputmode: "numeric", pattern: "[0-9]+", title: "A whole number" })),
+    h("p.quiet", "With neither, it keeps every message."),
+  ];
+  const retention = ({ age, size }) => ({ ...(age && { "x-max-age": age }), ...(size && { "x-max-length-bytes": readValue(size) }) });
+  declare("New stream", fields, (values) => ({ durable: true, arguments: { "x-queue-type": "stream", ...retention(values) } }));
+}
+
+function declare(title, fields, bodyOf) {
+  ask(title, fields, "Declare", async (values) => {
     await create(path("queues", values.vhost, values.name), bodyOf(values));
     location.hash = address("queues", values.vhost, values.name);
   }, { review: (values) => reviewDeclaration("queues", values.vhost, values.name, bodyOf(values)) });

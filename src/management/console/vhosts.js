@@ -29,7 +29,7 @@ function edit(old) {
     !old && text("name", "Name", { required: true }),
     text("description", "Description", { value: old?.description }),
     text("tags", "Tags", { value: old?.tags.join(", "), hint: "Separated by commas." }),
-    choice("type", "Default queue type", ["classic", "quorum"], old?.default_queue_type),
+    choice("type", "Default queue type", ["classic", "quorum", "stream"], old?.default_queue_type),
   ];
   ask(old ? `Edit ${visible(old.name)}` : "New virtual host", fields, "Save", ({ name, description, tags, type }) => {
     const vhost = { description, tags, default_queue_type: type };

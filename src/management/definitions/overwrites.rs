@@ -80,6 +80,12 @@ impl<'a> Overwrites<'a> {
                         &format!("policy '{policy}' drops {about}{dropped} of its {held} messages"),
                     );
                 }
+                if let Some(ms) = queue.max_age {
+                    self.note(
+                        &subject,
+                        &format!("policy '{policy}' drops its messages that are older than {ms} ms"),
+                    );
+                }
                 if let Some(ms) = queue.expires {
                     self.note(
                         &subject,

@@ -31,6 +31,8 @@ objects! {
         pub messages_dropped: u64,
         /// How many of them have `expires`.
         pub queues_expiring: u64,
+        /// How many of them have `max_age`.
+        pub streams_shortened: u64,
         /// Those that would lose the most.
         pub queues: Vec<ReachedQueue>,
         pub exchanges: Vec<String>,
@@ -53,6 +55,8 @@ objects! {
         pub refuses: bool,
         /// A new or shorter time to live, in milliseconds. It holds for messages that come later.
         pub message_ttl: Option<u64>,
+        /// A new or shorter age, in milliseconds, past which a stream drops what it keeps.
+        pub max_age: Option<u64>,
         /// A new or shorter time after which it is deleted, in milliseconds, if it has no consumer.
         pub expires: Option<u64>,
     }

@@ -60,6 +60,12 @@ suite("poses", (rig) => {
     await api("PUT", "vhost-limits/%2F/max-queues", { value: 10 });
     await api("PUT", "user-limits/guest/max-channels", { value: 100 });
     await api("PUT", "topic-permissions/%2F/ana", { exchange: "shop", write: "^order\\.", read: ".*" });
+    const reader = await rig.fill("ledger", 800, { "x-queue-type": "stream", "x-max-age": "7D" });
+    await reader.prefetch(50);
+    for (const [group, end] of [["billing", 800], ["search", 530]]) {
+      const ackSome = (it) => it.properties.headers["x-stream-offset"] < end && reader.ack(it);
+      await reader.consume("ledger", ackSome, { consumerTag: `${group}-1`, arguments: { "x-stream-group": group, "x-stream-offset": "first" } });
+    }
     await rig.page.reload();
     await open("queues", "/", "orders");
     await sleep(WARM_UP_MS);
@@ -68,7 +74,7 @@ suite("poses", (rig) => {
 
     const lists = await rig.page.locator("nav a").evaluateAll((links) => links.map((link) => [link.hash.slice(2)]));
     const connection = (await api("GET", "connections?search=billing"))[0].name;
-    const pages = [...lists, ["queues", "/", "orders"], ["queues", "/", "orders.failed"], ["exchanges", "/", "shop"], ["connections", connection]];
+    const pages = [...lists, ["queues", "/", "orders"], ["queues", "/", "orders.failed"], ["queues", "/", "ledger"], ["exchanges", "/", "shop"], ["connections", connection]];
     for (const parts of pages) {
       await open(...parts);
       await sees("main[data-state=live]", "");
