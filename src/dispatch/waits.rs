@@ -116,7 +116,7 @@ impl Queue {
     pub async fn delete_if_settled(self: &Arc<Queue>) -> Result<(), Error> {
         let (sender, deleted) = Answer::pending(self);
         let delete = |hold: &mut Hold<'_>| {
-            if !hold.is_empty() {
+            if !hold.is_empty() || hold.dispatcher().undelivered() > 0 {
                 return Err(Error::new(ErrorKind::Conflict, format!("{} not empty", hold.queue())));
             }
             hold.delete(true);

@@ -43,6 +43,7 @@ const LOCAL_ONLY: &[&str] = &[
     "what_matches_nothing", "listed_by_name", "racing_starts", "no_other_message", "never_refused",
     // They rest on the size of a ring, or on a call having taken effect when it returns.
     "burst", "leaves_a_length_limit", "others_flow_past", "does_not_free_a_key", "races_with",
+    "a_trace_passes",
     // They make tens of thousands of round trips, or start engines of their own.
     "racing_publishers", "try_recv_", "winds_down", "bad_message", "memory_limit",
 ];

@@ -91,6 +91,10 @@ impl Channel {
                 self.unacked.restore(vec![delivered]);
                 Outcome::Reject
             }
+            "release-all" => {
+                self.settle(0, true, Outcome::Requeue(Cause::Stop), cx)?;
+                return self.answer(async { Ok(Vec::new()) }, no_wait, cx);
+            }
             "unseen" => Outcome::Requeue(Cause::Unseen),
             "release" => Outcome::Requeue(Cause::Stop),
             "postpone" => Outcome::Requeue(Cause::Postponed(number("ms").try_into().unwrap_or(u32::MAX))),

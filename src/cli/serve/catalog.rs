@@ -108,7 +108,8 @@ impl Setting {
 mod tests {
     #[test]
     fn the_manual_has_a_row_for_every_setting() {
-        let manual = include_str!("../../../docs/operations.md");
+        let manual =
+            [include_str!("../../../docs/operations.md"), include_str!("../../../docs/oauth.md")].concat();
         for setting in super::ALL {
             assert!(manual.contains(&format!("\n| `{}` |", setting.name)), "{}", setting.name);
         }

@@ -178,9 +178,9 @@ impl RaftLog {
         index.doomed = index.doomed.max(Some(last));
     }
 
-    /// Whether `entry` is to be purged. openraft puts off all purging for as long as it sends a follower such entries.
-    pub fn is_doomed(&self, entry: &Entry) -> bool {
-        lock(&self.index).doomed >= Some(entry.log_id.index)
+    /// Whether the entry `index` is to be purged. openraft puts off all purging for as long as it sends a follower such entries.
+    pub fn is_doomed(&self, index: u64) -> bool {
+        lock(&self.index).doomed >= Some(index)
     }
 
     /// Lets go of the entries up to `last` that are in memory.

@@ -156,9 +156,6 @@ impl Peer {
         let sending = async {
             let sent = sent;
             while let Some(request) = requests.next().await {
-                if request.entries.first().is_some_and(|first| self.log.is_doomed(first)) {
-                    return Err(io::Error::other("it is too far behind for the log"));
-                }
                 let bytes: u64 = request.entries.iter().map(size_of_entry).sum();
                 let room =
                     window.acquire_many(bytes.clamp(MIN_REQUEST_BYTES.into(), WINDOW_BYTES.into()) as u32);
@@ -169,13 +166,14 @@ impl Peer {
                 };
                 let known =
                     lock(&synced).get(&id).filter(|(vote, _)| *vote == request.vote).map(|(_, last)| *last);
-                drop(sent.send((request.vote, known, patience, room)));
+                let first: Option<u64> = request.entries.first().map(|entry| entry.log_id.index);
+                drop(sent.send((request.vote, known, first, patience, room)));
                 send_frame(&mut writer, &frame(&request, bytes as usize + 128)).await?;
             }
             Ok(())
         };
         let receiving = async {
-            while let Some((vote, known, patience, _room)) = unanswered.recv().await {
+            while let Some((vote, known, first, patience, _room)) = unanswered.recv().await {
                 let result = within(patience, receive::<Reply>(&mut reader, MAX_FRAME_BYTES))
                     .await?
                     .into_appended()?;
@@ -193,6 +191,9 @@ impl Peer {
                 answer(result);
                 if is_rejected {
                     return Err(io::Error::other("it has rejected an append"));
+                }
+                if first.is_some_and(|index| self.log.is_doomed(index)) {
+                    return Err(io::Error::other("it is too far behind for the log"));
                 }
             }
             Ok(())

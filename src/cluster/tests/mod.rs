@@ -18,7 +18,7 @@ mod world;
 use std::collections::BTreeMap;
 use std::panic::catch_unwind;
 
-const QUICK_SEEDS: u64 = 12;
+const QUICK_SEEDS: u64 = 24;
 const MAX_FAILURES: usize = 5;
 
 fn setting(name: &str) -> Option<u64> {

@@ -331,7 +331,8 @@ impl World {
         // A node that is still stopping is started by the next round.
         self.until("a healthy cluster", |world| {
             let is_down = |host: usize| world.hosts[host].process.is_none();
-            if world.members().into_iter().chain(0..3).any(is_down) || !lock(&world.ledger).is_reckoning {
+            let host_count = if lock(&world.ledger).has_fourth_host { 4 } else { 3 };
+            if (0..host_count).any(is_down) || !lock(&world.ledger).is_reckoning {
                 world.mend();
             }
             lock(&world.ledger).is_reckoning = true;

@@ -512,7 +512,7 @@ impl Calls {
                 let consumer_tag = feed.spec.tag.as_bytes();
                 Method::BasicCancel { consumer_tag, no_wait: true }.encode(channel.number, out);
             }
-            channel.give_back_after(0, Cause::Stop, out);
+            channel.release_all(out);
             channel.flush(out);
         }
     }

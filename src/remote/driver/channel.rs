@@ -176,6 +176,16 @@ impl Channel {
         }
     }
 
+    /// For the close: gives back all that is unsettled, with what is still on its way here.
+    pub(super) fn release_all(&mut self, out: &mut Vec<u8>) {
+        self.give_back_after(0, Cause::Stop, out);
+        self.send_acks(out);
+        if self.has_extensions && matches!(self.role, Role::Consumer { .. }) {
+            put_passive("", &library_call("release-all"), true, self.number, out);
+            self.has_uncommitted = true;
+        }
+    }
+
     fn send_acks(&mut self, out: &mut Vec<u8>) {
         if let Some(delivery_tag) = self.acked_through.take() {
             Method::BasicAck { delivery_tag, multiple: true }.encode(self.number, out);
