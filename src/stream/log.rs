@@ -478,13 +478,14 @@ impl Stream {
     ) {
         let (services, queue, scope) = (Arc::clone(&self.services), self.queue.clone(), self.scope);
         let reply = Box::new(move |found| {
-            queue.upgrade().map(|queue| queue.tell_log(|stream, step| then(stream, found, step)));
+            if let Some(queue) = queue.upgrade() {
+                queue.tell_log(|stream, step| then(stream, found, step));
+            }
         });
         outlets.after_records(move || {
-            services
-                .store
-                .as_ref()
-                .map(|store| store.query_stream(scope, StreamQuery::Seek { is_reached, reply }));
+            if let Some(store) = &services.store {
+                store.query_stream(scope, StreamQuery::Seek { is_reached, reply });
+            }
         });
     }
 

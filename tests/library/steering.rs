@@ -259,9 +259,11 @@ fn ages_follow_the_oldest_messages_and_outlive_a_restart() -> Test {
     }
     let stuck = next(&mut worker);
     next(&mut worker).ack();
+    // Ages are sampled, so a timer that runs as the clock is moved can make one a microsecond older.
+    let ms = |age: Option<std::time::Duration>| age.map(|age| age.as_millis());
     assert_eq!(
-        (jobs.ages()?.oldest_ready, jobs.ages()?.oldest_unacked),
-        (Some(20 * SECOND), Some(50 * SECOND))
+        (ms(jobs.ages()?.oldest_ready), ms(jobs.ages()?.oldest_unacked)),
+        (Some(20_000), Some(50_000))
     );
     stuck.ack();
     drop((worker, jobs));
@@ -269,9 +271,9 @@ fn ages_follow_the_oldest_messages_and_outlive_a_restart() -> Test {
     folder.1.advance(100 * SECOND);
     let jobs = folder.open().queue("jobs").declare()?;
 
-    assert_eq!(jobs.ages()?.oldest_ready, Some(130 * SECOND));
+    assert_eq!(ms(jobs.ages()?.oldest_ready), Some(130_000));
     assert_eq!(jobs.remove(&Filter::new().older_than(115 * SECOND))?, 2);
-    assert_eq!((jobs.ages()?.oldest_ready, drain(&jobs)), (Some(110 * SECOND), vec!["waits too".into()]));
+    assert_eq!((ms(jobs.ages()?.oldest_ready), drain(&jobs)), (Some(110_000), vec!["waits too".into()]));
     Ok(())
 }
 
