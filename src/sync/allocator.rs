@@ -119,10 +119,10 @@ static LIMIT_RESERVATIONS: extern "C" fn() = {
             unsafe { libc::getrlimit(resource, &raw mut limit) };
             limit.rlim_cur != libc::RLIM_INFINITY
         });
-        // A body of 16 MiB would take an arena of twice that, which counts against the cap for good.
+        // Large bodies, and the buffers that they grow through, would take arenas that count against the cap for good.
         if is_capped {
             // SAFETY: options may be set while there is one thread.
-            unsafe { libmimalloc_sys::mi_option_set_default(ARENA_MAX_OBJECT_KIB, 8 << 10) };
+            unsafe { libmimalloc_sys::mi_option_set_default(ARENA_MAX_OBJECT_KIB, 1 << 10) };
         }
         // SAFETY: options may be set while there is one thread. mimalloc doubles the size as the heap grows.
         unsafe { libmimalloc_sys::mi_option_set_default(ARENA_RESERVE_KIB, 32 << 10) };

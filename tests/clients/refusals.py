@@ -117,6 +117,7 @@ def leaked_declarations(broker, bystander):
         eventually(has_room, "room for another queue")
     notes = {"notes": "x" * 10_000}
     refused(broker, words, many(lambda at: encode(Exchange.Declare(exchange=f"e{at}", arguments=notes, nowait=True))))
+    refused(broker, words, many(lambda at: encode(Exchange.Declare(exchange=f"small{at}", nowait=True))))
     for path in ["vhosts/more", "queues/%2F/more"]:
         status, text = request(broker, "PUT", path)
         assert status == 503 and "queues, exchanges and bindings take" in text, text
