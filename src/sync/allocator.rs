@@ -112,6 +112,9 @@ static LIMIT_RESERVATIONS: extern "C" fn() = {
     /// `mi_option_arena_max_object_size`. A larger block is mapped by itself, and unmapped when it is freed.
     const ARENA_MAX_OBJECT_KIB: libmimalloc_sys::mi_option_t = 45;
 
+    /// `mi_option_arena_eager_commit`. Without it, `ulimit -d` counts only the part of an arena that has been used.
+    const ARENA_EAGER_COMMIT: libmimalloc_sys::mi_option_t = 4;
+
     extern "C" fn limit_reservations() {
         let is_capped = [libc::RLIMIT_AS, libc::RLIMIT_DATA].into_iter().any(|resource| {
             let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
@@ -122,7 +125,10 @@ static LIMIT_RESERVATIONS: extern "C" fn() = {
         // Large bodies, and the buffers that they grow through, would take arenas that count against the cap for good.
         if is_capped {
             // SAFETY: options may be set while there is one thread.
-            unsafe { libmimalloc_sys::mi_option_set_default(ARENA_MAX_OBJECT_KIB, 1 << 10) };
+            unsafe {
+                libmimalloc_sys::mi_option_set_default(ARENA_MAX_OBJECT_KIB, 1 << 10);
+                libmimalloc_sys::mi_option_set_default(ARENA_EAGER_COMMIT, 0);
+            }
         }
         // SAFETY: options may be set while there is one thread. mimalloc doubles the size as the heap grows.
         unsafe { libmimalloc_sys::mi_option_set_default(ARENA_RESERVE_KIB, 32 << 10) };

@@ -117,10 +117,16 @@ def leaked_declarations(broker, bystander):
         eventually(has_room, "room for another queue")
     notes = {"notes": "x" * 10_000}
     refused(broker, words, many(lambda at: encode(Exchange.Declare(exchange=f"e{at}", arguments=notes, nowait=True))))
-    refused(broker, words, many(lambda at: encode(Exchange.Declare(exchange=f"small{at}", nowait=True))))
-    for path in ["vhosts/more", "queues/%2F/more"]:
-        status, text = request(broker, "PUT", path)
-        assert status == 503 and "queues, exchanges and bindings take" in text, text
+    rounds = itertools.count()
+
+    def is_refused_over_http():
+        """The queues above are deleted in the background, so room may come back after a refusal."""
+        prefix = f"r{next(rounds)}"
+        refused(broker, words, many(lambda at: encode(Exchange.Declare(exchange=f"{prefix}-{at}", nowait=True))))
+        answers = [request(broker, "PUT", path) for path in [f"vhosts/{prefix}", f"queues/%2F/{prefix}"]]
+        return all(status == 503 and "queues, exchanges and bindings take" in text for status, text in answers)
+
+    eventually(is_refused_over_http, "the API to refuse a vhost and a queue")
     bystander.call(Queue.Declare(queue="bystander", durable=True))
     bystander.works()
     for number in range(10):
