@@ -3,7 +3,6 @@
 //! Its users have one job for a connection, so a channel that the broker closes is simply an error. The
 //! channel can be opened again after it.
 
-use std::net::TcpStream;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
@@ -96,14 +95,13 @@ impl Connection {
     }
 
     /// A connection with no handshake, to a peer that is not a broker.
-    pub(crate) fn over(stream: TcpStream, peer: String) -> Result<Connection, Error> {
-        Ok(Connection {
-            socket: BufferedSocket::new(stream)
-                .map_err(|cause| Error::io("cannot set up a socket", &cause))?,
+    pub(crate) fn over(transport: Box<dyn Transport>, peer: String) -> Connection {
+        Connection {
+            socket: BufferedSocket::over(transport),
             protocol: Protocol::without_handshake(peer),
             user: String::new(),
             reply_timeout: REPLY_TIMEOUT,
-        })
+        }
     }
 
     /// The broker's name and version, as it gives them.

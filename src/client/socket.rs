@@ -4,7 +4,6 @@
 //! reason, and has to be handled first.
 
 use std::io::{self, Read, Write};
-use std::net::TcpStream;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags};
@@ -68,13 +67,7 @@ pub(crate) fn poll_sockets(
 }
 
 impl BufferedSocket {
-    pub(crate) fn new(stream: TcpStream) -> io::Result<BufferedSocket> {
-        stream.set_nodelay(true)?;
-        stream.set_nonblocking(true)?;
-        Ok(BufferedSocket::over(Box::new(stream)))
-    }
-
-    pub(super) fn over(transport: Box<dyn Transport>) -> BufferedSocket {
+    pub(crate) fn over(transport: Box<dyn Transport>) -> BufferedSocket {
         BufferedSocket {
             transport,
             cancellation: None,
@@ -170,7 +163,7 @@ impl AsMut<BufferedSocket> for BufferedSocket {
 
 #[cfg(test)]
 mod tests {
-    use std::net::TcpListener;
+    use std::net::{TcpListener, TcpStream};
     use std::os::fd::OwnedFd;
 
     use super::*;
@@ -178,7 +171,7 @@ mod tests {
     #[test]
     fn a_failed_write_is_reported_and_nothing_is_sent_after_it() -> io::Result<()> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
-        let mut socket = BufferedSocket::new(TcpStream::connect(listener.local_addr()?)?)?;
+        let mut socket = BufferedSocket::over(Box::new(TcpStream::connect(listener.local_addr()?)?));
         let mut other: Box<dyn Transport> =
             Box::new(TcpStream::from(OwnedFd::from(std::fs::File::open("/dev/null")?)));
 

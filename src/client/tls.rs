@@ -21,9 +21,9 @@ use crate::error::{Error, ErrorKind};
 use crate::server::tls::{MIN_READ_BYTES, Session, explained, pem, provider};
 
 /// A TLS connection whose handshake is done.
-pub(super) struct Encrypted {
-    socket: TcpStream,
-    session: Session,
+pub(crate) struct Encrypted {
+    pub(crate) socket: TcpStream,
+    pub(crate) session: Session,
 }
 
 impl TlsOptions {
@@ -34,7 +34,7 @@ impl TlsOptions {
     }
 
     /// Performs the handshake with the broker of `url`, on a socket that never blocks.
-    pub(super) fn secure(
+    pub(crate) fn secure(
         &self,
         mut socket: TcpStream,
         url: &Url,

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use super::load::{Load, Monitor, RunLength};
+use super::process::cpu_share;
 use super::report::Figures;
 use super::topology::Topology;
 use super::workload::Workload;
@@ -35,12 +36,15 @@ pub(super) fn run(
     }
     let mut read = || {
         // Deliveries begin as soon as there is a consumer, so the time to start one counts.
-        let began = Instant::now();
+        let (began, cpu_before) = (Instant::now(), monitor.cpu_time());
         load.add_consumers(topology.consumers()?);
         load.run(RunLength::Count(messages), &monitor.phase("reading"))?;
+        let seconds = began.elapsed().as_secs_f64();
         Ok(Figures {
             messages,
-            seconds: began.elapsed().as_secs_f64(),
+            seconds,
+            broker_cpu_share: cpu_share(cpu_before, monitor.cpu_time(), seconds),
+            fill_cpu_ns_per_message: fill.cpu_ns_per_message(),
             body_bytes: fill.body_bytes,
             fill_per_s: Some(fill.per_s()),
             resident_bytes,

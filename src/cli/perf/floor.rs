@@ -7,12 +7,12 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::path::Path;
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
 use super::load::{CONSUMER_TAG, Load, Publisher};
+use super::loopback::{self, End, cannot_start};
 use super::process::{self, Process};
 use super::topology;
 use super::workload::Spec;
@@ -20,6 +20,7 @@ use crate::amqp::codec::{Frame, Method, put_content};
 use crate::cli::client::{BufferedSocket, Connection, MAX_FRAME_BYTES, poll_sockets};
 use crate::cli::terminal::TICK;
 use crate::error::{Error, ErrorKind};
+use crate::server::tls::Tls;
 
 const COPY_BYTES: usize = 256 << 10;
 const JOURNAL_BYTES: u64 = 32 << 20;
@@ -34,13 +35,16 @@ pub(super) struct Relay {
 }
 
 /// Starts the relay, which ends when the load is dropped.
-pub(super) fn start(spec: &Spec, folder: &Path, cpu: Option<u16>) -> Result<(Load, Relay), Error> {
-    let failed = |cause: io::Error| Error::io("cannot start the floor", &cause);
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
+pub(super) fn start(
+    spec: &Spec,
+    folder: &Path,
+    cpu: Option<u16>,
+    tls: Option<&Tls>,
+) -> Result<(Load, Relay), Error> {
     let (mut clients, mut servers) = (Vec::new(), Vec::new());
     for _ in 0..=spec.connections {
-        let (client, server) = socket_pair(&listener).map_err(failed)?;
-        clients.push(Connection::over(client, "the floor".into())?);
+        let (client, server) = loopback::connect(tls)?;
+        clients.push(Connection::over(client, "the floor".into()));
         servers.push(server);
     }
     let name = topology::unique_name() + ".0";
@@ -54,12 +58,12 @@ pub(super) fn start(spec: &Spec, folder: &Path, cpu: Option<u16>) -> Result<(Loa
         match ack_relay {
             Some(ack_relay) => ack_relay.run(servers, journal),
             None => {
-                copy(&servers);
+                copy(&mut servers);
                 Ok(())
             }
         }
     };
-    let thread = thread::Builder::new().name("leveret-floor".into()).spawn(relay).map_err(failed)?;
+    let thread = thread::Builder::new().name("leveret-floor".into()).spawn(relay).map_err(cannot_start)?;
     let mut load = Load::new(spec, Publisher { connection: clients.remove(0), name, is_relayed: true });
     load.add_consumers(clients);
     Ok((load, Relay { thread, process: process.recv().ok().flatten() }))
@@ -75,23 +79,18 @@ impl Relay {
     }
 }
 
-fn socket_pair(listener: &TcpListener) -> io::Result<(TcpStream, TcpStream)> {
-    let client = TcpStream::connect(listener.local_addr()?)?;
+/// The relay for consumers that do not ack: writes whatever the first socket brings to each of the others, until one closes.
+fn copy(sockets: &mut [End]) {
+    let Some((source, sinks)) = sockets.split_first_mut() else { return };
+    let mut buffer = vec![0; COPY_BYTES];
     loop {
-        let (server, peer) = listener.accept()?;
-        if peer == client.local_addr()? {
-            server.set_nodelay(true)?;
-            return Ok((client, server));
+        match source.read(&mut buffer) {
+            Ok(count @ 1..) if sinks.iter_mut().all(|sink| sink.write_all(&buffer[..count]).is_ok()) => {}
+            // With TLS, only part of a record has come.
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            _ => return,
         }
     }
-}
-
-/// The relay for consumers that do not ack: writes whatever the first socket brings to each of the others, until one closes.
-fn copy(sockets: &[TcpStream]) {
-    let mut buffer = vec![0; COPY_BYTES];
-    while let Ok(count @ 1..) = (&sockets[0]).read(&mut buffer)
-        && sockets[1..].iter().all(|mut sink| sink.write_all(&buffer[..count]).is_ok())
-    {}
 }
 
 /// The relay for consumers that ack: sends one message for each ack, to the channel that the ack came from.
@@ -134,10 +133,12 @@ impl AckRelay {
     }
 
     /// The first socket is the publisher's. Runs until any of them closes.
-    fn run(mut self, sockets: Vec<TcpStream>, mut journal: Option<Journal>) -> Result<(), Error> {
-        let buffered: io::Result<Vec<BufferedSocket>> =
-            sockets.into_iter().map(BufferedSocket::new).collect();
-        let mut buffered = buffered.map_err(|cause| Error::io("cannot start the floor", &cause))?;
+    fn run(mut self, sockets: Vec<End>, mut journal: Option<Journal>) -> Result<(), Error> {
+        for socket in &sockets {
+            rustix::io::ioctl_fionbio(socket, true).map_err(|cause| cannot_start(cause.into()))?;
+        }
+        let mut buffered: Vec<BufferedSocket> =
+            sockets.into_iter().map(|socket| BufferedSocket::over(socket)).collect();
         // How much of the publisher's unconsumed input has been synced.
         let mut synced_bytes = 0;
         while buffered.iter().all(|socket| socket.failure().is_none()) {

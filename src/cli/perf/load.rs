@@ -7,7 +7,7 @@ use indicatif::{HumanCount, ProgressBar};
 use smallvec::SmallVec;
 
 use super::audit::{self, Audit, Delivery, STAMP_BYTES, check_failed};
-use super::process::Process;
+use super::process::{Process, cpu_share};
 use super::report::{Figures, PERCENTILES};
 use super::workload::{Pace, Route, Spec, topic_key};
 use crate::amqp::codec::{Method, put_content};
@@ -272,17 +272,14 @@ impl Load {
     fn figures(&self, first: Sample, last: Sample, latencies: &Latencies, monitor: &Monitor<'_>) -> Figures {
         let copies = if self.spec.route == Route::Fanout { self.spec.queues() } else { 1 };
         let seconds = (last.at - first.at).as_secs_f64();
-        let share = |first: Option<Duration>, last: Option<Duration>| {
-            Some(last?.checked_sub(first?)?.as_secs_f64() / seconds)
-        };
         Figures {
             messages: (last.finished - first.finished) * copies as u64,
             seconds,
             body_bytes: self.spec.body_bytes,
             latency_us: latencies.percentiles_us(),
             least_share: self.audit.least_share(),
-            broker_cpu_share: share(first.broker_cpu, last.broker_cpu),
-            own_cpu_share: share(first.own_cpu, last.own_cpu),
+            broker_cpu_share: cpu_share(first.broker_cpu, last.broker_cpu, seconds),
+            own_cpu_share: cpu_share(first.own_cpu, last.own_cpu, seconds),
             resident_bytes: monitor.resident_bytes(),
             ..Figures::default()
         }

@@ -9,6 +9,7 @@ mod bystander;
 mod floor;
 mod idle;
 mod load;
+mod loopback;
 mod process;
 mod report;
 mod topology;
@@ -22,6 +23,7 @@ use clap::{Args, ValueEnum, value_parser};
 use super::client::{LOCAL_URL, MAX_BODY_BYTES, Url};
 use super::terminal::Interrupt;
 use crate::error::{Error, ErrorKind};
+use crate::server::tls::Tls;
 use load::{Load, Monitor, RunLength};
 use process::Process;
 use report::{Figures, Printer};
@@ -89,6 +91,9 @@ pub(super) struct Options {
     /// Where the durable floor keeps its temporary file: a folder on the broker's disk
     #[arg(long, value_name = "DIR", default_value = ".")]
     floor_dir: PathBuf,
+    /// Have the floor speak TLS, with the certificate and private key in this PEM file
+    #[arg(long, value_name = "FILE")]
+    floor_tls: Option<PathBuf>,
     /// Drop the files in the broker's data folder from the page cache before a drain or a replay (Linux)
     #[arg(long, value_name = "DIR")]
     cold: Option<PathBuf>,
@@ -118,9 +123,14 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
     {
         return Err(Error::invalid(format!("{workload} has no floor; run it against a broker")));
     }
+    if options.floor_tls.is_some() && !(options.floor || options.floor_only) {
+        return Err(Error::invalid("--floor-tls needs --floor or --floor-only"));
+    }
+    let floor_tls = options.floor_tls.as_ref().map(|file| Tls::builder(file, file).load()).transpose()?;
     let subject = (!options.floor_only).then(|| topology::product(&url)).transpose()?;
     let interrupt = Interrupt::catch()?;
-    let printer = Printer::new(options.json, subject.as_deref().map(|name| (name, &url)))?;
+    let printer =
+        Printer::new(options.json, floor_tls.is_some(), subject.as_deref().map(|name| (name, &url)))?;
     for &workload in asked {
         let spec = workload.spec(options);
         let monitor =
@@ -135,7 +145,8 @@ pub(super) fn run(options: &Options) -> Result<(), Error> {
         }
         if (options.floor || options.floor_only) && workload.has_floor() {
             let figures =
-                on_floor(&spec, options, monitor(format!("{workload} (floor)"), None)).map_err(failed)?;
+                on_floor(&spec, options, floor_tls.as_ref(), monitor(format!("{workload} (floor)"), None))
+                    .map_err(failed)?;
             printer.floor(workload, &figures, measured.as_ref())?;
         }
     }
@@ -168,8 +179,13 @@ fn on_broker(url: &Url, spec: &Spec, options: &Options, monitor: &Monitor<'_>) -
     outcome.and_then(|figures| cleared.map(|()| figures))
 }
 
-fn on_floor(spec: &Spec, options: &Options, monitor: Monitor<'_>) -> Result<Figures, Error> {
-    let (mut load, relay) = floor::start(spec, &options.floor_dir, options.floor_cpu)?;
+fn on_floor(
+    spec: &Spec,
+    options: &Options,
+    tls: Option<&Tls>,
+    monitor: Monitor<'_>,
+) -> Result<Figures, Error> {
+    let (mut load, relay) = floor::start(spec, &options.floor_dir, options.floor_cpu, tls)?;
     let outcome = load.run(run_length(options), &Monitor { process: relay.process(), ..monitor });
     drop(load);
     // If the relay failed, that is why the load did.
@@ -194,28 +210,50 @@ mod tests {
         options: Options,
     }
 
-    fn through_the_floor(workload: Workload, flags: &str) -> Figures {
+    fn through_the_floor(workload: Workload, tls: Option<&Tls>, flags: &str) -> Figures {
         let folder = tempfile::tempdir().unwrap();
         let mut options = Line::parse_from(format!("perf {flags}").split(' ')).options;
         options.floor_dir = folder.path().into();
         let monitor = Monitor { label: String::new(), process: None, interrupt: &Interrupt::default() };
-        on_floor(&workload.spec(&options), &options, monitor)
+        on_floor(&workload.spec(&options), &options, tls, monitor)
             .unwrap_or_else(|cause| panic!("{workload}: {cause}"))
     }
 
-    #[test]
-    fn every_floor_passes_the_checks_that_a_broker_must() {
+    fn check_every_floor(tls: Option<&Tls>) {
         for &workload in Workload::value_variants().iter().filter(|workload| workload.has_floor()) {
             let count = if workload == Workload::Large { 20 } else { 1500 };
-            let figures = through_the_floor(workload, &format!("--count {count} --rate 1000000"));
+            let figures = through_the_floor(workload, tls, &format!("--count {count} --rate 1000000"));
             assert_eq!(figures.messages, if workload == Workload::Fanout { count * 10 } else { count });
             assert!(figures.latency_us.is_some(), "{workload}");
         }
     }
 
     #[test]
+    fn every_floor_passes_the_checks_that_a_broker_must() {
+        check_every_floor(None);
+    }
+
+    #[test]
+    fn every_floor_passes_them_over_tls() {
+        let made = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, made.cert.pem() + &made.signing_key.serialize_pem()).unwrap();
+        let tls = Tls::builder(file.path(), file.path()).load().unwrap();
+        check_every_floor(Some(&tls));
+
+        let (mut client, server) = loopback::connect(Some(&tls)).unwrap();
+        client.write_all(b"in the clear").unwrap();
+        let mut wire = [0; 100];
+        let length = rustix::io::read(&server, &mut wire).unwrap();
+        assert!(length > 12 && !wire.windows(12).any(|bytes| bytes == b"in the clear"));
+    }
+
+    #[test]
     fn a_body_of_several_frames_is_dealt_to_any_channel() {
-        assert_eq!(through_the_floor(Workload::Crowd, "--count 30 --size 300000 --window 3").messages, 30);
+        assert_eq!(
+            through_the_floor(Workload::Crowd, None, "--count 30 --size 300000 --window 3").messages,
+            30
+        );
     }
 
     #[test]

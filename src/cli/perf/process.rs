@@ -37,6 +37,11 @@ impl Process {
     }
 }
 
+/// The share of one core that was used between two readings of [`Process::cpu_time`], taken `seconds` apart.
+pub(super) fn cpu_share(first: Option<Duration>, last: Option<Duration>, seconds: f64) -> Option<f64> {
+    Some(last?.checked_sub(first?)?.as_secs_f64() / seconds)
+}
+
 /// Fields 14 and 15 of `stat`. The second field is a name in parentheses, which may hold anything.
 fn cpu_ticks(stat: &str) -> Option<u64> {
     let mut fields = stat.rsplit_once(") ")?.1.split(' ').skip(11).map(|field| field.parse::<u64>().ok());

@@ -24,6 +24,7 @@ pub(super) struct Figures {
     pub(super) least_share: Option<f64>,
     /// The rate at which a backlog or a stream was filled. The other figures describe the draining.
     pub(super) fill_per_s: Option<f64>,
+    pub(super) fill_cpu_ns_per_message: Option<f64>,
     /// The times to a bystander's confirm before the replay. `latency_us` then has those during it.
     pub(super) usual_latency_us: Option<[f64; PERCENTILES.len()]>,
     /// How many connections `idle` opened. Its `seconds` is the time that took.
@@ -41,6 +42,13 @@ impl Figures {
         self.messages as f64 / self.seconds
     }
 
+    /// The processor time that the broker, or the floor, took for each delivery. `None` if it is too little for
+    /// the system's clock to show.
+    pub(super) fn cpu_ns_per_message(&self) -> Option<f64> {
+        let share = self.broker_cpu_share.filter(|share| *share > 0.0)?;
+        (self.messages > 0 && self.connections.is_none()).then(|| share * 1e9 / self.per_s())
+    }
+
     /// The memory that each idle connection or waiting message added.
     fn bytes_each(&self) -> Option<f64> {
         let count = self.connections.map_or(self.messages, |connections| connections as u64);
@@ -51,7 +59,6 @@ impl Figures {
     fn named(&self) -> impl Iterator<Item = (String, f64)> {
         let (is_idle, connections) = (self.connections.is_some(), self.connections.map(|count| count as f64));
         let of_messages = |figure: f64| (!is_idle).then_some(figure);
-        let busy_share = self.broker_cpu_share.filter(|share| *share > 0.0 && !is_idle);
         let figures = [
             ("messages", of_messages(self.messages as f64)),
             ("connections", connections),
@@ -60,7 +67,9 @@ impl Figures {
             ("messages_per_s", of_messages(self.per_s())),
             ("fill_messages_per_s", self.fill_per_s),
             ("connections_per_s", connections.map(|count| count / self.seconds)),
-            ("messages_per_broker_cpu_s", busy_share.map(|share| self.per_s() / share)),
+            ("messages_per_broker_cpu_s", self.cpu_ns_per_message().map(|nanos| 1e9 / nanos)),
+            ("cpu_ns_per_message", self.cpu_ns_per_message()),
+            ("fill_cpu_ns_per_message", self.fill_cpu_ns_per_message),
             ("least_share", self.least_share),
             ("broker_cpu_share", self.broker_cpu_share),
             ("own_cpu_share", self.own_cpu_share),
@@ -89,6 +98,8 @@ impl Figures {
                 )
             }),
             self.fill_per_s.map(|rate| format!("filled at {}/s", count(rate))),
+            self.fill_cpu_ns_per_message
+                .map(|nanos| format!("{} of CPU each to fill", duration(nanos / 1e3))),
             self.usual_latency_us
                 .map(|[p50, p99, ..]| format!("usually p50 {} and p99 {}", duration(p50), duration(p99))),
             self.least_share.map(|share| format!("least share {share:.2}")),
@@ -109,22 +120,28 @@ fn is_timed(workload: Workload) -> bool {
 pub(super) struct Printer {
     json: bool,
     product: String,
+    floor_name: &'static str,
 }
 
 impl Printer {
     /// Prints the table's heading. `broker` is its name and version, and its address.
-    pub(super) fn new(json: bool, broker: Option<(&str, &Url)>) -> Result<Printer, Error> {
+    pub(super) fn new(
+        json: bool,
+        is_floor_tls: bool,
+        broker: Option<(&str, &Url)>,
+    ) -> Result<Printer, Error> {
         if !json {
             if let Some((product, url)) = broker {
                 terminal::print(format_args!("{product} at {url}\n"))?;
             }
             terminal::print(row(
                 "workload",
-                ["messages/s", "MiB/s", "p50", "p99", "p99.9", "max"].map(Into::into),
+                ["messages/s", "MiB/s", "CPU/msg", "p50", "p99", "p99.9", "max"].map(Into::into),
                 "",
             ))?;
         }
-        Ok(Printer { json, product: broker.map_or("", |(product, _)| product).into() })
+        let floor_name = if is_floor_tls { "TLS floor" } else { "floor" };
+        Ok(Printer { json, floor_name, product: broker.map_or("", |(product, _)| product).into() })
     }
 
     pub(super) fn broker(&self, workload: Workload, figures: &Figures) -> Result<(), Error> {
@@ -148,11 +165,12 @@ impl Printer {
         };
         if self.json {
             let compared = floor.named().chain(ratio.map(|ratio| (name.to_owned(), ratio)));
-            return terminal::print(json_line(workload, "floor", compared));
+            return terminal::print(json_line(workload, self.floor_name, compared));
         }
         let mut notes = floor.notes(workload);
         notes.extend(ratio.map(|ratio| format!("{words} {} times this", significant(ratio))));
-        let label: String = if broker.is_some() { "  floor".into() } else { workload.to_string() };
+        let label: String =
+            if broker.is_some() { format!("  {}", self.floor_name) } else { workload.to_string() };
         terminal::print(row(&label, cells(floor), &notes.join(", ")))
     }
 }
@@ -170,7 +188,7 @@ fn json_line(workload: Workload, subject: &str, figures: impl Iterator<Item = (S
     Value::Object(line).to_string()
 }
 
-fn cells(figures: &Figures) -> [String; 6] {
+fn cells(figures: &Figures) -> [String; 7] {
     let [p50, p99, p999, max] = figures.latency_us.map_or(["-"; 4].map(Into::into), |all| all.map(duration));
     let [rate, bandwidth]: [String; 2] = match figures.connections {
         Some(_) => ["-"; 2].map(Into::into),
@@ -179,16 +197,20 @@ fn cells(figures: &Figures) -> [String; 6] {
             significant(figures.per_s() * figures.body_bytes as f64 / MIB),
         ],
     };
-    [rate, bandwidth, p50, p99, p999, max]
+    let cpu: String = figures.cpu_ns_per_message().map_or("-".into(), |nanos| duration(nanos / 1e3));
+    [rate, bandwidth, cpu, p50, p99, p999, max]
 }
 
-fn row(label: &str, [rate, bandwidth, p50, p99, p999, max]: [String; 6], notes: &str) -> String {
-    format!("{label:<9}{rate:>12}{bandwidth:>8}{p50:>9}{p99:>9}{p999:>9}{max:>9}  {notes}").trim_end().into()
+fn row(label: &str, [rate, bandwidth, cpu, p50, p99, p999, max]: [String; 7], notes: &str) -> String {
+    format!("{label:<11}{rate:>12}{bandwidth:>8}{cpu:>9}{p50:>9}{p99:>9}{p999:>9}{max:>9}  {notes}")
+        .trim_end()
+        .into()
 }
 
 fn duration(micros: f64) -> String {
     match micros {
-        ..999.5 => format!("{} µs", significant(micros)),
+        ..0.9995 => format!("{} ns", significant(micros * 1e3)),
+        0.9995..999.5 => format!("{} µs", significant(micros)),
         999.5..999_500.0 => format!("{} ms", significant(micros / 1e3)),
         _ => format!("{} s", significant(micros / 1e6)),
     }
@@ -207,9 +229,21 @@ mod tests {
     #[test]
     fn a_duration_takes_the_unit_that_suits_it() {
         assert_eq!(
-            [8.123, 812.3, 81_230.0, 8_123_000.0].map(duration),
-            ["8.12 µs", "812 µs", "81.2 ms", "8.12 s"]
+            [0.08123, 8.123, 812.3, 81_230.0, 8_123_000.0].map(duration),
+            ["81.2 ns", "8.12 µs", "812 µs", "81.2 ms", "8.12 s"]
         );
+    }
+
+    #[test]
+    fn processor_time_is_given_for_each_message() {
+        let half_busy =
+            Figures { messages: 4_000_000, seconds: 2.0, broker_cpu_share: Some(0.5), ..Figures::default() };
+        assert_eq!(cells(&half_busy)[2], "250 ns");
+        assert!(
+            json_line(Workload::Stream, "floor", half_busy.named()).contains(r#""cpu_ns_per_message":250,"#)
+        );
+        assert_eq!(cells(&Figures { messages: 0, ..half_busy })[2], "-");
+        assert_eq!(cells(&Figures { broker_cpu_share: Some(0.0), ..half_busy })[2], "-");
     }
 
     #[test]

@@ -89,7 +89,7 @@ impl Tls {
         lock(&self.current).validity.not_after()
     }
 
-    pub(super) fn accept(&self) -> io::Result<Session> {
+    pub(crate) fn accept(&self) -> io::Result<Session> {
         Ok(Session::new(ServerConnection::new(self.config()).map_err(io::Error::other)?.into()))
     }
 }
