@@ -1,110 +1,103 @@
-//! A message's whole way through the library: publish, receive and ack. Beside it is an unbounded
-//! crossbeam channel of boxed bodies, which has no acks, prefetch or redelivery and so does less.
+//! A message's whole way through the library: publish, receive and ack. Beside it are two unbounded channels
+//! that carry the same 16 bytes inline. They have no acks, prefetch, routing or redelivery, and so do less.
+//!
+//! An argument picks the cases whose names contain it, and `--one-core` keeps all threads on one core.
+
+pub mod support;
 
 use std::hint::black_box;
 use std::thread;
-use std::time::{Duration, Instant};
 
-use criterion::{Criterion, Throughput};
 use leveret::{Delivery, Engine, Message};
+use support::cases::{self, Body, Contender, Leveret, number_of};
+use support::{Cost, Options, print_heading};
 
 const BODY: &[u8] = &[7; 16];
-/// The most messages in one run, so that a publisher that is ahead cannot reach the memory limit.
-const RUN: u64 = 200_000;
+const COUNT: u64 = 200_000;
 
-/// A way to hand bodies to workers.
-trait Contender {
-    /// A function that publishes, and `workers` that each take one body and return whether it was empty.
-    fn start(workers: usize) -> (impl Fn(&[u8]) + Send, Vec<impl FnMut() -> bool + Send>);
-}
+/// Makes a contender of a channel's constructor.
+macro_rules! channel {
+    ($name:ident, $unbounded:path) => {
+        struct $name;
 
-struct Leveret;
-struct Channel;
-
-impl Contender for Leveret {
-    fn start(workers: usize) -> (impl Fn(&[u8]) + Send, Vec<impl FnMut() -> bool + Send>) {
-        let jobs = Engine::in_memory().queue("jobs").declare().unwrap();
-        let worker = |_| {
-            let mut consumer = jobs.consumer().prefetch(256).start().unwrap();
-            move || {
-                let job = consumer.recv().unwrap();
-                let is_empty = black_box(job.body()).is_empty();
-                job.ack();
-                is_empty
+        impl Contender for $name {
+            fn shared(workers: usize) -> (impl Fn(&Body) + Send + Sync, Vec<impl FnMut() -> u64 + Send>) {
+                let (sender, receiver) = $unbounded();
+                let receivers = std::iter::repeat_n(receiver, workers);
+                let workers = receivers.map(|receiver| move || number_of(&receiver.recv().unwrap()));
+                (move |body: &Body| sender.send(*body).unwrap(), workers.collect())
             }
-        };
-        let workers = (0..workers).map(worker).collect();
-        (move |body: &[u8]| jobs.publish(body).unwrap(), workers)
-    }
-}
-
-impl Contender for Channel {
-    fn start(workers: usize) -> (impl Fn(&[u8]) + Send, Vec<impl FnMut() -> bool + Send>) {
-        let (sender, receiver) = crossbeam_channel::unbounded::<Box<[u8]>>();
-        let worker = |_| {
-            let receiver = receiver.clone();
-            move || black_box(receiver.recv().unwrap()).is_empty()
-        };
-        let workers = (0..workers).map(worker).collect();
-        (move |body: &[u8]| sender.send(body.into()).unwrap(), workers)
-    }
-}
-
-fn main() {
-    let mut criterion = Criterion::default().configure_from_args();
-    let mut compare = |name: &str, runs: [fn(u64) -> Duration; 2]| {
-        let mut group = criterion.benchmark_group(name);
-        group.throughput(Throughput::Elements(1));
-        for (name, run) in ["leveret", "crossbeam-channel"].into_iter().zip(runs) {
-            let in_runs =
-                |count: u64| (0..count).step_by(RUN as usize).map(|done| run(RUN.min(count - done))).sum();
-            group.bench_function(name, |bencher| bencher.iter_custom(in_runs));
         }
     };
-    compare("dispatch, one thread", [solo::<Leveret>, solo::<Channel>]);
-    compare("dispatch, one worker", [stream::<Leveret, 1>, stream::<Channel, 1>]);
-    compare("dispatch, four workers", [stream::<Leveret, 4>, stream::<Channel, 4>]);
-    compare("dispatch, round trip", [round_trip::<Leveret>, round_trip::<Channel>]);
-    let mut group = criterion.benchmark_group("dispatch, a queue for each thread");
-    for threads in [1, 2] {
-        group.throughput(Throughput::Elements(threads));
-        group.bench_function(threads.to_string(), |bencher| {
-            bencher.iter_custom(|count| apart(threads, count))
-        });
-    }
-    group.finish();
-    let mut group = criterion.benchmark_group("dispatch, what is passed");
-    group.throughput(Throughput::Elements(1));
-    for (name, workers) in [("one thread", 0), ("one worker", 1)] {
-        group.bench_function(format!("a body of 16 bytes, {name}"), |bencher| {
-            bencher.iter_custom(|count| passing(workers, count, || BODY.into(), |job| job.body()[0].into()))
-        });
-        group.bench_function(format!("a value of 64 bytes, {name}"), |bencher| {
-            let read = |job: &Delivery| job.value::<[u64; 8]>().unwrap()[0];
-            bencher.iter_custom(|count| passing(workers, count, || Message::from_value([7_u64; 8]), read))
-        });
-    }
-    group.finish();
-    criterion.final_summary();
 }
 
-/// Passes what `make` gives to `read`, on this thread if there are no `workers`.
+channel!(Crossbeam, crossbeam_channel::unbounded::<Body>);
+channel!(Kanal, kanal::unbounded::<Body>);
+
+fn main() {
+    let options = Options::from_args(7);
+    beside_channels(&options);
+    alone(&options);
+    options.finish();
+}
+
+fn beside_channels(options: &Options) {
+    let unit = if options.is_one_core { "On one core, nanoseconds (CPU)" } else { "Nanoseconds (CPU)" };
+    print_heading(&[unit, "Leveret", "crossbeam-channel", "kanal", "Leveret / best channel"]);
+    let contenders = [cases::all::<Leveret>(), cases::all::<Crossbeam>(), cases::all::<Kanal>()];
+    for (index, case) in contenders[0].iter().enumerate().filter(|(_, case)| options.wants(case.name)) {
+        let costs = options.by_turns(case.count, &contenders.each_ref().map(|cases| &cases[index].run as _));
+        let [leveret, crossbeam, kanal] = [0, 1, 2].map(|contender| Cost::median(&costs[contender]));
+        println!(
+            "| `{}`: {} | {} | {:.2} ({:.2}) |",
+            case.name,
+            case.text,
+            [leveret, crossbeam, kanal].map(cell).join(" | "),
+            leveret.wall_ns / crossbeam.wall_ns.min(kanal.wall_ns),
+            leveret.cpu_ns / crossbeam.cpu_ns.min(kanal.cpu_ns),
+        );
+    }
+}
+
+/// The cases that set Leveret against itself.
+fn alone(options: &Options) {
+    print_heading(&["Nanoseconds (CPU)", "One thread", "Two threads"]);
+    let row = |name: &str, run: &dyn Fn(u64, u64) -> Cost| {
+        if options.wants(name) {
+            let costs = options.by_turns(COUNT, &[&|count| run(1, count), &|count| run(2, count)]);
+            println!("| {name} | {} | {} |", cell(Cost::median(&costs[0])), cell(Cost::median(&costs[1])));
+        }
+    };
+    row("a queue for each thread", &apart);
+    row("what is passed: a body of 16 bytes", &|threads, count| {
+        passing(threads, count, || BODY.into(), |job| job.body()[0].into())
+    });
+    row("what is passed: a value of 64 bytes", &|threads, count| {
+        passing(threads, count, || Message::from_value([7_u64; 8]), |job| job.value::<[u64; 8]>().unwrap()[0])
+    });
+}
+
+fn cell(cost: Cost) -> String {
+    format!("{:.0} ({:.0})", cost.wall_ns, cost.cpu_ns)
+}
+
+/// Passes what `make` gives to `read`, which runs on the second thread if there are two.
 fn passing(
-    workers: usize,
+    threads: u64,
     count: u64,
     make: impl Fn() -> Message,
     read: impl Fn(&Delivery) -> u64 + Sync,
-) -> Duration {
-    let run = |count: u64| {
-        let jobs = Engine::in_memory().queue("jobs").declare().unwrap();
-        let mut consumer = jobs.consumer().prefetch(256).start().unwrap();
-        let mut take = || {
-            let job = consumer.recv().unwrap();
-            black_box(read(&job));
-            job.ack();
-        };
-        let (publish, start) = (|| jobs.publish(black_box(make())).unwrap(), Instant::now());
-        if workers == 0 {
+) -> Cost {
+    let jobs = Engine::in_memory().queue("jobs").declare().unwrap();
+    let mut consumer = jobs.consumer().prefetch(256).start().unwrap();
+    let publish = || jobs.publish(black_box(make())).unwrap();
+    let mut take = || {
+        let job = consumer.recv().unwrap();
+        black_box(read(&job));
+        job.ack();
+    };
+    Cost::of(count, || {
+        if threads == 1 {
             for _ in 0..count {
                 publish();
                 take();
@@ -115,68 +108,24 @@ fn passing(
                 (0..count).for_each(|_| publish());
             });
         }
-        start.elapsed()
-    };
-    (0..count).step_by(RUN as usize).map(|done| run(RUN.min(count - done))).sum()
+    })
 }
 
 /// Each thread publishes, receives and acks on a queue of its own, all in one engine.
-fn apart(threads: u64, count: u64) -> Duration {
+fn apart(threads: u64, count: u64) -> Cost {
     let engine = Engine::in_memory();
-    let start = Instant::now();
-    thread::scope(|scope| {
-        for number in 0..threads {
-            let jobs = engine.queue(format!("jobs-{number}")).declare().unwrap();
-            let mut consumer = jobs.consumer().start().unwrap();
-            scope.spawn(move || {
-                for _ in 0..count {
-                    jobs.publish(black_box(BODY)).unwrap();
-                    consumer.recv().unwrap().ack();
-                }
-            });
-        }
-    });
-    start.elapsed()
-}
-
-fn solo<C: Contender>(count: u64) -> Duration {
-    let (publish, mut workers) = C::start(1);
-    let start = Instant::now();
-    for _ in 0..count {
-        publish(black_box(BODY));
-        workers[0]();
-    }
-    start.elapsed()
-}
-
-fn stream<C: Contender, const WORKERS: usize>(count: u64) -> Duration {
-    let (publish, workers) = C::start(WORKERS);
-    let start = Instant::now();
-    thread::scope(|scope| {
-        for mut work in workers {
-            scope.spawn(move || while !work() {});
-        }
-        (0..count).for_each(|_| publish(black_box(BODY)));
-        // An empty body stops a worker. One that stops gives back the others that it had prefetched.
-        (0..WORKERS).for_each(|_| publish(&[]));
-    });
-    start.elapsed()
-}
-
-fn round_trip<C: Contender>(count: u64) -> Duration {
-    let ((ping, mut pinged), (pong, mut ponged)) = (C::start(1), C::start(1));
-    let start = Instant::now();
-    thread::scope(|scope| {
-        scope.spawn(move || {
-            for _ in 0..count {
-                pinged[0]();
-                pong(BODY);
+    Cost::of(threads * count, || {
+        thread::scope(|scope| {
+            for number in 0..threads {
+                let jobs = engine.queue(format!("jobs-{number}")).declare().unwrap();
+                let mut consumer = jobs.consumer().start().unwrap();
+                scope.spawn(move || {
+                    for _ in 0..count {
+                        jobs.publish(black_box(BODY)).unwrap();
+                        consumer.recv().unwrap().ack();
+                    }
+                });
             }
         });
-        for _ in 0..count {
-            ping(BODY);
-            ponged[0]();
-        }
-    });
-    start.elapsed()
+    })
 }
