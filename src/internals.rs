@@ -2,7 +2,7 @@
 
 #[cfg(feature = "server")]
 pub use crate::amqp::codec::{
-    ContentHeader, Frame, FrameError, FrameKind, Method, put_content, put_heartbeat,
+    ContentHeader, Deliver, Frame, FrameError, FrameKind, Method, put_content, put_heartbeat,
 };
 #[cfg(feature = "cluster")]
 pub use crate::cluster::rewrite_frame as rewrite_peer_frame;
@@ -16,7 +16,7 @@ pub use crate::message::TableBytes;
 pub use crate::routing::{Bindings, Matching};
 #[cfg(feature = "server")]
 pub use crate::server::bind;
-pub use crate::sync::{Measure, ring};
+pub use crate::sync::{BiasedOwner, Measure, ring};
 
 /// The ways of reading and writing a field table, which have to agree with one another.
 pub mod table {

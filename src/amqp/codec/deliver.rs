@@ -12,6 +12,7 @@ const FIXED_BYTES: usize = 16;
 
 /// A message on its way to a consumer. No string but the last two is longer than 255 bytes.
 #[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the fields have the names that the protocol gives them")]
 pub struct Deliver<'a> {
     pub consumer_tag: &'a [u8],
     pub delivery_tag: u64,
