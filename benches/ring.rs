@@ -33,8 +33,8 @@ fn main() {
                 pass(
                     count,
                     two_threads,
-                    move |item| writer.ring().send(item, false, || true).ok().map(drop),
-                    move || reader.pop(|_| ()).map(|(item, _)| item),
+                    move |item| writer.ring().send(|| item, false, || true).ok().map(drop),
+                    move || reader.pop().map(|(item, _)| item),
                 )
             });
         });

@@ -185,7 +185,7 @@ fn a_direct_publish_to_a_consumer_that_is_leaving_reaches_the_next() {
 fn an_unchecked_publish_that_races_with_a_delete_is_counted_or_handed_back() {
     explore(2, || {
         let jobs = Jobs::plain();
-        let publish = with(&jobs, |jobs| jobs.queue.publish_one(message("a"), Arrival::default()).is_ok());
+        let publish = with(&jobs, |jobs| jobs.queue.publish_one(&mut message("a"), Arrival::default()));
         let delete = with(&jobs, |jobs| {
             let mut deleting = Box::pin(async move { jobs.queue.delete(false, false).await });
             (deleting.as_mut().poll(&mut Context::from_waker(Waker::noop())), deleting)

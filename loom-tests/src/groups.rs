@@ -56,7 +56,7 @@ fn a_group_commits_once_and_after_every_part() {
 
 fn keyed(jobs: &Jobs, word: &str) {
     let message = leveret::Message::builder(word).header("key", "same").build().unwrap();
-    jobs.queue.publish_one(message, Arrival::default()).unwrap();
+    assert!(jobs.queue.publish_one(&mut message, Arrival::default()));
 }
 
 /// Whoever gets the second message of a key finds the result of the first already in its queue.

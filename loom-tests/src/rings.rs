@@ -22,20 +22,20 @@ impl Measure for Value {
 }
 
 fn send(ring: &SharedRing<Value>, number: u32) -> bool {
-    ring.send(Value(number.into()), false, || true).is_ok()
+    ring.send(|| Value(number.into()), false, || true).is_ok()
 }
 
 fn write(writer: &mut Writer<Value>, value: Arc<u32>) -> bool {
     writer.reserve();
     writer.refresh();
-    let is_written = writer.write(once(Value(value)), 1) == 1;
+    let is_written = writer.write(&mut once(Value(value)), 1) == 1;
     writer.commit(&mut Wakeups::default());
     writer.unreserve();
     is_written
 }
 
 fn pop(reader: &mut Reader<Value>) -> Option<u32> {
-    reader.pop(|_| ()).map(|(value, _)| *value.0)
+    reader.pop().map(|(value, _)| *value.0)
 }
 
 /// A part that tries that many times to pop.
@@ -79,8 +79,7 @@ fn a_starved_writer_sees_the_space_or_is_resumed() {
             writer.starve(Want::Space);
             (writer.has_space(), writer)
         };
-        let ((has_space, _writer), (then, _reader)) =
-            race(starve, move || (reader.pop(|_| ()).unwrap().1, reader));
+        let ((has_space, _writer), (then, _reader)) = race(starve, move || (reader.pop().unwrap().1, reader));
         assert!(has_space || then == Then::Resume);
     });
 }
@@ -158,7 +157,7 @@ fn a_sender_that_stops_before_its_commit_holds_up_nobody() {
                 }
                 true
             };
-            ring.send(Value(10.into()), false, stop_once).is_ok()
+            ring.send(|| Value(10.into()), false, stop_once).is_ok()
         });
         let other = with(&(shared, go_on), move |(ring, go_on)| {
             // Loom may end the other's wait early, and then it has the credit.
@@ -179,7 +178,7 @@ fn a_ring_drops_what_is_left_once_whichever_end_goes_last() {
     explore(4, || {
         let (value, (mut writer, mut reader)) = (Arc::new(0), ring(2, None));
         let produce = with(&value, move |value| {
-            assert!(writer.ring().send(Value(Arc::clone(&value)), false, || true).is_ok());
+            assert!(writer.ring().send(|| Value(Arc::clone(&value)), false, || true).is_ok());
             assert!(write(&mut writer, value));
         });
         race(produce, move || _ = pop(&mut reader));

@@ -110,7 +110,7 @@ impl Jobs {
 
     /// Publishes one message for each word. Each takes the direct path if it can.
     pub fn publish(&self, words: &str) {
-        words.split(' ').for_each(|word| drop(self.queue.publish_one(message(word), Arrival::default())));
+        words.split(' ').for_each(|word| _ = self.queue.publish_one(&mut message(word), Arrival::default()));
     }
 
     /// Publishes as a connection does with the messages of one read.

@@ -72,7 +72,7 @@ fn receive(consumer: &mut Subscription) -> String {
 
 fn publish_delayed(queue: &Arc<Queue>, word: &str, delay_ms: i64) {
     let message = Message::builder(word).header("x-delay", delay_ms).build().unwrap();
-    queue.publish_one(message, Arrival { may_wait: true, ..Arrival::default() }).unwrap();
+    assert!(queue.publish_one(&mut message, Arrival { may_wait: true, ..Arrival::default() }));
 }
 
 /// Each consumer's ring takes two, so handing out the five that wait takes more than a holder's budget.

@@ -122,12 +122,19 @@ impl Consumer {
     /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut), [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed).
     #[inline(always)]
     pub fn recv(&mut self) -> Result<Delivery, Error> {
+        let Place::Local(feed) = &mut self.feed else { return self.recv_remote() };
+        feed.let_gather();
         loop {
-            if let Place::Local(feed) = &mut self.feed
-                && let Some(entry) = feed.pop()
-            {
-                return Ok(Delivery::new(entry, self.source.new_ref()));
+            if let Some(next) = feed.subscription.front() {
+                return Ok(Delivery::take(next, self.source.new_ref()));
             }
+            feed.wait()?;
+        }
+    }
+
+    #[inline(never)]
+    fn recv_remote(&mut self) -> Result<Delivery, Error> {
+        loop {
             if let Some(delivery) = self.recv_by(None)? {
                 return Ok(delivery);
             }

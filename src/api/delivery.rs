@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::place::{LocalQueue, Place, QueuePlace, Remote};
 use crate::engine::Owner;
-use crate::engine::queues::{Acker, Acks, Cause, Entry, Outcome};
+use crate::engine::queues::{Acker, Acks, Cause, Entry, Next, Outcome, Services};
 use crate::engine::topology::Vhost;
 use crate::message::{DELIVERY_COUNT_HEADER, Message, whole_ms};
 use crate::remote::{Canceller, Settler};
@@ -43,6 +43,8 @@ pub(super) struct Source {
 
 pub(super) struct LocalSource {
     pub(super) acker: Acker,
+    /// The queue's own, one pointer nearer.
+    services: Arc<Services>,
     vhost: Arc<Vhost>,
     owner: Arc<Owner>,
 }
@@ -55,13 +57,27 @@ pub(super) struct RemoteSource {
 }
 
 impl Source {
+    #[inline(always)]
+    fn note_received(&self, entry: &Entry) {
+        match &self.place {
+            Place::Local(local) => {
+                if self.auto_ack {
+                    session::auto_ack(&local.acker, entry);
+                }
+                holdings::hold_on_thread(&local.services, &entry.message);
+            }
+            Place::Remote(remote) if self.auto_ack => remote.settler.settle(entry.seq, Outcome::Ack),
+            Place::Remote(_) => {}
+        }
+    }
+
     pub(super) fn local(
         acker: Acker,
         auto_ack: bool,
         LocalQueue { vhost, owner, .. }: &LocalQueue,
     ) -> Source {
-        let (vhost, owner) = (Arc::clone(vhost), Arc::clone(owner));
-        Source { auto_ack, place: Place::Local(LocalSource { acker, vhost, owner }) }
+        let (services, vhost, owner) = (Arc::clone(&owner.services), Arc::clone(vhost), Arc::clone(owner));
+        Source { auto_ack, place: Place::Local(LocalSource { acker, services, vhost, owner }) }
     }
 
     pub(super) fn remote(
@@ -115,17 +131,15 @@ pub(super) fn routing_key_of<'a>(message: &'a Message, queue: &'a str) -> Cow<'a
 impl Delivery {
     #[inline(always)]
     pub(super) fn new(entry: Entry, source: BiasedArc<Source>) -> Delivery {
-        match &source.place {
-            Place::Local(local) => {
-                if source.auto_ack {
-                    session::auto_ack(&local.acker, &entry);
-                }
-                holdings::hold_on_thread(&local.owner, &entry.message);
-            }
-            Place::Remote(remote) if source.auto_ack => remote.settler.settle(entry.seq, Outcome::Ack),
-            Place::Remote(_) => {}
-        }
+        source.note_received(&entry);
         Delivery(Some((entry, source)))
+    }
+
+    /// The same, straight from a ring in this process.
+    #[inline(always)]
+    pub(super) fn take(next: Next<'_>, source: BiasedArc<Source>) -> Delivery {
+        source.note_received(next.entry());
+        Delivery(Some((next.take(), source)))
     }
 
     #[inline(always)]
@@ -148,12 +162,12 @@ impl Delivery {
         let parts: Option<Parts> = self.0.take();
         // With no destructor to run, the delivery need not be copied to memory.
         std::mem::forget(self);
-        if let Some((entry, source)) = &parts
-            && let Place::Local(local) = &source.place
-        {
-            holdings::release_on_thread(&local.owner, &entry.message, true);
+        let (entry, source) = parts?;
+        let entry: Entry = entry.by_words();
+        if let Place::Local(local) = &source.place {
+            holdings::release_on_thread(&local.services, &entry.message, true);
         }
-        parts.filter(|(_, source)| !source.auto_ack)
+        if source.auto_ack { None } else { Some((entry, source)) }
     }
 
     /// The payload.
@@ -287,7 +301,7 @@ impl Delivery {
     fn settle_because(&mut self, outcome: Outcome, reason: Option<&str>) {
         let Some((mut entry, source)) = self.0.take() else { return };
         if let Place::Local(local) = &source.place {
-            holdings::release_on_thread(&local.owner, &entry.message, source.auto_ack);
+            holdings::release_on_thread(&local.services, &entry.message, source.auto_ack);
         }
         match (&source.place, reason) {
             _ if source.auto_ack => {}

@@ -26,18 +26,18 @@ impl LocalQueue {
     #[inline(always)]
     pub(super) fn publish(&self, mut message: Message) -> Result<(), Error> {
         self.prepare(&mut message)?;
-        if let Err(message) = self.queue.publish_one(message, unrouted()) {
-            self.wait_for_verdict(message)?;
+        if !self.queue.publish_one(&mut message, unrouted()) {
+            self.wait_for_verdict(&message)?;
         }
-        if is_ahead(&self.owner.services, &self.queue) {
+        if is_ahead(self.queue.services(), &self.queue) {
             self.wait_a_moment();
         }
         Ok(())
     }
 
     #[inline(never)]
-    fn wait_for_verdict(&self, message: Message) -> Result<(), Error> {
-        block_on(publish_checked(&self.queue, &message))
+    fn wait_for_verdict(&self, message: &Message) -> Result<(), Error> {
+        block_on(publish_checked(&self.queue, message))
     }
 
     #[cold]
@@ -47,7 +47,7 @@ impl LocalQueue {
 
     pub(super) async fn publish_async(&self, mut message: Message) -> Result<(), Error> {
         self.prepare(&mut message)?;
-        if let Err(message) = self.queue.publish_one(message, unrouted()) {
+        if !self.queue.publish_one(&mut message, unrouted()) {
             publish_checked(&self.queue, &message).await?;
         }
         pace(&self.owner.services, &self.queue).await;
@@ -58,9 +58,10 @@ impl LocalQueue {
         if let Err(error) = self.prepare(&mut message).and_then(|()| self.check_pace()) {
             return Err(Refused { error, unsent: message });
         }
-        self.queue.publish_one(message, unrouted()).or_else(|unsent| {
-            block_on(publish_checked(&self.queue, &unsent)).map_err(|error| Refused { error, unsent })
-        })
+        if self.queue.publish_one(&mut message, unrouted()) {
+            return Ok(());
+        }
+        self.wait_for_verdict(&message).map_err(|error| Refused { error, unsent: message })
     }
 
     fn check_pace(&self) -> Result<(), Error> {
@@ -76,8 +77,8 @@ impl LocalQueue {
     pub(super) async fn publish_when_room(&self, message: &Message, deadline: Deadline) -> Result<(), Error> {
         let mut message = message.clone();
         past_alarms(deadline, || self.prepare(&mut message)).await?;
-        let sent = self.queue.publish_one(message, unrouted());
-        match sent.or_else(|unsent| self.queue.publish_if_room(unsent, unrouted())) {
+        let is_sent = self.queue.publish_one(&mut message, unrouted());
+        match if is_sent { Ok(()) } else { self.queue.publish_if_room(message, unrouted()) } {
             Ok(()) => pace(&self.owner.services, &self.queue).await,
             Err(unsent) => {
                 let copies = once((Arc::clone(&self.queue), unsent)).collect();
@@ -126,7 +127,7 @@ impl LocalQueue {
         self.queue.ended().cloned().map_or(Ok(()), Err)
     }
 
-    #[inline]
+    #[inline(always)]
     fn prepare(&self, message: &mut Message) -> Result<(), Error> {
         self.prepare_for(Publisher::local(&self.owner), message)
     }
@@ -138,9 +139,8 @@ impl LocalQueue {
         set_defaults(&self.owner, message)?;
         publisher.admit(message)?;
         // A message that was delivered before still has the address that it came by.
-        let head: Head<'_> = message.head();
-        if head.key.is_some() {
-            *message = message.with_head(Head { properties: head.properties, ..Head::PLAIN });
+        if message.has_key() {
+            drop_address(message);
         }
         Ok(())
     }
@@ -190,6 +190,11 @@ impl LocalExchange {
         set_defaults(&self.owner, &mut message)?;
         publisher.route(&self.vhost, &self.exchange, routing_key.as_bytes(), &message, deliver)
     }
+}
+
+#[inline(never)]
+fn drop_address(message: &mut Message) {
+    *message = message.with_head(Head { properties: message.head().properties, ..Head::PLAIN });
 }
 
 /// Calls `admit` until the engine is no longer at its memory or free-disk limit.

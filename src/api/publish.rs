@@ -77,11 +77,11 @@ pub(super) fn unrouted() -> Arrival {
 
 /// In an engine with a store, a message is persistent unless it says otherwise. Any queue there may be paged to disk,
 /// which a Rust value would not survive.
-#[inline]
+#[inline(always)]
 pub(super) fn set_defaults(core: &Core, message: &mut Message) -> Result<(), Error> {
     if core.services.store.is_some() {
         if message.any_value().is_some() {
-            return Err(Error::new(ErrorKind::Unsupported, "passing a Rust value needs an engine in memory"));
+            return Err(needs_memory());
         }
         message.default_to_persistent();
     }
@@ -96,6 +96,11 @@ pub(super) fn full(queue: &queues::Queue) -> Error {
 }
 
 /// The error for a message that has met `queue` after its end.
+#[cold]
+fn needs_memory() -> Error {
+    Error::new(ErrorKind::Unsupported, "passing a Rust value needs an engine in memory")
+}
+
 #[cold]
 fn ended(queue: &queues::Queue) -> Error {
     holdings::refund_on_thread();
@@ -166,12 +171,12 @@ pub(super) struct Sent {
 
 impl Sent {
     #[inline]
-    pub(super) fn publish(&mut self, core: &Core, queue: &Arc<queues::Queue>, copy: Message) {
+    pub(super) fn publish(&mut self, core: &Core, queue: &Arc<queues::Queue>, mut copy: Message) {
         self.queue_count += 1;
-        match queue.publish_one(copy, routed()) {
-            Ok(()) if is_ahead(&core.services, queue) => self.awaited.push(Arc::clone(queue)),
-            Ok(()) => {}
-            Err(copy) => self.publish_checked(core, queue, copy),
+        if !queue.publish_one(&mut copy, routed()) {
+            self.publish_checked(core, queue, copy);
+        } else if is_ahead(queue.services(), queue) {
+            self.awaited.push(Arc::clone(queue));
         }
     }
 

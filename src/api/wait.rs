@@ -4,7 +4,8 @@ use std::hint::spin_loop;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::engine::queues::{Entry, Subscription};
+use crate::engine::queues::Subscription;
+use crate::error::Error;
 use crate::sync::park_until;
 
 /// How long a thread spins before it parks: about what parking and being woken would cost.
@@ -46,13 +47,28 @@ impl LocalFeed {
         LocalFeed { subscription, wait, gathers_left: 0 }
     }
 
-    /// The next delivery, for a thread that would otherwise wait.
+    /// To be called before a thread that would otherwise wait looks at the ring.
     #[inline(always)]
-    pub(super) fn pop(&mut self) -> Option<Entry> {
+    pub(super) fn let_gather(&mut self) {
         if self.gathers_left > 0 && !self.subscription.knows_of_more() {
             self.gather();
         }
-        self.subscription.pop()
+    }
+
+    /// For a thread that has found the ring empty: returns once it is worth another look.
+    ///
+    /// # Errors
+    ///
+    /// Why there will never be another delivery.
+    #[inline(never)]
+    pub(super) fn wait(&mut self) -> Result<(), Error> {
+        if let Some(end) = self.subscription.end() {
+            return Err(end.to_error(&self.subscription.subscriber().spec.tag));
+        }
+        if !self.subscription.has_news() {
+            self.wait_for_news(None);
+        }
+        Ok(())
     }
 
     /// Returns once a delivery or the end has come, or `deadline` has passed.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::iter::once;
+use std::ptr;
 use std::sync::{Arc, Weak};
 
 use super::direct::Target;
@@ -13,7 +14,7 @@ use super::window::{Resume, SharedWindow, Waiter};
 use crate::queue::{Entry, Flag, Marks, Step};
 use crate::sync::{
     LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Meter, Reader, SharedRing,
-    Wakeups, Want, Writer, ring,
+    Wakeups, Want, Writer, prefetch, ring,
 };
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
@@ -260,6 +261,10 @@ impl Account {
     /// Asks for the cache lines that a delivery will touch. Many consumers are resumed before the first is served.
     #[inline]
     pub(super) fn prefetch(&self) {
+        (0..size_of::<Account>())
+            .step_by(64)
+            .for_each(|at| prefetch::<true, u8>(ptr::from_ref(self).cast::<u8>().wrapping_add(at)));
+        self.window().into_iter().for_each(|window| prefetch::<false, _>(Arc::as_ptr(window)));
         self.ring.prefetch();
     }
 
@@ -338,19 +343,31 @@ impl Account {
             entry.mark(Flag::Windowed, true);
         }
         if self.overflow.is_none() && self.ring.has_space() {
-            self.ring.write(once(entry), 1);
+            self.ring.write(&mut once(entry), 1);
         } else {
             self.overflow.get_or_insert_default().push(entry);
         }
     }
 
-    /// For a plain consumer that has just been delivered to: delivers entries that need no rule, into the
+    /// Delivers the next of `entries`, which need no rule, into room that was [claimed](Account::claim).
+    #[inline(always)]
+    pub(super) fn deliver_next(&mut self, entries: &mut impl Iterator<Item = Entry>) {
+        if !self.is_windowed {
+            self.ring.write(entries, 1);
+        } else if let Some(entry) = entries.next() {
+            self.deliver(entry);
+        }
+    }
+
+    /// For a plain consumer that has just been delivered to: delivers up to `most` entries that need no rule, into the
     /// room that it is known to have. Returns how many.
     #[inline(always)]
-    pub(super) fn deliver_all(&mut self, entries: impl Iterator<Item = Entry>) -> u64 {
+    pub(super) fn deliver_all(&mut self, entries: &mut impl Iterator<Item = Entry>, most: u64) -> u64 {
         let is_barred = self.is_windowed || self.overflow.is_some();
-        self.ring
-            .write(entries, if is_barred { 0 } else { self.max_unsettled.saturating_sub(self.unsettled()) })
+        self.ring.write(
+            entries,
+            if is_barred { 0 } else { most.min(self.max_unsettled.saturating_sub(self.unsettled())) },
+        )
     }
 
     /// Shows the consumer what it was delivered. Returns whether it is due to be [weighed](Account::weigh).
@@ -373,7 +390,7 @@ impl Account {
         let Some(overflow) = &mut self.overflow else { return false };
         while !overflow.entries.is_empty() {
             self.ring.starve(Want::Space);
-            if self.ring.write(std::iter::from_fn(|| overflow.pop()), u64::MAX) == 0 {
+            if self.ring.write(&mut std::iter::from_fn(|| overflow.pop()), u64::MAX) == 0 {
                 return true;
             }
         }

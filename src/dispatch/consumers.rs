@@ -19,7 +19,7 @@ use super::stats::Stats;
 use super::subscriber::{ConsumerSpec, End, SubscriberId};
 use super::window::Resume;
 use crate::error::ErrorKind;
-use crate::queue::{Entry, Intake, Rules, Step};
+use crate::queue::{Entry, Intake, Rules, Step, TakePlain};
 use crate::sync::{Meter, RoundRobin, Wakeups, Want};
 
 /// The most consumers of one queue.
@@ -158,6 +158,22 @@ impl Consumers {
             position = next_tier(&mut self.ready_tiers, position);
         }
         if risk == Risk::None { None } else { self.choose_overflow(body_bytes, risk) }
+    }
+
+    /// For plain consumers: hands out up to `most` of `entries`, for as long as any has room. Returns how many.
+    #[inline(never)]
+    pub(super) fn deal(&mut self, mut entries: TakePlain<'_>, most: u32) -> u32 {
+        let mut count: u32 = 0;
+        while count < most && entries.has_next() {
+            if let Some(account) = self.only_ready() {
+                return count + account.deliver_all(&mut entries, (most - count).into()) as u32;
+            }
+            // The size of a body means nothing to a plain consumer.
+            let Some(account) = self.choose(0, Risk::None) else { break };
+            account.deliver_next(&mut entries);
+            count += 1;
+        }
+        count
     }
 
     #[inline(never)]

@@ -96,73 +96,56 @@ impl DirectPath {
         &self.sequence
     }
 
-    /// For a caller that has found the gate open.
-    ///
-    /// # Errors
-    ///
-    /// The message, if it has to go through the turn.
+    /// For a caller that has found the gate open. Takes `message` and returns true, unless it has to go through the turn.
     #[inline(always)]
-    pub(super) fn send(
-        &self,
-        message: Message,
-        arrival: Arrival,
-        queue: &impl Gatekeeper,
-    ) -> Result<(), Message> {
-        let (version, mut unsent) = ((self.id, self.generation.get()), Some(message));
-        let is_cached = CACHE.try_with(
+    pub(super) fn send(&self, message: &mut Message, arrival: Arrival, queue: &impl Gatekeeper) -> bool {
+        let version = (self.id, self.generation.get());
+        let is_sent = CACHE.try_with(
             #[inline(always)]
-            |cache| {
-                let cached = cache[self.id as usize % CACHED_SETS].borrow();
-                let cached = cached.as_ref().filter(|cached| cached.version == version);
-                cached
-                    .inspect(
-                        #[inline(always)]
-                        |cached| self.send_to(&cached.consumers, &mut unsent, arrival, queue),
-                    )
-                    .is_some()
+            |cache| match &*cache[self.id as usize % CACHED_SETS].borrow() {
+                Some(cached) if cached.version == version => {
+                    Some(self.send_to(&cached.consumers, message, arrival, queue))
+                }
+                _ => None,
             },
         );
-        if !is_cached.unwrap_or(false) {
-            self.send_and_cache(version, &mut unsent, arrival, queue);
-        }
-        unsent.map_or(Ok(()), Err)
+        is_sent.ok().flatten().unwrap_or_else(|| self.send_and_cache(version, message, arrival, queue))
     }
 
     #[inline(never)]
     fn send_and_cache(
         &self,
         version: (u64, u64),
-        message: &mut Option<Message>,
+        message: &mut Message,
         arrival: Arrival,
         queue: &impl Gatekeeper,
-    ) {
+    ) -> bool {
         let consumers = self.consumers.load();
-        self.send_to(&consumers, message, arrival, queue);
+        let is_sent = self.send_to(&consumers, message, arrival, queue);
         if (**consumers).as_ref().is_some_and(ConsumerSet::may_be_cached) {
             let cached = Cached { version, consumers: Arc::clone(&consumers) };
             // The entry is borrowed if this publish comes from a waker that another has called.
             let replace = |entry: &RefCell<Option<Cached>>| entry.try_borrow_mut().ok()?.replace(cached);
             drop(CACHE.try_with(|cache| replace(&cache[self.id as usize % CACHED_SETS])));
         }
+        is_sent
     }
 
-    /// Takes `message` if it has sent it.
     #[inline(always)]
     fn send_to(
         &self,
         consumers: &Option<ConsumerSet>,
-        message: &mut Option<Message>,
+        message: &mut Message,
         arrival: Arrival,
         queue: &impl Gatekeeper,
-    ) {
+    ) -> bool {
         if let Some(consumers) = consumers
-            && message.as_ref().is_some_and(|message| consumers.intake.needs_no_rule(message, arrival))
+            && consumers.intake.needs_no_rule(message, arrival)
             && let Some(seq) = self.sequence.take(1)
-            && let Some(taken) = message.take()
-            && let Err(entry) = consumers.send(Entry::plain(seq, taken), arrival, queue)
         {
-            *message = Some(entry.message);
+            return consumers.send(seq, message, arrival, queue);
         }
+        false
     }
 
     /// Like [`send`](DirectPath::send) for each of `messages` in order, until one fails. It and the rest stay.
@@ -185,8 +168,7 @@ impl DirectPath {
             sent = consumers.send_run(only, first_seq, messages, arrival, queue);
         } else {
             for ((_, message), seq) in messages.iter_mut().zip(first_seq..) {
-                if let Err(unsent) = consumers.send(Entry::plain(seq, message.take()), arrival, queue) {
-                    *message = unsent.message;
+                if !consumers.send(seq, message, arrival, queue) {
                     break;
                 }
                 sent += 1;
@@ -204,22 +186,21 @@ impl ConsumerSet {
 
     /// Sends to the next consumer that has room.
     #[inline(always)]
-    fn send(&self, entry: Entry, arrival: Arrival, queue: &impl Gatekeeper) -> Result<(), Entry> {
-        let (before, Some(target)) = self.advance() else { return Err(entry) };
-        target
-            .send(entry, arrival, queue)
-            .or_else(|entry| self.send_to_another(entry, before, target, arrival, queue))
+    fn send(&self, seq: u64, message: &mut Message, arrival: Arrival, queue: &impl Gatekeeper) -> bool {
+        let (before, Some(target)) = self.advance() else { return false };
+        target.send(seq, message, arrival, queue)
+            || self.send_to_another((seq, message), before, target, arrival, queue)
     }
 
     #[inline(never)]
     fn send_to_another<'a>(
         &'a self,
-        mut entry: Entry,
+        (seq, message): (u64, &mut Message),
         before: u32,
         mut tried: &'a Target,
         arrival: Arrival,
         queue: &impl Gatekeeper,
-    ) -> Result<(), Entry> {
+    ) -> bool {
         let mut position = self.position_from(tried.index);
         for _ in 1..self.targets.len().min(MAX_TRIES) {
             // A consumer under a shared prefetch may well have room, and only the turn can spend that.
@@ -230,13 +211,13 @@ impl ConsumerSet {
             position = self.position_after(position);
             let next = &self.targets[position];
             self.round_robin.move_from(tried.index + 1, next.index + 1);
-            match next.send(entry, arrival, queue) {
-                Ok(()) => return Ok(()),
-                Err(unsent) => (entry, tried) = (unsent, next),
+            if next.send(seq, message, arrival, queue) {
+                return true;
             }
+            tried = next;
         }
         self.round_robin.move_from(tried.index + 1, before);
-        Err(entry)
+        false
     }
 
     /// Sends as many of `messages` as `only` has room for, in one commit, and returns how many that was.
@@ -249,11 +230,13 @@ impl ConsumerSet {
         arrival: Arrival,
         queue: &impl Gatekeeper,
     ) -> usize {
-        let entries = messages
-            .iter_mut()
-            .enumerate()
-            .map(|(offset, (_, message))| Entry::plain(first_seq + offset as u64, message.take()));
-        match only.ring.send_all(entries, arrival.is_unrouted, || queue.is_open()) {
+        match only.ring.send_all(
+            messages.len(),
+            #[inline(always)]
+            |at| Entry::plain(first_seq + at as u64, messages[at].1.take()),
+            arrival.is_unrouted,
+            || queue.is_open(),
+        ) {
             Ok(sent) => {
                 only.follow_up(sent, queue);
                 self.round_robin.advance(|_| (only.index + 1, ()));
@@ -270,6 +253,9 @@ impl ConsumerSet {
     /// counter was, and that consumer.
     #[inline(always)]
     fn advance(&self) -> (u32, Option<&Target>) {
+        if let [only] = &self.targets[..] {
+            return self.round_robin.advance(|_| (only.index + 1, Some(only)));
+        }
         self.round_robin.advance(
             #[inline(always)]
             |from| {
@@ -298,8 +284,10 @@ impl ConsumerSet {
         if self.targets.get(index as usize).is_some_and(|target| target.index == index) {
             return index as usize;
         }
-        let position = self.targets.partition_point(|target| target.index < index);
-        if position == self.targets.len() { 0 } else { position }
+        if self.targets.last().is_none_or(|last| last.index < index) {
+            return 0;
+        }
+        self.targets.partition_point(|target| target.index < index)
     }
 }
 
@@ -309,12 +297,27 @@ impl Target {
         self.window.as_ref().is_some_and(|window| window.limit() != 0)
     }
 
+    /// Takes `message` if it returns true.
     #[inline(always)]
-    fn send(&self, entry: Entry, arrival: Arrival, queue: &impl Gatekeeper) -> Result<(), Entry> {
+    fn send(&self, seq: u64, message: &mut Message, arrival: Arrival, queue: &impl Gatekeeper) -> bool {
         if self.is_windowed() {
-            return Err(entry);
+            return false;
         }
-        self.ring.send(entry, arrival.is_unrouted, || queue.is_open()).map(|sent| self.follow_up(sent, queue))
+        match self.ring.send(
+            #[inline(always)]
+            || Entry::plain(seq, message.take()),
+            arrival.is_unrouted,
+            || queue.is_open(),
+        ) {
+            Ok(sent) => {
+                self.follow_up(sent, queue);
+                true
+            }
+            Err(drawn) => {
+                drawn.into_iter().for_each(|entry| *message = entry.message);
+                false
+            }
+        }
     }
 
     #[inline(always)]

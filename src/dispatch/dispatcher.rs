@@ -221,6 +221,22 @@ impl Dispatcher {
         untaken
     }
 
+    /// Takes `message` and returns true if all that [`publish`](Dispatcher::publish) and a pump would do is to put it
+    /// behind others that wait for room.
+    #[inline(always)]
+    pub(super) fn append_plain(&mut self, message: &mut Message, arrival: Arrival) -> bool {
+        let is_appended = self.skips_rules
+            && !(self.is_dirty
+                || self.shares_sequence
+                || self.backlog.is_clear()
+                || self.consumers.any_ready())
+            && self.backlog.intake().needs_no_rule(message, arrival)
+            && self.backlog.append_plain(message, &mut self.step);
+        self.totals.published += u64::from(is_appended);
+        self.totals.published_directly += u64::from(is_appended && arrival.is_unrouted);
+        is_appended
+    }
+
     #[inline(never)]
     fn append(&mut self, messages: impl Iterator<Item = (u32, Message)>, arrival: Arrival) {
         if let Some(log) = &mut self.log {
@@ -241,7 +257,7 @@ impl Dispatcher {
         if !self.backlog.is_clear() {
             self.backlog.enqueue_plain(messages, arrival, &mut ruled, &self.step);
         } else if let Some(account) = self.consumers.only_ready() {
-            account.deliver_all(self.backlog.number_plain(messages, arrival, &mut ruled));
+            account.deliver_all(&mut self.backlog.number_plain(messages, arrival, &mut ruled), u64::MAX);
         }
         ruled
     }
@@ -351,10 +367,9 @@ impl Dispatcher {
                 step.budget -= 1;
                 deliver(account, backlog.take().expect("`front` has shown it"), backlog, step, totals);
                 if self.skips_rules
-                    && let Some(account) = consumers.only_ready()
                     && let Some(entries) = backlog.take_plain()
                 {
-                    step.budget -= account.deliver_all(entries.take(step.budget as usize)) as u32;
+                    step.budget -= consumers.deal(entries, step.budget);
                 }
             }
             if let Some(entry) = backlog.next_due(step) {
@@ -620,7 +635,7 @@ impl Dispatcher {
     /// Puts back what is left in the ring of a cancelled consumer that has gone.
     pub(super) fn detach(&mut self, id: SubscriberId, mut reader: Reader<Entry>, deferred: &mut Deferred) {
         self.consumers.get(id).map(Account::detach);
-        let unseen = std::iter::from_fn(|| reader.pop(|_| ()).map(|(entry, _)| entry));
+        let unseen = std::iter::from_fn(|| reader.pop().map(|(entry, _)| entry));
         self.settle(Some(id), Outcome::Requeue(Cause::Unseen), unseen, deferred);
         deferred.drop_later(reader);
     }

@@ -93,13 +93,16 @@ impl Queue {
         self.run_won(self.turn().resume());
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub(super) fn run_won(self: &Arc<Queue>, held: Option<HeldTurn<'_>>) {
-        if let Some(held) = held {
-            let mut after = AfterRelease::default();
-            self.work_for_others(held, BUDGET, &mut after);
-            finish(&mut after);
-        }
+        held.into_iter().for_each(|held| self.run(held));
+    }
+
+    #[inline(never)]
+    fn run(self: &Arc<Queue>, held: HeldTurn<'_>) {
+        let mut after = AfterRelease::default();
+        self.work_for_others(held, BUDGET, &mut after);
+        finish(&mut after);
     }
 
     /// Does `own` and then others' work, releases the turn, and does what had to wait for that.
@@ -120,6 +123,39 @@ impl Queue {
             return std::mem::forget(after);
         }
         finish(&mut after);
+    }
+
+    /// The short hold of a publisher that is ahead of all consumers: it takes `message`, puts it at the end of the
+    /// backlog, and has nothing else to look at.
+    ///
+    /// # Errors
+    ///
+    /// Hands the turn back, with nothing done, if there is more to decide than that.
+    #[inline(always)]
+    pub(super) fn hold_to_append<'a>(
+        self: &Arc<Queue>,
+        mut held: HeldTurn<'a>,
+        message: &mut Message,
+        arrival: Arrival,
+    ) -> Result<(), HeldTurn<'a>> {
+        let is_shut = held.gate() == Gate::Shut;
+        let State { dispatcher, watchers, gauge, .. } = held.state();
+        self.begin_step(dispatcher);
+        if !(is_shut && watchers.is_none() && dispatcher.append_plain(message, arrival)) {
+            return Err(held);
+        }
+        gauge.set(dispatcher.memory_bytes());
+        let has_effects = dispatcher.step().has_effects() || dispatcher.step().has_sampled;
+        self.run_won(if has_effects { Some(held) } else { held.release(Gate::Shut).err() });
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn begin_step(&self, dispatcher: &mut Dispatcher) {
+        dispatcher.step().begin();
+        if self.storage != Storage::Memory {
+            dispatcher.step().is_memory_short = self.services().meter.is_half_full();
+        }
     }
 
     /// Hands the turn back if a command waits, or the backlog has more to move than the budget allowed.
@@ -201,10 +237,7 @@ impl Queue {
         after: &mut AfterRelease,
         step: impl FnOnce(&mut Hold<'_>),
     ) {
-        state.dispatcher.step().begin();
-        if self.storage != Storage::Memory {
-            state.dispatcher.step().is_memory_short = self.services().meter.is_half_full();
-        }
+        self.begin_step(&mut state.dispatcher);
         let mut hold = Hold { queue: self, state, after };
         if catch_unwind(AssertUnwindSafe(|| step(&mut hold))).is_err() {
             hold.fail_after_panic();

@@ -63,5 +63,5 @@ pub use services::Services;
 pub use shared_log::{Outlets, Peek, SharedLog};
 pub use stats::{ConsumerState, ConsumerStats, GroupStats, Stats, StreamStats, Totals};
 pub use subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
-pub use subscription::{Acker, Acks, Departure, Subscription};
+pub use subscription::{Acker, Acks, Departure, Next, Subscription};
 pub use window::SharedWindow;

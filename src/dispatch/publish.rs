@@ -63,26 +63,39 @@ impl Gatekeeper for Arc<Queue> {
 impl Queue {
     /// Publishes one message, if the queue is sure to take it. It never waits for the turn to be released.
     ///
-    /// # Errors
-    ///
-    /// The message, if the queue has a limit that refuses, or has stopped, or is about to do either.
-    #[inline]
-    pub fn publish_one(self: &Arc<Queue>, mut message: Message, arrival: Arrival) -> Result<(), Message> {
+    /// Returns false, and leaves `message` as it is, if the queue has a limit that refuses, or has stopped, or is about
+    /// to do either. The message is lent and not moved, so that it is copied only once, to where it stays.
+    #[inline(always)]
+    #[must_use = "the message may not have been taken"]
+    pub fn publish_one(self: &Arc<Queue>, message: &mut Message, arrival: Arrival) -> bool {
         match self.turn().gate() {
-            Gate::Open => match self.direct().send(message, arrival, self) {
-                Ok(()) => return Ok(()),
-                Err(unsent) => message = unsent,
-            },
-            Gate::Shut => {}
-            Gate::Checked => return Err(message),
+            Gate::Open if self.direct().send(message, arrival, self) => true,
+            Gate::Open | Gate::Shut => self.publish_one_in_turn(message, arrival),
+            Gate::Checked => false,
         }
-        self.publish_one_in_turn(message, arrival)
     }
 
     #[inline(never)]
-    fn publish_one_in_turn(self: &Arc<Queue>, message: Message, arrival: Arrival) -> Result<(), Message> {
-        let unsent = |mut messages: Messages| messages.pop().expect("what is not sent comes back").1;
-        self.publish_unchecked(single(0, message), arrival).map_err(unsent)
+    fn publish_one_in_turn(self: &Arc<Queue>, message: &mut Message, arrival: Arrival) -> bool {
+        let held = match self.wait_for_turn(1) {
+            Some(held) => match self.hold_to_append(held, message, arrival) {
+                Ok(()) => return true,
+                Err(held) => Some(held),
+            },
+            None => None,
+        };
+        self.publish_one_by_rules(held, message, arrival)
+    }
+
+    #[inline(never)]
+    fn publish_one_by_rules(
+        self: &Arc<Queue>,
+        held: Option<HeldTurn<'_>>,
+        message: &mut Message,
+        arrival: Arrival,
+    ) -> bool {
+        let sent = self.publish_in_turn(held, single(0, message.take()), arrival);
+        sent.map_err(|mut unsent| (_, *message) = unsent.pop().expect("what is not sent comes back")).is_ok()
     }
 
     /// Publishes messages with no other's between them, if the queue is sure to take them.
@@ -96,7 +109,17 @@ impl Queue {
         messages: impl ExactSizeIterator<Item = (u32, Message)>,
         arrival: Arrival,
     ) -> Result<(), Messages> {
-        match self.wait_for_turn(messages.len()) {
+        self.publish_in_turn(self.wait_for_turn(messages.len()), messages, arrival)
+    }
+
+    #[inline(always)]
+    fn publish_in_turn(
+        self: &Arc<Queue>,
+        held: Option<HeldTurn<'_>>,
+        messages: impl ExactSizeIterator<Item = (u32, Message)>,
+        arrival: Arrival,
+    ) -> Result<(), Messages> {
+        match held {
             Some(held) if held.gate() != Gate::Checked => {
                 self.hold(held, |hold| _ = hold.publish(messages, arrival, || None));
                 Ok(())
@@ -147,12 +170,11 @@ impl Queue {
     pub fn publish_confirmed(
         self: &Arc<Queue>,
         index: u32,
-        message: Message,
+        mut message: Message,
         arrival: Arrival,
         receipt: &Receipt,
     ) {
-        let sent = if self.is_open() { self.direct().send(message, arrival, self) } else { Err(message) };
-        if let Err(message) = sent {
+        if !(self.is_open() && self.direct().send(&mut message, arrival, self)) {
             self.publish(single(index, message), arrival, Some(receipt));
         }
     }

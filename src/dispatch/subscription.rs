@@ -14,7 +14,7 @@ use super::queue::{Command, Queue, Settlement};
 use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 use crate::error::Error;
 use crate::queue::{Cause, Entry, Flag, Outcome, Storage};
-use crate::sync::{Gate, Reader, SharedRing, Then};
+use crate::sync::{Front, Gate, Reader, SharedRing, Then};
 
 /// The receiving end of a consumer. Dropping it cancels the consumer, and puts back what it never took.
 pub struct Subscription {
@@ -22,6 +22,29 @@ pub struct Subscription {
     subscriber: Arc<Subscriber>,
     /// Gone once it has departed.
     reader: Option<Reader<Entry>>,
+}
+
+/// The next delivery of a [`Subscription`], which stays in its ring unless it is [taken](Next::take).
+pub struct Next<'a> {
+    front: Front<'a, Entry>,
+    acker: &'a Acker,
+}
+
+impl Next<'_> {
+    /// The delivery.
+    #[inline(always)]
+    pub fn entry(&self) -> &Entry {
+        &self.front
+    }
+
+    /// Takes it from the ring.
+    #[inline(always)]
+    pub fn take(self) -> Entry {
+        let mut then = Then::CarryOn;
+        let entry = self.front.take(&mut then).by_words();
+        self.acker.follow_up(then);
+        entry
+    }
 }
 
 /// What deliveries are settled through. Every entry that is taken must be settled exactly once.
@@ -234,34 +257,25 @@ impl Subscription {
     /// The next delivery, if there is one. Does not say why there is none.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Entry> {
-        self.pop_after(|_| ())
+        Some(self.front()?.take())
     }
 
-    /// Like [`pop`](Subscription::pop), but first shows the delivery where it lies, which is cheaper
-    /// than reading a copy that was only just made.
+    /// Like [`pop`](Subscription::pop), but shows the delivery where it lies, so that it can be read there and
+    /// then moved once.
     #[inline(always)]
-    pub fn pop_after(&mut self, look: impl FnOnce(&Entry)) -> Option<Entry> {
+    pub fn front(&mut self) -> Option<Next<'_>> {
         if self.subscriber.ended().is_some_and(|end| !end.lets_ring_drain()) {
             return None;
         }
-        let (entry, then) = self.reader.as_mut()?.pop(look)?;
-        self.follow_up(then);
-        Some(entry)
+        Some(Next { front: self.reader.as_mut()?.front()?, acker: &self.acker })
     }
 
     /// Right after a [`pop`](Subscription::pop): drops further deliveries from the ring for as long as
     /// `finish` returns true, which says that the caller has dealt with that one.
     #[inline(always)]
     pub fn drop_while(&mut self, finish: impl FnMut(&Entry) -> bool) {
-        if let Some(then) = self.reader.as_mut().map(|reader| reader.drop_while(finish)) {
-            self.follow_up(then);
-        }
-    }
-
-    #[inline(always)]
-    fn follow_up(&self, then: Then) {
-        if then == Then::Resume {
-            self.acker.queue.resume_consumers(&[self.subscriber.id().index]);
+        if let Some(reader) = &mut self.reader {
+            self.acker.follow_up(reader.drop_while(finish));
         }
     }
 
@@ -360,6 +374,12 @@ impl Acks {
         if entry.is(Flag::Tracked) {
             return self.tracked.push(entry);
         }
+        self.add_untracked(&entry);
+    }
+
+    /// The same for a delivery that is not tracked, which the caller then drops.
+    #[inline(always)]
+    pub fn add_untracked(&mut self, entry: &Entry) {
         self.count += 1;
         self.body_bytes += entry.body_bytes();
         self.windowed += u64::from(entry.is(Flag::Windowed));
@@ -402,6 +422,18 @@ impl Acker {
         self.subscriber.as_ref().map(|subscriber| subscriber.id())
     }
 
+    #[inline(always)]
+    fn follow_up(&self, then: Then) {
+        if then == Then::Resume {
+            self.resume();
+        }
+    }
+
+    #[inline(never)]
+    fn resume(&self) {
+        self.holder().into_iter().for_each(|id| self.queue.resume_consumers(&[id.index]));
+    }
+
     /// Asks for the cache line that an ack will write. See [`Subscription::prefetch`].
     #[inline]
     pub fn prefetch(&self) {
@@ -412,7 +444,7 @@ impl Acker {
     #[inline(always)]
     pub fn ack(&self, entry: Entry) {
         if entry.is(Flag::Tracked) {
-            self.settle([entry], Outcome::Ack, None);
+            self.settle([entry.by_words()], Outcome::Ack, None);
         } else if let Some(index) = self.return_credit(1, entry.body_bytes(), entry.is(Flag::Windowed).into())
         {
             self.queue.resume_consumers(&[index]);

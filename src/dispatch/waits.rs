@@ -55,11 +55,11 @@ impl Queue {
     /// Publishes a message that is not to be refused: `room` stands for it if it could be.
     pub fn publish_promised(
         self: &Arc<Queue>,
-        message: Message,
+        mut message: Message,
         arrival: Arrival,
         room: Option<Reservation>,
     ) {
-        if let Err(message) = self.publish_one(message, arrival) {
+        if !self.publish_one(&mut message, arrival) {
             self.publish(once((0, message)), Arrival { is_reserved: true, ..arrival }, None);
         }
         drop(room);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::properties::{PERSISTENT_MODE, Properties, Property};
+use super::properties::{PERSISTENT_MODE, Property};
 use crate::sync::{Compact, Gauge, Meter, SharedValue, View};
 
 /// An owned body up to this size is copied beside its properties; a longer one is kept as it is.
@@ -20,6 +20,8 @@ const BARE: u8 = 4;
 const TRANSIENT: u8 = 8;
 /// The body is on the memory meter by itself, for as long as anybody holds it. See [`Message::shared_by`].
 const METERED: u8 = 16;
+/// The properties include headers or an expiration, which a queue has to look at.
+const INSTRUCTED: u8 = 32;
 
 /// A shared body is metered if it is longer than this, and its further copies would count for `MIN_SPARED_BYTES`.
 pub(crate) const MIN_METERED_BYTES: usize = 4096;
@@ -43,8 +45,14 @@ const ONLY_PERSISTENT: &[u8] = &[0x10, 0, 2];
 /// assert_eq!(rich.content_type(), Some("application/json"));
 /// # Ok::<(), leveret::Error>(())
 /// ```
-#[derive(Clone)]
 pub struct Message(Compact<Split>);
+
+impl Clone for Message {
+    #[inline(always)]
+    fn clone(&self) -> Message {
+        Message(self.0.clone())
+    }
+}
 
 /// A message whose body is long: the head, and the body, which is still its publisher's own buffer. In any
 /// other message the exchange, routing key, properties and body lie end to end.
@@ -106,18 +114,18 @@ impl<'a> Head<'a> {
             NO_PROPERTIES => (BARE, &[]),
             ONLY_TRANSIENT => (BARE | TRANSIENT, &[]),
             ONLY_PERSISTENT => (BARE | PERSISTENT, &[]),
-            other if is_persistent(other) => (PERSISTENT, other),
-            other => (0, other),
+            other => (flags_of(other), other),
         };
         let parts: [&[u8]; 3] = [self.exchange, self.key.unwrap_or_default(), properties];
         (Layout::new(flags | if self.key.is_none() { TO_QUEUE } else { 0 }, parts.map(<[u8]>::len)), parts)
     }
 }
 
-fn is_persistent(properties: &[u8]) -> bool {
-    Property::DeliveryMode.is_in(properties)
-        && Properties::parse(properties)
-            .is_ok_and(|all| all.get(Property::DeliveryMode) == Some(PERSISTENT_MODE))
+fn flags_of(properties: &[u8]) -> u8 {
+    let is_persistent = Property::DeliveryMode.is_in(properties)
+        && Property::DeliveryMode.find_in(properties) == Some(PERSISTENT_MODE);
+    let is_instructed = Property::Headers.is_in(properties) || Property::Expiration.is_in(properties);
+    (if is_persistent { PERSISTENT } else { 0 }) | (if is_instructed { INSTRUCTED } else { 0 })
 }
 
 impl Message {
@@ -165,10 +173,17 @@ impl Message {
     /// Moves the message out, and leaves an empty one.
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Message {
-        std::mem::replace(self, Message::copied(Head::PLAIN, &[]))
+        std::mem::replace(self, Message::copied(Head::PLAIN, &[])).by_words()
+    }
+
+    /// See [`Compact::by_words`].
+    #[inline(always)]
+    pub(crate) fn by_words(self) -> Message {
+        Message(self.0.by_words())
     }
 
     /// The same body under another head.
+    #[inline]
     pub(crate) fn with_head(&self, head: Head<'_>) -> Message {
         match self.0.view() {
             View::Boxed((_, body)) if self.note().has(METERED) => Message::metered(head, body.clone()),
@@ -184,13 +199,10 @@ impl Message {
     /// The payload.
     #[inline(always)]
     pub fn body(&self) -> &[u8] {
-        match self.0.view() {
-            View::Inline(bytes) | View::Joined(bytes) => {
-                bytes.get(self.note().ends()[2]..).unwrap_or_default()
-            }
-            View::Boxed((_, body)) => body,
-            View::Value(_) => &[],
+        if let Some(body) = self.0.tail() {
+            return body;
         }
+        if let View::Boxed((_, body)) = self.0.view() { body } else { &[] }
     }
 
     /// The payload, as `Bytes`. One above 2 KiB is shared and not copied.
@@ -256,10 +268,7 @@ impl Message {
     /// The body, if both messages are small, and have the same head and the same length.
     #[inline(always)]
     pub(crate) fn body_if_like(&self, other: &Message) -> Option<&[u8]> {
-        let (View::Inline(own), View::Inline(others)) = (self.0.view(), other.0.view()) else { return None };
-        let (head, body) = own.split_at_checked(self.note().ends()[2])?;
-        (self.0.note() == other.0.note() && own.len() == others.len() && others.starts_with(head))
-            .then_some(body)
+        if self.0.is_like(&other.0, other.note().ends()[2]) { self.0.tail() } else { None }
     }
 
     /// Whether the message is to outlive a restart, when its queue is durable.
@@ -274,12 +283,30 @@ impl Message {
         self.note().has(BARE)
     }
 
+    /// Whether it has headers or an expiration.
+    #[inline(always)]
+    pub(crate) fn is_instructed(&self) -> bool {
+        self.note().has(INSTRUCTED)
+    }
+
+    /// Whether it has a routing key of its own.
+    #[inline(always)]
+    pub(crate) fn has_key(&self) -> bool {
+        !self.note().has(TO_QUEUE)
+    }
+
     /// Makes the message persistent, unless it states a delivery mode of its own.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn default_to_persistent(&mut self) {
-        if self.is_bare() && !self.note().has(TRANSIENT) {
+        if !self.is_bare() {
+            self.add_delivery_mode();
+        } else if !self.note().has(TRANSIENT) {
             self.0.add_to_note(PERSISTENT);
-        } else if !Property::DeliveryMode.is_in(self.head().properties) {
+        }
+    }
+
+    fn add_delivery_mode(&mut self) {
+        if !Property::DeliveryMode.is_in(self.head().properties) {
             *self =
                 self.with_properties(self.properties().with(Property::DeliveryMode, Some(PERSISTENT_MODE)));
         }

@@ -67,18 +67,29 @@ impl Intake {
     /// skip [`Backlog::admit`] on a plain queue.
     #[inline(always)]
     pub fn needs_no_rule(self, message: &Message, arrival: Arrival) -> bool {
-        let has = |property: Property| property.is_in(message.head().properties);
+        self.is_plain_at_a_glance(message, arrival)
+            || !(self.stores(message) || arrival.is_forwarded || self.has_instructions(message, arrival))
+    }
+
+    /// True only for a plain message, and for all of those that have no headers. It looks at nothing but flags.
+    #[inline(always)]
+    pub fn is_plain_at_a_glance(self, message: &Message, arrival: Arrival) -> bool {
+        !self.stores(message) && (message.is_bare() || !(arrival.is_forwarded || message.is_instructed()))
+    }
+
+    #[inline(always)]
+    fn stores(self, message: &Message) -> bool {
+        self.is_durable && message.is_persistent()
+    }
+
+    fn has_instructions(self, message: &Message, arrival: Arrival) -> bool {
         let is_ruled = |(name, _): (&[u8], &[u8])| {
             name == DELIVER_AT_HEADER.as_bytes()
                 || (arrival.may_wait && name == DELAY_HEADER.as_bytes())
                 || (self.hides_bcc && name == BCC.as_bytes())
         };
-        let has_ruled_header = || message.header_bytes().entries().any(is_ruled);
-        !(self.is_durable && message.is_persistent())
-            && (message.is_bare()
-                || !(arrival.is_forwarded
-                    || has(Property::Expiration)
-                    || (has(Property::Headers) && has_ruled_header())))
+        Property::Expiration.is_in(message.head().properties)
+            || message.header_bytes().entries().any(is_ruled)
     }
 }
 
@@ -97,10 +108,11 @@ impl<P, I: Iterator<Item = (P, Message)>> Iterator for Numbered<'_, I> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Entry> {
-        let (index, message) = self.messages.next()?;
-        if !self.intake.needs_no_rule(&message, self.arrival) {
+        let (index, mut message) = self.messages.next()?;
+        if !self.intake.is_plain_at_a_glance(&message, self.arrival) {
+            // It is read there and not here, so that a message which needs no reading never touches the stack.
             *self.other = Some((index, message));
-            return None;
+            (_, message) = self.other.take_if(|(_, other)| self.intake.needs_no_rule(other, self.arrival))?;
         }
         *self.next_seq += 1;
         Some(Entry::plain(*self.next_seq - 1, message))
@@ -155,6 +167,19 @@ impl Backlog {
         let (room, intake) = (self.room_in_memory(step), self.intake());
         self.line
             .extend(Numbered { intake, arrival, next_seq: &mut self.next_seqs[0], messages, other }, room);
+    }
+
+    /// For a plain queue: appends one plain message to the line and takes it, unless it might have to be paged out.
+    #[inline(always)]
+    pub fn append_plain(&mut self, message: &mut Message, step: &mut Step) -> bool {
+        let fits = self.storage == Storage::Memory || (message.weight() as u64) < self.room_in_memory(step);
+        if fits {
+            let seq = self.next_seq(0);
+            self.line.push(Entry::plain(seq, message.take()));
+            self.date(seq, step);
+            self.offer_for_eviction(step);
+        }
+        fits
     }
 
     /// Takes in any message.

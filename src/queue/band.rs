@@ -66,6 +66,20 @@ fn footprint(entries: Tally) -> u64 {
     entries.resident + entries.body_bytes
 }
 
+/// With the room known to be there, the push is small enough to be inlined, and the entry goes straight to its place.
+#[inline(always)]
+fn push_back(run: &mut VecDeque<Entry>, entry: Entry) {
+    #[cold]
+    #[inline(never)]
+    fn grow(run: &mut VecDeque<Entry>) {
+        run.reserve(1);
+    }
+    while run.len() == run.capacity() {
+        grow(run);
+    }
+    run.push_back(entry);
+}
+
 /// Messages that only the store holds.
 #[derive(Clone, Copy)]
 pub(super) struct PagedRange {
@@ -94,10 +108,18 @@ impl PagedRange {
 }
 
 /// Takes entries up to the first that has a flag or an expiry, and brings the totals up to date at the end.
-struct TakePlain<'a> {
+pub struct TakePlain<'a> {
     band: &'a mut Band,
     tally: &'a mut Tally,
     taken: Tally,
+}
+
+impl TakePlain<'_> {
+    /// Whether there is another.
+    #[inline(always)]
+    pub fn has_next(&self) -> bool {
+        self.band.head.front().is_some_and(|entry| entry.state == 0)
+    }
 }
 
 impl Iterator for TakePlain<'_> {
@@ -105,9 +127,8 @@ impl Iterator for TakePlain<'_> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Entry> {
-        let entry = self.band.head.pop_front_if(|entry| entry.state == 0)?;
-        self.taken += Tally::of(&entry);
-        Some(entry)
+        self.taken += Tally::of(self.band.head.front().filter(|entry| entry.state == 0)?);
+        Some(self.band.head.pop_front()?.by_words())
     }
 }
 
@@ -125,7 +146,7 @@ impl Band {
         *tally += added;
         if self.is_head_open() {
             self.head_footprint += footprint(added);
-            self.head.push_back(entry);
+            push_back(&mut self.head, entry);
         } else {
             self.push_behind(entry);
         }
@@ -159,7 +180,7 @@ impl Band {
             && let Some(entry) = entries.next()
         {
             added += Tally::of(&entry);
-            run.push_back(entry);
+            push_back(run, entry);
         }
         self.head_footprint += if is_head_open { footprint(added) } else { 0 };
         *tally += added;
@@ -322,13 +343,13 @@ impl Band {
 
     #[inline(always)]
     pub(super) fn pop(&mut self, tally: &mut Tally) -> Option<Entry> {
-        let entry = self.head.pop_front()?;
+        let entry = self.head.pop_front()?.by_words();
         self.note_taken(Tally::of(&entry), tally);
         Some(entry)
     }
 
     #[inline(always)]
-    pub(super) fn take_plain<'a>(&'a mut self, tally: &'a mut Tally) -> impl Iterator<Item = Entry> {
+    pub(super) fn take_plain<'a>(&'a mut self, tally: &'a mut Tally) -> TakePlain<'a> {
         TakePlain { band: self, tally, taken: Tally::default() }
     }
 

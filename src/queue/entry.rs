@@ -58,6 +58,12 @@ impl Entry {
         Entry { seq, state: 0, message }
     }
 
+    /// The same entry, moved through registers and not through the stack.
+    #[inline(always)]
+    pub fn by_words(self) -> Entry {
+        Entry { seq: self.seq, state: self.state, message: self.message.by_words() }
+    }
+
     /// Whether `flag` holds.
     #[inline]
     pub fn is(&self, flag: Flag) -> bool {

@@ -2,6 +2,7 @@
 //! to consumers.
 
 use super::Backlog;
+use super::band::TakePlain;
 use super::entry::{Entry, Flag, Item, Tally};
 use super::fair::Pick;
 use super::line::band_of;
@@ -91,7 +92,7 @@ impl Backlog {
     /// For a plain queue: takes messages from the front for as long as they have no flag and no expiry. `None`
     /// while some message has come back, as that one has to go first or be given its count.
     #[inline(always)]
-    pub fn take_plain(&mut self) -> Option<impl Iterator<Item = Entry>> {
+    pub fn take_plain(&mut self) -> Option<TakePlain<'_>> {
         (self.returns.is_empty() && self.line.returned.is_empty())
             .then(|| self.line.bands[0].take_plain(&mut self.line.tally))
     }

@@ -43,6 +43,7 @@ use smallvec::SmallVec;
 pub use admit::{Admission, Arrival, Intake, delay_ms};
 use ages::Ages;
 pub use ages::Marks;
+pub use band::TakePlain;
 use bcc::Bcc;
 use dedup::Dedup;
 use delays::{Delays, WAITING_BAND};

@@ -20,7 +20,7 @@ const INLINE_TEXT_BYTES: usize = 22;
 /// Keyed at random, so that a client cannot choose names that collide.
 static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
 
-#[inline]
+#[inline(always)]
 pub(super) fn hash_of<Q: Hash + ?Sized>(key: &Q) -> u64 {
     HASHER.hash_one(key)
 }

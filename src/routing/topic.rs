@@ -119,7 +119,9 @@ impl<D: Clone + Eq + Hash> Trie<D> {
 #[inline(always)]
 pub(super) fn hashed_words(key: &[u8]) -> SmallVec<[Word<'_>; INLINE_WORDS]> {
     let mut hashed: SmallVec<[Word<'_>; INLINE_WORDS]> = SmallVec::new();
-    words(key).for_each(|word| hashed.push((hash_of(word), word)));
+    for word in words(key) {
+        hashed.push((hash_of(word), word));
+    }
     hashed
 }
 

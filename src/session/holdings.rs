@@ -10,6 +10,7 @@
 
 use std::cell::Cell;
 
+use crate::dispatch::Services;
 use crate::engine::Core;
 use crate::message::Message;
 
@@ -27,7 +28,7 @@ pub struct Holdings {
 
 /// The [`Holdings`] of a thread in the library.
 struct OfThread {
-    /// The address of the engine that the thread last received from. Only its deliveries count.
+    /// The address of the services of the engine that the thread last received from. Only its deliveries count.
     engine: Cell<usize>,
     holdings: Cell<Holdings>,
     /// The cost of the latest advance, in case its queue refuses the message.
@@ -111,8 +112,8 @@ impl Holdings {
 
 impl OfThread {
     #[inline(always)]
-    fn is_of(&self, core: &Core) -> bool {
-        self.engine.get() == std::ptr::from_ref(core).addr()
+    fn is_of(&self, services: &Services) -> bool {
+        self.engine.get() == std::ptr::from_ref(services).addr()
     }
 
     #[inline(always)]
@@ -125,10 +126,10 @@ impl OfThread {
 
 /// [`Holdings::hold`] for this thread.
 #[inline(always)]
-pub fn hold_on_thread(core: &Core, message: &Message) {
+pub fn hold_on_thread(services: &Services, message: &Message) {
     OF_THREAD.with(|thread| {
-        if !thread.is_of(core) {
-            thread.engine.set(std::ptr::from_ref(core).addr());
+        if !thread.is_of(services) {
+            thread.engine.set(std::ptr::from_ref(services).addr());
             thread.holdings.take();
         }
         thread.edit(|holdings| holdings.hold(message));
@@ -137,10 +138,10 @@ pub fn hold_on_thread(core: &Core, message: &Message) {
 
 /// [`Holdings::release`] for this thread.
 #[inline(always)]
-pub fn release_on_thread(core: &Core, message: &Message, is_acked: bool) {
-    core.services.activity.note();
+pub fn release_on_thread(services: &Services, message: &Message, is_acked: bool) {
+    services.activity.note();
     OF_THREAD.with(|thread| {
-        if thread.is_of(core) {
+        if thread.is_of(services) {
             thread.edit(|holdings| holdings.release(message, is_acked));
         }
     });
@@ -149,7 +150,7 @@ pub fn release_on_thread(core: &Core, message: &Message, is_acked: bool) {
 /// Charges this thread an advance if its deliveries cover it, and returns whether they do.
 pub(super) fn advance_on_thread(core: &Core, cost_bytes: u64) -> bool {
     OF_THREAD.with(|thread| {
-        let is_covered = thread.is_of(core) && thread.holdings.get().covers(cost_bytes, core);
+        let is_covered = thread.is_of(&core.services) && thread.holdings.get().covers(cost_bytes, core);
         if is_covered {
             thread.edit(|holdings| holdings.charge(cost_bytes));
             thread.latest_bytes.set(cost_bytes);

@@ -247,7 +247,11 @@ impl<'a> Publisher<'a> {
 /// Whether `message` has any of the [`CHECKED`] properties.
 #[inline(always)]
 pub(super) fn has_checked_properties(message: &Message) -> bool {
-    !message.is_bare() && has_checked(message.head().properties)
+    #[inline(never)]
+    fn look(message: &Message) -> bool {
+        has_checked(message.head().properties)
+    }
+    !message.is_bare() && look(message)
 }
 
 /// The same for encoded properties.

@@ -2,11 +2,12 @@
 //!
 //! An `enum` would do, but its tag is a single byte. The compiler then moves the rest in pieces that
 //! straddle words, and reading those back just after they were written stalls the processor. That would
-//! more than double the cost of a small message.
+//! more than double the cost of a small message. For the same reason a clone or a drop passes words, and not the
+//! value's address, to whatever it calls: the value can then stay in registers.
 //!
-//! 1. The low two bits of `word` say what the value holds. Inline, its other bits are the length and
-//!    the note. Otherwise they are a pointer from `Arc::into_raw`, of which the value owns one count.
-//! 2. Behind a pointer, `area` holds the note and the length of the joined bytes.
+//! 1. The low two bits of `word` say what the value holds. Inline, its other bits are the length, the
+//!    note, and the length of the *tail*, which is the last of the slices that were joined. Otherwise they are a pointer from `Arc::into_raw`, of which the value owns one count.
+//! 2. Behind a pointer, `area` holds the note, the length of the joined bytes, and that of their tail.
 //! 3. Behind a pointer to a value of any type, `area` holds the note, the address of the [`Widen`] for that
 //!    type, the value's size, and a few bytes. If there are more bytes, the value is a [`Labelled`].
 
@@ -17,7 +18,7 @@ use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use super::join::{total_bytes, write_parts};
+use super::join::{read_padded, total_bytes, write_parts};
 
 /// The most bytes that lie in place.
 const INLINE_BYTES: usize = 32;
@@ -29,6 +30,8 @@ const BOXED: usize = 2;
 const VALUE: usize = 3;
 const LENGTH_SHIFT: u32 = 2;
 const NOTE_SHIFT: u32 = 8;
+const TAIL_SHIFT: u32 = usize::BITS - 8;
+const MAX_INLINE_NOTE: usize = usize::MAX >> 16;
 
 /// Where the parts of rule 3 lie in `area`, after the note and the function.
 const SIZE_AT: usize = 16;
@@ -87,9 +90,43 @@ unsafe impl<B: Send + Sync> Sync for Compact<B> {}
 impl Area {
     #[inline(always)]
     fn of(note: u64, length: usize) -> Area {
+        Area::of_halves([u128::from(note) | (length as u128) << 64, 0])
+    }
+
+    #[inline(always)]
+    fn of_halves([low, high]: [u128; 2]) -> Area {
         let mut area: Area = Area([0; INLINE_BYTES]);
-        area.0[..16].copy_from_slice(&(u128::from(note) | (length as u128) << 64).to_le_bytes());
+        area.0[..16].copy_from_slice(&low.to_le_bytes());
+        area.0[16..].copy_from_slice(&high.to_le_bytes());
         area
+    }
+
+    #[inline(always)]
+    fn half(&self, index: usize) -> u128 {
+        u128::from_le_bytes(self.0.as_chunks::<16>().0[index])
+    }
+
+    #[inline(always)]
+    fn by_words(&self) -> Area {
+        Area::of_halves([self.half(0), self.half(1)])
+    }
+
+    /// `parts` must fit.
+    #[inline(always)]
+    fn of_parts<const N: usize>(parts: [&[u8]; N]) -> Area {
+        let length: usize = total_bytes(&parts);
+        assert!(length <= INLINE_BYTES);
+        // A body by itself is put together in registers.
+        if let Some(last) = parts.last().filter(|last| last.len() == length) {
+            return Area::of_halves(match last.split_first_chunk::<16>() {
+                Some((first, rest)) => [u128::from_le_bytes(*first), read_padded(rest)],
+                None => [read_padded(last), 0],
+            });
+        }
+        let mut area: Area = Area([0; INLINE_BYTES]);
+        // SAFETY: the area is new, and long enough.
+        unsafe { write_parts(area.0.as_mut_ptr(), parts) };
+        area.by_words()
     }
 
     #[inline(always)]
@@ -102,19 +139,19 @@ impl<B> Compact<B> {
     /// Joins slices: in place if they and the note are small enough, and otherwise in one allocation.
     #[inline(always)]
     pub(crate) fn joined<const N: usize>(note: u64, parts: [&[u8]; N]) -> Compact<B> {
-        let length: usize = total_bytes(&parts);
-        if length <= INLINE_BYTES && note <= (usize::MAX >> NOTE_SHIFT) as u64 {
-            let mut area: Area = Area([0; INLINE_BYTES]);
-            // SAFETY: the area is new, and long enough.
-            unsafe { write_parts(area.0.as_mut_ptr(), parts) };
-            let word: NonZeroUsize =
-                NonZeroUsize::MIN | length << LENGTH_SHIFT | (note as usize) << NOTE_SHIFT;
+        let (length, tail_bytes): (usize, usize) = (total_bytes(&parts), parts[N - 1].len());
+        if length <= INLINE_BYTES && note <= MAX_INLINE_NOTE as u64 {
+            let area: Area = Area::of_parts(parts);
+            let word: NonZeroUsize = NonZeroUsize::MIN
+                | length << LENGTH_SHIFT
+                | (note as usize) << NOTE_SHIFT
+                | tail_bytes << TAIL_SHIFT;
             return Compact { area, word: NonNull::without_provenance(word), boxed: PhantomData };
         }
         let start: *mut u8 = Arc::into_raw(Arc::<[u8]>::new_uninit_slice(length)).cast_mut().cast();
         // SAFETY: the allocation is new and unshared, and is as long as all the parts together.
         unsafe { write_parts(start, parts) };
-        Compact::shared(Area::of(note, length), start, JOINED)
+        Compact::shared(Area::of_halves([Area::of(note, length).half(0), tail_bytes as u128]), start, JOINED)
     }
 
     pub(crate) fn boxed(note: u64, value: B) -> Compact<B> {
@@ -145,7 +182,11 @@ impl<B> Compact<B> {
 
     #[inline(always)]
     pub(crate) fn note(&self) -> u64 {
-        if self.kind() == INLINE { (self.word.addr().get() >> NOTE_SHIFT) as u64 } else { self.area.word(0) }
+        if self.kind() == INLINE {
+            (self.word.addr().get() >> NOTE_SHIFT & MAX_INLINE_NOTE) as u64
+        } else {
+            self.area.word(0)
+        }
     }
 
     /// How many clones share the allocation at this moment. It is 1 for bytes that lie in place.
@@ -196,15 +237,81 @@ impl<B> Compact<B> {
 
     #[inline(always)]
     pub(crate) fn view(&self) -> View<'_, B> {
-        match self.kind() {
-            INLINE => View::Inline(
-                &self.area.0[..usize::from(self.word.addr().get() as u8 >> LENGTH_SHIFT).min(INLINE_BYTES)],
-            ),
+        // Tests of single bits, as a `match` on the kind would jump through a table.
+        let address: usize = self.word.addr().get();
+        if self.kind() == INLINE {
+            View::Inline(&self.area.0[..usize::from(address as u8 >> LENGTH_SHIFT).min(INLINE_BYTES)])
+        } else if address & BOXED == 0 {
             // SAFETY: rules 1 and 2; `joined` wrote every byte.
-            JOINED => View::Joined(unsafe { &*self.as_joined() }),
+            View::Joined(unsafe { &*self.as_joined() })
+        } else if address & INLINE == 0 {
             // SAFETY: rule 1.
-            BOXED => View::Boxed(unsafe { &*self.as_boxed() }),
-            _ => View::Value(ValueView(self)),
+            View::Boxed(unsafe { &*self.as_boxed() })
+        } else {
+            View::Value(ValueView(self))
+        }
+    }
+
+    /// The same value. A plain move is a copy of memory, and a chain of those goes through the stack at each step.
+    /// Once one step reads the words, the compiler keeps them in registers for the whole chain.
+    #[inline(always)]
+    pub(crate) fn by_words(self) -> Compact<B> {
+        let moved = Compact { area: self.area.by_words(), word: self.word, boxed: PhantomData };
+        std::mem::forget(self);
+        moved
+    }
+
+    /// The last of the slices that were [`joined`](Compact::joined), if that made this value.
+    #[inline(always)]
+    pub(crate) fn tail(&self) -> Option<&[u8]> {
+        let address: usize = self.word.addr().get();
+        let (start, length, tail_bytes): (*const u8, usize, usize) = if self.kind() == INLINE {
+            (self.area.0.as_ptr(), usize::from(address as u8 >> LENGTH_SHIFT), address >> TAIL_SHIFT)
+        } else if address & BOXED == 0 {
+            (self.word.as_ptr(), self.area.word(1) as usize, self.area.word(2) as usize)
+        } else {
+            return None;
+        };
+        // SAFETY: rules 1 and 2: `joined` wrote `length` bytes there, of which these are the last.
+        Some(unsafe { std::slice::from_raw_parts(start.add(length - tail_bytes), tail_bytes) })
+    }
+
+    /// Whether both lie in place, and have the same note, the same lengths, and the same first `start_bytes`.
+    #[inline(always)]
+    pub(crate) fn is_like(&self, other: &Compact<B>, start_bytes: usize) -> bool {
+        let differs = |half: usize| {
+            let bits: u32 = 8 * start_bytes.saturating_sub(16 * half).min(16) as u32;
+            (self.area.half(half) ^ other.area.half(half)) & !u128::MAX.unbounded_shl(bits)
+        };
+        other.kind() == INLINE && self.word == other.word && differs(0) | differs(1) == 0
+    }
+
+    /// Adds a count to the `Arc` of the value that has this `word`, and this second word in its area, or takes one away.
+    ///
+    /// # Safety
+    ///
+    /// That value does not lie in place, and owns a count, which it gives up unless `ADDS`.
+    #[inline(never)]
+    unsafe fn count<const ADDS: bool>(word: NonNull<u8>, second: u64) {
+        /// # Safety
+        ///
+        /// As above.
+        #[inline(always)]
+        unsafe fn change<T: ?Sized>(pointer: *const T, adds: bool) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                if adds { Arc::increment_strong_count(pointer) } else { Arc::decrement_strong_count(pointer) }
+            }
+        }
+        let this =
+            ManuallyDrop::new(Compact::<B> { area: Area::of(0, second as usize), word, boxed: PhantomData });
+        // SAFETY: rule 1, and the caller's promise. No pointer needs more of the area than its second word.
+        unsafe {
+            match this.kind() {
+                JOINED => change(this.as_joined(), ADDS),
+                BOXED => change(this.as_boxed(), ADDS),
+                _ => change(this.as_value(), ADDS),
+            }
         }
     }
 }
@@ -271,30 +378,20 @@ impl<'a, B: Send + Sync + 'static> ValueView<'a, B> {
 impl<B> Clone for Compact<B> {
     #[inline(always)]
     fn clone(&self) -> Compact<B> {
-        match self.kind() {
-            INLINE => {}
+        if self.kind() != INLINE {
             // SAFETY: rule 1: this value's own count keeps the `Arc` alive.
-            JOINED => unsafe { Arc::increment_strong_count(self.as_joined()) },
-            // SAFETY: as above.
-            BOXED => unsafe { Arc::increment_strong_count(self.as_boxed()) },
-            // SAFETY: as above.
-            _ => unsafe { Arc::increment_strong_count(self.as_value()) },
+            unsafe { Compact::<B>::count::<true>(self.word, self.area.word(1)) };
         }
-        Compact { area: self.area, word: self.word, boxed: PhantomData }
+        Compact { area: self.area.by_words(), word: self.word, boxed: PhantomData }
     }
 }
 
 impl<B> Drop for Compact<B> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.kind() {
-            INLINE => {}
+        if self.kind() != INLINE {
             // SAFETY: rule 1: this gives up the value's own count.
-            JOINED => unsafe { Arc::decrement_strong_count(self.as_joined()) },
-            // SAFETY: as above.
-            BOXED => unsafe { Arc::decrement_strong_count(self.as_boxed()) },
-            // SAFETY: as above.
-            _ => unsafe { Arc::decrement_strong_count(self.as_value()) },
+            unsafe { Compact::<B>::count::<false>(self.word, self.area.word(1)) };
         }
     }
 }
@@ -320,6 +417,18 @@ mod tests {
         }
         drop(compact);
         assert_eq!(Arc::strong_count(&witness), 1);
+    }
+
+    #[test]
+    fn bytes_in_place_are_alike_up_to_the_first_that_differs() {
+        let bytes: [u8; 32] = std::array::from_fn(|at| at as u8 + 1);
+        let model = Compact::<()>::joined(1, [&bytes, &[]]);
+        for at in 0..32 {
+            let other = Compact::joined(1, [&bytes[..at], &[0], &bytes[at + 1..], &[]]);
+            assert!(other.is_like(&model, at) && !other.is_like(&model, at + 1));
+            assert!(!Compact::joined(1, [&bytes[..at], &[]]).is_like(&model, 0));
+        }
+        assert!(model.is_like(&model, 32) && !Compact::joined(2, [&bytes, &[]]).is_like(&model, 0));
     }
 
     #[test]

@@ -78,6 +78,43 @@ unsafe fn write_ends<const N: usize>(to: *mut u8, part: &[u8]) {
     }
 }
 
+/// Up to 16 bytes as a little-endian number.
+#[inline(always)]
+pub(super) fn read_padded(bytes: &[u8]) -> u128 {
+    // Where the two ends overlap, they agree.
+    if let (Some(first), Some(last)) = (bytes.first_chunk::<8>(), bytes.last_chunk::<8>()) {
+        u128::from(u64::from_le_bytes(*first))
+            | u128::from(u64::from_le_bytes(*last)) << (8 * (bytes.len() - 8))
+    } else if let (Some(first), Some(last)) = (bytes.first_chunk::<4>(), bytes.last_chunk::<4>()) {
+        (u64::from(u32::from_le_bytes(*first))
+            | u64::from(u32::from_le_bytes(*last)) << (8 * (bytes.len() - 4)))
+            .into()
+    } else {
+        bytes.iter().rev().fold(0, |number: u32, byte| number << 8 | u32::from(*byte)).into()
+    }
+}
+
+/// Writes `part` over the start of `to`.
+#[inline(always)]
+pub(crate) fn overwrite(to: &mut [u8], part: &[u8]) {
+    // SAFETY: the slice has the part's length, and `&mut` keeps it from the part.
+    unsafe { write(to[..part.len()].as_mut_ptr(), part) }
+}
+
+/// Pushes what `make` gives. Unlike `Vec::push` it makes the room first, so that the value is built where it stays.
+/// One that is built on the stack and copied at once stalls the processor.
+#[inline(always)]
+pub(crate) fn push_with<T>(list: &mut Vec<T>, make: impl FnOnce() -> T) {
+    if list.len() == list.capacity() {
+        list.reserve(1);
+    }
+    // SAFETY: there is room for one more, which `make` cannot reach and the write fills.
+    unsafe {
+        list.as_mut_ptr().add(list.len()).write(make());
+        list.set_len(list.len() + 1);
+    }
+}
+
 /// Appends all of `parts`.
 #[inline(always)]
 pub(crate) fn append<const N: usize>(out: &mut Vec<u8>, parts: [&[u8]; N]) {

@@ -33,7 +33,7 @@ pub use biased::{BiasedArc, BiasedOwner};
 pub use cells::{Counter, Generation, Latch, Snapshot};
 pub(crate) use compact::{Compact, SharedValue, View};
 pub use contain::contain;
-pub(crate) use join::append;
+pub(crate) use join::{append, overwrite, push_with};
 pub use lock::lock;
 pub use meter::{Gauge, Meter};
 pub use notices::Notices;
@@ -45,8 +45,8 @@ pub(crate) use primitives::{Arc, Mutex, thread_local};
 pub use ready::{ReadyList, Signal};
 pub use receipt::{Pledge, Receipt, Share, Verdict};
 pub use ring::{
-    LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Reader, Sent, SharedRing, Then,
-    Wakeups, Want, Writer, ring,
+    Front, LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Reader, Sent,
+    SharedRing, Then, Wakeups, Want, Writer, ring,
 };
 pub use round_robin::RoundRobin;
 pub use sequence::Sequence;

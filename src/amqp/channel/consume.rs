@@ -15,7 +15,7 @@ use crate::engine::queues::{Acker, Answer, ConsumerSpec, Entry, Queue, all_appli
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
 use crate::message::Head;
-use crate::session::{Delivered, Feed, Origin, Session, WakeKey};
+use crate::session::{Feed, Origin, Session, WakeKey};
 
 /// How much one consumer may add to the output before the next is served.
 const SERVING_BYTES: usize = 64 << 10;
@@ -225,14 +225,22 @@ impl Channel {
         loop {
             let feed = &mut cx.session.feeds[key];
             let start = cx.wire.out.len();
-            if let Some(entry) = feed.subscription.pop_after(
-                #[inline(always)]
-                |entry| self.send_delivery(entry, &origin, cx.wire),
-            ) {
-                if auto_ack && entry.message.is_small() && feed.subscription.is_ready() {
-                    self.send_alike(&entry, start..out_limit, feed, &mut cx.wire.out);
+            if let Some(next) = feed.subscription.front() {
+                self.send_delivery(next.entry(), &origin, cx.wire);
+                if !auto_ack && self.info.global_prefetch.get() == 0 {
+                    cx.session.deliveries.hold(next.entry());
+                    self.keep(
+                        #[inline(always)]
+                        || next.take(),
+                        &origin,
+                    );
+                } else {
+                    let entry = next.take();
+                    if auto_ack && entry.message.is_small() && feed.subscription.is_ready() {
+                        self.send_alike(&entry, start..out_limit, feed, &mut cx.wire.out);
+                    }
+                    self.record_sent(entry, &origin, auto_ack, cx);
                 }
-                self.record_sent(entry, &origin, auto_ack, cx);
             } else if feed.subscription.end().is_some() {
                 break self.announce_end(key, cx);
             } else {
@@ -325,7 +333,12 @@ impl Channel {
             self.window.iter().for_each(|window| window.adopt([&mut entry].into_iter()));
         }
         cx.session.deliveries.hold(&entry);
-        self.unacked.push(Delivered { tag: self.last_tag, entry, origin: Rc::clone(origin) });
+        self.keep(|| entry, origin);
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, entry: impl FnOnce() -> Entry, origin: &Rc<Origin>) {
+        self.unacked.push(self.last_tag, Rc::clone(origin), entry);
         self.info.unacked.set(self.unacked.len() as u64);
     }
 }

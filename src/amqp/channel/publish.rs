@@ -1,7 +1,7 @@
 //! `basic.publish` with its content, from frames to the session's intake.
 
 use super::{Channel, Cx, infallible};
-use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode};
+use crate::amqp::codec::{BASIC_CLASS, ContentHeader, FRAME_END, Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Wire;
 use crate::engine::Alarm;
@@ -94,18 +94,31 @@ impl Channel {
     /// were read together with it, so the rights and the route that it found hold for them too.
     #[inline(never)]
     fn accept_burst(&mut self, method: Frame<'_>, address: Address<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) {
-        let (frame_max, mut input) = (cx.wire.frame_max, *rest);
-        while self.batched < MAX_BATCH
+        let (frame_max, mut input, mut batched) = (cx.wire.frame_max, *rest, self.batched);
+        let mut run = cx.session.intake.repeats(address);
+        while batched < MAX_BATCH
             && let Some((payload, mut after)) =
                 Frame::expect(input, FrameKind::Method, self.number, frame_max)
             && payload == method.payload
             && let Some((properties, body)) = whole_content(&mut after, self.number, frame_max)
-            && cx.session.intake.repeat(self.batched, address, properties, body)
+            && let Some(head) = run.check(properties, body.len())
         {
-            self.batched += 1;
-            input = after;
+            run.add(batched, Message::copied(head, body));
+            // Bodies of one size come with the very same bytes before them.
+            let front: &[u8] = &input[..input.len() - after.len() - body.len() - 1];
+            let first: u32 = batched;
+            (batched, input) = (batched + 1, after);
+            while batched < MAX_BATCH
+                && let Some((before, after)) = input.split_at_checked(front.len())
+                && let Some((body, [FRAME_END, after @ ..])) = after.split_at_checked(body.len())
+                && before == front
+            {
+                run.add(batched, Message::copied(head, body));
+                (batched, input) = (batched + 1, after);
+            }
+            run.count(body.len(), batched - first);
         }
-        *rest = input;
+        (*rest, self.batched) = (input, batched);
     }
 
     /// The message may go in advance of the connection's acks. Its header, with its size, will tell.

@@ -25,8 +25,8 @@ impl Channel {
         let before = self.unacked.len();
         if multiple {
             let last = self.last_of(tag)?;
-            self.unacked.take_up_to(last).for_each(|delivered| cx.session.deliveries.ack(delivered));
-        } else {
+            while self.unacked.ack_oldest(|oldest| oldest <= last, &mut cx.session.deliveries) {}
+        } else if !self.unacked.ack_oldest(|oldest| oldest == tag, &mut cx.session.deliveries) {
             cx.session.deliveries.ack(self.unacked.take(tag).ok_or_else(|| unknown(tag))?);
         }
         self.info.acked.bump((before - self.unacked.len()) as u64);
@@ -116,7 +116,7 @@ impl Channel {
         for mut delivered in resent {
             delivered.mark_redelivered();
             self.send_delivery(&delivered.entry, &delivered.origin, cx.wire);
-            self.unacked.push(Delivered { tag: self.last_tag, ..delivered });
+            self.unacked.push(self.last_tag, delivered.origin, || delivered.entry);
         }
         self.info.unacked.set(self.unacked.len() as u64);
     }

@@ -23,12 +23,12 @@ pub struct ContentHeader<'a> {
 
 impl<'a> ContentHeader<'a> {
     /// Reads the payload of a header frame, and checks every property and header.
-    #[inline]
+    #[inline(always)]
     pub fn parse(payload: &'a [u8]) -> Result<ContentHeader<'a>, FrameError> {
         ContentHeader::read(Cursor::new(payload)).map_err(FrameError::BadHeader)
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(mut from: Cursor<'a>) -> Result<ContentHeader<'a>, Malformed> {
         let [c0, c1, _, _, length @ ..]: [u8; FIXED_BYTES] = from.array()?;
         let properties = from.rest();

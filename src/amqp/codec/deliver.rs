@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::content::{BASIC_CLASS, ContentHeader, put_body};
 use super::frame::{FRAME_END, FrameKind, HEAD_BYTES, head};
-use crate::sync::append;
+use crate::sync::{append, overwrite};
 
 const METHOD_IDS: [u8; 4] = [0, 60, 0, 60];
 /// The ids, the delivery tag, the flag and the lengths of three strings.
@@ -54,9 +54,9 @@ impl Deliver<'_> {
 
 /// The frames of one delivery, from which to make others that differ only in their tags and bodies.
 pub struct DeliverTemplate {
-    /// The bytes of the frames, up to where the body begins.
     frames: SmallVec<[u8; 192]>,
     tag_at: usize,
+    body_at: usize,
 }
 
 impl DeliverTemplate {
@@ -65,14 +65,21 @@ impl DeliverTemplate {
     pub fn new(frames: &[u8], body_bytes: usize) -> DeliverTemplate {
         const CONSUMER_TAG_AT: usize = HEAD_BYTES + METHOD_IDS.len();
         let tag_at = CONSUMER_TAG_AT + 1 + usize::from(frames[CONSUMER_TAG_AT]);
-        DeliverTemplate { frames: SmallVec::from_slice(&frames[..frames.len() - body_bytes - 1]), tag_at }
+        DeliverTemplate {
+            frames: SmallVec::from_slice(frames),
+            tag_at,
+            body_at: frames.len() - body_bytes - 1,
+        }
     }
 
     /// Appends a delivery whose body has the length of the first one's.
     #[inline(always)]
     pub fn encode(&self, delivery_tag: u64, body: &[u8], out: &mut Vec<u8>) {
-        let (before, rest) = self.frames.split_at(self.tag_at);
-        append(out, [before, &delivery_tag.to_be_bytes(), &rest[8..], body, &[FRAME_END]]);
+        let start: usize = out.len();
+        out.extend_from_slice(&self.frames);
+        let frames: &mut [u8] = &mut out[start..];
+        overwrite(&mut frames[self.tag_at..], &delivery_tag.to_be_bytes());
+        overwrite(&mut frames[self.body_at..], body);
     }
 }
 

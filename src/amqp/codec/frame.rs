@@ -14,7 +14,8 @@ pub const FRAME_OVERHEAD_BYTES: usize = HEAD_BYTES + 1;
 pub const MIN_FRAME_BYTES: usize = 4096;
 
 pub(super) const HEAD_BYTES: usize = 7;
-pub(super) const FRAME_END: u8 = 0xCE;
+/// The last byte of every frame.
+pub const FRAME_END: u8 = 0xCE;
 
 /// What a frame's payload holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

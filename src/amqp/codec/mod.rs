@@ -18,6 +18,6 @@ pub(super) use content::put_body;
 pub use content::{BASIC_CLASS, ContentHeader, put_content};
 pub use deliver::{Deliver, DeliverTemplate};
 pub(super) use frame::FRAME_OVERHEAD_BYTES;
-pub use frame::{Frame, FrameError, FrameKind, MIN_FRAME_BYTES, PROTOCOL_HEADER, put_heartbeat};
+pub use frame::{FRAME_END, Frame, FrameError, FrameKind, MIN_FRAME_BYTES, PROTOCOL_HEADER, put_heartbeat};
 pub use method::Method;
 pub use reply::ReplyCode;

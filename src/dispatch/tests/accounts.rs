@@ -6,7 +6,7 @@ use super::*;
 fn every_way_in_and_out_has_its_total() {
     let queue = queue();
     let mut worker = subscribe(&queue, None);
-    (0..4).for_each(|_| queue.publish_one("job".into(), Arrival::default()).unwrap());
+    (0..4).for_each(|_| assert!(queue.publish_one(&mut "job".into(), Arrival::default())));
     let [a, b, c, d] = [(); 4].map(|()| next(&mut worker));
     worker.acker().ack(a);
     worker.acker().ack(b);
@@ -53,7 +53,9 @@ fn a_message_with_headers_needs_the_turn_only_for_a_delay() {
 
     let seen = while_held(&queue, || {
         ["trace-id", "x-delay"].map(|header| {
-            queue.publish_one(Message::builder("job").header(header, 5).build().unwrap(), arrival).unwrap();
+            assert!(
+                queue.publish_one(&mut Message::builder("job").header(header, 5).build().unwrap(), arrival)
+            );
             (worker.pop().is_some(), queue.turn().gate())
         })
     });
@@ -66,11 +68,11 @@ fn the_direct_path_is_open_again_once_an_overflow_has_drained() {
     let queue = queue();
     let mut worker = subscribe(&queue, None);
     let expiring = Message::builder("job").expiration(std::time::Duration::from_secs(9)).build().unwrap();
-    (0..300).for_each(|_| queue.publish_one(expiring.clone(), Arrival::default()).unwrap());
+    (0..300).for_each(|_| assert!(queue.publish_one(&mut expiring.clone(), Arrival::default())));
     assert_eq!(std::iter::from_fn(|| worker.pop()).count(), 300);
 
     while_held(&queue, || {
-        queue.publish_one("job".into(), Arrival::default()).unwrap();
+        assert!(queue.publish_one(&mut "job".into(), Arrival::default()));
         assert!(worker.is_ready());
     });
 }
@@ -174,8 +176,8 @@ fn prefetch_by_bytes_is_filled_exactly_and_comes_back_with_a_reject() {
 
 #[test]
 fn a_delete_counts_delayed_messages_and_takes_an_empty_queue() {
-    let (waiting, delayed) = (queue(), Message::builder("later").header("x-delay", 9).build().unwrap());
-    waiting.publish_one(delayed, Arrival { may_wait: true, ..Arrival::default() }).unwrap();
+    let (waiting, mut delayed) = (queue(), Message::builder("later").header("x-delay", 9).build().unwrap());
+    assert!(waiting.publish_one(&mut delayed, Arrival { may_wait: true, ..Arrival::default() }));
     publish(&waiting, "now");
     assert_eq!(block_on(waiting.delete(false, false)).unwrap(), 2);
     assert_eq!(block_on(queue().delete(false, true)).unwrap(), 0);

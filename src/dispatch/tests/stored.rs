@@ -251,7 +251,7 @@ fn the_store_is_behind_only_while_much_is_unwritten() {
     let queue = stored_queue(Rules::default(), u64::MAX);
     let large = || Message::builder(vec![0; 1 << 20]).persistent(true).build().unwrap();
     for _ in 0..17 {
-        queue.publish_one(large(), Arrival::default()).unwrap();
+        assert!(queue.publish_one(&mut large(), Arrival::default()));
         block_on(queue.services().sync()).unwrap();
         assert!(!queue.services().is_store_behind());
     }

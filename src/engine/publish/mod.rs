@@ -5,7 +5,7 @@ mod transaction;
 
 use std::sync::Arc;
 
-pub use outbox::Outbox;
+pub use outbox::{Outbox, Run};
 pub use transaction::Transaction;
 
 use crate::dispatch::{Queue, Services};

@@ -13,7 +13,7 @@ use crate::engine::topology::{Exchange, Route, Vhost};
 use crate::error::Error;
 use crate::message::Message;
 use crate::queue::Arrival;
-use crate::sync::Receipt;
+use crate::sync::{Receipt, push_with};
 
 /// An empty outbox forgets its queues once it knows more than this, or has room for more messages.
 const MAX_KEPT_BATCHES: usize = 4096;
@@ -69,6 +69,33 @@ struct Batch {
     messages: Vec<(u32, Message)>,
     /// The value of `Outbox::routes` when a route last led to this queue.
     last_route: u64,
+}
+
+/// Messages that go where the last one went. They are gathered for one queue, and copied for the others at the end.
+pub struct Run<'a> {
+    outbox: &'a mut Outbox,
+    messages: Vec<(u32, Message)>,
+    /// The length and the capacity that `messages` had at the start.
+    before: (usize, usize),
+}
+
+impl Run<'_> {
+    /// Like [`Outbox::add`].
+    #[inline(always)]
+    pub fn add(&mut self, position: u32, message: Message) {
+        push_with(
+            &mut self.messages,
+            #[inline(always)]
+            || (position, message),
+        );
+    }
+}
+
+impl Drop for Run<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.outbox.end_run(std::mem::take(&mut self.messages), self.before);
+    }
 }
 
 /// Keeps empty slices from `memcmp`, whose masked load of their dangling pointers is very slow.
@@ -229,11 +256,39 @@ impl Outbox {
         self.is_route_cached && (1..=MAX_NARROW_QUEUES).contains(&self.route.len())
     }
 
-    /// Routes and adds a message for which [`can_repeat`](Outbox::can_repeat) holds.
+    /// Takes messages for which [`can_repeat`](Outbox::can_repeat) holds.
     #[inline(always)]
-    pub fn repeat(&mut self, position: u32, message: Message) {
-        self.uncounted += 1;
-        self.add(position, message);
+    pub fn repeats(&mut self) -> Run<'_> {
+        let messages = std::mem::take(&mut self.batches[self.route[0]].messages);
+        Run { before: (messages.len(), messages.capacity()), messages, outbox: self }
+    }
+
+    /// Gives the first queue of the route its `messages` back, and the others their copies of the new ones.
+    fn end_run(&mut self, mut messages: Vec<(u32, Message)>, (start, capacity): (usize, usize)) {
+        let (copies, new) = (self.route.len(), &mut messages[start..]);
+        self.uncounted += new.len() as u64;
+        if copies > 1 {
+            for (_, message) in new.iter_mut().filter(|(_, message)| !message.is_small()) {
+                *message = message.take().shared_by(copies, &self.vhost.services.meter);
+            }
+        }
+        for index in &self.route[1..] {
+            let others = &mut self.batches[*index].messages;
+            self.filled.extend((others.is_empty() && !new.is_empty()).then_some(*index));
+            self.capacity -= others.capacity().min(self.capacity);
+            others.reserve(new.len());
+            for (position, message) in &*new {
+                push_with(
+                    others,
+                    #[inline(always)]
+                    || (*position, message.clone()),
+                );
+            }
+            self.capacity += others.capacity();
+        }
+        self.filled.extend((start == 0 && !new.is_empty()).then_some(self.route[0]));
+        self.capacity += messages.capacity() - capacity;
+        self.batches[self.route[0]].messages = messages;
     }
 
     /// Whether the publisher has made so many copies that it must flush and rest. Says so once.
@@ -277,7 +332,11 @@ impl Outbox {
         if messages.len() == messages.capacity() {
             self.capacity += messages.len().max(4);
         }
-        messages.push((position, message));
+        push_with(
+            messages,
+            #[inline(always)]
+            || (position, message),
+        );
     }
 
     /// Hands the messages to their queues. Returns one that the publisher should let catch up.

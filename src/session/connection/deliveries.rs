@@ -119,13 +119,25 @@ impl Deliveries {
     /// Gathers an ack. [`flush_acks`](Deliveries::flush_acks) must follow before the read is over.
     #[inline(always)]
     pub fn ack(&mut self, delivered: Delivered) {
-        self.release_one(&delivered.entry, true);
-        if !self.acks_for.as_ref().is_some_and(|origin| Rc::ptr_eq(origin, &delivered.origin)) {
-            self.stage_acks();
-            delivered.origin.acker.prefetch();
-            self.acks_for = Some(delivered.origin);
-        }
+        self.begin_ack(&delivered);
         self.acks.add(delivered.entry);
+    }
+
+    /// The same for a delivery that is not tracked, which the caller then drops.
+    #[inline(always)]
+    pub(super) fn ack_untracked(&mut self, delivered: &Delivered) {
+        self.begin_ack(delivered);
+        self.acks.add_untracked(&delivered.entry);
+    }
+
+    #[inline(always)]
+    fn begin_ack(&mut self, Delivered { entry, origin, .. }: &Delivered) {
+        self.release_one(entry, true);
+        if !self.acks_for.as_ref().is_some_and(|known| Rc::ptr_eq(known, origin)) {
+            origin.acker.prefetch();
+            self.stage_acks();
+            self.acks_for = Some(Rc::clone(origin));
+        }
     }
 
     /// Returns the credit of the gathered acks, and leaves it to the next flush to resume their queue.

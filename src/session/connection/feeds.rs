@@ -71,12 +71,16 @@ impl Feed {
     /// each further delivery that differs from `first` in nothing else, and takes it if `send` returns true.
     #[inline(always)]
     pub fn take_alike(&mut self, first: &Entry, mut send: impl FnMut(&[u8]) -> bool) {
-        let (model, is_redelivered) = (first.message.clone(), first.is(Flag::Redelivered));
+        let (model, is_redelivered) = (&first.message, first.is(Flag::Redelivered));
         self.subscription.drop_while(
             #[inline(always)]
             |entry| {
                 let is_plain = !entry.is(Flag::Tracked) && entry.is(Flag::Redelivered) == is_redelivered;
-                entry.message.body_if_like(&model).filter(|_| is_plain).is_some_and(&mut send)
+                if is_plain && let Some(body) = entry.message.body_if_like(model) {
+                    send(body)
+                } else {
+                    false
+                }
             },
         );
     }

@@ -7,7 +7,7 @@ use super::large_bodies::Count;
 use super::sizes::SizeCounts;
 use super::{Flow, Pending, Registry, Transaction};
 use crate::engine::access::User;
-use crate::engine::publish::{Outbox, catch_up};
+use crate::engine::publish::{Outbox, Run, catch_up};
 use crate::engine::queues::Queue;
 use crate::engine::topology::{Exchange, REPLY_TO, Vhost, is_direct_reply};
 use crate::engine::{Core, Store};
@@ -55,6 +55,36 @@ pub struct Intake {
     large_count: Count,
     /// How much of those bodies has come.
     partial_bytes: u64,
+}
+
+/// Messages that are sent just as the last one was. For each, call [`check`](Repeats::check), [`add`](Repeats::add) and
+/// [`count`](Repeats::count). Those with the same properties and size can share the first and the last.
+pub struct Repeats<'a> {
+    publisher: Publisher<'a>,
+    address: Address<'a>,
+    sizes: &'a mut SizeCounts,
+    run: Run<'a>,
+}
+
+impl<'a> Repeats<'a> {
+    /// The head of such a message, unless it has something to check, and so has to go through [`Intake::route`].
+    #[inline(always)]
+    pub fn check(&self, properties: &'a [u8], body_bytes: usize) -> Option<Head<'a>> {
+        let is_plain = !has_checked(properties) && self.publisher.check_size(body_bytes as u64).is_ok();
+        is_plain.then(|| self.address.head(properties))
+    }
+
+    /// Like [`Intake::add`].
+    #[inline(always)]
+    pub fn add(&mut self, index: u32, message: Message) {
+        self.run.add(index, message);
+    }
+
+    /// Counts the sizes of `messages` that were added.
+    #[inline(always)]
+    pub fn count(&mut self, body_bytes: usize, messages: u32) {
+        self.sizes.count(body_bytes, messages.into());
+    }
 }
 
 impl<'a> Address<'a> {
@@ -127,7 +157,7 @@ impl Intake {
             self.publisher().check_properties(message)?;
             fill_in_reply_to(message, reply_queue)?;
         }
-        self.sizes.count(message.body().len());
+        self.sizes.count(message.body().len(), 1);
         self.outbox.route(address.key, message)
     }
 
@@ -175,22 +205,17 @@ impl Intake {
     }
 
     /// Whether further messages with the address of the last one may be offered to
-    /// [`repeat`](Intake::repeat). That holds only within one read, during which rights cannot change.
+    /// [`repeats`](Intake::repeats). That holds only within one read, during which rights cannot change.
     #[inline]
     pub fn can_repeat(&self) -> bool {
         self.outbox.can_repeat()
     }
 
-    /// Gathers a message for the queues of the last one, if it has nothing to check. Otherwise returns
-    /// false, and the message has to go through [`route`](Intake::route).
+    /// Takes messages for the queues of the last one, which had `address`.
     #[inline(always)]
-    pub fn repeat(&mut self, index: u32, address: Address<'_>, properties: &[u8], body: &[u8]) -> bool {
-        let is_plain = !has_checked(properties) && self.publisher().check_size(body.len() as u64).is_ok();
-        if is_plain {
-            self.sizes.count(body.len());
-            self.outbox.repeat(index, Message::copied(address.head(properties), body));
-        }
-        is_plain
+    pub fn repeats<'a>(&'a mut self, address: Address<'a>) -> Repeats<'a> {
+        let publisher = Publisher::remote(&self.core, &self.user);
+        Repeats { publisher, address, sizes: &mut self.sizes, run: self.outbox.repeats() }
     }
 
     /// Hands the gathered messages to their queues. `receipt` gets their verdict.

@@ -27,10 +27,10 @@ pub(super) struct SizeCounts {
 
 impl SizeCounts {
     #[inline(always)]
-    pub(super) fn count(&mut self, body_bytes: usize) {
+    pub(super) fn count(&mut self, body_bytes: usize, messages: u64) {
         let body_bytes = body_bytes as u64;
-        self.buckets[SIZE_BOUNDS.iter().take_while(|bound| body_bytes > **bound).count()] += 1;
-        self.total_bytes += body_bytes;
+        self.buckets[SIZE_BOUNDS.iter().take_while(|bound| body_bytes > **bound).count()] += messages;
+        self.total_bytes += body_bytes * messages;
     }
 
     #[inline]

@@ -5,9 +5,10 @@
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
+use std::rc::Rc;
 
-use super::{Delivered, Deliveries};
-use crate::queue::Entry;
+use super::{Delivered, Deliveries, Origin};
+use crate::queue::{Entry, Flag};
 
 /// An empty deque is freed if it has more slots than this.
 const KEPT_CAPACITY: usize = 8192;
@@ -55,12 +56,14 @@ impl Unacked {
 
     /// Adds a delivery whose tag is above all others.
     #[inline(always)]
-    pub fn push(&mut self, delivered: Delivered) {
+    pub fn push(&mut self, tag: u64, origin: Rc<Origin>, entry: impl FnOnce() -> Entry) {
         if self.slots.len() == self.slots.capacity() {
             self.make_room();
         }
+        // The slot is made first, so that the entry goes straight there.
+        let slot = self.slots.push_back_mut(Err(tag));
+        std::mem::forget(std::mem::replace(slot, Ok(Delivered { tag, entry: entry(), origin })));
         self.live += 1;
-        self.slots.push_back(Ok(delivered));
     }
 
     /// Closes the holes if that frees half of the deque, so that the work is spread over as many pushes. Otherwise
@@ -102,12 +105,37 @@ impl Unacked {
     #[inline(always)]
     fn pop(&mut self) -> Option<Delivered> {
         let delivered = self.slots.pop_front()?.ok()?;
+        self.note_popped();
+        Some(delivered)
+    }
+
+    #[inline(always)]
+    fn note_popped(&mut self) {
         self.live -= 1;
-        while self.slots.pop_front_if(|slot| slot.is_err()).is_some() {}
+        while let Some(Err(_)) = self.slots.front() {
+            self.slots.pop_front();
+        }
         if self.live == 0 && self.slots.capacity() > KEPT_CAPACITY {
             self.slots = VecDeque::new();
         }
-        Some(delivered)
+    }
+
+    /// Acks the oldest delivery if its tag `is_named`, and returns whether it has.
+    #[inline(always)]
+    pub fn ack_oldest(&mut self, is_named: impl FnOnce(u64) -> bool, deliveries: &mut Deliveries) -> bool {
+        let Some(Ok(oldest)) = self.slots.front() else { return false };
+        if !is_named(oldest.tag) {
+            return false;
+        }
+        if oldest.entry.is(Flag::Tracked) {
+            self.pop().into_iter().for_each(|oldest| deliveries.ack(oldest));
+        } else {
+            // It is read and dropped where it lies, as a move would cost as much as the rest.
+            deliveries.ack_untracked(oldest);
+            self.slots.pop_front();
+            self.note_popped();
+        }
+        true
     }
 
     /// Takes the oldest delivery, if its tag is at most `tag`.

@@ -32,7 +32,7 @@ mod writer;
 
 pub use credit::{MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Then, Want};
 pub use lane::Measure;
-pub use reader::Reader;
+pub use reader::{Front, Reader};
 pub use send::Sent;
 pub use shared::LIGHT_BYTES;
 use shared::Ring;

@@ -9,6 +9,7 @@
 //! `a_publish_always_wakes_a_sleeping_consumer`, `a_drained_ring_always_resumes_its_queue`,
 //! `a_consumer_that_sees_its_ring_closed_knows_why`.
 
+use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::AcqRel;
 use std::task::Waker;
@@ -51,6 +52,34 @@ pub struct Reader<T> {
 unsafe impl<T: Send> Send for Reader<T> {}
 // SAFETY: a shared reader can only look at the commit word.
 unsafe impl<T: Send> Sync for Reader<T> {}
+
+/// The oldest value of a ring, which stays there unless it is [taken](Front::take).
+pub struct Front<'a, T> {
+    reader: &'a mut Reader<T>,
+    value: NonNull<T>,
+}
+
+impl<T> Deref for Front<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: only the reader can take the value or free its slot, and that is borrowed.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+impl<T: Measure> Front<'_, T> {
+    /// Takes the value, and says in `then` what the caller must do next.
+    #[inline(always)]
+    pub fn take(self, then: &mut Then) -> T {
+        let memory_bytes = self.memory_bytes();
+        let value = self.reader.take_front(memory_bytes);
+        self.reader.ring.credit.set_taken(self.reader.taken, self.reader.taken_bytes);
+        *then = self.reader.report();
+        value
+    }
+}
 
 impl<T> Reader<T> {
     pub(super) fn new(ring: Arc<Ring<T>>) -> Reader<T> {
@@ -165,22 +194,46 @@ impl<T> Reader<T> {
 }
 
 impl<T: Measure> Reader<T> {
-    /// Takes the oldest value. `look` sees it first where it lies, which is cheaper than reading a copy
-    /// that was only just made.
+    /// Takes the oldest value.
     #[inline(always)]
-    pub fn pop(&mut self, look: impl FnOnce(&T)) -> Option<(T, Then)> {
-        let front = self.front()?;
-        look(front);
-        let value = self.take_front();
-        self.ring.credit.set_taken(self.taken, self.taken_bytes);
-        Some((value, self.report()))
+    pub fn pop(&mut self) -> Option<(T, Then)> {
+        let mut then = Then::CarryOn;
+        let value = self.front()?.take(&mut then);
+        Some((value, then))
+    }
+
+    /// Shows the oldest value where it lies, which is cheaper than reading a copy that was only just made.
+    #[inline(always)]
+    pub fn front(&mut self) -> Option<Front<'_, T>> {
+        let value: NonNull<T> = self.find_front()?.into();
+        Some(Front { reader: self, value })
     }
 
     /// Drops values from the front for as long as `finish` says that it is done with them.
     #[inline(always)]
     pub fn drop_while(&mut self, mut finish: impl FnMut(&T) -> bool) -> Then {
-        while self.front().is_some_and(&mut finish) {
-            self.take_front();
+        let mut is_done: bool = true;
+        while is_done && self.find_front().is_some() {
+            // Those that follow in the same lane need no search.
+            let (slots, mut at, mut taken, mut taken_bytes) =
+                (&self.lane().slots, self.at, self.taken, self.taken_bytes);
+            while taken < self.lane_end.min(self.known.sent()) {
+                // SAFETY: as in `find_front`.
+                let (ticket, value) = unsafe { at.peek(slots) };
+                if *ticket != taken {
+                    break;
+                }
+                is_done = finish(value);
+                if !is_done {
+                    break;
+                }
+                (taken, taken_bytes) = (taken + 1, taken_bytes + value.memory_bytes());
+                at.prefetch::<false>(READ_AHEAD);
+                // SAFETY: as in `find_front`. The cursor moves on, so the value is taken once.
+                let value = unsafe { at.take_peeked() };
+                (self.at, self.taken, self.taken_bytes) = (at, taken, taken_bytes);
+                drop(value);
+            }
         }
         self.ring.credit.set_taken(self.taken, self.taken_bytes);
         self.report()
@@ -188,7 +241,7 @@ impl<T: Measure> Reader<T> {
 
     /// Moves to the lane of the oldest value, and shows that value.
     #[inline(always)]
-    fn front(&mut self) -> Option<&T> {
+    fn find_front(&mut self) -> Option<&T> {
         if !self.knows_of_more() {
             self.known = self.ring.commit();
             if self.known.lane() == self.lane_index {
@@ -208,13 +261,13 @@ impl<T: Measure> Reader<T> {
         }
     }
 
-    /// To be called only after [`front`](Reader::front) has given a value.
+    /// To be called only after [`find_front`](Reader::find_front) has given a value, which takes `memory_bytes`.
     #[inline(always)]
-    fn take_front(&mut self) -> T {
-        // SAFETY: as in `front`. The cursor moves on, so the value is taken once.
-        let value = unsafe { self.at.take(&self.lane().slots) };
+    fn take_front(&mut self, memory_bytes: u64) -> T {
+        // SAFETY: as in `find_front`. The cursor moves on, so the value is taken once.
+        let value = unsafe { self.at.take_peeked() };
         self.taken += 1;
-        self.taken_bytes += value.memory_bytes();
+        self.taken_bytes += memory_bytes;
         if self.known.sent() - self.taken > READ_AHEAD.into() {
             self.at.prefetch::<false>(READ_AHEAD);
         }
@@ -228,7 +281,7 @@ impl<T: Measure> Reader<T> {
         for lane in self.ring.lanes() {
             // SAFETY: only the reader touches the cell.
             let (mut at, end) = (lane.read.with(|at| unsafe { *at }), self.ring.end_of(lane, self.known));
-            // SAFETY: as in `front`.
+            // SAFETY: as in `find_front`.
             if end > self.taken && unsafe { at.peek(&lane.slots).0 } == self.taken {
                 (self.lane, self.lane_index, self.at, self.lane_end) =
                     (NonNull::from(lane), lane.index, at, end);

@@ -39,22 +39,29 @@ struct Draft<'a, T> {
 }
 
 impl<T: Measure> Ring<T> {
-    /// Sends `value` if there is credit and space for it, and wakes the reader. `may_commit` is asked just
-    /// before each try, after the credit has been read, and must not panic. Values that are `is_marked` are
+    /// Sends what `draw` gives if there is credit and space for it, and wakes the reader. `may_commit` is asked just
+    /// before each try, after the credit has been read. Neither may panic. Values that are `is_marked` are
     /// also counted by themselves, which here needs no atomic addition.
     ///
     /// # Errors
     ///
-    /// The value, if it was not sent.
+    /// The value, if it was drawn and not sent.
     #[inline(always)]
-    pub fn send(&self, value: T, is_marked: bool, may_commit: impl Fn() -> bool) -> Result<Sent, T> {
-        let Some((mut draft, _)) = self.begin(1) else { return Err(value) };
-        draft.write(value);
-        draft.commit(is_marked, may_commit).map_err(|mut unsent| unsent.pop().expect("one value was written"))
+    pub fn send(
+        &self,
+        draw: impl FnOnce() -> T,
+        is_marked: bool,
+        may_commit: impl Fn() -> bool,
+    ) -> Result<Sent, Option<T>> {
+        let Some((mut draft, _)) = self.begin(1) else { return Err(None) };
+        draft.write(draw);
+        match draft.commit(is_marked, may_commit) {
+            Ok(sent) => Ok(sent),
+            Err(mut unsent) => Err(unsent.pop()),
+        }
     }
 
-    /// Like [`send`](Ring::send), for as many of `values` as there is room for, in one commit. The iterator
-    /// must not panic.
+    /// Like [`send`](Ring::send), for up to `wanted` values in one commit. `draw` is given the position of each.
     ///
     /// # Errors
     ///
@@ -62,17 +69,19 @@ impl<T: Measure> Ring<T> {
     #[inline(always)]
     pub fn send_all(
         &self,
-        mut values: impl ExactSizeIterator<Item = T>,
+        wanted: usize,
+        mut draw: impl FnMut(usize) -> T,
         is_marked: bool,
         may_commit: impl Fn() -> bool,
     ) -> Result<Sent, Vec<T>> {
-        let (mut draft, room) = self.begin(values.len() as u64).ok_or_else(Vec::new)?;
+        let (mut draft, room) = self.begin(wanted as u64).ok_or_else(Vec::new)?;
         let room_bytes = self.max_bytes.get().saturating_sub(draft.producer.held_bytes());
-        while draft.count < room
-            && draft.memory_bytes <= room_bytes
-            && let Some(value) = values.next()
-        {
-            draft.write(value);
+        while draft.count < room.min(wanted as u64) && draft.memory_bytes <= room_bytes {
+            let position = draft.count as usize;
+            draft.write(
+                #[inline(always)]
+                || draw(position),
+            );
         }
         draft.commit(is_marked, may_commit)
     }
@@ -196,13 +205,22 @@ impl<T: Measure> Ring<T> {
 impl<T: Measure> Draft<'_, T> {
     /// To be called no more often than [`Ring::begin`] has found room for.
     #[inline(always)]
-    fn write(&mut self, value: T) {
-        self.memory_bytes += value.memory_bytes();
-        self.body_bytes += value.body_bytes();
+    fn write(&mut self, draw: impl FnOnce() -> T) {
         self.end.prefetch::<true>(WRITE_AHEAD);
+        let ticket: u64 = self.after.sent() + self.count;
         // SAFETY: we are the lane's producer, and the room keeps the ring's rule 3.
-        unsafe { self.end.write(&self.lane.slots, self.after.sent() + self.count, value) };
-        self.count += 1;
+        if let Some(value) = unsafe {
+            self.end.write(
+                &self.lane.slots,
+                ticket,
+                #[inline(always)]
+                || Some(draw()),
+            )
+        } {
+            self.memory_bytes += value.memory_bytes();
+            self.body_bytes += value.body_bytes();
+            self.count += 1;
+        }
     }
 
     /// Publishes the values, gives the lane back, and wakes the reader.

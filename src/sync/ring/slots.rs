@@ -116,16 +116,33 @@ impl<T> Cursor<T> {
         self.slot = unsafe { self.slot.add(1) };
     }
 
-    /// Fills the slot and moves on.
+    /// Fills the slot with what `draw` gives, if anything, and moves on. Returns the value where it lies.
+    ///
+    /// The slot is found first and the value looked at afterwards, so that it goes there with no stop on the stack.
     ///
     /// # Safety
     ///
-    /// The caller is the lane's producer, and has acquired the taking of any value that the slot held.
+    /// The caller is the lane's producer, and has acquired the taking of any value that the slot held. It
+    /// does not use the result once the value is committed or taken.
     #[inline(always)]
-    pub(super) unsafe fn write(&mut self, slots: &Slots<T>, ticket: u64, value: T) {
+    pub(super) unsafe fn write<'a>(
+        &mut self,
+        slots: &'a Slots<T>,
+        ticket: u64,
+        draw: impl FnOnce() -> Option<T>,
+    ) -> Option<&'a T> {
         // SAFETY: the caller's promise.
-        unsafe { self.slot(slots).0.with_mut(|slot| slot.write(MaybeUninit::new((ticket, value)))) };
+        let written: &T = unsafe {
+            let (slot, value) = (self.slot(slots), draw()?);
+            slot.0.with_mut(|slot| {
+                let pair: *mut (u64, T) = slot.cast();
+                (&raw mut (*pair).0).write(ticket);
+                (&raw mut (*pair).1).write(value);
+                &(*pair).1
+            })
+        };
         self.advance();
+        Some(written)
     }
 
     /// Changes the slot's ticket and moves on.
@@ -158,7 +175,21 @@ impl<T> Cursor<T> {
     #[inline(always)]
     pub(super) unsafe fn take(&mut self, slots: &Slots<T>) -> T {
         // SAFETY: the caller's promise.
-        let value = unsafe { self.slot(slots).0.with(|slot| (&raw const (*(*slot).as_ptr()).1).read()) };
+        unsafe {
+            self.slot(slots);
+            self.take_peeked()
+        }
+    }
+
+    /// The same, for a cursor that has not moved since a [`peek`](Cursor::peek).
+    ///
+    /// # Safety
+    ///
+    /// As for [`take`](Cursor::take).
+    #[inline(always)]
+    pub(super) unsafe fn take_peeked(&mut self) -> T {
+        // SAFETY: the caller's promise. The peek has left `slot` in a chunk.
+        let value = unsafe { self.slot.as_ref().0.with(|slot| (&raw const (*(*slot).as_ptr()).1).read()) };
         self.advance();
         value
     }

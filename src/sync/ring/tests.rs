@@ -15,7 +15,7 @@ impl Measure for Arc<u64> {
 }
 
 fn pop(reader: &mut Reader<Arc<u64>>) -> Option<u64> {
-    reader.pop(|_| ()).map(|(value, _)| *value)
+    reader.pop().map(|(value, _)| *value)
 }
 
 fn until(mut is_done: impl FnMut() -> bool) {
@@ -27,7 +27,7 @@ fn until(mut is_done: impl FnMut() -> bool) {
 fn write(writer: &mut Writer<Arc<u64>>, value: Arc<u64>) -> bool {
     writer.reserve();
     writer.refresh();
-    let is_written = writer.write(once(value), 1) == 1;
+    let is_written = writer.write(&mut once(value), 1) == 1;
     writer.commit(&mut Wakeups::default());
     writer.unreserve();
     is_written
@@ -43,7 +43,7 @@ fn a_ring_of_any_size_holds_just_that_many_lap_after_lap_through_any_lane() {
             while if random.bool() {
                 write(&mut writer, Arc::new(sent))
             } else {
-                writer.ring().send(Arc::new(sent), false, || true).is_ok()
+                writer.ring().send(|| Arc::new(sent), false, || true).is_ok()
             } {
                 sent += 1;
             }
@@ -59,10 +59,9 @@ fn a_send_that_another_overtakes_follows_it_or_gets_its_values_back() {
         let (mut writer, mut reader) = ring(4, None);
         writer.set_max_unsettled(prefetch);
         let (ring, rival) = (writer.ring(), std::cell::Cell::new(Some(Arc::new(9))));
-        let let_rival_in = || rival.take().is_none_or(|value| ring.send(value, false, || true).is_ok());
+        let let_rival_in = || rival.take().is_none_or(|value| ring.send(|| value, false, || true).is_ok());
 
-        let unsent =
-            ring.send_all([0, 1].map(Arc::new).into_iter(), false, let_rival_in).err().unwrap_or_default();
+        let unsent = ring.send_all(2, |at| Arc::new(at as _), false, let_rival_in).err().unwrap_or_default();
 
         assert_eq!(unsent.len(), 3 - expected.len());
         assert_eq!(Vec::from_iter(std::iter::from_fn(|| pop(&mut reader))), expected);
@@ -74,7 +73,7 @@ fn a_send_spends_credit_and_fails_on_a_ring_that_is_reserved_or_closed() {
     let (mut writer, mut reader) = ring(4, None);
     writer.set_max_unsettled(1);
     let ring = SharedRing::clone(writer.ring());
-    let send = || ring.send(Arc::new(5), false, || true).is_ok();
+    let send = || ring.send(|| Arc::new(5), false, || true).is_ok();
     assert_eq!((send(), pop(&mut reader), send()), (true, Some(5), false));
     writer.refresh();
     assert_eq!((writer.unsettled(), writer.unsettled_bytes(), writer.sent_by_others()), (1, 5, 1));
@@ -93,13 +92,13 @@ fn values_left_in_a_ring_are_dropped_once() {
     let (mut writer, mut reader) = ring(6, None);
     for round in 0..9 {
         assert!(round % 2 == 0 || write(&mut writer, Arc::clone(&value)));
-        assert!(round % 2 == 1 || writer.ring().send(Arc::clone(&value), false, || true).is_ok());
+        assert!(round % 2 == 1 || writer.ring().send(|| Arc::clone(&value), false, || true).is_ok());
         if round >= 4 {
             pop(&mut reader);
         }
     }
     writer.reserve();
-    assert_eq!(writer.write(once(Arc::clone(&value)), 1), 1);
+    assert_eq!(writer.write(&mut once(Arc::clone(&value)), 1), 1);
     drop((writer, reader));
     assert_eq!(Arc::strong_count(&value), 1);
 }
@@ -111,7 +110,7 @@ fn a_ring_grows_lanes_and_chunks_while_another_thread_reads_it() {
     let ring = SharedRing::clone(writer.ring());
     thread::scope(|scope| {
         for first in [0, EACH] {
-            let send = |value| until(|| ring.send(Arc::new(value), false, || true).is_ok());
+            let send = |value| until(|| ring.send(|| Arc::new(value), false, || true).is_ok());
             scope.spawn(move || (first..first + EACH).for_each(send));
         }
         scope.spawn(|| (2 * EACH..3 * EACH).for_each(|value| until(|| write(&mut writer, Arc::new(value)))));

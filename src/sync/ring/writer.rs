@@ -226,20 +226,19 @@ impl<T: Measure> Writer<T> {
     ///
     /// If the ring is not [reserved](Writer::reserve), or is closed.
     #[inline(always)]
-    pub fn write(&mut self, mut values: impl Iterator<Item = T>, most: u64) -> u64 {
+    pub fn write(&mut self, values: &mut impl Iterator<Item = T>, most: u64) -> u64 {
         assert!(self.reserved.is_some() && !self.is_closed, "a write to a ring that is not reserved");
         let room = most.min(self.ring.space(&self.producer, self.sent));
         let (slots, first, held_bytes) = (&self.ring.first.slots, self.sent, self.held_bytes());
         let (mut at, mut count, mut memory_bytes, mut body_bytes) = (self.producer.at, 0, 0, 0);
         while count < room
             && held_bytes + memory_bytes <= self.max_bytes
-            && let Some(value) = values.next()
+            // SAFETY: the first lane is never lent out, so we are its producer. `room` keeps the ring's rule 3.
+            && let Some(value) = unsafe { at.write(slots, first + count, #[inline(always)] || values.next()) }
         {
             memory_bytes += value.memory_bytes();
             body_bytes += value.body_bytes();
             at.prefetch::<true>(WRITE_AHEAD);
-            // SAFETY: the first lane is never lent out, so we are its producer. `room` keeps the ring's rule 3.
-            unsafe { at.write(slots, first + count, value) };
             count += 1;
         }
         self.producer.at = at;
