@@ -26,6 +26,10 @@ impl Backlog {
     }
 
     fn front_by_rules(&mut self, demand: Demand, step: &mut Step) -> Option<u64> {
+        // The oldest message is on its way from the store to be dropped. What goes must not depend on how long that takes.
+        if self.must_drop_head() {
+            return None;
+        }
         loop {
             self.expire_parked(step);
             if self.fair.is_some() {
@@ -189,13 +193,17 @@ impl Backlog {
         !self.is_plain && self.rules.overflow == Overflow::DropHead && self.drop_head(step)
     }
 
+    fn must_drop_head(&self) -> bool {
+        let Tally { count, body_bytes, .. } = self.ready();
+        self.rules.overflow == Overflow::DropHead && self.rules.is_exceeded_by(count, body_bytes)
+    }
+
     fn drop_head(&mut self, step: &mut Step) -> bool {
         let mut dropped = false;
         // A message that is not sorted yet may be one that a later one replaces.
         while self.rules.is_limited()
             && self.sort(step)
-            && let Tally { count, body_bytes, .. } = self.ready()
-            && self.rules.is_exceeded_by(count, body_bytes)
+            && self.must_drop_head()
             && step.spend()
             && let Some(entry) = self.take_oldest(step)
         {

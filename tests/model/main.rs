@@ -54,6 +54,11 @@ fn the_room_that_a_replacement_frees_is_used_at_once() {
     compare_run(172, Mix::Steered, true);
 }
 
+#[test]
+fn nothing_expires_while_the_oldest_is_read_to_be_dropped() {
+    compare_run(280, Mix::Steered, true);
+}
+
 fn compare_runs(mix: Mix, has_fast_paths: bool) {
     let first = setting("LEVERET_MODEL_SEED").unwrap_or(0);
     let runs = setting("LEVERET_MODEL_STEPS").unwrap_or(QUICK_STEPS).div_ceil(STEPS_PER_RUN);
