@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::iter::once;
-use std::ptr;
 use std::sync::{Arc, Weak};
 
 use super::direct::Target;
@@ -14,7 +13,7 @@ use super::window::{Resume, SharedWindow, Waiter};
 use crate::queue::{Entry, Flag, Marks, Step};
 use crate::sync::{
     LIGHT_BYTES, MAX_RING_SLOTS, MAX_UNSETTLED, MAX_UNSETTLED_BYTES, Measure, Meter, Reader, SharedRing,
-    Wakeups, Want, Writer, prefetch, ring,
+    Wakeups, Want, Writer, prefetch, prefetch_all, ring,
 };
 
 /// A ring that holds more than this takes no further delivery, however many slots it has left.
@@ -261,9 +260,7 @@ impl Account {
     /// Asks for the cache lines that a delivery will touch. Many consumers are resumed before the first is served.
     #[inline]
     pub(super) fn prefetch(&self) {
-        (0..size_of::<Account>())
-            .step_by(64)
-            .for_each(|at| prefetch::<true, u8>(ptr::from_ref(self).cast::<u8>().wrapping_add(at)));
+        prefetch_all(self);
         self.window().into_iter().for_each(|window| prefetch::<false, _>(Arc::as_ptr(window)));
         self.ring.prefetch();
     }

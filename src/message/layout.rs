@@ -170,6 +170,12 @@ impl Message {
         Message::metered(self.head(), Bytes::from_owner(MeteredBody { body, _gauge: gauge }))
     }
 
+    /// Asks for the start of the memory that it points to, if it has any.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        self.0.prefetch();
+    }
+
     /// Moves the message out, and leaves an empty one.
     #[inline(always)]
     pub(crate) fn take(&mut self) -> Message {

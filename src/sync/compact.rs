@@ -19,6 +19,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
 use super::join::{read_padded, total_bytes, write_parts};
+use super::prefetch::prefetch;
 
 /// The most bytes that lie in place.
 const INLINE_BYTES: usize = 32;
@@ -200,6 +201,15 @@ impl<B> Compact<B> {
             BOXED => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_boxed()) })),
             // SAFETY: as above.
             _ => Arc::strong_count(&ManuallyDrop::new(unsafe { Arc::from_raw(self.as_value()) })),
+        }
+    }
+
+    /// Asks for the cache lines of the count and the first bytes, unless it lies in place.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        if self.kind() != INLINE {
+            prefetch::<true, _>(self.word.as_ptr().wrapping_sub(2 * size_of::<usize>()));
+            prefetch::<false, _>(self.word.as_ptr().wrapping_add(48));
         }
     }
 

@@ -38,7 +38,7 @@ pub use lock::lock;
 pub use meter::{Gauge, Meter};
 pub use notices::Notices;
 pub use park::{Parker, block_on, park_until};
-pub(crate) use prefetch::prefetch;
+pub(crate) use prefetch::{prefetch, prefetch_all};
 #[cfg(leveret_loom)]
 pub use primitives::ALLOWS_STALE_LOADS;
 pub(crate) use primitives::{Arc, Mutex, thread_local};

@@ -14,3 +14,13 @@ pub(crate) fn prefetch<const TO_WRITE: bool, T>(address: *const T) {
     }
     let _unused_elsewhere: *const T = address;
 }
+
+/// Asks for every cache line of `value`, to be written.
+#[inline(always)]
+pub(crate) fn prefetch_all<T>(value: &T) {
+    let start: *const u8 = std::ptr::from_ref(value).cast();
+    (0..size_of::<T>())
+        .step_by(64)
+        .chain([size_of::<T>() - 1])
+        .for_each(|at| prefetch::<true, u8>(start.wrapping_add(at)));
+}

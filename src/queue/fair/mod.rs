@@ -23,6 +23,7 @@ use super::entry::{Entry, Item, Tally};
 use super::keys::{KeyHash, Keys};
 use super::line::{Line, band_of};
 use super::peek::Piece;
+use crate::sync::prefetch_all;
 
 /// Roughly the memory of a tenant, of a message that only the store has, and of an entry in a map or a set.
 const TENANT_BYTES: usize = 256;
@@ -318,10 +319,23 @@ impl Fair {
         };
         if has_had_turn {
             self.rounds[self.first_band].first = next;
+            self.prefetch_after(next);
         }
         self.until_read_ahead = self.until_read_ahead.saturating_sub(1);
         self.tidy(index);
         Some(entry)
+    }
+
+    /// With many tenants, all that a turn touches is out of cache. So while the one at `index` has its turn, the next
+    /// three are each brought one step nearer: the message's own memory, its entry, and the tenant.
+    #[inline]
+    fn prefetch_after(&self, index: u32) {
+        let after = |tenant: &Tenant| self.tenants.get(tenant.next as usize);
+        let Some(first) = self.tenants.get(index as usize).and_then(after) else { return };
+        first.warm.front().into_iter().for_each(|entry| entry.message.prefetch());
+        let Some(second) = after(first) else { return };
+        second.warm.front().into_iter().for_each(|entry| prefetch_all(entry));
+        after(second).into_iter().for_each(prefetch_all);
     }
 
     /// Takes out those of `seqs`, which ascend, that the tenant at `index` has and that were never out. Returns
