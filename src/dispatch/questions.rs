@@ -136,16 +136,23 @@ impl Queue {
     /// Deletes the queue, and returns how many messages waited in it once that is on disk. A queue
     /// that has failed can be deleted too.
     pub async fn delete(self: &Arc<Queue>, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
+        self.delete_if(Precondition { if_unused, if_empty, if_settled: false }).await
+    }
+
+    /// Deletes the queue unless a message is ready, delayed or unsettled, and returns once that is on disk.
+    pub async fn delete_if_settled(self: &Arc<Queue>) -> Result<(), Error> {
+        self.delete_if(Precondition { if_unused: false, if_empty: true, if_settled: true }).await.map(drop)
+    }
+
+    async fn delete_if(self: &Arc<Queue>, precondition: Precondition) -> Result<u64, Error> {
         let (sender, deleted) = Answer::pending(self);
         self.tell(Gate::Checked, move |hold| {
-            hold.after_forwarding(move |hold| {
-                reply(hold, move |hold| delete_if(hold, if_unused, if_empty), sender)
-            });
+            hold.after_forwarding(move |hold| reply(hold, move |hold| precondition.delete(hold), sender));
         });
         let deleted = deleted.await;
         let has_failed = |error: &Error| !matches!(error.kind(), ErrorKind::Deleted | ErrorKind::Closed);
         let count = match deleted {
-            Err(_) if self.ended().is_some_and(has_failed) && !if_empty => {
+            Err(_) if self.ended().is_some_and(has_failed) && !precondition.if_empty => {
                 let (sender, forgotten) = oneshot::channel::<()>();
                 self.tell(Gate::Checked, move |hold| {
                     hold.forget(hold.queue().storage != Storage::Memory);
@@ -269,18 +276,33 @@ pub(super) fn reply<T: Send + 'static>(
     hold.deferred().call(move || drop(sender.send(answer)));
 }
 
-fn delete_if(hold: &mut Hold<'_>, if_unused: bool, if_empty: bool) -> Result<u64, Error> {
-    let dispatcher = hold.dispatcher();
-    let count = dispatcher.undelivered();
-    let why_not = if if_empty && (count > 0 || dispatcher.backlog().has_reservations()) {
-        "not empty"
-    } else if if_unused && dispatcher.consumer_count() > 0 {
-        "in use"
-    } else {
-        hold.delete(if_empty);
-        return Ok(count);
-    };
-    Err(Error::new(ErrorKind::Conflict, format!("{} {why_not}", hold.queue())))
+/// What must hold for a queue to be deleted.
+#[derive(Clone, Copy)]
+struct Precondition {
+    if_unused: bool,
+    /// No message waits in it, or has been promised room.
+    if_empty: bool,
+    /// No message is out with a consumer either.
+    if_settled: bool,
+}
+
+impl Precondition {
+    fn delete(self, hold: &mut Hold<'_>) -> Result<u64, Error> {
+        let dispatcher = hold.dispatcher();
+        let count = dispatcher.undelivered();
+        let has_messages = count > 0
+            || dispatcher.backlog().has_reservations()
+            || (self.if_settled && !dispatcher.is_empty());
+        let why_not = if self.if_empty && has_messages {
+            "not empty"
+        } else if self.if_unused && dispatcher.consumer_count() > 0 {
+            "in use"
+        } else {
+            hold.delete(self.if_empty);
+            return Ok(count);
+        };
+        Err(Error::new(ErrorKind::Conflict, format!("{} {why_not}", hold.queue())))
+    }
 }
 
 struct Peeked {

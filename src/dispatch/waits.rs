@@ -9,7 +9,6 @@ use std::task::{Context, Poll, ready};
 
 use futures_channel::oneshot;
 
-use super::hold::Hold;
 use super::publish::Reservation;
 use super::questions::{Answer, reply};
 use super::queue::Queue;
@@ -110,21 +109,6 @@ impl Queue {
             hold.watchers();
             Ok(())
         })
-    }
-
-    /// Deletes the queue unless a message is ready, delayed or unsettled, and returns once that is on disk.
-    pub async fn delete_if_settled(self: &Arc<Queue>) -> Result<(), Error> {
-        let (sender, deleted) = Answer::pending(self);
-        let delete = |hold: &mut Hold<'_>| {
-            if !hold.is_empty() || hold.dispatcher().undelivered() > 0 {
-                return Err(Error::new(ErrorKind::Conflict, format!("{} not empty", hold.queue())));
-            }
-            hold.delete(true);
-            Ok(())
-        };
-        self.tell(Gate::Checked, move |hold| hold.after_forwarding(move |hold| reply(hold, delete, sender)));
-        deleted.await?;
-        self.sync_if_durable().await
     }
 
     /// Why the queue takes no publish: it has stopped, is sealed, or else is full.
