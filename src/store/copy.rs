@@ -6,9 +6,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::disk::Disk;
-use super::files::Lease;
+use super::files::{Lease, Pin};
 use super::folder::{Folder, FolderLock, NamedFile};
+use super::log::Log;
 use super::manifest::{FileKind, ListedFile, MAX_MANIFEST_BYTES, Manifest};
+use super::reads::closed;
 use super::scan;
 use crate::error::{Error, ErrorKind};
 use crate::message::wire::put_long;
@@ -16,17 +18,14 @@ use crate::message::wire::put_long;
 /// The most that one piece of an [`Export`] holds, the manifest apart.
 const PIECE_BYTES: u64 = 1 << 20;
 
-/// The files of a store at one moment. None is deleted while this lives.
-pub struct Listing {
-    files: Lease,
-    manifest: Manifest,
-}
-
-/// The reading end of a copy.
+/// The reading end of a copy: the files of a store at one moment, of which it has one open at a time.
 pub struct Export {
+    folder: Folder,
     manifest: Option<Vec<u8>>,
-    /// The files that are still to be read, with their lengths. They are open, so the store is free to delete them.
-    files: VecDeque<(NamedFile, u64)>,
+    /// The files that are not read to their ends, with their lengths. The store keeps them until they are.
+    unread: VecDeque<(Pin, u64)>,
+    /// The first of those, and how much of it is read.
+    open: Option<NamedFile>,
     offset: u64,
 }
 
@@ -43,34 +42,36 @@ pub struct Import {
     _lock: FolderLock,
 }
 
-impl Listing {
-    pub(super) fn new(files: Lease, active: ListedFile) -> Listing {
-        Listing { manifest: Manifest { active, ..files.manifest().clone() }, files }
-    }
-
-    /// Opens every file, which may block.
-    pub fn open(self) -> Result<Export, Error> {
-        let open = |(listed, kind): (ListedFile, FileKind)| {
-            Ok((self.files.folder().open(&listed.id.name(kind), false)?, listed.bytes))
-        };
-        let files: VecDeque<(NamedFile, u64)> =
-            self.manifest.files().map(open).collect::<Result<_, Error>>()?;
-        let mut manifest = Vec::new();
-        put_long(&mut manifest, &self.manifest.encode());
-        Ok(Export { manifest: Some(manifest), files, offset: 0 })
-    }
-}
-
 impl Export {
+    /// A copy of what `log` has synced.
+    pub(super) fn new(log: &mut Log) -> Export {
+        let listed = Manifest { active: log.active(), ..log.manifest().clone() };
+        let unread = listed.files().map(|(file, kind)| (log.pin(file.id.name(kind)), file.bytes)).collect();
+        let mut manifest = Vec::new();
+        put_long(&mut manifest, &listed.encode());
+        let folder = log.lease().folder().clone();
+        Export { folder, manifest: Some(manifest), unread, open: None, offset: 0 }
+    }
+
     /// Reads the next piece, which may block. `None` at the end.
     pub fn next_piece(&mut self) -> Result<Option<Vec<u8>>, Error> {
         if let Some(manifest) = self.manifest.take() {
             return Ok(Some(manifest));
         }
-        while self.files.pop_front_if(|(_, bytes)| *bytes == self.offset).is_some() {
-            self.offset = 0;
+        while self.unread.pop_front_if(|(_, bytes)| *bytes == self.offset).is_some() {
+            (self.open, self.offset) = (None, 0);
         }
-        let Some((file, bytes)) = self.files.front() else { return Ok(None) };
+        let Some((pin, bytes)) = self.unread.front() else { return Ok(None) };
+        let file = match &mut self.open {
+            Some(file) => file,
+            None => {
+                let opened = self.folder.open(&pin.name, false);
+                if !pin.holds() {
+                    return Err(closed());
+                }
+                self.open.insert(opened?)
+            }
+        };
         let mut piece = Vec::new();
         file.read(self.offset, (bytes - self.offset).min(PIECE_BYTES) as usize, &mut piece)?;
         self.offset += piece.len() as u64;

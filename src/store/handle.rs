@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use futures_channel::oneshot;
 
-use super::copy::Listing;
+use super::copy::Export;
 use super::disk::Disk;
 use super::inbox::Sender;
 use super::interface::{Batch, Health, Options, Read, Spawn, Usage};
@@ -112,9 +112,9 @@ impl Store {
         })
     }
 
-    /// The files that hold all that was submitted before.
-    pub async fn listing(&self) -> Result<Listing, Error> {
-        self.look(|log| Listing::new(log.lease(), log.active())).await
+    /// Begins a copy that holds all that was submitted before.
+    pub async fn export(&self) -> Result<Export, Error> {
+        self.look(Export::new).await
     }
 
     /// Has `look` called once all that was submitted before is synced.

@@ -9,7 +9,7 @@ use super::apply::Application;
 use super::checkpoint::Checkpoint;
 use super::disk::Disk;
 use super::extent::Extent;
-use super::files::{Files, Lease};
+use super::files::{Files, Lease, Pin};
 use super::folder::{Failure, Folder, FolderLock};
 use super::frame::{Appender, SECTOR_BYTES};
 use super::interface::{Batch, Health, Op, Role};
@@ -369,6 +369,10 @@ impl Log {
 
     pub(super) fn lease(&self) -> Lease {
         self.files.current().clone()
+    }
+
+    pub(super) fn pin(&mut self, name: String) -> Pin {
+        self.files.pin(name)
     }
 
     /// The active segment, with the length that is synced.

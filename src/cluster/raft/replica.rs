@@ -239,12 +239,8 @@ impl RaftStateMachine<Types> for Replica {
             return Ok(None);
         }
         let SnapshotBuilder { store, meta } = self.builder();
-        let export = async {
-            let listing = store.listing().await?;
-            self.opener.machine.blocking(|| listing.open()).await
-        };
         // Without files the transfer fails and is tried again, while an error here would stop the node.
-        let files = export.await.inspect_err(|error| tracing::warn!("cannot make a snapshot: {error}")).ok();
+        let files = store.export().await.inspect_err(|error| tracing::warn!("cannot make a snapshot: {error}")).ok();
         Ok(Some(Snapshot { meta, snapshot: files }))
     }
 }

@@ -11,10 +11,9 @@ pub async fn backup(call: Call) -> Reply {
         services.store.as_ref().ok_or_else(|| Failure::bad_request("this broker keeps nothing on disk"))?;
     // In a cluster this shows that no other node leads.
     services.sync().await?;
-    let listing = store.listing().await?;
+    let mut export = store.export().await?;
     let _memory = call.app.budget.reserve(2 << 20).await?;
-    let (mut export, mut output) =
-        (blocking(|| listing.open()).await?, call.output("application/octet-stream"));
+    let mut output = call.output("application/octet-stream");
     loop {
         let piece: Option<Vec<u8>>;
         (export, piece) = blocking(|| export.next_piece().map(|piece| (export, piece))).await?;

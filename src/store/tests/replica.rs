@@ -7,7 +7,6 @@ use fastrand::Rng;
 use super::model::{Model, Workload};
 use super::*;
 use crate::error::ErrorKind;
-use crate::store::copy::Listing;
 use crate::store::deferral::Deferral;
 
 fn open_replica(disk: &FakeDisk) -> Result<(Log, Opened), Error> {
@@ -22,8 +21,8 @@ fn shared(disk: &FakeDisk) -> Arc<dyn Disk> {
     Arc::new(disk.clone())
 }
 
-fn copy(log: &Log, mut import: Import) -> Result<(), Error> {
-    let mut export = Listing::new(log.lease(), log.active()).open()?;
+fn copy(log: &mut Log, mut import: Import) -> Result<(), Error> {
+    let mut export = Export::new(log);
     while let Some(piece) = export.next_piece()? {
         piece.chunks(1000).try_for_each(|bytes| import.write(bytes))?;
     }
@@ -151,9 +150,9 @@ fn a_fan_out_travels_once() {
 
 #[test]
 fn a_copy_opens_alone_and_a_nodes_own_folder_does_not() {
-    let ((disk, log), backup) = (replica_with(0..30), FakeDisk::new(1, 1 << 30));
+    let ((disk, mut log), backup) = (replica_with(0..30), FakeDisk::new(1, 1 << 30));
     disk.put_file("raft/manifest", b"");
-    copy(&log, Import::new(shared(&backup)).unwrap()).unwrap();
+    copy(&mut log, Import::new(shared(&backup)).unwrap()).unwrap();
     log.close().unwrap();
     backup.cut_power();
 
@@ -166,9 +165,44 @@ fn a_copy_opens_alone_and_a_nodes_own_folder_does_not() {
 }
 
 #[test]
+fn a_copy_keeps_only_the_files_that_it_has_yet_to_read() {
+    let ((disk, mut log), backup) = (replica_with(0..60), FakeDisk::new(1, 1 << 30));
+    let (mut export, mut import) = (Export::new(&mut log), Import::new(shared(&backup)).unwrap());
+    let segments_after_cleaning = |log: &mut Log| {
+        (0..20).for_each(|_| _ = log.housekeep(true));
+        disk.files().keys().filter(|name| name.ends_with(".log")).count()
+    };
+    let copied = log.segments().count();
+    assert!(copied > 2);
+    for seq in 60..180 {
+        assert!(write(&mut log, [enqueue(1, seq, vec![7; 9000])]));
+        log.housekeep(false);
+    }
+    assert!(write(&mut log, [remove(1, 0, 179)]));
+
+    assert_eq!(segments_after_cleaning(&mut log), copied + 1);
+    while let Some(piece) = export.next_piece().unwrap() {
+        import.write(&piece).unwrap();
+    }
+
+    assert_eq!(segments_after_cleaning(&mut log), 1);
+    import.finish().unwrap();
+    assert_eq!(contents_of(&backup).seqs(1), Vec::from_iter(0..60));
+}
+
+#[test]
+fn a_copy_opens_no_file_once_its_store_has_closed() {
+    let (_, mut log) = replica_with(0..30);
+    let mut export = Export::new(&mut log);
+    export.next_piece().unwrap();
+    log.close().unwrap();
+    assert_eq!(export.next_piece().unwrap_err().kind(), ErrorKind::Closed);
+}
+
+#[test]
 fn a_damaged_or_short_copy_never_becomes_a_store() {
-    let (_, log) = replica_with(0..30);
-    let mut export = Listing::new(log.lease(), log.active()).open().unwrap();
+    let (_, mut log) = replica_with(0..30);
+    let mut export = Export::new(&mut log);
     let stream: Vec<u8> = std::iter::from_fn(|| export.next_piece().unwrap()).flatten().collect();
     let mut flipped = stream.clone();
     flipped[stream.len() - 5000] ^= 1;
@@ -183,11 +217,11 @@ fn a_damaged_or_short_copy_never_becomes_a_store() {
 
 #[test]
 fn a_power_cut_while_a_snapshot_is_adopted_leaves_the_old_store_or_the_new() {
-    let (_, leader) = replica_with(100..130);
+    let (_, mut leader) = replica_with(100..130);
     for changes in 0.. {
         let (disk, old) = replica_with(changes..changes + 20);
         old.close().unwrap();
-        copy(&leader, receive_incoming(shared(&disk)).unwrap()).unwrap();
+        copy(&mut leader, receive_incoming(shared(&disk)).unwrap()).unwrap();
         disk.go_down_after(changes);
         let is_done = adopt_incoming(shared(&disk)).is_ok();
         disk.cut_power();

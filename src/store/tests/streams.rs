@@ -3,7 +3,6 @@
 use super::damage::{copy_of, salvaged, spoil};
 use super::*;
 use crate::error::ErrorKind;
-use crate::store::copy::Listing;
 use crate::store::inspect::Inspection;
 
 const BODY_BYTES: usize = 1000;
@@ -108,8 +107,8 @@ fn a_message_that_a_full_disk_has_kept_out_is_not_read_and_deleting_a_stream_is_
 
 #[test]
 fn a_copy_takes_the_stream_files_along() {
-    let ((_, log), backup) = (stream_of(500), FakeDisk::new(1, 1 << 30));
-    let mut export = Listing::new(log.lease(), log.active()).open().unwrap();
+    let ((_, mut log), backup) = (stream_of(500), FakeDisk::new(1, 1 << 30));
+    let mut export = Export::new(&mut log);
     let mut import = Import::new(Arc::new(backup.clone())).unwrap();
     while let Some(piece) = export.next_piece().unwrap() {
         import.write(&piece).unwrap();
