@@ -197,6 +197,10 @@ impl Queue {
                 continue;
             }
             held.state().dispatcher.mark_dirty();
+            // The thread that reads the rows comes back with each, and runs the queue.
+            if held.state().unfinished.is_some() && held.state().dispatcher.backlog().has_late_rows() {
+                return held.pause();
+            }
             // The host of a queue that has ended may have stopped its timers, and nobody would come back.
             if self.ended().is_none() && self.host().is_some() {
                 held.pause();
@@ -204,6 +208,22 @@ impl Queue {
             }
             (held.state().dispatcher.step().budget, allowance) = (BUDGET, BUDGET as usize);
         }
+    }
+
+    /// Does `work`, which hands nothing out, ahead of all commands and even between the slices of one. It waits for
+    /// the turn, so it is only for a thread that nobody else needs.
+    pub(super) fn intervene(self: &Arc<Queue>, work: impl FnOnce(&mut Hold<'_>)) {
+        let mut held = loop {
+            match self.turn().try_hold(Gate::Shut).or_else(|| self.turn().resume()) {
+                Some(held) => break held,
+                None => std::thread::sleep(std::time::Duration::from_micros(50)),
+            }
+        };
+        let mut after = AfterRelease::default();
+        self.guard(held.state(), &mut after, work);
+        held.state().dispatcher.mark_dirty();
+        self.work_for_others(held, BUDGET, &mut after);
+        finish(&mut after);
     }
 
     /// Leaves it to the timer thread to run the queue. Not to be called in a turn.
@@ -372,6 +392,14 @@ impl Hold<'_> {
         self.continue_with(|hold| hold.continue_with(work));
     }
 
+    /// Does `work` once the backlog has no [late rows](crate::queue::Backlog::has_late_rows). Later commands wait for that.
+    pub(super) fn once_restored(&mut self, work: impl FnOnce(&mut Hold<'_>) + Send + 'static) {
+        match self.dispatcher().backlog().has_late_rows() {
+            true => self.continue_with(|hold| hold.call(|hold| hold.once_restored(work))),
+            false => work(self),
+        }
+    }
+
     fn settle_in_slices(
         &mut self,
         (holder, outcome): (Option<SubscriberId>, Outcome),
@@ -535,6 +563,9 @@ impl Hold<'_> {
     }
 
     fn publish_queued(&mut self, publish: QueuedPublish) {
+        if self.dispatcher().backlog().holds_publishes() {
+            return self.once_restored(|hold| hold.publish_queued(publish));
+        }
         self.queue.unqueue(&publish);
         let QueuedPublish { messages, arrival, share, participant, .. } = publish;
         if participant.is_some() && arrival.may_wait {

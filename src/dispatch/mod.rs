@@ -57,7 +57,7 @@ pub use pending::PendingSettlement;
 pub use publish::{Reservation, Unsent};
 pub use questions::{Answer, Depth, all_applied};
 pub use queue::{Host, Queue, Targets};
-pub use recover::Recovering;
+pub use recover::{LateRows, Recovering};
 pub use scan::{Move, Scan};
 pub use services::Services;
 pub use shared_log::{Outlets, Peek, SharedLog};

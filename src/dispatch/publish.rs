@@ -216,10 +216,16 @@ impl Queue {
         });
     }
 
-    /// Wins the turn with the gate shut, unless it stays held. `count` is how many messages there are to publish.
+    /// Wins the turn with the gate shut, unless it stays held or publishes have to wait in the inbox. `count` is how
+    /// many messages there are to publish.
     #[inline(always)]
-    pub(super) fn wait_for_turn(&self, count: usize) -> Option<HeldTurn<'_>> {
-        self.turn().try_hold(Gate::Shut).or_else(|| self.retry_turn(count == 1))
+    pub(super) fn wait_for_turn(self: &Arc<Queue>, count: usize) -> Option<HeldTurn<'_>> {
+        let mut held = self.turn().try_hold(Gate::Shut).or_else(|| self.retry_turn(count == 1))?;
+        if held.state().dispatcher.backlog().holds_publishes() {
+            self.run_won(Some(held));
+            return None;
+        }
+        Some(held)
     }
 
     /// A command costs a single message far more than its publish would, so that is worth offering the core

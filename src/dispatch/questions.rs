@@ -84,6 +84,17 @@ impl Queue {
         answer
     }
 
+    /// Like [`ask`](Queue::ask), for a question that needs every message to be [restored](Hold::once_restored).
+    pub(super) fn ask_restored<T: Send + 'static>(
+        self: &Arc<Queue>,
+        gate: Gate,
+        question: impl FnOnce(&mut Hold<'_>) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<T> {
+        let (sender, answer) = Answer::pending(self);
+        self.tell(gate, move |hold| hold.once_restored(move |hold| reply(hold, question, sender)));
+        answer
+    }
+
     /// Answers once everything sent so far has been applied.
     pub fn catch_up(self: &Arc<Queue>) -> Answer<()> {
         self.ask(Gate::Open, |_| Ok(()))
@@ -120,9 +131,11 @@ impl Queue {
         self.check_not_stream("a purge")?;
         let (sender, purged) = Answer::pending(self);
         let purge = |hold: &mut Hold<'_>| Ok(hold.dispatcher().edit(|backlog, step, _| backlog.purge(step)));
-        self.tell(Gate::Shut, move |hold| match hold.dispatcher().memory_bytes() > LARGE_PURGE_BYTES {
-            true => hold.leave_to_timers(move |hold| reply(hold, purge, sender)),
-            false => reply(hold, purge, sender),
+        self.tell(Gate::Shut, move |hold| {
+            hold.once_restored(move |hold| match hold.dispatcher().memory_bytes() > LARGE_PURGE_BYTES {
+                true => hold.leave_to_timers(move |hold| reply(hold, purge, sender)),
+                false => reply(hold, purge, sender),
+            });
         });
         let count = purged.await?;
         self.sync_if_durable().await.map(|()| count)
@@ -186,7 +199,7 @@ impl Queue {
 
     /// Changes the rules of the live queue.
     pub fn set_rules(self: &Arc<Queue>, rules: Rules) -> Answer<()> {
-        self.ask(if rules.can_refuse() { Gate::Checked } else { Gate::Shut }, |hold| {
+        self.ask_restored(if rules.can_refuse() { Gate::Checked } else { Gate::Shut }, |hold| {
             let rules = Arc::new(rules);
             hold.queue().publish_rules(Arc::clone(&rules));
             hold.dispatcher().set_rules(rules);

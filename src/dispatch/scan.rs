@@ -66,7 +66,7 @@ impl Queue {
         self.check_not_stream("a search")?;
         let permit = if extracts { Some(self.permit().await?) } else { None };
         let wants_unacked = conditions.states.contains(&MessageState::Unacked);
-        let surveyed = self.ask(Gate::Open, |hold| {
+        let surveyed = self.ask_restored(Gate::Open, |hold| {
             let first_seq = hold.queue().services().first_seq;
             let (dispatcher, mut holders) = (hold.dispatcher(), Vec::new());
             let (survey, tracked) = dispatcher.survey(first_seq, &mut holders);

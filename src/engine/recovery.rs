@@ -2,7 +2,7 @@
 //!
 //! Virtual hosts come first, then exchanges and queues, then bindings, then the queues' notes, then their
 //! messages, which stay on disk. No queue runs until all of that is there, so nothing expires into a queue that
-//! is not loaded yet.
+//! is not loaded yet. The deduplication keys and due times of long backlogs follow on a thread of their own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use ahash::AHashSet;
 use super::record::{self, BINDING, EXCHANGE, Entries, QUEUE, SEEDED, VHOST};
 use super::topology::{Destination, Vhost, VhostSpec};
 use super::{Core, Settings};
-use crate::dispatch::{Queue, Recovering};
-use crate::error::Error;
+use crate::dispatch::{LateRows, Queue, Recovering};
+use crate::error::{Error, ErrorKind};
 use crate::message::Table;
 use crate::queue::is_message_note;
 use crate::store::{Op, Opened, Recovered};
@@ -24,6 +24,8 @@ use crate::stream;
 const PRELOAD_BYTES: u64 = 1 << 20;
 /// A read counts as at least this much of that.
 const READ_BYTES: u64 = 16 << 10;
+/// How many rows a start reads that could also be read after it.
+const EARLY_ROWS: u64 = 16_384;
 
 type OwnedEntries = Vec<(Vec<u8>, Vec<u8>)>;
 type Scope = (u64, OwnedEntries);
@@ -56,7 +58,7 @@ pub(super) fn recover(core: &Core, settings: &Settings, opened: Option<Opened>) 
             _ => Ok(()),
         })?;
     }
-    let messages = recovery.restore_messages(&contents)?;
+    let (messages, late_rows) = recovery.restore_messages(&contents)?;
     let Recovery { queues, streams, mut unused, .. } = recovery;
     unused.retain(|id| !streams.contains_key(id));
     if messages > 0 {
@@ -70,7 +72,18 @@ pub(super) fn recover(core: &Core, settings: &Settings, opened: Option<Opened>) 
     }
     queues.into_values().for_each(Recovering::start);
     contents.finish();
-    Ok(())
+    restore_late_rows(core, contents, late_rows)
+}
+
+/// Starts a thread that gives the queues their rows, the shortest first. It ends early if they have stopped.
+fn restore_late_rows(core: &Core, contents: Recovered, mut all: Vec<LateRows>) -> Result<(), Error> {
+    if all.is_empty() {
+        return Ok(());
+    }
+    all.sort_by_key(|rows| rows.count);
+    let restore = move || all.into_iter().for_each(|rows| rows.restore(&contents));
+    let started = core.threads.spawn("leveret-recover", restore);
+    started.map(drop).map_err(|cause| Error::new(ErrorKind::Io, format!("cannot start a thread: {cause}")))
 }
 
 /// Every scope with its entries, and whether any notes on messages were left out: those may be too many to hold.
@@ -175,8 +188,11 @@ impl Recovery<'_> {
         Ok(destination.map(|destination| (vhost, destination)))
     }
 
-    /// Returns how many there are.
-    fn restore_messages(&mut self, contents: &Recovered) -> Result<u64, Error> {
+    /// Returns how many there are, and the rows that are left to read.
+    fn restore_messages(&mut self, contents: &Recovered) -> Result<(u64, Vec<LateRows>), Error> {
+        // Moving a manual clock has to end every delay that falls due.
+        let mut row_budget = if self.settings.clock.is_some() { u64::MAX } else { EARLY_ROWS };
+        let mut late_rows = Vec::new();
         let (mut messages, mut budget_bytes) = (0, PRELOAD_BYTES.min(self.core.services.meter.limit() / 8));
         for scope in contents.scopes().filter(|scope| !self.ignored.contains(scope)) {
             let count: u64 = contents.spans(scope).map(|span| span.count()).sum();
@@ -194,10 +210,10 @@ impl Recovery<'_> {
             }
             if let Some(queue) = self.queues.get(&scope) {
                 let left = left_after_preload(contents, scope, budget_bytes)?;
-                queue.restore(contents.spans(scope), left.is_some())?;
+                late_rows.extend(queue.restore(contents, left.is_some(), &mut row_budget)?);
                 (messages, budget_bytes) = (messages + count, left.unwrap_or(budget_bytes));
             }
         }
-        Ok(messages)
+        Ok((messages, late_rows))
     }
 }

@@ -15,7 +15,7 @@
 use std::cell::Cell;
 use std::num::NonZeroU64;
 
-use ahash::AHashMap;
+use ahash::{AHashMap, AHashSet};
 use smallvec::SmallVec;
 
 use super::digests::DigestMap;
@@ -27,6 +27,8 @@ use crate::message::{DEATH_HEADER, DEDUPLICATION_HEADER, Digest, Message, digest
 
 /// Roughly what a key with a backup costs.
 const BACKUP_BYTES: u64 = 80;
+/// Roughly what the key of an original costs.
+const ORIGINAL_BYTES: u64 = 56;
 
 pub(super) struct Dedup {
     pub(super) rule: Deduplication,
@@ -37,6 +39,20 @@ pub(super) struct Dedup {
     /// backups its commit may make needless. A group that failed stays here.
     uncommitted: AHashMap<NonZeroU64, Vec<Digest>>,
     pub(super) remembered: Remembered,
+    /// Present while the keys of recovered messages are still being read.
+    late: Option<Box<LateKeys>>,
+}
+
+/// What has become of recovered messages whose keys may not have been read yet.
+#[derive(Default)]
+struct LateKeys {
+    /// How many rows are still to come.
+    unread: u64,
+    /// The messages that have left, and those that a consumer holds although they expire.
+    gone: AHashSet<u64>,
+    out: AHashSet<u64>,
+    /// The keys of those that were acked, which makes their backups needless.
+    acked: AHashSet<Digest>,
 }
 
 struct Original {
@@ -75,11 +91,45 @@ fn key_of(message: &Message) -> Option<Digest> {
 impl Dedup {
     pub(super) fn new(rule: Deduplication, is_durable: bool) -> Dedup {
         let (originals, backups, uncommitted) = Default::default();
-        Dedup { rule, originals, backups, uncommitted, remembered: Remembered::new(is_durable) }
+        Dedup { rule, originals, backups, uncommitted, remembered: Remembered::new(is_durable), late: None }
     }
 
     pub(super) fn resident(&self) -> u64 {
-        self.originals.resident() + self.backups.len() as u64 * BACKUP_BYTES + self.remembered.resident()
+        let late = self.late.as_ref().map_or(0, |late| late.unread + (late.gone.len() + late.out.len()) as u64);
+        let others = self.backups.len() as u64 * BACKUP_BYTES + late * ORIGINAL_BYTES;
+        self.originals.resident() + self.remembered.resident() + others
+    }
+
+    /// Says that the rows of `count` more recovered messages will come while the queue runs. Nothing may be published
+    /// until [`end_late_keys`](Dedup::end_late_keys).
+    pub(super) fn expect_late_keys(&mut self, count: u64) {
+        self.late.get_or_insert_default().unread += count;
+    }
+
+    pub(super) fn count_late_row(&mut self) {
+        self.late.iter_mut().for_each(|late| late.unread -= 1);
+    }
+
+    pub(super) fn end_late_keys(&mut self, step: &mut Step) {
+        step.deferred_drops.extend(self.late.take().map(|late| late as _));
+    }
+
+    /// Notes a recovered message of the line, unless it has left since.
+    pub(super) fn restore(&mut self, key: Digest, seq: u64, expires_us: Option<u64>, step: &mut Step) {
+        let (is_gone, is_out) =
+            self.late.as_ref().map_or((false, false), |late| (late.gone.contains(&seq), late.out.contains(&seq)));
+        let expires_us = expires_us.unwrap_or(NEVER);
+        // An expired message may have been replaced by a later one with its key.
+        if !is_gone && (is_out || expires_us == NEVER || expires_us > step.now_us()) {
+            let original = Original { seq, expires_us, is_recorded: true, group: None, is_out: Cell::new(is_out) };
+            self.originals.insert(key, original);
+        }
+    }
+
+    /// Whether the original of a recovered backup has survived. All originals must have been restored.
+    pub(super) fn has_original(&mut self, key: Digest, is_dead_letter: bool, step: &mut Step) -> bool {
+        self.late.as_ref().is_some_and(|late| late.acked.contains(&key))
+            || self.find_key(key, || is_dead_letter, step) != Match::New
     }
 
     pub(super) fn build_tables(&self) {
@@ -93,7 +143,7 @@ impl Dedup {
     }
 
     /// Like [`find`](Dedup::find), given the message's key.
-    pub(super) fn find_key(
+    fn find_key(
         &mut self,
         key: Digest,
         is_dead_letter: impl Fn() -> bool,
@@ -183,9 +233,14 @@ impl Dedup {
 
     /// Notes that a consumer has been given `entry`, or has given it back.
     #[inline]
-    pub(super) fn set_out(&self, entry: &Entry, is_out: bool) {
-        if entry.expires_us().is_some()
-            && let Some(key) = key_of(&entry.message)
+    pub(super) fn set_out(&mut self, entry: &Entry, is_out: bool) {
+        if entry.expires_us().is_none() {
+            return;
+        }
+        if let Some(late) = &mut self.late {
+            _ = if is_out { late.out.insert(entry.seq) } else { late.out.remove(&entry.seq) };
+        }
+        if let Some(key) = key_of(&entry.message)
             && let Some(original) = self.originals.get(&key).filter(|original| original.seq == entry.seq)
         {
             original.is_out.set(is_out);
@@ -199,6 +254,13 @@ impl Dedup {
 
     /// Like [`left`](Dedup::left), given the message's key.
     pub(super) fn left_with(&mut self, key: Digest, seq: u64, was_acked: bool, step: &mut Step) {
+        if let Some(late) = &mut self.late {
+            late.gone.insert(seq);
+            if was_acked {
+                late.acked.insert(key);
+                self.remembered.add(key, self.rule, step);
+            }
+        }
         if let Some(original) = self.originals.remove(&key) {
             if original.seq != seq {
                 self.originals.insert(key, original);

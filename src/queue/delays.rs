@@ -80,6 +80,11 @@ impl Delays {
         self.heap.push(Reverse(wait));
     }
 
+    /// What `count` messages on disk take, apart from their bodies.
+    pub(super) fn tally_of_cold(count: u64) -> Tally {
+        Tally { count, body_bytes: 0, resident: count * size_of::<Wait>() as u64 }
+    }
+
     /// Drops from memory the messages that the store has, and that are not lined up.
     pub(super) fn evict(&mut self, step: &mut Step) {
         self.warm.retain(|_, entry| {

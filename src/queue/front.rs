@@ -120,7 +120,7 @@ impl Backlog {
         if is_known || entry.is(Flag::Stored) || self.keys.is_some() || self.dedup.is_some() {
             entry.mark(Flag::Tracked, true);
         }
-        if let Some(dedup) = &self.dedup {
+        if let Some(dedup) = &mut self.dedup {
             dedup.set_out(entry, true);
         }
     }
@@ -162,6 +162,10 @@ impl Backlog {
     }
 
     fn take_due(&mut self, step: &mut Step) -> Option<Entry> {
+        // The earliest may be among those that are not restored yet.
+        if self.has_late_rows {
+            return None;
+        }
         loop {
             let body_bytes = self.delays.front(step)?.body_bytes();
             // A message that could never fit is taken by an empty queue, or it would block the rest.

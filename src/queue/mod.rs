@@ -18,6 +18,7 @@ mod fair;
 mod filter;
 mod front;
 mod keys;
+mod late;
 mod latest;
 mod line;
 mod notes;
@@ -54,6 +55,7 @@ use fair::Fair;
 pub use filter::{Conditions, Field, MessageState};
 pub use keys::HeldKey;
 use keys::Keys;
+pub use late::LateRow;
 use latest::Latest;
 use line::Line;
 pub use notes::{UNDELIVERED, is_message_note, is_time_note};
@@ -77,6 +79,8 @@ pub struct Backlog {
     rules: Arc<Rules>,
     is_plain: bool,
     is_paused: bool,
+    /// Whether rows of recovered messages are still being read, although the queue runs.
+    has_late_rows: bool,
     storage: Storage,
     /// Whether the store knows the queue's scope.
     has_scope: bool,
@@ -121,6 +125,7 @@ impl Backlog {
             rules: Arc::clone(&rules),
             is_plain: true,
             is_paused: false,
+            has_late_rows: false,
             storage,
             has_scope: storage == Storage::Durable,
             next_seqs: SmallVec::from_elem(first_seq, band_count),

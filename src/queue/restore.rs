@@ -5,7 +5,6 @@
 
 use super::Backlog;
 use super::band::PagedRange;
-use super::dedup::Match;
 use super::entry::{BACKUP, BAND_SHIFT, Entry, Flag, Item, UNROUTED, WAITING, expires_us, stored_state};
 use super::line::band_of;
 use super::notes::{
@@ -106,13 +105,15 @@ impl Backlog {
 
     /// Whether the messages from `first` to `last`, which are next, have to come as rows.
     pub fn needs_rows(&self, first: u64, last: u64, step: &mut Step) -> bool {
-        self.dedup.is_some()
-            || self.fair.is_some()
-            || self
-                .keys
-                .as_ref()
-                .is_some_and(|keys| keys.tracks_members() || self.returns.has_unclaimed_from(first))
+        (self.dedup.is_some() && !self.has_late_rows)
+            || self.is_ordered_by_rows()
+            || (self.keys.is_some() && self.returns.has_unclaimed_from(first))
             || self.returns.has_unclaimed_wait(first..=last, step)
+    }
+
+    /// Whether it takes the row of every message to know which goes out next.
+    pub(super) fn is_ordered_by_rows(&self) -> bool {
+        self.fair.is_some() || self.keys.as_ref().is_some_and(|keys| keys.tracks_members())
     }
 
     /// Takes back messages that need no rows. `contains` says whether a sequence number is among them.
@@ -137,20 +138,13 @@ impl Backlog {
         step: &mut Step,
     ) -> Result<(), Malformed> {
         let Row { seq, meta, body_bytes, .. } = row;
-        let digest = self.dedup.as_ref().and_then(|_| row.key(0)).map(digest_of);
+        let digest = self.dedup.as_ref().filter(|_| !self.has_late_rows).and_then(|_| row.key(0)).map(digest_of);
         let item = |state: u64| match message {
             Some(message) => Item::Warm(Entry { seq, state, message }),
             None => Item::Cold { seq, state, body_bytes, asked: false },
         };
-        if meta & UNROUTED != 0 {
-            self.restore_unrouted(item(stored_state(meta) | Flag::Stored as u64), step);
-        } else if meta & WAITING != 0 {
-            self.restore_waiting(
-                item(Flag::Stored as u64 | (meta & Flag::Forwarded as u64)),
-                meta,
-                digest,
-                step,
-            );
+        if meta & WAITING != 0 {
+            self.restore_waiting(item, meta, digest, step);
         } else {
             let state = self.line.bands.get(band_of(seq)).ok_or(NO_SUCH_BAND)?.restored_state(seq, meta);
             let key_of = |name: &str| {
@@ -173,11 +167,8 @@ impl Backlog {
         if let Some(keys) = &mut self.keys {
             keys.joined_with(seq, order_key);
         }
-        // An expired message may have been replaced by a later one with its deduplication key.
-        if let Some((dedup, digest)) = self.dedup.as_mut().zip(digest)
-            && expires_us.is_none_or(|expires_us| expires_us > step.now_us())
-        {
-            dedup.joined_with(digest, seq, expires_us, true, step);
+        if let Some((dedup, digest)) = self.dedup.as_mut().zip(digest) {
+            dedup.restore(digest, seq, expires_us, step);
         }
         // A message may wait out a retry only if it holds its ordering key. So keys are given out in order, up
         // to the last message that has a count of returns.
@@ -200,13 +191,24 @@ impl Backlog {
         }
     }
 
-    fn restore_waiting(&mut self, item: Item, meta: u64, digest: Option<Digest>, step: &mut Step) {
+    /// Takes back a message that has not joined the line. `item` makes it, given its state.
+    pub(super) fn restore_waiting(
+        &mut self,
+        item: impl FnOnce(u64) -> Item,
+        meta: u64,
+        digest: Option<Digest>,
+        step: &mut Step,
+    ) {
+        if meta & UNROUTED != 0 {
+            return self.restore_unrouted(item(stored_state(meta) | Flag::Stored as u64), step);
+        }
+        let item = item(Flag::Stored as u64 | (meta & Flag::Forwarded as u64));
         let seq = item.seq();
         if let Some((dedup, digest)) = self.dedup.as_mut().zip(digest) {
             // A row does not tell a dead letter from another forwarded message. In doubt, the message is kept.
-            let is_dead_letter = || meta & Flag::Forwarded as u64 != 0;
+            let is_dead_letter = meta & Flag::Forwarded as u64 != 0;
             // Waiting messages are recovered last, so an original that survived is known by now.
-            if meta & BACKUP != 0 && dedup.find_key(digest, is_dead_letter, step) != Match::New {
+            if meta & BACKUP != 0 && dedup.has_original(digest, is_dead_letter, step) {
                 return step.remove(seq, seq);
             }
             dedup.joined_with(digest, seq, None, true, step);

@@ -55,7 +55,7 @@ impl Backlog {
         }
         self.date(entry.seq, step);
         entry.mark(Flag::Tracked, self.bcc.as_ref().is_some_and(|bcc| bcc.has(entry.seq)));
-        if let Some(dedup) = &self.dedup {
+        if let Some(dedup) = &mut self.dedup {
             dedup.set_out(&entry, false);
         }
         if cause != Cause::Unseen {

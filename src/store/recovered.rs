@@ -94,7 +94,7 @@ impl Recovered {
     }
 
     /// Says that an unclean stop has been dealt with. Until then, the next stop counts as unclean too.
-    pub fn finish(self) {
+    pub fn finish(&self) {
         self.needs_recovery.store(false, Relaxed);
     }
 }

@@ -3,6 +3,7 @@
 mod accounts;
 mod batches;
 mod faults;
+mod late_rows;
 mod stored;
 
 use std::sync::{Arc, Weak};
