@@ -563,9 +563,13 @@ impl Dispatcher {
     }
 
     /// Stops the timeouts of `entries`. Those that a timeout has taken back already stay marked as timed.
-    pub(super) fn stop_timeouts(&mut self, id: SubscriberId, entries: &mut [Entry]) {
+    pub(super) fn stop_timeouts<'a>(
+        &mut self,
+        id: SubscriberId,
+        entries: impl Iterator<Item = &'a mut Entry>,
+    ) {
         let Some(account) = self.consumers.get(id) else { return };
-        for entry in entries.iter_mut().filter(|entry| entry.is(Flag::Timed)) {
+        for entry in entries.filter(|entry| entry.is(Flag::Timed)) {
             entry.mark(Flag::Timed, !account.ledger().remove(entry.seq));
         }
     }

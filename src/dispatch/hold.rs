@@ -19,7 +19,7 @@ use super::watchers::Watchers;
 use super::window::Resume;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Arrival, Entry, HeldKey, Load, NEVER, Outcome, Storage};
+use crate::queue::{Arrival, HeldKey, Load, NEVER, Storage};
 use crate::store::{Op, Page, Read};
 use crate::sync::{Gate, Held, Share};
 
@@ -27,7 +27,7 @@ use crate::sync::{Gate, Held, Share};
 /// leaves the turn pending. The two are counted apart, so that a long backlog keeps no command waiting.
 const BUDGET: u32 = if cfg!(leveret_loom) { 3 } else { 4096 };
 /// A command with more messages than this is carried out a slice at a time. Other commands wait for the last.
-pub(super) const SLICE: usize = 4096;
+pub(super) const SLICE: usize = super::chunks::CHUNK_ITEMS;
 /// How many queues a thread runs for the dead letters that it has sent on, or for a connection that has gone. The timer
 /// thread runs the rest.
 const MAX_FOLLOWED: usize = 64;
@@ -361,16 +361,11 @@ impl Hold<'_> {
     }
 
     #[inline]
-    fn apply(&mut self, command: Command) {
+    pub(super) fn apply(&mut self, command: Command) {
         match command {
             // Resumes that come together are served together, so that the round robin decides.
             Command::Resume(index) => self.state.dispatcher.resume(index, &mut self.after.deferred),
             Command::Publish(publish) => self.publish_queued(publish),
-            Command::Settle(Settlement { holder, outcome, entries, participant })
-                if entries.len() > SLICE =>
-            {
-                self.settle_in_slices((holder, outcome), entries.into_vec().into_iter(), participant);
-            }
             Command::Settle(Settlement { holder, outcome, entries, participant }) => {
                 self.maybe_in_group(participant, |hold, _| {
                     hold.state.dispatcher.settle(holder, outcome, entries, &mut hold.after.deferred);
@@ -397,27 +392,6 @@ impl Hold<'_> {
         match self.dispatcher().backlog().has_late_rows() {
             true => self.continue_with(|hold| hold.call(|hold| hold.once_restored(work))),
             false => work(self),
-        }
-    }
-
-    fn settle_in_slices(
-        &mut self,
-        (holder, outcome): (Option<SubscriberId>, Outcome),
-        mut entries: std::vec::IntoIter<Entry>,
-        mut participant: Option<Participant>,
-    ) {
-        // No message may overtake one that a later slice puts back.
-        self.dispatcher().step().budget = 0;
-        self.maybe_in_group(slice_part(&mut participant, entries.len()), |hold, _| {
-            hold.state.dispatcher.settle(
-                holder,
-                outcome,
-                entries.by_ref().take(SLICE),
-                &mut hold.after.deferred,
-            );
-        });
-        if entries.len() > 0 {
-            self.continue_with(move |hold| hold.settle_in_slices((holder, outcome), entries, participant));
         }
     }
 
@@ -888,7 +862,7 @@ impl Hold<'_> {
     }
 }
 
-fn call_of(work: impl FnOnce(&mut Hold<'_>) + Send + 'static) -> Command {
+pub(super) fn call_of(work: impl FnOnce(&mut Hold<'_>) + Send + 'static) -> Command {
     Command::Call(Box::new(|queue, state, after| work(&mut Hold { queue, state, after })))
 }
 

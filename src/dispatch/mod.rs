@@ -10,6 +10,7 @@
 //! | Files | Hold |
 //! | --- | --- |
 //! | `publish`, `questions`, `subscription`, `waits`, `attempts`, `pending`, `scan`, `recover`, `log_calls` | What callers can do with a queue |
+//! | `slices` | Commands that take several holds |
 //! | `hold` | One hold of the turn, and the effects of what is decided in it |
 //! | `queue` | What all threads share of a queue |
 //! | `dispatcher`, `forward`, `records`, `lifetime`, `watchers` | What the turn guards |
@@ -20,6 +21,7 @@
 mod account;
 mod attempts;
 mod bitmap;
+mod chunks;
 mod consumers;
 mod deferred;
 mod direct;
@@ -42,6 +44,7 @@ mod scan;
 mod services;
 mod shared_log;
 mod single_active;
+mod slices;
 mod stats;
 mod subscriber;
 mod subscription;
@@ -52,6 +55,7 @@ mod watchers;
 mod window;
 
 pub use account::SMALL_RING_SLOTS;
+pub use chunks::Chunks;
 pub use group::Group;
 pub use pending::PendingSettlement;
 pub use publish::{Reservation, Unsent};

@@ -2,6 +2,7 @@
 
 use futures_channel::oneshot;
 
+use super::chunks::Chunks;
 use super::group::Participant;
 use super::subscription::Acker;
 use crate::error::{Error, ErrorKind};
@@ -15,7 +16,7 @@ pub struct PendingSettlement {
     /// How they end at the commit.
     pub outcome: Outcome,
     /// The deliveries.
-    pub entries: Vec<Entry>,
+    pub entries: Chunks<Entry>,
     /// Why they go back, if there is no commit.
     pub cause: Cause,
 }
@@ -38,7 +39,7 @@ impl PendingSettlement {
         let (sender, answer) = oneshot::channel();
         queue.tell(Gate::Open, move |hold| {
             if let Some(id) = self.acker.holder() {
-                hold.dispatcher().stop_timeouts(id, &mut self.entries);
+                hold.dispatcher().stop_timeouts(id, self.entries.iter_mut());
             }
             hold.deferred().call(move || drop(sender.send(self)));
         });

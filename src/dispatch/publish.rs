@@ -4,11 +4,13 @@ use std::hint::spin_loop;
 use std::iter::once;
 use std::sync::Arc;
 
+use super::chunks::Chunks;
 use super::direct::Gatekeeper;
 use super::forward::Messages;
 use super::group::Participant;
-use super::hold::HeldTurn;
+use super::hold::{HeldTurn, SLICE};
 use super::queue::{Command, Queue, with_spares};
+use super::slices::in_slices;
 use crate::error::Error;
 use crate::message::Message;
 use crate::queue::{Arrival, Tally};
@@ -248,11 +250,11 @@ impl Queue {
     pub fn publish_in(
         self: &Arc<Queue>,
         participant: Participant,
-        messages: Vec<Message>,
+        messages: impl Into<Chunks<Message>>,
         arrival: Arrival,
         room: Option<Reservation>,
     ) {
-        self.submit(self.queued_in(participant, messages, arrival), Gate::Shut);
+        self.submit(self.queued_in(participant, messages.into(), arrival), Gate::Shut);
         drop(room);
     }
 
@@ -260,18 +262,27 @@ impl Queue {
     pub fn publish_in_later(
         self: &Arc<Queue>,
         participant: Participant,
-        messages: Vec<Message>,
+        messages: impl Into<Chunks<Message>>,
         arrival: Arrival,
         room: Option<Reservation>,
     ) {
-        self.leave(self.queued_in(participant, messages, arrival), Gate::Shut);
+        self.leave(self.queued_in(participant, messages.into(), arrival), Gate::Shut);
         self.leave(Command::Call(Box::new(|_, _, after| after.deferred.drop_later(room))), Gate::Shut);
         self.run_later();
     }
 
-    fn queued_in(&self, participant: Participant, messages: Vec<Message>, arrival: Arrival) -> Command {
-        let messages = messages.into_iter().map(|message| (0, message)).collect();
-        self.queued(messages, Arrival { is_reserved: true, ..arrival }, None, Some(participant))
+    fn queued_in(&self, participant: Participant, messages: Chunks<Message>, arrival: Arrival) -> Command {
+        let queued = move |queue: &Queue, chunk: Vec<Message>, participant: Option<Participant>| {
+            let messages = chunk.into_iter().map(|message| (0, message)).collect();
+            queue.queued(messages, Arrival { is_reserved: true, ..arrival }, None, participant)
+        };
+        if messages.len() <= SLICE {
+            return queued(self, messages.into_chunks().next().unwrap_or_default(), Some(participant));
+        }
+        in_slices(messages, Some(participant), move |hold, chunk, participant| {
+            let command = queued(hold.queue(), chunk, participant);
+            hold.apply(command);
+        })
     }
 
     /// Asks for room for a transaction's messages. `None` if there is not enough.

@@ -7,10 +7,12 @@ use std::task::{Poll, Waker, ready};
 use futures_channel::oneshot;
 
 use super::account::Subscribed;
+use super::chunks::{Chunks, IntoItems};
 use super::group::Participant;
 use super::hold::{Hold, SLICE};
 use super::questions::Answer;
 use super::queue::{Command, Queue, Settlement};
+use super::slices::in_slices;
 use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
 use crate::error::Error;
 use crate::queue::{Cause, Entry, Flag, Outcome, Storage};
@@ -71,11 +73,19 @@ pub struct Acks {
 /// What a consumer that has gone gives back to its queue.
 #[must_use = "its messages are lost unless it is released"]
 pub struct Departure {
-    holder: Option<SubscriberId>,
-    reader: Option<Reader<Entry>>,
-    held: std::vec::IntoIter<Entry>,
+    consumer: Option<(SubscriberId, Reader<Entry>)>,
+    held: Chunks<Held>,
     cause: Cause,
 }
+
+/// A delivery, after the consumer that held it.
+type Held = (Option<SubscriberId>, Entry);
+
+/// A [`Departure`] that is being applied.
+type DeparturePart = (IntoItems<Held>, Option<(SubscriberId, Reader<Entry>)>, Cause);
+
+/// Removing a consumer takes about as long as putting back this many messages.
+const CONSUMER_COST: usize = 8;
 
 /// A fetched message. Dropped unopened, it goes back as if it had never left.
 pub struct Fetched {
@@ -116,7 +126,7 @@ impl Queue {
     /// other queues in the same step, and if those are many, the timer thread does the work.
     pub fn release_among(self: &Arc<Queue>, earlier: usize, departures: Vec<Departure>) -> Answer<()> {
         // Not a question, since a queue that has ended must still give shared prefetch back.
-        self.tell_among(earlier, Gate::Shut, |hold| Departure::apply_all(departures.into(), hold));
+        self.tell_among(earlier, Gate::Shut, |hold| Departure::apply_all(departures, hold));
         self.catch_up_among(earlier)
     }
 
@@ -161,7 +171,19 @@ impl Queue {
     }
 }
 
+/// One with no consumer and no delivery.
+impl Default for Departure {
+    fn default() -> Departure {
+        Departure { consumer: None, held: Chunks::default(), cause: Cause::Failure }
+    }
+}
+
 impl Departure {
+    /// Whether it removes a consumer, beside giving back deliveries.
+    pub fn has_consumer(&self) -> bool {
+        self.consumer.is_some()
+    }
+
     /// Says that the consumer goes through no fault of its own or its messages', as when its server stops.
     /// What it held then uses up no attempt, and a durable queue outlives it even if it is auto-delete,
     /// just as after a crash.
@@ -169,26 +191,41 @@ impl Departure {
         self.cause = Cause::Stop;
     }
 
-    fn apply_all(mut departures: VecDeque<Departure>, hold: &mut Hold<'_>) {
+    /// Adds a delivery from the same queue, which `acker` would have settled.
+    #[inline]
+    pub fn add(&mut self, acker: &Acker, entry: Entry) {
+        self.held.push((acker.holder(), entry));
+    }
+
+    fn apply_all(departures: Vec<Departure>, hold: &mut Hold<'_>) {
+        let parts = departures.into_iter().map(|it| (it.held.into_iter(), it.consumer, it.cause));
+        Departure::apply_slice(parts.collect(), hold);
+    }
+
+    /// Nothing is handed out again until the last slice is done, so nothing goes to a consumer that is leaving too.
+    fn apply_slice(mut parts: VecDeque<DeparturePart>, hold: &mut Hold<'_>) {
         let mut allowance = SLICE;
-        while let Some(departure) = departures.pop_front_if(|next| next.held.len() < allowance) {
-            allowance -= departure.held.len() + 1;
-            departure.apply(hold);
-        }
-        if let Some(Departure { holder, held, cause, .. }) = departures.front_mut() {
-            let (dispatcher, deferred) = hold.parts();
-            dispatcher.settle(*holder, Outcome::Requeue(*cause), held.take(allowance), deferred);
-            hold.continue_with(|hold| Departure::apply_all(departures, hold));
+        while let Some((held, _, cause)) = parts.front_mut() {
+            let count = held.len().min(allowance);
+            allowance -= count;
+            let (mut slice, (dispatcher, deferred)) = (held.take(count).peekable(), hold.parts());
+            while let Some(&(holder, _)) = slice.peek() {
+                let run =
+                    std::iter::from_fn(|| slice.next_if(|next| next.0 == holder)).map(|(_, entry)| entry);
+                dispatcher.settle(holder, Outcome::Requeue(*cause), run, deferred);
+            }
+            if allowance == 0 {
+                return hold.continue_with(|hold| Departure::apply_slice(parts, hold));
+            }
+            if let Some((_, Some((id, reader)), cause)) = parts.pop_front() {
+                allowance = allowance.saturating_sub(CONSUMER_COST);
+                Departure::remove_consumer(id, reader, cause, hold);
+            }
         }
     }
 
-    /// Nothing is handed out again until the hold's work is done, so nothing goes to a consumer that is
-    /// leaving in the same step.
-    fn apply(self, hold: &mut Hold<'_>) {
-        let (dispatcher, deferred) = hold.parts();
-        dispatcher.settle(self.holder, Outcome::Requeue(self.cause), self.held, deferred);
-        let (Some(id), Some(reader)) = (self.holder, self.reader) else { return };
-        let is_spared = self.cause == Cause::Stop && hold.queue().storage == Storage::Durable;
+    fn remove_consumer(id: SubscriberId, reader: Reader<Entry>, cause: Cause, hold: &mut Hold<'_>) {
+        let is_spared = cause == Cause::Stop && hold.queue().storage == Storage::Durable;
         // The ring is closed before it is emptied, or a direct publisher could slip a message in behind.
         hold.cancel(id, End::Cancelled, !is_spared);
         let (dispatcher, deferred) = hold.parts();
@@ -343,26 +380,22 @@ impl Subscription {
 
     /// Ends the subscription. The result must go to [`Queue::release_among`].
     pub fn depart(mut self) -> Departure {
-        self.take_departure()
+        Departure { consumer: self.retire(), ..Departure::default() }
     }
 
-    fn take_departure(&mut self) -> Departure {
-        let mut reader = self.reader.take();
-        reader.iter_mut().for_each(Reader::retire);
-        Departure {
-            holder: Some(self.subscriber.id()),
-            reader,
-            held: Default::default(),
-            cause: Cause::Failure,
-        }
+    fn retire(&mut self) -> Option<(SubscriberId, Reader<Entry>)> {
+        let mut reader = self.reader.take()?;
+        reader.retire();
+        Some((self.subscriber.id(), reader))
     }
 }
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        if self.reader.is_some() {
-            let departure = self.take_departure();
-            self.acker.queue.tell(Gate::Shut, |hold| departure.apply(hold));
+        if let Some((id, reader)) = self.retire() {
+            self.acker
+                .queue
+                .tell(Gate::Shut, move |hold| Departure::remove_consumer(id, reader, Cause::Failure, hold));
         }
     }
 }
@@ -494,8 +527,10 @@ impl Acker {
         participant: Option<Participant>,
     ) {
         let (holder, entries) = (self.holder(), entries.into_iter());
-        let is_quick = participant.is_none() && entries.size_hint().0 <= SLICE;
-        match is_quick.then(|| self.queue.turn().try_hold(Gate::Shut)).flatten() {
+        if entries.size_hint().0 > SLICE {
+            return self.settle_in_slices(entries.collect(), outcome, participant);
+        }
+        match participant.is_none().then(|| self.queue.turn().try_hold(Gate::Shut)).flatten() {
             Some(held) => self.queue.hold(held, |hold| {
                 let (dispatcher, deferred) = hold.parts();
                 dispatcher.settle(holder, outcome, entries, deferred);
@@ -510,9 +545,23 @@ impl Acker {
         }
     }
 
-    /// Gives up deliveries whose consumer was lost. The result must go to [`Queue::release_among`].
+    #[cold]
+    fn settle_in_slices(&self, entries: Chunks<Entry>, outcome: Outcome, participant: Option<Participant>) {
+        let holder = self.holder();
+        let command = in_slices(entries, participant, move |hold, entries, participant| {
+            // No message may overtake one that a later slice puts back.
+            hold.dispatcher().step().budget = 0;
+            hold.apply(Command::Settle(Settlement { holder, outcome, entries: entries.into(), participant }));
+        });
+        self.queue.submit(command, Gate::Shut);
+    }
+
+    /// For tests: gives up deliveries whose consumer was lost. The result must go to [`Queue::release_among`].
+    #[cfg(any(test, feature = "internals"))]
     pub fn give_up(&self, held: Vec<Entry>) -> Departure {
-        Departure { holder: self.holder(), reader: None, held: held.into_iter(), cause: Cause::Failure }
+        let mut departure = Departure::default();
+        held.into_iter().for_each(|entry| departure.add(self, entry));
+        departure
     }
 
     /// Stops deliveries. What is in the ring can still be taken.

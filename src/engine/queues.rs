@@ -4,8 +4,8 @@
 //! as an entry's flags, is not theirs to use.
 
 pub use crate::dispatch::{
-    Acker, Acks, Answer, ConsumerSpec, ConsumerState, ConsumerStats, Depth, End, GroupStats, Next, Queue,
-    Services, SharedWindow, Stats, StreamStats, Subscription, Targets, Totals, Unsent, all_applied,
+    Acker, Acks, Answer, Chunks, ConsumerSpec, ConsumerState, ConsumerStats, Depth, End, GroupStats, Next,
+    Queue, Services, SharedWindow, Stats, StreamStats, Subscription, Targets, Totals, Unsent, all_applied,
 };
 pub use crate::queue::{
     Arrival, Cause, Conditions, Entry, Field, Flag, MessageState, Outcome, Overflow, RetryOn, Rules, delay_ms,

@@ -95,7 +95,8 @@ impl Dedup {
     }
 
     pub(super) fn resident(&self) -> u64 {
-        let late = self.late.as_ref().map_or(0, |late| late.unread + (late.gone.len() + late.out.len()) as u64);
+        let late =
+            self.late.as_ref().map_or(0, |late| late.unread + (late.gone.len() + late.out.len()) as u64);
         let others = self.backups.len() as u64 * BACKUP_BYTES + late * ORIGINAL_BYTES;
         self.originals.resident() + self.remembered.resident() + others
     }
@@ -116,12 +117,15 @@ impl Dedup {
 
     /// Notes a recovered message of the line, unless it has left since.
     pub(super) fn restore(&mut self, key: Digest, seq: u64, expires_us: Option<u64>, step: &mut Step) {
-        let (is_gone, is_out) =
-            self.late.as_ref().map_or((false, false), |late| (late.gone.contains(&seq), late.out.contains(&seq)));
+        let (is_gone, is_out) = self
+            .late
+            .as_ref()
+            .map_or((false, false), |late| (late.gone.contains(&seq), late.out.contains(&seq)));
         let expires_us = expires_us.unwrap_or(NEVER);
         // An expired message may have been replaced by a later one with its key.
         if !is_gone && (is_out || expires_us == NEVER || expires_us > step.now_us()) {
-            let original = Original { seq, expires_us, is_recorded: true, group: None, is_out: Cell::new(is_out) };
+            let original =
+                Original { seq, expires_us, is_recorded: true, group: None, is_out: Cell::new(is_out) };
             self.originals.insert(key, original);
         }
     }
@@ -143,12 +147,7 @@ impl Dedup {
     }
 
     /// Like [`find`](Dedup::find), given the message's key.
-    fn find_key(
-        &mut self,
-        key: Digest,
-        is_dead_letter: impl Fn() -> bool,
-        step: &mut Step,
-    ) -> Match {
+    fn find_key(&mut self, key: Digest, is_dead_letter: impl Fn() -> bool, step: &mut Step) -> Match {
         if let Some(original) = self.originals.get(&key) {
             if original.expires_us == NEVER || original.is_out.get() || original.expires_us > step.now_us() {
                 let survives = |group| group == step.group || self.is_committed(group);

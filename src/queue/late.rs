@@ -73,7 +73,12 @@ impl Backlog {
         self.dedup.iter_mut().for_each(|dedup| dedup.count_late_row());
         if meta & WAITING != 0 {
             self.delays.tally -= Delays::tally_of_cold(1);
-            self.restore_waiting(|state| Item::Cold { seq, state, body_bytes, asked: false }, meta, digest, step);
+            self.restore_waiting(
+                |state| Item::Cold { seq, state, body_bytes, asked: false },
+                meta,
+                digest,
+                step,
+            );
         } else if let Some((dedup, digest)) = self.dedup.as_mut().zip(digest) {
             dedup.restore(digest, seq, expires_us(meta), step);
         }

@@ -138,7 +138,8 @@ impl Backlog {
         step: &mut Step,
     ) -> Result<(), Malformed> {
         let Row { seq, meta, body_bytes, .. } = row;
-        let digest = self.dedup.as_ref().filter(|_| !self.has_late_rows).and_then(|_| row.key(0)).map(digest_of);
+        let digest =
+            self.dedup.as_ref().filter(|_| !self.has_late_rows).and_then(|_| row.key(0)).map(digest_of);
         let item = |state: u64| match message {
             Some(message) => Item::Warm(Entry { seq, state, message }),
             None => Item::Cold { seq, state, body_bytes, asked: false },

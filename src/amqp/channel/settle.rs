@@ -2,11 +2,14 @@
 
 use std::rc::Rc;
 
-use super::{Channel, Cx, not_for_clients};
+use super::{Channel, Cx, infallible, not_for_clients};
 use crate::amqp::codec::Method;
 use crate::amqp::fault::Fault;
-use crate::engine::queues::{Cause, Outcome};
+use crate::engine::queues::{Cause, Chunks, Outcome};
 use crate::session::{Delivered, Session, Transaction};
+
+/// The most deliveries that one ack settles in one step.
+const ACK_SLICE: usize = 8192;
 
 #[cold]
 fn unknown(tag: u64) -> Fault {
@@ -22,23 +25,43 @@ impl Channel {
         if self.tx.is_some() {
             return self.settle(tag, multiple, Outcome::Ack, cx);
         }
-        let before = self.unacked.len();
         if multiple {
-            let last = self.last_of(tag)?;
-            while self.unacked.ack_oldest(|oldest| oldest <= last, &mut cx.session.deliveries) {}
-        } else if !self.unacked.ack_oldest(|oldest| oldest == tag, &mut cx.session.deliveries) {
+            return self.ack_up_to(self.last_of(tag)?, cx);
+        }
+        if !self.unacked.ack_oldest(|oldest| oldest == tag, &mut cx.session.deliveries) {
             cx.session.deliveries.ack(self.unacked.take(tag).ok_or_else(|| unknown(tag))?);
         }
-        self.info.acked.bump((before - self.unacked.len()) as u64);
+        self.info.acked.bump(1);
         self.info.unacked.set(self.unacked.len() as u64);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn ack_up_to(&mut self, last: u64, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        let mut count = 0;
+        while count < ACK_SLICE
+            && self.unacked.ack_oldest(|oldest| oldest <= last, &mut cx.session.deliveries)
+        {
+            count += 1;
+        }
+        self.info.acked.bump(count as u64);
+        self.info.unacked.set(self.unacked.len() as u64);
+        if count < ACK_SLICE { Ok(()) } else { self.ack_rest_later(last, cx) }
+    }
+
+    /// Goes on once the thread has served its other connections. The channel's later frames wait for the end.
+    #[cold]
+    fn ack_rest_later(&mut self, last: u64, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        cx.session.deliveries.flush_acks();
+        let next_pass = infallible(cx.wire.sleep(0));
+        self.wait(cx, next_pass, move |channel, cx, _| channel.ack_up_to(last, cx))
     }
 
     /// The last tag that `tag` covers when it stands for several. Zero stands for all.
     #[inline]
     fn last_of(&self, tag: u64) -> Result<u64, Fault> {
         match tag {
-            0 => Ok(u64::MAX),
+            0 => Ok(self.last_tag),
             _ if self.unacked.contains(tag) => Ok(tag),
             _ => Err(unknown(tag)),
         }
@@ -87,12 +110,12 @@ impl Channel {
         outcome: Outcome,
         cx: &mut Cx<'_>,
     ) -> Result<(), Fault> {
-        let named: Vec<Delivered> = if multiple {
-            let last = self.last_of(tag)?;
-            self.unacked.take_up_to(last).collect()
-        } else {
-            vec![self.unacked.take(tag).ok_or_else(|| unknown(tag))?]
+        let (last, single) = match multiple {
+            true => (self.last_of(tag)?, None),
+            false => (0, Some(self.unacked.take(tag).ok_or_else(|| unknown(tag))?)),
         };
+        // Tags start at 1.
+        let named = single.into_iter().chain(self.unacked.take_up_to(last));
         match &mut self.tx {
             Some(transaction) => transaction.settle(named, outcome),
             None => cx.session.deliveries.settle(named, outcome),
@@ -108,7 +131,7 @@ impl Channel {
             let key = origin.tag.as_ref().and_then(|tag| self.consumers.get(str::from_utf8(tag).ok()?));
             key.is_some_and(|key| Rc::ptr_eq(&cx.session.feeds[*key].origin, origin))
         };
-        let (resent, requeued): (Vec<_>, Vec<_>) = self
+        let (resent, requeued): (Chunks<_>, Chunks<_>) = self
             .unacked
             .take_up_to(u64::MAX)
             .partition(|delivered| !requeue && delivered.has_body() && is_running(delivered));
@@ -140,7 +163,7 @@ impl Channel {
 
     /// Drops what `transaction` has published, and makes what it has settled unsettled again.
     pub(super) fn roll_back(&mut self, transaction: Transaction, session: &mut Session) {
-        self.unacked.restore(transaction.roll_back(&mut session.deliveries));
+        transaction.roll_back(&mut self.unacked, &mut session.deliveries);
         self.info.unacked.set(self.unacked.len() as u64);
     }
 }

@@ -240,7 +240,8 @@ impl RaftStateMachine<Types> for Replica {
         }
         let SnapshotBuilder { store, meta } = self.builder();
         // Without files the transfer fails and is tried again, while an error here would stop the node.
-        let files = store.export().await.inspect_err(|error| tracing::warn!("cannot make a snapshot: {error}")).ok();
+        let files =
+            store.export().await.inspect_err(|error| tracing::warn!("cannot make a snapshot: {error}")).ok();
         Ok(Some(Snapshot { meta, snapshot: files }))
     }
 }

@@ -135,7 +135,8 @@ fn a_delivery_of_a_stopped_queue_cannot_be_committed() {
     let (entry, acker) = fetched(&queue).unwrap();
     queue.tell(Gate::Shut, |hold| _ = hold.end(Error::new(ErrorKind::Io, "a read failed")));
 
-    let ack = PendingSettlement { acker, outcome: Outcome::Ack, entries: vec![entry], cause: Cause::Stop };
+    let ack =
+        PendingSettlement { acker, outcome: Outcome::Ack, entries: vec![entry].into(), cause: Cause::Stop };
 
     assert_eq!(block_on(ack.prepare()).err().map(|error| error.kind()), Some(ErrorKind::Io));
 }

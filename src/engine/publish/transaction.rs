@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use ahash::AHashMap;
 
-use crate::dispatch::{Acker, Group, PendingSettlement, Queue, Reservation, Services};
+use crate::dispatch::{Acker, Chunks, Group, PendingSettlement, Queue, Reservation, Services};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Arrival, Cause, Entry, Outcome, Tally};
@@ -23,15 +23,13 @@ const RECORD_BYTES: u64 = 96;
 const MAX_APPENDED_BYTES: u64 = 128 << 20;
 /// Once a commit has given its queues this many messages, it leaves the other queues to the timer thread.
 const MAX_MESSAGES_AT_ONCE: usize = 16_384;
-/// A longer list of messages grows by a quarter and not to twice its size, as its spare room is not counted.
-const MAX_DOUBLED_MESSAGES: usize = 8192;
 
 /// Gathers publishes and settlements until its commit. Dropped, it publishes nothing and requeues its deliveries.
 pub struct Transaction {
     services: Arc<Services>,
     /// How its messages come to their queues.
     pub arrival: Arrival,
-    publishes: BTreeMap<Arc<Queue>, Vec<Message>>,
+    publishes: BTreeMap<Arc<Queue>, Chunks<Message>>,
     settlements: Vec<PendingSettlement>,
     /// Why the deliveries go back, if there is no commit.
     cause: Cause,
@@ -102,23 +100,19 @@ impl Transaction {
 
     /// The messages that it publishes, each once for every queue.
     pub fn published(&self) -> impl Iterator<Item = &Message> {
-        self.publishes.values().flatten()
+        self.publishes.values().flat_map(Chunks::iter)
     }
 
     /// The messages that it acks.
     pub fn acked(&self) -> impl Iterator<Item = &Message> {
         let acks = self.settlements.iter().filter(|settlement| settlement.outcome == Outcome::Ack);
-        acks.flat_map(|settlement| &settlement.entries).map(|entry| &entry.message)
+        acks.flat_map(|settlement| settlement.entries.iter()).map(|entry| &entry.message)
     }
 
     /// Adds a message.
     pub fn publish(&mut self, queue: &Arc<Queue>, message: Message) -> Result<(), Error> {
         self.weigh(&message)?;
-        let messages = self.publishes.entry(Arc::clone(queue)).or_default();
-        if messages.len() == messages.capacity() && messages.len() >= MAX_DOUBLED_MESSAGES {
-            messages.reserve_exact(messages.len() / 4);
-        }
-        messages.push(message);
+        self.publishes.entry(Arc::clone(queue)).or_default().push(message);
         Ok(())
     }
 
@@ -149,7 +143,7 @@ impl Transaction {
         match self.settlements.last_mut() {
             Some(last) if last.acker == *acker && last.outcome == outcome => last.entries.push(entry),
             _ => {
-                let (acker, entries) = (acker.clone(), vec![entry]);
+                let (acker, entries) = (acker.clone(), Chunks::from_iter([entry]));
                 self.settlements.push(PendingSettlement { acker, outcome, entries, cause: self.cause });
             }
         }
@@ -216,7 +210,7 @@ impl Transaction {
 
 /// A queue with no limit is asked too: it may have stopped or been given a limit, and the promise keeps it
 /// from being deleted as empty.
-async fn reserve(queue: &Arc<Queue>, messages: &[Message]) -> Result<Reservation, Error> {
+async fn reserve(queue: &Arc<Queue>, messages: &Chunks<Message>) -> Result<Reservation, Error> {
     let body_bytes = messages.iter().map(|message| message.body().len() as u64).sum();
     let promise = queue.reserve(Tally { count: messages.len() as u64, body_bytes, resident: 0 }).await?;
     promise.ok_or_else(|| {

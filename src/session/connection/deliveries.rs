@@ -4,16 +4,13 @@ use std::rc::Rc;
 
 use smallvec::SmallVec;
 
-use crate::dispatch::{Acker, Acks};
+use crate::dispatch::{Acker, Acks, Chunks};
 use crate::queue::{Entry, Flag, Outcome};
 use crate::session::holdings::Holdings;
 
 /// What a delivery takes beyond the place in a queue that its weight includes: its slot among its channel's unsettled
 /// ones, and another in the list that takes it back. A connection may be lost at any time, with all of them.
 const SLOT_BYTES: u64 = 128;
-
-/// A longer list gives back its spare room, which is not counted.
-const MAX_LOOSE_ENTRIES: usize = 8192;
 
 /// Where a delivery came from. It is in an `Rc`, so that each delivery can hold it without an atomic.
 pub struct Origin {
@@ -173,27 +170,13 @@ impl Deliveries {
 
     /// Settles deliveries at once.
     pub fn settle(&mut self, all: impl IntoIterator<Item = Delivered>, outcome: Outcome) {
-        self.release(all, outcome == Outcome::Ack, |origin, entries| {
-            origin.acker.settle(entries, outcome, None);
-        });
-    }
-
-    /// Stops counting deliveries, and hands them to `each` in runs that share an origin.
-    pub(super) fn release(
-        &mut self,
-        all: impl IntoIterator<Item = Delivered>,
-        is_acked: bool,
-        mut each: impl FnMut(&Origin, Vec<Entry>),
-    ) {
         let mut all = all.into_iter().peekable();
         while let Some(Delivered { entry, origin, .. }) = all.next() {
             let more = std::iter::from_fn(|| all.next_if(|next| Rc::ptr_eq(&next.origin, &origin)));
-            let mut entries: Vec<Entry> = std::iter::once(entry).chain(more.map(|next| next.entry)).collect();
-            if entries.len() > MAX_LOOSE_ENTRIES {
-                entries.shrink_to_fit();
-            }
-            entries.iter().for_each(|entry| self.release_one(entry, is_acked));
-            each(&origin, entries);
+            let entries = std::iter::once(entry).chain(more.map(|next| next.entry));
+            let entries: Chunks<Entry> =
+                entries.inspect(|entry| self.release_one(entry, outcome == Outcome::Ack)).collect();
+            origin.acker.settle(entries, outcome, None);
         }
     }
 }

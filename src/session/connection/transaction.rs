@@ -7,7 +7,8 @@
 
 use std::future::Future;
 
-use super::{Delivered, Deliveries};
+use super::{Delivered, Deliveries, Unacked};
+use crate::dispatch::Chunks;
 use crate::engine::Core;
 use crate::engine::publish::{self, Outbox};
 use crate::engine::queues::{Arrival, Outcome, Targets};
@@ -19,9 +20,9 @@ use crate::sync::Meter;
 pub struct Transaction {
     changes: publish::Transaction,
     /// The settlements, which join `changes` only at the commit.
-    settled: Vec<(Delivered, Outcome)>,
+    settled: Chunks<(Delivered, Outcome)>,
     /// The mandatory messages as they would be returned, each with its queues.
-    mandatory: Vec<(Message, Targets)>,
+    mandatory: Chunks<(Message, Targets)>,
     /// What its messages were charged as an advance, during a memory alarm.
     advance_bytes: u64,
 }
@@ -32,8 +33,8 @@ impl Transaction {
         Transaction {
             changes: publish::Transaction::new(&core.services, Arrival::default())
                 .among(&core.open_transactions),
-            settled: Vec::new(),
-            mandatory: Vec::new(),
+            settled: Chunks::default(),
+            mandatory: Chunks::default(),
             advance_bytes: 0,
         }
     }
@@ -83,18 +84,22 @@ impl Transaction {
         self,
         deliveries: &mut Deliveries,
     ) -> impl Future<Output = Result<Vec<Message>, Error>> + use<> {
-        let Transaction { mut changes, settled, mut mandatory, .. } = self;
-        mandatory.retain(|(_, queues)| queues.iter().all(|queue| queue.ended().is_some()));
+        let Transaction { mut changes, settled, mandatory, .. } = self;
+        let unrouted =
+            mandatory.into_iter().filter(|(_, queues)| queues.iter().all(|it| it.ended().is_some()));
+        let returned: Vec<Message> = unrouted.map(|(message, _)| message).collect();
         for (Delivered { entry, origin, .. }, outcome) in settled {
             deliveries.release_one(&entry, outcome == Outcome::Ack);
             changes.settle(&origin.acker, entry, outcome);
         }
-        async { changes.commit().await.map(|()| mandatory.into_iter().map(|(message, _)| message).collect()) }
+        async { changes.commit().await.map(|()| returned) }
     }
 
-    /// Drops its messages, and returns the deliveries that are unsettled again.
-    pub fn roll_back(self, deliveries: &mut Deliveries) -> Vec<Delivered> {
+    /// Drops its messages, and makes the deliveries that it has settled unsettled again.
+    pub fn roll_back(self, unacked: &mut Unacked, deliveries: &mut Deliveries) {
         deliveries.holdings_mut().refund(self.advance_bytes);
-        self.settled.into_iter().map(|(delivered, _)| delivered).collect()
+        for chunk in self.settled.into_chunks().rev() {
+            unacked.restore(chunk.into_iter().map(|(delivered, _)| delivered).collect());
+        }
     }
 }
