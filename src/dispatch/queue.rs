@@ -268,7 +268,8 @@ impl Queue {
         self.host.upgrade()
     }
 
-    pub(super) fn is_deleted(&self) -> bool {
+    /// Whether it has stopped because it was deleted.
+    pub fn is_deleted(&self) -> bool {
         self.ended().is_some_and(|error| error.kind() == ErrorKind::Deleted)
     }
 

@@ -86,6 +86,11 @@ impl Timers {
         timers
     }
 
+    /// What starts the engine's threads.
+    pub(super) fn threads(&self) -> &Threads {
+        &self.threads
+    }
+
     /// Where queues keep their sample of the time. One that sets it must [ask](Timers::request_sample_end) for its end.
     pub(super) fn sample_us(&self) -> Arc<Counter> {
         Arc::clone(&self.sample_us)

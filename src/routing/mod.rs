@@ -127,7 +127,6 @@ impl<D: Clone + Eq + Hash> Bindings<D> {
     }
 
     /// How many bindings there are.
-    #[cfg(feature = "internals")]
     pub fn len(&self) -> usize {
         self.bound.len()
     }

@@ -209,3 +209,22 @@ fn a_temporary_exchange_goes_with_the_connection_that_made_it() {
 
     assert_eq!(["older", "own"].map(|name| broker.engine.find_exchange(name).is_ok()), [true, false]);
 }
+
+#[test]
+fn very_many_bindings_have_gone_by_the_time_that_a_delete_is_answered() {
+    let broker = Broker::new();
+    let mut client = broker.client();
+    let bind_many = |name: &str, auto_delete: bool| {
+        let queue = broker.engine.queue("jobs").declare().unwrap();
+        let exchange = broker.engine.exchange(name, leveret::ExchangeKind::Direct).auto_delete(auto_delete);
+        let exchange = exchange.declare().unwrap();
+        (0..2100).for_each(|key| exchange.bind(&queue, key.to_string()).unwrap());
+        exchange
+    };
+    bind_many("brief", true);
+    client.send_delete("jobs", "").expect("queue.delete-ok");
+    assert!(broker.engine.find_exchange("brief").is_err());
+
+    bind_many("lasting", false).delete().unwrap();
+    assert_eq!(bind_many("lasting", false).publish("7", "job").unwrap(), 1);
+}

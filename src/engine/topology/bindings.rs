@@ -112,6 +112,10 @@ impl BindingIndex {
         self.len
     }
 
+    pub(super) fn count_to(&self, destination: &Destination) -> usize {
+        self.by_destination.get(destination).map_or(0, |all| all.len())
+    }
+
     pub(super) fn contains(&self, destination: &Destination, inbound: &Inbound) -> bool {
         self.by_destination.get(destination).is_some_and(|all| all.contains(inbound))
     }

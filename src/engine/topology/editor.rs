@@ -2,11 +2,13 @@
 //!
 //! Removing one thing removes others: a queue takes its bindings along, and an auto-delete exchange goes with
 //! its last binding. The [`Editor`] follows that through, and keeps the directory, the indexes and the
-//! store in step.
+//! store in step. Only a queue with very many bindings leaves some behind, for [`Editor::unbind_leftovers`].
 
+use std::collections::{VecDeque, hash_set};
 use std::sync::{Arc, Mutex};
 
 use ahash::{AHashMap, AHashSet};
+use futures_channel::oneshot;
 
 use super::bindings::{Binding, BindingIndex, Inbound};
 use super::directory::Directory;
@@ -25,6 +27,8 @@ use crate::sync::{Counter, lock};
 const MAX_QUEUES: usize = 1_000_000;
 const MAX_EXCHANGES: usize = 1_000_000;
 const MAX_BINDINGS: usize = 10_000_000;
+/// Removing more bindings than this in one step would hold up the thread's other connections.
+pub(super) const BINDINGS_AT_ONCE: usize = 1024;
 
 /// What has happened to the queues of all virtual hosts since the start.
 #[derive(Default)]
@@ -46,6 +50,18 @@ pub(super) struct Indexes {
     queue_count: usize,
     /// How many of those are for direct replies.
     hidden_count: usize,
+    leftovers: VecDeque<Leftovers>,
+    /// Whether somebody has taken on removing those.
+    is_unbinding: bool,
+}
+
+/// Bindings that exchanges still have to a deleted queue.
+struct Leftovers {
+    queue: Destination,
+    deleter: Option<Actor>,
+    bindings: hash_set::IntoIter<Inbound>,
+    /// Dropped once they have gone.
+    waiters: Vec<oneshot::Sender<()>>,
 }
 
 /// The holder of a virtual host's lock.
@@ -134,11 +150,43 @@ impl Editor<'_> {
         if let Some(owned) = declared.owner.and_then(|owner| self.indexes.owned.get_mut(&owner)) {
             owned.remove(queue);
         }
-        Actor::during(declared.deleter(), || {
-            self.events.extend(declared.event("queue.deleted"));
-            self.unbind_all_to(&Destination::Queue(Arc::clone(queue)));
+        Actor::during(declared.deleter(), || self.events.extend(declared.event("queue.deleted")));
+        let queue = Destination::Queue(Arc::clone(queue));
+        let bindings = self.indexes.bindings.remove_all(&queue).into_iter();
+        let all = Leftovers { queue, deleter: declared.deleter(), bindings, waiters: Vec::new() };
+        let left = self.unbind_some(all);
+        self.indexes.leftovers.extend(left);
+    }
+
+    /// Takes out up to [`BINDINGS_AT_ONCE`] of `all`, and returns the rest.
+    fn unbind_some(&mut self, mut all: Leftovers) -> Option<Leftovers> {
+        Actor::during(all.deleter.clone(), || {
+            self.unbind_all(all.bindings.by_ref().take(BINDINGS_AT_ONCE), &all.queue);
             self.remove_doomed(Vec::new());
         });
+        (all.bindings.len() > 0).then_some(all)
+    }
+
+    /// Whether the caller has to see to it that [`unbind_leftovers`](Editor::unbind_leftovers) is called.
+    pub(super) fn claim_leftovers(&mut self) -> bool {
+        !self.indexes.leftovers.is_empty() && !std::mem::replace(&mut self.indexes.is_unbinding, true)
+    }
+
+    /// Takes out some of the bindings that deleted queues have left. Returns whether it has to be called again.
+    pub(super) fn unbind_leftovers(&mut self) -> bool {
+        let left = self.indexes.leftovers.pop_front().and_then(|first| self.unbind_some(first));
+        self.indexes.leftovers.extend(left);
+        self.indexes.is_unbinding = !self.indexes.leftovers.is_empty();
+        self.indexes.is_unbinding
+    }
+
+    /// If `queue` has left bindings behind: a future that ends once they have gone.
+    pub(super) fn await_unbound(&mut self, queue: &Arc<Queue>) -> Option<oneshot::Receiver<()>> {
+        let queue = Destination::Queue(Arc::clone(queue));
+        let leftovers = self.indexes.leftovers.iter_mut().find(|leftovers| leftovers.queue == queue)?;
+        let (waiter, unbound) = oneshot::channel();
+        leftovers.waiters.push(waiter);
+        Some(unbound)
     }
 
     /// Forgets which exclusive queues the connection `owner` has, and returns them.
@@ -186,7 +234,9 @@ impl Editor<'_> {
             self.directory.remove_exchange(&exchange.name);
             self.past.add_exchange(&exchange);
             self.note(exchange.event("exchange.deleted"));
-            self.unbind_all_to(&Destination::Exchange(Arc::clone(&exchange.name)));
+            let destination = Destination::Exchange(Arc::clone(&exchange.name));
+            let inbound = self.indexes.bindings.remove_all(&destination);
+            self.unbind_all(inbound.into_iter(), &destination);
             ops.extend(exchange.is_durable().then_some(Op::Drop { scope: exchange.id }));
             self.orphans.extend(exchange.holding.clone());
         }
@@ -194,6 +244,12 @@ impl Editor<'_> {
             self.journal.record(ops);
         }
         self.directory.invalidate_routes();
+    }
+
+    /// How many bindings lead from and to `exchange`.
+    pub(super) fn binding_count(&self, exchange: &Exchange) -> usize {
+        let destination = Destination::Exchange(Arc::clone(&exchange.name));
+        exchange.binding_count() + self.indexes.bindings.count_to(&destination)
     }
 
     pub(super) fn has_binding(&self, destination: &Destination, inbound: &Inbound) -> bool {
@@ -270,9 +326,9 @@ impl Editor<'_> {
         is_durable
     }
 
-    /// Takes out the bindings to something that has gone. Their records go with its scope.
-    fn unbind_all_to(&mut self, destination: &Destination) {
-        let mut all = Vec::from_iter(self.indexes.bindings.remove_all(destination));
+    /// Takes out bindings to something that has gone. Their records go with its scope.
+    fn unbind_all(&mut self, bindings: impl Iterator<Item = Inbound>, destination: &Destination) {
+        let mut all = Vec::from_iter(bindings);
         all.sort_unstable_by_key(|inbound| Arc::as_ptr(&inbound.source).addr());
         for from_one in all.chunk_by(|one, other| one.source == other.source) {
             if let Ok(source) = self.directory.exchange(&from_one[0].source) {

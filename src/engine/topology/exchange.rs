@@ -295,6 +295,10 @@ impl Exchange {
         was_there
     }
 
+    pub(super) fn binding_count(&self) -> usize {
+        lock(&self.bindings).len()
+    }
+
     pub(super) fn has_bindings(&self) -> bool {
         !lock(&self.bindings).is_empty()
     }

@@ -2,10 +2,15 @@
 
 use std::sync::Arc;
 
+use futures_channel::oneshot;
+
 use super::Vhost;
 use crate::dispatch::Queue;
+use crate::engine::closed;
+use crate::engine::events::Actor;
 use crate::engine::topology::arguments::Arguments;
 use crate::engine::topology::bindings::{Binding, Inbound, Target};
+use crate::engine::topology::editor::BINDINGS_AT_ONCE;
 use crate::engine::topology::exchange::{Destination, Exchange, ExchangeSpec};
 use crate::engine::topology::names::{check_name, check_not_default, check_not_reserved};
 use crate::error::{Error, ErrorKind};
@@ -119,15 +124,30 @@ impl Vhost {
                 format!("deletion of system {title} not allowed"),
             ));
         }
-        self.try_edit(|editor| {
-            let found = self.exchange(name).ok().filter(|found| only.is_none_or(|only| only.id == found.id));
-            let Some(exchange) = found else { return Ok(()) };
-            if if_unused && exchange.has_bindings() {
-                return Err(Error::new(ErrorKind::Conflict, format!("{title} in use")));
-            }
-            editor.remove_exchange(exchange);
-            Ok(())
-        })?;
+        let (name, only_id) = (name.to_owned(), only.map(|only| only.id));
+        // Returns false, and does nothing, if that would take more than `most_bindings` along.
+        let delete = move |vhost: &Vhost, most_bindings: usize| {
+            vhost.try_edit(|editor| {
+                let found =
+                    vhost.exchange(&name).ok().filter(|found| only_id.is_none_or(|id| id == found.id));
+                let Some(exchange) = found else { return Ok(true) };
+                if if_unused && exchange.has_bindings() {
+                    return Err(Error::new(ErrorKind::Conflict, format!("{title} in use")));
+                }
+                let is_small = editor.binding_count(&exchange) <= most_bindings;
+                if is_small {
+                    editor.remove_exchange(exchange);
+                }
+                Ok(is_small)
+            })
+        };
+        if !delete(self, BINDINGS_AT_ONCE)? {
+            let (actor, (sender, deleted)) = (Actor::current(), oneshot::channel());
+            self.on_own_thread(Box::new(move |vhost| {
+                drop(sender.send(Actor::during(actor, || delete(vhost, usize::MAX))));
+            }));
+            deleted.await.unwrap_or_else(|_| Err(closed()))?;
+        }
         self.journal.sync_if(true).await
     }
 
@@ -198,6 +218,9 @@ impl Vhost {
     pub fn bindings_from(&self, source: &Exchange) -> Vec<Binding> {
         let mut all = Vec::new();
         source.for_each_binding(|key, arguments, destination| {
+            if matches!(destination, Destination::Queue(queue) if queue.is_deleted()) {
+                return;
+            }
             let (source, destination) = (Arc::clone(&source.name), destination.clone());
             all.push(Binding { source, destination, key: key.into(), arguments: arguments.clone() });
         });

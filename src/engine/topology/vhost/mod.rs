@@ -10,6 +10,7 @@ mod recovery;
 mod update;
 
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
 
 use super::death;
 use super::directory::Directory;
@@ -27,10 +28,14 @@ use crate::engine::timers::Timers;
 use crate::error::Error;
 use crate::message::Message;
 use crate::queue::{Outbound, Rules};
-use crate::sync::Snapshot;
+use crate::sync::{Snapshot, lock};
 
 /// The memory of a virtual host without its exchanges.
 const VHOST_BYTES: usize = 4096;
+/// How long the lock is left to others between two steps of removing a deleted queue's bindings.
+const UNBIND_PAUSE: Duration = Duration::from_micros(200);
+
+type Work = Box<dyn FnOnce(&Vhost) + Send>;
 
 /// What all virtual hosts of an engine use.
 #[derive(Clone)]
@@ -146,7 +151,8 @@ impl Vhost {
 
     /// Runs `change` under the lock, and then records its events.
     fn edit<T>(&self, change: impl FnOnce(&mut Editor<'_>) -> T) -> T {
-        let (result, events) = editor::edit(
+        let change = |editor: &mut Editor<'_>| (change(editor), editor.claim_leftovers());
+        let ((result, has_leftovers), events) = editor::edit(
             &self.indexes,
             &self.directory,
             &self.journal,
@@ -155,7 +161,30 @@ impl Vhost {
             change,
         );
         events.into_iter().for_each(|event| self.record(event));
+        if has_leftovers {
+            self.on_own_thread(Box::new(Vhost::unbind_leftovers));
+        }
         result
+    }
+
+    fn unbind_leftovers(&self) {
+        while self.edit(|editor| editor.unbind_leftovers()) {
+            std::thread::sleep(UNBIND_PAUSE);
+        }
+    }
+
+    /// Runs `work`, which removes very many bindings, on a new thread. If the system refuses one, it runs on this.
+    fn on_own_thread(&self, work: Work) {
+        let (me, shared) = (self.me.upgrade(), Arc::new(Mutex::new(Some(work))));
+        let own = Arc::clone(&shared);
+        let run = |work: &Mutex<Option<Work>>, vhost: &Vhost| {
+            let work = lock(work).take();
+            work.into_iter().for_each(|work| work(vhost));
+        };
+        let threads = self.shared.timers.threads();
+        if threads.spawn("leveret-unbind", move || me.iter().for_each(|me| run(&shared, me))).is_err() {
+            run(&own, self);
+        }
     }
 
     /// Runs `change` under the lock, unless the virtual host has ended.

@@ -180,14 +180,18 @@ impl Vhost {
         if_unused: bool,
         if_empty: bool,
     ) -> Result<u64, Error> {
-        let (listed, queue) = (self.listed(queue), Arc::clone(queue));
+        let (listed, doomed) = (self.listed(queue), Arc::clone(queue));
         listed.iter().for_each(|declared| declared.set_deleter(Actor::current()));
         let deleted = detach(async move {
-            let deleted = queue.delete(if_unused, if_empty).await;
-            listed.filter(|_| queue.ended().is_none()).inspect(|declared| declared.set_deleter(None));
+            let deleted = doomed.delete(if_unused, if_empty).await;
+            listed.filter(|_| doomed.ended().is_none()).inspect(|declared| declared.set_deleter(None));
             deleted
         });
-        deleted.await.unwrap_or_else(|| Err(closed()))
+        let count = deleted.await.unwrap_or_else(|| Err(closed()))?;
+        if let Some(unbound) = self.edit(|editor| editor.await_unbound(queue)) {
+            let _ = unbound.await;
+        }
+        Ok(count)
     }
 
     /// Removes all messages of `queue` that are not out with a consumer, and returns how many that was.
