@@ -214,3 +214,46 @@ fn the_copies_that_a_timeout_keeps_are_counted_until_the_ack() {
 
     assert!(held_bytes(&one("x-consumer-timeout", 1_000_000)) > held_bytes(&Table::new()) + 200_000);
 }
+
+/// More than one step acks, and than one chunk of a list holds.
+const MANY: u64 = 9000;
+
+/// A client whose two consumers hold `MANY` numbered messages of the queue `jobs`.
+fn holding_many(broker: &Broker) -> Client {
+    let mut client = broker.client();
+    client.declare("jobs", "", &Table::new());
+    ["one", "other"].into_iter().for_each(|tag| _ = client.consume("jobs", tag));
+    broker.engine.find_queue("jobs").unwrap().publish_batch((0..MANY).map(|at| at.to_string())).unwrap();
+    (0..MANY).for_each(|_| _ = client.expect("basic.deliver"));
+    client
+}
+
+#[test]
+fn one_ack_of_very_many_settles_them_before_the_next_method_and_none_that_came_later() {
+    let broker = Broker::new();
+    let mut client = holding_many(&broker);
+
+    client.ack(0, true).publish("", "jobs", "later");
+
+    assert_eq!(client.take(1), "later");
+    assert_eq!(broker.counts("jobs").unacked, 1);
+}
+
+#[test]
+fn very_many_whose_ack_was_rolled_back_return_in_order_when_their_channel_closes() {
+    let broker = Broker::new();
+    let mut client = holding_many(&broker);
+    client.call(Method::TxSelect);
+    client.ack(MANY - 1, true).call(Method::TxRollback);
+
+    drop(client);
+
+    eventually(|| broker.counts("jobs").ready == MANY);
+    let waiting = broker.engine.find_queue("jobs").unwrap().peek(0, MANY as usize).unwrap();
+    assert!(
+        waiting
+            .iter()
+            .map(|message| message.body().to_vec())
+            .eq((0..MANY).map(|at| at.to_string().into_bytes()))
+    );
+}

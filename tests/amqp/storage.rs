@@ -192,3 +192,24 @@ fn a_scope_of_a_later_version_outlives_a_start_of_this_one() {
     assert_eq!(page.recv().unwrap().unwrap().entries.len(), 1);
     assert!(broker.engine.queues().is_empty());
 }
+
+#[test]
+fn a_long_backlog_has_its_keys_and_delays_again_after_a_start() {
+    const COUNT: u64 = 17_000;
+    let folder = tempfile::tempdir().unwrap();
+    let open =
+        || leveret::Engine::open(folder.path()).unwrap().queue("jobs").deduplicate(true).declare().unwrap();
+    let job = |key: u64| leveret::Message::builder(key.to_string()).deduplication_key(key.to_string());
+    let later = |key: u64| job(key).delay(std::time::Duration::from_secs(3600));
+    let jobs = (0..COUNT).map(|key| if key % 2 == 0 { job(key) } else { later(key) }.build().unwrap());
+    open().publish_batch(jobs).unwrap();
+
+    let queue = open();
+    let first = queue.get().unwrap().unwrap();
+    assert_eq!(first.body(), b"0");
+    first.ack();
+    queue.publish_batch([0, COUNT - 2, COUNT - 1].map(|key| job(key).build().unwrap())).unwrap();
+
+    let counts = queue.counts().unwrap();
+    assert_eq!((counts.ready, counts.delayed), (COUNT / 2, COUNT / 2));
+}

@@ -293,11 +293,12 @@ def delayed_messages_go_to_disk(broker, bystander):
     bystander.works()
 
 
-def with_new_keys(queue):
+def with_new_keys(queue, content=b"x", headers=None, first=0):
     """Batches of 1,000 messages, each with a deduplication key of its own."""
-    head, tail = message(queue, b"x", delivery_mode=2, headers={"x-deduplication-header": "@" * 9}).split(b"@" * 9)
-    for first in range(0, 5_000_000, 1000):
-        yield b"".join(b"%s%09d%s" % (head, number, tail) for number in range(first, first + 1000))
+    headers = {"x-deduplication-header": "@" * 9, **(headers or {})}
+    head, tail = message(queue, content, delivery_mode=2, headers=headers).split(b"@" * 9)
+    for start in range(first, first + 5_000_000, 1000):
+        yield b"".join(b"%s%09d%s" % (head, number, tail) for number in range(start, start + 1000))
 
 
 @check()

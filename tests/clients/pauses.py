@@ -6,6 +6,7 @@ does not count towards that time.
 
 import contextlib
 import glob
+import itertools
 import multiprocessing
 import os
 import signal
@@ -138,6 +139,18 @@ def many_consumers_and_queues_go_with_no_pause(broker, client):
     leave("50,000 exclusive queues", own * 50_000)
 
 
+@check(memory_bytes=ROOMY_BYTES)
+def many_bindings_go_with_no_pause(broker, _):
+    binds = (Queue.Bind(queue="bound", exchange="keys", routing_key=str(at), nowait=True) for at in range(100_000))
+    declarations = encode(Queue.Declare(queue="bound", nowait=True)) + b"".join(map(encode, binds))
+    with Raw(broker.port) as client:
+        client.call(Exchange.Declare(exchange="keys"))
+        for step, delete in ("a queue", Queue.Delete(queue="bound")), ("an exchange", Exchange.Delete(exchange="keys")):
+            client.send(declarations).sync()
+            with holding_up_nobody(broker, step):
+                client.call(delete)
+
+
 def first_delivery_seconds(broker):
     """From a start to the first delivery, after a kill and with the folder dropped from the page cache."""
     broker.stop(signal.SIGKILL)
@@ -153,17 +166,32 @@ def first_delivery_seconds(broker):
         return time.monotonic() - start
 
 
-@check(memory_bytes=ROOMY_BYTES)
-def a_start_does_not_wait_for_the_backlog(broker, client):
-    client.send(durable("long")).sync()
+def compare_starts(broker, batches):
+    """`batches` have 1,000 messages each for the queue `long`."""
     seconds = []
-    for count in 50_000, 1_950_000:
+    for count in 50, 1950:
         with Raw(broker.port) as publisher:
-            fill(publisher, "long", count, bytes(KIB))
-            publisher.call(Queue.Declare(queue="long", durable=True))
+            for batch in itertools.islice(batches, count):
+                publisher.send(batch).sync()
+            publisher.call(Queue.Declare(queue="bystander", durable=True))
         seconds.append(statistics.median(first_delivery_seconds(broker) for _ in range(3)))
     print(f"  first delivery from 50,000 after {seconds[0]:.2f} s, from 2 million after {seconds[1]:.2f} s", flush=True)
     assert seconds[1] <= 3 * seconds[0]
+
+
+@check(memory_bytes=ROOMY_BYTES)
+def a_start_does_not_wait_for_the_backlog(broker, client):
+    client.send(durable("long")).sync()
+    compare_starts(broker, itertools.repeat(message("long", bytes(KIB), delivery_mode=2) * 1000))
+
+
+@check(memory_bytes=ROOMY_BYTES)
+def a_start_does_not_wait_for_keys_or_delays(broker, client):
+    """Every other batch is delayed."""
+    client.send(durable("long", {"x-message-deduplication": True})).sync()
+    later = {"x-deliver-at": int(time.time() + 86_400) * 1000}
+    pairs = zip(with_new_keys("long", bytes(KIB)), with_new_keys("long", bytes(KIB), later, first=10**8))
+    compare_starts(broker, itertools.chain.from_iterable(pairs))
 
 
 @check(memory_bytes=ROOMY_BYTES)

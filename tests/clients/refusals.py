@@ -174,6 +174,22 @@ def too_many_policies(broker, bystander):
 
 
 @check(allowed_bytes=MEMORY_BYTES * 3 // 10)
+def as_many_durable_declarations_as_memory_allows(broker, bystander):
+    """Each kind must open again under the same cap."""
+    words = "406 queues, exchanges and bindings take"
+
+    def bind(number):
+        return encode(Queue.Bind(queue="bystander", exchange="keys", routing_key=str(number), nowait=True))
+
+    bystander.call(Exchange.Declare(exchange="keys", durable=True))
+    refused(broker, words, many(bind, 200_000))
+    broker.crash()
+    with Raw(broker.port) as client:
+        client.call(Exchange.Delete(exchange="keys"))
+    refused(broker, words, many(lambda at: encode(Queue.Declare(queue=f"q{at}", durable=True, nowait=True))))
+
+
+@check(allowed_bytes=MEMORY_BYTES * 3 // 10)
 def leaked_users_rights_and_policies(broker, _):
     """Each kind is imported until it is refused. The folder must open again under the same cap."""
     words = "users, policies, queues, exchanges and bindings take"
