@@ -4,7 +4,7 @@
 //! who could be held back publishes them. So they wait here, in order, while
 //!
 //! 1. the next queues and the store have yet to take the last `ROUND_COPIES` copies,
-//! 2. memory is overdrawn, and passing them on would add to it, or
+//! 2. memory is overdrawn and passing them on would add to it, or their records would pile up for a full disk, or
 //! 3. the store is asked for a body that was shed while its message was out.
 //!
 //! A queue with a store hands out nothing more while many wait, so a backlog on disk stays there.
@@ -129,7 +129,8 @@ impl Forwarder {
     }
 
     fn lacks_memory(&self, services: &Services) -> bool {
-        services.meter.is_overdrawn() && (self.is_wide || services.is_store_behind())
+        services.is_store_stuck()
+            || services.meter.is_overdrawn() && (self.is_wide || services.is_store_behind())
     }
 
     /// Takes the oldest batch, if its first message can go on now. It is for [`forward`](Forwarder::forward) and then

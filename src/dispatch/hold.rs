@@ -258,6 +258,9 @@ impl Queue {
         step: impl FnOnce(&mut Hold<'_>),
     ) {
         self.begin_step(&mut state.dispatcher);
+        if state.dispatcher.backlog().has_delays() {
+            state.dispatcher.step().is_store_stuck = self.services().is_store_stuck();
+        }
         let mut hold = Hold { queue: self, state, after };
         if catch_unwind(AssertUnwindSafe(|| step(&mut hold))).is_err() {
             hold.fail_after_panic();

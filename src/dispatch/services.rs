@@ -70,6 +70,11 @@ impl Services {
         self.store.as_ref().is_some_and(|store| store.health() == Health::Good) && !self.is_store_behind()
     }
 
+    /// Whether the store has much to write and may have no way to, so that more would only pile up in memory.
+    pub(super) fn is_store_stuck(&self) -> bool {
+        self.is_store_behind() && self.store.as_ref().is_some_and(|store| store.health() != Health::Good)
+    }
+
     /// Waits for the store, if it is [behind](Services::is_store_behind).
     pub async fn keep_pace(&self) {
         if self.is_store_behind() {

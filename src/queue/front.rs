@@ -10,6 +10,9 @@ use super::rules::Overflow;
 use super::step::{Demand, Outbound, Reason, Step};
 use crate::message::{DELIVERY_COUNT_HEADER, Table};
 
+/// How often delays that wait for a full disk look again.
+const STORE_POLL_MS: u64 = 250;
+
 impl Backlog {
     /// Expires and parks messages at the front of the line, and returns the body size of the message that
     /// is next to go out. `None` if there is none, only the store has it, or the step's
@@ -155,15 +158,26 @@ impl Backlog {
         self.offer_for_eviction(step);
     }
 
+    /// Whether a message waits out a delay, or for room.
+    #[inline(always)]
+    pub fn has_delays(&self) -> bool {
+        self.delays.tally.count > 0
+    }
+
     /// A message whose delay is over and that has room. The caller treats it as one just admitted.
     #[inline]
     pub fn next_due(&mut self, step: &mut Step) -> Option<Entry> {
-        if self.delays.tally.count == 0 { None } else { self.take_due(step) }
+        if self.has_delays() { self.take_due(step) } else { None }
     }
 
     fn take_due(&mut self, step: &mut Step) -> Option<Entry> {
         // The earliest may be among those that are not restored yet.
         if self.has_late_rows {
+            return None;
+        }
+        // A message is written anew as it joins the line.
+        if step.is_store_stuck {
+            step.wake_us = step.wake_us.min(step.after_ms(STORE_POLL_MS));
             return None;
         }
         loop {

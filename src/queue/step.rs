@@ -49,6 +49,8 @@ pub struct Step {
     pub budget: u32,
     /// Whether memory is short, so that messages should be paged out early.
     pub is_memory_short: bool,
+    /// Whether the store cannot write the much that it has, so that no delay should end. Only kept up while there are delays.
+    pub is_store_stuck: bool,
     /// The group that new records belong to.
     pub group: Option<NonZeroU64>,
     /// Records for the store, in order.
@@ -135,6 +137,7 @@ impl Step {
             scope,
             budget: 0,
             is_memory_short: false,
+            is_store_stuck: false,
             group: None,
             ops: Vec::new(),
             needs_sync: false,

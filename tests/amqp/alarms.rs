@@ -1,11 +1,15 @@
 //! Publishers are held while memory or the disk is short, and consumers are not.
 
-use leveret::Table;
+use std::sync::Arc;
+use std::time::Duration;
+
+use leveret::{Message, Table};
 
 use crate::client::{Client, Login, Properties, eventually};
 use crate::{Broker, disk};
 use leveret::internals::Method;
-use leveret::internals::engine::owner_of;
+use leveret::internals::engine::{Manual, Owner, Settings, handle_of, owner_of};
+use leveret::internals::store::{FakeDisk, Store};
 
 #[track_caller]
 fn expect_blocked(client: &mut Client, reason: &str) {
@@ -194,4 +198,36 @@ fn transactions_that_began_before_an_alarm_go_on_only_until_it_is_passed_by_a_qu
     second.expect("connection.unblocked");
     second.call(Method::TxCommit);
     assert_eq!(second.drain("jobs"), "begun more");
+}
+
+#[test]
+fn dead_letters_and_due_messages_wait_for_a_full_disk_and_do_not_pile_up_in_memory() {
+    const COUNT: u64 = 32;
+    const SECOND: Duration = Duration::from_secs(1);
+    let (disk, clock) = (FakeDisk::new(1, 160 << 20), Arc::new(Manual::default()));
+    let settings = Settings { clock: Some(Arc::clone(&clock)), ..Settings::default() };
+    let open = |options| Store::open_on(Arc::new(disk.clone()), options).map(Some);
+    let engine = handle_of(Owner::start(settings, open).unwrap());
+    let store = owner_of(&engine).services.store.as_ref().unwrap();
+    let [dead, later] = ["dead", "later"].map(|name| engine.queue(name).declare().unwrap());
+    let source = engine.queue("source").argument("x-dead-letter-exchange", "");
+    let source = source.argument("x-dead-letter-routing-key", "dead").declare().unwrap();
+    for _ in 0..COUNT {
+        let large = || Message::builder(vec![0; 1 << 20]);
+        source.publish_confirmed(large().expiration(SECOND).build().unwrap()).wait().unwrap();
+        later.publish_confirmed(large().delay(2 * SECOND).build().unwrap()).wait().unwrap();
+    }
+    disk.leave_free(Some(0));
+
+    clock.advance(SECOND);
+    eventually(|| store.backlog_bytes() > 16 << 20 && source.counts().unwrap().delayed > 0);
+    clock.advance(SECOND);
+
+    assert!(dead.counts().unwrap().ready < COUNT);
+    assert_eq!(later.counts().unwrap().delayed, COUNT);
+    disk.leave_free(None);
+    eventually(|| {
+        clock.advance(SECOND);
+        [&dead, &later].iter().all(|queue| queue.counts().unwrap().ready == COUNT)
+    });
 }
