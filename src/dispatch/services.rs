@@ -91,6 +91,14 @@ impl Services {
         }
     }
 
+    /// Waits until the store has written all that it has now, whoever's that is.
+    #[cfg(feature = "server")]
+    pub async fn await_written(&self) {
+        if self.store.as_ref().is_some_and(|store| store.backlog_bytes() > 0) {
+            drop(self.sync().await);
+        }
+    }
+
     pub(super) fn has_unwritten_burst(&self) -> bool {
         self.store.as_ref().is_some_and(|store| store.backlog_bytes() > BURST_BYTES)
     }

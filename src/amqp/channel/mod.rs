@@ -266,6 +266,16 @@ impl Channel {
         self.poll_job(cx)
     }
 
+    /// Runs `then` once the thread has served its other connections. A mere wake-up would come within its present pass.
+    fn after_pass(
+        &mut self,
+        cx: &mut Cx<'_>,
+        then: impl FnOnce(&mut Channel, &mut Cx<'_>) -> Result<(), Fault> + 'static,
+    ) -> Result<(), Fault> {
+        let next_pass = infallible(cx.wire.sleep(0));
+        self.wait(cx, next_pass, |channel, cx, _| then(channel, cx))
+    }
+
     fn poll_job(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
         let Some(job) = &mut self.job else { return Ok(()) };
         let mut poll = || job.as_mut().poll(&mut Context::from_waker(&self.waker));

@@ -276,17 +276,11 @@ impl Channel {
     #[cold]
     fn rest(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
         self.flush_publishes(cx);
-        // A mere wake-up would be served within the loop's present pass.
-        let (rested, next_pass) = (cx.session.intake.rest(), cx.wire.sleep(0));
-        self.wait(
-            cx,
-            async {
-                rested.await;
-                let _ = next_pass.await;
-                Ok(())
-            },
-            |_, _, ()| Ok(()),
-        )
+        // The others' messages get to the store in the first pass, and their confirms go out in the second.
+        self.after_pass(cx, |channel, cx| {
+            let rested = infallible(cx.session.intake.rest());
+            channel.wait(cx, rested, |channel, cx, ()| channel.after_pass(cx, |_, _| Ok(())))
+        })
     }
 
     /// Takes a message that is part of a transaction, or has no queue.

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Channel, Cx, infallible, not_for_clients};
+use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::Method;
 use crate::amqp::fault::Fault;
 use crate::engine::queues::{Cause, Chunks, Outcome};
@@ -53,8 +53,7 @@ impl Channel {
     #[cold]
     fn ack_rest_later(&mut self, last: u64, cx: &mut Cx<'_>) -> Result<(), Fault> {
         cx.session.deliveries.flush_acks();
-        let next_pass = infallible(cx.wire.sleep(0));
-        self.wait(cx, next_pass, move |channel, cx, _| channel.ack_up_to(last, cx))
+        self.after_pass(cx, move |channel, cx| channel.ack_up_to(last, cx))
     }
 
     /// The last tag that `tag` covers when it stands for several. Zero stands for all.

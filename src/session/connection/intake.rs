@@ -243,7 +243,7 @@ impl Intake {
             if let Some(catching_up) = catching_up {
                 catching_up.await;
             }
-            services.end_burst().await;
+            services.await_written().await;
         }
     }
 
