@@ -4,7 +4,7 @@ use leveret::internals::Method;
 use leveret::internals::store::FakeDisk;
 use leveret::{Table, Value};
 
-use crate::client::{Client, Properties, eventually};
+use crate::client::{Client, Properties};
 use crate::storage::cut_power;
 use crate::{Broker, disk, dying_into, one};
 
@@ -95,7 +95,9 @@ fn what_was_confirmed_or_committed_outlives_a_power_cut() {
     assert_eq!(client.take(2), "a b");
     client.call(Method::TxSelect {});
     client.ack(1, false).publish("", "log", "d").send(Method::TxCommit {});
-    eventually(|| client.next().method().name() == "tx.commit-ok");
+    let mut answers = [(); 2].map(|()| client.next().method().name().to_owned());
+    answers.sort();
+    assert_eq!(answers, ["basic.deliver", "tx.commit-ok"]);
     client.ack(2, false).publish("", "log", "uncommitted").sync();
 
     let broker = cut_power(broker, &disk);
