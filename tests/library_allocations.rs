@@ -5,7 +5,7 @@ use std::sync::Barrier;
 use std::thread;
 use std::time::Duration;
 
-use leveret::{Consumer, Engine, Error, ExchangeKind, Message, Queue, SharedPrefetch};
+use leveret::{Consumer, Engine, Error, ExchangeKind, ManualClock, Message, Queue, SharedPrefetch};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 
 #[global_allocator]
@@ -33,6 +33,41 @@ fn pass(count: usize, jobs: &Queue, worker: &mut Consumer) {
     }
 }
 
+/// The allocations in `ROUNDS` of two publishes through an exchange of `kind`. The keys differ, and each reaches both
+/// of two queues.
+fn through_exchange(engine: &Engine, kind: ExchangeKind, bindings: &[&str]) -> Result<usize, Error> {
+    let exchange = engine.exchange(format!("{kind:?}"), kind).declare()?;
+    let mut readers = Vec::new();
+    for number in 0..2 {
+        let queue = engine.queue(format!("{kind:?} {number}")).declare()?;
+        bindings.iter().try_for_each(|key| exchange.bind(&queue, *key))?;
+        readers.push(queue.consumer().start()?);
+    }
+    Ok(allocations(|| {
+        for key in ["a.b", "a.c"].into_iter().cycle().take(2 * ROUNDS) {
+            assert_eq!(exchange.publish(key, &BODY[..16]).unwrap(), readers.len());
+            readers.iter_mut().for_each(|reader| reader.recv().unwrap().ack());
+        }
+    }))
+}
+
+/// The allocations of a backlog that builds and drains while time passes, so that the queue dates each message.
+fn as_time_passes() -> Result<usize, Error> {
+    let clock = ManualClock::new();
+    let jobs = Engine::builder().clock(&clock).in_memory()?.queue("jobs").declare()?;
+    let mut worker = jobs.consumer().prefetch(1).start()?;
+    let tick = || clock.advance(Duration::from_secs(1));
+    let of_the_clock = allocations(|| (0..4).for_each(|_| tick()));
+    let with_messages = allocations(|| {
+        for _ in 0..4 {
+            jobs.publish(BODY).unwrap();
+            tick();
+        }
+        (0..4).for_each(|_| worker.recv().unwrap().ack());
+    });
+    Ok(with_messages - of_the_clock)
+}
+
 /// The bytes that stay allocated after many consumers and publishers have waited in vain, and gone.
 fn kept_by_waits_that_were_given_up(engine: &Engine) -> Result<usize, Error> {
     let (full, shared) = (engine.queue("full").max_length(1).declare()?, SharedPrefetch::new(1));
@@ -57,6 +92,20 @@ fn a_small_body_costs_no_allocation_after_warm_up() -> Result<(), Error> {
     assert_eq!(allocations(|| pass(1, &jobs, &mut worker)), 0, "straight to a consumer");
     assert_eq!(allocations(|| pass(200, &jobs, &mut worker)), 0, "through the backlog");
     assert_eq!(allocations(|| pass(200, &replies, &mut listener)), 0, "without acks");
+    assert_eq!(as_time_passes()?, 0, "as time passes");
+    let confirmed = allocations(|| {
+        jobs.publish_confirmed(BODY).wait().unwrap();
+        worker.recv().unwrap().ack();
+    });
+    assert!(confirmed <= 1, "a confirmed publish allocates its receipt, and no more");
+    let batch = allocations(|| {
+        jobs.publish_batch([BODY; 64]).unwrap();
+        (0..64).for_each(|_| worker.recv().unwrap().ack());
+    });
+    assert!(batch <= 1, "a batch allocates its list, and nothing for each message");
+    assert_eq!(through_exchange(&engine, ExchangeKind::Direct, &["a.b", "a.c"])?, 0, "a direct exchange");
+    assert_eq!(through_exchange(&engine, ExchangeKind::Fanout, &[""])?, 0, "a fanout exchange");
+    assert_eq!(through_exchange(&engine, ExchangeKind::Topic, &["*.b", "#.c"])?, 0, "a topic exchange");
     let large = allocations(|| {
         jobs.publish([7; 1000]).unwrap();
         worker.recv().unwrap().ack();

@@ -16,6 +16,8 @@ use crate::message::wire::{Cursor, Malformed};
 
 /// Two marks are merged once they are this many times as old as they are apart.
 const PRECISION: u64 = 16;
+/// Room for this many marks is kept, or a steady flow would allocate it again with each sample of the time.
+const KEPT_MARKS: usize = 16;
 /// A band's marks are written to the store at most this often.
 const NOTE_INTERVAL_US: u64 = 5_000_000;
 
@@ -66,7 +68,7 @@ impl Marks {
             }
         }
         self.0.truncate(kept);
-        if self.0.len() * 4 <= self.0.capacity() {
+        if self.0.capacity() > KEPT_MARKS && self.0.len() * 4 <= self.0.capacity() {
             self.0.shrink_to_fit();
         }
     }
