@@ -21,19 +21,20 @@ services:
     <<: *node
     command: [serve, --node, a]
     ports: ["127.0.0.1:5672:5672", "127.0.0.1:15672:15672"]
-    volumes: ["a:/var/lib/leveret"]
+    volumes: ["data-a:/var/lib/leveret"]
   b:
     <<: *node
     command: [serve, --node, b]
     ports: ["127.0.0.1:5673:5672", "127.0.0.1:15673:15672"]
-    volumes: ["b:/var/lib/leveret"]
+    volumes: ["data-b:/var/lib/leveret"]
   c:
     <<: *node
     command: [serve, --node, c]
     ports: ["127.0.0.1:5674:5672", "127.0.0.1:15674:15672"]
-    volumes: ["c:/var/lib/leveret"]
+    volumes: ["data-c:/var/lib/leveret"]
 
+# Compose would read a name of one letter as a Windows drive.
 volumes:
-  a:
-  b:
-  c:
+  data-a:
+  data-b:
+  data-c:
