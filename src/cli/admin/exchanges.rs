@@ -1,28 +1,19 @@
 //! `leveret exchanges`.
 
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use serde_json::json;
 
-use super::output::{Format, cell, object, path};
+use super::Group;
+use super::output::{cell, list_in, object, path, put_in};
 use crate::cli::columns::per_second;
-use crate::cli::target::{Scope, explain_missing, explain_missing_vhost, name, scoped_path};
+use crate::cli::target::{Scope, explain_missing, name};
 use crate::error::Error;
 use crate::management::json::{Exchange, Object};
 
-/// List, declare or delete exchanges
-#[derive(Args)]
-#[command(mut_args(|flag| flag.global(true)))]
-pub(in crate::cli) struct Options {
-    #[command(subcommand)]
-    verb: Option<Verb>,
-    #[command(flatten)]
-    scope: Scope,
-    #[command(flatten)]
-    format: Format,
-}
+pub(super) type Options = Group<Verb, Scope>;
 
 #[derive(Subcommand)]
-enum Verb {
+pub(in crate::cli) enum Verb {
     /// List the exchanges
     List,
     /// Make an exchange, or check that the one of that name is the same
@@ -55,22 +46,18 @@ enum Verb {
     },
 }
 
-pub(super) fn run(Options { verb, scope, format }: Options) -> Result<(), Error> {
+pub(super) fn run(Options { verb, target: scope, format }: Options) -> Result<(), Error> {
     match verb.unwrap_or(Verb::List) {
         Verb::List => {
-            let (api, vhost) = scope.resolve()?;
-            let list = api.get(&scoped_path("/api/exchanges", vhost.as_deref()));
-            let list = list.map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))?;
+            let list = list_in(&scope, "exchanges")?;
             format.print(&list, ["VHOST", "EXCHANGE", "TYPE", "FLAGS", "IN/S", "ARGUMENTS"], row)
         }
         Verb::Declare { name, kind, transient, auto_delete, internal, arguments } => {
-            let (api, vhost) = scope.resolve_one()?;
             let body = json!({
                 "type": kind, "durable": !transient, "auto_delete": auto_delete, "internal": internal,
                 "arguments": arguments,
             });
-            let put = api.put(&path("exchanges", &[&vhost, &name]), &body.to_string());
-            put.map_err(|cause| explain_missing_vhost(cause, Some(&vhost)))
+            put_in(&scope, "exchanges", &name, &body)
         }
         Verb::Delete { name, if_unused } => {
             let (api, vhost) = scope.resolve_one()?;

@@ -1,29 +1,20 @@
 //! `leveret global-parameters`.
 
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use serde_json::{Value as Json, json};
 
-use super::output::{Format, path};
+use super::Group;
+use super::output::path;
 use crate::cli::target::{OverHttp, explain_missing, name};
 use crate::error::Error;
 use crate::management::json::GlobalParameter;
 
 const ROUTE: &str = "global-parameters";
 
-/// List, set or delete global parameters, which hold any JSON for your own tools
-#[derive(Args)]
-#[command(mut_args(|flag| flag.global(true)))]
-pub(in crate::cli) struct Options {
-    #[command(subcommand)]
-    verb: Option<Verb>,
-    #[command(flatten)]
-    broker: OverHttp,
-    #[command(flatten)]
-    format: Format,
-}
+pub(super) type Options = Group<Verb, OverHttp>;
 
 #[derive(Subcommand)]
-enum Verb {
+pub(in crate::cli) enum Verb {
     /// List the global parameters
     List,
     /// Add or replace one
@@ -41,7 +32,7 @@ enum Verb {
     },
 }
 
-pub(super) fn run(Options { verb, broker, format }: Options) -> Result<(), Error> {
+pub(super) fn run(Options { verb, target: broker, format }: Options) -> Result<(), Error> {
     let api = broker.api()?;
     match verb.unwrap_or(Verb::List) {
         Verb::List => {

@@ -3,28 +3,25 @@
 use clap::{Args, Subcommand};
 use serde_json::{Value as Json, json};
 
-use super::output::{Format, cell, path};
-use crate::cli::target::{Scope, explain_missing, explain_missing_vhost, name, scoped_path};
+use super::Group;
+use super::output::{cell, list_in, path};
+use crate::cli::target::{Scope, explain_missing, name};
 use crate::error::Error;
 use crate::management::json::Limits;
 
-/// List, set or delete the limits of virtual hosts and users
+pub(super) type Options = Group<Verb, Target>;
+
 #[derive(Args)]
-#[command(mut_args(|flag| flag.global(true)))]
-pub(in crate::cli) struct Options {
-    #[command(subcommand)]
-    verb: Option<Verb>,
+pub(in crate::cli) struct Target {
     /// That user's limits, in place of a virtual host's
     #[arg(long, value_name = "NAME", value_parser = name, conflicts_with = "vhost")]
     user: Option<String>,
     #[command(flatten)]
     scope: Scope,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(Subcommand)]
-enum Verb {
+pub(in crate::cli) enum Verb {
     /// List the limits
     List,
     /// Set a limit. What is over it stays
@@ -37,7 +34,8 @@ enum Verb {
     Delete { limit: String },
 }
 
-pub(super) fn run(Options { verb, user, scope, format }: Options) -> Result<(), Error> {
+pub(super) fn run(Options { verb, target, format }: Options) -> Result<(), Error> {
+    let Target { user, scope } = target;
     let (limit, value) = match verb.unwrap_or(Verb::List) {
         Verb::List => {
             let row =
@@ -63,8 +61,7 @@ fn list(scope: &Scope, user: Option<&str>) -> Result<Json, Error> {
             .get(&path("user-limits", &[user]))
             .map_err(|it| explain_missing(it, format_args!("user '{user}'")));
     }
-    let of_vhosts = api.get(&scoped_path("/api/vhost-limits", vhost.as_deref()));
-    let mut lists = vec![of_vhosts.map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))?];
+    let mut lists = vec![list_in(scope, "vhost-limits")?];
     if vhost.is_none() {
         lists.push(api.get("/api/user-limits")?);
     }

@@ -6,7 +6,7 @@ use serde_json::Value as Json;
 
 use crate::cli::client::{Api, items, segment};
 use crate::cli::columns::{Align, table};
-use crate::cli::target::explain_missing;
+use crate::cli::target::{Scope, explain_missing, explain_missing_vhost, scoped_path};
 use crate::cli::terminal;
 use crate::error::Error;
 use crate::management::json::Object;
@@ -37,6 +37,20 @@ impl Format {
 /// `/api/`, `route`, and each of `names` as a segment.
 pub(super) fn path(route: &str, names: &[&str]) -> String {
     names.iter().fold(format!("/api/{route}"), |path, name| format!("{path}/{}", segment(name)))
+}
+
+/// The list at `route`, or the part of it in the virtual host that `scope` names.
+pub(super) fn list_in(scope: &Scope, route: &str) -> Result<Json, Error> {
+    let (api, vhost) = scope.resolve()?;
+    let list = api.get(&scoped_path(&path(route, &[]), vhost.as_deref()));
+    list.map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))
+}
+
+/// Puts `body` under `route`, as `name` in the virtual host that `scope` names.
+pub(super) fn put_in(scope: &Scope, route: &str, name: &str, body: &Json) -> Result<(), Error> {
+    let (api, vhost) = scope.resolve_one()?;
+    let put = api.put(&path(route, &[&vhost, name]), &body.to_string());
+    put.map_err(|cause| explain_missing_vhost(cause, Some(&vhost)))
 }
 
 /// Deletes the `noun` called `name` in `vhost`, which lies under `route`.

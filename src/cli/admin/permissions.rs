@@ -3,18 +3,17 @@
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+use super::Group;
 use super::output::{Format, delete_in, path};
 use crate::cli::client::Api;
 use crate::cli::target::{Scope, explain_missing, explain_missing_vhost, name};
 use crate::error::Error;
 use crate::management::json::{Permission, TopicPermission};
 
-/// List, set or take away what users may do in a virtual host
+pub(super) type Options = Group<Verb, Target>;
+
 #[derive(Args)]
-#[command(mut_args(|flag| flag.global(true)))]
-pub(in crate::cli) struct Options {
-    #[command(subcommand)]
-    verb: Option<Verb>,
+pub(in crate::cli) struct Target {
     /// Topic permissions, which limit the routing keys at one topic exchange
     #[arg(long)]
     topic: bool,
@@ -23,12 +22,10 @@ pub(in crate::cli) struct Options {
     exchange: Option<String>,
     #[command(flatten)]
     scope: Scope,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(Subcommand)]
-enum Verb {
+pub(in crate::cli) enum Verb {
     /// List the permissions
     List,
     /// Replace a user's rights. Each is a regular expression for names; one that is left out covers none
@@ -41,7 +38,7 @@ enum Verb {
 }
 
 #[derive(Args)]
-struct Grant {
+pub(in crate::cli) struct Grant {
     #[arg(value_parser = name)]
     user: String,
     /// What the user may declare and delete
@@ -55,7 +52,8 @@ struct Grant {
     read: String,
 }
 
-pub(super) fn run(Options { verb, topic, exchange, scope, format }: Options) -> Result<(), Error> {
+pub(super) fn run(Options { verb, target, format }: Options) -> Result<(), Error> {
+    let Target { topic, exchange, scope } = target;
     let verb = verb.unwrap_or(Verb::List);
     match (topic, exchange) {
         (true, exchange) => run_for_topics(verb, exchange.as_deref(), &scope, &format),

@@ -3,28 +3,25 @@
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::output::{Format, cell, delete_in, object, path};
-use crate::cli::target::{Scope, explain_missing_vhost, name, scoped_path};
+use super::Group;
+use super::output::{cell, delete_in, list_in, object, put_in};
+use crate::cli::target::{Scope, name};
 use crate::error::Error;
 use crate::management::json::{Object, Policy};
 
-/// List, set or delete policies
+pub(super) type Options = Group<Verb, Target>;
+
 #[derive(Args)]
-#[command(mut_args(|flag| flag.global(true)))]
-pub(in crate::cli) struct Options {
-    #[command(subcommand)]
-    verb: Option<Verb>,
+pub(in crate::cli) struct Target {
     /// Operator policies, whose limits a queue's own arguments and policy cannot raise
     #[arg(long)]
     operator: bool,
     #[command(flatten)]
     scope: Scope,
-    #[command(flatten)]
-    format: Format,
 }
 
 #[derive(Subcommand)]
-enum Verb {
+pub(in crate::cli) enum Verb {
     /// List the policies
     List,
     /// Add or replace a policy. Live queues follow it at once
@@ -50,15 +47,13 @@ enum Verb {
     },
 }
 
-pub(super) fn run(Options { verb, operator, scope, format }: Options) -> Result<(), Error> {
+pub(super) fn run(Options { verb, target, format }: Options) -> Result<(), Error> {
+    let Target { operator, scope } = target;
     let route = if operator { "operator-policies" } else { "policies" };
     match verb.unwrap_or(Verb::List) {
         Verb::List => {
-            let (api, vhost) = scope.resolve()?;
-            let list = api.get(&scoped_path(&path(route, &[]), vhost.as_deref()));
-            let list = list.map_err(|cause| explain_missing_vhost(cause, vhost.as_deref()))?;
             let head = ["VHOST", "POLICY", "PATTERN", "APPLIES TO", "PRIORITY", "DEFINITION"];
-            format.print(&list, head, |it: Policy| {
+            format.print(&list_in(&scope, route)?, head, |it: Policy| {
                 [
                     it.vhost.unwrap_or_default(),
                     it.name,
@@ -70,10 +65,8 @@ pub(super) fn run(Options { verb, operator, scope, format }: Options) -> Result<
             })
         }
         Verb::Set { name, pattern, definition, priority, apply_to } => {
-            let (api, vhost) = scope.resolve_one()?;
             let body = json!({ "pattern": pattern, "definition": definition, "priority": priority, "apply-to": apply_to });
-            let put = api.put(&path(route, &[&vhost, &name]), &body.to_string());
-            put.map_err(|cause| explain_missing_vhost(cause, Some(&vhost)))
+            put_in(&scope, route, &name, &body)
         }
         Verb::Delete { name } => {
             let (api, vhost) = scope.resolve_one()?;

@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind};
 use crate::sync::block_on;
 
 #[derive(Args)]
-pub(super) struct Options {
+pub(in crate::cli) struct Options {
     #[arg(value_parser = name)]
     user: String,
     /// The broker's data folder

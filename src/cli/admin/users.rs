@@ -5,27 +5,18 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::output::{Format, path};
+use super::Group;
+use super::output::path;
 use super::{password, reset};
 use crate::cli::client::{Api, typed};
 use crate::cli::target::{OverHttp, explain_missing, name};
 use crate::error::{Error, ErrorKind};
 use crate::management::json::User;
 
-/// List, add, change or delete users, or reset a lost password
-#[derive(Args)]
-#[command(mut_args(|flag| flag.global(true)))]
-pub(in crate::cli) struct Options {
-    #[command(subcommand)]
-    verb: Option<Verb>,
-    #[command(flatten)]
-    broker: OverHttp,
-    #[command(flatten)]
-    format: Format,
-}
+pub(super) type Options = Group<Verb, OverHttp>;
 
 #[derive(Subcommand)]
-enum Verb {
+pub(in crate::cli) enum Verb {
     /// List the users and their tags
     List,
     /// Add a user, or change what is given of one
@@ -41,7 +32,7 @@ enum Verb {
 }
 
 #[derive(Args)]
-struct Change {
+pub(in crate::cli) struct Change {
     #[arg(value_parser = name)]
     user: String,
     /// Such as monitoring,policymaker, or '' for none
@@ -55,7 +46,7 @@ struct Change {
     no_password: bool,
 }
 
-pub(super) fn run(Options { verb, broker, format }: Options) -> Result<(), Error> {
+pub(super) fn run(Options { verb, target: broker, format }: Options) -> Result<(), Error> {
     match verb.unwrap_or(Verb::List) {
         Verb::List => {
             let users = broker.api()?.get("/api/users?columns=name,tags,limits")?;

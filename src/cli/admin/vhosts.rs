@@ -3,27 +3,18 @@
 use clap::{Args, Subcommand};
 use serde::Serialize;
 
-use super::output::{Format, path};
+use super::Group;
+use super::output::path;
 use crate::cli::columns::number;
 use crate::cli::target::{OverHttp, explain_missing_vhost, name};
 use crate::cli::terminal::to_json;
 use crate::error::Error;
 use crate::management::json::Vhost;
 
-/// List, add, change or delete virtual hosts
-#[derive(Args)]
-#[command(mut_args(|flag| flag.global(true)))]
-pub(in crate::cli) struct Options {
-    #[command(subcommand)]
-    verb: Option<Verb>,
-    #[command(flatten)]
-    broker: OverHttp,
-    #[command(flatten)]
-    format: Format,
-}
+pub(super) type Options = Group<Verb, OverHttp>;
 
 #[derive(Subcommand)]
-enum Verb {
+pub(in crate::cli) enum Verb {
     /// List the virtual hosts
     List,
     /// Add a virtual host, in which you then have every right, or change what is given of one
@@ -37,7 +28,7 @@ enum Verb {
 }
 
 #[derive(Args, Serialize)]
-struct Change {
+pub(in crate::cli) struct Change {
     #[arg(value_parser = name)]
     #[serde(skip)]
     name: String,
@@ -55,7 +46,7 @@ struct Change {
     default_queue_type: Option<String>,
 }
 
-pub(super) fn run(Options { verb, broker, format }: Options) -> Result<(), Error> {
+pub(super) fn run(Options { verb, target: broker, format }: Options) -> Result<(), Error> {
     let api = broker.api()?;
     match verb.unwrap_or(Verb::List) {
         Verb::List => {
