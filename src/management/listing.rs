@@ -73,7 +73,7 @@ enum Filter {
 
 /// The value that a row is sorted by. The variants are in their sort order.
 #[derive(PartialEq, PartialOrd)]
-enum SortKey {
+pub(super) enum SortKey {
     Absent,
     Bool(bool),
     Number(f64),
@@ -229,8 +229,25 @@ impl<'a> Listing<'a> {
         selection: &Selection<T>,
         row: impl Fn(usize) -> F,
     ) -> Reply {
+        let row = &row;
+        self.reply_by_key(selection, |at, path| async move { SortKey::of(&row(at).await?, path) }, row).await
+    }
+
+    /// Like [`reply`](Self::reply), for rows that are costly to render. A sort calls only `key`, which gets an
+    /// index and the path of a field, and must agree with `row`.
+    pub(super) async fn reply_by_key<T, R, K, F>(
+        &self,
+        selection: &Selection<T>,
+        key: impl Fn(usize, &'a str) -> K,
+        row: impl Fn(usize) -> F,
+    ) -> Reply
+    where
+        R: Serialize,
+        K: Future<Output = Option<SortKey>>,
+        F: Future<Output = Option<R>>,
+    {
         let (filtered, total) = (selection.items.len(), selection.total);
-        let order = self.order(filtered, &row).await;
+        let order = self.order(filtered, &key).await;
         let shown = match self.page {
             None => &order[..],
             Some((page, size)) if page > filtered.div_ceil(size) && filtered > 0 => {
@@ -262,10 +279,10 @@ impl<'a> Listing<'a> {
     }
 
     /// The indices of `count` rows, in the order that the query asks for.
-    async fn order<R: Serialize, F: Future<Output = Option<R>>>(
+    async fn order<K: Future<Output = Option<SortKey>>>(
         &self,
         count: usize,
-        row: &impl Fn(usize) -> F,
+        key: &impl Fn(usize, &'a str) -> K,
     ) -> Vec<usize> {
         let mut order: Vec<usize> = (0..count).collect();
         let Some(path) = self.sort else {
@@ -277,7 +294,7 @@ impl<'a> Listing<'a> {
         let mut keys = Vec::with_capacity(count);
         for at in 0..count {
             consume_budget().await;
-            keys.push(row(at).await.and_then(|row| SortKey::of(&row, path)).unwrap_or(SortKey::Absent));
+            keys.push(key(at, path).await.unwrap_or(SortKey::Absent));
         }
         order.sort_by(|one, other| {
             let ordering = keys[*one].partial_cmp(&keys[*other]).unwrap_or(Ordering::Equal);
@@ -289,13 +306,17 @@ impl<'a> Listing<'a> {
 
 impl SortKey {
     /// The field of `row` at a dotted `path`.
-    fn of(row: &impl Serialize, path: &str) -> Option<SortKey> {
+    pub(super) fn of(row: &impl Serialize, path: &str) -> Option<SortKey> {
         let text = serde_json::to_string(row).ok()?;
         match path.split('.').try_fold(Raw::new(&text).ok()?, Raw::get)?.parse().ok()? {
             Json::Bool(truth) => Some(SortKey::Bool(truth)),
             Json::Number(number) => number.as_f64().map(SortKey::Number),
-            Json::String(text) => Some(SortKey::Text(text[..text.floor_char_boundary(MAX_KEY_BYTES)].into())),
+            Json::String(text) => Some(SortKey::text(&text)),
             _ => None,
         }
+    }
+
+    pub(super) fn text(text: &str) -> SortKey {
+        SortKey::Text(text[..text.floor_char_boundary(MAX_KEY_BYTES)].into())
     }
 }

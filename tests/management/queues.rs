@@ -13,6 +13,19 @@ fn waits(broker: &Broker, reason: &str, text: &str) {
 }
 
 #[test]
+fn a_sorted_list_is_in_the_order_of_the_field_that_it_shows() {
+    let broker = Broker::new();
+    for (name, count) in [("a", 2), ("b", 0), ("c", 9), ("d", 1)] {
+        broker.filled(name, count);
+    }
+    for field in ["messages", "messages_ready", "message_stats.publish", "waiting.reason", "message_bytes"] {
+        let list = broker.admin.get(&format!("/api/queues?sort={field}")).ok();
+        let expected = if field == "waiting.reason" { ["a", "c", "d", "b"] } else { ["b", "d", "a", "c"] };
+        assert_eq!(column(&list, "name"), json!(expected), "{field}");
+    }
+}
+
+#[test]
 fn a_list_is_filtered_sorted_and_paged() {
     let broker = Broker::new();
     for (name, count) in [("job.c", 1), ("job.a", 2), ("mail", 9), ("job.b", 3)] {

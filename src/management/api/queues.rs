@@ -13,7 +13,7 @@ use crate::management::definitions::{read, write};
 use crate::management::failure::{Failure, OrMissing, Reply, done, ok, stored};
 use crate::management::fields::{Fields, from_table};
 use crate::management::json::{self, Limit};
-use crate::management::listing::{self, Item, Listing};
+use crate::management::listing::{self, Item, Listing, SortKey};
 use crate::management::ranges::Ranges;
 use crate::management::rates::Subject;
 use crate::management::stats::{self, QueueRef};
@@ -29,7 +29,31 @@ pub async fn list(call: Call) -> Reply {
     let (listing, ranges) = (Listing::of(&call)?, Ranges::of(&call).await?);
     let selection = listing.select(|| Ok(stats::queues_of(&call.vhosts()?))).await?;
     stats::prime_rates(&call.app, listing.candidates(&selection)).await;
-    listing.reply(&selection, |at| row(&call.app, &ranges, &selection.items[at])).await
+    let key = |at: usize, path| sort_key(&call.app, &ranges, &selection.items[at], path);
+    listing.reply_by_key(&selection, key, |at| row(&call.app, &ranges, &selection.items[at])).await
+}
+
+/// The field of a queue's row at `path`. The usual ones are found without the rest of the row.
+async fn sort_key(app: &App, ranges: &Ranges<'_>, queue: &QueueRef, path: &str) -> Option<SortKey> {
+    let (own, stats) = (&queue.declared.queue, stats::sample(&queue.declared).await?);
+    let number = |count: u64| Some(SortKey::Number(count as f64));
+    if let Some(inner) = path.strip_prefix("message_stats.") {
+        let rated = stats::with_rates(app, Subject::Queue(own.id), queue.counts(&stats));
+        return SortKey::of(&ranges.of_queue(own.id, &rated).1, inner);
+    }
+    match path {
+        "name" => Some(SortKey::text(&own.name)),
+        "vhost" => Some(SortKey::text(&queue.vhost.name)),
+        "consumers" => number(stats.consumers.len() as u64),
+        "messages" => number(stats.ready.count + stats.unacked + stats.delayed),
+        "messages_ready" => number(stats.ready.count),
+        "messages_unacknowledged" => number(stats.unacked),
+        "messages_delayed" => number(stats.delayed),
+        "waiting.reason" => {
+            Some(SortKey::text(&waiting::why(&stats, &own.rules(), own.ended(), app.core.alarm()).reason))
+        }
+        _ => SortKey::of(&describe(app, ranges, queue, &stats), path),
+    }
 }
 
 async fn row(app: &App, ranges: &Ranges<'_>, queue: &QueueRef) -> Option<json::Queue> {

@@ -16,8 +16,9 @@ suite("at scale", (rig) => {
       return Math.round(performance.now() - started);
     }, hash);
     const times = {};
-    for (const hash of ["#/queues", "#/queues?filter=9999", "#/queues?sort=messages_ready&reverse=true", "#/overview"]) times[hash] = await timeOf(hash);
+    const sorted = ["messages_ready", "waiting.reason", "message_stats.publish_details.rate"].map((field) => `#/queues?sort=${field}&reverse=true`);
+    for (const hash of ["#/queues", "#/queues?filter=9999", ...sorted, "#/overview"]) times[hash] = await timeOf(hash);
     t.diagnostic(`in ms: ${JSON.stringify(times)}`);
-    assert(times["#/queues"] < 1000);
+    assert.deepEqual(Object.entries(times).filter(([, ms]) => ms >= 1000), []);
   });
 }, () => new Broker(["--in-memory", "--memory-limit", "4GiB"]).start());
