@@ -92,6 +92,10 @@ impl Token for Grant {
         self.scopes.iter().any(|scope| scope.covers(vhost, right, name))
     }
 
+    fn pattern(&self, vhost: &str, right: Right) -> String {
+        Vec::from_iter(self.scopes.iter().filter_map(|scope| scope.expression(vhost, right))).join("|")
+    }
+
     fn allows_key(&self, vhost: &str, right: Right, exchange: &str, key: &str) -> bool {
         self.scopes.iter().any(|scope| scope.covers(vhost, right, exchange) && scope.covers_key(vhost, key))
     }

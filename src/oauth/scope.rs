@@ -45,6 +45,17 @@ impl Scope {
         self.right == right && self.covers_vhost(vhost) && self.name.matches(name, vhost)
     }
 
+    /// The names that it covers, as a regular expression. `None` if it is for another right or virtual host.
+    pub(super) fn expression(&self, vhost: &str, right: Right) -> Option<String> {
+        let escaped = |pieces: &Vec<String>| -> String {
+            let with_mark =
+                |letter: char| letter.is_ascii_punctuation().then_some('\\').into_iter().chain([letter]);
+            pieces.join(vhost).chars().flat_map(with_mark).collect()
+        };
+        let is_own = self.right == right && self.covers_vhost(vhost);
+        is_own.then(|| format!("^{}$", Vec::from_iter(self.name.runs.iter().map(escaped)).join(".*")))
+    }
+
     /// As on RabbitMQ, a scope that has no pattern for keys covers none.
     pub(super) fn covers_key(&self, vhost: &str, key: &str) -> bool {
         self.key.as_ref().is_some_and(|pattern| pattern.matches(key, vhost))
@@ -92,6 +103,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::engine::Pattern;
 
     #[test]
     fn a_pattern_covers_whole_names_and_only_its_own_stars_are_wild() {
@@ -109,6 +121,12 @@ mod tests {
             let scope = Scope::parse(&format!("read:sh*/{pattern}"), claims.as_object().unwrap()).unwrap();
             assert_eq!(
                 [covered, other].map(|name| scope.covers("shop", Right::Read, name)),
+                [true, false],
+                "{pattern}"
+            );
+            let expression = Pattern::new(&scope.expression("shop", Right::Read).unwrap()).unwrap();
+            assert_eq!(
+                [covered, other].map(|name| expression.matches(name).unwrap()),
                 [true, false],
                 "{pattern}"
             );

@@ -40,6 +40,8 @@ pub trait Token: Debug + Send + Sync {
     fn may_enter(&self, vhost: &str) -> bool;
     /// Whether it gives `right` to the queue or exchange `name`.
     fn allows(&self, vhost: &str, right: Right, name: &str) -> bool;
+    /// A regular expression for the names in `vhost` that it gives `right` to. It is empty if there are none.
+    fn pattern(&self, vhost: &str, right: Right) -> String;
     /// Whether it gives `right` to the routing key `key` at a topic exchange.
     fn allows_key(&self, vhost: &str, right: Right, exchange: &str, key: &str) -> bool;
 }

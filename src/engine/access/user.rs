@@ -84,6 +84,14 @@ impl User {
         self.permissions.get(&vhost.id)
     }
 
+    /// For each of [`Right::ALL`], a regular expression for the names that it covers. `None` without entry to `vhost`.
+    pub fn patterns(&self, vhost: &Vhost) -> Option<[String; 3]> {
+        match &self.token {
+            Some(token) => self.may_enter(vhost).then(|| Right::ALL.map(|it| token.pattern(&vhost.name, it))),
+            None => self.permission(vhost).map(|own| Right::ALL.map(|it| own.pattern(it).to_owned())),
+        }
+    }
+
     /// Checks that the user has `right` to `name`. `kind` is `queue` or `exchange`.
     pub fn check(&self, vhost: &Vhost, right: Right, kind: &str, name: &str) -> Result<(), Error> {
         let name = if name.is_empty() && kind == "exchange" { "amq.default" } else { name };

@@ -3,7 +3,6 @@
 use crate::engine::access::Right;
 use crate::error::ErrorKind;
 use crate::management::call::Call;
-use crate::management::definitions::write;
 use crate::management::failure::{Failure, OrMissing, Reply, done, ok};
 use crate::management::fields::Fields;
 use crate::management::json;
@@ -15,13 +14,20 @@ impl Item for json::Permission {
     }
 }
 
-/// The user's permission in each virtual host where there is one.
+/// The user's permission in each virtual host where there is one. A token's scopes are put in the same form.
 pub async fn permissions(call: Call) -> Reply {
     let gather = || {
         let (vhosts, user) = (call.vhosts()?, &call.user);
-        let own = vhosts
-            .iter()
-            .filter_map(|it| Some(write::permission(&user.name, &it.name, user.permission(it)?)));
+        let own = vhosts.iter().filter_map(|vhost| {
+            let [configure, write, read] = user.patterns(vhost)?;
+            Some(json::Permission {
+                user: user.name.to_string(),
+                vhost: vhost.name.to_string(),
+                configure,
+                write,
+                read,
+            })
+        });
         Ok(own.collect())
     };
     listing::list(&call, gather, json::Permission::clone).await
