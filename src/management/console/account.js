@@ -19,7 +19,7 @@ export function showLogin(user) {
     brand("h1"),
     reason && notice("warn", `${sentence(reason)}${user ? " Log in again to go on where you were." : ""}`),
     isLogout && notice("calm", "You have logged out."),
-    text("user", "User name", { required: true, autocomplete: "username", autocapitalize: "off", value: user }),
+    text("user", "User name", { autocomplete: "username", autocapitalize: "off", value: user }),
     text("password", "Password", { required: true, type: "password", autocomplete: "current-password", autofocus: Boolean(user) }),
   ];
   const submit = ({ user, password }) => logIn(user, password).catch((error) => {

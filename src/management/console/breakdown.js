@@ -17,7 +17,7 @@ export function countsTable(actionsOf) {
   const words = ({ field, value }) => (value === null ? h("span.quiet", "None") : h("span.name", valueInWords(field, value)));
   const rows = table([
     { title: "Value", cell: (it) => (it.isRest ? h("span.quiet", "All others") : words(it)) },
-    { title: "Share", cell: (it) => meter("ready", it.share, `${Math.round(it.share * 100)}%`) },
+    { title: "Share", long: true, cell: (it) => meter("ready", it.share, `${Math.round(it.share * 100)}%`) },
     { title: "Messages", number: true, cell: (it) => count(it.count) },
     { number: true, cell: (it) => it.value !== null && actionsOf(it.field, it.value).filter(Boolean).map(([label, act]) => button(label, act, "plain")) },
   ], (it) => [it.field, it.value, it.isRest], "No message is waiting.", (column) => (column.title === "Value" ? title : column.title));

@@ -14,7 +14,7 @@ function ceiling(value) {
 }
 
 function ago(seconds) {
-  const [size, unit] = [[3600, "h"], [60, "min"]].find(([size]) => seconds % size === 0) ?? [1, "s"];
+  const [size, unit] = [[3600, "h"], [60, "min"]].find(([size]) => seconds >= size) ?? [1, "s"];
   return seconds ? `${seconds / size} ${unit} ago` : "now";
 }
 

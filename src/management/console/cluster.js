@@ -34,7 +34,7 @@ export function clusterPage(page) {
   const [above, tools, why, figures] = [h("span", "\u00a0"), h("span"), h("div.stack", { id: "why" }), h("dl.tiles.card")];
   let members = [];
   // The leader knows no figures of a node that does not answer.
-  const known = (cell) => (it) => (it.online ? cell(it) : h("span.quiet", "–"));
+  const known = (cell) => (it) => (it.online ? cell(it) : figure(null));
   const disk = (it) => meter("out", it.disk_used / (it.disk_used + it.disk_free), `${bytes(it.disk_free)} free`);
   const rows = table([
     { title: "Node", cell: (it) => [h("span.name", visible(it.name)), " ", badges(it.role), h("small.whole", it.address)] },

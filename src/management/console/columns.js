@@ -13,11 +13,12 @@ export const vhostColumn = (page) =>
 
 export const countColumn = (title, field) => ({ title, number: true, sort: field, cell: (it) => figure(it[field]) });
 
+/** For a list that has `counts`. */
 export const rateColumn = (title, name) => ({
   title,
   number: true,
   sort: `message_stats.${name}_details.rate`,
-  cell: (it) => figure(it.message_stats[`${name}_details`].rate, rate),
+  cell: (it) => figure(it.recent.rates[name], rate),
 });
 
 /** Whether something can be made in the chosen virtual host, or with none chosen in any, if it can in `vhosts`. */

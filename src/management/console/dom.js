@@ -18,8 +18,8 @@ const ICONS = {
   theme: "M20 14.5A8 8 0 1 1 9.5 4a7 7 0 0 0 10.5 10.5z",
   leave: "M10 4H5v16h5M10 12h10M16 8l4 4-4 4",
   good: "M12 21a9 9 0 1 0 0-18 9 9 0 0 0 0 18zM8 12l3 3 5-6",
-  calm: "M12 21a9 9 0 1 0 0-18 9 9 0 0 0 0 18zM12 7v5l3 2",
-  warn: "M12 21a9 9 0 1 0 0-18 9 9 0 0 0 0 18zM10 9v6M14 9v6",
+  calm: "M12 21a9 9 0 1 0 0-18 9 9 0 0 0 0 18zM12 11v5M12 8v.1",
+  warn: "M12 21a9 9 0 1 0 0-18 9 9 0 0 0 0 18zM12 8v5M12 16v.1",
   bad: "M12 3l10 17H2zM12 10v4M12 17v.1",
 };
 
@@ -66,7 +66,8 @@ export const brand = (tag) => h(`${tag}.brand`, h("img", { src: "console/icon.sv
 /** `kind` is classes, such as `"primary.danger"`. */
 export const button = (label, onclick, kind = "") => h(`button.${kind}`, { type: "button", onclick }, label);
 
-export const badges = (...words) => h("span.badges", present(words).map((word) => h("span.badge", word)));
+/** Null if there are none. */
+export const badges = (...words) => (present(words).length ? h("span.badges", present(words).map((word) => h("span.badge", word))) : null);
 
 /** `tone` is good, calm, warn or bad. */
 export const state = (tone, text, title) => h(`span.state.${tone}`, { title }, text);

@@ -6,7 +6,7 @@ import { badges, h, heading, state } from "./dom.js";
 import { clock, pairs, visible } from "./format.js";
 import { listing } from "./table.js";
 
-const KINDS = ["queue", "exchange", "binding", "policy", "parameter", "vhost", "user", "permission", "connection", "shovel", "cluster"];
+const KINDS = ["queue", "exchange", "binding", "policy", "operator.policy", "parameter", "vhost", "user", "permission", "topic.permission", "connection", "shovel", "cluster"];
 
 const toneOf = (event) => (/failure|refused/.test(event) ? "bad" : /deleted|purged|cleared|forced|removed/.test(event) ? "warn" : "calm");
 
@@ -27,7 +27,7 @@ export function eventsPage(page) {
   ];
   const query = () => ({ sort_reverse: true, event: page.settings.get("kind") ?? "", vhost: page.vhost ?? "" });
   return [
-    heading(`${scope(page)}, since the broker started`, h("h1", "Events")),
+    heading(`${scope(page)} · the latest since the broker started`, h("h1", "Events")),
     listing(page, "events", { noun: "events", columns, key: (it) => it.id, query, tool: kind }),
   ];
 }

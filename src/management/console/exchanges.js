@@ -6,7 +6,7 @@ import { canMakeIn, rateColumn, scope, vhostColumn, vhostField } from "./columns
 import { ask, beside, check, choice, confirm, table, text } from "./dialog.js";
 import { badges, button, fill, h, heading, notice, tiles } from "./dom.js";
 import { finder } from "./finder.js";
-import { address, count, exchangeLink, pairs, plural, rate, sentence, titled, visible } from "./format.js";
+import { address, count, exchangeLink, pairs, perSecond, plural, sentence, titled, visible } from "./format.js";
 import { publish } from "./publish.js";
 import { reviewDeclaration } from "./settings.js";
 import { listing } from "./table.js";
@@ -27,7 +27,7 @@ export function exchangesPage(page) {
   ];
   return [
     heading(scope(page), h("h1", "Exchanges"), canMakeIn(page, page.vhostsWith("configure")) && button("New exchange", () => declare(page), "primary")),
-    listing(page, path("exchanges", page.vhost), { noun: "exchanges", columns, key: (it) => [it.vhost, it.name] }),
+    listing(page, path("exchanges", page.vhost), { noun: "exchanges", columns, key: (it) => [it.vhost, it.name], counts: (it) => it.message_stats }),
   ];
 }
 
@@ -45,10 +45,9 @@ export function exchangePage(page, vhost, name) {
   page.poll(async () => {
     const [exchange, may] = await Promise.all([get(where), page.rights(vhost, name)]);
     const { message_stats: stats, messages_delayed: delayed } = exchange;
-    const tile = (label, ...keys) => {
-      const sum = (value) => keys.reduce((sum, key) => sum + value(key), 0);
-      return [label, `${rate(Math.max(0, sum((key) => stats[`${key}_details`].rate)))}/s`, `${count(sum((key) => stats[key]))} so far`];
-    };
+    const counts = { ...stats, routed: stats.publish_out + stats.forward_out };
+    const { rates } = page.rates.observe("exchange", counts);
+    const tile = (label, name) => [label, perSecond(rates[name]), `${count(counts[name])} so far`];
     fill(marks, badges(exchange.type, features(exchange), exchange.policy && `policy: ${visible(exchange.policy)}`));
     fill(tools, may.configure && !name.startsWith("amq.") && remove, may.write && !exchange.internal && send);
     fill(loss, `This loses ${delayed ? `${plural(delayed, "delayed message")} and ` : ""}its bindings, and publishing to it will fail.`);
@@ -57,7 +56,7 @@ export function exchangePage(page, vhost, name) {
     fill(figures, tiles([
       tile("Published", "publish_in"),
       tile("Forwarded in", "forward_in"),
-      tile("Routed", "publish_out", "forward_out"),
+      tile("Routed", "routed"),
       tile("Unroutable, dropped", "drop_unroutable"),
       tile("Unroutable, returned", "return_unroutable"),
       delayed !== undefined && ["Delayed", count(delayed), "not yet routed"],

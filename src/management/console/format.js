@@ -10,8 +10,14 @@ export const compact = (number) => brief.format(number);
 export const rate = (number) => (number > 0 && number < 9.95 ? Math.max(0.1, number).toFixed(1) : count(number));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-/** For a table, where zeros should not catch the eye. */
-export const figure = (number, format = count) => (number ? format(number) : h("span.zero", "0"));
+/** What stands for a figure that is not known. */
+export const UNKNOWN = "–";
+
+/** For a tile. `number` is null until it has been measured. */
+export const perSecond = (number) => (number === null ? UNKNOWN : `${rate(number)}/s`);
+
+/** For a table, where zeros should not catch the eye. `number` is null if it is not known. */
+export const figure = (number, format = count) => (number ? format(number) : h("span.zero", number === null ? UNKNOWN : "0"));
 
 export function bytes(number) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(1, number)) / 10));

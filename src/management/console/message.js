@@ -26,7 +26,7 @@ function inWords({ reason, queue, count: times, time }) {
   return `${what} in ${visible(queue)}${times > 1 ? `, ${count(times)} times` : ""}${when}`;
 }
 
-/** `note` goes under its line. */
+/** `place` is its number in a list, or its offset in a stream. `note` goes under its line. */
 export function describe(message, place, note) {
   const isText = message.payload_encoding === "string";
   const { headers = {}, ...properties } = message.properties;
@@ -46,7 +46,7 @@ export function describe(message, place, note) {
         ["Exchange", visible(message.exchange) || "(default)"],
         ["Routing key", visible(message.routing_key)],
         ["Redelivered", message.redelivered ? "Yes" : "No"],
-        ...deaths.map((death) => ["Dead letter", `${inWords(death)}. It was sent to ${shown(death.exchange || "(default)")} as ${shown(death["routing-keys"])}.`]),
+        ...deaths.map((death) => ["Dead letter", `${inWords(death)}. It was sent to ${shown(death.exchange || "(default)")} as ${[death["routing-keys"]].flat().map(shown).join(", ")}.`]),
         ...[...Object.entries(properties), ...Object.entries(headers).filter((it) => !isTold(it))]
           .map(([name, value]) => [visible(name), h("code", shown(value))]),
       ])));

@@ -18,8 +18,9 @@ const FILES: &[(&str, &str, &str)] = files! {
         "account.js" "api.js" "app.js" "bindings.js" "breakdown.js" "chart.js" "cluster.js" "columns.js"
         "connections.js" "consumers.js" "definitions.js" "dialog.js" "dom.js" "events.js" "exchanges.js"
         "finder.js" "format.js" "limits.js" "message.js" "messages.js" "overview.js" "page.js"
-        "permissions.js" "policies.js" "publish.js" "queue.js" "queues.js" "search.js" "settings.js"
-        "shovels.js" "stream.js" "table.js" "topics.js" "traffic.js" "users.js" "values.js" "vhosts.js",
+        "permissions.js" "policies.js" "publish.js" "queue.js" "queues.js" "rates.js" "search.js"
+        "settings.js" "shovels.js" "standing.js" "stream.js" "table.js" "topics.js" "traffic.js" "users.js"
+        "values.js" "vhosts.js",
 };
 const PAGE: (&str, &str, &str) = ("/", "text/html; charset=utf-8", include_str!("index.html"));
 

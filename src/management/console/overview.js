@@ -4,8 +4,9 @@ import { get, path } from "./api.js";
 import { clusterStanding } from "./cluster.js";
 import { exportDefinitions, importDefinitions } from "./definitions.js";
 import { button, card, facts, fill, h, heading, meter, notice, tiles } from "./dom.js";
-import { bytes, count, duration, plural, rate, visible } from "./format.js";
-import { QUEUE_FIELDS, queueColumns } from "./queues.js";
+import { bytes, count, duration, perSecond, plural, visible } from "./format.js";
+import { QUEUE_FIELDS, queueColumns, queueKey } from "./queues.js";
+import { queueCounts } from "./standing.js";
 import { table } from "./table.js";
 import { traffic } from "./traffic.js";
 
@@ -16,7 +17,7 @@ export function overviewPage(page) {
   const [resources, listeners, health] = [h("div"), h("div"), h("div.stack")];
   const where = page.vhost === null ? "overview" : path("vhosts", page.vhost, "overview");
   const charts = traffic(page, where, "enqueue", "queue_totals");
-  const deepest = table(queueColumns(page), (queue) => [queue.vhost, queue.name], "There are no queues yet.");
+  const deepest = table(queueColumns(page), queueKey, "There are no queues yet.");
 
   page.poll(async () => {
     const all = await get(where);
@@ -30,8 +31,8 @@ export function overviewPage(page) {
       ["Ready", count(depths.messages_ready), `in ${plural(objects.queues, "queue")}`],
       ["Unacked", count(depths.messages_unacknowledged), `with ${plural(objects.consumers, "consumer")}`],
       depths.messages_delayed > 0 && ["Delayed", count(depths.messages_delayed), "for a delay or a retry"],
-      ["In", `${rate(into)}/s`, `${count(all.message_stats.enqueue)} so far`],
-      ["Delivered", `${rate(out)}/s`, `${count(all.message_stats.deliver_get)} so far`],
+      ["In", perSecond(into), `${count(all.message_stats.enqueue)} so far`],
+      ["Delivered", perSecond(out), `${count(all.message_stats.deliver_get)} so far`],
       ["Connections", count(objects.connections), plural(objects.channels, "channel")],
     ]));
     const socket = ({ ip_address: ip, port }) => h("code", ip.includes(":") ? `[${ip}]:${port}` : `${ip}:${port}`);
@@ -39,7 +40,8 @@ export function overviewPage(page) {
   });
   page.poll(async () => {
     const query = { page: 1, page_size: DEEPEST, sort: "messages", sort_reverse: true, columns: QUEUE_FIELDS };
-    deepest.show((await get(path("queues", page.vhost), query)).items);
+    const { items } = await get(path("queues", page.vhost), query);
+    deepest.show(items.map((it) => ({ ...it, recent: page.rates.observe(queueKey(it), queueCounts(it)) })));
   });
   const isMonitor = page.can("monitoring");
   if (isMonitor) page.poll(async () => {

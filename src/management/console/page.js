@@ -3,6 +3,7 @@
 import { get, hasSession, path } from "./api.js";
 import { fill, notice, restoreFocus } from "./dom.js";
 import { clock, sentence } from "./format.js";
+import { Rates } from "./rates.js";
 
 const POLL_MS = 1000;
 /** Two slow answers in a row are followed by a pause this many times as long, so that the console stays a small load. */
@@ -18,6 +19,7 @@ export class Page {
   subject = "This";
   /** Grows each time that the polling is interrupted, so that a chart can leave a gap. */
   interruptions = 0;
+  rates = new Rates();
   #polls = [];
   #rights = new Map();
   #timer = 0;
@@ -29,9 +31,7 @@ export class Page {
 
   /** `main` holds the page, and `problem` is where it says that it is not live. */
   constructor({ user, vhosts, permissions }, vhost, main, problem) {
-    // An OAuth 2 token has scopes and no patterns, so any right may hold in any virtual host until the broker is asked.
-    const own = user.is_internal_user ? permissions : vhosts.map((vhost) => ({ vhost }));
-    Object.assign(this, { user: user.name, tags: user.tags, vhosts, permissions: own, vhost, main, problem });
+    Object.assign(this, { user: user.name, tags: user.tags, vhosts, permissions, vhost, main, problem });
     this.settings = new URLSearchParams(location.hash.split("?")[1]);
     delete main.dataset.state;
   }
@@ -80,7 +80,11 @@ export class Page {
     clearTimeout(this.#timer);
     this.#isDue = this.#isBusy;
     if (!this.#isOpen || this.#isBusy) return;
-    if (document.hidden || !hasSession()) return void this.interruptions++;
+    if (document.hidden || !hasSession()) {
+      this.interruptions++;
+      return this.rates.forget();
+    }
+    this.rates.advance();
     this.#isBusy = true;
     const [started, late] = [performance.now(), setTimeout(() => this.#report(new Error("The broker does not answer.")), STALE_MS)];
     const errors = (await Promise.allSettled(this.#polls.map((poll) => poll()))).flatMap((it) => it.reason ?? []);

@@ -7,19 +7,22 @@ import { consumerCard } from "./consumers.js";
 import { ask, confirm } from "./dialog.js";
 import { badges, button, card, facts, fill, h, heading, notice, tiles, toast } from "./dom.js";
 import { finder } from "./finder.js";
-import { bytes, count, duration, plural, rate, sentence, shown, span, titled, visible } from "./format.js";
+import { UNKNOWN, bytes, count, duration, perSecond, plural, rate, sentence, shown, span, titled, visible } from "./format.js";
 import { browser, contentsOf } from "./messages.js";
 import { publish } from "./publish.js";
-import { standing } from "./queues.js";
+import { hasStopped, queueCounts, standing } from "./standing.js";
 import { groupCard, streamTiles } from "./stream.js";
 import { traffic } from "./traffic.js";
 
 const PAUSE = "Deliveries and gets stop until it is resumed, even over a restart. Consumers stay, and publishes and acks go on.";
 
+/** By their names in `message_stats`. */
+const LOSSES = { dead_letter: "Dead-lettered", drop_dead_letter: "Dead letters dropped", discard: "Discarded", drop_duplicate: "Duplicates dropped" };
+
 export function queuePage(page, vhost, name) {
   const where = path("queues", vhost, name);
   const [marks, tools, why, figures, settings] = [h("span"), h("div.row"), h("div.stack", { id: "why" }), h("dl.tiles.card"), h("div")];
-  const [charts, consumers, messages] = [traffic(page, where, "publish"), consumerCard(), browser(where)];
+  const [charts, consumers, messages] = [traffic(page, where, "publish"), consumerCard(page), browser(where)];
   const subject = { where, vhost, name, isQueue: true };
   const [finding, groups] = [finder(subject), groupCard(vhost, name)];
   const [deaths, tenants] = ["Dead letters by reason", "Largest tenants"].map((title) => breakdown(subject, title, finding.show));
@@ -42,12 +45,25 @@ export function queuePage(page, vhost, name) {
 
   page.poll(async () => {
     const [queue, may, mayByDefault] = await Promise.all([get(where), page.rights(vhost, name), page.rights(vhost, "amq.default")]);
+    fill(marks, badges(queue.type, queue.durable ? "durable" : "transient", queue.exclusive && "exclusive", queue.auto_delete && "auto-delete"));
+    details.hidden = hasStopped(queue);
+    return details.hidden ? showStopped(queue, may) : show(queue, may, mayByDefault);
+  });
+
+  function showStopped(queue, may) {
+    page.interruptions++;
+    fill(tools, may.configure && !queue.exclusive && remove);
+    fill(deleteLoss, "This loses its bindings, and all that it has on disk. How many messages that is cannot be told while it has stopped.");
+    fill(why, notice("bad", queue.waiting.text));
+  }
+
+  /** `may` is the user's rights to the queue, and `mayByDefault` those to the default exchange. */
+  function show(queue, may, mayByDefault) {
     const { rates: [into, out], trend } = charts.add(queue);
     const { messages_ready: ready, messages_unacknowledged: unacked, messages_delayed: delayed, message_stats: stats, exclusive, stream } = queue;
-    const [tone, , text] = standing(queue);
+    const [tone, , text] = standing({ ...queue, recent: page.rates.observe("queue", queueCounts(queue)) });
     const { "max-delivery-rate": maxRate, "fair-header": fairHeader, "group-header": keyHeader } = queue.limits;
     const allowed = { search: may.read && !exclusive && !stream, redrive: mayByDefault.write };
-    fill(marks, badges(queue.type, queue.durable ? "durable" : "transient", exclusive && "exclusive", queue.auto_delete && "auto-delete"));
     // Only its own connection may use an exclusive queue.
     fill(tools, !exclusive && [may.configure && remove, allowed.search && [purge, queue.paused ? resume : pause]], mayByDefault.write && send);
     fill(purgeLoss, `This loses ${plural(ready + delayed, "waiting message")}${delayed ? `, ${count(delayed)} of them delayed` : ""}.`,
@@ -59,32 +75,22 @@ export function queuePage(page, vhost, name) {
     const [holdings, prospects] = stream ? streamTiles(queue) : queueTiles(queue, trend);
     fill(figures, tiles([
       ...holdings,
-      ["In", `${rate(into)}/s`, `${count(stats.publish)} so far`],
-      ["Delivered", `${rate(out)}/s`, maxRate ? `at most ${maxRate}/s` : `${count(stats.redeliver)} redelivered`],
+      ["In", perSecond(into), `${count(stats.publish)} so far`],
+      ["Delivered", perSecond(out), maxRate ? `at most ${maxRate}/s` : `${count(stats.redeliver)} redelivered`],
       ...prospects,
     ]));
     groups.show(queue, may);
     consumers.show(queue.consumer_details);
     fill(settings, describe(queue));
     finding.follow(allowed, keyHeader);
-    await messages.follow(queue, may);
+    messages.follow(queue, may);
     deaths.follow(queue, allowed, messages.hasSeenDeadLetter() && "death.reason", contentsOf(queue));
     tenants.follow(queue, allowed, fairHeader !== undefined && `headers.${fairHeader}`, contentsOf(queue));
-  });
+  }
 
-  return [
-    heading([h("a", { href: "#/queues" }, "Queues"), ` in ${visible(vhost)}`], [h("h1", visible(name)), marks], tools),
-    why,
-    figures,
-    charts.node,
-    groups.node,
-    consumers.node,
-    deaths.node,
-    tenants.node,
-    messages.node,
-    finding.node,
-    h("div.pair", bindingsTo(page, vhost, name), card("Settings", null, settings)),
-  ];
+  const details = h("div.cards", figures, [charts, groups, consumers, deaths, tenants, messages, finding].map((part) => part.node),
+    h("div.pair", bindingsTo(page, vhost, name), card("Settings", null, settings)));
+  return [heading([h("a", { href: "#/queues" }, "Queues"), ` in ${visible(vhost)}`], [h("h1", visible(name)), marks], tools), why, details];
 }
 
 function missingExchange({ dead_letters_waiting: waiting }) {
@@ -97,20 +103,20 @@ function queueTiles(queue, trend) {
   const { messages_ready: ready, messages_delayed: delayed, oldest_ready_seconds: readyS, oldest_unacked_seconds: unackedS } = queue;
   return [[
     ["Ready", count(ready), bytes(queue.message_bytes_ready)],
-    ["Unacked", count(queue.messages_unacknowledged), `${bytes(queue.message_bytes_unacknowledged)} with ${plural(queue.consumers, "consumer")}`],
+    ["Unacked", count(queue.messages_unacknowledged), `${bytes(queue.message_bytes_unacknowledged)}, ${plural(queue.consumers, "consumer")}`],
     delayed > 0 && ["Delayed", count(delayed), queue.dead_letters_waiting ? plural(queue.dead_letters_waiting, "dead letter") : "for a delay or a retry"],
   ], [
-    ["Oldest ready", readyS === null ? "–" : duration(readyS), unackedS !== null && `oldest unacked: ${duration(unackedS)}`],
+    ["Oldest ready", readyS === null ? UNKNOWN : duration(readyS), unackedS !== null && `oldest unacked: ${duration(unackedS)}`],
     ["Empty in", ...outlook(ready, trend)],
   ]];
 }
 
 /** `trend` is the change in Ready each second. */
 function outlook(ready, trend) {
-  if (!ready) return ["–", "no backlog"];
-  if (trend === null) return ["–", "measuring"];
+  if (!ready) return [UNKNOWN, "no backlog"];
+  if (trend === null) return [UNKNOWN, "measuring"];
   if (trend < 0) return [duration(Math.max(1, ready / -trend)), `falling by ${rate(-trend)}/s`];
-  return ["–", trend > 0 ? `growing by ${rate(trend)}/s` : "not draining"];
+  return [UNKNOWN, trend > 0 ? `growing by ${rate(trend)}/s` : "not draining"];
 }
 
 function describe(queue) {
@@ -125,17 +131,15 @@ function describe(queue) {
   return facts([
     ["Policy", queue.policy ? h("a", { href: "#/policies" }, visible(queue.policy)) : h("span.quiet", "None")],
     ["Operator policy", queue.operator_policy && h("a", { href: "#/policies" }, visible(queue.operator_policy))],
-    ...Object.entries(policy).map(([key, value]) => [key, code(value, ["by policy", loses(key, value)].filter(Boolean).join(", "))]),
+    ...Object.entries(policy).map(([key, value]) => [visible(key), code(value, ["by policy", loses(key, value)].filter(Boolean).join(", "))]),
     ...Object.entries(own).filter(([key]) => key !== "x-queue-type")
       .map(([key, value]) => [visible(key), code(value, isIgnored(key) ? "has no effect" : loses(key.slice(2), value))]),
     ...Object.entries(limits).filter(([key]) => !(key in policy || `x-${key}` in own)).map(([key, value]) => [key, code(value, "by default")]),
     ["Keeps messages for", maxAgeMs === undefined ? null : span(maxAgeMs)],
     ["Copies", queue.members?.length > 1 ? `${queue.online.length} of ${plural(queue.members.length, "node")} are online` : null],
     ["Memory", bytes(queue.memory)],
-    ["Dead-lettered", count(queue.message_stats.dead_letter)],
-    ["Dead letters dropped", count(queue.message_stats.drop_dead_letter)],
-    ["Discarded", count(queue.message_stats.discard)],
-    ["Duplicates dropped", count(queue.message_stats.drop_duplicate)],
+    // On a stream these are shown only once they have happened.
+    ...Object.entries(LOSSES).map(([name, label]) => [label, queue.stream && !queue.message_stats[name] ? null : count(queue.message_stats[name])]),
     ["Replaced by a later value", queue.messages_replaced ? count(queue.messages_replaced) : null],
     ["Removed or redriven", queue.messages_removed ? count(queue.messages_removed) : null],
   ]);

@@ -3,17 +3,26 @@
 import { call, path } from "./api.js";
 import { confirm } from "./dialog.js";
 import { card, h, meter, state } from "./dom.js";
-import { bytes, count, figure, plural, titled, visible } from "./format.js";
+import { UNKNOWN, bytes, count, figure, plural, titled, visible } from "./format.js";
+import { STILL_S } from "./rates.js";
 import { actions, table } from "./table.js";
 
 /** The group that is furthest behind, if there is one. */
 const slowest = ({ groups }) => groups.reduce((worst, group) => (group.lag > worst.lag ? group : worst), groups[0]);
 
+const offsetName = (group) => `offset of ${group.name}`;
+
+/** Each group's offset, as counts for `Rates`. */
+export const groupOffsets = ({ groups }) => Object.fromEntries(groups.map((group) => [offsetName(group), group.offset]));
+
 /** How a stream stands: a tone, a few words and a sentence. */
-export function streamStanding({ stream, consumers }) {
-  const [group, stalled] = [slowest(stream), slowest({ groups: stream.groups.filter((it) => it.lag && !it.consumers) })];
+export function streamStanding({ stream, consumers, recent: { seconds, changes } }) {
+  const slowestThat = (holds) => slowest({ groups: stream.groups.filter(holds) });
+  const [group, unread] = [slowest(stream), slowestThat((it) => it.lag && !it.consumers)];
+  const stuck = seconds >= STILL_S && slowestThat((it) => changes[offsetName(it)] === 0 && it.lag - changes.publish > it.consumers);
   const behind = ({ name, lag }) => `The group ${visible(name)} is ${plural(lag, "message")} behind`;
-  if (stalled) return ["warn", "Group unread", `${behind(stalled)}, and has no consumer.`];
+  if (unread) return ["warn", "Group unread", `${behind(unread)}, and has no consumer.`];
+  if (stuck) return ["warn", "Group stuck", `${behind(stuck)}, and has not moved in the last few seconds.`];
   if (group?.lag) return ["calm", `Lag of ${count(group.lag)}`, `${behind(group)}.`];
   return group ? ["good", "Groups caught up", "Every group has acked all that the stream keeps."] : ["calm", consumers ? "Being read" : "No reader", "A stream keeps its messages for every reader."];
 }
@@ -23,7 +32,7 @@ export function streamTiles({ stream, messages, message_bytes_ready: size }) {
   const [{ first_offset: first, next_offset: next, messages_skipped: skipped }, group] = [stream, slowest(stream)];
   return [
     [["Kept", count(messages), bytes(size)], ["Next offset", count(next), first < next ? `the oldest is ${count(first)}` : "none is kept"]],
-    [["Most lag", group ? count(group.lag) : "–", plural(stream.groups.length, "group")], skipped > 0 && ["Missed", count(skipped), "taken by retention before a read"]],
+    [["Most lag", group ? count(group.lag) : UNKNOWN, plural(stream.groups.length, "group")], skipped > 0 && ["Missed", count(skipped), "taken by retention before a read"]],
   ];
 }
 

@@ -54,8 +54,9 @@ export const actions = (...buttons) => ({
  * filter, order and page in the address.
  *
  * A list with a `title` has no filter. `query` returns more for the request, and `complete` may add to each item.
+ * With `counts`, which returns those of an item, each item has as `recent` what `Rates` has observed of them.
  */
-export function listing(page, where, { noun, columns, key, fields, title, tool, filterBy = "name", query = () => ({}), complete = (it) => it }) {
+export function listing(page, where, { noun, columns, key, fields, title, tool, filterBy = "name", query = () => ({}), counts, complete = (it) => it }) {
   const prefix = title ? `${noun.replaceAll(" ", "-")}.` : "";
   const setting = (name) => page.settings.get(prefix + name);
   const remember = (changes) => page.remember(Object.fromEntries(Object.entries(changes).map(([name, value]) => [prefix + name, value])));
@@ -95,7 +96,8 @@ export function listing(page, where, { noun, columns, key, fields, title, tool, 
       remember({ page: null });
       return read();
     });
-    rows.show(await Promise.all(answer.items.map(complete)), filter ? `No ${noun} match that filter.` : undefined);
+    const items = counts ? answer.items.map((it) => ({ ...it, recent: page.rates.observe([noun, key(it)], counts(it)) })) : answer.items;
+    rows.show(await Promise.all(items.map(complete)), filter ? `No ${noun} match that filter.` : undefined);
     rows.columns.forEach((column, at) => (rows.heads[at].ariaSort = column.sort === sort ? order : null));
     const before = (answer.page - 1) * PAGE_SIZE;
     fill(total, filter ? `${count(answer.filtered_count)} of ${count(answer.total_count)}` : `${count(answer.total_count)} in all`);

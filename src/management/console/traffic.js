@@ -21,9 +21,10 @@ const DEPTHS = ["messages_ready", "messages_unacknowledged", "messages_delayed"]
  * field that has the depths, unless they are in the answer itself.
  */
 export function traffic(page, where, inflow, depthsKey) {
+  const [ready, unacked] = [{ name: "Ready", colour: "ready", filled: true }, { name: "Unacked", colour: "unacked" }];
   const depth = chart("Messages", [
-    { name: "Ready", colour: "ready", filled: true },
-    { name: "Unacked", colour: "unacked" },
+    ready,
+    unacked,
     { name: "Delayed", colour: "delayed", optional: true },
   ], count);
   const flow = chart("Per second", [
@@ -81,9 +82,11 @@ export function traffic(page, where, inflow, depthsKey) {
 
   /**
    * Adds a sample. Returns the `rates` in, delivered and acked, and the `trend`: by how much Ready changes each
-   * second, or null if that is not known yet.
+   * second. Each is null if it is not known yet.
    */
   function add(answer) {
+    // A stream counts all that it keeps as ready, and nothing as unacked.
+    if (answer.stream) [ready.name, unacked.optional] = ["Kept", true];
     const stats = answer.message_stats;
     const sample = { time: now() / 1000, depths: DEPTHS.map((name) => depthsOf(answer)[name]), counts: counters.map((name) => stats[name]) };
     // Counts fall when the broker restarts, or a queue is declared anew.
@@ -94,7 +97,7 @@ export function traffic(page, where, inflow, depthsKey) {
     if (sample.time - recent.time >= 0.5) sample.rates = ratesBetween(recent, sample);
     draw();
     return {
-      rates: sample.rates ?? counters.map((name) => stats[`${name}_details`].rate),
+      rates: sample.rates ?? sample.counts.map((count) => (count ? null : 0)),
       trend: sample.time - old.time >= RATE_S ? trendBetween(old, sample) : null,
     };
   }

@@ -11,7 +11,7 @@ export function vhostsPage(page) {
   const columns = [
     { title: "Name", sort: "name", cell: (it) => [h("span.name", visible(it.name)), h("small", it.description)] },
     { title: "Tags", cell: (it) => badges(it.tags.map(visible)) },
-    { title: "Default queue type", cell: (it) => it.default_queue_type },
+    { title: "Default queue type", long: true, cell: (it) => it.default_queue_type },
     countColumn("Queues", "queues"),
     countColumn("Ready", "messages_ready"),
     countColumn("Unacked", "messages_unacknowledged"),

@@ -8,13 +8,23 @@ const { DESKTOP, eventually, suite } = require("../rig.cjs");
 
 const TENANTS = ["acme", "acme", "acme", "globex", "globex", "initech"];
 const WARM_UP_MS = 45_000;
+/** Until a page has rates, and knows how each queue stands. */
+const MEASURING_MS = 3200;
+/** Each has its page, its button, and the values that lead to a review. */
+const DIALOGUES = [
+  [["queues"], "New queue", { name: "refunds", others: "x-message-tll = 5000" }],
+  [["queues", "/", "orders.failed"], "Redrive…"],
+  [["policies"], "New policy", { name: "trim", "max-length": "10" }],
+  [["shovels"], "New shovel"],
+  [["users"], "New user"],
+];
 
-async function photographEachWay(rig, name) {
+async function photographEachWay(rig, name, fullPage = true) {
   for (const [width, size] of Object.entries({ desktop: DESKTOP, phone: { width: 390, height: 844 } })) {
     await rig.page.setViewportSize(size);
     for (const colorScheme of ["light", "dark"]) {
       await rig.page.emulateMedia({ colorScheme });
-      await rig.photograph(`${name}-${width}-${colorScheme}`);
+      await rig.photograph(`${name}-${width}-${colorScheme}`, fullPage);
     }
   }
 }
@@ -78,8 +88,24 @@ suite("poses", (rig) => {
     for (const parts of pages) {
       await open(...parts);
       await sees("main[data-state=live]", "");
+      await sleep(MEASURING_MS);
       await photographEachWay(rig, `${parts[0]}${parts[1] ? `-${parts[2] ?? "one"}` : ""}`);
     }
+
+    await open("queues", "/", "orders.failed");
+    await rig.press("Show");
+    await rig.page.locator("#finder summary").first().click();
+    await photographEachWay(rig, "search");
+
+    for (const [parts, button, values] of DIALOGUES) {
+      await open(...parts);
+      await rig.page.getByRole("button", { name: button, exact: true }).first().click();
+      if (values) await rig.send(values).then(() => sees(".review", ""));
+      await photographEachWay(rig, `dialogue-${button.replace(/\W+/g, "").toLowerCase()}`, false);
+      await rig.press("Cancel");
+    }
+    await rig.press("Log out");
+    await photographEachWay(rig, "login");
   });
 });
 

@@ -45,6 +45,46 @@ suite("does not mislead", (rig) => {
     await sees("tr:has-text('hoarded') .state.warn", "No acks");
   });
 
+  it("warns of a consumer that acks none beside one that works", async (t) => {
+    const channel = await rig.fill("hoarded", 0);
+    await channel.consume("hoarded", (message) => channel.ack(message), { consumerTag: "worker" });
+    repeat(t, () => channel.sendToQueue("hoarded", Buffer.from("")));
+    await sees("tr:has-text('hoarded') .state.warn", "Few acks");
+    await open("queues", "/", "hoarded");
+    await sees("tr:has-text('amq.ctag') .state.warn", "No acks");
+    await sees("tr:has-text('worker') .state.good", "Has room");
+  });
+
+  it("does not say that a consumer keeps up while it rejects all", async (t) => {
+    const channel = await rig.fill("poisoned", 0);
+    await channel.consume("poisoned", (message) => channel.reject(message, false));
+    repeat(t, () => channel.sendToQueue("poisoned", Buffer.from("")));
+    await open("queues", "/", "poisoned");
+    await sees("#why .warn", "Messages are being rejected");
+  });
+
+  it("shows no rate until it has measured one", async (t) => {
+    const channel = await (await rig.connect({ clientProperties: { connection_name: "busy" } })).createChannel();
+    await channel.assertExchange("busy", "fanout");
+    await channel.bindQueue((await channel.assertQueue("busy")).queue, "busy", "");
+    repeat(t, () => channel.publish("busy", "", Buffer.from("")));
+    await eventually(async () => (await channel.checkQueue("busy")).messageCount);
+    const tile = (label) => `//div[dt="${label}"]//strong`;
+    const cell = (title) => `//tr[.//a="busy"]/td[@data-title="${title}"]`;
+    for (const [address, place] of [["queues", cell("In/s")], ["exchanges", cell("Published/s")], ["connections", cell("From client")],
+      ["overview", tile("In")], ["queues/%2F/busy", tile("In")], ["exchanges/%2F/busy", tile("Published")]]) {
+      // What the first answer puts there, which an observer sees before anything can replace it.
+      const first = await rig.page.evaluate(([address, place]) => new Promise((resolve) => {
+        const text = () => document.evaluate(place, document, null, XPathResult.STRING_TYPE).stringValue;
+        const observer = new MutationObserver(() => text() && resolve(text(), observer.disconnect()));
+        observer.observe(document.body, { subtree: true, childList: true });
+        location.hash = `#/${address}`;
+      }), [address, place]);
+      assert.equal(first, "–", address);
+      await sees(`xpath=${place}`, /^[1-9]/);
+    }
+  });
+
   it("opens a chart with the broker's history", async () => {
     const samples = async () => (await api("GET", "queues/%2F/capped?lengths_age=60&lengths_incr=5")).messages_details.samples;
     await eventually(async () => (await samples())[2].sample);
@@ -70,7 +110,7 @@ suite("does not mislead", (rig) => {
       t.after(mend);
       await cut();
       await sees("main[data-state=stale] .problem", /The broker does not answer\. These figures are stale: they are from \d/);
-      assert.notEqual(await rig.page.locator(".tiles").evaluate((tiles) => getComputedStyle(tiles).opacity), "1");
+      assert.notEqual(await rig.page.locator("main > :has(.tiles)").evaluate((figures) => getComputedStyle(figures).opacity), "1");
       await mend();
       await eventually(async () => (await runs()) > before);
       await sees("main[data-state=live]", "capped");
@@ -98,6 +138,20 @@ suite("does not mislead", (rig) => {
     await channel.deleteQueue("brief");
     await sees(".problem", "The queue brief in / no longer exists.");
     assert.deepEqual(await rig.buttons("main"), []);
+  });
+
+  it("follows an exchange that is deleted and a connection that closes", async () => {
+    const connection = await rig.connect({ clientProperties: { connection_name: "passing" } });
+    const channel = await connection.createChannel();
+    await channel.assertExchange("passing", "direct");
+    const [{ name }] = await api("GET", "connections?search=passing");
+    for (const [parts, end] of [[["exchanges", "/", "passing"], () => channel.deleteExchange("passing")], [["connections", name], () => connection.close()]]) {
+      await open(...parts);
+      await sees("main[data-state=live]", "passing");
+      await end();
+      await sees(".problem", "no longer exists.");
+      assert.deepEqual(await rig.buttons("main"), []);
+    }
   });
 
   it("warns of an argument that has no effect, and has fields for the usual ones", async () => {

@@ -53,15 +53,17 @@ suite("is easy to handle", (rig) => {
     await press("Light or dark");
     assert.notEqual(await background(), light);
     await api("PUT", "policies/%2F/cap", { pattern: "^j", definition: { "max-length": 1000, "dead-letter-exchange": "amq.fanout" } });
+    await rig.fill("fair", 1200, { "x-fair-header": "tenant" }, () => ({ headers: { tenant: "acme" } }));
     await rig.page.setViewportSize({ width: 390, height: 844 });
     const [{ name }] = await api("GET", "connections");
     const lists = await rig.page.locator("nav a").evaluateAll((links) => links.map((link) => [link.hash.slice(2)]));
-    for (const parts of [...lists, ["queues", "/", "jobs"], ["exchanges", "/", "amq.default"], ["connections", name]]) {
+    for (const parts of [...lists, ["queues", "/", "fair"], ["exchanges", "/", "amq.default"], ["connections", name]]) {
       await open(...parts);
-      await sees("main[data-state=live]", "");
+      await sees("main[data-state=live]", parts[2] === "fair" ? "100%" : "");
       const misfits = await rig.page.evaluate(() => [...document.querySelectorAll("main :is(td, dd, button, .badge)")].filter((node) => {
         const { right, width, height } = node.getBoundingClientRect();
-        return right > innerWidth || (node.matches(".badge") && height > Math.max(width, 25));
+        const isCutOrHidden = node.matches("td") && node.textContent && (!width || node.scrollWidth > node.clientWidth);
+        return isCutOrHidden || right > innerWidth || (node.matches(".badge") && height > Math.max(width, 25));
       }).map((node) => node.textContent));
       assert.deepEqual([await rig.page.evaluate(() => document.documentElement.scrollWidth), misfits], [390, []], `${parts}`);
     }

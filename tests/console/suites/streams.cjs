@@ -15,7 +15,8 @@ suite("shows streams", (rig) => {
     await sees(".badge", "stream");
     await rig.fill("ledger", 50, { "x-queue-type": "stream", "x-max-age": "7D" });
     await figure("Kept", 50);
-    await sees("summary", "job 0");
+    await sees("summary", /^0ledgerjob 0/);
+    await sees(".legend", "Kept");
     assert.deepEqual(await rig.buttons(".heading"), ["Delete", "Publish"]);
     assert.equal(await rig.page.locator("#finder").isVisible(), false);
   });
@@ -27,6 +28,7 @@ suite("shows streams", (rig) => {
     await channel.consume("ledger", ackFirst20, { arguments: { "x-stream-group": "billing", "x-stream-offset": "first" } });
     await sees("tr", /^billing12030 messages$/);
     await figure("Most lag", 30);
+    await sees("#why .warn", "The group billing is 30 messages behind, and has not moved");
     await channel.close();
     await sees("#why .warn", "The group billing is 30 messages behind, and has no consumer.");
     await open("queues");

@@ -1,5 +1,8 @@
 // Every reason for waiting, in a list and on the queue's page.
 
+const assert = require("node:assert/strict");
+const { execFileSync } = require("node:child_process");
+const { closeSync, openSync, readFileSync, readdirSync, renameSync, rmSync, writeFileSync } = require("node:fs");
 const { it } = require("node:test");
 const { Broker, scratch } = require("../broker.cjs");
 const { suite } = require("../rig.cjs");
@@ -7,18 +10,44 @@ const { suite } = require("../rig.cjs");
 /** amqplib has no method for `channel.flow`, and knows it and its answer by these numbers. */
 const [FLOW, FLOW_OK] = [(20 << 16) + 20, (20 << 16) + 21];
 
+const folder = scratch();
+
 suite("says why messages wait", (rig) => {
   const hold = (channel, queue) => channel.consume(queue, () => {});
+  const restart = () => rig.broker.stop("SIGTERM").then(() => rig.broker.start());
 
-  /** For a reason that lasts only a moment, or takes a fault in the broker, the answer is edited on its way. */
-  const pretend = (reason, text) => async () => {
-    await rig.fill(reason, 1);
-    const edit = (queue) => (queue.name === reason ? { ...queue, waiting: { reason, text } } : queue);
-    await rig.page.route(/api\/queues(\?|\/%2F\/\w+$)/, async (route) => {
-      const answer = await (await route.fetch()).json();
-      await route.fulfill({ json: answer.items ? { ...answer, items: answer.items.map(edit) } : edit(answer) });
-    });
-  };
+  /** The file that holds the backlog of `readSlowly`, and what it had in it. */
+  let [segment, contents] = [];
+
+  /** Leaves a backlog on disk, and gives it a consumer while a pipe stands in for its file. Opening that waits, like a slow disk. */
+  async function readSlowly(name) {
+    const channel = await rig.fill(name, 0);
+    // The end of the log stays in memory, so the backlog must be longer than that.
+    for (let at = 0; at < 20; at++) channel.sendToQueue(name, Buffer.alloc(500_000), { persistent: true, messageId: "on disk" });
+    await channel.waitForConfirms();
+    await restart();
+    const segments = readdirSync(folder).filter((file) => file.endsWith(".log")).map((file) => `${folder}/${file}`);
+    [segment, contents] = segments.map((file) => [file, readFileSync(file)]).find(([, bytes]) => bytes.includes("on disk"));
+    rmSync(segment);
+    execFileSync("mkfifo", [segment]);
+    await hold(await (await rig.connect()).createChannel(), name);
+  }
+
+  /** Lets the pipe open, and puts the file back with a message damaged. */
+  function readDamaged() {
+    contents[contents.indexOf("on disk")] ^= 1;
+    writeFileSync(`${segment}.new`, contents);
+    const pipe = openSync(segment, "r+");
+    renameSync(`${segment}.new`, segment);
+    closeSync(pipe);
+  }
+
+  async function expect(queue, words, sentence) {
+    await rig.open("queues");
+    await rig.sees(`tr:has(a:text-is("${queue}")) .state`, words);
+    await rig.open("queues", "/", queue);
+    await rig.sees("#why", sentence);
+  }
 
   /** By reason: the few words of a list, a part of the sentence, and what brings it about in a queue of that name. */
   const REASONS = {
@@ -53,8 +82,6 @@ suite("says why messages wait", (rig) => {
     }],
     rate: ["At its rate", "at most 1 a second", async (name) =>
       (await rig.fill(name, 500, { "x-max-delivery-rate": 1 })).consume(name, () => {}, { noAck: true })],
-    flowing: ["Flowing", "on their way", pretend("flowing", "Messages are on their way to a consumer that has room.")],
-    stopped: ["Stopped", "has stopped", pretend("stopped", "The queue has stopped: a fault.")],
     alarm: ["Alarm", "New messages wait with their publishers", async (name) => {
       await rig.fill(name, 0);
       await rig.broker.stop();
@@ -65,11 +92,7 @@ suite("says why messages wait", (rig) => {
   for (const [reason, [words, sentence, cause]] of Object.entries(REASONS)) {
     it(reason, async () => {
       await cause(reason);
-      await rig.open("queues");
-      await rig.sees(`tr:has(a:text-is("${reason}")) .state`, words);
-      await rig.open("queues", "/", reason);
-      await rig.sees("#why", sentence);
-      await rig.page.unrouteAll({ behavior: "wait" });
+      await expect(reason, words, sentence);
     });
   }
 
@@ -78,4 +101,25 @@ suite("says why messages wait", (rig) => {
     await rig.open("overview");
     await rig.sees(".notice.bad", "Publishers are held");
   });
-}, () => new Broker(["--data-dir", scratch()]).start());
+
+  it("flowing, which is a warning once nothing has moved for a while", async () => {
+    await restart();
+    await readSlowly("cold");
+    await expect("cold", "Flowing", "on their way");
+    await rig.sees(".card > header", "Still reading");
+    await rig.sees("main[data-state=live] #why .warn", "A consumer has room, but nothing was delivered");
+  });
+
+  it("stopped, with no figures", async () => {
+    await rig.open("queues");
+    // The last page's peek still waits for the file.
+    await rig.page.reload();
+    readDamaged();
+    await rig.sees("tr:has(a:text-is('cold')) [data-title=Ready]", "–");
+    await expect("cold", "Stopped", "The queue has stopped");
+    assert.deepEqual(await rig.buttons("main"), ["Delete"]);
+    await rig.press("Delete");
+    await rig.sees("dialog", "How many messages that is cannot be told");
+  });
+
+}, () => new Broker(["--data-dir", folder]).start());
