@@ -1,7 +1,7 @@
 //! The service of `job_service`, split over two processes with no change to its code.
 //!
-//! This process has the engine and the front end, and serves the queues. It starts a second one for the workers, which
-//! differ only in the line that gets their engine.
+//! This process serves the queues, as a broker would, and has the front end. It starts a second one for the workers.
+//! Both halves differ from `job_service` only in the line that gets their engine.
 
 #[path = "job_service/service.rs"]
 mod service;
@@ -16,12 +16,13 @@ async fn main() -> Result<(), BoxError> {
         return run_workers(&url).await;
     }
     let folder = tempfile::tempdir()?;
-    let engine = Engine::open_async(folder.path()).await?;
-    let broker = Server::bind(&engine, "127.0.0.1:0")?;
+    let broker = Server::bind(&Engine::open_async(folder.path()).await?, "127.0.0.1:0")?;
     let url = format!("amqp://{}", broker.local_addr());
     let mut workers = Command::new(std::env::current_exe()?).arg(&url).stdin(Stdio::piped()).spawn()?;
 
+    let engine = Engine::connect_async(&url).await?;
     service::front_end(&engine).await?;
+    engine.close_async().await?;
 
     // Waiting closes their standard input.
     assert!(workers.wait()?.success());

@@ -5,6 +5,15 @@ use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 /// Why an operation failed. Match on [`kind`](Error::kind); the text is for people and may change.
+///
+/// ```
+/// let engine = leveret::Engine::in_memory();
+/// let jobs = match engine.find_queue("jobs") {
+///     Err(error) if error.kind() == leveret::ErrorKind::NotFound => engine.queue("jobs").declare()?,
+///     found => found?,
+/// };
+/// # Ok::<(), leveret::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Arc<Inner>);
 

@@ -55,7 +55,7 @@ fn a_group_commits_once_and_after_every_part() {
 }
 
 fn keyed(jobs: &Jobs, word: &str) {
-    let message = leveret::Message::builder(word).header("key", "same").build().unwrap();
+    let mut message = leveret::Message::builder(word).header("key", "same").build().unwrap();
     assert!(jobs.queue.publish_one(&mut message, Arrival::default()));
 }
 

@@ -17,4 +17,5 @@ mod primitives;
 mod rings;
 mod stage;
 mod timers;
+mod waits;
 mod wakes;

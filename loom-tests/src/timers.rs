@@ -71,7 +71,7 @@ fn receive(consumer: &mut Subscription) -> String {
 }
 
 fn publish_delayed(queue: &Arc<Queue>, word: &str, delay_ms: i64) {
-    let message = Message::builder(word).header("x-delay", delay_ms).build().unwrap();
+    let mut message = Message::builder(word).header("x-delay", delay_ms).build().unwrap();
     assert!(queue.publish_one(&mut message, Arrival { may_wait: true, ..Arrival::default() }));
 }
 

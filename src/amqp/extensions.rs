@@ -20,6 +20,7 @@ pub(crate) const TEMPORARY: &str = "x-temporary";
 /// A capability of both sides, for `Engine::connect`. The client's messages may be delayed in any queue, a change of
 /// its prefetch reaches running consumers, and its lost deliveries count. The server takes [`LIBRARY_CALL`].
 pub(crate) const LIBRARY: &str = "library";
-/// On a passive `queue.declare`: makes it the call that this names, whose parameters are the other arguments. The
-/// answer has numbers, with spaces between them, in the place of the queue's name.
+/// On a passive `queue.declare`: makes it the call that this names, whose parameters are the other arguments.
 pub(crate) const LIBRARY_CALL: &str = "x-library-call";
+/// The code of the `basic.return` that answers such a call, or a library's `tx.commit`. Its body is a field table.
+pub(crate) const ANSWER_CODE: u16 = 200;

@@ -5,6 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
+use futures_channel::oneshot;
+
 use super::consumer::is_orderly;
 use super::delivery::Source;
 use super::{Consumer, Delivery};
@@ -40,6 +42,8 @@ pub struct CallbackConsumer {
     /// Set by whichever comes first: a stop, or what ends the thread.
     outcome: Arc<Latch<Result<(), Error>>>,
     thread: Option<JoinHandle<()>>,
+    /// Its sender is the last thing that the thread drops.
+    is_over: oneshot::Receiver<()>,
     source: BiasedArc<Source>,
 }
 
@@ -51,6 +55,7 @@ impl CallbackConsumer {
         let (tag, source): (String, BiasedArc<Source>) = (consumer.tag().into(), consumer.source.new_ref());
         let outcome: Arc<Latch<Result<(), Error>>> = Arc::default();
         let ended: Arc<Latch<Result<(), Error>>> = Arc::clone(&outcome);
+        let (running, is_over) = oneshot::channel::<()>();
         let run = move || {
             let serve = || {
                 while ended.get().is_none() {
@@ -68,6 +73,7 @@ impl CallbackConsumer {
                 Err(Error::new(ErrorKind::Panicked, text))
             });
             ended.set(served);
+            drop((consumer, callback, running));
         };
         let thread: JoinHandle<()> =
             source
@@ -77,7 +83,7 @@ impl CallbackConsumer {
                 .threads()
                 .spawn("leveret-consume", run)
                 .map_err(|cause| Error::io("cannot start a consumer's thread", &cause))?;
-        Ok(CallbackConsumer { tag, outcome, thread: Some(thread), source })
+        Ok(CallbackConsumer { tag, outcome, thread: Some(thread), is_over, source })
     }
 
     /// Its name, by which [`Queue::cancel_consumer`](crate::Queue::cancel_consumer) finds it.
@@ -97,6 +103,13 @@ impl CallbackConsumer {
         self.outcome.get().cloned().unwrap_or(Ok(()))
     }
 
+    /// [`stop`](CallbackConsumer::stop), for a task.
+    pub async fn stop_async(mut self) -> Result<(), Error> {
+        self.signal_stop();
+        self.ended().await;
+        self.stop()
+    }
+
     /// Waits until the consumer ends. That is `Ok` if it was [cancelled](crate::Queue::cancel_consumer), or has
     /// [drained](ErrorKind::Drained) its queue.
     ///
@@ -109,12 +122,29 @@ impl CallbackConsumer {
         self.outcome.get().cloned().unwrap_or_else(|| Err(from_within()))
     }
 
+    /// [`join`](CallbackConsumer::join), for a task. Dropping the future stops the consumer, and waits for that.
+    pub async fn join_async(mut self) -> Result<(), Error> {
+        self.ended().await;
+        self.join()
+    }
+
+    /// Ends once joining the thread would not wait for the closure.
+    async fn ended(&mut self) {
+        if self.thread.as_ref().is_some_and(|it| it.thread().id() != thread::current().id()) {
+            _ = (&mut self.is_over).await;
+        }
+    }
+
     fn halt(&mut self) {
+        self.signal_stop();
+        self.join_thread();
+    }
+
+    fn signal_stop(&self) {
         if self.outcome.set(Ok(())) {
             // This wakes the thread, and its end stands for the answer.
             drop(self.source.cancel());
         }
-        self.join_thread();
     }
 
     fn join_thread(&mut self) {

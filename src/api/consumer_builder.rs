@@ -18,6 +18,13 @@ use crate::sync::block_on;
 const DEFAULT_PREFETCH: u32 = 64;
 
 /// The options of a consumer that is yet to start. [`Queue::consumer`](crate::Queue::consumer) makes one.
+///
+/// ```
+/// let jobs = leveret::Engine::in_memory().queue("jobs").declare()?;
+/// let timeout = std::time::Duration::from_secs(300);
+/// let worker = jobs.consumer().tag("resizer").prefetch(1).timeout(timeout).start()?;
+/// # Ok::<(), leveret::Error>(())
+/// ```
 #[derive(Clone)]
 #[must_use = "a builder does nothing until `start` or `spawn`"]
 pub struct ConsumerBuilder {

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use futures_timer::Delay;
@@ -15,6 +15,8 @@ use crate::sync::{block_on, park_until};
 pub(super) const TASK_BUDGET: u8 = 128;
 /// How long it is between two looks at something that gives no notice of a change.
 const POLL_PAUSE: Duration = Duration::from_millis(10);
+/// More than a broker that is well takes to answer.
+const ROUND_TRIP: Duration = Duration::from_secs(1);
 
 /// When a call gives up.
 #[derive(Clone, Copy)]
@@ -56,6 +58,17 @@ impl Deadline {
         outcome.await.ok_or_else(late)
     }
 
+    /// Like [`bound`](Deadline::bound), for a question to a broker. However little time is left, that has
+    /// [`ROUND_TRIP`] to answer.
+    pub(super) async fn bound_question<F: Future>(
+        self,
+        awaited: &str,
+        question: F,
+    ) -> Result<F::Output, Error> {
+        let at = self.at.map(|at| at.max(Instant::now() + ROUND_TRIP));
+        Deadline { at, needs_timer: self.needs_timer || at != self.at, ..self }.bound(awaited, question).await
+    }
+
     /// Pauses before the next look for what is `awaited`, or fails with `TimedOut`.
     pub(super) async fn pause(self, awaited: &str) -> Result<(), Error> {
         self.bound(awaited, Delay::new(POLL_PAUSE)).await
@@ -64,13 +77,15 @@ impl Deadline {
 
 /// Lets other tasks run, once in every [`TASK_BUDGET`] calls on a thread.
 pub(super) async fn yield_now_and_then() {
+    poll_fn(|context| poll_budget(context.waker())).await;
+}
+
+/// [`yield_now_and_then`], for a future that is written by hand.
+pub(super) fn poll_budget(waker: &Waker) -> Poll<()> {
     thread_local!(static CALLS: Cell<u8> = const { Cell::new(0) });
-    poll_fn(|context| {
-        if CALLS.replace((CALLS.get() + 1) % TASK_BUDGET) < TASK_BUDGET - 1 {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+    if CALLS.replace((CALLS.get() + 1) % TASK_BUDGET) < TASK_BUDGET - 1 {
+        return Poll::Ready(());
+    }
+    waker.wake_by_ref();
+    Poll::Pending
 }

@@ -29,6 +29,19 @@ use crate::sync::BiasedArc;
 /// It can be sent to another thread and can outlive its consumer. Settling cannot fail, and waits only
 /// if it drops the last handle on an engine, which then closes. It does nothing if the consumer acks by
 /// itself or has timed out, if the queue has stopped, or if the connection that it came by was lost.
+///
+/// ```
+/// let jobs = leveret::Engine::in_memory().queue("jobs").declare()?;
+/// let mut worker = jobs.consumer().start()?;
+/// jobs.publish("resize 42.png")?;
+///
+/// worker.recv()?.nack();
+///
+/// let again = worker.recv()?;
+/// assert!(again.is_redelivered());
+/// again.ack();
+/// # Ok::<(), leveret::Error>(())
+/// ```
 #[must_use = "a delivery that is dropped unsettled goes back to its queue"]
 pub struct Delivery(Option<Parts>);
 

@@ -4,10 +4,20 @@ use std::time::Duration;
 
 use super::place::{Host, LocalExchange, Place, Remote};
 use super::{Delivery, Transaction};
-use crate::error::{Error, ErrorKind};
+use crate::engine::portable::Fields;
+use crate::error::Error;
 use crate::message::{DELIVERY_COUNT_HEADER, MAX_TIME_MS, Message, whole_ms};
 use crate::remote::Request;
 use crate::sync::block_on;
+
+/// Releases its delivery when it is dropped.
+struct Untried(Option<Delivery>);
+
+impl Drop for Untried {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Delivery::release);
+    }
+}
 
 impl Delivery {
     /// Moves the delivery's [timeout](crate::ConsumerBuilder::timeout), if it has one, to at least `time` from now.
@@ -15,7 +25,7 @@ impl Delivery {
     ///
     /// # Errors
     ///
-    /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut) if it is too late, and the message has gone back.
+    /// [`ConsumerTimedOut`](crate::ErrorKind::ConsumerTimedOut) if it is too late, and the message has gone back.
     pub fn extend_timeout(&self, time: Duration) -> Result<(), Error> {
         block_on(self.extend_timeout_async(time))
     }
@@ -32,18 +42,10 @@ impl Delivery {
             }),
         };
         async {
-            let late = || {
-                Error::new(
-                    ErrorKind::ConsumerTimedOut,
-                    "a delivery was held past its timeout and has gone back",
-                )
-            };
             match asked? {
                 None => Ok(()),
                 Some(Place::Local(answer)) => answer.await,
-                Some(Place::Remote(answer)) => {
-                    (answer.await?.numbers() == [1]).then_some(()).ok_or_else(late)
-                }
+                Some(Place::Remote(answer)) => answer.await.map(drop),
             }
         }
     }
@@ -86,7 +88,8 @@ impl Delivery {
     ///
     /// # Errors
     ///
-    /// As for [`Transaction::commit`].
+    /// As for [`Transaction::commit`]. On a [closed](crate::Queue::close) queue it acks, and gives
+    /// [`Closed`](crate::ErrorKind::Closed): the job is done, and does not come again.
     pub fn repeat_after(self, delay: Duration) -> Result<(), Error> {
         block_on(self.repeat_after_async(delay))
     }
@@ -96,6 +99,12 @@ impl Delivery {
         let again =
             Message::builder(self.message().clone()).remove_header(DELIVERY_COUNT_HEADER).delay(delay);
         let queue = self.source().queue();
+        if let Place::Local(local) = &queue
+            && local.queue.is_sealed()
+        {
+            self.ack_confirmed_async().await?;
+            return Err(local.queue.why_refused());
+        }
         let mut transaction = Transaction::new(queue.host().engine());
         transaction.ack(self)?;
         transaction.publish_at(&queue, again.build()?)?;
@@ -110,32 +119,37 @@ impl Delivery {
     ///
     /// # Errors
     ///
-    /// [`Io`](ErrorKind::Io) if it could not be written, or why the queue has stopped. The delivery is released.
+    /// [`Io`](crate::ErrorKind::Io) if it could not be written, or why the queue has stopped. The delivery is released.
     pub fn record_attempt(self) -> Result<Option<Delivery>, Error> {
         block_on(self.record_attempt_async())
     }
 
     /// [`record_attempt`](Delivery::record_attempt), for a task.
     pub async fn record_attempt_async(self) -> Result<Option<Delivery>, Error> {
-        match self.has_attempt().await {
-            Ok(true) => return Ok(Some(self)),
-            Ok(false) => self.nack(),
-            Err(error) => {
-                self.release();
-                return Err(error);
-            }
+        let recorded = self.has_attempt();
+        let mut untried = Untried(Some(self));
+        if recorded.await? {
+            return Ok(untried.0.take());
         }
+        untried.0.take().into_iter().for_each(Delivery::nack);
         Ok(None)
     }
 
-    async fn has_attempt(&self) -> Result<bool, Error> {
-        match &self.source().place {
-            _ if self.source().auto_ack => Ok(true),
-            Place::Local(local) => local.acker.record_attempt(self.entry()).await,
-            Place::Remote(remote) => {
-                remote.queue.link.check_extensions("recording an attempt")?;
+    /// Records the attempt, and gives whether there was one left.
+    pub(super) fn has_attempt(&self) -> impl Future<Output = Result<bool, Error>> + use<> {
+        let asked = match &self.source().place {
+            _ if self.source().auto_ack => Ok(None),
+            Place::Local(local) => Ok(Some(Place::Local(local.acker.record_attempt(self.entry())))),
+            Place::Remote(remote) => remote.queue.link.check_extensions("recording an attempt").map(|()| {
                 let request = Request::RecordAttempt { source: remote.settler.source, seq: self.entry().seq };
-                Ok(remote.queue.link.call(request).await?.numbers() == [1])
+                Some(Place::Remote(remote.queue.link.call(request)))
+            }),
+        };
+        async {
+            match asked? {
+                None => Ok(true),
+                Some(Place::Local(answer)) => answer.await,
+                Some(Place::Remote(answer)) => Ok(answer.await?.table.flag("has_attempt")),
             }
         }
     }
@@ -145,7 +159,7 @@ impl Delivery {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if it has no `reply_to`, or as for
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it has no `reply_to`, or as for
     /// [`Queue::publish`](crate::Queue::publish).
     pub fn reply(&self, message: impl Into<Message>) -> Result<(), Error> {
         block_on(self.reply_async(message))

@@ -91,8 +91,7 @@ impl Engine {
     /// nothing. A [`Receipt`](crate::Receipt) whose fate is unknown fails, and a message without one is sent again.
     ///
     /// These calls give [`Unsupported`](ErrorKind::Unsupported): [`virtual_host`](Engine::virtual_host),
-    /// [`metrics`](Engine::metrics), [`Queue::close`], [`Queue::peek`], [`Queue::consumers`],
-    /// [`Queue::cancel_consumer`], pausing, [`Queue::ages`], the calls that take a [`Filter`](crate::Filter),
+    /// [`metrics`](Engine::metrics), [`Queue::close`], [`Queue::cancel_consumer`],
     /// [`Receipt::duplicate_count`](crate::Receipt::duplicate_count), serving it, a
     /// [`SharedPrefetch`](crate::SharedPrefetch), a [Rust value](crate::Message::from_value), and a transaction
     /// that settles the deliveries of more than one consumer.

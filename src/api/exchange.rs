@@ -288,9 +288,9 @@ impl Exchange {
         message: impl Into<Message>,
         timeout: Duration,
     ) -> Result<usize, Refused> {
-        let count = self.publish_by(routing_key, message.into(), Deadline::after(timeout)).await?;
+        let (message, deadline) = (message.into(), Deadline::after(timeout));
         yield_now_and_then().await;
-        Ok(count)
+        self.publish_by(routing_key, message, deadline).await
     }
 
     async fn publish_by(

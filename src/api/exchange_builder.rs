@@ -36,6 +36,15 @@ pub enum ExchangeKind {
 }
 
 /// The settings of an [`Exchange`] that is yet to be declared. [`Engine::exchange`] makes one.
+///
+/// ```
+/// use leveret::{Engine, ExchangeKind};
+///
+/// let engine = Engine::in_memory();
+/// engine.exchange("unmatched", ExchangeKind::Fanout).declare()?;
+/// let logs = engine.exchange("logs", ExchangeKind::Topic).alternate("unmatched").declare()?;
+/// # Ok::<(), leveret::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use = "a builder does nothing until `declare`"]
 pub struct ExchangeBuilder {

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::Queue;
 use super::delivery::{exchange_of, routing_key_of};
 use super::place::Place;
-use crate::engine::queues::{ConsumerState, ConsumerStats, Entry, Stats};
+use crate::engine::portable::{Fields, entry_in};
+use crate::engine::queues::{ConsumerStats, Entry, Stats};
 use crate::error::Error;
-use crate::message::Message;
-use crate::remote::{Description, Request};
+use crate::message::{Message, Table, Value};
+use crate::remote::{Description, Question};
 use crate::sync::block_on;
 
 /// What a queue held at one moment. [`Queue::counts`] gives it.
@@ -136,8 +137,10 @@ impl Queue {
         {
             Place::Local(local) => local.queue.stats().await?.totals.summary(),
             Place::Remote(remote) => {
-                remote.link.check_extensions("asking for a queue's totals")?;
-                remote.call(Request::Totals).await?.numbers()
+                let answer = remote.ask(Question::new("totals", Table::new())).await?;
+                std::array::from_fn(|index| {
+                    answer.list("totals").get(index).and_then(Value::as_u64).unwrap_or(0)
+                })
             }
         };
         Ok(Totals { published, delivered, redelivered, acked, dead_lettered, dropped, duplicates })
@@ -154,7 +157,13 @@ impl Queue {
 
     /// [`consumers`](Queue::consumers), for a task.
     pub async fn consumers_async(&self) -> Result<Vec<ConsumerInfo>, Error> {
-        let queue = &self.place.local("listing consumers")?.queue;
+        let queue = match &self.place {
+            Place::Local(local) => &local.queue,
+            Place::Remote(remote) => {
+                let answer = remote.ask(Question::new("consumers", Table::new())).await?;
+                return Ok(answer.tables("consumers").map(ConsumerInfo::read).collect());
+            }
+        };
         let describe = |consumer: ConsumerStats| ConsumerInfo {
             tag: consumer.subscriber.spec.tag.to_string(),
             prefetch: consumer.prefetch,
@@ -163,7 +172,7 @@ impl Queue {
             priority: consumer.subscriber.spec.priority,
             auto_ack: consumer.subscriber.spec.auto_ack,
             exclusive: consumer.subscriber.spec.exclusive,
-            active: !matches!(consumer.state, ConsumerState::Standby | ConsumerState::Paused),
+            active: consumer.is_active(),
         };
         Ok(queue.stats().await?.consumers.into_iter().map(describe).collect())
     }
@@ -189,9 +198,30 @@ impl Queue {
 
     /// [`peek`](Queue::peek), for a task.
     pub async fn peek_async(&self, offset: usize, limit: usize) -> Result<Vec<Peeked>, Error> {
-        let queue = &self.place.local("peeking")?.queue;
-        let copy = |entry: Entry| Peeked::new(entry, &queue.name);
-        Ok(queue.peek(offset, limit).await?.into_iter().map(copy).collect())
+        let entries: Vec<Entry> = match &self.place {
+            Place::Local(local) => local.queue.peek(offset, limit).await?,
+            Place::Remote(remote) => {
+                let page = Table::new().with("offset", offset).with("limit", limit);
+                let answer = remote.ask(Question::new("peek", page).search()).await?;
+                answer.tables("found").map(entry_in).collect::<Result<_, _>>()?
+            }
+        };
+        Ok(entries.into_iter().map(|entry| Peeked::new(entry, self.place.name())).collect())
+    }
+}
+
+impl ConsumerInfo {
+    fn read(consumer: &Table) -> ConsumerInfo {
+        ConsumerInfo {
+            tag: consumer.text("tag").into(),
+            prefetch: consumer.number("prefetch") as u32,
+            unacked: consumer.number("unacked"),
+            delivered: consumer.number("delivered"),
+            priority: consumer.get("priority").and_then(Value::as_i64).unwrap_or(0),
+            auto_ack: consumer.flag("auto_ack"),
+            exclusive: consumer.flag("exclusive"),
+            active: consumer.flag("active"),
+        }
     }
 }
 

@@ -12,6 +12,20 @@ use crate::sync::lock;
 /// The delivery that a [`Worker`](crate::Worker)'s handler is working on.
 ///
 /// The worker settles it when the handler returns, unless the handler has done so through this. Clones share it.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// async fn handle(message: leveret::Message, job: leveret::Job) -> Result<(), leveret::Error> {
+///     match message.body() {
+///         b"slow" => job.extend_timeout(Duration::from_secs(600)).await?,
+///         b"busy" if job.attempt() < 5 => job.retry_after(Duration::from_secs(30)),
+///         b"" => job.reject("there is nothing to do"),
+///         _ => {}
+///     }
+///     Ok(())
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Job(Arc<Shared>);
 
@@ -27,6 +41,11 @@ impl Job {
         let returns = delivery.delivery_count().unwrap_or(delivery.is_redelivered().into());
         let (message, attempt) = (delivery.message().clone(), returns.saturating_add(1));
         Job(Arc::new(Shared { message, attempt, delivery: Mutex::new(Some(delivery)) }))
+    }
+
+    /// Calls `look` with the delivery, unless it is settled or taken.
+    pub(super) fn look<T>(&self, look: impl FnOnce(&Delivery) -> T) -> Option<T> {
+        lock(&self.0.delivery).as_ref().map(look)
     }
 
     /// The message, with its properties and headers.
@@ -47,7 +66,7 @@ impl Job {
     ///
     /// As for [`Delivery::extend_timeout`].
     pub async fn extend_timeout(&self, time: Duration) -> Result<(), Error> {
-        let extended = lock(&self.0.delivery).as_ref().map(|delivery| delivery.extend_timeout_async(time));
+        let extended = self.look(|delivery| delivery.extend_timeout_async(time));
         if let Some(extended) = extended { extended.await } else { Ok(()) }
     }
 

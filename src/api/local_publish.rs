@@ -12,8 +12,8 @@ use super::publish::{
 };
 use super::{Receipt, Refused};
 use crate::engine::Core;
-use crate::engine::publish::is_ahead;
-use crate::engine::queues::{self, Arrival};
+use crate::engine::publish::{catch_up, is_ahead};
+use crate::engine::queues::{self, Reservation};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Head, Message};
 use crate::session::{Publisher, holdings};
@@ -76,16 +76,14 @@ impl LocalQueue {
 
     pub(super) async fn publish_when_room(&self, message: &Message, deadline: Deadline) -> Result<(), Error> {
         let mut message = message.clone();
+        keep_pace(&self.owner, &self.queue, deadline).await?;
         past_alarms(deadline, || self.prepare(&mut message)).await?;
-        let is_sent = self.queue.publish_one(&mut message, unrouted());
-        match if is_sent { Ok(()) } else { self.queue.publish_if_room(message, unrouted()) } {
-            Ok(()) => pace(&self.owner.services, &self.queue).await,
-            Err(unsent) => {
-                let copies = once((Arc::clone(&self.queue), unsent)).collect();
-                if send_when_room(&self.owner, copies, unrouted(), deadline).await? == 0 {
-                    return Err(self.queue.why_refused());
-                }
-            }
+        if !self.queue.publish_one(&mut message, unrouted())
+            && let Err(unsent) = self.queue.publish_if_room(message, unrouted())
+        {
+            let room = room_in(&self.queue, &unsent, deadline).await?;
+            self.check_open()?;
+            self.queue.publish_promised(unsent, unrouted(), room);
         }
         Ok(())
     }
@@ -168,7 +166,7 @@ impl LocalExchange {
         deadline: Deadline,
     ) -> Result<usize, Error> {
         let copies = past_alarms(deadline, || self.address(routing_key, message.clone())).await?;
-        send_when_room(&self.owner, copies, routed(), deadline).await
+        send_when_room(&self.owner, copies, deadline).await
     }
 
     fn address(&self, routing_key: &str, message: Message) -> Result<Copies, Error> {
@@ -209,45 +207,55 @@ async fn past_alarms<T>(deadline: Deadline, mut admit: impl FnMut() -> Result<T,
     }
 }
 
-/// Waits until every queue has promised room, and then sends all of the copies. Returns how many queues took one.
-async fn send_when_room(
-    core: &Core,
-    mut copies: Copies,
-    arrival: Arrival,
+/// [`pace`], for a publisher that has yet to send its message.
+async fn keep_pace(core: &Core, queue: &Arc<queues::Queue>, deadline: Deadline) -> Result<(), Error> {
+    if is_ahead(&core.services, queue) {
+        deadline.bound("the engine to catch up", catch_up(&core.services, queue)).await?;
+    }
+    Ok(())
+}
+
+async fn room_in(
+    queue: &Arc<queues::Queue>,
+    message: &Message,
     deadline: Deadline,
-) -> Result<usize, Error> {
+) -> Result<Reservation, Error> {
+    let room = deadline.bound("room in a queue", queue.await_room(message.body().len() as u64)).await;
+    room.flatten().inspect_err(|_| holdings::refund_on_thread())
+}
+
+/// Waits until every queue that can refuse has promised room, and then sends all of the copies. Returns how many queues
+/// took one. A queue that was deleted counts as one that was not bound.
+async fn send_when_room(core: &Core, mut copies: Copies, deadline: Deadline) -> Result<usize, Error> {
+    let is_deleted = |error: &Error| error.kind() == ErrorKind::Deleted;
+    for (queue, _) in &copies {
+        keep_pace(core, queue, deadline).await?;
+    }
     // All publishers ask in one order, so that none holds room which another needs first.
     copies.sort_unstable_by_key(|(queue, _)| queue.id);
-    let mut promised = SmallVec::<[(Arc<queues::Queue>, Message, Option<_>); 2]>::new();
-    for (queue, copy) in copies {
-        let mut room = None;
-        if queue.can_refuse() {
-            match deadline
-                .bound("room in a queue", queue.await_room(copy.body().len() as u64))
-                .await
-                .flatten()
-            {
-                Ok(reservation) => room = Some(reservation),
-                // It counts as a queue that was not bound.
-                Err(error) if error.kind() == ErrorKind::Deleted => continue,
-                Err(error) => {
-                    holdings::refund_on_thread();
-                    return Err(error);
-                }
+    let (mut promised, mut count) = (SmallVec::<[_; 2]>::new(), 0);
+    while !copies.is_empty() {
+        // During a wait, one of the other queues may be closed or given a limit.
+        let bounded: Copies;
+        (bounded, copies) = copies.into_iter().partition(|(queue, _)| queue.can_refuse());
+        if bounded.is_empty() {
+            // A copy is left only if that has happened in this very moment.
+            count += copies.len();
+            copies.retain(|(queue, copy)| !queue.publish_one(copy, routed()));
+            count -= copies.len();
+        }
+        for (queue, copy) in bounded {
+            match room_in(&queue, &copy, deadline).await {
+                Ok(room) => promised.push((queue, copy, room)),
+                Err(error) if is_deleted(&error) => {}
+                Err(error) => return Err(error),
             }
         }
-        promised.push((queue, copy, room));
     }
     // A queue may have ended since it made its promise.
-    promised.retain(|(queue, ..)| queue.ended().is_none_or(|error| error.kind() != ErrorKind::Deleted));
+    promised.retain(|(queue, ..)| !queue.ended().is_some_and(is_deleted));
     promised.iter().try_for_each(|(queue, ..)| queue.ended().cloned().map_or(Ok(()), Err))?;
-    let send = |(queue, copy, room): (Arc<queues::Queue>, Message, Option<_>)| {
-        queue.publish_promised(copy, arrival, room);
-        queue
-    };
-    let reached: SmallVec<[_; 2]> = promised.into_iter().map(send).collect();
-    for queue in &reached {
-        pace(&core.services, queue).await;
-    }
-    Ok(reached.len())
+    count += promised.len();
+    promised.into_iter().for_each(|(queue, copy, room)| queue.publish_promised(copy, routed(), room));
+    Ok(count)
 }

@@ -119,20 +119,21 @@ impl Queue {
     /// # Errors
     ///
     /// As for [`publish`](Queue::publish), with [`TimedOut`](crate::ErrorKind::TimedOut) in place of a refusal. The
-    /// message is handed back.
+    /// message is handed back. One that even the empty queue would refuse gives [`QueueFull`](crate::ErrorKind::QueueFull).
     pub fn publish_timeout(&self, message: impl Into<Message>, timeout: Duration) -> Result<(), Refused> {
         Deadline::block_on(timeout, |deadline| self.publish_by(message.into(), deadline))
     }
 
-    /// [`publish_timeout`](Queue::publish_timeout), for a task. Dropping the future gives up its place in the line.
+    /// [`publish_timeout`](Queue::publish_timeout), for a task. A future that is dropped gives up its place in the line,
+    /// and has not published, so it is safe in a `select!`. With a remote engine, a try that is under way may succeed.
     pub async fn publish_timeout_async(
         &self,
         message: impl Into<Message>,
         timeout: Duration,
     ) -> Result<(), Refused> {
-        self.publish_by(message.into(), Deadline::after(timeout)).await?;
+        let (message, deadline) = (message.into(), Deadline::after(timeout));
         yield_now_and_then().await;
-        Ok(())
+        self.publish_by(message, deadline).await
     }
 
     async fn publish_by(&self, message: Message, deadline: Deadline) -> Result<(), Refused> {
@@ -178,7 +179,9 @@ impl Queue {
         messages: impl IntoIterator<Item = M>,
     ) -> Result<(), Refused<Vec<Message>>> {
         let messages = messages.into_iter().map(Into::into).collect();
-        self.send_batch(messages).await
+        let sent = self.send_batch(messages).await;
+        yield_now_and_then().await;
+        sent
     }
 
     async fn send_batch(&self, messages: Vec<Message>) -> Result<(), Refused<Vec<Message>>> {

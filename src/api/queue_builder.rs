@@ -42,6 +42,12 @@ pub struct QueueBuilder {
 }
 
 /// How long a message that came back waits before it goes out again. See [`QueueBuilder::retry`].
+///
+/// ```
+/// let doubling = leveret::Retry::after(std::time::Duration::from_secs(1)).multiplier(2.0);
+/// let jobs = leveret::Engine::in_memory().queue("jobs").retry(doubling).delivery_limit(5).declare()?;
+/// # Ok::<(), leveret::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[must_use]
 pub struct Retry {

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::deadline::Deadline;
+use super::deadline::{Deadline, yield_now_and_then};
 use super::delivery::Source;
 use super::place::{LocalQueue, Place};
 use super::{ConsumerBuilder, Delivery, Queue};
+use crate::engine::portable::Fields;
 use crate::error::{Error, ErrorKind};
 use crate::remote::{Description, Request};
 use crate::sync::{BiasedArc, block_on};
@@ -32,15 +33,19 @@ impl Queue {
 
     /// [`get`](Queue::get), for a task. If the future is dropped, the message goes back unmarked.
     pub async fn get_async(&self) -> Result<Option<Delivery>, Error> {
+        yield_now_and_then().await;
         let fetched = match &self.place {
             Place::Local(local) => local.queue.get(false).await?.map(|fetched| {
                 let (entry, acker) = fetched.open();
                 (entry, Source::local(acker, false, local))
             }),
-            Place::Remote(remote) => remote.call(Request::Get).await?.fetched.map(|fetched| {
-                let (entry, settler) = fetched.open();
-                (entry, Source::remote(settler, None, false, remote))
-            }),
+            Place::Remote(remote) => {
+                remote.check_not_stream("a get")?;
+                remote.call(Request::Get).await?.fetched.map(|fetched| {
+                    let (entry, settler) = fetched.open();
+                    (entry, Source::remote(settler, None, false, remote))
+                })
+            }
         };
         Ok(fetched.map(|(entry, source)| Delivery::new(entry, BiasedArc::only(source))))
     }
@@ -122,7 +127,7 @@ impl Queue {
             Place::Remote(remote) => {
                 remote.link.check_extensions("counting unacked messages")?;
                 let is_empty = |it: Description| it.ready + it.delayed + it.unacked == 0;
-                while !is_empty(remote.describe().await?) {
+                while !is_empty(deadline.bound_question(awaited, remote.describe()).await??) {
                     deadline.pause(awaited).await?;
                 }
                 Ok(())
@@ -150,7 +155,7 @@ impl Queue {
         match &self.place {
             Place::Local(local) => deadline.bound(awaited, local.queue.await_unused()).await?,
             Place::Remote(remote) => {
-                while remote.describe().await?.consumers > 0 {
+                while deadline.bound_question(awaited, remote.describe()).await??.consumers > 0 {
                     deadline.pause(awaited).await?;
                 }
                 Ok(())
@@ -172,7 +177,10 @@ impl Queue {
     pub async fn purge_async(&self) -> Result<u64, Error> {
         match &self.place {
             Place::Local(local) => local.vhost.purge(&local.queue).await,
-            Place::Remote(remote) => Ok(remote.call(Request::Purge).await?.numbers::<1>()[0]),
+            Place::Remote(remote) => {
+                remote.check_not_stream("a purge")?;
+                Ok(remote.call(Request::Purge).await?.table.number("count"))
+            }
         }
     }
 
@@ -234,7 +242,7 @@ impl Queue {
                 let reply =
                     remote.call(|name: Arc<str>| Request::DeleteQueue { name, if_unused, if_empty }).await?;
                 remote.target.mark_deleted();
-                Ok(reply.numbers::<1>()[0])
+                Ok(reply.table.number("count"))
             }
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::{Duration, Instant};
 
+use super::deadline::poll_budget;
 use super::publish::full;
 use crate::engine::Core;
 use crate::engine::queues::{self, Arrival, Targets};
@@ -21,6 +22,16 @@ use crate::sync::{self, Verdict, block_on, park_until};
 /// return one.
 /// Call [`wait`](Receipt::wait), or `.await` it under any runtime. Dropping it does not take the message
 /// back.
+///
+/// ```
+/// let jobs = leveret::Engine::in_memory().queue("jobs").max_length(1).declare()?;
+///
+/// let [first, second] = ["a", "b"].map(|job| jobs.publish_confirmed(job));
+///
+/// first.wait()?;
+/// assert_eq!(second.wait().unwrap_err().kind(), leveret::ErrorKind::QueueFull);
+/// # Ok::<(), leveret::Error>(())
+/// ```
 #[must_use = "only the receipt says whether the message was published"]
 pub struct Receipt {
     /// The verdict names each copy by the index of its queue here.
@@ -168,6 +179,7 @@ impl Future for Receipt {
     type Output = Result<(), Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        ready!(poll_budget(context.waker()));
         self.poll_outcome(context.waker())
     }
 }

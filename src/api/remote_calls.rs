@@ -5,10 +5,11 @@ use std::sync::Arc;
 use super::Refused;
 use super::deadline::Deadline;
 use super::place::Remote;
+use crate::engine::portable::Fields;
 use crate::engine::topology::{ExchangeSpec, QueueSpec};
 use crate::error::{Error, ErrorKind};
-use crate::message::Message;
-use crate::remote::{Commit, Confirmation, Description, Kind, Link, Publish, Reply, Request};
+use crate::message::{Message, Table};
+use crate::remote::{Commit, Confirmation, Description, Kind, Link, Publish, Question, Reply, Request};
 use crate::sync::block_on;
 
 impl Remote {
@@ -47,7 +48,12 @@ impl Remote {
                 return Err(error);
             }
         }
-        Remote::find_queue(link, name).await
+        let queue = Remote::find_queue(link, name).await?;
+        if spec.arguments.text("x-queue-type") == "stream" {
+            queue.target.is_stream.set(());
+        }
+        link.adopt(&queue.target);
+        Ok(queue)
     }
 
     /// Like [`declare_queue`](Remote::declare_queue), for an exchange.
@@ -74,6 +80,26 @@ impl Remote {
         self.link.call_on(&self.target, about(Arc::clone(&self.target.name))).await
     }
 
+    /// Makes one of Leveret's calls for the library about the target.
+    pub(super) async fn ask(&self, question: Question) -> Result<Table, Error> {
+        self.target.check_alive()?;
+        self.link.check_extensions(&format!("the call '{}'", question.verb))?;
+        match self.link.call(Request::Ask(Arc::clone(&self.target.name), question)).await {
+            Err(error) if error.kind() == ErrorKind::Deleted => Err(self.target.explain(error)),
+            outcome => outcome.map(|reply| reply.table),
+        }
+    }
+
+    /// Refuses an `action` on a stream. Other brokers would close the connection for it.
+    pub(super) fn check_not_stream(&self, action: &str) -> Result<(), Error> {
+        let refusal = |_| format!("{} is a stream, and does not support {action}", self.target);
+        self.target
+            .is_stream
+            .get()
+            .map(refusal)
+            .map_or(Ok(()), |text| Err(Error::new(ErrorKind::Unsupported, text)))
+    }
+
     pub(super) async fn describe(&self) -> Result<Description, Error> {
         self.target.check_alive()?;
         let described = self.link.describe(&self.target.name).await;
@@ -92,7 +118,7 @@ impl Remote {
     /// Returns 0 if the message is known to have reached no queue, and otherwise 1.
     pub(super) async fn publish_async(&self, key: &str, message: Message) -> Result<usize, Error> {
         if self.target.needs_verdict() {
-            return reached(self.publish_confirmed(key, message)?.await);
+            return reached(self.link.offer(self.addressed(key, message))?.await);
         }
         if self.link.publish(self.addressed(key, message))? {
             self.link.pace().await;
@@ -109,7 +135,7 @@ impl Remote {
         let sent = if self.link.is_ahead() {
             Err(Error::new(ErrorKind::WouldBlock, "publishers have outrun the broker; try again"))
         } else if self.target.needs_verdict() {
-            self.publish_confirmed("", message.clone()).and_then(block_on)
+            self.link.offer(self.addressed("", message.clone())).and_then(block_on)
         } else {
             self.link.publish(self.addressed("", message.clone())).map(drop)
         };
@@ -125,7 +151,12 @@ impl Remote {
     ) -> Result<usize, Error> {
         loop {
             let sent = match self.target.kind {
-                Kind::Queue => self.publish_async(key, message.clone()).await,
+                _ if self.link.is_held_up() => {
+                    deadline.pause("the broker").await?;
+                    continue;
+                }
+                Kind::Queue if self.target.needs_verdict() => self.publish_async(key, message.clone()).await,
+                Kind::Queue => self.link.publish(self.addressed(key, message.clone())).map(|_| 1),
                 Kind::Exchange => self.publish_whole(key, message.clone()).await,
             };
             match sent {
@@ -155,7 +186,7 @@ impl Remote {
             (Vec::with_capacity(messages.len()), self.target.needs_verdict());
         for message in &messages {
             verdicts.push(match needs_verdicts {
-                true => self.publish_confirmed("", message.clone()).map(Some),
+                true => self.link.offer(self.addressed("", message.clone())).map(Some),
                 false => self.link.publish(self.addressed("", message.clone())).map(|_| None),
             });
             if self.link.is_ahead() {

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use ahash::AHashMap;
 use futures_channel::oneshot;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 
 use super::deadline::Deadline;
 use super::grant::Grant;
@@ -20,7 +22,10 @@ use crate::sync::lock;
 
 /// One reply queue for each virtual host, made at its first request.
 #[derive(Default)]
-pub(super) struct Replies(Mutex<AHashMap<Arc<str>, Arc<Inbox>>>);
+pub(super) struct Replies(Mutex<AHashMap<Arc<str>, Opening>>);
+
+/// The making of an [`Inbox`]. All calls that come meanwhile share it, and if they are given up, the next carries it on.
+type Opening = Shared<BoxFuture<'static, Result<Arc<Inbox>, Error>>>;
 
 /// A reply queue. Dropping it deletes the queue.
 struct Inbox {
@@ -139,26 +144,34 @@ async fn call(
 
 impl Replies {
     async fn inbox_of(&self, host: Host) -> Result<Arc<Inbox>, Error> {
-        let running = |all: &AHashMap<Arc<str>, Arc<Inbox>>| {
-            all.get(host.name()).filter(|inbox| lock(&inbox.state).end.is_none()).cloned()
-        };
-        if let Some(inbox) = running(&lock(&self.0)) {
-            return Ok(inbox);
+        match self.opening_in(&host).await {
+            // It was left half done for so long that its queue has expired.
+            Err(error) if error.kind() == ErrorKind::Deleted => self.opening_in(&host).await,
+            opened => opened,
         }
-        let new = Inbox::open(&host).await?;
+    }
+
+    fn opening_in(&self, host: &Host) -> Opening {
+        let is_usable = |opening: &&Opening| {
+            opening
+                .peek()
+                .is_none_or(|opened| opened.as_ref().is_ok_and(|inbox| lock(&inbox.state).end.is_none()))
+        };
         let mut all = lock(&self.0);
-        // Another call may have opened one meanwhile.
-        let inbox = running(&all).unwrap_or_else(|| Arc::clone(&new));
-        let replaced = all.insert(Arc::clone(host.name()), Arc::clone(&inbox));
+        if let Some(opening) = all.get(host.name()).filter(is_usable) {
+            return opening.clone();
+        }
+        let opening = Inbox::open(host.clone()).boxed().shared();
+        let replaced = all.insert(Arc::clone(host.name()), opening.clone());
         drop((all, replaced));
-        Ok(inbox)
+        opening
     }
 }
 
 impl Inbox {
-    async fn open(host: &Host) -> Result<Arc<Inbox>, Error> {
+    async fn open(host: Host) -> Result<Arc<Inbox>, Error> {
         let mut spec = QueueSpec { durable: Some(false), auto_delete: true, ..QueueSpec::default() };
-        // In case the call is given up before the consumer has started.
+        // In case its consumer is never started.
         spec.arguments.insert("x-expires", 60_000);
         let queue = host.declare_queue(&unique_name("leveret.reply-"), spec, None).await?;
         let consumer = ConsumerBuilder::new(queue.clone()).auto_ack(true).start_async().await?;

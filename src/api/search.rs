@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::place::{Place, Remote};
 use super::{Exchange, Peeked, Queue};
+use crate::engine::portable::{report_in, write_conditions};
 use crate::engine::queues::{self, Conditions, Field, MessageState};
 use crate::engine::search::{Purpose, Report, Search};
 use crate::engine::topology::Vhost;
 use crate::error::Error;
 use crate::message::{Value, whole_ms};
+use crate::remote::{Kind, Question};
 use crate::sync::block_on;
 
 /// Which messages [`Queue::find`], [`remove`](Queue::remove) and [`redrive`](Queue::redrive) mean. All of its
@@ -80,6 +83,17 @@ pub struct Redriven {
     pub stayed: Vec<(String, u64)>,
 }
 
+/// The queue that is searched. For an exchange, that is the one in which it holds what it delays.
+type Searched<'a> = Place<(&'a Arc<Vhost>, Arc<queues::Queue>), &'a Remote>;
+
+/// A [`Purpose`], for either kind of engine.
+enum Task<'a> {
+    Find(usize),
+    CountBy(Field),
+    Remove,
+    Redrive(Option<Searched<'a>>),
+}
+
 impl Filter {
     /// Every message that is ready or delayed.
     pub fn new() -> Filter {
@@ -144,20 +158,26 @@ impl Filter {
         self
     }
 
-    async fn run(
-        &self,
-        within: (&Arc<Vhost>, &Arc<queues::Queue>),
-        purpose: Purpose,
-    ) -> Result<Report, Error> {
-        Search::start(within, self.0.clone(), purpose, false).await?.finish().await
+    async fn run(&self, within: &Searched<'_>, task: Task<'_>) -> Result<Report, Error> {
+        match within {
+            Place::Local((vhost, queue)) => {
+                let purpose = task.into_purpose(vhost)?;
+                Search::start((vhost, queue), self.0.clone(), purpose, false).await?.run(|_| ()).await
+            }
+            Place::Remote(remote) => report_in(&remote.ask(task.into_question(remote, &self.0)?).await?),
+        }
     }
 
-    async fn find(&self, within: (&Arc<Vhost>, &Arc<queues::Queue>), limit: usize) -> Result<Found, Error> {
-        let report = self.run(within, Purpose::Find { limit, count_by: None }).await?;
+    async fn find(&self, within: Searched<'_>, limit: usize) -> Result<Found, Error> {
+        let report = self.run(&within, Task::Find(limit)).await?;
+        let name = match &within {
+            Place::Local((_, queue)) => &queue.name,
+            Place::Remote(remote) => &remote.target.name,
+        };
         let messages = report.found.into_iter().map(|found| Match {
-            peeked: Peeked::new(found.entry, &within.1.name),
+            peeked: Peeked::new(found.entry, name),
             state: found.state,
-            consumer_tag: found.holder.map(|holder| holder.spec.tag.to_string()),
+            consumer_tag: found.consumer_tag.as_deref().map(String::from),
         });
         Ok(Found {
             matched: report.matched,
@@ -167,7 +187,41 @@ impl Filter {
     }
 }
 
-/// These go through the whole queue, on the calling thread, while it goes on delivering. They cover the messages that
+fn elsewhere() -> Error {
+    Error::invalid("a redrive cannot lead to another virtual host or engine")
+}
+
+impl Task<'_> {
+    fn into_purpose(self, vhost: &Arc<Vhost>) -> Result<Purpose, Error> {
+        Ok(match self {
+            Task::Find(limit) => Purpose::Find { limit, count_by: None },
+            Task::CountBy(field) => Purpose::Find { limit: 0, count_by: Some(field) },
+            Task::Remove => Purpose::Remove,
+            Task::Redrive(None) => Purpose::Redrive(None),
+            Task::Redrive(Some(Place::Local((other, to)))) if Arc::ptr_eq(other, vhost) => {
+                Purpose::Redrive(Some(to))
+            }
+            Task::Redrive(Some(_)) => return Err(elsewhere()),
+        })
+    }
+
+    fn into_question(self, within: &Remote, conditions: &Conditions) -> Result<Question, Error> {
+        let call = write_conditions(conditions).with("is_exchange", within.target.kind == Kind::Exchange);
+        let question = match self {
+            Task::Find(limit) => Question::new("find", call.with("limit", limit)),
+            Task::CountBy(field) => Question::new("find", call.with("count_by", field.name())),
+            Task::Remove => Question::new("remove", call).once_only(),
+            Task::Redrive(None) => Question::new("redrive", call).once_only(),
+            Task::Redrive(Some(Place::Remote(to))) if Arc::ptr_eq(&to.link, &within.link) => {
+                Question::new("redrive", call.with("to", &*to.target.name)).once_only()
+            }
+            Task::Redrive(Some(_)) => return Err(elsewhere()),
+        };
+        Ok(question.search())
+    }
+}
+
+/// These go through the whole queue, on the calling thread or a broker's, while it goes on delivering. They cover the messages that
 /// are there at the call, and may miss one that changes its state meanwhile.
 impl Queue {
     /// Counts the messages that match, and copies the first `limit` of them, or as many as come to 64 MiB. They are in
@@ -182,7 +236,7 @@ impl Queue {
 
     /// [`find`](Queue::find), for a task.
     pub async fn find_async(&self, filter: &Filter, limit: usize) -> Result<Found, Error> {
-        filter.find(self.local()?, limit).await
+        filter.find(self.searched()?, limit).await
     }
 
     /// Counts the messages that match by a field: `message_id`, `correlation_id`, `type`, `routing_key`,
@@ -197,9 +251,7 @@ impl Queue {
 
     /// [`count_by`](Queue::count_by), for a task.
     pub async fn count_by_async(&self, filter: &Filter, field: &str) -> Result<Counted, Error> {
-        let report = filter
-            .run(self.local()?, Purpose::Find { limit: 0, count_by: Some(Field::parse(field)?) })
-            .await?;
+        let report = filter.run(&self.searched()?, Task::CountBy(Field::parse(field)?)).await?;
         Ok(Counted { values: report.counts, other: report.counts_other })
     }
 
@@ -215,7 +267,7 @@ impl Queue {
 
     /// [`remove`](Queue::remove), for a task.
     pub async fn remove_async(&self, filter: &Filter) -> Result<u64, Error> {
-        Ok(filter.run(self.local()?, Purpose::Remove).await?.taken)
+        Ok(filter.run(&self.searched()?, Task::Remove).await?.taken)
     }
 
     /// Moves each dead letter that matches to the queue that it last died in, with its count of deliveries at zero.
@@ -245,30 +297,30 @@ impl Queue {
 
     /// [`redrive_to`](Queue::redrive_to), for a task.
     pub async fn redrive_to_async(&self, filter: &Filter, to: &Queue) -> Result<Redriven, Error> {
-        let ((own, _), (vhost, queue)) = (self.local()?, to.local()?);
-        if !Arc::ptr_eq(own, vhost) {
-            return Err(Error::invalid(format!("{queue} is in another virtual host or engine")));
-        }
-        self.redrive_all(filter, Some(Arc::clone(queue))).await
+        self.redrive_all(filter, Some(to.searched()?)).await
     }
 
-    async fn redrive_all(&self, filter: &Filter, to: Option<Arc<queues::Queue>>) -> Result<Redriven, Error> {
+    async fn redrive_all(&self, filter: &Filter, to: Option<Searched<'_>>) -> Result<Redriven, Error> {
         let Report { taken, duplicates, stayed, .. } =
-            filter.run(self.local()?, Purpose::Redrive(to)).await?;
+            filter.run(&self.searched()?, Task::Redrive(to)).await?;
         Ok(Redriven { moved: taken, duplicates, stayed: stayed.into_iter().collect() })
     }
 
-    pub(super) fn local(&self) -> Result<(&Arc<Vhost>, &Arc<queues::Queue>), Error> {
-        let local = self.place.local("steering or searching a queue")?;
-        local.check_open().map(|()| (&local.vhost, &local.queue))
+    fn searched(&self) -> Result<Searched<'_>, Error> {
+        self.check_open()?;
+        Ok(match &self.place {
+            Place::Local(local) => Place::Local((&local.vhost, Arc::clone(&local.queue))),
+            Place::Remote(remote) => Place::Remote(remote),
+        })
     }
 }
 
 impl Exchange {
-    /// The queue in which it holds what it delays.
-    fn holding(&self) -> Result<(&Arc<Vhost>, Arc<queues::Queue>), Error> {
-        let local = self.place.local("searching an exchange")?;
-        Ok((&local.vhost, local.vhost.holding_queue(&local.exchange)?))
+    fn searched(&self) -> Result<Searched<'_>, Error> {
+        Ok(match &self.place {
+            Place::Local(local) => Place::Local((&local.vhost, local.vhost.holding_queue(&local.exchange)?)),
+            Place::Remote(remote) => Place::Remote(remote),
+        })
     }
 
     /// Like [`Queue::find`], for what a [delaying](crate::ExchangeBuilder::delayed) exchange holds.
@@ -282,8 +334,7 @@ impl Exchange {
 
     /// [`find`](Exchange::find), for a task.
     pub async fn find_async(&self, filter: &Filter, limit: usize) -> Result<Found, Error> {
-        let (vhost, queue) = self.holding()?;
-        filter.find((vhost, &queue), limit).await
+        filter.find(self.searched()?, limit).await
     }
 
     /// Like [`Queue::remove`], for what a [delaying](crate::ExchangeBuilder::delayed) exchange holds.
@@ -297,7 +348,6 @@ impl Exchange {
 
     /// [`remove`](Exchange::remove), for a task.
     pub async fn remove_async(&self, filter: &Filter) -> Result<u64, Error> {
-        let (vhost, queue) = self.holding()?;
-        Ok(filter.run((vhost, &queue), Purpose::Remove).await?.taken)
+        Ok(filter.run(&self.searched()?, Task::Remove).await?.taken)
     }
 }

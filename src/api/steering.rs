@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::Queue;
+use super::place::Place;
 use crate::error::Error;
+use crate::message::Table;
+use crate::remote::Question;
 use crate::sync::block_on;
 
 /// How long a queue's oldest messages had been there at one moment. [`Queue::ages`] gives it.
@@ -40,8 +43,7 @@ impl Queue {
 
     /// [`pause`](Queue::pause), for a task.
     pub async fn pause_async(&self) -> Result<(), Error> {
-        let (vhost, queue) = self.local()?;
-        vhost.set_paused(queue, true).await
+        self.set_paused(true).await
     }
 
     /// Ends a [`pause`](Queue::pause), if there is one.
@@ -55,8 +57,18 @@ impl Queue {
 
     /// [`resume`](Queue::resume), for a task.
     pub async fn resume_async(&self) -> Result<(), Error> {
-        let (vhost, queue) = self.local()?;
-        vhost.set_paused(queue, false).await
+        self.set_paused(false).await
+    }
+
+    async fn set_paused(&self, is_paused: bool) -> Result<(), Error> {
+        self.check_open()?;
+        match &self.place {
+            Place::Local(local) => local.vhost.set_paused(&local.queue, is_paused).await,
+            Place::Remote(remote) => {
+                let verb = if is_paused { "pause" } else { "resume" };
+                remote.ask(Question::new(verb, Table::new())).await.map(drop)
+            }
+        }
     }
 
     /// Whether it is [paused](Queue::pause).
@@ -70,7 +82,10 @@ impl Queue {
 
     /// [`is_paused`](Queue::is_paused), for a task.
     pub async fn is_paused_async(&self) -> Result<bool, Error> {
-        Ok(self.local()?.1.stats().await?.is_paused)
+        match &self.place {
+            Place::Local(local) => Ok(local.queue.stats().await?.is_paused),
+            Place::Remote(remote) => Ok(remote.describe().await?.is_paused),
+        }
     }
 
     /// How long the oldest messages have been there. The time is sampled, so an age may be a tenth of a second too
@@ -86,9 +101,16 @@ impl Queue {
 
     /// [`ages`](Queue::ages), for a task.
     pub async fn ages_async(&self) -> Result<Ages, Error> {
-        let stats = self.local()?.1.stats().await?;
-        let [oldest_ready, oldest_unacked] =
-            [stats.oldest_ready_us, stats.oldest_unacked_us].map(|age_us| age_us.map(Duration::from_micros));
+        let ages_us = match &self.place {
+            Place::Local(local) => {
+                local.queue.stats().await.map(|it| [it.oldest_ready_us, it.oldest_unacked_us])?
+            }
+            Place::Remote(remote) => {
+                remote.link.check_extensions("asking for a queue's ages")?;
+                remote.describe().await?.ages_us
+            }
+        };
+        let [oldest_ready, oldest_unacked] = ages_us.map(|age_us| age_us.map(Duration::from_micros));
         Ok(Ages { oldest_ready, oldest_unacked })
     }
 }

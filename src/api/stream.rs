@@ -2,10 +2,13 @@
 
 use std::time::{Duration, SystemTime};
 
+use super::place::Place;
 use super::{ConsumerBuilder, Delivery, Engine, Queue, QueueBuilder, Receipt, Refused};
-use crate::engine::queues::{GroupStats, OFFSET_HEADER, delete_group};
+use crate::engine::portable::{self, Fields};
+use crate::engine::queues::{GroupStats, OFFSET_HEADER, StreamStats, delete_group};
 use crate::error::Error;
-use crate::message::{Message, Value};
+use crate::message::{Message, Table, Value};
+use crate::remote::Question;
 use crate::sync::block_on;
 
 /// A handle on a stream: a log that keeps its messages, and that each consumer reads from an offset of its own.
@@ -128,7 +131,12 @@ impl StreamBuilder {
     ///
     /// As for [`QueueBuilder::declare`]. A queue of this name is a [`Conflict`](crate::ErrorKind::Conflict).
     pub fn declare(self) -> Result<StreamQueue, Error> {
-        self.0.argument("x-queue-type", "stream").declare().map(StreamQueue)
+        block_on(self.declare_async())
+    }
+
+    /// [`declare`](StreamBuilder::declare), for a task.
+    pub async fn declare_async(self) -> Result<StreamQueue, Error> {
+        self.0.argument("x-queue-type", "stream").declare_async().await.map(StreamQueue)
     }
 }
 
@@ -169,6 +177,14 @@ impl StreamQueue {
         self.0.publish_batch(messages)
     }
 
+    /// [`publish_batch`](StreamQueue::publish_batch), for a task.
+    pub async fn publish_batch_async<M: Into<Message>>(
+        &self,
+        messages: impl IntoIterator<Item = M>,
+    ) -> Result<(), Refused<Vec<Message>>> {
+        self.0.publish_batch_async(messages).await
+    }
+
     /// Appends a message, and returns a [`Receipt`] that completes once it is on disk.
     pub fn publish_confirmed(&self, message: impl Into<Message>) -> Receipt {
         self.0.publish_confirmed(message)
@@ -186,10 +202,23 @@ impl StreamQueue {
     ///
     /// # Errors
     ///
-    /// Why the stream has stopped, if it has. On a remote handle, [`Unsupported`](crate::ErrorKind::Unsupported).
+    /// Why the stream has stopped, if it has.
     pub fn info(&self) -> Result<StreamInfo, Error> {
-        let stats = block_on(self.0.place.local("the offsets of a stream")?.queue.stats())?;
-        let stream = stats.stream.unwrap_or_default();
+        block_on(self.info_async())
+    }
+
+    /// [`info`](StreamQueue::info), for a task.
+    pub async fn info_async(&self) -> Result<StreamInfo, Error> {
+        let (stream, bytes): (StreamStats, u64) = match &self.0.place {
+            Place::Local(local) => {
+                let stats = local.queue.stats().await?;
+                (*stats.stream.unwrap_or_default(), stats.ready.body_bytes)
+            }
+            Place::Remote(remote) => {
+                let answer = remote.ask(Question::new("stream", Table::new())).await?;
+                (portable::stream_in(&answer), answer.number("bytes"))
+            }
+        };
         let describe = |GroupStats { name, offset, lag, consumers }| GroupInfo {
             name: name.to_string(),
             offset,
@@ -199,7 +228,7 @@ impl StreamQueue {
         Ok(StreamInfo {
             first_offset: stream.first_offset,
             next_offset: stream.next_offset,
-            bytes: stats.ready.body_bytes,
+            bytes,
             skipped: stream.skipped,
             groups: stream.groups.into_iter().map(describe).collect(),
         })
@@ -212,7 +241,18 @@ impl StreamQueue {
     /// [`NotFound`](crate::ErrorKind::NotFound) if there is no such group, and
     /// [`Conflict`](crate::ErrorKind::Conflict) while it has a consumer.
     pub fn delete_group(&self, name: &str) -> Result<(), Error> {
-        block_on(delete_group(&self.0.place.local("deleting a group")?.queue, name))
+        block_on(self.delete_group_async(name))
+    }
+
+    /// [`delete_group`](StreamQueue::delete_group), for a task.
+    pub async fn delete_group_async(&self, name: &str) -> Result<(), Error> {
+        match &self.0.place {
+            Place::Local(local) => delete_group(&local.queue, name).await,
+            Place::Remote(remote) => {
+                let question = Question::new("delete-group", Table::new().with("group", name));
+                remote.ask(question.once_only()).await.map(drop)
+            }
+        }
     }
 
     /// Deletes the stream with its groups and bindings, and returns how many messages it held.
@@ -222,6 +262,11 @@ impl StreamQueue {
     /// As for [`Queue::delete`].
     pub fn delete(&self) -> Result<u64, Error> {
         self.0.delete()
+    }
+
+    /// [`delete`](StreamQueue::delete), for a task.
+    pub async fn delete_async(&self) -> Result<u64, Error> {
+        self.0.delete_async().await
     }
 
     /// The same stream for whatever takes a queue, such as a [`Transaction`](crate::Transaction), and for

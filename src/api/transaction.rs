@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::deadline::yield_now_and_then;
 use super::grant::Grant;
 use super::place::{EnginePlace, Place, QueuePlace};
 use super::publish::routed;
@@ -191,11 +192,12 @@ impl Transaction {
     ///
     /// [`ResourceLimit`](ErrorKind::ResourceLimit) at the memory limit, unless it acks as much as it publishes;
     /// [`QueueFull`](ErrorKind::QueueFull) if a queue lacks room for its part, or the error of a step
-    /// that failed; [`Deleted`](ErrorKind::Deleted) if a queue that it publishes to has gone, and
+    /// that failed; [`Deleted`](ErrorKind::Deleted) or [`Closed`](ErrorKind::Closed) if a queue that it publishes to has
+    /// gone or is [closed](Queue::close), and
     /// [`ConsumerTimedOut`](ErrorKind::ConsumerTimedOut) if one of its deliveries has gone to another
     /// consumer. It has then rolled back, which does not count against its deliveries' limits. A delete
-    /// that comes during the commit counts as coming just after it. After [`Io`](ErrorKind::Io) or
-    /// [`Closed`](ErrorKind::Closed) it may have taken effect in memory, and a restart finds all of it or
+    /// that comes during the commit counts as coming just after it. After [`Io`](ErrorKind::Io), or
+    /// if the engine has closed, it may have taken effect in memory, and a restart finds all of it or
     /// none.
     pub fn commit(mut self) -> Result<(), Error> {
         self.check()?;
@@ -216,10 +218,12 @@ impl Transaction {
         self.check()?;
         // The rest of `self` stays here, so the engine is never closed by the thread that ends the commit.
         let panicked = || Err(Error::new(ErrorKind::Internal, "the commit has panicked"));
-        match self.steps {
+        let outcome = match self.steps {
             Place::Local(steps) => detach(steps.commit_whole()).await.unwrap_or_else(panicked),
             Place::Remote(steps) => steps.commit().await,
-        }
+        };
+        yield_now_and_then().await;
+        outcome
     }
 
     fn check(&mut self) -> Result<(), Error> {

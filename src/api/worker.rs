@@ -3,21 +3,26 @@
 use std::fmt;
 use std::future::{pending, poll_fn};
 use std::panic::AssertUnwindSafe;
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
+use futures_timer::Delay;
 use futures_util::future::{BoxFuture, select};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::consumer::is_orderly;
 use super::deadline::Deadline;
+use super::place::Place;
 use super::trace::scoped;
 use super::typed::reject_undecodable;
-use super::{ConsumerBuilder, Delivery, Job, Queue, TraceContext};
+use super::{Consumer, ConsumerBuilder, Delivery, Job, Queue, TraceContext};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
+
+/// How long a job is kept after its attempt could not be recorded. It would otherwise come straight back, and fail again.
+const RECORD_PAUSE: Duration = Duration::from_secs(1);
 
 /// Calls an async handler with each message of a queue, several at a time. [`Queue::worker`] and
 /// [`TypedQueue::worker`](crate::TypedQueue::worker) make one.
@@ -110,7 +115,7 @@ impl<T> Worker<T> {
     ///
     /// [`TimedOut`](ErrorKind::TimedOut) if jobs were still running at the end of the grace,
     /// [`InvalidInput`](ErrorKind::InvalidInput) for a concurrency of zero, and those of
-    /// [`ConsumerBuilder::start`] and [`Consumer::recv`](crate::Consumer::recv).
+    /// [`ConsumerBuilder::start`] and [`Consumer::recv`].
     pub async fn run<F, E>(self, handler: impl Fn(T, Job) -> F) -> Result<(), Error>
     where
         F: Future<Output = Result<(), E>>,
@@ -120,28 +125,43 @@ impl<T> Worker<T> {
         if concurrency == 0 {
             return Err(Error::invalid("a worker needs a concurrency of at least 1"));
         }
+        if counts_crashes && let Place::Remote(remote) = &options.queue {
+            remote.link.check_extensions("counting crashes")?;
+        }
         let options = options.prefetch(concurrency);
-        let (mut consumer, mut running) = (options.clone().start_async().await?, FuturesUnordered::new());
+        let start = || Some(options.clone().start_async().boxed());
+        // A start may wait for a broker. The handlers and the shutdown do not wait with it.
+        let (mut starting, mut consumer, mut running) = (start(), None::<Consumer>, FuturesUnordered::new());
         let end = loop {
             let next = poll_fn(|context| {
                 while let Poll::Ready(Some(())) = running.poll_next_unpin(context) {}
-                match shutdown.poll_unpin(context) {
-                    Poll::Ready(()) => Poll::Ready(None),
-                    Poll::Pending if running.len() >= concurrency as usize => Poll::Pending,
-                    Poll::Pending => consumer.poll_recv(context.waker()).map(Some),
+                if shutdown.poll_unpin(context).is_ready() {
+                    return Poll::Ready(None);
                 }
+                if let Some(start) = &mut starting {
+                    consumer = Some(ready!(start.poll_unpin(context))?);
+                    starting = None;
+                }
+                let consumer = consumer.as_mut().filter(|_| running.len() < concurrency as usize);
+                consumer.map_or(Poll::Pending, |consumer| consumer.poll_recv(context.waker()).map(Some))
             });
             match next.await {
-                Some(Ok(delivery)) => running.push(work(delivery, counts_crashes, &*decode, &handler)),
-                Some(Err(error)) if error.kind() == ErrorKind::ConsumerTimedOut => {
-                    tracing::warn!(queue = ?consumer.queue(), "a worker starts again: {error}");
-                    consumer = options.clone().start_async().await?;
+                Some(Ok(delivery)) => {
+                    running.push(work(Unfinished(Job::new(delivery)), counts_crashes, &*decode, &handler));
+                }
+                // A worker that has run outlasts any outage, as its consumer would have.
+                Some(Err(error))
+                    if error.kind() == ErrorKind::ConsumerTimedOut
+                        || (error.kind() == ErrorKind::Io && starting.is_some() && consumer.is_some()) =>
+                {
+                    tracing::warn!(queue = ?options.queue.name(), "a worker starts again: {error}");
+                    starting = start();
                 }
                 Some(Err(error)) => break Some(error),
                 None => break None,
             }
         };
-        drop(consumer);
+        drop((starting, consumer));
         // The grace begins only with the shutdown.
         if end.is_some() {
             select(running.by_ref().collect::<()>(), shutdown).await;
@@ -157,7 +177,7 @@ impl<T> Worker<T> {
 }
 
 async fn work<T, F, E>(
-    mut delivery: Delivery,
+    unfinished: Unfinished,
     counts_crashes: bool,
     decode: &Decode<T>,
     handler: &impl Fn(T, Job) -> F,
@@ -165,23 +185,30 @@ async fn work<T, F, E>(
     F: Future<Output = Result<(), E>>,
     E: fmt::Display,
 {
-    if counts_crashes {
-        delivery = match delivery.record_attempt_async().await {
-            Ok(Some(delivery)) => delivery,
-            Ok(None) => return tracing::error!("a job has reached its delivery limit by crashes"),
-            Err(error) => {
-                return tracing::error!("a job goes back, as its attempt was not recorded: {error}");
+    let Unfinished(job) = &unfinished;
+    if let Some(recorded) = counts_crashes.then(|| job.look(Delivery::has_attempt)).flatten() {
+        match recorded.await {
+            Ok(true) => {}
+            Ok(false) => {
+                job.take_delivery().into_iter().for_each(Delivery::nack);
+                return tracing::error!("a job has reached its delivery limit by crashes");
             }
-        };
+            Err(error) => {
+                tracing::error!("a job goes back, as its attempt was not recorded: {error}");
+                return Delay::new(RECORD_PAUSE).await;
+            }
+        }
     }
-    let trace = delivery.message().trace_context();
-    let span = tracing::info_span!(
-        "job",
-        queue = ?delivery.queue(),
-        trace_id = trace.as_ref().map(TraceContext::trace_id),
-        message_id = delivery.message().message_id(),
-    );
-    let Unfinished(job) = &Unfinished(Job::new(delivery));
+    let trace = job.message().trace_context();
+    let span = job.look(|delivery| {
+        tracing::info_span!(
+            "job",
+            queue = ?delivery.queue(),
+            trace_id = trace.as_ref().map(TraceContext::trace_id),
+            message_id = delivery.message().message_id(),
+        )
+    });
+    let span = span.unwrap_or_else(Span::none);
     let handled = async {
         let running = match decode(job.message()) {
             Ok(value) => handler(value, job.clone()),

@@ -12,7 +12,7 @@ use super::refusal::refusal;
 use super::socket::{BufferedSocket, poll_sockets};
 use super::transport::Transport;
 use super::url::Url;
-use crate::amqp::codec::Method;
+use crate::amqp::codec::{Method, ReplyCode};
 use crate::error::{Error, ErrorKind};
 use crate::message::Value;
 
@@ -119,7 +119,9 @@ impl Wire {
         let Method::ChannelClose { reply_code, reply_text, class_id, method_id } = method else {
             return None;
         };
-        Some(refusal("the broker", reply_code, reply_text, (class_id, method_id)))
+        let error = refusal("the broker", reply_code, reply_text, (class_id, method_id));
+        let is_unsupported = reply_code == ReplyCode::NotImplemented.code();
+        Some(if is_unsupported { Error::new(ErrorKind::Unsupported, error.to_string()) } else { error })
     }
 }
 

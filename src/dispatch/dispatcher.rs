@@ -524,7 +524,14 @@ impl Dispatcher {
     /// Refuses all later publishes.
     pub(super) fn seal(&mut self) {
         self.is_sealed = true;
+        self.shut_out_direct();
         self.review();
+    }
+
+    /// Has the direct publishers that passed the gate before it shut fall back to the turn. Until then, an empty queue
+    /// may still get a message.
+    pub(super) fn shut_out_direct(&mut self) {
+        self.consumers.reserve_all();
     }
 
     pub(super) fn is_sealed(&self) -> bool {

@@ -436,6 +436,10 @@ impl Hold<'_> {
         self.state.watchers.get_or_insert_default()
     }
 
+    pub(super) fn is_room_awaited(&self) -> bool {
+        self.state.watchers.as_ref().is_some_and(|watchers| watchers.awaits_room())
+    }
+
     /// Whether no message is ready, delayed or unsettled. If one is, the queue runs again when that may have changed.
     pub(super) fn is_empty(&mut self) -> bool {
         self.dispatcher().is_empty()

@@ -302,6 +302,9 @@ struct Precondition {
 impl Precondition {
     fn delete(self, hold: &mut Hold<'_>) -> Result<u64, Error> {
         let dispatcher = hold.dispatcher();
+        if self.if_settled {
+            dispatcher.shut_out_direct();
+        }
         let count = dispatcher.undelivered();
         let has_messages = count > 0
             || dispatcher.backlog().has_reservations()

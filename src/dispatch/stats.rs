@@ -138,3 +138,10 @@ pub enum ConsumerState {
     /// Another is the single active consumer, or the active one of its group.
     Standby,
 }
+
+impl ConsumerStats {
+    /// False while it stands by for a single active consumer, or its AMQP channel is paused.
+    pub fn is_active(&self) -> bool {
+        !matches!(self.state, ConsumerState::Standby | ConsumerState::Paused)
+    }
+}

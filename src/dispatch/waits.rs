@@ -1,6 +1,11 @@
 //! Waiting for a queue to have room or to fall idle, and ending it as a channel ends.
 //!
 //! A *sealed* queue refuses publishes. Once it is empty it ends its consumers, and any that come later.
+//!
+//! All of it is state of the turn. A consumer that holds something is marked as starved, so its last ack runs the queue.
+//!
+//! Models: `a_sealed_queue_delivers_all_that_it_took_and_then_ends_its_consumer`, `a_wait_for_an_empty_queue_always_ends`,
+//! `a_publisher_that_waits_for_room_always_gets_it`, `room_that_is_given_up_goes_to_the_next_in_line`.
 
 use std::iter::once;
 use std::pin::Pin;
@@ -38,33 +43,28 @@ impl Queue {
         self.turn().gate() == Gate::Checked || self.rules().can_refuse()
     }
 
-    /// Publishes `message` if the turn is free and the queue has room. Unlike a refusal, handing it back is not
-    /// counted and makes no dead letter.
+    /// Publishes `message` if the turn is free, and the queue has room that nobody waits for. Unlike a refusal, handing
+    /// it back is not counted and makes no dead letter.
     pub fn publish_if_room(self: &Arc<Queue>, message: Message, arrival: Arrival) -> Result<(), Message> {
         let Some(held) = self.wait_for_turn(1) else { return Err(message) };
         let (room, mut unsent) = (room_for(message.body().len() as u64), Some(message));
         self.hold(held, |hold| {
-            if self.ended().is_none() && hold.dispatcher().has_room(room) {
+            if self.ended().is_none() && !hold.is_room_awaited() && hold.dispatcher().has_room(room) {
                 hold.publish(unsent.take().into_iter().map(|message| (0, message)), arrival, || None);
             }
         });
         unsent.map_or(Ok(()), Err)
     }
 
-    /// Publishes a message that is not to be refused: `room` stands for it if it could be.
-    pub fn publish_promised(
-        self: &Arc<Queue>,
-        mut message: Message,
-        arrival: Arrival,
-        room: Option<Reservation>,
-    ) {
+    /// Publishes a message into the `room` that was promised to it.
+    pub fn publish_promised(self: &Arc<Queue>, mut message: Message, arrival: Arrival, room: Reservation) {
         if !self.publish_one(&mut message, arrival) {
             self.publish(once((0, message)), Arrival { is_reserved: true, ..arrival }, None);
         }
         drop(room);
     }
 
-    /// Waits in line for room for one body of `body_bytes`.
+    /// Waits in line for room for one body of `body_bytes`. Fails if even the empty queue would have none.
     pub fn await_room(self: &Arc<Queue>, body_bytes: u64) -> Watch<Reservation> {
         let room = room_for(body_bytes);
         self.watch(Condition::Room(room), move |queue, _| Reservation::new(queue, room))

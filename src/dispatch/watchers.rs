@@ -53,11 +53,17 @@ impl Watchers {
         if dispatcher.is_sealed() && !self.for_room.is_empty() {
             deferred.drop_later(std::mem::take(&mut self.for_room));
         }
-        while let Some(first) = self.for_room.first_entry()
-            && dispatcher.reserve(first.get().0)
-        {
-            let (_, notify) = first.remove();
-            deferred.call(|| notify(0));
+        while let Some(first) = self.for_room.first_entry() {
+            let (room, _) = *first.get();
+            if dispatcher.reserve(room) {
+                let (_, notify) = first.remove();
+                deferred.call(|| notify(0));
+            } else if dispatcher.backlog().rules().is_exceeded_by(room.count, room.body_bytes) {
+                // It would keep all behind it waiting for ever.
+                deferred.drop_later(first.remove());
+            } else {
+                break;
+            }
         }
         if is_empty && !self.for_empty.is_empty() {
             let (all, published) = (std::mem::take(&mut self.for_empty), dispatcher.stats().totals.published);
@@ -66,6 +72,10 @@ impl Watchers {
         if dispatcher.consumer_count() == 0 {
             std::mem::take(&mut self.for_unused).into_values().for_each(|notify| deferred.call(|| notify(0)));
         }
+    }
+
+    pub(super) fn awaits_room(&self) -> bool {
+        !self.for_room.is_empty()
     }
 
     /// Whether anybody needs to know if the queue is empty.

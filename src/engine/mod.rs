@@ -18,6 +18,7 @@ mod memory;
 #[cfg(feature = "management")]
 pub mod parameters;
 mod pattern;
+pub mod portable;
 pub mod publish;
 pub mod queues;
 mod record;

@@ -5,7 +5,8 @@
 
 pub use crate::dispatch::{
     Acker, Acks, Answer, Chunks, ConsumerSpec, ConsumerState, ConsumerStats, Depth, End, GroupStats, Next,
-    Queue, Services, SharedWindow, Stats, StreamStats, Subscription, Targets, Totals, Unsent, all_applied,
+    Queue, Reservation, Services, SharedWindow, Stats, StreamStats, Subscription, Targets, Totals, Unsent,
+    all_applied,
 };
 pub use crate::queue::{
     Arrival, Cause, Conditions, Entry, Field, Flag, MessageState, Outcome, Overflow, RetryOn, Rules, delay_ms,

@@ -1,7 +1,9 @@
 //! Finding, removing and redriving the messages of a queue that meet some conditions.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 
 use ahash::AHashMap;
 
@@ -45,6 +47,7 @@ pub struct Search {
     event: Option<Event>,
     /// By the canonical form of each value, which is empty for none.
     counts: AHashMap<Vec<u8>, (Option<Value>, u64)>,
+    max_found_bytes: u64,
     report: Report,
 }
 
@@ -83,6 +86,8 @@ pub struct Found {
     pub state: MessageState,
     /// The consumer that had it. A message that was fetched is unacked, and has none.
     pub holder: Option<Arc<Subscriber>>,
+    /// The tag of that consumer, which is all that a remote handle learns of it.
+    pub consumer_tag: Option<Arc<str>>,
 }
 
 impl Vhost {
@@ -116,7 +121,21 @@ impl Search {
         let scan = queue.scan(conditions, event.is_some()).await?;
         let report = Report { total: scan.total, unacked_unseen: scan.unacked_unseen, ..Report::default() };
         let (vhost, queue) = (Arc::clone(vhost), Arc::clone(queue));
-        Ok(Search { vhost, queue, scan, purpose, event, counts: AHashMap::new(), report })
+        Ok(Search {
+            vhost,
+            queue,
+            scan,
+            purpose,
+            event,
+            counts: AHashMap::new(),
+            max_found_bytes: MAX_FOUND_BYTES,
+            report,
+        })
+    }
+
+    /// Has a find keep no more messages once their bodies add up to `bytes`.
+    pub fn copy_at_most(&mut self, bytes: u64) {
+        self.max_found_bytes = bytes;
     }
 
     /// What it has done so far.
@@ -134,6 +153,23 @@ impl Search {
             self.handle(matches).await.map_err(|cause| self.cut_short(&cause))?;
         }
         Ok(true)
+    }
+
+    /// Like [`finish`](Search::finish), but after each slice it calls `look`, and lets its thread's other tasks run.
+    pub async fn run(mut self, mut look: impl FnMut(&Report)) -> Result<Report, Error> {
+        while self.step().await? {
+            look(&self.report);
+            let mut has_yielded = false;
+            poll_fn(|context| {
+                if std::mem::replace(&mut has_yielded, true) {
+                    return Poll::Ready(());
+                }
+                context.waker().wake_by_ref();
+                Poll::Pending
+            })
+            .await;
+        }
+        self.finish().await
     }
 
     /// Does the rest of the work, and returns once its changes are on disk.
@@ -192,12 +228,13 @@ impl Search {
                 None => report.counts_other += 1,
             }
         }
-        if report.found.len() < *limit && report.found_bytes < MAX_FOUND_BYTES {
+        if report.found.len() < *limit && report.found_bytes < self.max_found_bytes {
             let holder =
                 self.scan.holder_of(&listed).filter(|_| listed.state == MessageState::Unacked).cloned();
             listed.entry.message = listed.entry.message.without_bcc();
             report.found_bytes += listed.entry.body_bytes();
-            report.found.push(Found { entry: listed.entry, state: listed.state, holder });
+            let consumer_tag = holder.as_ref().map(|holder| Arc::clone(&holder.spec.tag));
+            report.found.push(Found { entry: listed.entry, state: listed.state, holder, consumer_tag });
         }
     }
 

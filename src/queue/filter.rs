@@ -79,6 +79,19 @@ impl Field {
         })
     }
 
+    /// The name that [`parse`](Field::parse) takes for it.
+    pub fn name(&self) -> String {
+        match self {
+            Field::MessageId => "message_id".into(),
+            Field::CorrelationId => "correlation_id".into(),
+            Field::Type => "type".into(),
+            Field::RoutingKey => "routing_key".into(),
+            Field::Header(name) => format!("headers.{name}"),
+            Field::DeathReason => "death.reason".into(),
+            Field::DeathQueue => "death.queue".into(),
+        }
+    }
+
     /// Its value in a message of the queue called `queue`.
     pub fn of(&self, message: &Message, queue: &str) -> Option<Value> {
         let text = |bytes: &[u8]| Value::String(bytes.into());

@@ -153,7 +153,7 @@ impl Rules {
 
     /// Whether that many messages and bytes are more than the limits allow.
     #[inline]
-    pub(super) fn is_exceeded_by(&self, count: u64, body_bytes: u64) -> bool {
+    pub fn is_exceeded_by(&self, count: u64, body_bytes: u64) -> bool {
         self.max_length.is_some_and(|max| count > max) || self.max_bytes.is_some_and(|max| body_bytes > max)
     }
 

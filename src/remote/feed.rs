@@ -8,8 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
 use super::target::Target;
-use crate::engine::queues::{ConsumerSpec, Entry};
+use crate::engine::queues::{ConsumerSpec, Entry, OFFSET_HEADER};
 use crate::error::Error;
+use crate::message::Table;
 use crate::sync::{Counter, Latch, contain, lock};
 
 /// One remote consumer.
@@ -27,6 +28,9 @@ pub struct Feed {
     pub(super) last_seq: Counter,
     /// Deliveries up to this number came on a channel that has closed, so the broker has them back.
     stale_through: Counter,
+    /// For a stream's consumer that has no group to keep its place: the offset after the last delivery that has come.
+    /// It is zero before the first.
+    next_offset: Option<Counter>,
     inbox: Mutex<Inbox>,
 }
 
@@ -37,12 +41,18 @@ struct Inbox {
     waker: Option<Waker>,
 }
 
+/// Whether a consumer of `queue` reads a stream, and has no group.
+pub(super) fn keeps_own_place(queue: &Target, spec: &ConsumerSpec) -> bool {
+    queue.is_stream.get().is_some() && spec.arguments.get("x-stream-group").is_none()
+}
+
 impl Feed {
     pub(super) fn new(source: u64, queue: &Arc<Target>, spec: ConsumerSpec) -> Feed {
         Feed {
             source,
             queue: Arc::clone(queue),
             prefetch: Counter::new(spec.prefetch.into()),
+            next_offset: keeps_own_place(queue, &spec).then(Counter::default),
             spec,
             is_stopping: Latch::default(),
             departed_after: Latch::default(),
@@ -52,8 +62,23 @@ impl Feed {
         }
     }
 
+    /// The arguments that start it now. A stream's consumer goes on where it was.
+    pub(super) fn arguments(&self) -> Table {
+        let mut arguments = self.spec.arguments.clone();
+        if let Some(offset @ 1..) = self.next_offset.as_ref().map(Counter::get) {
+            arguments.remove("x-stream-since-us");
+            arguments.insert(OFFSET_HEADER, offset);
+        }
+        arguments
+    }
+
     /// Hands over `entries`, and leaves that empty.
     pub(super) fn deliver(&self, entries: &mut VecDeque<Entry>) {
+        if let Some(next_offset) = &self.next_offset
+            && let Some(last) = entries.back().and_then(|entry| entry.message.header(OFFSET_HEADER)?.as_u64())
+        {
+            next_offset.set(last.saturating_add(1));
+        }
         self.edit(|inbox| match inbox.entries.is_empty() {
             true => std::mem::swap(&mut inbox.entries, entries),
             false => inbox.entries.append(entries),
@@ -64,6 +89,13 @@ impl Feed {
     pub(super) fn end(&self, why: Error) {
         self.is_stopping.set(());
         self.edit(|inbox| _ = inbox.end.get_or_insert(why));
+    }
+
+    /// Its channel has gone, so the broker will send again what was on it. A stream does so only for a group.
+    pub(super) fn lose_channel(&self) {
+        if self.next_offset.is_none() {
+            self.invalidate();
+        }
     }
 
     /// Withdraws all deliveries so far.

@@ -10,7 +10,7 @@ use ahash::AHashMap;
 use futures_channel::oneshot;
 
 use super::description::Description;
-use super::mailbox::{Command, Mailbox, Reply};
+use super::mailbox::{Command, Mailbox, Reply, Verdict, Witness};
 use super::request::{Publish, Request, check_key};
 use super::target::{Kind, Target};
 use super::unsupported;
@@ -102,7 +102,8 @@ impl Link {
     /// Sends `request` now, and gives a future for the answer.
     pub fn call(&self, request: Request) -> impl Future<Output = Result<Reply, Error>> + use<> {
         let (sender, answer) = oneshot::channel();
-        match request.check() {
+        let frame_max = self.mailbox.state().frame_max;
+        match request.check(frame_max) {
             Ok(()) => self.mailbox.post(Command::Call(Box::new(request), Some(sender))),
             Err(error) => drop(sender.send(Err(error))),
         }
@@ -125,8 +126,16 @@ impl Link {
         if description.counts_returns {
             queue.counts_returns.set(());
         }
+        if description.next_offset.is_some() {
+            queue.is_stream.set(());
+        }
         self.mailbox.state().max_body_bytes = description.max_body_bytes;
         Ok((queue, description))
+    }
+
+    /// Has a queue that was just declared be restored only for as long as its handles could want that.
+    pub fn adopt(&self, queue: &Arc<Target>) {
+        self.mailbox.post(Command::Adopt(Arc::clone(&queue.name), Arc::downgrade(queue)));
     }
 
     /// Checks a message as far as that can be done here, and makes it persistent unless it says otherwise.
@@ -151,29 +160,46 @@ impl Link {
     /// Checks a message that a transaction is to publish.
     pub fn admit(&self, publish: &mut Publish) -> Result<(), Error> {
         self.prepare(publish)?;
-        self.mailbox.state().check_publish(publish.message.body().len())
+        self.mailbox.state().check_message(&publish.message)
     }
 
     /// Sends a message whose verdict nobody waits for. The driver keeps it until it is confirmed, and sends it
     /// again after a reconnect. Returns whether the publisher has to keep [`pace`](Link::pace).
     pub fn publish(&self, mut publish: Publish) -> Result<bool, Error> {
         self.prepare(&mut publish)?;
-        let (bytes, body_bytes) = (publish.message.weight(), publish.message.body().len());
-        self.mailbox.post_publish(Command::Publish(publish, None), bytes, body_bytes)
+        self.mailbox.post_publish(publish, Witness::Nobody)
+    }
+
+    /// Like [`publish`](Link::publish), for a publisher that has to hear of a refusal. If an alarm holds the message
+    /// up, the confirmation does not wait for it: that publisher may be the only one who can end the alarm.
+    pub fn offer(&self, publish: Publish) -> Result<Confirmation, Error> {
+        self.publish_before(Witness::Publisher, publish)
     }
 
     /// Sends a message once. Its confirmation fails with `NotFound` if an exchange has no queue for it.
-    pub fn publish_confirmed(&self, mut publish: Publish) -> Result<Confirmation, Error> {
+    pub fn publish_confirmed(&self, publish: Publish) -> Result<Confirmation, Error> {
+        self.publish_before(Witness::Receipt, publish)
+    }
+
+    fn publish_before(
+        &self,
+        witness: fn(Verdict) -> Witness,
+        mut publish: Publish,
+    ) -> Result<Confirmation, Error> {
         self.prepare(&mut publish)?;
-        let (bytes, body_bytes) = (publish.message.weight(), publish.message.body().len());
         let (verdict, confirmation) = oneshot::channel();
-        self.mailbox.post_publish(Command::Publish(publish, Some(verdict)), bytes, body_bytes)?;
-        Ok(Confirmation(confirmation))
+        self.mailbox.post_publish(publish, witness(verdict)).map(|_| Confirmation(confirmation))
     }
 
     /// Whether so much is unconfirmed that a publisher would have to wait.
     pub fn is_ahead(&self) -> bool {
         self.mailbox.state().is_window_full()
+    }
+
+    /// Whether a message would wait here, for a node or for the window, before it is sent.
+    pub fn is_held_up(&self) -> bool {
+        let state = self.mailbox.state();
+        !state.is_closing && (!state.is_connected || state.is_window_full())
     }
 
     /// Waits until the broker has caught up with the publishers.

@@ -1,26 +1,42 @@
 //! The one lock between the handles and the driver: commands go in, and the state of the link comes out.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::{Poll, Waker};
 
 use futures_channel::oneshot;
 
 use super::request::{Publish, Request};
+use super::target::Target;
 use crate::engine::closed;
 use crate::engine::queues::{Cause, Entry, Outcome};
 use crate::error::{Error, ErrorKind};
+use crate::message::{MAX_REJECT_REASON_BYTES, Message, Table};
 use crate::sync::{contain, lock};
 
 /// A publisher waits once this many messages, or this much memory, are unconfirmed. It goes on at half of both.
 const WINDOW: Load = Load { messages: 8192, bytes: 16 << 20 };
 /// A publisher that does not wait is refused at this much memory.
 const MAX_UNCONFIRMED_BYTES: usize = 256 << 20;
+/// What a frame takes beside a message's properties.
+const HEADER_BYTES: usize = 20;
 
 /// Where the verdict on a message goes.
 pub(super) type Verdict = oneshot::Sender<Result<(), Error>>;
 
+/// Who waits for the verdict on a message.
+#[derive(Default)]
+pub(super) enum Witness {
+    /// Nobody could be told of a failure, so the message is sent until the broker takes it.
+    #[default]
+    Nobody,
+    /// A publisher that only has to hear of a refusal. The message is sent again after a reconnect.
+    Publisher(Verdict),
+    /// The message is sent once, and the receipt fails if its fate is unknown.
+    Receipt(Verdict),
+}
+
 pub(super) enum Command {
-    Publish(Publish, Option<Verdict>),
+    Publish(Publish, Witness),
     Settle {
         source: u64,
         seq: u64,
@@ -28,6 +44,8 @@ pub(super) enum Command {
         reason: Option<Box<str>>,
     },
     Call(Box<Request>, Option<oneshot::Sender<Result<Reply, Error>>>),
+    /// These are the handles on a queue that has just been declared.
+    Adopt(Arc<str>, Weak<Target>),
     /// The prefetch of this source has changed.
     SetPrefetch(u64),
     /// Answers once all earlier publishes are confirmed.
@@ -39,6 +57,20 @@ pub(super) enum Command {
 pub(super) struct Load {
     pub(super) messages: usize,
     pub(super) bytes: usize,
+}
+
+impl Load {
+    pub(super) fn add(&mut self, message: &Message) {
+        (self.messages, self.bytes) = (self.messages + 1, self.bytes + message.weight());
+    }
+
+    pub(super) fn remove(&mut self, message: &Message) {
+        (self.messages, self.bytes) = (self.messages - 1, self.bytes - message.weight());
+    }
+
+    fn without(self, part: Load) -> Load {
+        Load { messages: self.messages - part.messages, bytes: self.bytes - part.bytes }
+    }
 }
 
 pub(super) struct Mailbox {
@@ -54,6 +86,8 @@ pub(super) struct State {
     pub(super) changes: u64,
     is_driver_asleep: bool,
     unconfirmed: Load,
+    /// Those of them that wait for room in a queue. That may be for ever, so the window leaves them out.
+    refused: Load,
     /// Publishers that wait for the window.
     paced: Vec<Waker>,
     /// Why no message is taken for now: the broker has an alarm, or cannot be reached.
@@ -61,6 +95,7 @@ pub(super) struct State {
     pub(super) is_connected: bool,
     /// Whether the broker has Leveret's additions for the library.
     pub(super) has_extensions: bool,
+    pub(super) frame_max: usize,
     /// Zero until it is known.
     pub(super) max_body_bytes: u64,
     pub(super) is_closing: bool,
@@ -83,7 +118,7 @@ pub struct Fetched(pub(super) Option<(Entry, Settler)>);
 #[derive(Default)]
 pub struct Reply {
     /// What the request says that it gives.
-    pub numbers: Vec<u64>,
+    pub table: Table,
     /// The message of a [`Request::Get`].
     pub fetched: Option<Fetched>,
 }
@@ -105,19 +140,13 @@ impl Mailbox {
         }
     }
 
-    /// Leaves a message that weighs `bytes`, and returns whether the window is now full.
-    pub(super) fn post_publish(
-        &self,
-        command: Command,
-        bytes: usize,
-        body_bytes: usize,
-    ) -> Result<bool, Error> {
+    /// Leaves a message, and returns whether the window is now full.
+    pub(super) fn post_publish(&self, publish: Publish, witness: Witness) -> Result<bool, Error> {
         let mut state = self.state();
-        state.check_publish(body_bytes)?;
-        state.unconfirmed.messages += 1;
-        state.unconfirmed.bytes += bytes;
+        state.check_message(&publish.message).and_then(|()| state.check_room())?;
+        state.unconfirmed.add(&publish.message);
         let is_full = state.is_window_full();
-        self.push(state, command);
+        self.push(state, Command::Publish(publish, witness));
         Ok(is_full)
     }
 
@@ -169,12 +198,11 @@ impl Mailbox {
         state.is_driver_asleep
     }
 
-    /// For the driver: `freed` is no longer unconfirmed, and `refusal` is why no more is taken.
-    pub(super) fn report(&self, freed: Load, refusal: Option<Error>) {
+    /// For the driver: `freed` is no longer unconfirmed, `refused` waits for room, and `refusal` is why no more is taken.
+    pub(super) fn report(&self, freed: Load, refused: Load, refusal: Option<Error>) {
         let mut state = self.state();
-        state.unconfirmed.messages -= freed.messages;
-        state.unconfirmed.bytes -= freed.bytes;
-        state.refusal = refusal;
+        (state.unconfirmed, state.refused, state.refusal) =
+            (state.unconfirmed.without(freed), refused, refusal);
         if !state.paced.is_empty() && state.may_publishers_go_on() {
             let paced = std::mem::take(&mut state.paced);
             drop(state);
@@ -185,11 +213,12 @@ impl Mailbox {
 
 impl State {
     pub(super) fn is_window_full(&self) -> bool {
-        self.unconfirmed.messages >= WINDOW.messages || self.unconfirmed.bytes >= WINDOW.bytes
+        let Load { messages, bytes } = self.unconfirmed.without(self.refused);
+        messages >= WINDOW.messages || bytes >= WINDOW.bytes
     }
 
     fn may_publishers_go_on(&self) -> bool {
-        let Load { messages, bytes } = self.unconfirmed;
+        let Load { messages, bytes } = self.unconfirmed.without(self.refused);
         (messages <= WINDOW.messages / 2 && bytes <= WINDOW.bytes / 2)
             || self.refusal.is_some()
             || self.is_closing
@@ -199,13 +228,24 @@ impl State {
         if self.is_closing { Err(closed()) } else { Ok(()) }
     }
 
-    pub(super) fn check_publish(&self, body_bytes: usize) -> Result<(), Error> {
+    /// Refuses a message that the broker would close a channel or the connection for.
+    pub(super) fn check_message(&self, message: &Message) -> Result<(), Error> {
         self.check_open()?;
-        let limit = self.max_body_bytes;
+        let (bytes, limit) = (message.head().properties.len(), self.frame_max - HEADER_BYTES);
+        if bytes > limit {
+            let text =
+                format!("properties take {bytes} bytes; the connection's frames have room for {limit}");
+            return Err(Error::invalid(text));
+        }
+        let (body_bytes, limit) = (message.body().len(), self.max_body_bytes);
         if limit != 0 && body_bytes as u64 > limit {
             let text = format!("message size {body_bytes} is larger than configured max size {limit}");
             return Err(Error::invalid(text));
         }
+        Ok(())
+    }
+
+    fn check_room(&self) -> Result<(), Error> {
         if self.unconfirmed.bytes >= MAX_UNCONFIRMED_BYTES {
             let text = "256 MiB of messages are not confirmed yet: wait for earlier confirms";
             return Err(Error::new(ErrorKind::ResourceLimit, text));
@@ -223,6 +263,7 @@ impl Settler {
     /// Rejects the delivery numbered `seq`, and has its dead letter say why.
     pub fn reject(&self, seq: u64, reason: &str) {
         let (source, outcome) = (self.source, Outcome::Reject);
+        let reason = &reason[..reason.floor_char_boundary(MAX_REJECT_REASON_BYTES)];
         self.mailbox.post(Command::Settle { source, seq, outcome, reason: Some(reason.into()) });
     }
 }
@@ -239,12 +280,5 @@ impl Drop for Fetched {
         if let Some((entry, settler)) = self.0.take() {
             settler.settle(entry.seq, Outcome::Requeue(Cause::Unseen));
         }
-    }
-}
-
-impl Reply {
-    /// The first `N` numbers, with zero for those that the broker left out.
-    pub fn numbers<const N: usize>(&self) -> [u64; N] {
-        std::array::from_fn(|index| self.numbers.get(index).copied().unwrap_or(0))
     }
 }

@@ -19,7 +19,7 @@ mod target;
 pub use description::Description;
 pub use link::{Confirmation, Link};
 pub use mailbox::{Reply, Settler};
-pub use request::{Binding, Commit, Publish, Request};
+pub use request::{Binding, Commit, Publish, Question, Request};
 pub use subscription::{Canceller, Subscription};
 pub use target::{Kind, Target};
 

@@ -4,13 +4,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
-use super::feed::Feed;
+use super::description::Description;
+use super::feed::{Feed, keeps_own_place};
 use super::link::Link;
 use super::mailbox::{Command, Settler};
 use super::request::Request;
 use super::target::Target;
-use crate::engine::queues::{ConsumerSpec, Entry};
+use crate::engine::queues::{ConsumerSpec, Entry, OFFSET_HEADER};
 use crate::error::Error;
+use crate::message::{Table, Value};
 
 /// The prefetch of a consumer whose deliveries are acked as they are received.
 const AUTO_ACK_PREFETCH: u32 = 1024;
@@ -34,6 +36,11 @@ impl Subscription {
     pub async fn start(link: &Arc<Link>, queue: &Arc<Target>, mut spec: ConsumerSpec) -> Result<Self, Error> {
         if spec.auto_ack {
             (spec.prefetch, spec.prefetch_bytes) = (AUTO_ACK_PREFETCH, 0);
+            spec.timeout_ms = None;
+            spec.arguments.remove("x-consumer-timeout");
+        }
+        if keeps_own_place(queue, &spec) {
+            fix_start(link, queue, &mut spec.arguments).await?;
         }
         let feed = Arc::new(Feed::new(super::link::new_source(), queue, spec));
         let subscription = Subscription {
@@ -101,6 +108,20 @@ impl Subscription {
     pub fn canceller(&self) -> Canceller {
         Canceller(Arc::clone(&self.feed), Arc::clone(&self.link))
     }
+}
+
+/// Turns a start at the end of a stream into an offset. The end will have moved by the time of a reconnect.
+async fn fix_start(link: &Link, stream: &Target, arguments: &mut Table) -> Result<(), Error> {
+    let back = match arguments.get(OFFSET_HEADER).map(Value::as_str) {
+        None if arguments.get("x-stream-since-us").is_none() => 0,
+        Some(Some("next")) => 0,
+        Some(Some("last")) => 1,
+        _ => return Ok(()),
+    };
+    let described = link.call_on(stream, Request::Describe(Arc::clone(&stream.name))).await?;
+    let start = Description::of(&described).next_offset.map(|next| next.saturating_sub(back));
+    arguments.extend(start.map(|offset| (OFFSET_HEADER, offset)));
+    Ok(())
 }
 
 impl Canceller {

@@ -23,6 +23,8 @@ pub struct Target {
     pub name: Arc<str>,
     /// Set for a queue that counts how often its messages come back.
     pub counts_returns: Latch<()>,
+    /// Set for a queue that is known to be a stream.
+    pub is_stream: Latch<()>,
     /// Set once it is known to refuse messages when it is full.
     pub(super) can_refuse: Latch<()>,
     /// Set once the broker has taken a message for it, which shows that the user may publish there.
@@ -32,8 +34,8 @@ pub struct Target {
 
 impl Target {
     pub(super) fn new(kind: Kind, name: &str) -> Target {
-        let (counts_returns, can_refuse, is_proven, deleted) = Default::default();
-        Target { kind, name: name.into(), counts_returns, can_refuse, is_proven, deleted }
+        let (counts_returns, is_stream, can_refuse, is_proven, deleted) = Default::default();
+        Target { kind, name: name.into(), counts_returns, is_stream, can_refuse, is_proven, deleted }
     }
 
     /// Fails if it is known to have been deleted.
@@ -50,7 +52,8 @@ impl Target {
 
     /// `error`, unless that says that the broker does not know this target, which was then deleted.
     pub fn explain(&self, error: Error) -> Error {
-        let is_missing = error.kind() == ErrorKind::NotFound && error.to_string().contains(&self.to_string());
+        let is_missing = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Deleted)
+            && error.to_string().contains(&self.to_string());
         if is_missing { self.mark_deleted() } else { error }
     }
 

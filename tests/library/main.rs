@@ -9,6 +9,8 @@ mod jobs;
 mod lifetimes;
 mod memory_limit;
 mod messages;
+#[cfg(feature = "cli")]
+mod outages;
 mod paging;
 mod pipelines;
 mod publishing;

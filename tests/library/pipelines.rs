@@ -203,3 +203,60 @@ fn a_reply_queue_keeps_no_engine_open() -> Test {
     assert_eq!(Engine::open(folder.path())?.queues().len(), 1);
     Ok(())
 }
+
+#[test]
+fn a_body_that_could_never_fit_is_refused_and_holds_up_nobody() -> Test {
+    let jobs = Engine::in_memory().queue("jobs").max_length_bytes(4).declare()?;
+
+    assert_eq!(jobs.publish_timeout("too long", Duration::MAX).unwrap_err().kind(), ErrorKind::QueueFull);
+
+    Ok(jobs.publish_timeout("fits", PATIENCE)?)
+}
+
+#[test]
+fn a_small_message_does_not_take_the_room_that_a_large_one_waits_for() -> Test {
+    let jobs = Engine::in_memory().queue("jobs").max_length_bytes(6).declare()?;
+    jobs.publish("old")?;
+    let mut waits = ["large", "s"].map(|body| Box::pin(jobs.publish_timeout_async(body, Duration::MAX)));
+
+    assert!(waits.iter_mut().all(|wait| wait.now_or_never().is_none()));
+
+    assert_eq!(drain(&jobs), ["old"]);
+    waits.into_iter().try_for_each(block_on)?;
+    assert_eq!(drain(&jobs), ["large", "s"]);
+    Ok(())
+}
+
+#[test]
+fn a_wait_for_room_that_is_given_up_has_never_published() -> Test {
+    let engine = Engine::in_memory();
+    let (jobs, by_name) = (engine.queue("jobs").declare()?, engine.find_exchange("")?);
+
+    let straight =
+        (0..300).filter_map(|_| jobs.publish_timeout_async("job", PATIENCE).now_or_never()).count();
+    let routed =
+        (0..300).filter_map(|_| by_name.publish_timeout_async("jobs", "job", PATIENCE).now_or_never());
+    let finished = straight + routed.count();
+
+    assert!(finished < 600);
+    assert_eq!(jobs.counts()?.ready, finished as u64);
+    Ok(())
+}
+
+#[test]
+fn a_queue_that_closes_during_a_wait_for_another_is_not_sent_the_message() -> Test {
+    let engine = Engine::in_memory();
+    let (open, full) = (engine.queue("open").declare()?, engine.queue("full").max_length(1).declare()?);
+    let all = engine.exchange("all", ExchangeKind::Fanout).declare()?;
+    [&open, &full].into_iter().try_for_each(|queue| all.bind(queue, ""))?;
+    full.publish("old")?;
+    let mut wait = Box::pin(all.publish_timeout_async("", "late", PATIENCE));
+    assert!((&mut wait).now_or_never().is_none());
+
+    open.close()?;
+    drain(&full);
+
+    assert_eq!(block_on(wait).unwrap_err().kind(), ErrorKind::Closed);
+    assert_eq!((open.counts()?.ready, full.counts()?.ready), (0, 0));
+    Ok(())
+}

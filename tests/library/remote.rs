@@ -1,21 +1,22 @@
 //! An engine that is reached over the network: the other tests once more, and what only a network can do.
 
 use std::cell::RefCell;
-use std::io::copy;
+use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock, RwLockWriteGuard};
 use std::thread;
 
-use leveret::{ExchangeKind, Server, SharedPrefetch};
+use leveret::internals::engine::{Permission, block_on, owner_of};
+use leveret::{ExchangeKind, Filter, MessageState, Offset, Server, SharedPrefetch};
 
 use crate::*;
 
 /// While this is in the environment, [`new_engine`] gives a remote one.
 pub const SWITCH: &str = "LEVERET_TEST_REMOTE";
 
-/// The modules that are run again.
-const SHARED: [&str; 13] = [
+/// The modules and the single tests that are run again.
+const SHARED: &[&str] = &[
     "callbacks::",
     "consuming::",
     "dispatch::",
@@ -25,6 +26,9 @@ const SHARED: [&str; 13] = [
     "pipelines::",
     "publishing::",
     "routing::",
+    "search::each_condition",
+    "search::a_removed_message",
+    "streams::what_suits_only",
     "tasks::",
     "topology::",
     "transactions::",
@@ -48,7 +52,7 @@ const LOCAL_ONLY: &[&str] = &[
     "racing_publishers", "try_recv_", "winds_down", "bad_message", "memory_limit",
 ];
 
-fn serve(engine: &Engine, address: &str) -> Server {
+pub fn serve(engine: &Engine, address: &str) -> Server {
     Server::builder(engine).threads(1).bind(address).unwrap()
 }
 
@@ -73,30 +77,43 @@ fn the_other_tests_pass_against_a_remote_engine() {
 }
 
 /// A node that forwards to a server, and whose connections can be cut.
-struct Relay {
-    address: SocketAddr,
+pub struct Relay {
+    pub address: SocketAddr,
+    /// While it is locked, nothing that the server sends is passed on.
+    gate: Arc<RwLock<()>>,
     /// `None` once it takes no more connections.
     sockets: Arc<Mutex<Option<Vec<TcpStream>>>>,
 }
 
 impl Relay {
-    fn to(server: &Server) -> Relay {
+    pub fn to(server: &Server) -> Relay {
         let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), server.local_addr());
         let relay = Relay {
             address: listener.local_addr().unwrap(),
+            gate: Arc::default(),
             sockets: Arc::new(Mutex::new(Some(Vec::new()))),
         };
-        let sockets = Arc::clone(&relay.sockets);
+        let (sockets, gate) = (Arc::clone(&relay.sockets), Arc::clone(&relay.gate));
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let (mut sockets, Ok(server)) = (sockets.lock().unwrap(), TcpStream::connect(target)) else {
                     return;
                 };
                 let Some(sockets) = &mut *sockets else { return };
-                for (from, to) in [(&client, &server), (&server, &client)] {
+                for (from, to, gate) in [(&client, &server, Arc::default()), (&server, &client, gate.clone())]
+                {
                     to.set_nodelay(true).unwrap();
                     let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
-                    thread::spawn(move || (copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
+                    thread::spawn(move || {
+                        let mut buffer = vec![0; 64 << 10];
+                        while let Ok(count @ 1..) = from.read(&mut buffer) {
+                            drop(gate.read());
+                            if to.write_all(&buffer[..count]).is_err() {
+                                break;
+                            }
+                        }
+                        to.shutdown(Shutdown::Write)
+                    });
                 }
                 sockets.extend([client, server]);
             }
@@ -104,21 +121,31 @@ impl Relay {
         relay
     }
 
-    fn cut(&self) {
+    /// Holds back what the server sends, until the result is dropped.
+    pub fn hold(&self) -> RwLockWriteGuard<'_, ()> {
+        self.gate.write().unwrap()
+    }
+
+    pub fn cut(&self) {
         let mut sockets = self.sockets.lock().unwrap();
         sockets
             .iter_mut()
             .flat_map(|all| all.drain(..))
             .for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
+
+    /// Cuts the connections, and takes no more.
+    pub fn close(&self) {
+        let Some(sockets) = self.sockets.lock().unwrap().take() else { return };
+        sockets.into_iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+        // This ends the thread that accepts.
+        drop(TcpStream::connect(self.address));
+    }
 }
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        let sockets = self.sockets.lock().unwrap().take();
-        sockets.into_iter().flatten().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
-        // This ends the thread that accepts.
-        drop(TcpStream::connect(self.address));
+        self.close();
     }
 }
 
@@ -218,17 +245,13 @@ fn what_needs_an_engine_in_this_process_is_unsupported() -> Test {
         kind(Server::bind(&engine, "127.0.0.1:0")),
         kind(Engine::builder().memory_limit(1).connect("amqp://127.0.0.1:0")),
         kind(jobs.close()),
-        kind(jobs.pause()),
-        kind(jobs.remove(&leveret::Filter::new())),
-        kind(jobs.peek(0, 1)),
-        kind(jobs.consumers()),
         kind(jobs.cancel_consumer("tag")),
         kind(jobs.publish_confirmed("job").duplicate_count()),
         kind(jobs.publish(Message::from_value(1))),
         kind(jobs.consumer().shared_prefetch(&SharedPrefetch::new(1)).start()),
     ];
 
-    assert_eq!(kinds, [ErrorKind::Unsupported; 14]);
+    assert_eq!(kinds, [ErrorKind::Unsupported; 10]);
     Ok(())
 }
 
@@ -265,5 +288,109 @@ fn a_close_sends_what_was_published_and_gives_back_uncounted_what_was_held() -> 
 
     assert_eq!([kind(worker.recv()), kind(jobs.publish("job")), kind(jobs.counts())], [ErrorKind::Closed; 3]);
     assert_eq!(drain(&local.find_queue("jobs")?).len(), 499);
+    Ok(())
+}
+
+#[test]
+fn what_is_scheduled_can_be_listed_and_cancelled() -> Test {
+    let engine = connect_to(&Engine::in_memory());
+    let (jobs, later) = (
+        engine.queue("jobs").declare()?,
+        engine.exchange("later", ExchangeKind::Fanout).delayed(true).declare()?,
+    );
+    for user in ["ann", "bob", "ann"] {
+        let reminder = Message::builder(vec![7; 200_000]).header("user", user).delay(PATIENCE).build()?;
+        jobs.publish(reminder.clone())?;
+        later.publish("key", reminder)?;
+    }
+    let of_ann = Filter::new().header("user", "ann");
+
+    let (found, held) = (jobs.find(&of_ann, 1)?, later.find(&of_ann, usize::MAX)?);
+
+    let [first] = &found.messages[..] else { panic!("{}", found.messages.len()) };
+    assert_eq!(
+        (found.matched, first.state, &*first.peeked.routing_key()),
+        (2, MessageState::Delayed, "jobs")
+    );
+    assert!(
+        first.peeked.body() == [7; 200_000] && first.peeked.message().header("user") == Some("ann".into())
+    );
+    assert_eq!((held.messages.len(), held.messages[1].peeked.exchange()), (2, "later"));
+    let counted = jobs.count_by(&Filter::new(), "headers.user")?.values;
+    assert_eq!(counted, [(Some("ann".into()), 2), (Some("bob".into()), 1)]);
+    assert_eq!(jobs.count_by(&Filter::new(), "type")?.values, [(None, 3)]);
+    assert_eq!(jobs.remove(&of_ann.clone().older_than(PATIENCE))?, 0);
+    assert_eq!((jobs.remove(&of_ann)?, later.remove(&of_ann)?, jobs.counts()?.delayed), (2, 2, 1));
+    assert_eq!(kind(engine.find_exchange("amq.topic")?.find(&of_ann, 1)), ErrorKind::InvalidInput);
+    Ok(())
+}
+
+#[test]
+fn a_queue_can_be_paused_looked_at_and_redriven() -> Test {
+    let local = Engine::in_memory();
+    let (jobs, dead) = lifetimes::with_dead_letters(&connect_to(&local), |queue| queue);
+    let mut worker = jobs.consumer().tag("ann").prefetch(3).priority(-1).start()?;
+    jobs.pause()?;
+    jobs.publish_batch(["a", "b"])?;
+
+    assert!(jobs.is_paused()? && worker.try_recv()?.is_none());
+    let ages = jobs.ages()?;
+    assert_eq!((ages.oldest_ready.is_some(), ages.oldest_unacked), (true, None));
+    assert_eq!(Vec::from_iter(jobs.peek(1, 5)?.iter().map(|it| text(it.body()))), ["b"]);
+    assert_eq!(jobs.consumers()?, local.find_queue(jobs.name())?.consumers()?);
+    jobs.resume()?;
+    (0..2).for_each(|_| next(&mut worker).reject());
+    jobs.wait_until_empty(PATIENCE)?;
+    dead.publish("no dead letter")?;
+    let redriven = dead.redrive(&Filter::new())?;
+    assert_eq!((redriven.moved, redriven.stayed.len()), (2, 1));
+    assert_eq!(dead.redrive_to(&Filter::new(), &jobs)?.moved, 1);
+    assert_eq!(bodies(&[(); 3].map(|()| next(&mut worker))), ["a", "b", "no dead letter"]);
+    let nearby = local.find_queue(jobs.name())?;
+    assert_eq!(kind(dead.redrive_to(&Filter::new(), &nearby)), ErrorKind::InvalidInput);
+    nearby.delete()?;
+    assert_eq!((kind(jobs.pause()), dead.is_paused()?), (ErrorKind::Deleted, false));
+    Ok(())
+}
+
+#[test]
+fn a_stream_tells_its_offsets_and_forgets_a_group() -> Test {
+    let local = Engine::in_memory();
+    let log = connect_to(&local).stream("log").declare()?;
+    log.publish_batch(["a", "b"])?;
+    let mut member = log.consumer().group("billing").start_at(Offset::First).start()?;
+    next(&mut member).ack_confirmed()?;
+
+    assert_eq!(log.info()?, local.stream("log").declare()?.info()?);
+    assert_eq!(kind(log.delete_group("billing")), ErrorKind::Conflict);
+    assert_eq!(kind(log.delete_group("other")), ErrorKind::NotFound);
+    assert_eq!((log.info()?.groups[0].offset, kind(log.as_queue().pause())), (1, ErrorKind::Unsupported));
+    Ok(())
+}
+
+#[test]
+fn steering_needs_the_same_rights_as_over_http() -> Test {
+    let local = Engine::in_memory();
+    local.queue("secret").declare()?.publish("job")?;
+    local.queue("readable").declare()?.publish("job")?;
+    local.exchange("later", ExchangeKind::Fanout).delayed(true).declare()?;
+    let (core, rights) = (owner_of(&local), Permission::new(".*", "^$", "^readable$")?);
+    block_on(core.access.put_permission(&*core.vhosts.get("/")?, "guest", Some(rights)))?;
+    let (engine, all) = (connect_to(&local), Filter::new());
+    let (secret, readable) = (engine.find_queue("secret")?, engine.find_queue("readable")?);
+
+    let kinds = [
+        kind(secret.pause()),
+        kind(secret.resume()),
+        kind(secret.peek(0, 1)),
+        kind(secret.consumers()),
+        kind(secret.find(&all, 1)),
+        kind(secret.remove(&all)),
+        kind(readable.redrive_to(&all, &secret)),
+        kind(engine.find_exchange("later")?.remove(&all)),
+    ];
+
+    assert_eq!(kinds, [ErrorKind::AccessRefused; 8]);
+    assert_eq!((readable.remove(&all)?, secret.counts()?.ready), (1, 1));
     Ok(())
 }

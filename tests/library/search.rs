@@ -13,7 +13,7 @@ fn found_bodies(queue: &Queue, filter: Filter) -> Vec<String> {
 
 #[test]
 fn each_condition_picks_its_messages_and_all_must_hold() -> Test {
-    let jobs = Engine::in_memory().queue("jobs").declare()?;
+    let jobs = plain_queue();
     let first = Message::builder("first order")
         .message_id("m")
         .correlation_id("c")
@@ -179,7 +179,7 @@ fn a_redrive_takes_dead_letters_home_with_a_fresh_count_and_says_why_others_stay
 
 #[test]
 fn a_removed_message_leaves_no_deduplication_key_and_a_redrive_counts_duplicates() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let (jobs, spare) =
         (engine.queue("jobs").deduplicate_for(PATIENCE).declare()?, engine.queue("spare").declare()?);
     jobs.publish(named("a wrong"))?;

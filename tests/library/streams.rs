@@ -357,7 +357,7 @@ fn a_consumer_whose_pages_were_evicted_reads_on_although_nothing_is_published() 
 
 #[test]
 fn what_suits_only_a_queue_or_only_a_stream_is_refused() -> Test {
-    let engine = Engine::in_memory();
+    let engine = new_engine();
     let (log, jobs) = (engine.stream("log").declare()?, engine.queue("jobs").declare()?);
 
     assert_eq!([kind(log.as_queue().get()), kind(log.as_queue().purge())], [ErrorKind::Unsupported; 2]);

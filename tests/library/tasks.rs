@@ -101,3 +101,34 @@ async fn every_async_call_can_be_spawned_and_reports_a_full_queue() -> Test {
 
     task.await.unwrap()
 }
+
+#[test]
+fn a_task_that_only_fetches_confirms_commits_or_searches_lets_others_run() -> Test {
+    let engine = Engine::in_memory();
+    let jobs = engine.queue("jobs").declare()?;
+    let yields = |call: &dyn Fn() -> bool| (0..200).any(|_| !call());
+
+    assert!(yields(&|| jobs.get_async().now_or_never().is_some()));
+    assert!(yields(&|| jobs.publish_confirmed("job").now_or_never().is_some()));
+    assert!(yields(&|| jobs.publish_batch_async(["job"; 20]).now_or_never().is_some()));
+    assert!(yields(&|| engine.transaction().commit_async().now_or_never().is_some()));
+    assert!(jobs.find_async(&leveret::Filter::new(), 0).now_or_never().is_none());
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_callback_consumer_is_stopped_without_blocking_the_runtime() -> Test {
+    let jobs = plain_queue();
+    let ((began, has_begun), (finish, may_finish)) = (std::sync::mpsc::channel(), std::sync::mpsc::channel());
+    let callback = jobs.consumer().spawn(move |job| {
+        began.send(()).unwrap();
+        may_finish.recv().map(|()| job.ack()).unwrap();
+    })?;
+    jobs.publish("job")?;
+    has_begun.recv().unwrap();
+
+    let (stopped, ()) =
+        futures::future::join(callback.stop_async(), async { finish.send(()).unwrap() }).await;
+
+    stopped.and(jobs.wait_until_empty(PATIENCE))
+}

@@ -180,3 +180,26 @@ async fn a_whole_life_can_be_spawned_with_no_call_that_parks() -> Test {
     });
     life.await.unwrap()
 }
+
+#[tokio::test]
+async fn a_recurring_job_on_a_closed_queue_runs_once_more_and_then_the_worker_ends() -> Test {
+    let engine = Engine::in_memory();
+    let chores = engine.queue("chores").declare()?;
+    chores.publish("sweep")?;
+    let mut earlier = engine.transaction();
+    earlier.publish(&chores, "late")?;
+    chores.close()?;
+    let runs = AtomicU32::new(0);
+
+    let working = chores.worker().run(async |_, job| {
+        if runs.fetch_add(1, Relaxed) == 0 {
+            assert_eq!(kind(job.repeat_after(MS).await), ErrorKind::Closed);
+        }
+        Ok::<(), Error>(())
+    });
+    working.await?;
+
+    assert_eq!((runs.load(Relaxed), chores.totals()?.acked), (1, 1));
+    assert_eq!(kind(earlier.commit()), ErrorKind::Closed);
+    Ok(())
+}

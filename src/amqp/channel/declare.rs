@@ -137,10 +137,10 @@ impl Channel {
                 let request = self.queue_binding(queue, exchange, routing_key, arguments, cx)?;
                 self.change(request.apply(false, vhost, caller), false, Method::QueueUnbindOk, cx)
             }
-            Method::QueueDeclare { queue, passive: true, no_wait, arguments, .. }
+            Method::QueueDeclare { queue, passive: true, arguments, .. }
                 if arguments.find(LIBRARY_CALL).is_some() =>
             {
-                self.on_library_call(queue, arguments, no_wait, cx)
+                self.on_library_call(queue, arguments, cx)
             }
             Method::QueueDeclare { queue, no_wait, .. } if queue.starts_with(REPLY_TO.as_bytes()) => {
                 let name = name_of("queue name", queue)?;

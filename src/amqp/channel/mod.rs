@@ -6,6 +6,7 @@ mod declare;
 mod library;
 mod publish;
 mod settle;
+mod steering;
 
 use std::future::Future;
 use std::sync::Arc;
@@ -314,7 +315,9 @@ impl Channel {
     fn fail(&mut self, fault: Fault, cx: &mut Cx<'_>) -> Result<(), Fault> {
         let fault = fault.of(self.ids);
         self.flush(cx);
-        if fault.code().closes_connection() {
+        // All of a remote engine's consumers share one connection, and must outlast a call that a queue does not have.
+        let is_spared = cx.wire.client.is_library && fault.code() == ReplyCode::NotImplemented;
+        if fault.code().closes_connection() && !is_spared {
             return Err(fault);
         }
         tracing::info!(connection = %cx.session.info.name, channel = self.number, reason = ?fault.text(), "closing a channel");

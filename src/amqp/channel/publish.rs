@@ -126,9 +126,18 @@ impl Channel {
     fn on_publish_during(&mut self, alarm: Alarm, address: Address<'_>, cx: &mut Cx<'_>) {
         if cx.session.can_advance(0, &[]) {
             self.await_header(address, true);
+        } else if self.refuse_commit(alarm) {
+            self.await_header(address, false);
         } else {
             self.block(alarm, cx);
         }
+    }
+
+    /// A library's transaction is refused and not held, as the acks that would end the alarm may lie behind it.
+    /// Returns whether the channel has one.
+    #[cold]
+    fn refuse_commit(&mut self, alarm: Alarm) -> bool {
+        self.tx.as_mut().filter(|it| it.is_whole()).map(|it| it.refuse(alarm.to_error())).is_some()
     }
 
     /// Leaves the frame at hand, and all after it, until the alarm has ended.
@@ -186,6 +195,7 @@ impl Channel {
             let alarm = incoming.is_advance.then(|| cx.session.alarm(self.tx.as_deref())).flatten();
             if let Some(alarm) =
                 alarm.filter(|_| !cx.session.can_advance(header.body_bytes, header.properties))
+                && !self.refuse_commit(alarm)
             {
                 self.block(alarm, cx);
                 return Ok(());

@@ -6,6 +6,7 @@ use super::{Channel, Cx, not_for_clients};
 use crate::amqp::codec::Method;
 use crate::amqp::fault::Fault;
 use crate::engine::queues::{Cause, Chunks, Outcome};
+use crate::message::Table;
 use crate::session::{Delivered, Session, Transaction};
 
 /// The most deliveries that one ack settles in one step.
@@ -87,7 +88,9 @@ impl Channel {
                 Err(Fault::precondition("cannot switch from confirm to tx mode"))
             }
             Method::TxSelect => {
-                self.tx.get_or_insert_with(|| Box::new(Transaction::new(&cx.session.core)));
+                self.tx.get_or_insert_with(|| {
+                    Box::new(Transaction::new(&cx.session.core, cx.wire.client.is_library))
+                });
                 self.info.transactional.set(());
                 self.reply(cx, Method::TxSelectOk)
             }
@@ -147,13 +150,17 @@ impl Channel {
     fn next_transaction(&mut self, session: &Session) -> Result<Transaction, Fault> {
         let current =
             self.tx.as_deref_mut().ok_or_else(|| Fault::precondition("channel is not transactional"))?;
-        Ok(std::mem::replace(current, Transaction::new(&session.core)))
+        let next = Transaction::new(&session.core, current.is_whole());
+        Ok(std::mem::replace(current, next))
     }
 
     fn commit(&mut self, cx: &mut Cx<'_>) -> Result<(), Fault> {
         let transaction = self.next_transaction(cx.session)?;
         self.info.acked.bump(transaction.ack_count());
         let committed = transaction.commit(&mut cx.session.deliveries);
+        if cx.wire.client.is_library {
+            return self.answer(async { committed.await.map(|_| Table::new()) }, cx);
+        }
         self.wait(cx, committed, move |channel, cx, returned| {
             returned.iter().for_each(|message| channel.send_return(cx.wire, message));
             channel.reply(cx, Method::TxCommitOk)

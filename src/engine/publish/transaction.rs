@@ -158,15 +158,15 @@ impl Transaction {
     /// Commits, and returns once all of it is on disk. On a refusal the deliveries are requeued. The
     /// messages for a deleted queue are dropped, as AMQP does outside a transaction.
     pub async fn commit(self) -> Result<(), Error> {
-        self.commit_with(|error| error.kind() == ErrorKind::Deleted).await
+        self.commit_with(false).await
     }
 
     /// Like [`commit`](Transaction::commit), but refuses if a message's queue was deleted.
     pub async fn commit_whole(self) -> Result<(), Error> {
-        self.commit_with(|_| false).await
+        self.commit_with(true).await
     }
 
-    async fn commit_with(mut self, is_tolerated: fn(&Error) -> bool) -> Result<(), Error> {
+    async fn commit_with(mut self, is_whole: bool) -> Result<(), Error> {
         self.spare_deliveries();
         self.joint = None;
         let appended = self
@@ -187,7 +187,9 @@ impl Transaction {
         for (queue, messages) in &self.publishes {
             match reserve(queue, messages).await {
                 Ok(promise) => drop(promises.insert(queue.id, promise)),
-                Err(error) if is_tolerated(&error) => {}
+                Err(error) if !is_whole && error.kind() == ErrorKind::Deleted => {}
+                // Only the library is told `Closed`, which would end an AMQP client's connection.
+                Err(_) if is_whole && queue.is_sealed() => return Err(queue.why_refused()),
                 Err(error) => return Err(error),
             }
         }

@@ -1,8 +1,8 @@
 //! The second connection: requests, consumers and their deliveries.
 //!
 //! Requests go out in the order in which they were made. An error closes its channel, so each consumer has a channel
-//! to itself, and so have the fetches from each queue. All other requests share one, and those that an error has
-//! cut off are sent again.
+//! to itself, and so have the fetches from each queue. Searches share one, and all other requests another. Those that
+//! an error has cut off are sent again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,8 +14,9 @@ use slab::Slab;
 
 use super::channel::{Asker, Call, Channel, Role};
 use super::declared::Declared;
-use super::encode::{explained, library_call, numbers_in, put_consume, put_passive, put_qos, put_request};
+use super::encode::{explained, library_call, outcome_of, put_consume, put_passive, put_qos, put_request};
 use crate::amqp::codec::Method;
+use crate::amqp::extensions::ANSWER_CODE;
 use crate::client::{Event, Wire};
 use crate::engine::queues::{Cause, End, Entry, Outcome};
 use crate::error::{Error, ErrorKind};
@@ -27,16 +28,18 @@ use crate::remote::request::{Commit, Request};
 
 /// The source of the channel that requests share.
 const CONTROL: u64 = 0;
-/// The most requests that are out on it. After an error, all of them are sent again.
+/// The same for searches, which may take long.
+const SEARCHES: u64 = u64::MAX;
+/// The most requests that are out on one of those. After an error, all of them are sent again.
 const MAX_PIPELINED: usize = 64;
-/// A request that has been out at this many losses of the connection may be their cause.
-const MAX_LOSSES: u8 = 5;
+/// The most transactions that have a channel to themselves at one time.
+const MAX_COMMITTERS: usize = 64;
 /// How long a consumer that could not be restored waits for its next try.
 const RESTORE_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Calls {
     mailbox: Arc<Mailbox>,
-    declared: Declared,
+    pub(super) declared: Declared,
     waiting: VecDeque<Call>,
     /// Consumers that are to be started again, each at its time.
     postponed: Vec<(Instant, Arc<Feed>)>,
@@ -50,30 +53,19 @@ pub(super) struct Calls {
     dirty: Vec<usize>,
     /// The keys of the channels that have deliveries to hand over.
     filled: Vec<usize>,
-    /// How many calls are out that later ones must wait for. See [`is_fence`].
+    /// How many calls are out that later ones must wait for. See [`Call::is_fence`].
     fences: usize,
+    /// How many channels have the role [`Role::Committer`].
+    committers: usize,
     is_restoring: bool,
     has_extensions: bool,
     channel_max: u16,
     frame_max: usize,
 }
 
-/// Whether later calls wait for this one's answer: it restores a declaration, or is followed by requeues.
-fn is_fence(call: &Call) -> bool {
-    matches!(call.asker, Asker::Nobody) && !matches!(call.request, Request::Subscribe(_))
-}
-
-fn is_redeclaration(call: &Call) -> bool {
-    is_fence(call) && !matches!(call.request, Request::Cancel(_))
-}
-
-/// Whether it does no harm to send a request again that may have taken effect.
-fn is_repeatable(call: &Call) -> bool {
-    let is_once_only = matches!(
-        call.request,
-        Request::Purge(_) | Request::DeleteQueue { .. } | Request::Commit(_) | Request::Ping(_)
-    );
-    !is_once_only && !matches!(call.asker, Asker::WhyCancelled(_)) && call.losses < MAX_LOSSES
+/// The source of the channel that a request shares with others, if it belongs to no source of its own.
+fn shared_source(request: &Request) -> u64 {
+    if matches!(request, Request::Ask(_, question) if question.is_search) { SEARCHES } else { CONTROL }
 }
 
 fn stale() -> Error {
@@ -96,6 +88,7 @@ impl Calls {
             dirty: Vec::new(),
             filled: Vec::new(),
             fences: 0,
+            committers: 0,
             is_restoring: false,
             has_extensions: false,
             channel_max: 0,
@@ -175,28 +168,37 @@ impl Calls {
             self.add(Request::Subscribe(feed), None, 0);
         }
         while let Some(next) = self.waiting.front() {
-            let pipelined = self.by_source.get(&CONTROL).map_or(0, |key| self.channels[*key].awaited.len());
-            let is_held = self.fences > 0 && !is_redeclaration(next);
-            if is_held || next.after > confirmed || pipelined >= MAX_PIPELINED {
+            let is_held = self.fences > 0 && !next.is_redeclaration();
+            if !next.is_given_up() && (is_held || next.after > confirmed || !self.has_room_for(&next.request))
+            {
                 break;
             }
-            let Some(call) = self.waiting.pop_front() else { break };
+            let Some(call) = self.waiting.pop_front().filter(|call| !call.is_given_up()) else { continue };
             match self.send(&call.request, out) {
                 Ok(Some(source)) => {
-                    self.fences += usize::from(is_fence(&call));
+                    self.fences += usize::from(call.is_fence());
                     self.channels[self.by_source[&source]].awaited.push_back(Some(call));
                 }
                 done => self.complete(call, done.map(|_| Reply::default())),
             }
         }
-        self.is_restoring &= self.fences > 0 || self.waiting.front().is_some_and(is_redeclaration);
+        self.is_restoring &= self.fences > 0 || self.waiting.front().is_some_and(Call::is_redeclaration);
         self.flush(out);
+    }
+
+    fn has_room_for(&self, request: &Request) -> bool {
+        if let Request::Commit(commit) = request {
+            return commit.source.is_some() || self.committers < MAX_COMMITTERS;
+        }
+        let shared = self.by_source.get(&shared_source(request));
+        shared.is_none_or(|key| self.channels[*key].awaited.len() < MAX_PIPELINED)
     }
 
     /// During an outage, answers what needs no broker. With `failure`, fails all that handles wait for.
     pub(super) fn advance_offline(&mut self, failure: Option<&Error>) {
         for call in std::mem::take(&mut self.waiting) {
             match (&call.request, &call.asker, failure) {
+                _ if call.is_given_up() => {}
                 (Request::Cancel(_) | Request::Ping(_), ..) => self.complete(call, Ok(Reply::default())),
                 (_, Asker::Handle(_), Some(error)) => self.complete(call, Err(error.clone())),
                 _ => self.waiting.push_back(call),
@@ -246,6 +248,7 @@ impl Calls {
                 format!("each remote consumer takes a channel, and the broker allows {}", self.channel_max);
             return Err(Error::new(ErrorKind::ResourceLimit, text));
         }
+        self.committers += usize::from(matches!(role, Role::Committer));
         self.channels.insert(Channel::open(key as u16 + 1, source, role, self.has_extensions, out));
         self.by_source.insert(source, key);
         Ok(&mut self.channels[key])
@@ -258,7 +261,7 @@ impl Calls {
             Request::Subscribe(feed) => {
                 if let Some(&old) = self.by_source.get(&feed.source) {
                     self.close_channel(old, out);
-                    feed.invalidate();
+                    feed.lose_channel();
                 }
                 let role = Role::Consumer { feed: Arc::clone(feed), is_running: true };
                 let channel = self.open_channel(feed.source, role, out)?;
@@ -290,16 +293,12 @@ impl Calls {
             &Request::RecordAttempt { source, seq } => self.ask_about(source, seq, "attempt", 0, out),
             Request::Commit(commit) => self.commit(commit, out).map(Some),
             _ => {
-                if !self.by_source.contains_key(&CONTROL) {
-                    self.open_channel(CONTROL, Role::Control, out)?;
+                let source = shared_source(request);
+                if !self.by_source.contains_key(&source) {
+                    self.open_channel(source, Role::Control, out)?;
                 }
-                put_request(
-                    request,
-                    self.has_extensions,
-                    self.channels[self.by_source[&CONTROL]].number,
-                    out,
-                );
-                Ok(Some(CONTROL))
+                put_request(request, self.has_extensions, self.channels[self.by_source[&source]].number, out);
+                Ok(Some(source))
             }
         }
     }
@@ -346,7 +345,7 @@ impl Calls {
         }
         // Whoever hears of this event must find the deliveries that came before it.
         self.hand_over();
-        self.on_rare_event(key, method, entry);
+        self.on_rare_event(key, method, content.body, entry);
     }
 
     /// Gives the consumers what has arrived for them.
@@ -361,7 +360,7 @@ impl Calls {
     }
 
     #[inline(never)]
-    fn on_rare_event(&mut self, key: usize, method: Method<'_>, fetched: Option<Entry>) {
+    fn on_rare_event(&mut self, key: usize, method: Method<'_>, body: &[u8], fetched: Option<Entry>) {
         let channel = &mut self.channels[key];
         let source = channel.source;
         match method {
@@ -382,7 +381,8 @@ impl Calls {
                     ));
                 }
             }
-            Method::BasicReturn { .. } | Method::ChannelFlow { .. } => {}
+            Method::BasicReturn { reply_code, .. } if reply_code != ANSWER_CODE => {}
+            Method::ChannelFlow { .. } => {}
             answer => {
                 if let (Method::BasicCancelOk { .. }, Role::Consumer { is_running, .. }) =
                     (answer, &mut channel.role)
@@ -392,11 +392,8 @@ impl Calls {
                 if let Some(Some(call)) = channel.awaited.pop_front() {
                     let settler = Settler { mailbox: Arc::clone(&self.mailbox), source };
                     let fetched = fetched.map(|entry| Fetched(Some((entry, settler))));
-                    self.fences -= usize::from(is_fence(&call));
-                    self.complete(
-                        call,
-                        Ok(Reply { numbers: numbers_in(answer, self.has_extensions), fetched }),
-                    );
+                    self.fences -= usize::from(call.is_fence());
+                    self.complete(call, outcome_of(answer, body).map(|table| Reply { table, fetched }));
                 }
             }
         }
@@ -407,12 +404,13 @@ impl Calls {
     fn remove_channel(&mut self, key: usize) -> (Vec<Call>, Option<Arc<Feed>>) {
         self.unlist(key);
         let channel = self.channels.remove(key);
+        self.committers -= usize::from(matches!(channel.role, Role::Committer));
         let calls: Vec<Call> = channel.awaited.into_iter().flatten().collect();
-        self.fences -= calls.iter().filter(|call| is_fence(call)).count();
+        self.fences -= calls.iter().filter(|call| call.is_fence()).count();
         let (Role::Consumer { feed, is_running }, false) = (channel.role, channel.is_closing) else {
             return (calls, None);
         };
-        feed.invalidate();
+        feed.lose_channel();
         let is_starting = calls.iter().any(|call| matches!(call.request, Request::Subscribe(_)));
         (calls, Some(feed).filter(|_| is_running && !is_starting))
     }
@@ -443,8 +441,8 @@ impl Calls {
             let was_sent = call.losses > 0 || matches!(call.asker, Asker::WhyCancelled(_));
             match call.request {
                 // The next connection restores them from the start.
-                _ if is_redeclaration(&call) => {}
-                _ if was_sent && !is_repeatable(&call) => self.complete(call, Err(unknown.clone())),
+                _ if call.is_redeclaration() => {}
+                _ if was_sent && !call.is_repeatable() => self.complete(call, Err(unknown.clone())),
                 _ => self.waiting.push_back(call),
             }
         }
@@ -469,7 +467,7 @@ impl Calls {
             }
             (Asker::WhyCancelled(feed), _, Err(error))
             | (Asker::Nobody, Request::Subscribe(feed), Err(error)) => {
-                if error.kind() == ErrorKind::NotFound {
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Deleted) {
                     self.declared.forget_queue(&feed.queue.name);
                     return feed.end(feed.queue.mark_deleted());
                 }

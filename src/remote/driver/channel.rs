@@ -13,8 +13,11 @@ use crate::error::Error;
 use crate::message::{Head, Message, Table};
 use crate::remote::feed::Feed;
 use crate::remote::mailbox::Reply;
-use crate::remote::request::{Commit, Request};
+use crate::remote::request::{Commit, Publish, Request};
 use crate::remote::target::Kind;
+
+/// A request that has been out at this many losses of the connection may be their cause.
+const MAX_LOSSES: u8 = 5;
 
 /// A request, and who wants its answer.
 pub(super) struct Call {
@@ -35,7 +38,7 @@ pub(super) enum Asker {
 }
 
 pub(super) enum Role {
-    /// Takes every request that belongs to no source. It is closed only by an error.
+    /// Takes the searches, or every other request that belongs to no source. It is closed only by an error.
     Control,
     Consumer {
         feed: Arc<Feed>,
@@ -73,6 +76,30 @@ pub(super) struct Channel {
 impl Call {
     pub(super) fn new(request: Request, asker: Asker, after: u64) -> Call {
         Call { request, asker, after, losses: 0 }
+    }
+
+    /// Whether it would be sent for nothing.
+    pub(super) fn is_given_up(&self) -> bool {
+        matches!(&self.asker, Asker::Handle(sender) if sender.is_canceled()) && self.request.is_only_a_look()
+    }
+
+    /// Whether later calls wait for this one's answer: it restores a declaration, or is followed by requeues.
+    pub(super) fn is_fence(&self) -> bool {
+        matches!(self.asker, Asker::Nobody) && !matches!(self.request, Request::Subscribe(_))
+    }
+
+    pub(super) fn is_redeclaration(&self) -> bool {
+        self.is_fence() && !matches!(self.request, Request::Cancel(_))
+    }
+
+    /// Whether it does no harm to send it again, although it may have taken effect.
+    pub(super) fn is_repeatable(&self) -> bool {
+        let is_once_only = match &self.request {
+            Request::Purge(_) | Request::DeleteQueue { .. } | Request::Commit(_) | Request::Ping(_) => true,
+            Request::Ask(_, question) => question.is_once_only,
+            _ => false,
+        };
+        !is_once_only && !matches!(self.asker, Asker::WhyCancelled(_)) && self.losses < MAX_LOSSES
     }
 }
 
@@ -206,13 +233,16 @@ impl Channel {
         if !std::mem::replace(&mut self.is_transactional, true) {
             self.send(Method::TxSelect, out);
         }
-        // AMQP would drop a message whose queue has gone, and commit the rest.
-        let queues = commit.publishes.iter().map(|it| &it.target).filter(|it| it.kind == Kind::Queue);
-        for name in std::collections::BTreeSet::from_iter(queues.map(|queue| &queue.name)) {
+        // AMQP would drop a message whose queue has gone, and commit the rest. Leveret refuses if it is mandatory.
+        let is_for_queue = |publish: &Publish| publish.target.kind == Kind::Queue;
+        let checked = commit.publishes.iter().filter(|it| is_for_queue(it) && !self.has_extensions);
+        for name in std::collections::BTreeSet::from_iter(checked.map(|it| &it.target.name)) {
             put_passive(name, &Table::new(), false, self.number, out);
             self.awaited.push_back(None);
         }
-        commit.publishes.iter().for_each(|publish| put_publish(publish, self.number, false, frame_max, out));
+        for publish in &commit.publishes {
+            put_publish(publish, self.number, self.has_extensions && is_for_queue(publish), frame_max, out);
+        }
         commit.settlements.iter().for_each(|(seq, outcome)| self.settle(*seq, *outcome, None, out));
         self.send_acks(out);
         self.has_uncommitted = false;

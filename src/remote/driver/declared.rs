@@ -1,16 +1,19 @@
 //! What the handles have declared, to be declared again after a reconnect.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::engine::topology::{ExchangeSpec, QueueSpec};
 use crate::remote::request::{Binding, Request};
-use crate::remote::target::Kind;
+use crate::remote::target::{Kind, Target};
 
 #[derive(Default)]
 pub(super) struct Declared {
     exchanges: BTreeMap<Arc<str>, ExchangeSpec>,
-    queues: BTreeMap<Arc<str>, QueueSpec>,
+    /// Each with what its handles share, once it has any.
+    queues: BTreeMap<Arc<str>, (QueueSpec, Option<Weak<Target>>)>,
+    /// At this many queues, those that are no longer wanted are forgotten.
+    next_sweep: usize,
     /// By the name of what they lead to.
     bindings: BTreeMap<Arc<str>, Vec<Binding>>,
 }
@@ -19,7 +22,9 @@ impl Declared {
     /// Takes note of a request that has succeeded.
     pub(super) fn note(&mut self, request: &Request) {
         match request {
-            Request::DeclareQueue(name, spec) => drop(self.queues.insert(Arc::clone(name), spec.clone())),
+            Request::DeclareQueue(name, spec) => {
+                drop(self.queues.insert(Arc::clone(name), (spec.clone(), None)))
+            }
             Request::DeclareExchange(name, spec) => {
                 drop(self.exchanges.insert(Arc::clone(name), spec.clone()))
             }
@@ -40,8 +45,31 @@ impl Declared {
         }
     }
 
+    pub(super) fn adopt(&mut self, queue: &str, handles: Weak<Target>) {
+        if let Some((_, known)) = self.queues.get_mut(queue) {
+            *known = Some(handles);
+        }
+        if self.queues.len() >= self.next_sweep {
+            self.sweep();
+        }
+    }
+
+    /// Forgets the queues whose handles have seen them deleted, and those that go by themselves and have no handle.
+    fn sweep(&mut self) {
+        let is_over =
+            |(spec, handles): &(QueueSpec, Option<Weak<Target>>)| match handles.as_ref().map(Weak::upgrade) {
+                None => false,
+                Some(Some(queue)) => queue.check_alive().is_err(),
+                Some(None) => spec.auto_delete || spec.arguments.get("x-expires").is_some(),
+            };
+        for (name, _) in Vec::from_iter(self.queues.extract_if(.., |_, queue| is_over(queue))) {
+            self.forget_queue(&name);
+        }
+        self.next_sweep = 2 * self.queues.len();
+    }
+
     pub(super) fn is_auto_delete(&self, queue: &str) -> bool {
-        self.queues.get(queue).is_some_and(|spec| spec.auto_delete)
+        self.queues.get(queue).is_some_and(|(spec, _)| spec.auto_delete)
     }
 
     pub(super) fn forget_queue(&mut self, name: &str) {
@@ -58,10 +86,12 @@ impl Declared {
     }
 
     /// The requests that bring it all back, in an order that works.
-    pub(super) fn requests(&self) -> Vec<Request> {
+    pub(super) fn requests(&mut self) -> Vec<Request> {
+        self.sweep();
         let exchanges =
             self.exchanges.iter().map(|(name, spec)| Request::DeclareExchange(name.clone(), spec.clone()));
-        let queues = self.queues.iter().map(|(name, spec)| Request::DeclareQueue(name.clone(), spec.clone()));
+        let queues =
+            self.queues.iter().map(|(name, (spec, _))| Request::DeclareQueue(name.clone(), spec.clone()));
         exchanges.chain(queues).chain(self.bindings.values().flatten().cloned().map(Request::Bind)).collect()
     }
 }

@@ -2,20 +2,20 @@
 
 use crate::amqp::codec::{Method, put_content};
 use crate::amqp::extensions::LIBRARY_CALL;
+use crate::engine::portable::{encoded, outcome_in};
 use crate::engine::topology::{ExchangeSpec, QueueSpec};
 use crate::error::{Error, ErrorKind};
 use crate::message::{Table, TableBytes, Value};
 use crate::remote::feed::Feed;
-use crate::remote::request::{Binding, Publish, Request, encoded};
+use crate::remote::request::{Binding, Publish, Request};
 use crate::remote::target::Kind;
 
 /// AMQP has one code, 406, for several kinds of error. Brokers tell them apart by these words.
-const WORDS: [(&str, ErrorKind); 5] = [
+const WORDS: [(&str, ErrorKind); 4] = [
     ("inequivalent arg", ErrorKind::Conflict),
     ("' in use", ErrorKind::Conflict),
     ("' not empty", ErrorKind::Conflict),
-    ("nothing was committed, as a delivery", ErrorKind::ConsumerTimedOut),
-    ("so nothing was committed", ErrorKind::QueueFull),
+    ("partial tx completion", ErrorKind::QueueFull),
 ];
 
 /// A refusal, under the kind that an engine in this process would give.
@@ -69,7 +69,8 @@ pub(super) fn library_call(verb: &str) -> Table {
 }
 
 pub(super) fn put_qos(feed: &Feed, channel: u16, out: &mut Vec<u8>) {
-    let prefetch_count = feed.prefetch.get().try_into().unwrap_or(u16::MAX);
+    // With no limit at all, a backlog of any size would be drawn into this process.
+    let prefetch_count = feed.prefetch.get().try_into().ok().filter(|count| *count != 0).unwrap_or(u16::MAX);
     let prefetch_size = feed.spec.prefetch_bytes.try_into().unwrap_or(u32::MAX);
     Method::BasicQos { prefetch_size, prefetch_count, global: false }.encode(channel, out);
 }
@@ -82,7 +83,7 @@ pub(super) fn put_consume(feed: &Feed, channel: u16, out: &mut Vec<u8>) {
         no_ack: false,
         exclusive: feed.spec.exclusive,
         no_wait: false,
-        arguments: TableBytes(&encoded(&feed.spec.arguments)),
+        arguments: TableBytes(&encoded(&feed.arguments())),
     }
     .encode(channel, out);
 }
@@ -127,7 +128,15 @@ pub(super) fn put_request(request: &Request, has_extensions: bool, channel: u16,
             put_passive(name, &library_call("describe"), no_wait, channel, out)
         }
         Request::Describe(name) => put_passive(name, &Table::new(), no_wait, channel, out),
-        Request::Totals(name) => put_passive(name, &library_call("totals"), no_wait, channel, out),
+        Request::Ask(name, question) => {
+            put_passive(
+                name,
+                &question.arguments.clone().with(LIBRARY_CALL, question.verb),
+                no_wait,
+                channel,
+                out,
+            );
+        }
         _ => unreachable!("the other requests go out on the channel of their source"),
     }
 }
@@ -163,18 +172,16 @@ fn put_binding(binding: &Binding, binds: bool, channel: u16, out: &mut Vec<u8>) 
     .encode(channel, out);
 }
 
-/// The numbers in an answer. Leveret answers its calls for the library in the place of the queue's name.
-pub(super) fn numbers_in(answer: Method<'_>, has_extensions: bool) -> Vec<u64> {
-    match answer {
-        Method::QueueDeclareOk { queue, .. } if has_extensions => {
-            str::from_utf8(queue).unwrap_or_default().split(' ').map_while(|word| word.parse().ok()).collect()
-        }
+/// What an answer says. Leveret's to its calls for the library may be an error.
+pub(super) fn outcome_of(answer: Method<'_>, body: &[u8]) -> Result<Table, Error> {
+    Ok(match answer {
+        Method::BasicReturn { .. } => outcome_in(body)?,
         Method::QueueDeclareOk { message_count, consumer_count, .. } => {
-            vec![message_count.into(), consumer_count.into()]
+            Table::new().with("ready", message_count).with("consumers", consumer_count)
         }
         Method::QueuePurgeOk { message_count } | Method::QueueDeleteOk { message_count } => {
-            vec![message_count.into()]
+            Table::new().with("count", message_count)
         }
-        _ => Vec::new(),
-    }
+        _ => Table::new(),
+    })
 }

@@ -6,6 +6,7 @@ mod declared;
 mod encode;
 mod nodes;
 mod publisher;
+mod retries;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -121,7 +122,8 @@ impl Driver {
     fn apply(&mut self, command: Command, now: Instant) {
         let output = self.wires.as_mut().map(|[_, other]| other.output());
         match command {
-            Command::Publish(publish, verdict) => self.publisher.add(publish, verdict),
+            Command::Publish(publish, witness) => self.publisher.add(publish, witness),
+            Command::Adopt(name, handles) => self.calls.declared.adopt(&name, handles),
             Command::Flush(verdict) => self.publisher.add_flush(verdict, now + PATIENCE),
             Command::Call(request, sender) => self.calls.add(*request, sender, self.publisher.last_serial()),
             Command::Settle { source, seq, outcome, reason } => {
@@ -138,25 +140,29 @@ impl Driver {
     /// Sends what can go, and tells the handles how things stand. Returns whether more could be sent at once.
     fn advance(&mut self, now: Instant) -> bool {
         let (mut has_more, mut refusal) = (false, None);
+        self.publisher.retry(now, &mut self.calls);
         if let Some([publishing, other]) = &mut self.wires {
             refusal = publishing.blocked().map(|reason| {
                 Error::new(ErrorKind::ResourceLimit, format!("the broker takes no messages: {reason}"))
             });
+            if refusal.is_some() {
+                self.publisher.let_publishers_go();
+            }
             // During an alarm nothing is confirmed, and a request may be just what ends it.
             let confirmed = if refusal.is_some() { u64::MAX } else { self.publisher.confirmed_through() };
             self.calls.advance(confirmed, now, other.output());
             other.flush();
-            has_more = !self.calls.is_restoring() && self.publisher.send(publishing, now);
+            has_more = !self.calls.is_restoring() && self.publisher.send(publishing);
         } else if let Some((since, cause)) = &self.outage {
             if now - *since >= PATIENCE {
                 let text = format!("no node has been reached for {} s: {cause}", PATIENCE.as_secs());
                 refusal = Some(Error::new(ErrorKind::Io, text));
-                refusal.iter().for_each(|error| self.publisher.fail_receipts(error));
+                refusal.iter().for_each(|error| self.publisher.fail_witnessed(error));
             }
             self.calls.advance_offline(refusal.as_ref());
         }
         self.publisher.answer_flushes(now);
-        self.mailbox.report(self.publisher.take_freed(), refusal);
+        self.mailbox.report(self.publisher.take_freed(), self.publisher.refused(), refusal);
         has_more
     }
 
@@ -185,9 +191,10 @@ impl Driver {
         let has_extensions = other.supports(LIBRARY);
         self.publisher.open_channel(publishing.output());
         self.calls.begin(has_extensions, other.channel_max(), other.frame_max());
+        let frame_max = publishing.frame_max().min(other.frame_max());
         (self.wires, self.outage) = (Some(wires), None);
         let mut state = self.mailbox.state();
-        (state.is_connected, state.has_extensions) = (true, has_extensions);
+        (state.is_connected, state.has_extensions, state.frame_max) = (true, has_extensions, frame_max);
     }
 
     fn lose(&mut self, cause: Error) {
@@ -244,6 +251,6 @@ impl Drop for Driver {
         self.calls.end_consumers(&closed());
         let panicked = || Err(Error::new(ErrorKind::Internal, "the remote engine's thread has panicked"));
         self.mailbox.state().outcome.get_or_insert_with(panicked);
-        self.mailbox.report(self.publisher.take_freed(), None);
+        self.mailbox.report(self.publisher.take_freed(), self.publisher.refused(), None);
     }
 }

@@ -1,32 +1,41 @@
 //! The messages that are not confirmed yet, and the one channel that they go out on.
 //!
-//! A message with a receipt is sent once, and the receipt fails if its fate is unknown. Nobody could be told that
-//! of any other, so it is sent again: after a reconnect, and a moment after a refusal.
+//! What becomes of one after a refusal or a reconnect depends on its [`Witness`].
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::calls::Calls;
 use super::encode::{address, explained, put_publish};
+use super::retries::Retries;
 use crate::amqp::codec::Method;
 use crate::client::{Content, Event, Wire};
 use crate::error::{Error, ErrorKind};
 use crate::message::BCC;
-use crate::remote::mailbox::{Load, Verdict};
+use crate::remote::mailbox::{Load, Verdict, Witness};
 use crate::remote::request::Publish;
 use crate::remote::target::Kind;
 
 const CHANNEL: u16 = 1;
 /// No more is framed while this much is unwritten, so that little is in doubt when a connection is lost.
 const OUTPUT_BYTES: usize = 256 << 10;
-const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 struct Unconfirmed {
     /// Counts from 1, in the order of publishing.
     serial: u64,
     publish: Publish,
-    verdict: Option<Verdict>,
+    witness: Witness,
     /// Whether the broker has said that it reached no queue.
     is_returned: bool,
+}
+
+/// A wait for all messages up to a serial number.
+struct Flush {
+    serial: u64,
+    deadline: Instant,
+    verdict: Verdict,
+    /// A loss that another flush has reported while this one waited.
+    loss: Option<Error>,
 }
 
 #[derive(Default)]
@@ -41,23 +50,24 @@ pub(super) struct Publisher {
     last_returned: u64,
     /// How many at the front of `unsent` go one at a time, as one of them has made the broker close the channel.
     suspects: usize,
-    refused: Vec<Unconfirmed>,
-    retry_at: Option<Instant>,
-    /// Each with the last serial number that it waits for, and its deadline.
-    flushes: Vec<(u64, Instant, Verdict)>,
-    /// How many messages without a receipt were given up since the last flush, and why the first was.
+    /// Whether any message may have a [`Witness::Publisher`].
+    keeps_publishers_waiting: bool,
+    retries: Retries,
+    flushes: Vec<Flush>,
+    /// How many messages with no witness were given up since the last flush, and why the first was.
     lost: Option<(u64, Error)>,
     freed: Load,
 }
 
 impl Publisher {
-    pub(super) fn add(&mut self, publish: Publish, verdict: Option<Verdict>) {
+    pub(super) fn add(&mut self, publish: Publish, witness: Witness) {
         self.last_serial += 1;
-        self.unsent.push_back(Unconfirmed { serial: self.last_serial, publish, verdict, is_returned: false });
+        self.keeps_publishers_waiting |= matches!(witness, Witness::Publisher(_));
+        self.unsent.push_back(Unconfirmed { serial: self.last_serial, publish, witness, is_returned: false });
     }
 
     pub(super) fn add_flush(&mut self, verdict: Verdict, deadline: Instant) {
-        self.flushes.push((self.last_serial, deadline, verdict));
+        self.flushes.push(Flush { serial: self.last_serial, deadline, verdict, loss: None });
     }
 
     pub(super) fn last_serial(&self) -> u64 {
@@ -70,8 +80,10 @@ impl Publisher {
         fronts.map(|oldest| oldest.serial - 1).min().unwrap_or(self.last_serial)
     }
 
-    fn outstanding(&self) -> impl Iterator<Item = &Unconfirmed> {
-        self.refused.iter().chain(self.in_flight.iter().flatten()).chain(&self.unsent)
+    /// The serial numbers of the messages that the broker has yet to take.
+    fn outstanding(&self) -> impl Iterator<Item = u64> {
+        let unconfirmed = self.in_flight.iter().flatten().chain(&self.unsent);
+        self.retries.serials().chain(unconfirmed.map(|message| message.serial))
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -79,7 +91,36 @@ impl Publisher {
     }
 
     pub(super) fn waits_for_time(&self) -> bool {
-        !(self.refused.is_empty() && self.flushes.is_empty())
+        self.refused().messages > 0 || !self.flushes.is_empty()
+    }
+
+    /// What waits for another try.
+    pub(super) fn refused(&self) -> Load {
+        self.retries.load()
+    }
+
+    /// Takes the outcome of the last retry, and begins the next.
+    pub(super) fn retry(&mut self, now: Instant, calls: &mut Calls) {
+        if let Some((publish, outcome)) = self.retries.take_finished(now) {
+            self.finish(
+                Unconfirmed { serial: 0, publish, witness: Witness::Nobody, is_returned: false },
+                outcome,
+            );
+        }
+        self.retries.send(now, calls);
+    }
+
+    /// For an alarm, during which no verdict comes. The messages stay, as if nobody had waited for them.
+    pub(super) fn let_publishers_go(&mut self) {
+        if !std::mem::take(&mut self.keeps_publishers_waiting) {
+            return;
+        }
+        for message in self.in_flight.iter_mut().flatten().chain(&mut self.unsent) {
+            match std::mem::take(&mut message.witness) {
+                Witness::Publisher(verdict) => drop(verdict.send(Ok(()))),
+                other => message.witness = other,
+            }
+        }
     }
 
     pub(super) fn take_freed(&mut self) -> Load {
@@ -93,11 +134,7 @@ impl Publisher {
     }
 
     /// Frames and writes what it can. Returns whether more could go at once.
-    pub(super) fn send(&mut self, wire: &mut Wire, now: Instant) -> bool {
-        if !self.refused.is_empty() && now >= *self.retry_at.get_or_insert(now + RETRY_PAUSE) {
-            self.retry_at = None;
-            self.refused.drain(..).rev().for_each(|message| self.unsent.push_front(message));
-        }
+    pub(super) fn send(&mut self, wire: &mut Wire) -> bool {
         if wire.flush() >= OUTPUT_BYTES {
             return false;
         }
@@ -163,7 +200,7 @@ impl Publisher {
     }
 
     fn on_verdict(&mut self, message: Unconfirmed, is_ack: bool) {
-        let target = &message.publish.target;
+        let (target, is_witnessed) = (&message.publish.target, !matches!(message.witness, Witness::Nobody));
         let outcome = match (is_ack, message.is_returned) {
             (true, false) => {
                 if target.is_proven.get().is_none() {
@@ -173,15 +210,15 @@ impl Publisher {
             }
             (true, true) if target.kind == Kind::Queue => Err(target.mark_deleted()),
             // A reply whose requester has gone is no loss.
-            (true, true) if message.verdict.is_none() => Ok(()),
+            (true, true) if !is_witnessed => Ok(()),
             (true, true) => Err(Error::new(
                 ErrorKind::NotFound,
                 "the exchange has no queue for the message, which was dropped",
             )),
             (false, _) => {
                 target.can_refuse.set(());
-                if message.verdict.is_none() {
-                    return self.refused.push(Unconfirmed { is_returned: false, ..message });
+                if !is_witnessed {
+                    return self.retries.add(message.serial, message.publish);
                 }
                 let text =
                     format!("the broker refused a message for {target}: a queue is full, or its disk failed");
@@ -192,13 +229,14 @@ impl Publisher {
     }
 
     fn finish(&mut self, message: Unconfirmed, outcome: Result<(), Error>) {
-        self.freed.messages += 1;
-        self.freed.bytes += message.publish.message.weight();
-        match (message.verdict, outcome, &mut self.lost) {
-            (Some(verdict), outcome, _) => drop(verdict.send(outcome)),
-            (None, Ok(()), _) => {}
-            (None, Err(_), Some((count, _))) => *count += 1,
-            (None, Err(error), None) => {
+        self.freed.add(&message.publish.message);
+        match (message.witness, outcome, &mut self.lost) {
+            (Witness::Publisher(verdict) | Witness::Receipt(verdict), outcome, _) => {
+                drop(verdict.send(outcome))
+            }
+            (Witness::Nobody, Ok(()), _) => {}
+            (Witness::Nobody, Err(_), Some((count, _))) => *count += 1,
+            (Witness::Nobody, Err(error), None) => {
                 tracing::error!("a published message was dropped: {error}");
                 self.lost = Some((1, error));
             }
@@ -222,19 +260,19 @@ impl Publisher {
     /// The channel has gone, with whatever was in flight.
     pub(super) fn lose(&mut self, error: &Error) {
         for message in std::mem::take(&mut self.in_flight).into_iter().flatten().rev() {
-            match message.verdict {
-                Some(_) => self.finish(message, Err(error.clone())),
-                None => self.unsent.push_front(Unconfirmed { is_returned: false, ..message }),
+            match message.witness {
+                Witness::Receipt(_) => self.finish(message, Err(error.clone())),
+                _ => self.unsent.push_front(Unconfirmed { is_returned: false, ..message }),
             }
         }
     }
 
-    /// Gives up on the unsent messages that have a receipt.
-    pub(super) fn fail_receipts(&mut self, error: &Error) {
+    /// Gives up on the unsent messages that somebody waits for.
+    pub(super) fn fail_witnessed(&mut self, error: &Error) {
         for message in std::mem::take(&mut self.unsent) {
-            match message.verdict {
-                Some(_) => self.finish(message, Err(error.clone())),
-                None => self.unsent.push_back(message),
+            match message.witness {
+                Witness::Nobody => self.unsent.push_back(message),
+                _ => self.finish(message, Err(error.clone())),
             }
         }
     }
@@ -243,17 +281,18 @@ impl Publisher {
         if self.flushes.is_empty() {
             return;
         }
-        for (serial, deadline, verdict) in std::mem::take(&mut self.flushes) {
-            if !self.outstanding().any(|message| message.serial <= serial) {
-                drop(verdict.send(self.take_losses()));
-            } else if now >= deadline {
-                drop(verdict.send(Err(Error::new(
-                    ErrorKind::TimedOut,
-                    "the broker has yet to confirm some messages",
-                ))));
-            } else {
-                self.flushes.push((serial, deadline, verdict));
-            }
+        // A flush that was given up must leave the news of a loss to the next.
+        self.flushes.retain(|flush| !flush.verdict.is_canceled());
+        let oldest = self.outstanding().min().unwrap_or(u64::MAX);
+        if self.flushes.iter().any(|flush| flush.serial < oldest)
+            && let Err(loss) = self.take_losses()
+        {
+            self.flushes.iter_mut().for_each(|flush| _ = flush.loss.get_or_insert_with(|| loss.clone()));
+        }
+        for flush in self.flushes.extract_if(.., |flush| flush.serial < oldest || now >= flush.deadline) {
+            let late = || Error::new(ErrorKind::TimedOut, "the broker has yet to confirm some messages");
+            let failure = flush.loss.or_else(|| (flush.serial >= oldest).then(late));
+            drop(flush.verdict.send(failure.map_or(Ok(()), Err)));
         }
     }
 

@@ -13,6 +13,7 @@ mod unacked;
 
 use std::future::Future;
 use std::pin::Pin;
+use std::rc::Rc;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
@@ -53,6 +54,8 @@ pub struct Session {
     pub feeds: Feeds,
     /// Its unsettled deliveries, and its acks on their way to their queues.
     pub deliveries: Deliveries,
+    /// The search of a queue that it has under way, if any, holds a clone of this.
+    pub searches: Rc<()>,
     user: Arc<User>,
     registry: Arc<Registry>,
     /// The exchanges that go when it does.
@@ -90,6 +93,7 @@ impl Session {
             intake: Intake::new(core, registry, &vhost, &user),
             feeds: Feeds::default(),
             deliveries: Deliveries::default(),
+            searches: Rc::default(),
             registry: Arc::clone(registry),
             temporary: Vec::new(),
             gauge: Gauge::new(&core.services.meter),

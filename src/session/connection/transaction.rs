@@ -12,7 +12,7 @@ use crate::dispatch::Chunks;
 use crate::engine::Core;
 use crate::engine::publish::{self, Outbox};
 use crate::engine::queues::{Arrival, Outcome, Targets};
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::sync::Meter;
 
@@ -25,18 +25,34 @@ pub struct Transaction {
     mandatory: Chunks<(Message, Targets)>,
     /// What its messages were charged as an advance, during a memory alarm.
     advance_bytes: u64,
+    is_whole: bool,
+    /// Why its commit is going to fail.
+    refusal: Option<Error>,
 }
 
 impl Transaction {
-    /// An empty one.
-    pub fn new(core: &Core) -> Transaction {
+    /// An empty one. If it `is_whole`, as a remote handle's is, its commit fails where AMQP would drop a message: if one
+    /// of its queues has been deleted, or a mandatory message has none.
+    pub fn new(core: &Core, is_whole: bool) -> Transaction {
         Transaction {
             changes: publish::Transaction::new(&core.services, Arrival::default())
                 .among(&core.open_transactions),
             settled: Chunks::default(),
             mandatory: Chunks::default(),
             advance_bytes: 0,
+            is_whole,
+            refusal: None,
         }
+    }
+
+    /// See [`new`](Transaction::new).
+    pub fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    /// Has it keep no further message, and fail at its commit.
+    pub fn refuse(&mut self, why: Error) {
+        self.refusal.get_or_insert(why);
     }
 
     /// Whether it may grow during an alarm, by rule 1.
@@ -60,8 +76,15 @@ impl Transaction {
         message: &Message,
         returnable: Option<Message>,
     ) -> Result<(), Error> {
+        if let Some(unrouted) = returnable.as_ref().filter(|_| self.is_whole && outbox.routed_count() == 0) {
+            let name = String::from_utf8_lossy(unrouted.head().key.unwrap_or_default());
+            self.refuse(Error::new(ErrorKind::Deleted, format!("queue '{name}' was deleted")));
+        }
+        if self.refusal.is_some() {
+            return Ok(());
+        }
         self.changes.check_joint_room()?;
-        if let Some(returnable) = returnable {
+        if let Some(returnable) = returnable.filter(|_| !self.is_whole) {
             self.changes.weigh(&returnable)?;
             self.mandatory.push((returnable, outbox.targets()));
         }
@@ -84,15 +107,23 @@ impl Transaction {
         self,
         deliveries: &mut Deliveries,
     ) -> impl Future<Output = Result<Vec<Message>, Error>> + use<> {
-        let Transaction { mut changes, settled, mandatory, .. } = self;
+        let Transaction { mut changes, settled, mandatory, advance_bytes, is_whole, refusal } = self;
+        if refusal.is_some() {
+            deliveries.holdings_mut().refund(advance_bytes);
+            changes.spare_deliveries();
+        }
         let unrouted =
             mandatory.into_iter().filter(|(_, queues)| queues.iter().all(|it| it.ended().is_some()));
         let returned: Vec<Message> = unrouted.map(|(message, _)| message).collect();
         for (Delivered { entry, origin, .. }, outcome) in settled {
-            deliveries.release_one(&entry, outcome == Outcome::Ack);
+            deliveries.release_one(&entry, outcome == Outcome::Ack && refusal.is_none());
             changes.settle(&origin.acker, entry, outcome);
         }
-        async { changes.commit().await.map(|()| returned) }
+        async move {
+            refusal.map_or(Ok(()), Err)?;
+            let committed = if is_whole { changes.commit_whole().await } else { changes.commit().await };
+            committed.map(|()| returned)
+        }
     }
 
     /// Drops its messages, and makes the deliveries that it has settled unsettled again.
