@@ -61,8 +61,8 @@ fn message() -> Message {
     black_box(BODY).into()
 }
 
-fn publish(queue: &Arc<Queue>, message: Message) {
-    assert!(queue.publish_one(message, Arrival::default()).is_ok());
+fn publish(queue: &Arc<Queue>, mut message: Message) {
+    assert!(queue.publish_one(&mut message, Arrival::default()));
 }
 
 fn receive_and_ack(consumer: &mut Subscription) {
