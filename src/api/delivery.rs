@@ -151,6 +151,10 @@ impl Delivery {
     /// The same, straight from a ring in this process.
     #[inline(always)]
     pub(super) fn take(next: Next<'_>, source: BiasedArc<Source>) -> Delivery {
+        // The queue hears of an automatic ack at once, and must then find the message gone from the ring.
+        if source.auto_ack {
+            return Delivery::new(next.take(), source);
+        }
         source.note_received(next.entry());
         Delivery(Some((next.take(), source)))
     }

@@ -95,12 +95,12 @@ pub(super) fn full(queue: &queues::Queue) -> Error {
     queue.why_refused()
 }
 
-/// The error for a message that has met `queue` after its end.
 #[cold]
 fn needs_memory() -> Error {
     Error::new(ErrorKind::Unsupported, "passing a Rust value needs an engine in memory")
 }
 
+/// The error for a message that has met `queue` after its end.
 #[cold]
 fn ended(queue: &queues::Queue) -> Error {
     holdings::refund_on_thread();

@@ -227,6 +227,7 @@ impl Dispatcher {
     pub(super) fn append_plain(&mut self, message: &mut Message, arrival: Arrival) -> bool {
         let is_appended = self.skips_rules
             && !(self.is_dirty
+                || self.has_expiring
                 || self.shares_sequence
                 || self.backlog.is_clear()
                 || self.consumers.any_ready())

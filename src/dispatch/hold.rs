@@ -141,12 +141,17 @@ impl Queue {
         let is_shut = held.gate() == Gate::Shut;
         let State { dispatcher, watchers, gauge, .. } = held.state();
         self.begin_step(dispatcher);
-        if !(is_shut && watchers.is_none() && dispatcher.append_plain(message, arrival)) {
-            return Err(held);
+        let append = || {
+            let is_appended = is_shut && watchers.is_none() && dispatcher.append_plain(message, arrival);
+            gauge.set(dispatcher.memory_bytes());
+            is_appended
+        };
+        match catch_unwind(AssertUnwindSafe(append)) {
+            Ok(false) => return Err(held),
+            Ok(true) if dispatcher.step().has_effects() || dispatcher.step().has_sampled => self.run(held),
+            Ok(true) => self.run_won(held.release(Gate::Shut).err()),
+            Err(_) => self.hold_for_call(held, &mut |hold| hold.fail_after_panic()),
         }
-        gauge.set(dispatcher.memory_bytes());
-        let has_effects = dispatcher.step().has_effects() || dispatcher.step().has_sampled;
-        self.run_won(if has_effects { Some(held) } else { held.release(Gate::Shut).err() });
         Ok(())
     }
 

@@ -15,8 +15,8 @@ const STORE_POLL_MS: u64 = 250;
 
 impl Backlog {
     /// Expires and parks messages at the front of the line, and returns the body size of the message that
-    /// is next to go out. `None` if there is none, only the store has it, or the step's
-    /// budget has run out. With [`Demand::Now`], it is on its way from the store then.
+    /// is next to go out. `None` if there is none, only the store has it, the queue has yet to drop its
+    /// oldest, or the step's budget has run out. With [`Demand::Now`], it is on its way from the store then.
     #[inline(always)]
     pub fn front(&mut self, demand: Demand, step: &mut Step) -> Option<u64> {
         if self.is_plain {

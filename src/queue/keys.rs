@@ -294,6 +294,14 @@ impl Keys {
         let parked: &mut VecDeque<Item> = &mut self.held.get_mut(key)?.parked;
         if let Some(Item::Cold { .. }) = parked.front() {
             load_items(parked.iter_mut().take(near_items), step);
+            // Those of other keys are likely to be next, and nothing is delivered until enough have gone.
+            for key in self.blocked.values().take(LOAD_ITEMS) {
+                let first = self.held.get_mut(key).and_then(|held| held.parked.front_mut());
+                load_items(
+                    first.filter(|item| item.tally().body_bytes <= NEAR_ITEM_BYTES as u64).into_iter(),
+                    step,
+                );
+            }
             return None;
         }
         match self.unpark(*seq, step) {

@@ -72,6 +72,20 @@ fn publishers_that_wait_for_room_lose_nothing_and_keep_their_order() -> Test {
 }
 
 #[test]
+fn a_stored_message_that_needs_no_ack_leaves_its_room_as_it_is_received() -> Test {
+    let folder = tempfile::tempdir()?;
+    let jobs = Engine::open(folder.path())?.queue("jobs").max_length(2).declare()?;
+    let mut worker = jobs.consumer().auto_ack(true).start()?;
+    jobs.publish_batch(["a", "b"])?;
+    let mut waiting = std::pin::pin!(jobs.publish_timeout_async("c", PATIENCE));
+    assert!(futures::FutureExt::now_or_never(&mut waiting).is_none());
+
+    assert_eq!(worker.recv()?.body(), b"a");
+
+    Ok(block_on(waiting)?)
+}
+
+#[test]
 fn a_wait_for_room_that_times_out_hands_the_message_back_and_no_queue_has_it() -> Test {
     let engine = new_engine();
     let [roomy, full] = ["roomy", "full"].map(|name| engine.queue(name).max_length(1).declare().unwrap());

@@ -54,6 +54,18 @@ fn a_publish_that_panics_is_not_confirmed() {
 }
 
 #[test]
+fn a_panic_in_the_short_hold_of_a_publisher_stops_the_queue() {
+    let has_panicked = Latch::default();
+    let queue =
+        queue_on(Meter::new(10_000, move || assert!(!has_panicked.set(()), "on purpose")), Weak::new());
+
+    let taken = (0..1000).take_while(|_| queue.publish_one(&mut "job".into(), Arrival::default())).count();
+
+    assert!((2..1000).contains(&taken));
+    assert_eq!(queue.ended().map(Error::kind), Some(ErrorKind::Internal));
+}
+
+#[test]
 fn an_empty_batch_may_wait_in_the_inbox() {
     let queue = queue();
 

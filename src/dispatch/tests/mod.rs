@@ -56,9 +56,12 @@ impl Host for Still {
 }
 
 fn queue_in(host: Weak<Still>) -> Arc<Queue> {
-    let (clock, meter) = (Arc::new(Still::default()), Meter::new(u64::MAX, || ()));
+    queue_on(Meter::new(u64::MAX, || ()), host)
+}
+
+fn queue_on(meter: Arc<Meter>, host: Weak<Still>) -> Arc<Queue> {
     let services = Arc::new(Services {
-        clock,
+        clock: Arc::new(Still::default()),
         store: None,
         meter,
         ids: Counter::new(1),
