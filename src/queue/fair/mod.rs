@@ -334,7 +334,7 @@ impl Fair {
         let Some(first) = self.tenants.get(index as usize).and_then(after) else { return };
         first.warm.front().into_iter().for_each(|entry| entry.message.prefetch());
         let Some(second) = after(first) else { return };
-        second.warm.front().into_iter().for_each(|entry| prefetch_all(entry));
+        second.warm.front().into_iter().for_each(prefetch_all);
         after(second).into_iter().for_each(prefetch_all);
     }
 

@@ -2,11 +2,14 @@
 //!
 //! It touches no other queue, no store and no timer. What it decides for those it leaves in its [`Step`].
 
-use std::sync::{Arc, Weak};
+mod consuming;
+mod reports;
+
+use std::sync::Arc;
 
 use futures_channel::oneshot;
 
-use super::account::{Account, Subscribed};
+use super::account::Account;
 use super::consumers::{Consumers, Risk};
 use super::deferred::Deferred;
 use super::direct::DirectPath;
@@ -14,15 +17,12 @@ use super::fetches::{Fetches, Reply};
 use super::outstanding::DELIVERY_BYTES;
 use super::services::Services;
 use super::shared_log::{Outlets, SharedLog};
-use super::stats::{Stats, Totals};
-use super::subscriber::{ConsumerSpec, End, Subscriber, SubscriberId};
-use super::window::Resume;
-use crate::error::{Error, ErrorKind};
+use super::stats::Totals;
+use super::subscriber::{End, SubscriberId};
+use crate::error::Error;
 use crate::message::Message;
-use crate::queue::{
-    Admission, Arrival, Backlog, Cause, Demand, Entry, Flag, Outcome, Rules, Step, Storage, Survey, Tally,
-};
-use crate::sync::{Gate, Reader};
+use crate::queue::{Admission, Arrival, Backlog, Demand, Entry, Flag, Rules, Step, Storage, Tally};
+use crate::sync::Gate;
 
 /// After the consumers have changed, each publish pays for copying this many of them into the direct path's
 /// snapshot, which is rebuilt once all are paid for. So adding consumers one by one takes linear time.
@@ -456,72 +456,6 @@ impl Dispatcher {
         self.pollers.push((id, poller));
     }
 
-    /// Takes back deliveries of the consumer `holder`, or fetched ones, and their credit. What they free
-    /// is handed out by the next pump, so a requeued message is in its place before any can overtake it.
-    pub(super) fn settle(
-        &mut self,
-        holder: Option<SubscriberId>,
-        outcome: Outcome,
-        entries: impl IntoIterator<Item = Entry>,
-        deferred: &mut Deferred,
-    ) {
-        let (count, body_bytes) = self.take_back(holder, outcome, entries, deferred);
-        let Some(id) = holder else { return self.fetches.settle(count, body_bytes) };
-        if let Some(account) = self.consumers.get(id) {
-            account.settle(count, body_bytes);
-        }
-        self.resume(id.index, deferred);
-    }
-
-    /// Returns how many of `entries` were still the holder's to settle, and their body bytes.
-    fn take_back(
-        &mut self,
-        holder: Option<SubscriberId>,
-        outcome: Outcome,
-        entries: impl IntoIterator<Item = Entry>,
-        deferred: &mut Deferred,
-    ) -> (u64, u64) {
-        let mut account = holder.and_then(|id| self.consumers.get(id));
-        let (mut count, mut body_bytes, mut windowed) = (0, 0, 0);
-        for entry in entries {
-            let is_late =
-                entry.is(Flag::Timed) && !account.as_mut().is_some_and(|it| it.ledger().remove(entry.seq));
-            if !is_late {
-                count += 1;
-                body_bytes += entry.sent_body_bytes();
-                windowed += u64::from(entry.is(Flag::Windowed));
-                let outstanding = match &mut account {
-                    Some(account) => account.tracked(),
-                    None => self.fetches.outstanding.as_deref_mut().filter(|_| holder.is_none()),
-                };
-                if let Some(outstanding) = outstanding.filter(|_| entry.is(Flag::Tracked)) {
-                    outstanding.remove(&entry, &mut self.step);
-                }
-            }
-            if is_late || self.has_ended {
-                self.step.drop_later(entry.message);
-            } else if let Some((log, id)) = self.log.as_mut().zip(holder) {
-                log.settle(id, entry.seq, outcome, &self.step);
-            } else {
-                self.backlog.settle(entry, outcome, &mut self.step);
-            }
-        }
-        let needs_ack = holder.is_none() || account.as_ref().is_some_and(|account| account.needs_ack());
-        self.totals.acked += if needs_ack && outcome == Outcome::Ack && !self.has_ended { count } else { 0 };
-        if let Some(window) = account.and_then(|account| account.window()).filter(|_| windowed > 0) {
-            let refund = window.refund(windowed);
-            deferred.call(move || refund.resume());
-        }
-        self.is_dirty = true;
-        (count, body_bytes)
-    }
-
-    /// Moves a running timeout to at least `time_ms` from now. Returns false if it has taken its delivery back.
-    pub(super) fn extend_timeout(&mut self, id: SubscriberId, seq: u64, time_ms: u64) -> bool {
-        let deadline_us = self.step.after_ms(time_ms);
-        self.consumers.get(id).is_some_and(|account| account.ledger().extend(seq, deadline_us))
-    }
-
     /// Refuses all later publishes.
     pub(super) fn seal(&mut self) {
         self.is_sealed = true;
@@ -570,113 +504,6 @@ impl Dispatcher {
         }
     }
 
-    /// Stops the timeouts of `entries`. Those that a timeout has taken back already stay marked as timed.
-    pub(super) fn stop_timeouts<'a>(
-        &mut self,
-        id: SubscriberId,
-        entries: impl Iterator<Item = &'a mut Entry>,
-    ) {
-        let Some(account) = self.consumers.get(id) else { return };
-        for entry in entries.filter(|entry| entry.is(Flag::Timed)) {
-            entry.mark(Flag::Timed, !account.ledger().remove(entry.seq));
-        }
-    }
-
-    /// Looks again at the consumer at `index`, which may have room, or nothing left to wait for.
-    #[inline]
-    pub(super) fn resume(&mut self, index: u32, deferred: &mut Deferred) {
-        self.is_dirty = true;
-        if let Some(log) = &mut self.log {
-            log.resume(index);
-        }
-        if let Some(mut closed) = self.consumers.resume(index) {
-            closed.add_to(&mut self.totals);
-            deferred.drop_later(closed);
-        }
-    }
-
-    pub(super) fn weigh(&mut self, index: u32) {
-        self.consumers.weigh(index);
-    }
-
-    pub(super) fn subscribe(
-        &mut self,
-        spec: ConsumerSpec,
-        queue: Weak<dyn Resume>,
-    ) -> Result<Subscribed, (ErrorKind, String)> {
-        self.log.as_ref().map_or(Ok(()), |log| log.check(&spec))?;
-        let subscribed = self.consumers.add(spec, queue)?;
-        if let Some(log) = &mut self.log {
-            log.join(subscribed.subscriber.id(), &subscribed.subscriber.spec);
-        }
-        self.review();
-        Ok(subscribed)
-    }
-
-    pub(super) fn set_prefetch(&mut self, id: SubscriberId, prefetch: u32, deferred: &mut Deferred) {
-        if let Some(account) = self.consumers.get(id) {
-            account.set_prefetch(prefetch);
-        }
-        self.resume(id.index, deferred);
-    }
-
-    pub(super) fn set_paused(&mut self, id: SubscriberId, is_paused: bool, deferred: &mut Deferred) {
-        if let Some(account) = self.consumers.get(id) {
-            account.set_paused(is_paused);
-        }
-        self.resume(id.index, deferred);
-        self.review();
-    }
-
-    /// Stops deliveries to a consumer, and puts back those that never reached its ring. Returns false if
-    /// they had stopped already.
-    pub(super) fn cancel(&mut self, id: SubscriberId, end: End, deferred: &mut Deferred) -> bool {
-        if !self.consumers.cancel(id, end, deferred.wakeups()) {
-            return false;
-        }
-        if let Some(log) = &mut self.log {
-            log.leave(id);
-        }
-        self.review();
-        let overflow = self.consumers.get(id).map(Account::take_overflow).unwrap_or_default();
-        self.take_back(Some(id), Outcome::Requeue(Cause::Unseen), overflow, deferred);
-        self.resume(id.index, deferred);
-        true
-    }
-
-    /// Puts back what is left in the ring of a cancelled consumer that has gone.
-    pub(super) fn detach(&mut self, id: SubscriberId, mut reader: Reader<Entry>, deferred: &mut Deferred) {
-        self.consumers.get(id).map(Account::detach);
-        let unseen = std::iter::from_fn(|| reader.pop().map(|(entry, _)| entry));
-        self.settle(Some(id), Outcome::Requeue(Cause::Unseen), unseen, deferred);
-        deferred.drop_later(reader);
-    }
-
-    /// The consumers that have held a delivery past its deadline. `step` asks for a tick at the next one.
-    pub(super) fn overdue(&mut self) -> Vec<Arc<Subscriber>> {
-        let mut is_late = |account: &mut Account| {
-            account.ledger().deadline_us().is_some_and(|at_us| self.step.has_come(at_us))
-        };
-        self.consumers
-            .iter()
-            .filter_map(|account| is_late(account).then(|| Arc::clone(account.subscriber())))
-            .collect()
-    }
-
-    /// Takes back all that a consumer which has timed out holds.
-    pub(super) fn reclaim(&mut self, consumer: &Subscriber, deferred: &mut Deferred) {
-        let Some(account) = self.consumers.get(consumer.id()) else { return };
-        let taken = account.taken();
-        let (mut failed, received) = account.ledger().deliveries(taken);
-        // Only what the consumer has received can have failed. A client's socket receives ahead of its
-        // application, so there that is known only of the oldest.
-        let blameless = failed.split_off(if consumer.is_remote() { received.min(1) } else { received });
-        // Those that are past a delivery limit are dead-lettered in the queue's order.
-        failed.sort_unstable_by_key(|entry| entry.seq);
-        self.settle(Some(consumer.id()), Outcome::Requeue(Cause::Failure), failed, deferred);
-        self.settle(Some(consumer.id()), Outcome::Requeue(Cause::Stop), blameless, deferred);
-    }
-
     /// Drops the backlog and ends every consumer. Their accounts stay until they have settled, as they owe
     /// their shared prefetch to other queues.
     pub(super) fn end(&mut self, error: &Error, deferred: &mut Deferred) {
@@ -693,60 +520,6 @@ impl Dispatcher {
         deferred.drop_later(std::mem::replace(&mut self.backlog, empty));
         self.fetches.abandon(deferred);
         self.review();
-    }
-
-    /// All that the queue did, for one that is about to end. No direct publisher adds to it afterwards.
-    pub(super) fn final_totals(&mut self) -> Totals {
-        self.consumers.reserve_all();
-        self.stats().totals
-    }
-
-    /// Starts a search, and lists in `holders` who has its unacked messages. Also returns how many of those there are.
-    pub(super) fn survey(
-        &mut self,
-        first_seq: u64,
-        holders: &mut Vec<Option<Arc<Subscriber>>>,
-    ) -> (Survey, u64) {
-        let (mut survey, mut count) = (self.backlog.survey(first_seq), 0);
-        if let Some(fetched) = &mut self.fetches.outstanding {
-            fetched.list(&mut survey, 0);
-            count += fetched.count();
-        }
-        holders.push(None);
-        for account in self.consumers.iter() {
-            let (subscriber, needs_ack) = (Arc::clone(account.subscriber()), account.needs_ack());
-            let Some(tracked) = account.tracked() else { continue };
-            tracked.list(&mut survey, holders.len() as u32);
-            count += if needs_ack { tracked.count() } else { 0 };
-            holders.push(Some(subscriber));
-        }
-        (survey, count)
-    }
-
-    pub(super) fn stats(&mut self) -> Stats {
-        let oldest_ready_us = self.backlog.oldest_ready_us(&mut self.step);
-        let (backlog, unforwarded) = (&self.backlog, self.step.unforwarded);
-        let mut stats = Stats {
-            oldest_ready_us,
-            is_paused: backlog.is_paused(),
-            ready: backlog.ready(),
-            behind_key: backlog.behind_key(),
-            delayed: backlog.delayed() + unforwarded.count,
-            dead_letters_waiting: backlog.unrouted().count
-                + if backlog.rules().forwards { 0 } else { unforwarded.count },
-            resident_bytes: backlog.resident_bytes() + unforwarded.resident,
-            totals: Totals {
-                dropped: backlog.dropped(),
-                replaced: backlog.replaced(),
-                removed: backlog.removed(),
-                ..self.totals
-            },
-            ..Stats::default()
-        };
-        self.fetches.report(&mut stats, &mut self.step);
-        self.consumers.report(&mut stats, &mut self.step);
-        self.log.iter().for_each(|log| log.report(&mut stats));
-        stats
     }
 }
 
