@@ -108,7 +108,7 @@ impl Forwarder {
 
     /// Whether messages wait, and will go on by themselves.
     pub(super) fn is_busy(&self, services: &Services) -> bool {
-        !self.waiting.is_empty() && !self.lacks_memory(services)
+        !self.waiting.is_empty() && !self.is_overdrawn(services)
     }
 
     /// For a forwarder that [is busy](Forwarder::is_busy): has `call` made once the messages that wait now have gone
@@ -128,9 +128,19 @@ impl Forwarder {
         self.waiting.back_mut().expect("it is not empty").at_last = Some(Box::new(call));
     }
 
+    fn is_overdrawn(&self, services: &Services) -> bool {
+        services.meter.is_overdrawn() && (self.is_wide || services.is_store_behind())
+    }
+
+    /// A full disk does not hold back the messages that a delete waits for, as that would drop them.
     fn lacks_memory(&self, services: &Services) -> bool {
-        services.is_store_stuck()
-            || services.meter.is_overdrawn() && (self.is_wide || services.is_store_behind())
+        (services.is_store_stuck() && !self.has_calls) || self.is_overdrawn(services)
+    }
+
+    /// Has later messages wait until the next queues have taken those that were just `forwarded`.
+    pub(super) fn end_round<Q>(&mut self, forwarded: &mut Forwarded<Q>) {
+        self.copies = ROUND_COPIES;
+        forwarded.share.get_or_insert_with(|| self.round.share());
     }
 
     /// Takes the oldest batch, if its first message can go on now. It is for [`forward`](Forwarder::forward) and then
@@ -175,7 +185,12 @@ impl Forwarder {
 
     /// Keeps what is left of `batch`, or ends it.
     pub(super) fn put_back(&mut self, batch: Batch, deferred: &mut Deferred) {
-        if batch.outbound.is_empty() { batch.end(true, deferred) } else { self.waiting.push_front(batch) }
+        if batch.outbound.is_empty() {
+            batch.end(true, deferred)
+        } else {
+            self.waiting.push_front(batch)
+        }
+        self.has_calls = self.has_calls && self.waiting.iter().any(|batch| !batch.then.is_empty());
     }
 
     fn first_bodiless(waiting: &mut VecDeque<Batch>) -> impl Iterator<Item = &mut Entry> {

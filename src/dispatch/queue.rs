@@ -269,6 +269,7 @@ impl Queue {
     }
 
     /// Whether it has stopped because it was deleted.
+    #[inline]
     pub fn is_deleted(&self) -> bool {
         self.ended().is_some_and(|error| error.kind() == ErrorKind::Deleted)
     }

@@ -13,6 +13,8 @@ use crate::sync::Gate;
 
 /// The wait before a read of late rows that has failed is tried again.
 const RETRY_WAIT: Duration = Duration::from_millis(250);
+/// After half a minute of them the queue stops, as a close or a delete may be waiting behind a publish that it holds.
+const MAX_LATE_FAILURES: u32 = 120;
 
 /// A queue that nothing else uses yet.
 pub struct Recovering {
@@ -135,10 +137,12 @@ impl LateRows {
         let headers = indexed_headers(&rules).unwrap_or_default();
         let mut rows = Vec::new();
         for span in spans_from(contents, queue, self.first) {
+            let mut failures: u32 = 0;
             while let Err(error) =
                 span.rows(&headers, |row| rows.push(LateRow::new(row, rules.deduplication.is_some())))
             {
-                if error.kind() != ErrorKind::Io || queue.ended().is_some() {
+                failures += 1;
+                if error.kind() != ErrorKind::Io || queue.ended().is_some() || failures > MAX_LATE_FAILURES {
                     return self.fail(error);
                 }
                 tracing::warn!(queue = ?queue.name, "the recovery will try a read again: {error}");

@@ -75,7 +75,10 @@ impl<D: Clone> Shares<D> {
         match weights.iter().copied().max() {
             Some(weight) => {
                 Arc::make_mut(groups.entry(weight).or_default()).push(seed);
-                self.by_seed.insert_mut(seed, (destination.clone(), weights));
+                // A deleted queue's bindings may go after a new queue of its name was bound.
+                let bound = self.by_seed.get(&seed).filter(|_| change == Change::Unbind);
+                let destination: D = bound.map_or(destination, |(bound, _)| bound).clone();
+                self.by_seed.insert_mut(seed, (destination, weights));
             }
             None => _ = self.by_seed.remove_mut(&seed),
         }
@@ -105,6 +108,15 @@ mod tests {
 
     fn homes(shares: &Shares<char>) -> String {
         (0..KEYS).map(|key| shares.route(key.to_string().as_bytes()).unwrap()).collect()
+    }
+
+    #[test]
+    fn a_late_unbind_leaves_the_new_destination_of_that_name() {
+        let mut shares = Shares::new(|(name, _): &(char, u8)| name.to_string().into());
+        for (change, incarnation) in [(Change::Bind, 1), (Change::Bind, 2), (Change::Unbind, 1)] {
+            shares.apply(change, "1", &('q', incarnation)).unwrap();
+        }
+        assert_eq!(shares.route(b"key"), Some(&('q', 2)));
     }
 
     #[test]

@@ -67,6 +67,8 @@ pub(super) struct Channel {
     ended_feeds: Vec<usize>,
     unacked: Unacked,
     last_tag: u64,
+    /// The last tag of the latest ack that was too long for one step.
+    long_ack_tag: u64,
     /// The count and the bytes that each new consumer may hold.
     prefetch: (u16, u32),
     /// The prefetch that its consumers share.
@@ -122,6 +124,7 @@ impl Channel {
             ended_feeds: Vec::new(),
             unacked: Unacked::default(),
             last_tag: 0,
+            long_ack_tag: 0,
             prefetch: (0, 0),
             window: None,
             is_paused: false,
@@ -342,6 +345,8 @@ impl Channel {
             self.roll_back(*transaction, session);
         }
         (self.confirms, self.job) = (None, None);
+        while self.unacked.ack_oldest(|oldest| oldest <= self.long_ack_tag, &mut session.deliveries) {}
+        session.deliveries.flush_acks();
         departures.add_unsettled(self.unacked.take_up_to(u64::MAX), &mut session.deliveries);
         self.consumers.drain().for_each(|(_, key)| departures.add_consumer(session.feeds.remove(key)));
     }

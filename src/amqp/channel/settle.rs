@@ -53,6 +53,7 @@ impl Channel {
     /// Goes on once the thread has served its other connections. The channel's later frames wait for the end.
     #[cold]
     fn ack_rest_later(&mut self, last: u64, cx: &mut Cx<'_>) -> Result<(), Fault> {
+        self.long_ack_tag = last;
         cx.session.deliveries.flush_acks();
         self.after_pass(cx, move |channel, cx| channel.ack_up_to(last, cx))
     }

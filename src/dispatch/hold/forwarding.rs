@@ -146,7 +146,7 @@ impl Hold<'_> {
             if let Some(participant) = batch.participant.as_ref().filter(|_| batch.is_in_command) {
                 records.begin_part(participant, dispatcher.step());
             }
-            let forwarded = dispatcher.edit(|backlog, step, totals| {
+            let mut forwarded = dispatcher.edit(|backlog, step, totals| {
                 let route =
                     |rules: &_, outbound: &_, targets: &mut _| host.route(queue, rules, outbound, targets);
                 forwarder.forward(
@@ -158,6 +158,9 @@ impl Hold<'_> {
             });
             if dispatcher.step().group.take().is_some() && queue.storage == Storage::Durable {
                 batch.participant.iter().for_each(|it| records.hand_to_group(it, dispatcher.step()));
+            }
+            if forwarded.by_queue.keys().any(|target| target.is_inbox_full()) {
+                forwarder.end_round(&mut forwarded);
             }
             send_on(queue, forwarded, batch.participant.as_ref(), self.after);
             forwarder.put_back(batch, &mut self.after.deferred);

@@ -232,8 +232,11 @@ impl Exchange {
         let (routes, mut has_match) = (self.routes.load(), false);
         let mut route = |key: &[u8]| {
             routes.router.route(key, message.header_bytes(), &mut |destination| {
-                has_match = true;
-                found(destination);
+                // The bindings of a deleted queue may take a while to go.
+                if !matches!(destination, Destination::Queue(queue) if queue.is_deleted()) {
+                    has_match = true;
+                    found(destination);
+                }
             });
         };
         match &self.routing {
