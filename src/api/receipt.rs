@@ -179,8 +179,8 @@ impl Future for Receipt {
     type Output = Result<(), Error>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        ready!(poll_budget(context.waker()));
-        self.poll_outcome(context.waker())
+        let outcome = ready!(self.poll_outcome(context.waker()));
+        poll_budget(context.waker()).map(|()| outcome)
     }
 }
 

@@ -21,8 +21,8 @@ use super::{Consumer, ConsumerBuilder, Delivery, Job, Queue, TraceContext};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 
-/// How long a job is kept after its attempt could not be recorded. It would otherwise come straight back, and fail again.
-const RECORD_PAUSE: Duration = Duration::from_secs(1);
+/// The wait after an attempt could not be recorded, or a start found no broker. Either would otherwise fail again at once.
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// Calls an async handler with each message of a queue, several at a time. [`Queue::worker`] and
 /// [`TypedQueue::worker`](crate::TypedQueue::worker) make one.
@@ -129,9 +129,9 @@ impl<T> Worker<T> {
             remote.link.check_extensions("counting crashes")?;
         }
         let options = options.prefetch(concurrency);
-        let start = || Some(options.clone().start_async().boxed());
         // A start may wait for a broker. The handlers and the shutdown do not wait with it.
-        let (mut starting, mut consumer, mut running) = (start(), None::<Consumer>, FuturesUnordered::new());
+        let mut starting = Some(options.clone().start_async().boxed());
+        let (mut consumer, mut running) = (None::<Consumer>, FuturesUnordered::new());
         let end = loop {
             let next = poll_fn(|context| {
                 while let Poll::Ready(Some(())) = running.poll_next_unpin(context) {}
@@ -155,7 +155,9 @@ impl<T> Worker<T> {
                         || (error.kind() == ErrorKind::Io && starting.is_some() && consumer.is_some()) =>
                 {
                     tracing::warn!(queue = ?options.queue.name(), "a worker starts again: {error}");
-                    starting = start();
+                    let pause = if error.kind() == ErrorKind::Io { RETRY_PAUSE } else { Duration::ZERO };
+                    let again = options.clone();
+                    starting = Some(Delay::new(pause).then(|()| again.start_async()).boxed());
                 }
                 Some(Err(error)) => break Some(error),
                 None => break None,
@@ -195,7 +197,7 @@ async fn work<T, F, E>(
             }
             Err(error) => {
                 tracing::error!("a job goes back, as its attempt was not recorded: {error}");
-                return Delay::new(RECORD_PAUSE).await;
+                return Delay::new(RETRY_PAUSE).await;
             }
         }
     }

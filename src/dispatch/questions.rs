@@ -243,7 +243,7 @@ impl Queue {
         let Some(depth) = offset.checked_add(limit).filter(|depth| *depth <= MAX_PEEK_DEPTH) else {
             return Err(Error::invalid(format!("a peek reaches only the first {MAX_PEEK_DEPTH} messages")));
         };
-        let mut page = Peeked { skip: offset as u64, limit, body_bytes: 0, entries: Vec::new() };
+        let mut page = Peeked { skip: offset as u64, limit, weight: 0, entries: Vec::new() };
         for piece in self.ask(Gate::Open, move |hold| Ok(hold.dispatcher().backlog().pieces(depth))).await? {
             match piece {
                 _ if page.is_full() => break,
@@ -324,20 +324,20 @@ impl Precondition {
 struct Peeked {
     skip: u64,
     limit: usize,
-    body_bytes: u64,
+    weight: u64,
     entries: Vec<Entry>,
 }
 
 impl Peeked {
     fn is_full(&self) -> bool {
-        self.entries.len() >= self.limit || self.body_bytes >= MAX_PEEK_BYTES
+        self.entries.len() >= self.limit || self.weight >= MAX_PEEK_BYTES
     }
 
     fn add(&mut self, entry: Entry) {
         if self.skip > 0 {
             self.skip -= 1;
         } else if !self.is_full() {
-            self.body_bytes += entry.body_bytes();
+            self.weight += entry.message.weight() as u64;
             self.entries.push(entry);
         }
     }

@@ -17,7 +17,7 @@ pub const MAX_COPIES: usize = 10_000;
 pub const MAX_COPIED_BYTES: u64 = 16 << 20;
 /// The most conditions of a search, and the most values in one.
 const MAX_CONDITIONS: usize = 64;
-const MAX_VALUES: usize = 1000;
+const MAX_VALUES: usize = 1;
 
 /// The kinds of error that keep their meaning on the way. Any other becomes the first.
 const KINDS: [ErrorKind; 14] = [

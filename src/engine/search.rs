@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::message::{BCC, DELIVERY_COUNT_HEADER, Head, Message, Table, Value};
 use crate::queue::{Conditions, Entry, Field, Listed, MessageState, Tally};
 
-/// A find keeps no more messages once their bodies add up to this.
+/// A find keeps no more messages once they weigh this.
 const MAX_FOUND_BYTES: u64 = 64 << 20;
 /// The most values that are counted apart, and the most bytes in one.
 const MAX_COUNTED_VALUES: usize = 10_000;
@@ -37,7 +37,7 @@ pub enum Purpose {
     Redrive(Option<Arc<Queue>>),
 }
 
-/// A search that is under way. If it has changed anything, it records an event as it is dropped.
+/// A search that is under way. If it may have changed anything, it records an event as it is dropped.
 pub struct Search {
     vhost: Arc<Vhost>,
     queue: Arc<Queue>,
@@ -48,6 +48,8 @@ pub struct Search {
     /// By the canonical form of each value, which is empty for none.
     counts: AHashMap<Vec<u8>, (Option<Value>, u64)>,
     max_found_bytes: u64,
+    /// Whether a slice is being taken out, which goes on also if the search is dropped.
+    is_taking: bool,
     report: Report,
 }
 
@@ -129,6 +131,7 @@ impl Search {
             event,
             counts: AHashMap::new(),
             max_found_bytes: MAX_FOUND_BYTES,
+            is_taking: false,
             report,
         })
     }
@@ -150,7 +153,10 @@ impl Search {
         };
         self.report.scanned = self.scan.scanned;
         if !matches.is_empty() {
-            self.handle(matches).await.map_err(|cause| self.cut_short(&cause))?;
+            self.is_taking = true;
+            let handled = self.handle(matches).await;
+            self.is_taking = false;
+            handled.map_err(|cause| self.cut_short(&cause))?;
         }
         Ok(true)
     }
@@ -232,7 +238,7 @@ impl Search {
             let holder =
                 self.scan.holder_of(&listed).filter(|_| listed.state == MessageState::Unacked).cloned();
             listed.entry.message = listed.entry.message.without_bcc();
-            report.found_bytes += listed.entry.body_bytes();
+            report.found_bytes += listed.entry.message.weight() as u64;
             let consumer_tag = holder.as_ref().map(|holder| Arc::clone(&holder.spec.tag));
             report.found.push(Found { entry: listed.entry, state: listed.state, holder, consumer_tag });
         }
@@ -315,7 +321,7 @@ impl Search {
 
 impl Drop for Search {
     fn drop(&mut self) {
-        if self.report.taken > 0 {
+        if self.report.taken > 0 || self.is_taking {
             self.record_event();
         }
     }

@@ -4,6 +4,8 @@
 
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
+
 use super::declare::decoded;
 use super::steering::ask_about;
 use super::{Channel, Cx, infallible};
@@ -49,9 +51,16 @@ impl Channel {
                 let recorded = self.with_delivery(tag, |it| it.origin.acker.record_attempt(&it.entry))?;
                 return self.answer(async { Ok(Table::new().with("has_attempt", recorded.await?)) }, cx);
             }
-            _ => {
+            verb => {
+                // Searches in memory end at once, so a client could otherwise keep the loop with a run of them.
+                let next_pass =
+                    matches!(verb, "peek" | "find" | "remove" | "redrive").then(|| cx.wire.sleep(0));
                 let asked = ask_about(text("queue name", queue)?, &call, cx.session);
-                return self.answer(async { asked?.await }, cx);
+                let answer = async {
+                    OptionFuture::from(next_pass).await;
+                    asked?.await
+                };
+                return self.answer(answer, cx);
             }
         };
         self.settle(tag, false, outcome, cx)
@@ -71,12 +80,12 @@ impl Channel {
         answer: impl Future<Output = Result<Table, Error>> + 'static,
         cx: &mut Cx<'_>,
     ) -> Result<(), Fault> {
-        let core = Arc::clone(&cx.session.core);
+        let vhost = Arc::clone(&cx.session.vhost);
         self.wait(cx, infallible(answer), move |channel, cx, outcome| {
             // The broker is stopping, or has stopped leading. Another may serve the call.
             if let Err(error) = &outcome
                 && error.kind() == ErrorKind::Closed
-                && core.is_closed()
+                && vhost.ended().is_some()
             {
                 return Err(error.clone().into());
             }

@@ -6,7 +6,7 @@ use crate::amqp::fault::Fault;
 use crate::amqp::wire::Wire;
 use crate::engine::Alarm;
 use crate::message::{Head, Message};
-use crate::session::{Address, Session, holdings};
+use crate::session::{Address, Session, Transaction, holdings};
 
 /// Messages go on to their queues once this many are gathered, so that they are still in cache.
 const MAX_BATCH: u32 = 256;
@@ -25,6 +25,18 @@ pub(super) struct Incoming {
     properties: Vec<u8>,
     body_bytes: usize,
     body: Vec<u8>,
+    /// How much is yet to come of a body that is not kept, as its transaction is refused.
+    skipped_bytes: u64,
+}
+
+impl Incoming {
+    fn skip(&mut self, body_bytes: u64) {
+        (self.skipped_bytes, self.awaits) = (body_bytes, (body_bytes > 0).then_some(FrameKind::Body));
+    }
+}
+
+fn too_long() -> Fault {
+    Fault::new(ReplyCode::FrameError, "a content body is longer than its header says")
 }
 
 /// The header and the whole body at the front of `rest`, if they are there and in order.
@@ -200,6 +212,10 @@ impl Channel {
                 self.block(alarm, cx);
                 return Ok(());
             }
+            if self.tx.as_deref().is_some_and(Transaction::is_refused) {
+                incoming.skip(header.body_bytes);
+                return Ok(());
+            }
             incoming.is_advance = alarm.is_some();
             if !cx.session.intake.begin_body(header.body_bytes)? {
                 // An alarm may begin meanwhile.
@@ -212,14 +228,18 @@ impl Channel {
             }
             (incoming.awaits, incoming.body_bytes) = (Some(FrameKind::Body), header.body_bytes as usize);
             header.properties.clone_into(&mut incoming.properties);
+        } else if incoming.skipped_bytes > 0 {
+            incoming
+                .skip(incoming.skipped_bytes.checked_sub(frame.payload.len() as u64).ok_or_else(too_long)?);
+            return Ok(());
         } else {
             piece = frame.payload;
         }
-        let Incoming { awaits, mandatory, is_advance, exchange, key, properties, body_bytes, body } =
+        let Incoming { awaits, mandatory, is_advance, exchange, key, properties, body_bytes, body, .. } =
             incoming;
         let received = body.len() + piece.len();
         if received > *body_bytes {
-            return Err(Fault::new(ReplyCode::FrameError, "a content body is longer than its header says"));
+            return Err(too_long());
         }
         if received < *body_bytes || !body.is_empty() {
             // The buffer grows with what has really come, so a false header cannot make it large.

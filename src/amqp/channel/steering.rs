@@ -20,6 +20,9 @@ pub(super) fn ask_about(name: &str, call: &Table, session: &Session) -> Result<A
     let (vhost, caller) = (Arc::clone(&session.vhost), session.caller());
     let find = || session.vhost.queue(name, caller).map(|declared| Arc::clone(&declared.queue));
     let find_with = |right: Right| session.check(right, "queue", name).and_then(|()| find().map_err(gone));
+    if matches!(call.text(LIBRARY_CALL), "peek" | "find") && session.core.services.meter.is_overdrawn() {
+        return Err(Error::new(ErrorKind::ResourceLimit, "memory is too short to copy messages"));
+    }
     Ok(match call.text(LIBRARY_CALL) {
         "describe" => {
             let (queue, max_body_bytes) = (find()?, session.core.max_body_bytes);
@@ -66,11 +69,13 @@ pub(super) fn ask_about(name: &str, call: &Table, session: &Session) -> Result<A
                 Ok(Table::new().with("found", portable::write_copies(&entries, |entry| entry, |_, _| ())))
             })
         }
-        "find" | "remove" | "redrive" if call.flag("is_exchange") => {
+        "find" | "remove" if call.flag("is_exchange") => {
             session.check(Right::Read, "exchange", name)?;
             search(vhost.holding_queue(&*vhost.exchange(name).map_err(gone)?)?, call, session)?
         }
-        "find" | "remove" | "redrive" => search(find_with(Right::Read)?, call, session)?,
+        "find" | "remove" | "redrive" if !call.flag("is_exchange") => {
+            search(find_with(Right::Read)?, call, session)?
+        }
         other => return Err(Error::new(ErrorKind::Unsupported, format!("the broker has no call '{other}'"))),
     })
 }

@@ -167,7 +167,13 @@ impl Calls {
         for (_, feed) in Vec::from_iter(self.postponed.extract_if(.., |(due, _)| *due <= now)) {
             self.add(Request::Subscribe(feed), None, 0);
         }
+        let mut searches: Vec<Call> = Vec::new();
         while let Some(next) = self.waiting.front() {
+            // A search that waits for another holds up nothing else.
+            if shared_source(&next.request) == SEARCHES && !self.has_room_for(&next.request) {
+                searches.extend(self.waiting.pop_front());
+                continue;
+            }
             let is_held = self.fences > 0 && !next.is_redeclaration();
             if !next.is_given_up() && (is_held || next.after > confirmed || !self.has_room_for(&next.request))
             {
@@ -183,6 +189,7 @@ impl Calls {
             }
         }
         self.is_restoring &= self.fences > 0 || self.waiting.front().is_some_and(Call::is_redeclaration);
+        searches.into_iter().rev().for_each(|call| self.waiting.push_front(call));
         self.flush(out);
     }
 
@@ -190,8 +197,12 @@ impl Calls {
         if let Request::Commit(commit) = request {
             return commit.source.is_some() || self.committers < MAX_COMMITTERS;
         }
-        let shared = self.by_source.get(&shared_source(request));
-        shared.is_none_or(|key| self.channels[*key].awaited.len() < MAX_PIPELINED)
+        let source = shared_source(request);
+        // The broker runs one search at a time, and would have to hold the frames of the others.
+        let most = if source == SEARCHES { 1 } else { MAX_PIPELINED };
+        self.by_source
+            .get(&source)
+            .is_none_or(|key| self.channels[*key].awaited.iter().flatten().count() < most)
     }
 
     /// During an outage, answers what needs no broker. With `failure`, fails all that handles wait for.
@@ -449,7 +460,7 @@ impl Calls {
     }
 
     fn complete(&mut self, Call { request, asker, .. }: Call, outcome: Result<Reply, Error>) {
-        if outcome.is_ok() {
+        if outcome.is_ok() && matches!(asker, Asker::Handle(_)) {
             self.declared.note(&request);
         }
         if let Request::Cancel(feed) = &request {

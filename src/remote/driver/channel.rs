@@ -95,7 +95,11 @@ impl Call {
     /// Whether it does no harm to send it again, although it may have taken effect.
     pub(super) fn is_repeatable(&self) -> bool {
         let is_once_only = match &self.request {
-            Request::Purge(_) | Request::DeleteQueue { .. } | Request::Commit(_) | Request::Ping(_) => true,
+            Request::Purge(_)
+            | Request::DeleteQueue { .. }
+            | Request::DeleteExchange { .. }
+            | Request::Commit(_)
+            | Request::Ping(_) => true,
             Request::Ask(_, question) => question.is_once_only,
             _ => false,
         };

@@ -13,6 +13,7 @@ use super::encode::address;
 use crate::error::{Error, ErrorKind};
 use crate::remote::mailbox::{Load, Reply};
 use crate::remote::request::{Commit, Publish, Request};
+use crate::remote::target::Kind;
 
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -44,8 +45,11 @@ impl Retries {
     pub(super) fn take_finished(&mut self, now: Instant) -> Option<(Publish, Result<(), Error>)> {
         let outcome = self.answer.as_mut()?.try_recv().ok()??.map(drop);
         self.answer = None;
+        let is_routed = self.line.front()?.1.target.kind == Kind::Exchange;
         let may_pass = |error: &Error| {
             matches!(error.kind(), ErrorKind::QueueFull | ErrorKind::ResourceLimit | ErrorKind::Io)
+                // One of the queues behind the exchange went during the commit.
+                || (is_routed && error.kind() == ErrorKind::Deleted)
         };
         if outcome.as_ref().is_err_and(may_pass) {
             // Those with other addresses go first next time, as their queues may have room.

@@ -55,6 +55,11 @@ impl Transaction {
         self.refusal.get_or_insert(why);
     }
 
+    /// Whether it will fail at its commit.
+    pub fn is_refused(&self) -> bool {
+        self.refusal.is_some()
+    }
+
     /// Whether it may grow during an alarm, by rule 1.
     pub(super) fn may_pass_alarm(&self, meter: &Meter) -> bool {
         let began_before = !self.changes.is_empty() && self.advance_bytes == 0;

@@ -191,6 +191,8 @@ impl Vhost {
         if let Some(unbound) = self.edit(|editor| editor.await_unbound(queue)) {
             let _ = unbound.await;
         }
+        // Its last bindings may have taken auto-delete exchanges with them.
+        self.journal.sync_if(queue.storage == Storage::Durable).await?;
         Ok(count)
     }
 
@@ -208,13 +210,18 @@ impl Vhost {
     }
 
     /// Stops or resumes the deliveries and gets of `queue`, and returns once that is on disk.
-    pub async fn set_paused(&self, queue: &Arc<Queue>, is_paused: bool) -> Result<(), Error> {
+    pub async fn set_paused(self: &Arc<Vhost>, queue: &Arc<Queue>, is_paused: bool) -> Result<(), Error> {
         queue.check_not_stream("a pause")?;
-        if queue.set_paused(is_paused).await? {
-            self.record(
-                Event::new(if is_paused { "queue.paused" } else { "queue.resumed" }).named(&queue.name),
-            );
-        }
+        let event = Event::new(if is_paused { "queue.paused" } else { "queue.resumed" }).named(&queue.name);
+        let (vhost, changed) = (Arc::clone(self), Arc::clone(queue));
+        // Detached, as a purge is.
+        let set = detach(async move {
+            if changed.set_paused(is_paused).await? {
+                vhost.record(event);
+            }
+            Ok(())
+        });
+        set.await.unwrap_or_else(|| Err(closed()))?;
         queue.sync_if_durable().await
     }
 
