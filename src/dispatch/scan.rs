@@ -155,11 +155,18 @@ impl Scan {
     }
 
     async fn open_window(&mut self, first: u64, mut end: u64) -> Result<Window, Error> {
-        let in_band = self.queue.ask(Gate::Open, move |hold| {
+        let unseen = self.survey.stragglers_from(first)..end;
+        let copied = self.queue.ask(Gate::Open, move |hold| {
             let backlog = hold.dispatcher().backlog();
-            Ok((backlog.window(first, &mut end, WINDOW), end, backlog.has_scope()))
+            Ok((
+                backlog.window(first, &mut end, WINDOW),
+                backlog.stragglers(unseen),
+                end,
+                backlog.has_scope(),
+            ))
         });
-        let (mut in_band, mut end, has_stored) = in_band.await?;
+        let (mut in_band, stragglers, mut end, has_stored) = copied.await?;
+        self.survey.add_stragglers(first, stragglers);
         let mut warm = self.survey.take_window(first, &mut end, WINDOW);
         in_band.retain(|listed| listed.entry.seq < end);
         warm.append(&mut in_band);

@@ -99,7 +99,10 @@ impl Backlog {
             let (seq, mut ordering) =
                 (listed.entry.seq, labels.keys.ordering.filter(|_| listed.wait.is_none()));
             if step.group.is_some() {
-                step.held_keys.extend(ordering.take().map(|key| HeldKey { key, seq }));
+                if let Some((keys, key)) = self.keys.as_mut().zip(ordering.take()) {
+                    keys.hold_for_leaving(HeldKey { key, seq });
+                    step.held_keys.push(HeldKey { key, seq });
+                }
                 self.leaving_delays.extend(listed.wait.map(|_| seq));
             }
             self.drop_item(item, MessageKeys { ordering, ..labels.keys }, step);

@@ -39,6 +39,10 @@ impl Backlog {
                 if !self.sort(step) {
                     return None;
                 }
+                // A message that sorting has replaced frees its key, and another is then the first to be parked.
+                if self.latest.is_some() {
+                    self.expire_parked(step);
+                }
                 if self.expire_oldest(step) {
                     continue;
                 }

@@ -8,14 +8,15 @@
 //! at a time between them.
 
 use std::collections::hash_map::Entry::Occupied;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 
 use ahash::{AHashMap, RandomState};
 use smallvec::SmallVec;
 
 use super::entry::{Entry, Item, Tally};
 use super::line::{LOAD_ITEMS, band_of, load_items};
-use super::ranges::extract_sorted;
+use super::ranges::{extract_sorted, sorted_within};
 use super::step::Step;
 use crate::message::Message;
 
@@ -39,6 +40,9 @@ pub(super) struct Keys {
     last_free: Option<u64>,
     /// The keys that have parked messages, by the sequence number of their first.
     blocked: BTreeMap<u64, KeyHash>,
+    /// Messages that a group has extracted before they were holders. A crash before the commit brings them back, so
+    /// until then each takes a share of its key from the later ones.
+    leaving: BTreeSet<(KeyHash, u64)>,
     /// Present if a message could otherwise join the line ahead of an earlier one of its key.
     members: Option<AHashMap<KeyHash, Members>>,
     pub(super) tally: Tally,
@@ -70,6 +74,12 @@ pub struct HeldKey {
 /// How many of one key's parked messages are kept in memory.
 fn near_items(blocked_keys: usize) -> usize {
     (NEAR_ITEMS / (blocked_keys + 1)).min(LOAD_ITEMS)
+}
+
+/// How many messages of `key` before `seq` are among [`Keys::leaving`], up to `limit`.
+#[inline]
+fn leaving_before(leaving: &BTreeSet<(KeyHash, u64)>, key: KeyHash, seq: u64, limit: usize) -> usize {
+    if leaving.is_empty() { 0 } else { leaving.range((key, 0)..(key, seq)).take(limit).count() }
 }
 
 impl Held {
@@ -105,6 +115,7 @@ impl Keys {
             held: AHashMap::new(),
             last_free: None,
             blocked: BTreeMap::new(),
+            leaving: BTreeSet::new(),
             members: None,
             tally: Tally::default(),
         }
@@ -125,7 +136,8 @@ impl Keys {
     }
 
     pub(super) fn resident(&self) -> u64 {
-        let keys = self.held.len() + self.members.as_ref().map_or(0, |members| members.len());
+        let keys =
+            self.held.len() + self.leaving.len() + self.members.as_ref().map_or(0, |members| members.len());
         self.tally.resident + keys as u64 * KEY_BYTES
     }
 
@@ -181,9 +193,11 @@ impl Keys {
     #[inline]
     pub(super) fn try_hold_with(&mut self, seq: u64, key: Option<&[u8]>) -> bool {
         let is_free = key.is_none_or(|key| {
-            let held = self.held.entry(self.hasher.hash_one(key)).or_default();
+            let key = self.hasher.hash_one(key);
+            let leaving = leaving_before(&self.leaving, key, seq, self.concurrency);
+            let held = self.held.entry(key).or_default();
             let is_holder = held.holders.binary_search(&seq).is_ok();
-            let has_room = !is_holder && held.holders.len() < self.concurrency;
+            let has_room = !is_holder && held.holders.len() + leaving < self.concurrency;
             if has_room {
                 held.add_holder(seq);
             }
@@ -225,6 +239,13 @@ impl Keys {
         self.key(&entry.message).map(|key| HeldKey { key, seq: entry.seq })
     }
 
+    /// Has an extracted message hold up the later ones of its key until its [`release`](Keys::release).
+    pub(super) fn hold_for_leaving(&mut self, HeldKey { key, seq }: HeldKey) {
+        if self.held.get(&key).is_none_or(|held| held.holders.binary_search(&seq).is_err()) {
+            self.leaving.insert((key, seq));
+        }
+    }
+
     /// Frees a key. Returns the parked message that holds it next.
     pub(super) fn release(&mut self, HeldKey { key, seq: left }: HeldKey, step: &mut Step) -> Option<Item> {
         if let Some(Occupied(mut members)) = self.members.as_mut().map(|members| members.entry(key)) {
@@ -233,9 +254,12 @@ impl Keys {
                 members.remove();
             }
         }
+        let was_leaving = !self.leaving.is_empty() && self.leaving.remove(&(key, left));
         let Occupied(mut held) = self.held.entry(key) else { return None };
-        let at = held.get().holders.binary_search(&left).ok()?;
-        held.get_mut().holders.remove(at);
+        if !was_leaving {
+            let at = held.get().holders.binary_search(&left).ok()?;
+            held.get_mut().holders.remove(at);
+        }
         if held.get().holders.is_empty() && held.get().parked.is_empty() {
             held.remove();
             return None;
@@ -245,8 +269,12 @@ impl Keys {
 
     /// Makes the first message that is parked behind `key` a holder, if there is room for one.
     fn promote(&mut self, key: KeyHash, step: &mut Step) -> Option<Item> {
-        let held = self.held.get_mut(&key).filter(|held| held.holders.len() < self.concurrency)?;
+        let held = self.held.get_mut(&key)?;
         let next = held.parked.front()?.seq();
+        if held.holders.len() + leaving_before(&self.leaving, key, next, self.concurrency) >= self.concurrency
+        {
+            return None;
+        }
         held.add_holder(next);
         self.unpark(next, step)
     }
@@ -361,7 +389,8 @@ impl Keys {
                 let (holders, first) =
                     (self.held.get(key).into_iter().flat_map(|held| &held.holders), members.first);
                 members.bands.clear();
-                holders.filter(|seq| **seq >= first).for_each(|seq| members.add(*seq));
+                let leaving = self.leaving.range((*key, 0)..=(*key, u64::MAX)).map(|(_, seq)| seq);
+                holders.chain(leaving).filter(|seq| **seq >= first).for_each(|seq| members.add(*seq));
                 !members.bands.is_empty()
             });
         }
@@ -373,6 +402,12 @@ impl Keys {
         keys.flat_map(move |held| held.parked.iter().take(count))
     }
 
+    /// The parked items among `seqs`, in no order.
+    pub(super) fn parked_within(&self, seqs: Range<u64>) -> impl Iterator<Item = &Item> {
+        let keys = self.blocked.range(..seqs.end).filter_map(|(_, key)| self.held.get(key));
+        keys.flat_map(move |held| sorted_within(&held.parked, seqs.clone(), Item::seq))
+    }
+
     /// How many of `entries`, which are next in the line, will find their key held.
     pub(super) fn count_blocked<'a>(&self, entries: impl Iterator<Item = &'a Entry>) -> u64 {
         let mut taken: AHashMap<KeyHash, usize> = AHashMap::new();
@@ -382,7 +417,8 @@ impl Keys {
                 holders.binary_search(&entry.seq).is_err() && {
                     let taken = taken.entry(key).or_insert(holders.len());
                     *taken += 1;
-                    *taken > self.concurrency
+                    *taken + leaving_before(&self.leaving, key, entry.seq, self.concurrency)
+                        > self.concurrency
                 }
             })
         };

@@ -1,6 +1,7 @@
 //! Sets of sequence numbers: one that is small if they are mostly consecutive, and taking one out of a deque.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 /// Takes the items that have one of `seqs` out of `items`. Both ascend. The other items are moved only once.
 pub(super) fn extract_sorted<T>(items: &mut VecDeque<T>, seqs: &[u64], seq_of: impl Fn(&T) -> u64) -> Vec<T> {
@@ -51,4 +52,14 @@ impl SeqRanges {
         let at = self.0.partition_point(|range| range.1 < seq);
         self.0.get(at).is_some_and(|range| range.0 <= seq).then_some(at)
     }
+}
+
+/// Those of `all`, which ascend by `seq_of`, that are among `seqs`.
+pub(super) fn sorted_within<T>(
+    all: &VecDeque<T>,
+    seqs: Range<u64>,
+    seq_of: fn(&T) -> u64,
+) -> impl Iterator<Item = &T> {
+    let start = all.partition_point(|it| seq_of(it) < seqs.start);
+    all.range(start..).take_while(move |it| seq_of(it) < seqs.end)
 }

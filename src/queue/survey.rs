@@ -2,9 +2,11 @@
 //!
 //! A search goes through the sequence numbers in order. It reads the store's messages from the store, and gets those
 //! that the bands have in memory a window at a time. The other parts are not sorted that way, so a [`Survey`]
-//! copies what they have in memory at the start. A copy shares its message.
+//! copies what they have in memory at the start. A ready message can move there from its band while the search runs, to be
+//! parked or sorted. Those are the *stragglers*, and each window fetches them. A copy shares its message.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use super::Backlog;
 use super::ages::Ages;
@@ -31,6 +33,10 @@ pub struct Listed {
 pub struct Survey {
     /// The messages outside the bands that are in memory.
     warm: VecDeque<Listed>,
+    /// The stragglers that are in memory, in order.
+    stragglers: VecDeque<Listed>,
+    /// For each band, where it began at the last look. Ready messages below that have been copied.
+    band_starts: Vec<u64>,
     /// The messages that only the store has, and that are not just ready.
     cold: Vec<Known>,
     /// The sequence numbers that are to be searched: for each band its first, and the one after its last.
@@ -98,11 +104,26 @@ impl Survey {
         self.spans.iter().copied().filter(is_searched).collect()
     }
 
-    /// Takes up to `limit` of its copies from `first` on, and lowers `end` to where those end.
+    /// Where the stragglers that it lacks can start, for a search that has come to `first`.
+    pub fn stragglers_from(&self, first: u64) -> u64 {
+        self.band_starts.get(band_of(first)).map_or(u64::MAX, |start| first.max(*start))
+    }
+
+    /// Takes in what [`Backlog::stragglers`] has returned for the band of `first`.
+    pub fn add_stragglers(&mut self, first: u64, (mut copies, band_start): (Vec<Listed>, u64)) {
+        copies.sort_unstable_by_key(|listed| listed.entry.seq);
+        self.stragglers.extend(copies);
+        self.band_starts.get_mut(band_of(first)).into_iter().for_each(|start| *start = band_start);
+    }
+
+    /// Takes up to `limit` of each kind of its copies from `first` on, and lowers `end` to where those end.
     pub fn take_window(&mut self, first: u64, end: &mut u64, limit: usize) -> Vec<Listed> {
-        self.warm.drain(..self.warm.partition_point(|listed| listed.entry.seq < first));
-        *end = self.warm.get(limit).map_or(*end, |next| next.entry.seq.min(*end));
-        self.warm.drain(..self.warm.partition_point(|listed| listed.entry.seq < *end)).collect()
+        let mut kinds = [&mut self.warm, &mut self.stragglers];
+        for copies in &mut kinds {
+            copies.drain(..copies.partition_point(|listed| listed.entry.seq < first));
+            *end = copies.get(limit).map_or(*end, |next| next.entry.seq.min(*end));
+        }
+        kinds.into_iter().flat_map(|it| it.drain(..it.partition_point(|it| it.entry.seq < *end))).collect()
     }
 
     /// What a message of the store is to the queue. `None` for the backup of a duplicate.
@@ -127,6 +148,10 @@ impl Backlog {
     pub fn survey(&self, first_seq: u64) -> Survey {
         let mut survey = Survey {
             warm: VecDeque::new(),
+            stragglers: VecDeque::new(),
+            band_starts: (self.line.bands.iter().enumerate())
+                .map(|(index, band)| band.front_seq().unwrap_or(self.end_of(index)))
+                .collect(),
             cold: Vec::new(),
             spans: self.all_bands().map(|band| ((band as u64) << BAND_SHIFT, self.end_of(band))).collect(),
             redelivered_below: self.line.bands.iter().map(|band| band.redelivered_below).collect(),
@@ -158,6 +183,23 @@ impl Backlog {
             entries.by_ref().take(limit).map(|it| Listed::new(it.clone(), MessageState::Ready)).collect();
         *end = entries.next().map_or(*end, |next| next.seq);
         copies
+    }
+
+    /// Copies the ready messages among `seqs` that have left their band and are in memory. Also returns where
+    /// that band now begins among `seqs`.
+    pub fn stragglers(&self, seqs: Range<u64>) -> (Vec<Listed>, u64) {
+        let front = self.line.bands.get(band_of(seqs.start)).and_then(|band| band.front_seq());
+        let left = seqs.start..front.unwrap_or(seqs.end).min(seqs.end);
+        if left.is_empty() {
+            return (Vec::new(), seqs.start);
+        }
+        let parked = self.keys.iter().flat_map(|keys| keys.parked_within(left.clone()));
+        let items = self.line.returned.range(left.clone()).map(|(_, item)| item).chain(parked);
+        let warm = items.filter_map(|item| if let Item::Warm(entry) = item { Some(entry) } else { None });
+        let in_turn = self.fair.iter().flat_map(|fair| fair.warm_within(left.clone()));
+        // The returned messages are kept by place, and a later one may have taken over one of these.
+        let entries = warm.chain(in_turn).filter(|entry| left.contains(&entry.seq));
+        (entries.map(|entry| Listed::new(entry.clone(), MessageState::Ready)).collect(), left.end)
     }
 
     /// How many purges the queue has had.

@@ -59,6 +59,21 @@ fn nothing_expires_while_the_oldest_is_read_to_be_dropped() {
     compare_run(280, Mix::Steered, true);
 }
 
+#[test]
+fn a_redrive_holds_its_keys_until_it_commits() {
+    compare_run(849, Mix::Steered, true);
+}
+
+#[test]
+fn a_search_sees_a_message_that_is_parked_meanwhile() {
+    compare_run(326, Mix::Steered, true);
+}
+
+#[test]
+fn messages_expire_behind_a_key_after_a_replacement_has_freed_another() {
+    compare_run(1232, Mix::Steered, true);
+}
+
 fn compare_runs(mix: Mix, has_fast_paths: bool) {
     let first = setting("LEVERET_MODEL_SEED").unwrap_or(0);
     let runs = setting("LEVERET_MODEL_STEPS").unwrap_or(QUICK_STEPS).div_ceil(STEPS_PER_RUN);

@@ -309,6 +309,9 @@ impl Model {
                 continue;
             }
             self.sort();
+            if self.parked().first().is_some_and(|kept| kept.is_expired(self.now)) {
+                continue;
+            }
             let first = self.in_turn()?;
             if let Some(late) =
                 [&self.in_line()[0], &first].into_iter().find(|kept| kept.is_expired(self.now))
@@ -391,6 +394,26 @@ impl Model {
         let kept = self.find(id);
         (kept.state, kept.reached, kept.is_listed) = (State::Out, true, false);
         kept.clone()
+    }
+
+    /// Takes out each slice in turn, but for what has moved on by then. Returns what it took.
+    pub fn extract(&mut self, slices: &[&[Kept]], holds_keys: bool) -> Vec<u64> {
+        let mut taken = Vec::new();
+        for slice in slices {
+            for old in *slice {
+                let Some(kept) =
+                    self.kept.iter().find(|it| it.joined == old.joined && it.state != State::Out)
+                else {
+                    continue;
+                };
+                self.leaving.extend(holds_keys.then(|| kept.clone()));
+                self.discard(old.draft.id);
+                taken.push(old.draft.id);
+            }
+            self.run();
+            self.commit();
+        }
+        taken
     }
 
     /// Ends a message with no dead letter, and no trace of its deduplication key.

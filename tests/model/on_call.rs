@@ -1,7 +1,5 @@
 //! The steps of somebody on call: pausing, changing a policy, and finding, removing and redriving messages.
 
-use std::collections::BTreeMap;
-
 use leveret::internals::engine::{Conditions, Field, Purpose, Report, Search, block_on};
 use leveret::{ErrorKind, MessageState};
 
@@ -94,27 +92,26 @@ impl Run {
     }
 
     pub fn remove(&mut self) {
-        let is_redrive = self.random.bool() && !self.is_disk_full;
-        self.tell(if is_redrive { "redrive" } else { "remove" }.into());
+        let may_redrive = self.random.bool() && !self.is_disk_full;
+        self.tell("search".into());
         // The queue runs between two slices, and where those end depends on the pages.
         let options = &self.options;
         let reacts =
             options.keys.is_some() || options.is_limited() || options.ttl.is_some() || options.own_ttls;
         let (conditions, matches) =
             self.choose(&[MessageState::Ready, MessageState::Delayed], options.paged && reacts);
-        let (mut by_rank, mut expected): (BTreeMap<u8, Vec<Kept>>, Vec<u64>) = Default::default();
         let may_expire: Vec<u64> =
             matches.iter().filter(|it| it.draft.ttl == Some(0)).map(|it| it.draft.id).collect();
-        matches.into_iter().for_each(|kept| by_rank.entry(kept.place.0).or_default().push(kept));
-        for slice in by_rank.into_values() {
-            let is_there = |old: &&Kept| {
-                self.model.kept.iter().any(|it| it.joined == old.joined && it.state != State::Out)
-            };
-            let ids: Vec<u64> = slice.iter().filter(is_there).map(|kept| kept.draft.id).collect();
-            ids.iter().for_each(|id| self.model.discard(*id));
-            expected.extend(ids);
-            self.model.run();
-        }
+        let slices: Vec<&[Kept]> = matches.chunk_by(|one, next| one.place.0 == next.place.0).collect();
+        // A redrive frees its keys at its commit, which does not wait for a page that the queue asks for meanwhile.
+        let outcome = |holds_keys| {
+            let mut model = self.model.clone();
+            model.extract(&slices, holds_keys);
+            format!("{:?}", (model.kept, model.steering.turns))
+        };
+        let is_redrive = may_redrive && (!self.options.paged || outcome(true) == outcome(false));
+        self.tell(if is_redrive { "... redrive them" } else { "... remove them" }.into());
+        let mut expected = self.model.extract(&slices, is_redrive);
         let purpose =
             if is_redrive { Purpose::Redrive(Some(self.rig().moved.clone())) } else { Purpose::Remove };
         match self.search(conditions, purpose) {

@@ -14,6 +14,7 @@ mod tenant;
 use std::cmp::Reverse;
 use std::collections::hash_map::Entry::Occupied;
 use std::collections::{BTreeMap, BinaryHeap};
+use std::ops::Range;
 
 use ahash::{AHashMap, RandomState};
 use slab::Slab;
@@ -23,6 +24,7 @@ use super::entry::{Entry, Item, Tally};
 use super::keys::{KeyHash, Keys};
 use super::line::{Line, band_of};
 use super::peek::Piece;
+use super::ranges::sorted_within;
 use crate::sync::prefetch_all;
 
 /// Roughly the memory of a tenant, of a message that only the store has, and of an entry in a map or a set.
@@ -351,6 +353,11 @@ impl Fair {
     /// The messages that were never out and are in memory, in order within each tenant.
     pub(super) fn warm(&self) -> impl Iterator<Item = &Entry> {
         self.tenants.iter().flat_map(|(_, tenant)| &tenant.warm)
+    }
+
+    /// Those of [`warm`](Fair::warm) that are among `seqs`.
+    pub(super) fn warm_within(&self, seqs: Range<u64>) -> impl Iterator<Item = &Entry> {
+        self.tenants.iter().flat_map(move |(_, it)| sorted_within(&it.warm, seqs.clone(), |entry| entry.seq))
     }
 
     /// The numbers of all messages that were never out, in no order.
