@@ -83,7 +83,10 @@ impl State {
     pub(super) fn snapshot(&mut self) -> State {
         // A group that failed never commits, and is forgotten here once its messages are gone.
         self.groups.retain(|_, members| {
-            members.retain(|it| self.index.has_any(it.scope, it.first, it.last));
+            // The search ends at the first that is live, as a group that is under way may have millions.
+            let gone =
+                members.iter().take_while(|it| !self.index.has_any(it.scope, it.first, it.last)).count();
+            members.drain(..gone);
             !members.is_empty()
         });
         self.members_count = self.groups.values().map(|members| members.len() as u64).sum();
