@@ -73,7 +73,7 @@ fn publishers_that_wait_for_room_lose_nothing_and_keep_their_order() -> Test {
 
 #[test]
 fn a_stored_message_that_needs_no_ack_leaves_its_room_as_it_is_received() -> Test {
-    let folder = tempfile::tempdir()?;
+    let folder = tempfile::tempdir().unwrap();
     let jobs = Engine::open(folder.path())?.queue("jobs").max_length(2).declare()?;
     let mut worker = jobs.consumer().auto_ack(true).start()?;
     jobs.publish_batch(["a", "b"])?;
