@@ -106,6 +106,11 @@ def leaked_declarations(broker, bystander):
         with contextlib.suppress(Closed), Raw(broker.port) as client:
             return client.call(Queue.Declare(exclusive=True))
 
+    # These are deleted at the end. They come first, while there is certainly room for them.
+    notes = {"notes": "x" * 10_000}
+    spares = [f"spare{number}" for number in range(10)]
+    for spare in spares:
+        bystander.call(Exchange.Declare(exchange=spare, arguments=notes))
     for batches in [
         many(lambda _: own("")),
         many(lambda _: own("", {"x-max-priority": 255})),
@@ -115,7 +120,6 @@ def leaked_declarations(broker, bystander):
         refused(broker, words, batches)
         bystander.works()
         eventually(has_room, "room for another queue")
-    notes = {"notes": "x" * 10_000}
     refused(broker, words, many(lambda at: encode(Exchange.Declare(exchange=f"e{at}", arguments=notes, nowait=True))))
     rounds = itertools.count()
 
@@ -129,8 +133,8 @@ def leaked_declarations(broker, bystander):
     eventually(is_refused_over_http, "the API to refuse a vhost and a queue")
     bystander.call(Queue.Declare(queue="bystander", durable=True))
     bystander.works()
-    for number in range(10):
-        bystander.call(Exchange.Delete(exchange=f"e{number}"))
+    for spare in spares:
+        bystander.call(Exchange.Delete(exchange=spare))
     assert has_room()
 
 
