@@ -6,7 +6,8 @@
 //! value's address, to whatever it calls: the value can then stay in registers.
 //!
 //! 1. The low two bits of `word` say what the value holds. Inline, its other bits are the length, the
-//!    note, and the length of the *tail*, which is the last of the slices that were joined. Otherwise they are a pointer from `Arc::into_raw`, of which the value owns one count.
+//!    note, and the length of the *tail*, which is the last of the slices that were joined. Otherwise
+//!    they are a pointer from `Arc::into_raw`, of which the value owns one count.
 //! 2. Behind a pointer, `area` holds the note, the length of the joined bytes, and that of their tail.
 //! 3. Behind a pointer to a value of any type, `area` holds the note, the address of the [`Widen`] for that
 //!    type, the value's size, and a few bytes. If there are more bytes, the value is a [`Labelled`].
