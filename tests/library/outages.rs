@@ -1,6 +1,8 @@
 //! A remote engine whose broker is lost, slow, full or short of memory.
 
+use std::sync::mpsc;
 use std::thread;
+use std::time::Instant;
 
 use futures::FutureExt;
 use futures::executor::block_on;
@@ -31,7 +33,7 @@ impl Broker {
     }
 
     fn await_ready(&self, queue: &str, count: u64) {
-        let (queue, started) = (self.local.find_queue(queue).unwrap(), std::time::Instant::now());
+        let (queue, started) = (self.local.find_queue(queue).unwrap(), Instant::now());
         while queue.counts().unwrap().ready < count {
             assert!(started.elapsed() < PATIENCE);
             thread::sleep(MS);
@@ -245,5 +247,40 @@ fn a_reconnect_brings_back_no_queue_that_is_over() -> Test {
     broker.remote.find_exchange("amq.topic")?;
 
     assert_eq!(Vec::from_iter(broker.local.queues().iter().map(Queue::name)), ["lasting", "wanted"]);
+    Ok(())
+}
+
+#[test]
+fn an_auto_delete_queue_that_goes_at_any_step_of_a_reconnect_is_restored() -> Test {
+    let (queue_declare, exchange_bind, queue_bind, basic_consume) = ((50, 10), (40, 30), (50, 20), (60, 20));
+    for step in [queue_declare, exchange_bind, queue_bind, basic_consume] {
+        let broker = Broker::new();
+        let [outer, inner] = ["outer", "inner"].map(|name| {
+            broker.remote.exchange(name, ExchangeKind::Fanout).auto_delete(true).declare().unwrap()
+        });
+        let news = broker.remote.queue("news").auto_delete(true).declare()?;
+        outer.bind(&inner, "")?;
+        inner.bind(&news, "")?;
+        let mut reader = news.consumer().start()?;
+        // It stands for the lost connection's consumer, whose end the broker notices late.
+        let old = broker.local.find_queue("news")?;
+        let (lingering, (sender, has_gone)) = (old.consumer().start()?, mpsc::channel());
+        broker.relay.before(step, move || {
+            drop(lingering);
+            let started = Instant::now();
+            while old.counts().is_ok() {
+                assert!(started.elapsed() < PATIENCE);
+                thread::sleep(MS);
+            }
+            sender.send(()).unwrap();
+        });
+
+        broker.relay.cut();
+        has_gone.recv_timeout(PATIENCE).unwrap();
+        outer.publish("", "routed")?;
+        news.publish("direct")?;
+
+        assert_eq!(bodies(&[next(&mut reader), next(&mut reader)]), ["routed", "direct"], "{step:?}");
+    }
     Ok(())
 }

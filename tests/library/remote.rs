@@ -83,6 +83,23 @@ pub struct Relay {
     gate: Arc<RwLock<()>>,
     /// `None` once it takes no more connections.
     sockets: Arc<Mutex<Option<Vec<TcpStream>>>>,
+    trap: Arc<Mutex<Option<Trap>>>,
+}
+
+/// The start of a frame's payload, and what to do before that is passed on.
+type Trap = ([u8; 4], Box<dyn FnOnce() + Send>);
+
+/// Passes `bytes` on, and springs the trap on the way if they have its pattern.
+fn pass_on(bytes: &[u8], to: &mut TcpStream, trap: &Mutex<Option<Trap>>) -> std::io::Result<()> {
+    let place = |pattern: &[u8; 4]| bytes.windows(4).position(|window| window == pattern);
+    let sprung = trap.lock().unwrap().take_if(|(pattern, _)| place(pattern).is_some());
+    let Some((pattern, action)) = sprung else { return to.write_all(bytes) };
+    let (before, after) = bytes.split_at(place(&pattern).unwrap());
+    to.write_all(before)?;
+    // The server gets time for the earlier frames. A test must also pass if that was too little.
+    thread::sleep(20 * MS);
+    action();
+    to.write_all(after)
 }
 
 impl Relay {
@@ -92,8 +109,9 @@ impl Relay {
             address: listener.local_addr().unwrap(),
             gate: Arc::default(),
             sockets: Arc::new(Mutex::new(Some(Vec::new()))),
+            trap: Arc::default(),
         };
-        let (sockets, gate) = (Arc::clone(&relay.sockets), Arc::clone(&relay.gate));
+        let (sockets, gate, trap) = (relay.sockets.clone(), relay.gate.clone(), relay.trap.clone());
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 let (mut sockets, Ok(server)) = (sockets.lock().unwrap(), TcpStream::connect(target)) else {
@@ -104,11 +122,12 @@ impl Relay {
                 {
                     to.set_nodelay(true).unwrap();
                     let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                    let trap = Arc::clone(&trap);
                     thread::spawn(move || {
                         let mut buffer = vec![0; 64 << 10];
                         while let Ok(count @ 1..) = from.read(&mut buffer) {
                             drop(gate.read());
-                            if to.write_all(&buffer[..count]).is_err() {
+                            if pass_on(&buffer[..count], &mut to, &trap).is_err() {
                                 break;
                             }
                         }
@@ -124,6 +143,11 @@ impl Relay {
     /// Holds back what the server sends, until the result is dropped.
     pub fn hold(&self) -> RwLockWriteGuard<'_, ()> {
         self.gate.write().unwrap()
+    }
+
+    /// Runs `action` just before the next method with these AMQP ids is passed on.
+    pub fn before(&self, (class, method): (u8, u8), action: impl FnOnce() + Send + 'static) {
+        *self.trap.lock().unwrap() = Some(([0, class, 0, method], Box::new(action)));
     }
 
     pub fn cut(&self) {

@@ -3,6 +3,10 @@
 //! Requests go out in the order in which they were made. An error closes its channel, so each consumer has a channel
 //! to itself, and so have the fetches from each queue. Searches share one, and all other requests another. Those that
 //! an error has cut off are sent again.
+//!
+//! After a reconnect the declarations go first, then the consumers, and only then messages and other requests. The
+//! broker may notice the end of the old consumers at any point of that, and then deletes their auto-delete queues. So
+//! such a queue is declared again if its consumer misses it, and bound again once the consumer keeps it alive.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -55,6 +59,8 @@ pub(super) struct Calls {
     filled: Vec<usize>,
     /// How many calls are out that later ones must wait for. See [`Call::is_fence`].
     fences: usize,
+    /// How many [restarts](Call::is_restart) are out. The handles' calls wait for them, but other restarts do not.
+    restarts: usize,
     /// How many channels have the role [`Role::Committer`].
     committers: usize,
     is_restoring: bool,
@@ -66,6 +72,10 @@ pub(super) struct Calls {
 /// The source of the channel that a request shares with others, if it belongs to no source of its own.
 fn shared_source(request: &Request) -> u64 {
     if matches!(request, Request::Ask(_, question) if question.is_search) { SEARCHES } else { CONTROL }
+}
+
+fn is_missing(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Deleted)
 }
 
 fn stale() -> Error {
@@ -88,6 +98,7 @@ impl Calls {
             dirty: Vec::new(),
             filled: Vec::new(),
             fences: 0,
+            restarts: 0,
             committers: 0,
             is_restoring: false,
             has_extensions: false,
@@ -99,13 +110,19 @@ impl Calls {
     /// Starts on a new connection, by declaring again all that was declared.
     pub(super) fn begin(&mut self, has_extensions: bool, channel_max: u16, frame_max: usize) {
         (self.has_extensions, self.channel_max, self.frame_max) = (has_extensions, channel_max, frame_max);
-        for request in self.declared.requests().into_iter().rev() {
+        let requests = self.declared.requests();
+        self.redeclare(requests);
+    }
+
+    /// Has `requests` go out ahead of all other calls and messages.
+    fn redeclare(&mut self, requests: Vec<Request>) {
+        for request in requests.into_iter().rev() {
             self.waiting.push_front(Call::new(request, Asker::Nobody, 0));
             self.is_restoring = true;
         }
     }
 
-    /// Whether messages must wait for their queues and exchanges to be declared again.
+    /// Whether messages must wait for their queues, exchanges and consumers to be restored.
     pub(super) fn is_restoring(&self) -> bool {
         self.is_restoring
     }
@@ -170,36 +187,39 @@ impl Calls {
         let mut searches: Vec<Call> = Vec::new();
         while let Some(next) = self.waiting.front() {
             // A search that waits for another holds up nothing else.
-            if shared_source(&next.request) == SEARCHES && !self.has_room_for(&next.request) {
+            if shared_source(&next.request) == SEARCHES && !self.has_room_for(next) {
                 searches.extend(self.waiting.pop_front());
                 continue;
             }
-            let is_held = self.fences > 0 && !next.is_redeclaration();
-            if !next.is_given_up() && (is_held || next.after > confirmed || !self.has_room_for(&next.request))
-            {
+            let is_held =
+                !next.is_redeclaration() && (self.fences > 0 || (self.restarts > 0 && !next.is_restart()));
+            if !next.is_given_up() && (is_held || next.after > confirmed || !self.has_room_for(next)) {
                 break;
             }
             let Some(call) = self.waiting.pop_front().filter(|call| !call.is_given_up()) else { continue };
             match self.send(&call.request, out) {
                 Ok(Some(source)) => {
                     self.fences += usize::from(call.is_fence());
+                    self.restarts += usize::from(call.is_restart());
                     self.channels[self.by_source[&source]].awaited.push_back(Some(call));
                 }
                 done => self.complete(call, done.map(|_| Reply::default())),
             }
         }
-        self.is_restoring &= self.fences > 0 || self.waiting.front().is_some_and(Call::is_redeclaration);
+        self.is_restoring &= self.fences + self.restarts > 0
+            || self.waiting.front().is_some_and(|next| next.is_redeclaration() || next.is_restart());
         searches.into_iter().rev().for_each(|call| self.waiting.push_front(call));
         self.flush(out);
     }
 
-    fn has_room_for(&self, request: &Request) -> bool {
-        if let Request::Commit(commit) = request {
+    fn has_room_for(&self, call: &Call) -> bool {
+        if let Request::Commit(commit) = &call.request {
             return commit.source.is_some() || self.committers < MAX_COMMITTERS;
         }
-        let source = shared_source(request);
-        // The broker runs one search at a time, and would have to hold the frames of the others.
-        let most = if source == SEARCHES { 1 } else { MAX_PIPELINED };
+        let source = shared_source(&call.request);
+        // The broker runs one search at a time, and would have to hold the frames of the others. A restart may repeat
+        // declarations, so it waits for the answer to any delete or unbind.
+        let most = if source == SEARCHES || call.is_restart() { 1 } else { MAX_PIPELINED };
         self.by_source
             .get(&source)
             .is_none_or(|key| self.channels[*key].awaited.iter().flatten().count() < most)
@@ -404,6 +424,7 @@ impl Calls {
                     let settler = Settler { mailbox: Arc::clone(&self.mailbox), source };
                     let fetched = fetched.map(|entry| Fetched(Some((entry, settler))));
                     self.fences -= usize::from(call.is_fence());
+                    self.restarts -= usize::from(call.is_restart());
                     self.complete(call, outcome_of(answer, body).map(|table| Reply { table, fetched }));
                 }
             }
@@ -418,6 +439,7 @@ impl Calls {
         self.committers -= usize::from(matches!(channel.role, Role::Committer));
         let calls: Vec<Call> = channel.awaited.into_iter().flatten().collect();
         self.fences -= calls.iter().filter(|call| call.is_fence()).count();
+        self.restarts -= calls.iter().filter(|call| call.is_restart()).count();
         let (Role::Consumer { feed, is_running }, false) = (channel.role, channel.is_closing) else {
             return (calls, None);
         };
@@ -448,18 +470,42 @@ impl Calls {
             calls.extend(unanswered.into_iter().map(|call| Call { losses: call.losses + 1, ..call }));
         }
         (self.dirty, self.is_restoring) = (Vec::new(), false);
-        for call in calls.into_iter().chain(std::mem::take(&mut self.waiting)) {
+        calls.extend(std::mem::take(&mut self.waiting));
+        calls.sort_by_key(|call| !call.is_restart());
+        for call in calls {
             let was_sent = call.losses > 0 || matches!(call.asker, Asker::WhyCancelled(_));
             match call.request {
                 // The next connection restores them from the start.
                 _ if call.is_redeclaration() => {}
                 _ if was_sent && !call.is_repeatable() => self.complete(call, Err(unknown.clone())),
+                // Messages wait for a restart, so it cannot wait for them.
+                _ if call.is_restart() => {
+                    self.waiting.push_back(Call { after: 0, has_missed_queue: false, ..call })
+                }
                 _ => self.waiting.push_back(call),
             }
         }
     }
 
-    fn complete(&mut self, Call { request, asker, .. }: Call, outcome: Result<Reply, Error>) {
+    /// The queue of a consumer that `call` restarts, if it is auto-delete and still wanted.
+    fn queue_at_risk(&self, call: &Call) -> Option<Arc<str>> {
+        let Request::Subscribe(feed) = &call.request else { return None };
+        let is_wanted = feed.is_stopping.get().is_none() && feed.queue.check_alive().is_ok();
+        (call.is_restart() && is_wanted && self.declared.is_auto_delete(&feed.queue.name))
+            .then(|| Arc::clone(&feed.queue.name))
+    }
+
+    fn complete(&mut self, call: Call, outcome: Result<Reply, Error>) {
+        if let Some(queue) = self.queue_at_risk(&call) {
+            if outcome.as_ref().is_err_and(is_missing) && !call.has_missed_queue {
+                self.waiting.push_front(Call { after: 0, has_missed_queue: true, ..call });
+                return self.redeclare(self.declared.requests_for(&queue));
+            }
+            if outcome.is_ok() {
+                self.redeclare(self.declared.requests_for(&queue));
+            }
+        }
+        let Call { request, asker, .. } = call;
         if outcome.is_ok() && matches!(asker, Asker::Handle(_)) {
             self.declared.note(&request);
         }
@@ -478,7 +524,7 @@ impl Calls {
             }
             (Asker::WhyCancelled(feed), _, Err(error))
             | (Asker::Nobody, Request::Subscribe(feed), Err(error)) => {
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Deleted) {
+                if is_missing(&error) {
                     self.declared.forget_queue(&feed.queue.name);
                     return feed.end(feed.queue.mark_deleted());
                 }

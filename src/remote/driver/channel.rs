@@ -27,6 +27,8 @@ pub(super) struct Call {
     pub(super) after: u64,
     /// How many connections were lost while it was out.
     pub(super) losses: u8,
+    /// For a [restart](Call::is_restart): whether it has missed its queue on this connection, and had it declared again.
+    pub(super) has_missed_queue: bool,
 }
 
 pub(super) enum Asker {
@@ -75,7 +77,7 @@ pub(super) struct Channel {
 
 impl Call {
     pub(super) fn new(request: Request, asker: Asker, after: u64) -> Call {
-        Call { request, asker, after, losses: 0 }
+        Call { request, asker, after, losses: 0, has_missed_queue: false }
     }
 
     /// Whether it would be sent for nothing.
@@ -90,6 +92,12 @@ impl Call {
 
     pub(super) fn is_redeclaration(&self) -> bool {
         self.is_fence() && !matches!(self.request, Request::Cancel(_))
+    }
+
+    /// Whether it starts a consumer that the broker has had before, and may not know to have ended.
+    pub(super) fn is_restart(&self) -> bool {
+        matches!(self.request, Request::Subscribe(_))
+            && (matches!(self.asker, Asker::Nobody) || self.losses > 0)
     }
 
     /// Whether it does no harm to send it again, although it may have taken effect.

@@ -1,6 +1,6 @@
 //! What the handles have declared, to be declared again after a reconnect.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
 use crate::engine::topology::{ExchangeSpec, QueueSpec};
@@ -83,6 +83,29 @@ impl Declared {
         if bindings.is_empty() {
             self.bindings.remove(destination);
         }
+    }
+
+    /// The requests that bring back what goes with an auto-delete queue: the queue, its bindings, and the auto-delete
+    /// exchanges that lead to it, with theirs.
+    pub(super) fn requests_for(&self, queue: &Arc<str>) -> Vec<Request> {
+        let Some((spec, _)) = self.queues.get(queue) else { return Vec::new() };
+        let mut declarations = vec![Request::DeclareQueue(Arc::clone(queue), spec.clone())];
+        let (mut binds, mut seen) = (Vec::new(), BTreeSet::new());
+        let mut destinations = vec![(Kind::Queue, queue)];
+        while let Some((kind, name)) = destinations.pop() {
+            for binding in self.bindings.get(name).into_iter().flatten().filter(|it| it.destination.0 == kind)
+            {
+                binds.push(Request::Bind(binding.clone()));
+                if let Some(spec) = self.exchanges.get(&binding.source).filter(|spec| spec.auto_delete)
+                    && seen.insert(&binding.source)
+                {
+                    declarations.push(Request::DeclareExchange(Arc::clone(&binding.source), spec.clone()));
+                    destinations.push((Kind::Exchange, &binding.source));
+                }
+            }
+        }
+        declarations.extend(binds);
+        declarations
     }
 
     /// The requests that bring it all back, in an order that works.
