@@ -67,7 +67,8 @@ impl Delivery {
     }
 
     /// Acks, and has the same message come again after `delay` with all of its attempts. Both are on disk together
-    /// when this returns, so a recurring job is neither lost nor doubled by a crash.
+    /// when this returns, so a recurring job is neither lost nor doubled by a crash. A full queue takes it too: when it
+    /// is due, it waits for room.
     ///
     /// Give the job a [deduplication key](crate::MessageBuilder::deduplication_key), and every start of the program
     /// can publish it.

@@ -173,6 +173,31 @@ fn a_repeated_job_comes_once_more_with_all_of_its_attempts() -> Test {
 }
 
 #[test]
+fn a_job_that_is_repeated_on_a_full_queue_waits_for_its_time_and_then_for_room() -> Test {
+    let (local, clock) = clocked();
+    let engine = reached(local);
+    let (jobs, others) = (engine.queue("jobs").max_length(1).declare()?, engine.queue("others").declare()?);
+    jobs.publish("sweep")?;
+    let sweep = fetch(&jobs);
+    jobs.publish("filler")?;
+
+    sweep.repeat_after(SECOND)?;
+
+    clock.advance(SECOND - MS);
+    assert_eq!((jobs.counts()?.ready, jobs.counts()?.delayed), (1, 1));
+    // A delayed message that replaces no delivery of its own queue still needs room.
+    others.publish("other")?;
+    let mut adding = engine.transaction();
+    adding.ack(fetch(&others))?;
+    adding.publish(&jobs, delayed("more", SECOND))?;
+    assert_eq!(kind(adding.commit()), ErrorKind::QueueFull);
+    clock.advance(MS);
+    assert_eq!((jobs.counts()?.ready, jobs.counts()?.delayed), (1, 1));
+    assert_eq!(drain(&jobs), ["filler", "sweep"]);
+    Ok(())
+}
+
+#[test]
 fn new_settings_reach_a_running_queue_and_outlive_a_restart() -> Test {
     let folder = tempfile::tempdir().unwrap();
     let local = Engine::open(folder.path())?;

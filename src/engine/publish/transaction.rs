@@ -12,7 +12,7 @@ use ahash::AHashMap;
 use crate::dispatch::{Acker, Chunks, Group, PendingSettlement, Queue, Reservation, Services};
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Arrival, Cause, Entry, Outcome, Tally};
+use crate::queue::{Arrival, Cause, Entry, Outcome, Tally, delay_ms};
 use crate::sync::{Gauge, Meter, Receipt};
 
 /// The most memory that one transaction's messages take, or half the memory limit if that is less.
@@ -161,7 +161,8 @@ impl Transaction {
         self.commit_with(false).await
     }
 
-    /// Like [`commit`](Transaction::commit), but refuses if a message's queue was deleted.
+    /// The library's [`commit`](Transaction::commit). It refuses if a message's queue was deleted, and lets a full
+    /// queue take a delayed message in place of a delivery that it acks.
     pub async fn commit_whole(self) -> Result<(), Error> {
         self.commit_with(true).await
     }
@@ -190,6 +191,11 @@ impl Transaction {
                 Err(error) if !is_whole && error.kind() == ErrorKind::Deleted => {}
                 // Only the library is told `Closed`, which would end an AMQP client's connection.
                 Err(_) if is_whole && queue.is_sealed() => return Err(queue.why_refused()),
+                Err(error)
+                    if is_whole
+                        && error.kind() == ErrorKind::QueueFull
+                        && self.arrival.may_wait
+                        && only_repeats(queue, messages, &settlements) => {}
                 Err(error) => return Err(error),
             }
         }
@@ -208,6 +214,14 @@ impl Transaction {
         drop((group, fence));
         Services::synced(receipt).await
     }
+}
+
+/// Whether each of `messages` is delayed, and takes the place of a delivery of `queue` that is acked. They then leave
+/// the queue no longer than it was, and can wait for room when they are due.
+fn only_repeats(queue: &Arc<Queue>, messages: &Chunks<Message>, settlements: &[PendingSettlement]) -> bool {
+    let acks = settlements.iter().filter(|it| it.outcome == Outcome::Ack && it.acker.queue() == queue);
+    messages.len() <= acks.map(|it| it.entries.len()).sum()
+        && messages.iter().all(|message| delay_ms(message).is_some())
 }
 
 /// A queue with no limit is asked too: it may have stopped or been given a limit, and the promise keeps it
