@@ -39,15 +39,15 @@
 //! # Threads and async
 //!
 //! Messages are dispatched on the threads that publish and settle them. Publishing a transient message to a
-//! queue with no backlog and no rules, receiving it and acking it are lock-free: a thread that stops halfway
+//! queue with no backlog and no rules such as a TTL, receiving it and acking it are lock-free: a thread that stops halfway
 //! holds up no other. Everything else goes through the queue's *turn*, a combining lock, where a thread that
 //! is descheduled delays that queue.
 //!
 //! No async runtime is needed, and any will do. These never park a thread: methods named `*_async`,
 //! `publish_confirmed` and awaiting its [`Receipt`], a [`Consumer`] as a stream, and settling a [`Delivery`].
 //! Methods named `try_*` never wait for room or for a new message, only for work that the queue has in hand.
-//! Other calls, such as declaring, may park for a moment, for a sync of the disk or for a broker's answer, and each
-//! has an `*_async` form with the same errors.
+//! Other calls, such as declaring, may park for a moment, for a sync of the disk or for a broker's answer. In a
+//! task, use their `*_async` forms, which give the same errors.
 //!
 //! # Features
 //!
@@ -57,9 +57,9 @@
 //! | --- | --- |
 //! | `server` | The AMQP server, with one user |
 //! | `serde` | Typed messages as JSON |
-//! | `client` | `Engine::connect`, and the AMQP client that shovels and the command are built on |
-//! | `tls` | TLS for the servers and the client, with rustls |
-//! | `management` | The HTTP API, the metrics and the web console, and further users and shovels through those or definitions |
+//! | `client` | `Engine::connect` |
+//! | `tls` | `server`, and TLS for it and for the client, with rustls |
+//! | `management` | `server`, `serde` and `client`; the HTTP API, the metrics and the web console; and with those, more users, definitions and shovels |
 //! | `cli` | All of those, and the `leveret` command |
 //! | `cluster`, the default | The same, with a command that can run as a node of a cluster |
 //!
