@@ -31,7 +31,8 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// Bodies, properties, routing keys and order are kept. Each message is acknowledged at the source only once the
 /// target has confirmed it, so a failure may duplicate messages but loses none. Ctrl-C stops cleanly.
 ///
-/// Messages that arrive after the start stay behind, as do those that wait out a delay or a retry.
+/// Messages that arrive after the start stay behind, as do those that wait out a delay or a retry. A stream
+/// cannot be the source: copy it with a shovel.
 #[derive(Args)]
 pub(super) struct Options {
     /// The queue to drain
@@ -383,8 +384,7 @@ fn with_advice(cause: Error, kind: ErrorKind, advice: &str) -> Error {
 fn stalled(unconfirmed: usize) -> Error {
     let text = match unconfirmed {
         0 => {
-            "the source delivered nothing for 60 s; stop its other consumers, let any retry that holds a key end, \
-             and check that it is no stream"
+            "the source delivered nothing for 60 s; stop its other consumers, or let any retry that holds a key end"
         }
         _ => "the target confirmed nothing for 60 s; see its log",
     };

@@ -6,6 +6,8 @@
 //! 2. A queue that is ordered by key may be waiting for just those acks. So when deliveries pause while
 //!    messages are ready, the consumer is replaced by one with a smaller prefetch, which frees acks.
 //! 3. Neither holds for a stream. A surplus does no harm there, and a new consumer would start over.
+//! 4. A stream cannot be drained, and AMQP has no way to ask a queue's type. So a consumer that is to empty its queue
+//!    states the default priority, which changes nothing on a queue and which a stream refuses.
 //!
 //! The channel must have had no delivery before, as its tags are taken to count from 1.
 
@@ -19,6 +21,7 @@ use crate::message::{Table, TableBytes};
 
 /// After this long without a delivery, the queue may be asked whether any message is ready.
 const PAUSE: Duration = Duration::from_millis(100);
+const PRIORITY: &str = "x-priority";
 
 /// What is to be consumed.
 pub(crate) struct Demand<'a> {
@@ -27,7 +30,8 @@ pub(crate) struct Demand<'a> {
     pub(crate) label: &'static str,
     pub(crate) messages: u64,
     pub(crate) prefetch: u16,
-    /// Whether to stop short once the queue has no message ready.
+    /// Whether to stop short once the queue has no message ready. A stream is then refused, unless the consumer has a
+    /// stream's arguments.
     pub(crate) until_empty: bool,
 }
 
@@ -50,6 +54,8 @@ pub(crate) struct Intake<'a> {
     state: State,
     /// Whether the arguments are those of a stream's consumer.
     reads_stream: bool,
+    /// Whether a priority was added to the arguments, for rule 4.
+    refuses_stream: bool,
     /// The current consumer's prefetch, which is also the end of its tag.
     prefetch: u16,
     received: u64,
@@ -74,6 +80,7 @@ impl<'a> Intake<'a> {
             prefetch: demand.messages.min(demand.prefetch.into()) as u16,
             demand,
             reads_stream: false,
+            refuses_stream: false,
             received: 0,
             passed: 0,
             decisions: VecDeque::new(),
@@ -81,25 +88,50 @@ impl<'a> Intake<'a> {
             is_counting: false,
             quiet_since: None,
         }
+        .with_arguments(&Table::new())
     }
 
     /// Gives the consumer `arguments`.
     pub(crate) fn with_arguments(mut self, arguments: &Table) -> Intake<'a> {
-        arguments.encode(&mut self.arguments);
         self.reads_stream = arguments.iter().any(|(name, _)| name.starts_with("x-stream-"));
+        self.refuses_stream =
+            self.demand.until_empty && !self.reads_stream && arguments.get(PRIORITY).is_none();
+        let arguments = if self.refuses_stream { &arguments.clone().with(PRIORITY, 0) } else { arguments };
+        self.arguments.clear();
+        arguments.encode(&mut self.arguments);
         self
     }
 
     /// Starts the consumer, unless no message is wanted. `send` gets each request, with its channel.
+    ///
+    /// Fails with `Unsupported` if a stream was to be drained.
     pub(crate) fn start(
         &mut self,
         mut send: impl FnMut(u16, Method<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         if self.demand.messages > 0 {
-            self.subscription(&self.tag()).into_iter().try_for_each(|method| send(self.channel, method))?;
+            let tag = self.tag();
+            let sent = self.subscription(&tag).into_iter().try_for_each(|method| send(self.channel, method));
+            sent.map_err(|cause| self.explain(cause))?;
             self.state = State::Running;
         }
         Ok(())
+    }
+
+    /// Replaces the broker's refusal of the priority that rule 4 adds by what that refusal means.
+    fn explain(&self, cause: Error) -> Error {
+        let is_stream = self.refuses_stream
+            && cause.kind() == ErrorKind::Conflict
+            && cause.to_string().contains(PRIORITY);
+        if !is_stream {
+            return cause;
+        }
+        let text = format!(
+            "'{}' is a stream, which cannot be drained, as an ack removes nothing from it; \
+             copy it with a shovel that has x-stream-offset in its src-consumer-args",
+            self.demand.queue
+        );
+        Error::new(ErrorKind::Unsupported, text)
     }
 
     /// Takes note of a method from the broker. Returns whether it is a delivery to deal with.

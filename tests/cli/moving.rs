@@ -42,6 +42,21 @@ fn move_carries_a_queue_to_another_broker_in_order() {
 }
 
 #[test]
+fn move_refuses_to_drain_a_stream_and_can_fill_one() {
+    let broker = Broker::new();
+    broker.declare("log", json!({ "x-queue-type": "stream" }));
+    broker.feed("publish jobs --declare", numbers(0..5)).ok();
+    broker.run(&between(&broker, &broker, "jobs --into log")).ok();
+
+    broker
+        .run(&between(&broker, &broker, "log --into jobs"))
+        .fails(1, "'log' is a stream, which cannot be drained");
+
+    assert!(broker.ready("jobs").is_empty());
+    assert_eq!(broker.run("consume log --offset first -n 5").ok(), numbers(0..5));
+}
+
+#[test]
 fn a_moved_message_is_dead_lettered_by_its_own_routing_key() {
     let (old, new) = (Broker::new(), Broker::new());
     old.declare("countdown", json!({}));

@@ -451,3 +451,24 @@ fn an_export_of_rabbitmq_brings_its_shovels_after_their_queues() {
         json!([given["parameters"][0]])
     );
 }
+
+#[test]
+fn a_shovel_copies_the_backlog_of_a_stream_only_if_it_is_told_where_to_start() {
+    let broker = Broker::new();
+    let stream = broker.engine.stream("in").declare().unwrap();
+    for body in ["0", "1", "2"] {
+        stream.publish(body).unwrap();
+    }
+    eventually(|| depth(&broker, "in") == 3);
+
+    save(&broker.admin, json!({ "src-delete-after": "queue-length" })).ok();
+    shows(&broker, json!({ "state": "terminated", "reason": "'in' is a stream", "forwarded": 0 }));
+
+    // A group carries the shovel's offset over a restart.
+    let arguments = json!({ "x-stream-offset": "first", "x-stream-group": "mover" });
+    save(&broker.admin, json!({ "src-consumer-args": arguments })).ok();
+    shows(&broker, json!({ "forwarded": 3 }));
+    broker.admin.delete(&format!("{STATUS}/restart")).ok();
+    stream.publish("3").unwrap();
+    assert_eq!(take(&broker.engine.queue("out").declare().unwrap(), 4), [0, 1, 2, 3]);
+}
