@@ -36,10 +36,14 @@ export function exchangePage(page, vhost, name) {
   const [marks, tools, warnings, figures, loss] = [h("span"), h("div.row"), h("div.stack"), h("dl.tiles.card"), h("span")];
   const finding = finder({ where, vhost, name, isQueue: false });
   page.subject = `The exchange ${titled(vhost, name)}`;
-  const remove = button("Delete", () => confirm(`Delete ${titled(vhost, name)}?`, loss, "Delete", async () => {
-    await call("DELETE", where);
-    location.hash = "#/exchanges";
-  }), "danger");
+  const remove = button("Delete", () => {
+    fill(loss, "Counting its bindings…");
+    confirm(`Delete ${titled(vhost, name)}?`, loss, "Delete", async () => {
+      await call("DELETE", where);
+      location.hash = "#/exchanges";
+    });
+    page.refresh();
+  }, "danger");
   const send = button("Publish", () => publish(vhost, name, null), "primary");
 
   page.poll(async () => {
@@ -50,7 +54,6 @@ export function exchangePage(page, vhost, name) {
     const tile = (label, name) => [label, perSecond(rates[name]), `${count(counts[name])} so far`];
     fill(marks, badges(exchange.type, features(exchange), exchange.policy && `policy: ${visible(exchange.policy)}`));
     fill(tools, may.configure && !name.startsWith("amq.") && remove, may.write && !exchange.internal && send);
-    fill(loss, `This loses ${delayed ? `${plural(delayed, "delayed message")} and ` : ""}its bindings, and publishing to it will fail.`);
     fill(warnings, exchange.ignored_arguments?.map((warning) => notice("warn", sentence(`The argument ${warning}`))));
     finding.follow({ search: delayed !== undefined && may.read });
     fill(figures, tiles([
@@ -61,6 +64,7 @@ export function exchangePage(page, vhost, name) {
       tile("Unroutable, returned", "return_unroutable"),
       delayed !== undefined && ["Delayed", count(delayed), "not yet routed"],
     ]));
+    if (loss.isConnected) fill(loss, await describeLoss(where, delayed));
   });
   return [
     heading([h("a", { href: "#/exchanges" }, "Exchanges"), ` in ${visible(vhost)}`], [h("h1", visible(name)), marks], tools),
@@ -69,6 +73,15 @@ export function exchangePage(page, vhost, name) {
     finding.node,
     bindingsFrom(page, vhost, name),
   ];
+}
+
+/** What a delete takes with it. The broker lists bindings to count them, so this is asked only while the question is open. */
+async function describeLoss(where, delayed) {
+  const total = async (end) => (await get(`${where}/bindings/${end}`, { page: 1, page_size: 1 })).total_count;
+  const [from, to] = await Promise.all(["source", "destination"].map(total));
+  const losses = [delayed && plural(delayed, "delayed message"), from && `${plural(from, "binding")} from it`, to && `${plural(to, "binding")} to it`];
+  const lost = new Intl.ListFormat("en-GB").format(losses.filter(Boolean));
+  return `${lost ? `This loses ${lost}` : "It has no bindings"}. Publishing to it will fail.`;
 }
 
 function declare(page) {

@@ -61,6 +61,21 @@ suite("forgives a slip", (rig) => {
     assert.equal(await held("orders"), 0);
   });
 
+  it("counts the bindings that go with an exchange, in both directions", async () => {
+    await api("PUT", "exchanges/%2F/hub", { type: "direct" });
+    await open("exchanges", "/", "hub");
+    await press("Delete");
+    await sees("dialog", "It has no bindings.");
+    await press("Cancel");
+
+    for (const key of ["a", "b"]) await api("POST", "bindings/%2F/e/hub/q/orders", { routing_key: key });
+    await api("POST", "bindings/%2F/e/amq.topic/e/hub", { routing_key: "#" });
+    await press("Delete");
+    await sees("dialog", "This loses 2 bindings from it and 1 binding to it.");
+    await answer();
+    assert.deepEqual(await api("GET", "exchanges/%2F/amq.topic/bindings/source"), []);
+  });
+
   it("exports the whole broker and imports into the file's vhosts, whichever is picked", async () => {
     await api("PUT", "vhosts/shop", {});
     await rig.page.reload();
