@@ -42,9 +42,9 @@ pub(super) fn number(count: u64) -> String {
     HumanCount(count).to_string()
 }
 
-/// A rate, rounded and grouped in thousands.
+/// A rate, rounded and grouped in thousands, or a dash if the broker gave none.
 pub(super) fn per_second(details: &Rate) -> String {
-    number(details.rate.round() as u64)
+    details.rate.map_or_else(|| "-".into(), |rate| number(rate.round() as u64))
 }
 
 /// `1 message`, `1,200 messages`.

@@ -181,13 +181,18 @@ impl Counts {
 impl From<Counts> for RatedCounts {
     /// With every rate at zero.
     fn from(counts: Counts) -> RatedCounts {
-        RatedCounts(counts.0.map(|count| Rated { count, rate: 0.0 }))
+        RatedCounts(counts.0.map(Rated::still))
     }
 }
 
 impl RatedCounts {
     pub(super) fn add(&mut self, other: &RatedCounts) {
         self.0.iter_mut().zip(other.0).for_each(|(sum, rated)| *sum = *sum + rated);
+    }
+
+    /// Whether the rates are known. `None` if nothing has happened that could have one.
+    pub(super) fn is_measured(&self) -> Option<bool> {
+        Rated::are_measured(&self.0[Counts::FIRST_COUNTER..])
     }
 
     pub(super) fn without_rates(&self) -> Counts {
@@ -249,7 +254,7 @@ impl RatedCounts {
             .publish_in(all)
             .forward_in(self[Count::ForwardedIn])
             .forward_out(self[Count::ForwardedOut])
-            .publish_out(Rated { count: all.count.saturating_sub(kept.count), rate: all.rate - kept.rate })
+            .publish_out(all - kept)
             .drop_unroutable(self[Count::Dropped])
             .return_unroutable(self[Count::Returned])
     }

@@ -8,7 +8,7 @@ use tokio::task::coop::consume_budget;
 use super::app::App;
 use super::counts::{Count, Counts, RatedCounts};
 use super::failure::Failure;
-use super::rates::{MIN_SPAN, Subject};
+use super::rates::{Kind, MIN_SPAN, Subject};
 use crate::engine::queues::Stats;
 use crate::engine::topology::{Declared, Exchange, REPLY_TO, Vhost};
 use crate::error::ErrorKind;
@@ -74,38 +74,56 @@ pub(super) async fn of_exchange(exchange: &Exchange) -> Option<Counts> {
 }
 
 pub(super) fn with_rates(app: &App, subject: Subject, counts: Counts) -> RatedCounts {
-    // Many idle queues must not take the room for samples from those that have rates.
-    if !counts.is_used() && app.rates.is_half_full() {
-        return counts.into();
+    let observe = || RatedCounts(app.rates.observe(subject, Instant::now(), counts.0));
+    if counts.is_used() {
+        return observe();
     }
-    RatedCounts(app.rates.observe(subject, Instant::now(), counts.0))
+    // Many idle queues must not take the room for samples from those that have rates.
+    if !app.rates.is_half_full() {
+        observe();
+    }
+    counts.into()
 }
 
-/// If there is no earlier sample of `queues` to work out rates from, takes one and waits a moment.
-pub(super) async fn prime_rates(app: &App, queues: &[QueueRef]) {
-    if !app.rates.may_pause(Instant::now()) {
+/// If an answer with `count` rows would have no rates, takes a first sample of each row and waits a moment.
+///
+/// `observe` samples the row at an index. It returns whether the row has its rates, or `None` if it has no traffic.
+pub(super) async fn prime_rates<F: Future<Output = Option<bool>>>(
+    app: &App,
+    kind: Kind,
+    count: usize,
+    observe: impl Fn(usize) -> F,
+) {
+    if !app.rates.may_pause(kind, Instant::now()) {
         return;
     }
-    let mut is_any_used = false;
-    for queue in queues {
-        let counts = queue.counts(&sample(&queue.declared).await.unwrap_or_default());
-        let subject = Subject::Queue(queue.declared.queue.id);
-        if counts.is_used() {
-            if app.rates.knows(subject, Instant::now()) {
-                return;
-            }
-            with_rates(app, subject, counts);
-            is_any_used = true;
+    let mut lacks_rates = false;
+    for at in 0..count {
+        consume_budget().await;
+        match observe(at).await {
+            // This list has been asked for lately, and sampling all of it twice would double its cost.
+            Some(true) if !lacks_rates => return,
+            Some(false) => lacks_rates = true,
+            _ => {}
         }
     }
-    if is_any_used {
-        pause(app).await;
+    if lacks_rates {
+        app.rates.note_pause(kind, Instant::now());
+        tokio::time::sleep(MIN_SPAN).await;
     }
 }
 
-async fn pause(app: &App) {
-    app.rates.note_pause(Instant::now());
-    tokio::time::sleep(MIN_SPAN).await;
+/// [`prime_rates`] for `queues`.
+pub(super) async fn prime_queues(app: &App, queues: &[QueueRef]) {
+    let observe = |at: usize| async move {
+        let queue = &queues[at];
+        let counts = queue.counts(&sample(&queue.declared).await?);
+        counts
+            .is_used()
+            .then(|| with_rates(app, Subject::Queue(queue.declared.queue.id), counts))?
+            .is_measured()
+    };
+    prime_rates(app, Kind::Queues, queues.len(), observe).await;
 }
 
 /// The totals of `vhost`. `visit` gets the counts of each of its queues and exchanges.
@@ -160,7 +178,8 @@ pub(super) async fn summarise(app: &App, vhosts: &[Arc<Vhost>]) -> Result<Vec<Vh
     Ok(summaries)
 }
 
-/// Like [`summarise`], with rates. It samples twice if there is no earlier sample.
+/// Like [`summarise`], with rates. It always samples twice if there is no earlier sample, as some clients cannot
+/// read an overview that lacks a rate.
 pub(super) async fn summarise_with_rates(
     app: &App,
     vhosts: &[Arc<Vhost>],
@@ -172,17 +191,10 @@ pub(super) async fn summarise_with_rates(
         };
         summaries.into_iter().map(rate_one).collect::<Vec<_>>()
     };
-    let summaries = summarise(app, vhosts).await?;
-    let needs_pause = {
-        let (now, used) = (Instant::now(), || summaries.iter().filter(|it| it.counts.is_used()));
-        app.rates.may_pause(now)
-            && used().next().is_some()
-            && !used().any(|it| app.rates.knows(Subject::Vhost(it.vhost.id), now))
-    };
-    let rated = rate(summaries);
-    if !needs_pause {
+    let rated = rate(summarise(app, vhosts).await?);
+    if rated.iter().all(|summary| summary.counts.is_measured() != Some(false)) {
         return Ok(rated);
     }
-    pause(app).await;
+    tokio::time::sleep(MIN_SPAN).await;
     Ok(rate(summarise(app, vhosts).await?))
 }

@@ -16,6 +16,7 @@ mod metrics;
 mod policies;
 mod process;
 mod queues;
+mod rates;
 mod routes;
 mod sessions;
 mod shovels;

@@ -2,6 +2,7 @@
 //! closes any.
 
 use std::borrow::Cow;
+use std::future::ready;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -13,8 +14,9 @@ use crate::management::call::Call;
 use crate::management::failure::{Failure, OrMissing, Reply, done};
 use crate::management::fields::from_table;
 use crate::management::json;
-use crate::management::listing::{self, Item};
-use crate::management::rates::{Rated, Subject};
+use crate::management::listing::{self, Item, Listing};
+use crate::management::rates::{Kind, Rated, Subject};
+use crate::management::stats;
 use crate::message::wire::MAX_SHORT_BYTES;
 use crate::session::{ChannelInfo, ConnectionInfo, Flow};
 
@@ -38,11 +40,16 @@ impl Item for ChannelRow {
 }
 
 pub async fn list(call: Call) -> Reply {
-    listing::list(&call, || named(&call), |connection| describe(&call.app, connection)).await
+    let listing = Listing::of(&call)?;
+    let selection = listing.select(|| named(&call)).await?;
+    prime_connections(&call.app, listing.candidates(&selection)).await;
+    listing.reply(&selection, |at| ready(Some(describe(&call.app, &selection.items[at])))).await
 }
 
 pub async fn get(call: Call) -> Reply {
-    listing::one(&call, describe(&call.app, named(&call)?.first().or_missing()?)).await
+    let found = named(&call)?;
+    prime_connections(&call.app, &found).await;
+    listing::one(&call, describe(&call.app, found.first().or_missing()?)).await
 }
 
 pub async fn consumers(call: Call) -> Reply {
@@ -76,11 +83,14 @@ pub async fn close(call: Call) -> Reply {
 pub async fn channels(call: Call) -> Reply {
     let rows_of =
         |it: Arc<ConnectionInfo>| it.channels().into_iter().map(move |own| ChannelRow(Arc::clone(&it), own));
-    let gather = || Ok(named(&call)?.into_iter().flat_map(rows_of).collect());
-    listing::list(&call, gather, |ChannelRow(connection, channel)| {
-        describe_channel(&call.app, connection, channel)
-    })
-    .await
+    let listing = Listing::of(&call)?;
+    let selection = listing.select(|| Ok(named(&call)?.into_iter().flat_map(rows_of).collect())).await?;
+    prime_channels(&call.app, listing.candidates(&selection)).await;
+    let row = |at: usize| {
+        let ChannelRow(connection, channel) = &selection.items[at];
+        ready(Some(describe_channel(&call.app, connection, channel)))
+    };
+    listing.reply(&selection, row).await
 }
 
 pub async fn channel(call: Call) -> Reply {
@@ -91,6 +101,7 @@ pub async fn channel(call: Call) -> Reply {
     check_visible(&call, &connection.user)?;
     let channel =
         connection.channels().into_iter().find(|it| channel_name(&connection, it) == name).or_missing()?;
+    prime_channels(app, &[ChannelRow(Arc::clone(&connection), Arc::clone(&channel))]).await;
     let vhosts = [app.core.vhosts.get(&connection.vhost).or_missing()?];
     let (own, _reservation) = consumers::gather(app, &vhosts, consumers::DETAILS_BYTES, |spec| {
         consumers::channel_of(spec).is_some_and(|origin| std::ptr::eq(origin, &*channel))
@@ -145,10 +156,35 @@ fn state(connection: &ConnectionInfo) -> &'static str {
     }
 }
 
+/// The bytes that a connection has received and sent.
+fn octets(app: &App, connection: &ConnectionInfo) -> [Rated; 2] {
+    let bytes = [connection.received_bytes.get(), connection.sent_bytes.get()];
+    app.rates.observe(Subject::Connection(connection.id), Instant::now(), bytes)
+}
+
+/// The messages that a channel has published, had confirmed, had returned, been delivered and acked.
+fn traffic(app: &App, channel: &ChannelInfo) -> [Rated; 5] {
+    let counts =
+        [&channel.published, &channel.confirmed, &channel.returned, &channel.delivered, &channel.acked];
+    let subject = Subject::Channel(channel.connection_id, channel.number);
+    let rated = app.rates.observe(subject, Instant::now(), counts.map(|count| count.get()));
+    // A channel that is opened again under the same number starts from zero.
+    rated.map(|it| Rated { rate: it.rate.map(|rate| rate.max(0.0)), ..it })
+}
+
+async fn prime_connections(app: &App, rows: &[Arc<ConnectionInfo>]) {
+    let observe = |at: usize| ready(Rated::are_measured(&octets(app, &rows[at])));
+    stats::prime_rates(app, Kind::Connections, rows.len(), observe).await;
+}
+
+async fn prime_channels(app: &App, rows: &[ChannelRow]) {
+    let observe = |at: usize| ready(Rated::are_measured(&traffic(app, &rows[at].1)));
+    stats::prime_rates(app, Kind::Channels, rows.len(), observe).await;
+}
+
 fn describe(app: &App, connection: &ConnectionInfo) -> json::Connection {
     let (peer, tls) = (&connection.peer, connection.peer.tls.as_ref());
-    let bytes = [connection.received_bytes.get(), connection.sent_bytes.get()];
-    let [received, sent] = app.rates.observe(Subject::Connection(connection.id), Instant::now(), bytes);
+    let [received, sent] = octets(app, connection);
     let own_name = connection.client_properties.get("connection_name").and_then(|name| name.as_str());
     json::Connection {
         name: connection.name.to_string(),
@@ -179,13 +215,7 @@ fn describe(app: &App, connection: &ConnectionInfo) -> json::Connection {
 }
 
 fn describe_channel(app: &App, connection: &ConnectionInfo, channel: &ChannelInfo) -> json::Channel {
-    let counts =
-        [&channel.published, &channel.confirmed, &channel.returned, &channel.delivered, &channel.acked];
-    let subject = Subject::Channel(connection.id, channel.number);
-    let rated = app.rates.observe(subject, Instant::now(), counts.map(|count| count.get()));
-    // A channel that is opened again under the same number starts from zero.
-    let [published, confirmed, returned, delivered, acked] =
-        rated.map(|it| Rated { rate: it.rate.max(0.0), ..it });
+    let [published, confirmed, returned, delivered, acked] = traffic(app, channel);
     let remote = connection.peer.remote;
     json::Channel {
         name: channel_name(connection, channel),

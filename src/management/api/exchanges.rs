@@ -14,7 +14,7 @@ use crate::management::fields::Fields;
 use crate::management::json;
 use crate::management::listing::{self, Item, Listing};
 use crate::management::ranges::Ranges;
-use crate::management::rates::Subject;
+use crate::management::rates::{Kind, Subject};
 use crate::management::stats;
 
 struct Row(Arc<Vhost>, Arc<Exchange>);
@@ -30,13 +30,16 @@ pub async fn list(call: Call) -> Reply {
         |vhost: Arc<Vhost>| vhost.exchanges().into_iter().map(move |it| Row(Arc::clone(&vhost), it));
     let (listing, ranges) = (Listing::of(&call)?, Ranges::of(&call).await?);
     let selection = listing.select(|| Ok(call.vhosts()?.into_iter().flat_map(rows_of).collect())).await?;
+    prime_rates(&call.app, listing.candidates(&selection)).await;
     listing.reply(&selection, |at| describe(&call.app, &ranges, &selection.items[at])).await
 }
 
 pub async fn get(call: Call) -> Reply {
     let (vhost, ranges) = (call.vhost()?, Ranges::of(&call).await?);
     let exchange = vhost.exchange(call.exchange_named("exchange")).or_missing()?;
-    listing::one(&call, describe(&call.app, &ranges, &Row(vhost, exchange)).await.or_missing()?).await
+    let row = Row(vhost, exchange);
+    prime_rates(&call.app, std::slice::from_ref(&row)).await;
+    listing::one(&call, describe(&call.app, &ranges, &row).await.or_missing()?).await
 }
 
 pub async fn put(call: Call) -> Reply {
@@ -52,6 +55,15 @@ pub async fn delete(call: Call) -> Reply {
     let exchange = vhost.exchange(name).or_missing()?;
     vhost.delete_exchange(name, Some(&exchange), call.query_flag("if-unused")?).await?;
     done()
+}
+
+async fn prime_rates(app: &App, rows: &[Row]) {
+    let observe = |at: usize| async move {
+        let Row(_, exchange) = &rows[at];
+        stats::with_rates(app, Subject::Exchange(exchange.id), stats::of_exchange(exchange).await?)
+            .is_measured()
+    };
+    stats::prime_rates(app, Kind::Exchanges, rows.len(), observe).await;
 }
 
 /// `None` if a delaying exchange has been deleted.

@@ -27,6 +27,8 @@ const EXCHANGE_TYPES: [(&str, &str); 6] = [
 pub async fn overview(call: Call) -> Reply {
     let (app, ranges) = (&call.app, Ranges::of(&call).await?);
     let of_deleted = stats::of_deleted_vhosts(app);
+    // A first sample, which gives rates if the next step pauses.
+    churn::rates(app);
     let summaries = stats::summarise_with_rates(app, &call.vhosts()?).await?;
     let mut counts = RatedCounts::default();
     summaries.iter().for_each(|summary| counts.add(&summary.counts));

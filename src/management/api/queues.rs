@@ -28,7 +28,7 @@ impl Item for QueueRef {
 pub async fn list(call: Call) -> Reply {
     let (listing, ranges) = (Listing::of(&call)?, Ranges::of(&call).await?);
     let selection = listing.select(|| Ok(stats::queues_of(&call.vhosts()?))).await?;
-    stats::prime_rates(&call.app, listing.candidates(&selection)).await;
+    stats::prime_queues(&call.app, listing.candidates(&selection)).await;
     let key = |at: usize, path| sort_key(&call.app, &ranges, &selection.items[at], path);
     listing.reply_by_key(&selection, key, |at| row(&call.app, &ranges, &selection.items[at])).await
 }
@@ -63,7 +63,7 @@ async fn row(app: &App, ranges: &Ranges<'_>, queue: &QueueRef) -> Option<json::Q
 pub async fn get(call: Call) -> Reply {
     let (vhost, ranges) = (call.vhost()?, Ranges::of(&call).await?);
     let queue = QueueRef { declared: vhost.find_queue(call.named("queue")).or_missing()?, vhost };
-    stats::prime_rates(&call.app, std::slice::from_ref(&queue)).await;
+    stats::prime_queues(&call.app, std::slice::from_ref(&queue)).await;
     let count = stats::sample(&queue.declared).await.or_missing()?.consumers.len();
     let _reservation = call.app.budget.reserve(count * consumers::DETAILS_BYTES).await?;
     let stats = stats::sample(&queue.declared).await.or_missing()?;

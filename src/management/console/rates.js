@@ -1,5 +1,5 @@
-// How counts have changed while a page has watched them. The broker's own rates are not shown: they are zero at a
-// first request, and after a long pause they are the average over it.
+// How counts have changed while a page has watched them. The broker's own rates are not shown: a first request may
+// lack them, and after a long pause they are the average over it.
 
 /** A change is over about this long, once a subject has been watched for so long. */
 const WINDOW_S = 5;

@@ -65,12 +65,16 @@ objects! {
         /// Those of `messages_delayed` that are dead letters with no queue to go to yet.
         pub dead_letters_waiting: u64,
         pub messages: u64,
+        #[serde(skip_serializing_if = "Rate::is_empty")]
         pub messages_details: Rate,
         pub messages_ready: u64,
+        #[serde(skip_serializing_if = "Rate::is_empty")]
         pub messages_ready_details: Rate,
         pub messages_unacknowledged: u64,
+        #[serde(skip_serializing_if = "Rate::is_empty")]
         pub messages_unacknowledged_details: Rate,
         pub messages_delayed: u64,
+        #[serde(skip_serializing_if = "Rate::is_empty")]
         pub messages_delayed_details: Rate,
         /// Absent in lists.
         #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,4 +1,7 @@
 //! Counts with their rates. RabbitMQ writes each as two fields: `ack` and `ack_details.rate`.
+//!
+//! While a rate is not known, its details are left out whole: RabbitMQ's clients allow for that, but not all of them
+//! for details with no `rate`.
 
 use crate::management::rates::Rated;
 
@@ -6,7 +9,8 @@ objects! {
     /// How fast a count changes.
     pub struct Rate {
         /// Per second.
-        pub rate: f64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub rate: Option<f64>,
         /// The newest first. This and the rest are there if the request names a range.
         #[serde(skip_serializing_if = "Vec::is_empty")]
         pub samples: Vec<Sample>,
@@ -27,6 +31,10 @@ objects! {
 }
 
 impl Rate {
+    pub(super) fn is_empty(&self) -> bool {
+        self.rate.is_none() && self.samples.is_empty()
+    }
+
     fn set_samples(&mut self, samples: Vec<Sample>) {
         if let [newest, .., oldest] = &samples[..] {
             let seconds = (newest.timestamp - oldest.timestamp) as f64 / 1000.0;
@@ -40,7 +48,7 @@ impl Rate {
 impl From<Rated> for Rate {
     fn from(rated: Rated) -> Rate {
         // Adding zero turns -0.0 into 0.0.
-        Rate { rate: (rated.rate * 10.0).round() / 10.0 + 0.0, ..Rate::default() }
+        Rate { rate: rated.rate.map(|rate| (rate * 10.0).round() / 10.0 + 0.0), ..Rate::default() }
     }
 }
 
@@ -56,7 +64,11 @@ macro_rules! counts {
         objects! {
             $(#[$doc])*
             pub struct $name {
-                $(pub $count: u64, pub $details: Rate,)*
+                $(
+                    pub $count: u64,
+                    #[serde(skip_serializing_if = "Rate::is_empty")]
+                    pub $details: Rate,
+                )*
                 $($($more)*)?
             }
         }
