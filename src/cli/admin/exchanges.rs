@@ -18,6 +18,7 @@ pub(in crate::cli) enum Verb {
     List,
     /// Make an exchange, or check that the one of that name is the same
     Declare {
+        /// The exchange's name
         #[arg(value_parser = name)]
         name: String,
         /// Such as direct, fanout, topic or headers
@@ -38,6 +39,7 @@ pub(in crate::cli) enum Verb {
     },
     /// Delete an exchange with its bindings
     Delete {
+        /// The exchange's name
         #[arg(value_parser = name)]
         name: String,
         /// Fail if a binding leads from it

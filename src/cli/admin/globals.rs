@@ -19,6 +19,7 @@ pub(in crate::cli) enum Verb {
     List,
     /// Add or replace one
     Set {
+        /// The parameter's name
         #[arg(value_parser = name)]
         name: String,
         /// In JSON, so a text has quotes
@@ -27,6 +28,7 @@ pub(in crate::cli) enum Verb {
     },
     /// Delete one
     Delete {
+        /// The parameter's name
         #[arg(value_parser = name)]
         name: String,
     },

@@ -24,14 +24,18 @@ pub(in crate::cli) struct Target {
 pub(in crate::cli) enum Verb {
     /// List the limits
     List,
-    /// Set a limit. What is over it stays
+    /// Set a limit. It refuses new ones, and closes or deletes nothing
     Set {
         /// max-connections, or for a virtual host max-queues, or for a user max-channels
         limit: String,
+        /// The most that is allowed
         value: u32,
     },
     /// Remove a limit
-    Delete { limit: String },
+    Delete {
+        /// max-connections, max-queues or max-channels
+        limit: String,
+    },
 }
 
 pub(super) fn run(Options { verb, target, format }: Options) -> Result<(), Error> {

@@ -32,6 +32,7 @@ pub(in crate::cli) enum Verb {
     Set(Grant),
     /// Shut a user out of the virtual host
     Delete {
+        /// The user's name
         #[arg(value_parser = name)]
         user: String,
     },
@@ -39,6 +40,7 @@ pub(in crate::cli) enum Verb {
 
 #[derive(Args)]
 pub(in crate::cli) struct Grant {
+    /// The user's name
     #[arg(value_parser = name)]
     user: String,
     /// What the user may declare and delete

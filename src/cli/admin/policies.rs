@@ -26,6 +26,7 @@ pub(in crate::cli) enum Verb {
     List,
     /// Add or replace a policy. Live queues follow it at once
     Set {
+        /// The policy's name
         #[arg(value_parser = name)]
         name: String,
         /// A regular expression for the names that it applies to
@@ -42,6 +43,7 @@ pub(in crate::cli) enum Verb {
     },
     /// Delete a policy
     Delete {
+        /// The policy's name
         #[arg(value_parser = name)]
         name: String,
     },

@@ -15,6 +15,7 @@ use crate::sync::block_on;
 
 #[derive(Args)]
 pub(in crate::cli) struct Options {
+    /// The user's name
     #[arg(value_parser = name)]
     user: String,
     /// The broker's data folder

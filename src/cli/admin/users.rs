@@ -24,6 +24,7 @@ pub(in crate::cli) enum Verb {
     Set(Change),
     /// Delete a user, and close that user's connections
     Delete {
+        /// The user's name
         #[arg(value_parser = name)]
         user: String,
     },
@@ -33,9 +34,10 @@ pub(in crate::cli) enum Verb {
 
 #[derive(Args)]
 pub(in crate::cli) struct Change {
+    /// The user's name
     #[arg(value_parser = name)]
     user: String,
-    /// Such as monitoring,policymaker, or '' for none
+    /// The user's tags, such as monitoring,policymaker, or '' for none
     #[arg(long, value_name = "TAGS")]
     tags: Option<String>,
     /// A file whose one line is the password, or - for standard input [default for a new user: -]

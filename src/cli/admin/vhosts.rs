@@ -22,6 +22,7 @@ pub(in crate::cli) enum Verb {
     Set(Change),
     /// Delete a virtual host with all its queues and messages, without asking
     Delete {
+        /// The virtual host's name
         #[arg(value_parser = name)]
         name: String,
     },
@@ -29,6 +30,7 @@ pub(in crate::cli) enum Verb {
 
 #[derive(Args, Serialize)]
 pub(in crate::cli) struct Change {
+    /// The virtual host's name
     #[arg(value_parser = name)]
     #[serde(skip)]
     name: String,
