@@ -60,7 +60,7 @@ spec:
                 matchLabels: { app: leveret }
       containers:
         - name: leveret
-          image: leveret:0.1.0
+          image: leveret:0.2.0
           env:
             - name: LEVERET_NODE
               valueFrom: { fieldRef: { fieldPath: metadata.name } }
