@@ -29,6 +29,11 @@ pub(super) fn counts(app: &App) -> [u64; METRICS.len()] {
     [connections, connections_closed, channels, channels_closed, declared.get(), created.get(), deleted.get()]
 }
 
+/// Takes a sample, and returns whether there is an earlier one to work out [`rates`] from.
+pub(super) fn sample(app: &App) -> bool {
+    app.rates.observe(Subject::Registry, Instant::now(), counts(app)).iter().all(|count| count.rate.is_some())
+}
+
 /// The `churn_rates` of the overview.
 pub(super) fn rates(app: &App) -> ChurnRates {
     let [connections, connections_closed, channels, channels_closed, declared, created, deleted] =

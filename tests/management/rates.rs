@@ -52,3 +52,14 @@ fn a_rate_that_is_not_known_yet_is_left_out_with_its_details() {
         (&json!(1), &json!({ "rate": 0.0 }))
     );
 }
+
+#[test]
+fn the_first_overview_has_its_churn_rates_although_no_message_has_come() {
+    let broker = Broker::new();
+    let _client = broker.connect("guest", "guest", "/").unwrap();
+
+    let churn = broker.admin.get("/api/overview").ok()["churn_rates"].take();
+
+    assert_eq!(churn["connection_created"], json!(1));
+    assert_eq!(churn["connection_created_details"], json!({ "rate": 0.0 }));
+}

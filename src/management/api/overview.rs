@@ -11,7 +11,7 @@ use crate::management::counts::{Count, RatedCounts};
 use crate::management::failure::{Reply, done, ok};
 use crate::management::fields::Fields;
 use crate::management::ranges::Ranges;
-use crate::management::rates::Subject;
+use crate::management::rates::{MIN_SPAN, Subject};
 use crate::management::version::{RABBITMQ_VERSION, VERSION};
 use crate::management::{churn, json, listing, resources, stats};
 
@@ -27,9 +27,12 @@ const EXCHANGE_TYPES: [(&str, &str); 6] = [
 pub async fn overview(call: Call) -> Reply {
     let (app, ranges) = (&call.app, Ranges::of(&call).await?);
     let of_deleted = stats::of_deleted_vhosts(app);
-    // A first sample, which gives rates if the next step pauses.
-    churn::rates(app);
+    let has_churn_rates = churn::sample(app);
     let summaries = stats::summarise_with_rates(app, &call.vhosts()?).await?;
+    // The summaries may have paused for a second sample already.
+    if !has_churn_rates && !churn::sample(app) {
+        tokio::time::sleep(MIN_SPAN).await;
+    }
     let mut counts = RatedCounts::default();
     summaries.iter().for_each(|summary| counts.add(&summary.counts));
     let is_monitor = call.user.has_role(Role::Monitoring);
