@@ -6,7 +6,8 @@
 //!
 //! After a reconnect the declarations go first, then the consumers, and only then messages and other requests. The
 //! broker may notice the end of the old consumers at any point of that, and then deletes their auto-delete queues. So
-//! such a queue is declared again if its consumer misses it, and bound again once the consumer keeps it alive.
+//! such a queue is declared again if its consumer misses it, and bound again once the consumer keeps it alive. A
+//! consumer that is refused, as an exclusive one is while its predecessor lingers, is tried later and holds up nothing.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
