@@ -1,7 +1,7 @@
 //! The allocator of the `leveret` binary. `main.rs` includes this file, and the library does not, so a program
 //! that embeds the engine keeps its own allocator.
 //!
-//! It is mimalloc, for three reasons:
+//! It is mimalloc. The others that `docs/performance.md` measures are no faster, and it has three advantages:
 //!
 //! - A body is usually freed by another thread than the one that allocated it. mimalloc does that with no lock.
 //! - All threads share its address space. glibc reserves 64 MiB for each, which exhausts a `ulimit -v` long
@@ -12,7 +12,8 @@
 //! The thread `leveret-purge` does it instead:
 //!
 //! 1. A free that finds `HAS_FREED` clear sets it and wakes the thread. Other frees only read it.
-//! 2. The thread waits `PURGE_DELAY`, clears the flag, purges, and parks. An idle process never wakes it.
+//! 2. The thread clears the flag until it stays clear for a `LULL`, or `MAX_LULLS` have passed. Then it purges, and
+//!    parks. An idle process never wakes it.
 //!
 //! The flag guards no data, so it is relaxed and has no loom model. At worst, a free that races the clearing has
 //! its pages returned after the next free.
@@ -29,8 +30,10 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use mimalloc::MiMalloc;
 
-/// How long free pages are kept for reuse.
-const PURGE_DELAY: Duration = Duration::from_secs(3);
+/// Free pages are kept for reuse until nothing has been freed for this long.
+const LULL: Duration = Duration::from_millis(250);
+/// A busy process has them returned after this many times that.
+const MAX_LULLS: u32 = 12;
 
 static HAS_FREED: CachePadded<AtomicBool> = CachePadded::new(AtomicBool::new(false));
 static PURGER: OnceLock<Thread> = OnceLock::new();
@@ -89,8 +92,10 @@ pub fn start_purging() {
         // SAFETY: it has no preconditions. Without it, `mi_collect` does nothing on a thread that never allocated.
         unsafe { libmimalloc_sys::mi_thread_init() };
         loop {
-            thread::park();
-            thread::sleep(PURGE_DELAY);
+            while !HAS_FREED.load(Relaxed) {
+                thread::park();
+            }
+            await_lull();
             HAS_FREED.store(false, Relaxed);
             // SAFETY: it may be called on any thread, and touches only free memory.
             unsafe { libmimalloc_sys::mi_collect(true) };
@@ -98,6 +103,16 @@ pub fn start_purging() {
     };
     if let Ok(handle) = thread::Builder::new().name("leveret-purge".into()).spawn(purge) {
         PURGER.get_or_init(|| handle.thread().clone());
+    }
+}
+
+fn await_lull() {
+    for _ in 0..MAX_LULLS {
+        HAS_FREED.store(false, Relaxed);
+        thread::sleep(LULL);
+        if !HAS_FREED.load(Relaxed) {
+            return;
+        }
     }
 }
 
