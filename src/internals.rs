@@ -16,7 +16,7 @@ pub use crate::message::TableBytes;
 pub use crate::routing::{Bindings, Matching};
 #[cfg(feature = "server")]
 pub use crate::server::bind;
-pub use crate::sync::{BiasedOwner, Measure, ring};
+pub use crate::sync::{BiasedOwner, FastPath, Measure, ring};
 
 /// The ways of reading and writing a field table, which have to agree with one another.
 pub mod table {

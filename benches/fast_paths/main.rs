@@ -1,6 +1,6 @@
 //! Each fast path beside the plain way of doing the same work. A fast path has to gain 5% to stay.
 //!
-//! Where the code has no switch, the plain way is reached by an input that the fast path does not take. Then the
+//! Where no `FastPath` switches it off, the plain way is reached by an input that the fast path does not take. Then the
 //! plain side also pays for finding that out. An argument picks the pairs whose names contain it.
 
 mod protocol;

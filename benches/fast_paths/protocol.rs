@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use leveret::internals::amqp::{Connection, Peer};
 use leveret::internals::engine::owner_of;
-use leveret::internals::{Deliver, Frame, FrameKind, Method, TableBytes, put_content};
+use leveret::internals::{Deliver, FastPath, Frame, FrameKind, Method, TableBytes, put_content};
 use leveret::{Engine, ExchangeKind};
 
 use super::Pair;
@@ -26,6 +26,18 @@ pub(super) const PAIRS: &[Pair] = &[
         name: "burst of like publishes",
         plain: "a flag alternates, so each is parsed",
         run: |is_fast, count| relay([USUAL, if is_fast { USUAL } else { MANDATORY }], count),
+    },
+    Pair {
+        name: "burst with several keys",
+        plain: "each is parsed and routed",
+        run: |is_fast, count| {
+            FastPath::KeyedBurst.switched(is_fast, || relay([USUAL, Publish { key: "b", ..USUAL }], count))
+        },
+    },
+    Pair {
+        name: "a publish's frames in one step",
+        plain: "frame by frame",
+        run: |is_fast, count| FastPath::WholeContent.switched(is_fast, || relay([USUAL, MANDATORY], count)),
     },
     // The bodies alternate on both sides, as two keys would otherwise also turn the delivery template off.
     Pair {

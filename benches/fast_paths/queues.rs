@@ -5,14 +5,15 @@ use std::iter::once;
 use std::sync::Arc;
 use std::thread;
 
-use leveret::internals::BiasedOwner;
 use leveret::internals::engine::{
     Acks, Arrival, ConsumerSpec, Owner, Queue, QueueSpec, Settings, Subscription, block_on,
 };
+use leveret::internals::{BiasedOwner, FastPath};
 use leveret::{Engine, Message, Wait};
 
 use super::Pair;
 use super::support::Cost;
+use super::support::cases::{self, Leveret};
 
 const BODY: &[u8] = &[7; 16];
 const PREFETCH: u32 = 256;
@@ -35,8 +36,33 @@ pub(super) const PAIRS: &[Pair] = &[
     Pair { name: "acks together", plain: "one by one", run: acks_together },
     Pair { name: "inline body", plain: "33 bytes for 32, so it is allocated", run: inline_body },
     Pair { name: "spinning before parking, round trip", plain: "`Wait::Park`", run: spinning },
+    Pair {
+        name: "prefetch hints, `stream`",
+        plain: "none",
+        run: |is_fast, count| FastPath::Prefetch.switched(is_fast, || case("stream", count)),
+    },
+    Pair {
+        name: "short hold, through the backlog",
+        plain: "a whole hold",
+        run: |is_fast, count| FastPath::ShortHold.switched(is_fast, || one_by_one_behind(count)),
+    },
+    Pair {
+        name: "letting deliveries gather, `stream`",
+        plain: "looking at once",
+        run: |is_fast, count| FastPath::Gather.switched(is_fast, || case("stream", count)),
+    },
+    Pair {
+        name: "looking again at a held turn, `publishers`",
+        plain: "leaving a command at once",
+        run: |is_fast, count| FastPath::LookAgain.switched(is_fast, || case("publishers", count)),
+    },
     Pair { name: "biased count, by itself", plain: "`Arc`", run: biased_count },
 ];
+
+/// Runs one of the cases of the benchmark `dispatch`.
+fn case(name: &str, count: u64) -> Cost {
+    (cases::all::<Leveret>().into_iter().find(|case| case.name == name).unwrap().run)(count)
+}
 
 /// A queue with its consumers, below the library's handles.
 struct Rig {
@@ -129,6 +155,15 @@ fn tight_loops<const BURST: u64>(is_fast: bool, count: u64) -> Cost {
             queue.publish((0..BURST as u32).map(|index| (index, message())), Arrival::default(), None);
             (0..BURST).for_each(|_| receive_and_ack(&mut consumers[0]));
         }
+    })
+}
+
+/// Publishes messages one by one, far past the prefetch, before it takes any.
+fn one_by_one_behind(count: u64) -> Cost {
+    let Rig { queue, consumers, .. } = &mut Rig::new(1);
+    Cost::of(count, || {
+        (0..count).for_each(|_| publish(queue, message()));
+        (0..count).for_each(|_| receive_and_ack(&mut consumers[0]));
     })
 }
 

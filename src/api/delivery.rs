@@ -228,7 +228,7 @@ impl Delivery {
         let stated =
             || self.message().header(DELIVERY_COUNT_HEADER).filter(|_| self.is_redelivered())?.as_i64();
         let counts: bool = match &self.source().place {
-            Place::Local(local) => local.acker.queue().rules().counts_returns(),
+            Place::Local(local) => local.acker.queue().has_rule(|rules| rules.counts_returns()),
             Place::Remote(remote) => remote.queue.target.counts_returns.get().is_some(),
         };
         counts.then(|| stated().and_then(|count| count.try_into().ok()).unwrap_or(0))

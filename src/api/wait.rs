@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::engine::queues::Subscription;
 use crate::error::Error;
-use crate::sync::park_until;
+use crate::sync::{FastPath, park_until};
 
 /// How long a thread spins before it parks: about what parking and being woken would cost.
 const SPIN: Duration = Duration::from_micros(10);
@@ -95,7 +95,7 @@ impl LocalFeed {
             return self.subscription.has_news();
         }
         let (started, will_park) = (Instant::now(), self.wait == Wait::SpinThenPark);
-        if will_park && self.subscription.is_streaming() {
+        if will_park && self.subscription.is_streaming() && FastPath::Gather.is_on() {
             self.gathers_left = MAX_GATHERS;
             self.gather();
         }

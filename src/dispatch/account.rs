@@ -260,7 +260,7 @@ impl Account {
     /// Asks for the cache lines that a delivery will touch. Many consumers are resumed before the first is served.
     #[inline]
     pub(super) fn prefetch(&self) {
-        prefetch_all(self);
+        prefetch_all::<true, _>(self);
         self.window().into_iter().for_each(|window| prefetch::<false, _>(Arc::as_ptr(window)));
         self.ring.prefetch();
     }

@@ -14,7 +14,7 @@ use super::slices::in_slices;
 use crate::error::Error;
 use crate::message::Message;
 use crate::queue::{Arrival, Tally};
-use crate::sync::{Gate, Pledge, Receipt};
+use crate::sync::{FastPath, Gate, Pledge, Receipt};
 
 /// How often a publisher looks again at a held turn before it leaves a command. A hold is usually
 /// shorter than the trip of a command between two cores, and a holder that is fed one command after
@@ -234,7 +234,7 @@ impl Queue {
     /// to the holder, which may be waiting for one.
     #[inline(never)]
     fn retry_turn(&self, may_yield: bool) -> Option<HeldTurn<'_>> {
-        if self.inbox_bytes() > SHORT_INBOX_BYTES {
+        if self.inbox_bytes() > SHORT_INBOX_BYTES || !FastPath::LookAgain.is_on() {
             return None;
         }
         (0..LOOKS).find_map(|look| {
@@ -290,6 +290,17 @@ impl Queue {
         self.ask(Gate::Shut, move |hold| {
             let fits = hold.dispatcher().reserve(room);
             Ok(fits.then(|| Reservation::new(Arc::clone(hold.queue()), room)))
+        })
+        .await
+    }
+
+    /// Like [`reserve`](Queue::reserve), but only a queue that is sealed says no.
+    pub async fn reserve_past_limit(self: &Arc<Queue>, room: Tally) -> Result<Option<Reservation>, Error> {
+        self.ask(Gate::Shut, move |hold| {
+            Ok((!hold.dispatcher().is_sealed()).then(|| {
+                hold.dispatcher().edit(|backlog, _, _| backlog.reserve(room));
+                Reservation::new(Arc::clone(hold.queue()), room)
+            }))
         })
         .await
     }

@@ -200,7 +200,7 @@ impl Queue {
     /// Changes the rules of the live queue.
     pub fn set_rules(self: &Arc<Queue>, rules: Rules) -> Answer<()> {
         self.ask_restored(if rules.can_refuse() { Gate::Checked } else { Gate::Shut }, |hold| {
-            let rules = Arc::new(rules);
+            let rules = rules.shared();
             hold.queue().publish_rules(Arc::clone(&rules));
             hold.dispatcher().set_rules(rules);
             hold.note_use();

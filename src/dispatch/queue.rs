@@ -170,7 +170,7 @@ impl Queue {
             Some(_) if durable => Storage::Durable,
             Some(_) => Storage::Paged,
         };
-        let (rules, direct) = (Arc::new(rules), DirectPath::default());
+        let (rules, direct) = (rules.shared(), DirectPath::default());
         let mut dispatcher = Dispatcher::new(id, Arc::clone(&rules), storage, services);
         let gate = dispatcher.gate(&direct);
         let state = State {
@@ -226,6 +226,12 @@ impl Queue {
     /// The rules in force.
     pub fn rules(&self) -> Arc<Rules> {
         Arc::clone(&**self.rules.load())
+    }
+
+    /// Asks the rules in force one thing. Unlike a clone, that writes nothing which other queues share.
+    #[inline]
+    pub fn has_rule(&self, holds: impl FnOnce(&Rules) -> bool) -> bool {
+        holds(&self.rules.load())
     }
 
     /// Whether it keeps its messages for every consumer to read.

@@ -20,7 +20,7 @@ use super::queue::Queue;
 use super::watchers::Condition;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
-use crate::queue::{Arrival, Tally};
+use crate::queue::{Arrival, Rules, Tally};
 use crate::sync::{Counter, Gate};
 
 static NEXT_WATCH: Counter = Counter::new(0);
@@ -40,7 +40,7 @@ fn room_for(body_bytes: u64) -> Tally {
 impl Queue {
     /// Whether a publish may be refused now.
     pub fn can_refuse(&self) -> bool {
-        self.turn().gate() == Gate::Checked || self.rules().can_refuse()
+        self.turn().gate() == Gate::Checked || self.has_rule(Rules::can_refuse)
     }
 
     /// Publishes `message` if the turn is free, and the queue has room that nobody waits for. Unlike a refusal, handing

@@ -16,7 +16,8 @@ pub static CLIENTS: Allowance = Allowance::new("channels and consumers", 1);
 /// For the rings of AMQP's consumers. Past it, new consumers get small ones.
 #[cfg(feature = "server")]
 pub static RINGS: Allowance = Allowance::new("rings", 1);
-/// For the frames that AMQP's channels hold back. Past it, a connection that holds any is not read.
+/// For the frames that AMQP's sockets and channels hold back. Past it, reads are small, and a connection whose channels
+/// hold any is not read.
 #[cfg(feature = "server")]
 pub static HELD_INPUT: Allowance = Allowance::new("held frames", 1);
 

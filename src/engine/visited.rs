@@ -22,15 +22,21 @@ pub(super) struct Visited {
 
 impl Visited {
     /// Adds `id`, and returns whether it is new.
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, id: u64) -> bool {
-        if self.first.contains(&id) {
+        #[expect(clippy::manual_contains, reason = "it loads several ids at once, and stalls on the newest")]
+        if self.first.iter().any(|seen| *seen == id) {
             return false;
         }
         if self.first.len() < INLINE_IDS {
             self.first.push(id);
             return true;
         }
+        self.insert_further(id)
+    }
+
+    #[inline(never)]
+    fn insert_further(&mut self, id: u64) -> bool {
         let spare = || SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default();
         self.rest.get_or_insert_with(spare).insert(id)
     }

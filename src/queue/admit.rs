@@ -5,7 +5,7 @@ use super::dedup::Match;
 use super::delays::WAITING_BAND;
 use super::entry::{BACKUP, BAND_SHIFT, Entry, Flag, Tally, WAITING, time_state};
 use super::line::band_of;
-use super::paging::{Storage, unpaged_bytes};
+use super::paging::Storage;
 use super::rules::Overflow;
 use super::step::{Outbound, Reason, Step};
 use crate::message::{BCC, DELAY_HEADER, DELIVER_AT_HEADER, Message, Property, Table};
@@ -337,7 +337,7 @@ impl Backlog {
     /// Puts an entry just admitted at the end of the line.
     #[inline(always)]
     pub fn enqueue(&mut self, entry: Entry, step: &mut Step) {
-        let is_heavy = unpaged_bytes(self.ready()).max(entry.body_bytes()) > self.resident_limit(step);
+        let is_heavy = self.is_too_heavy_for(&entry, step);
         if !self.is_plain && self.sorts_at_once() {
             return self.sort_new(entry, is_heavy, step);
         }
@@ -363,13 +363,9 @@ impl Backlog {
         self.unreceived = count;
     }
 
-    /// Promises room to a transaction, if there is any.
-    pub fn reserve(&mut self, room: Tally) -> bool {
-        let fits = self.has_room(room.count, room.body_bytes);
-        if fits {
-            self.reserved += room;
-        }
-        fits
+    /// Promises room to a transaction, whether or not it [has any](Backlog::has_room).
+    pub fn reserve(&mut self, room: Tally) {
+        self.reserved += room;
     }
 
     /// Whether a transaction is about to add messages.

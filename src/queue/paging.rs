@@ -13,6 +13,11 @@ use crate::store::{Op, Page, Stored};
 const RESIDENT_BYTES: u64 = 8 << 20;
 /// The same, while memory is short.
 const SHORT_RESIDENT_BYTES: u64 = 64 << 10;
+/// A backlog of fewer messages is short even if they are large: a publisher with a small window would otherwise
+/// keep it paged for good, at the speed of the disk.
+const FEW_MESSAGES: u64 = 64;
+/// The most memory that such a backlog takes, or a 32nd of the memory limit if that is less.
+const FEW_RESIDENT_BYTES: u64 = 64 << 20;
 /// Roughly what a message takes in memory beside its body.
 pub(super) const OVERHEAD_BYTES: u64 = 96;
 
@@ -39,6 +44,18 @@ impl Backlog {
         unpaged_bytes(part) > self.resident_limit(step)
     }
 
+    /// Whether `entry`, which joins the ready messages, is to be left to the store.
+    #[inline(always)]
+    pub(super) fn is_too_heavy_for(&self, entry: &Entry, step: &Step) -> bool {
+        let (ready, body_bytes) = (self.ready(), entry.body_bytes());
+        let is_few = || {
+            ready.count < FEW_MESSAGES
+                && unpaged_bytes(ready) + body_bytes <= FEW_RESIDENT_BYTES.min(step.memory_limit / 32)
+        };
+        unpaged_bytes(ready).max(body_bytes) > self.resident_limit(step)
+            && (step.is_memory_short || !is_few())
+    }
+
     /// Whether so many messages wait to be passed on to other queues that no more may leave the store.
     #[inline]
     pub fn is_congested(&self, step: &Step) -> bool {
@@ -52,7 +69,7 @@ impl Backlog {
     }
 
     #[inline]
-    pub(super) fn resident_limit(&self, step: &Step) -> u64 {
+    fn resident_limit(&self, step: &Step) -> u64 {
         match self.storage {
             Storage::Memory => u64::MAX,
             _ if step.is_memory_short => SHORT_RESIDENT_BYTES,

@@ -1,5 +1,7 @@
 //! What a queue was asked to do, from its arguments and its policy.
 
+use std::sync::{Arc, LazyLock};
+
 /// A queue's settings. The default is a plain queue, which pays for none of them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Rules {
@@ -140,6 +142,12 @@ pub struct Deduplication {
 }
 
 impl Rules {
+    /// These rules, to be held by a queue. All queues that have the default ones hold the same copy.
+    pub fn shared(self) -> Arc<Rules> {
+        static DEFAULT: LazyLock<Arc<Rules>> = LazyLock::new(Arc::default);
+        if self == **DEFAULT { Arc::clone(&DEFAULT) } else { Arc::new(self) }
+    }
+
     /// Whether a publisher has to wait for this queue's verdict.
     pub fn can_refuse(&self) -> bool {
         self.is_limited() && self.overflow != Overflow::DropHead

@@ -47,6 +47,8 @@ pub struct Step {
     pub(super) scope: u64,
     /// How many more messages may be delivered, expired, dropped or parked before the queue's turn is released.
     pub budget: u32,
+    /// The engine's memory limit.
+    pub memory_limit: u64,
     /// Whether memory is short, so that messages should be paged out early.
     pub is_memory_short: bool,
     /// Whether the store cannot write the much that it has, so that no delay should end. Only kept up while there are delays.
@@ -136,6 +138,7 @@ impl Step {
             now_us: 0,
             scope,
             budget: 0,
+            memory_limit: 0,
             is_memory_short: false,
             is_store_stuck: false,
             group: None,

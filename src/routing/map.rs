@@ -10,6 +10,8 @@ use std::cmp::Ordering;
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
+use crate::sync::prefetch_all;
+
 /// A leaf with more entries is split. A branch with half as many is folded back.
 const LEAF_ENTRIES: usize = 15;
 /// How much of the hash each level of the trie uses up.
@@ -54,6 +56,34 @@ struct Entry<K, V> {
 #[derive(Clone)]
 pub(super) struct Map<K, V>(Node<K, V>);
 
+/// The entries that may have a hash. Probing for many keys before finding any lets their cache misses overlap.
+pub(super) struct Probe<'a, K, V> {
+    hash: u64,
+    entries: &'a [Entry<K, V>],
+}
+
+impl<'a, K, V> Probe<'a, K, V> {
+    /// Whether it is sure to find nothing.
+    #[inline(always)]
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Asks for the cache lines of the likeliest entry.
+    #[inline(always)]
+    pub(super) fn prefetch(&self) {
+        if let Some(entry) = self.entries.first() {
+            prefetch_all::<false, _>(entry);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&self, mut is_wanted: impl FnMut(&K) -> bool) -> Option<&'a V> {
+        let found = self.entries.iter().find(|entry| entry.hash == self.hash && is_wanted(&entry.key));
+        found.map(|entry| &entry.value)
+    }
+}
+
 impl<K, V> Map<K, V> {
     #[inline]
     pub(super) fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<&V>
@@ -74,16 +104,33 @@ impl<K, V> Map<K, V> {
 
     /// The value whose key has `hash` and `is_wanted`.
     #[inline]
-    pub(super) fn find(&self, hash: u64, mut is_wanted: impl FnMut(&K) -> bool) -> Option<&V> {
+    pub(super) fn find(&self, hash: u64, is_wanted: impl FnMut(&K) -> bool) -> Option<&V> {
+        self.probe(hash).find(is_wanted)
+    }
+
+    /// Asks for the cache line of the node two levels down, which is where a [`probe`](Map::probe) of some thousand
+    /// entries ends. The levels above it are small enough to stay in cache.
+    #[inline(always)]
+    pub(super) fn prefetch(&self, hash: u64) {
+        if let Node::Branch(root) = &self.0
+            && let Node::Branch(branch) = &root.children[slot(hash, 0)]
+        {
+            prefetch_all::<false, _>(&branch.children[slot(hash, LEVEL_BITS)]);
+        }
+    }
+
+    /// The first half of [`find`](Map::find), which reads no entry.
+    #[inline(always)]
+    pub(super) fn probe(&self, hash: u64) -> Probe<'_, K, V> {
         let (mut node, mut shift) = (&self.0, 0);
         while let Node::Branch(branch) = node {
             node = &branch.children[slot(hash, shift)];
             shift += LEVEL_BITS;
         }
-        let Node::Leaf(fingerprints, entries) = node else { return None };
+        let Node::Leaf(fingerprints, entries) = node else { return Probe { hash, entries: &[] } };
         // Only equal hashes make a leaf longer than its fingerprints, and then the first fingerprint stands for all.
-        let from_first = entries.get(position_of(fingerprints, fingerprint(hash))?..)?;
-        from_first.iter().find(|entry| entry.hash == hash && is_wanted(&entry.key)).map(|entry| &entry.value)
+        let first: usize = position_of(fingerprints, fingerprint(hash)).unwrap_or(usize::MAX);
+        Probe { hash, entries: &entries[first.min(entries.len())..] }
     }
 
     #[inline]

@@ -22,6 +22,9 @@ use crate::message::{Table, TableBytes};
 use destinations::{Change, Destinations};
 use map::{Map, Text};
 
+/// The most keys for one [`Router::route_each`].
+pub const KEYS_AT_ONCE: usize = 16;
+
 /// How an exchange compares a message with its bindings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Matching {
@@ -74,6 +77,21 @@ impl<D> Router<D> {
             Index::Topic(patterns) => patterns.route(key, found),
             Index::Headers(rules) => rules.route(headers, found),
             Index::Hash(shares) => shares.route(key).into_iter().for_each(found),
+        }
+    }
+
+    /// Like [`route`](Router::route) for each of `keys` in turn, with no headers. `found` is also given the key's position.
+    ///
+    /// # Panics
+    ///
+    /// It may, with more than [`KEYS_AT_ONCE`].
+    #[inline]
+    pub fn route_each<'a>(&'a self, keys: &[&[u8]], found: &mut impl FnMut(usize, &'a D)) {
+        if let Index::Topic(patterns) = &self.0 {
+            return patterns.route_each(keys, found);
+        }
+        for (at, key) in keys.iter().enumerate() {
+            self.route(key, TableBytes::default(), &mut |destination| found(at, destination));
         }
     }
 }

@@ -7,13 +7,20 @@
 
 use std::borrow::Borrow;
 use std::hash::Hash;
+use std::num::NonZero;
 
+use smallvec::SmallVec;
+
+use super::KEYS_AT_ONCE;
 use super::destinations::{Change, Destinations};
-use super::map::{Map, Text, Vacant};
-use super::topic::{Trie, Word, hashed_words};
+use super::map::{Map, Probe, Text};
+use super::topic::{Trie, Word, hash_words};
 
 const MAX_SHAPES: usize = 8;
 const MAX_WORDS: usize = u16::BITS as usize;
+
+/// The words of one key. More than fit here are on the heap.
+type Words<'k> = SmallVec<[Word<'k>; MAX_WORDS]>;
 
 /// The patterns of one shape, by their literal words, each with a dot after it.
 type Shaped<D> = Map<Text, Destinations<D>>;
@@ -55,8 +62,12 @@ impl Shape {
 
     #[inline]
     fn literals<'w, 'k>(self, words: &'w [Word<'k>]) -> impl Iterator<Item = &'w Word<'k>> {
-        let positions = words[..self.word_count].iter().enumerate();
-        positions.filter(move |(position, _)| self.literal_mask >> position & 1 != 0).map(|(_, word)| word)
+        let mut left: u16 = self.literal_mask;
+        std::iter::from_fn(move || {
+            let position: usize = NonZero::new(left)?.trailing_zeros() as usize;
+            left &= left - 1;
+            words.get(position)
+        })
     }
 
     /// The words' own hashes are random and secret, so this need only keep their order.
@@ -66,37 +77,86 @@ impl Shape {
             .fold(0, |hash, (word, _)| (hash.rotate_left(23) ^ word).wrapping_mul(0x9E37_79B9))
     }
 
-    /// The destinations of the pattern that `words` name.
-    #[inline]
-    fn find<'a, D>(self, patterns: &'a Shaped<D>, words: &[Word<'_>]) -> Option<&'a Destinations<D>> {
-        let is_named = |text: &Text| {
+    /// The destinations of the pattern that `words` name, among those that `probe` has found by their hash.
+    #[inline(always)]
+    fn find<'a, D>(
+        self,
+        probe: &Probe<'a, Text, Destinations<D>>,
+        words: &[Word<'_>],
+    ) -> Option<&'a Destinations<D>> {
+        probe.find(|text| {
             let mut literals = self.literals(words);
             literals
                 .try_fold(text.borrow(), |rest: &[u8], (_, word)| {
                     rest.strip_prefix(*word)?.strip_prefix(b".")
                 })
                 .is_some()
-        };
-        patterns.find(self.hash(words), is_named)
+        })
     }
 }
 
 impl<D> Patterns<D> {
     #[inline]
     pub(super) fn route<'a>(&'a self, key: &[u8], found: &mut impl FnMut(&'a D)) {
-        let words: &[Word<'_>] = &hashed_words(key);
-        for (shape, patterns) in self.shaped.iter().filter(|(shape, _)| shape.fits(words.len())) {
-            shape.find(patterns, words).into_iter().for_each(|destinations| destinations.report(found));
+        let mut words = Words::new();
+        hash_words(key, &mut words);
+        let words: &[Word<'_>] = &words;
+        for (shape, patterns) in self.fitting(words) {
+            if let Some(destinations) = shape.find(&patterns.probe(shape.hash(words)), words) {
+                destinations.report(found);
+            }
         }
-        if !self.others.is_vacant() {
+        self.others.route(words, found);
+    }
+
+    /// Each step is taken for all keys before the next, as a large index misses the cache twice for each key.
+    #[inline]
+    pub(super) fn route_each<'a>(&'a self, keys: &[&[u8]], found: &mut impl FnMut(usize, &'a D)) {
+        let mut all_words: SmallVec<[Word<'_>; KEYS_AT_ONCE * MAX_WORDS]> = SmallVec::new();
+        let mut ends: [usize; KEYS_AT_ONCE + 1] = [0; _];
+        for (at, key) in keys.iter().enumerate() {
+            hash_words(key, &mut all_words);
+            ends[at + 1] = all_words.len();
+        }
+        let all_words: &[Word<'_>] = &all_words;
+        let words_of = |at: usize| &all_words[ends[at]..ends[at + 1]];
+        let mut lookups: SmallVec<[_; KEYS_AT_ONCE * MAX_SHAPES]> = SmallVec::new();
+        for at in 0..keys.len() {
+            for (shape, patterns) in self.fitting(words_of(at)) {
+                let hash: u64 = shape.hash(words_of(at));
+                patterns.prefetch(hash);
+                lookups.push((at, shape, patterns, hash));
+            }
+        }
+        let mut probes: SmallVec<[_; KEYS_AT_ONCE * MAX_SHAPES]> = SmallVec::new();
+        for &(at, shape, patterns, hash) in &lookups {
+            let probe = patterns.probe(hash);
+            if !probe.is_empty() {
+                probe.prefetch();
+                probes.push((at, shape, probe));
+            }
+        }
+        let mut probes = probes.iter().peekable();
+        for at in 0..keys.len() {
+            let (words, found) = (words_of(at), &mut |destination| found(at, destination));
+            while let Some((_, shape, probe)) = probes.next_if(|(key, ..)| *key == at) {
+                shape.find(probe, words).into_iter().for_each(|destinations| destinations.report(found));
+            }
             self.others.route(words, found);
         }
+    }
+
+    #[inline(always)]
+    fn fitting(&self, words: &[Word<'_>]) -> impl Iterator<Item = &(Shape, Shaped<D>)> {
+        self.shaped.iter().filter(|(shape, _)| shape.fits(words.len()))
     }
 }
 
 impl<D: Clone + Eq + Hash> Patterns<D> {
     pub(super) fn apply(&mut self, change: Change, pattern: &[u8], destination: &D) {
-        if self.apply_shaped(change, &hashed_words(pattern), destination).is_none() {
+        let mut words = Words::new();
+        hash_words(pattern, &mut words);
+        if self.apply_shaped(change, &words, destination).is_none() {
             self.others.apply(change, pattern, destination);
         }
     }
@@ -113,7 +173,8 @@ impl<D: Clone + Eq + Hash> Patterns<D> {
         let patterns = &mut self.shaped[at].1;
         if change == Change::Unbind {
             // It may have been bound while there was no room for its shape.
-            shape.find(patterns, pattern).filter(|destinations| destinations.contains(destination))?;
+            let bound = shape.find(&patterns.probe(shape.hash(pattern)), pattern);
+            bound.filter(|destinations| destinations.contains(destination))?;
         }
         let text: Vec<u8> =
             shape.literals(pattern).flat_map(|(_, word)| word.iter().chain(b".")).copied().collect();

@@ -17,6 +17,16 @@ fn routed(bindings: &Bindings<u32>, key: &str, headers: &Table) -> BTreeSet<u32>
     found
 }
 
+fn assert_routes_each_as_alone(bindings: &Bindings<u32>, keys: &[String]) {
+    let (router, keys) = (bindings.router(), Vec::from_iter(keys.iter().map(String::as_bytes)));
+    let (mut alone, mut together) = (Vec::new(), Vec::new());
+    for (at, key) in keys.iter().enumerate() {
+        router.route(key, TableBytes::default(), &mut |destination| alone.push((at, *destination)));
+    }
+    router.route_each(&keys, &mut |at, destination| together.push((at, *destination)));
+    assert_eq!(together, alone, "{keys:?}");
+}
+
 fn fits(pattern: &str, key: &str) -> bool {
     let mut bindings = Bindings::new(Matching::Topic);
     bindings.insert(pattern, &NONE, 1).unwrap();
@@ -100,6 +110,8 @@ fn agrees_with(matching: Matching, naive: fn(&str, &Table, &str, &Table) -> bool
             let expected: BTreeSet<u32> = matched.map(|bound| bound.2).collect();
             assert_eq!(routed(&bindings, &key, &headers), expected, "seed {seed}: {key:?} {headers:?}");
             assert_eq!(bindings.len(), model.len(), "seed {seed}");
+            let keys = Vec::from_iter((0..random.usize(..=KEYS_AT_ONCE)).map(|_| random_key(random)));
+            assert_routes_each_as_alone(&bindings, &keys);
         }
         let mut listed = Vec::new();
         bindings.for_each(|key, arguments, to| listed.push((key.to_owned(), arguments.clone(), *to)));

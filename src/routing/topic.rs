@@ -16,8 +16,6 @@ use smallvec::SmallVec;
 use super::destinations::{Change, Destinations};
 use super::map::{Map, Text, Vacant, hash_of};
 
-/// A key with more words than this is split on the heap.
-const INLINE_WORDS: usize = 16;
 /// A search that enters more nested `#` nodes than this remembers the rest on the heap.
 const INLINE_ENTERED: usize = 16;
 
@@ -37,9 +35,11 @@ pub(super) struct Trie<D> {
 pub(super) type Word<'k> = (u64, &'k [u8]);
 
 impl<D> Trie<D> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn route<'a>(&'a self, key: &[Word<'_>], found: &mut impl FnMut(&'a D)) {
-        self.search(key, None, found);
+        if !self.is_vacant() {
+            self.search(key, None, found);
+        }
     }
 
     /// Reports the patterns below here that fit `words`. `entered` is there once the search has
@@ -116,18 +116,15 @@ impl<D: Clone + Eq + Hash> Trie<D> {
     }
 }
 
+/// Appends the words of `key` to `list`, which is not returned because moving it would copy all of its inline room.
 #[inline(always)]
-pub(super) fn hashed_words(key: &[u8]) -> SmallVec<[Word<'_>; INLINE_WORDS]> {
-    let mut hashed: SmallVec<[Word<'_>; INLINE_WORDS]> = SmallVec::new();
-    for word in words(key) {
-        hashed.push((hash_of(word), word));
-    }
-    hashed
+pub(super) fn hash_words<'k, const N: usize>(key: &'k [u8], list: &mut SmallVec<[Word<'k>; N]>) {
+    words(key).for_each(|word| list.push((hash_of(word), word)));
 }
 
 #[inline]
 fn words(key: &[u8]) -> impl Iterator<Item = &[u8]> {
-    key.split(|byte| *byte == b'.').skip(key.is_empty().into())
+    key.split(|byte| *byte == b'.').filter(|_| !key.is_empty())
 }
 
 /// The addresses of the `#` nodes that a search has entered.
@@ -158,6 +155,7 @@ impl<D> Default for Trie<D> {
 }
 
 impl<D> Vacant for Trie<D> {
+    #[inline]
     fn is_vacant(&self) -> bool {
         self.is_leaf() && self.destinations.is_vacant()
     }

@@ -10,10 +10,12 @@ use mio::event::Event;
 
 use super::transport::Transport;
 use crate::amqp::{Connection, FRAME_MAX_BYTES};
+use crate::engine::allowance::{Claim, HELD_INPUT};
 
 /// The most that one read takes. Small enough that its messages are still in cache when they go out.
-const READ_BYTES: usize = 128 << 10;
-/// `READ_BYTES` is divided by the number of queues that a client publishes to, but not below this.
+const READ_BYTES: usize = 256 << 10;
+/// `READ_BYTES` is divided by the number of queues that a client publishes to, but not below this. That bounds the
+/// copies that one read makes, and so how long the loop's other connections wait.
 const MIN_FAN_OUT_READ_BYTES: usize = 40 << 10;
 const _: () = assert!(MIN_FAN_OUT_READ_BYTES >= super::tls::MIN_READ_BYTES);
 /// Deliveries are gathered up to this size for one write.
@@ -39,8 +41,8 @@ pub(super) struct Socket {
     pub(super) transport: Transport,
     /// Bytes that were read, and that the connection has not consumed yet.
     unread: Vec<u8>,
-    /// Whether `unread` may hold whole frames, because the connection paused its input.
-    has_unread_frames: bool,
+    /// Present while `unread` may hold whole frames, because the connection paused its input. It counts their memory.
+    paused_input: Option<Claim>,
     /// How much of the connection's output is written.
     written: usize,
     // The poll is edge-triggered, so readiness is remembered until a read or write shows that it is over.
@@ -70,7 +72,7 @@ impl Socket {
             connection,
             transport,
             unread: Vec::new(),
-            has_unread_frames: false,
+            paused_input: None,
             written: 0,
             is_readable: false,
             is_writable: true,
@@ -138,7 +140,7 @@ impl Socket {
         let has_just_ended = self.is_output_over && !was_output_over;
         has_output
             || has_just_ended
-            || ((self.is_readable || self.has_unread_frames) && self.connection.wants_input())
+            || ((self.is_readable || self.paused_input.is_some()) && self.connection.wants_input())
     }
 
     #[inline]
@@ -151,18 +153,18 @@ impl Socket {
             }
             return;
         }
-        if self.has_unread_frames {
+        if self.paused_input.is_some() {
             let taken = self.connection.receive(&self.unread, now_ms);
             self.unread.drain(..taken);
-            self.has_unread_frames = !self.unread.is_empty() && !self.connection.wants_input();
-            return;
+            return self.note_unread();
         }
         if !self.is_readable {
             return;
         }
         let kept = self.unread.len();
-        // Past the memory limit, what is read may have to be kept for long.
-        let most = if self.connection.is_short_of_memory() { 0 } else { READ_BYTES };
+        // What is read may have to be kept, and past the memory limit for long.
+        let most =
+            if self.connection.is_short_of_memory() || !HELD_INPUT.has_room() { 0 } else { READ_BYTES };
         let room = (most / self.connection.fan_out().max(1)).max(MIN_FAN_OUT_READ_BYTES);
         match self.transport.read(&mut buffer[kept..kept + room], |facts| self.connection.secure(facts)) {
             Ok((0, _)) => self.end_input(),
@@ -175,7 +177,7 @@ impl Socket {
                     self.unread = Vec::new();
                 }
                 rest.clone_into(&mut self.unread);
-                self.has_unread_frames = !rest.is_empty() && !self.connection.wants_input();
+                self.note_unread();
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -183,8 +185,14 @@ impl Socket {
         }
     }
 
+    #[inline]
+    fn note_unread(&mut self) {
+        let has_frames = !self.unread.is_empty() && !self.connection.wants_input();
+        self.paused_input = has_frames.then(|| HELD_INPUT.claim(self.unread.capacity()));
+    }
+
     fn end_input(&mut self) {
-        (self.is_readable, self.has_unread_frames, self.has_peer_closed) = (false, false, false);
+        (self.is_readable, self.paused_input, self.has_peer_closed) = (false, None, false);
         self.is_input_over = true;
         self.connection.end_input();
     }

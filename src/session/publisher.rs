@@ -229,6 +229,12 @@ impl<'a> Publisher<'a> {
         keys.try_for_each(|key| user.check_key(vhost, Right::Write, exchange, key))
     }
 
+    /// Whether a message with these encoded properties and this size has nothing to check, and no headers to route by.
+    #[inline(always)]
+    pub(super) fn is_plain(self, properties: &[u8], body_bytes: usize) -> bool {
+        !has_checked(properties) && body_bytes <= self.core.max_body_bytes
+    }
+
     /// A message that names a user must name the one who publishes it.
     fn check_user_id(self, message: &Message) -> Result<(), Error> {
         match self.user.zip(message.property(Property::UserId)) {
@@ -256,7 +262,7 @@ pub(super) fn has_checked_properties(message: &Message) -> bool {
 
 /// The same for encoded properties.
 #[inline(always)]
-pub(super) fn has_checked(properties: &[u8]) -> bool {
+fn has_checked(properties: &[u8]) -> bool {
     CHECKED.iter().any(|property| property.is_in(properties))
 }
 

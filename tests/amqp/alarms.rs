@@ -205,7 +205,9 @@ fn dead_letters_and_due_messages_wait_for_a_full_disk_and_do_not_pile_up_in_memo
     const COUNT: u64 = 32;
     const SECOND: Duration = Duration::from_secs(1);
     let (disk, clock) = (FakeDisk::new(1, 160 << 20), Arc::new(Manual::default()));
-    let settings = Settings { clock: Some(Arc::clone(&clock)), ..Settings::default() };
+    // Under a higher limit, so few messages would not be paged.
+    let memory_limit = Some(256 << 20);
+    let settings = Settings { clock: Some(Arc::clone(&clock)), memory_limit, ..Settings::default() };
     let open = |options| Store::open_on(Arc::new(disk.clone()), options).map(Some);
     let engine = handle_of(Owner::start(settings, open).unwrap());
     let store = owner_of(&engine).services.store.as_ref().unwrap();

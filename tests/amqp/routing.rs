@@ -3,7 +3,7 @@
 use leveret::internals::{Method, TableBytes};
 use leveret::{Table, Value};
 
-use crate::client::Properties;
+use crate::client::{Client, Properties};
 use crate::{Broker, one};
 
 #[test]
@@ -175,4 +175,60 @@ fn a_direct_reply_has_rabbitmqs_address_and_is_not_returned_once_its_requester_h
     answerer.send_publish("", address, true).content(&Properties::default(), "pong").sync();
     answerer.send_publish("", "amq.rabbitmq.reply-to.nobody", true).content(&Properties::default(), "lost");
     assert_eq!(answerer.expect("basic.return").body, b"lost");
+}
+
+/// The publishes of one write are routed together, and those of a round trip each are not.
+#[test]
+fn a_burst_with_many_keys_has_the_outcome_of_its_messages_one_by_one() {
+    let outcome = |seed: u64, is_burst: bool| {
+        let (broker, mut random) = (Broker::new(), fastrand::Rng::with_seed(seed));
+        let mut client = broker.client();
+        let arguments = match seed % 2 {
+            0 => Table::new(),
+            _ => Table::new().with("alternate-exchange", "amq.fanout"),
+        };
+        client.send_exchange("events", "topic", "", &arguments).ok("exchange.declare");
+        let queues = ["a", "ab", "onward", "rest"];
+        queues.into_iter().for_each(|queue| client.fill(queue, ""));
+        for (queue, pattern) in [("a", "a.*"), ("ab", "a.*"), ("ab", "b.#"), ("ab", "*.1")] {
+            client.bind(queue, "events", pattern);
+        }
+        client.bind("rest", "amq.fanout", "");
+        client.bind("onward", "amq.topic", "#");
+        let (destination, source, routing_key) = (b"amq.topic", b"events", b"c.2");
+        let arguments = TableBytes::default();
+        client.call(Method::ExchangeBind { destination, source, routing_key, no_wait: false, arguments });
+
+        let (mut returned, mut published) = (Vec::new(), 0);
+        for mandatory in [false, true] {
+            for _ in 0..300 {
+                let key = format!("{}.{}", ["a", "a", "b", "b", "c"][random.usize(..5)], random.u8(..4));
+                let properties = match random.u8(..30) {
+                    0 => Properties::with(Table::new().with("CC", vec![Value::from("a.0")])),
+                    _ => Properties::default(),
+                };
+                published += 1;
+                let body = format!("{key}:{published}{}", "-".repeat(random.usize(..40)));
+                client.send_publish("events", &key, mandatory).content(&properties, body);
+                if !is_burst {
+                    returned.extend(returns_so_far(&mut client));
+                }
+            }
+            returned.extend(returns_so_far(&mut client));
+        }
+        (queues.map(|queue| client.drain(queue)), returned)
+    };
+    for seed in 0..2 {
+        let (queues, returned) = outcome(seed, true);
+        assert!(queues[..3].iter().all(|bodies| !bodies.is_empty()));
+        assert_eq!((queues[3].is_empty(), returned.is_empty()), (seed == 0, seed == 1));
+        assert_eq!((queues, returned), outcome(seed, false), "seed {seed}");
+    }
+}
+
+/// The bodies that come back before the answer to a further request.
+fn returns_so_far(client: &mut Client) -> Vec<String> {
+    client.send(Method::BasicQos { prefetch_size: 0, prefetch_count: 0, global: false });
+    let replies = std::iter::repeat_with(|| client.next());
+    replies.take_while(|reply| reply.method() != Method::BasicQosOk).map(|reply| reply.word()).collect()
 }

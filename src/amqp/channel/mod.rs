@@ -1,5 +1,6 @@
 //! One channel: which frame may come next, what it waits for, and how it closes.
 
+mod burst;
 mod confirms;
 mod consume;
 mod declare;

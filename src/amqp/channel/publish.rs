@@ -1,15 +1,14 @@
 //! `basic.publish` with its content, from frames to the session's intake.
 
+use super::burst::{MAX_BATCH, whole_content};
 use super::{Channel, Cx, infallible};
-use crate::amqp::codec::{BASIC_CLASS, ContentHeader, FRAME_END, Frame, FrameKind, Method, ReplyCode};
+use crate::amqp::codec::{BASIC_CLASS, ContentHeader, Frame, FrameKind, Method, ReplyCode};
 use crate::amqp::fault::Fault;
 use crate::amqp::wire::Wire;
 use crate::engine::Alarm;
 use crate::message::{Head, Message};
 use crate::session::{Address, Session, Transaction, holdings};
 
-/// Messages go on to their queues once this many are gathered, so that they are still in cache.
-const MAX_BATCH: u32 = 256;
 /// How often a large body that waits for others asks again.
 const BODY_RETRY_MS: u64 = 5;
 
@@ -37,22 +36,6 @@ impl Incoming {
 
 fn too_long() -> Fault {
     Fault::new(ReplyCode::FrameError, "a content body is longer than its header says")
-}
-
-/// The header and the whole body at the front of `rest`, if they are there and in order.
-#[inline(always)]
-fn whole_content<'a>(rest: &mut &'a [u8], channel: u16, frame_max: usize) -> Option<(&'a [u8], &'a [u8])> {
-    let (header, after) = Frame::expect(rest, FrameKind::Header, channel, frame_max)?;
-    let header = ContentHeader::parse(header).ok().filter(|header| header.class_id == BASIC_CLASS)?;
-    let (body, after) = if header.body_bytes == 0 {
-        (&[][..], after)
-    } else {
-        Frame::expect(after, FrameKind::Body, channel, frame_max)?
-    };
-    (body.len() as u64 == header.body_bytes).then(|| {
-        *rest = after;
-        (header.properties, body)
-    })
 }
 
 impl Channel {
@@ -96,41 +79,11 @@ impl Channel {
             return Ok(());
         };
         self.accept(address, Message::copied(address.head(properties), body), cx)?;
-        if self.tx.is_none() && cx.session.intake.can_repeat() {
+        // A message that had something to check is likely to be followed by more of its kind.
+        if self.tx.is_none() && !self.is_busy() && cx.session.intake.is_plain(properties, body.len()) {
             self.accept_burst(method, address, rest, cx);
         }
         Ok(())
-    }
-
-    /// Takes the publishes that follow for as long as they repeat `method` and have nothing to check. They
-    /// were read together with it, so the rights and the route that it found hold for them too.
-    #[inline(never)]
-    fn accept_burst(&mut self, method: Frame<'_>, address: Address<'_>, rest: &mut &[u8], cx: &mut Cx<'_>) {
-        let (frame_max, mut input, mut batched) = (cx.wire.frame_max, *rest, self.batched);
-        let mut run = cx.session.intake.repeats(address);
-        while batched < MAX_BATCH
-            && let Some((payload, mut after)) =
-                Frame::expect(input, FrameKind::Method, self.number, frame_max)
-            && payload == method.payload
-            && let Some((properties, body)) = whole_content(&mut after, self.number, frame_max)
-            && let Some(head) = run.check(properties, body.len())
-        {
-            run.add(batched, Message::copied(head, body));
-            // Bodies of one size come with the very same bytes before them.
-            let front: &[u8] = &input[..input.len() - after.len() - body.len() - 1];
-            let first: u32 = batched;
-            (batched, input) = (batched + 1, after);
-            while batched < MAX_BATCH
-                && let Some((before, after)) = input.split_at_checked(front.len())
-                && let Some((body, [FRAME_END, after @ ..])) = after.split_at_checked(body.len())
-                && before == front
-            {
-                run.add(batched, Message::copied(head, body));
-                (batched, input) = (batched + 1, after);
-            }
-            run.count(body.len(), batched - first);
-        }
-        (*rest, self.batched) = (input, batched);
     }
 
     /// The message may go in advance of the connection's acks. Its header, with its size, will tell.

@@ -16,7 +16,7 @@ use crate::engine::access::User;
 use crate::engine::events::{Actor, Event};
 use crate::error::Error;
 use crate::message::{Table, TableBytes, Value};
-use crate::session::{self, ConnectionInfo, ConnectionState, Pending, Session};
+use crate::session::{self, ClientProperties, ConnectionInfo, ConnectionState, Pending, Session};
 use crate::sync::Counter;
 
 /// Old releases of py-amqp name 0-9 and then speak 0-9-1, which RabbitMQ lets them do.
@@ -58,7 +58,7 @@ static SERVER_PROPERTIES: LazyLock<Vec<u8>> = LazyLock::new(|| {
 pub(super) struct Handshake {
     config: Arc<Config>,
     awaits: Awaits,
-    client_properties: Table,
+    client_properties: ClientProperties,
     mechanism: &'static str,
     channel_max: u16,
     /// Who the client is, whatever it says, if it runs in this process.
@@ -78,7 +78,7 @@ impl Handshake {
         Handshake {
             config: Arc::clone(config),
             awaits: Awaits::Header,
-            client_properties: Table::new(),
+            client_properties: ClientProperties::default(),
             mechanism: "",
             channel_max: CHANNEL_MAX,
             vouched: None,
@@ -102,10 +102,11 @@ impl Handshake {
 
     /// Keeps what the client says of itself, and returns what follows from that.
     fn read_client_properties(&mut self, properties: TableBytes<'_>) -> Client {
-        self.client_properties = Table::decode(properties.0).unwrap_or_default();
-        let capabilities = self.client_properties.get("capabilities").and_then(Value::as_table);
+        self.client_properties = ClientProperties::new(properties);
+        let capabilities = properties.get("capabilities");
+        let capabilities = capabilities.as_ref().and_then(Value::as_table);
         let can = |name: &str| capabilities.and_then(|table| table.get(name)?.as_bool()).unwrap_or(false);
-        let is_py_amqp = self.client_properties.get("product").and_then(Value::as_str) == Some("py-amqp");
+        let is_py_amqp = self.client_properties.text("product") == Some("py-amqp");
         Client {
             wants_cancel_notices: can("consumer_cancel_notify"),
             wants_blocked_notices: can("connection.blocked"),

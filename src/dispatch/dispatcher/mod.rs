@@ -74,6 +74,7 @@ pub(super) struct Untaken {
 impl Dispatcher {
     pub(super) fn new(id: u64, rules: Arc<Rules>, storage: Storage, services: &Services) -> Dispatcher {
         let mut step = Step::new(Arc::clone(&services.clock), Arc::clone(&services.sample_us), id);
+        step.memory_limit = services.meter.limit();
         let mut dispatcher = Dispatcher {
             consumers: Consumers::new(&rules, &services.meter),
             backlog: Backlog::new(rules, storage, services.first_seq, &mut step),
@@ -492,7 +493,11 @@ impl Dispatcher {
 
     /// Promises room, if there is any.
     pub(super) fn reserve(&mut self, room: Tally) -> bool {
-        self.has_room(room) && self.backlog.reserve(room)
+        let fits = self.has_room(room);
+        if fits {
+            self.backlog.reserve(room);
+        }
+        fits
     }
 
     /// A consumer in this process that never acks has no prefetch to stop it. So on a queue that can refuse,

@@ -21,7 +21,7 @@ use super::window::Resume;
 use crate::error::{Error, ErrorKind};
 use crate::message::Message;
 use crate::queue::{Arrival, NEVER, Storage};
-use crate::sync::{Gate, Held};
+use crate::sync::{FastPath, Gate, Held};
 
 /// How much of others' commands a holder takes, and how many messages of the backlog it moves, before it
 /// leaves the turn pending. The two are counted apart, so that a long backlog keeps no command waiting.
@@ -135,11 +135,11 @@ impl Queue {
         message: &mut Message,
         arrival: Arrival,
     ) -> Result<(), HeldTurn<'a>> {
-        let is_shut = held.gate() == Gate::Shut;
+        let may_append = held.gate() == Gate::Shut && FastPath::ShortHold.is_on();
         let State { dispatcher, watchers, gauge, .. } = held.state();
         self.begin_step(dispatcher);
         let append = || {
-            let is_appended = is_shut && watchers.is_none() && dispatcher.append_plain(message, arrival);
+            let is_appended = may_append && watchers.is_none() && dispatcher.append_plain(message, arrival);
             gauge.set(dispatcher.memory_bytes());
             is_appended
         };

@@ -257,3 +257,17 @@ fn the_store_is_behind_only_while_much_is_unwritten() {
         assert!(!queue.services().is_store_behind());
     }
 }
+
+#[test]
+fn a_few_large_messages_stay_in_memory_as_far_as_the_limit_allows() {
+    const MIB: u64 = 1 << 20;
+    // The memory limit, the size of each of 100 messages, and how many of them are kept.
+    for (limit, body_bytes, kept) in
+        [(u64::MAX, MIB / 4, 64), (u64::MAX, 4 * MIB, 15), (640 * MIB, MIB, 19), (64 * MIB, MIB, 8)]
+    {
+        let (queue, message) =
+            (stored_queue(Rules::default(), limit), Message::from(vec![7; body_bytes as usize]));
+        (0..100).for_each(|_| assert!(queue.publish_one(&mut message.clone(), Arrival::default())));
+        assert_eq!(100 - stored_bodies(&queue).len(), kept, "{body_bytes} bytes under {limit}");
+    }
+}

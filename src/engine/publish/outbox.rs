@@ -9,10 +9,11 @@ use smallvec::SmallVec;
 
 use super::is_ahead;
 use crate::dispatch::{Queue, Targets};
-use crate::engine::topology::{Exchange, Route, Vhost};
+use crate::engine::topology::{Destination, Exchange, Route, Vhost};
 use crate::error::Error;
 use crate::message::Message;
 use crate::queue::Arrival;
+use crate::routing::KEYS_AT_ONCE;
 use crate::sync::{Receipt, push_with};
 
 /// An empty outbox forgets its queues once it knows more than this, or has room for more messages.
@@ -51,9 +52,7 @@ pub struct Outbox {
     last: Route,
     /// Counts routes, so that a queue which is found twice in one is noticed.
     routes: u64,
-    batches: Vec<Batch>,
-    /// The index in `batches` for the id of each queue.
-    by_id: AHashMap<u64, usize>,
+    batches: Batches,
     /// The indices of the batches that hold messages.
     filled: Vec<usize>,
     fan_out: usize,
@@ -69,6 +68,30 @@ struct Batch {
     messages: Vec<(u32, Message)>,
     /// The value of `Outbox::routes` when a route last led to this queue.
     last_route: u64,
+}
+
+/// A batch for each queue that a route has led to.
+#[derive(Default)]
+struct Batches {
+    all: Vec<Batch>,
+    /// The index in `all` for the id of each queue.
+    by_id: AHashMap<u64, usize>,
+}
+
+impl Batches {
+    /// The index of the batch for `queue`, unless the route with that number has led there already.
+    #[inline(always)]
+    fn reach(&mut self, queue: &Arc<Queue>, route: u64) -> Option<usize> {
+        let index = self.by_id.get(&queue.id).copied().unwrap_or_else(|| self.add(queue));
+        (std::mem::replace(&mut self.all[index].last_route, route) != route).then_some(index)
+    }
+
+    #[cold]
+    fn add(&mut self, queue: &Arc<Queue>) -> usize {
+        self.by_id.insert(queue.id, self.all.len());
+        self.all.push(Batch { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
+        self.all.len() - 1
+    }
 }
 
 /// Messages that go where the last one went. They are gathered for one queue, and copied for the others at the end.
@@ -122,8 +145,7 @@ impl Outbox {
             route: SmallVec::new(),
             last: Route::default(),
             routes: 0,
-            batches: Vec::new(),
-            by_id: AHashMap::new(),
+            batches: Batches::default(),
             filled: Vec::new(),
             fan_out: 0,
             wide_copies: 0,
@@ -196,20 +218,14 @@ impl Outbox {
     fn find_route(&mut self, key: &[u8], message: &Message) -> Result<(), Error> {
         // The last of the `uncounted` is `message`.
         self.count_passed(self.uncounted - 1);
-        let Outbox { vhost, exchange, passed, route, routes, batches, by_id, .. } = self;
+        let Outbox { vhost, exchange, passed, route, routes, batches, .. } = self;
         passed.clear();
         self.is_route_cached = false;
         route.clear();
         *routes += 1;
         let Some(exchange) = exchange else { return Ok(()) };
         let add_queue = |queue: &Arc<Queue>, _| {
-            let index = *by_id.entry(queue.id).or_insert_with(|| {
-                batches.push(Batch { queue: Arc::clone(queue), messages: Vec::new(), last_route: 0 });
-                batches.len() - 1
-            });
-            if std::mem::replace(&mut batches[index].last_route, *routes) != *routes {
-                route.push(index);
-            }
+            route.extend(batches.reach(queue, *routes));
         };
         let add_exchange = |next: &Arc<Exchange>, went_on| passed.push((Arc::clone(next), went_on));
         let found = vhost.router().trace(exchange, key, message, add_queue, add_exchange)?;
@@ -259,7 +275,7 @@ impl Outbox {
     /// Takes messages for which [`can_repeat`](Outbox::can_repeat) holds.
     #[inline(always)]
     pub fn repeats(&mut self) -> Run<'_> {
-        let messages = std::mem::take(&mut self.batches[self.route[0]].messages);
+        let messages = std::mem::take(&mut self.batches.all[self.route[0]].messages);
         Run { before: (messages.len(), messages.capacity()), messages, outbox: self }
     }
 
@@ -273,7 +289,7 @@ impl Outbox {
             }
         }
         for index in &self.route[1..] {
-            let others = &mut self.batches[*index].messages;
+            let others = &mut self.batches.all[*index].messages;
             self.filled.extend((others.is_empty() && !new.is_empty()).then_some(*index));
             self.capacity -= others.capacity().min(self.capacity);
             others.reserve(new.len());
@@ -288,7 +304,68 @@ impl Outbox {
         }
         self.filled.extend((start == 0 && !new.is_empty()).then_some(self.route[0]));
         self.capacity += messages.capacity() - capacity;
-        self.batches[self.route[0]].messages = messages;
+        self.batches.all[self.route[0]].messages = messages;
+    }
+
+    /// Whether the exchange is not the default one, and goes by nothing but a message's key.
+    #[inline]
+    pub fn routes_by_key(&self) -> bool {
+        self.exchange.as_ref().is_some_and(|exchange| !exchange.name.is_empty() && !exchange.reads_headers())
+    }
+
+    /// Where [`routes_by_key`](Outbox::routes_by_key) holds: routes and adds a message with no headers for each of
+    /// `keys`, which `make` gives by the key's place among them. The first gets `position`, and the others the next.
+    ///
+    /// Returns how many it took. It stops at a message that is wide or goes on to another exchange, an alternate one
+    /// included. Unless `may_drop`, it also stops at one that reaches no queue.
+    #[inline]
+    pub fn add_keyed(
+        &mut self,
+        position: u32,
+        keys: &[&[u8]],
+        may_drop: bool,
+        mut make: impl FnMut(usize) -> Message,
+    ) -> usize {
+        self.count_passed(self.uncounted);
+        self.passed.clear();
+        self.is_route_cached = false;
+        let Some(exchange) = &self.exchange else { return 0 };
+        let (mut count, mut copies) = (keys.len(), [0; KEYS_AT_ONCE]);
+        self.route.clear();
+        let has_alternate = exchange.lookup_each(keys, |at, destination| match destination {
+            Destination::Queue(queue) if copies[at] < MAX_NARROW_QUEUES => {
+                if let Some(index) = self.batches.reach(queue, self.routes + 1 + at as u64) {
+                    self.route.push(index);
+                    copies[at] += 1;
+                }
+            }
+            _ => count = count.min(at),
+        });
+        self.routes += keys.len() as u64;
+        if has_alternate || !may_drop {
+            count = copies[..count].iter().take_while(|copies| **copies > 0).count();
+        }
+        let all_routes = std::mem::take(&mut self.route);
+        let mut rest: &[usize] = &all_routes;
+        for (at, position) in (0..count).zip(position..) {
+            let route: &[usize];
+            (route, rest) = rest.split_at(copies[at]);
+            match route {
+                [] => self.dropped += 1,
+                [only] => self.push(*only, position, make(at)),
+                several => self.push_copies(several, position, make(at)),
+            }
+        }
+        self.route = all_routes;
+        self.route.clear();
+        self.uncounted += count as u64;
+        count
+    }
+
+    #[inline(never)]
+    fn push_copies(&mut self, route: &[usize], position: u32, message: Message) {
+        let message = message.shared_by(route.len(), &self.vhost.services.meter);
+        route.iter().for_each(|index| self.push(*index, position, message.clone()));
     }
 
     /// Whether the publisher has made so many copies that it must flush and rest. Says so once.
@@ -305,7 +382,7 @@ impl Outbox {
 
     /// The queues of the message that was just routed.
     pub fn targets(&self) -> Targets {
-        self.route.iter().map(|index| Arc::clone(&self.batches[*index].queue)).collect()
+        self.route.iter().map(|index| Arc::clone(&self.batches.all[*index].queue)).collect()
     }
 
     /// How many queues the message that was just routed has.
@@ -315,17 +392,17 @@ impl Outbox {
 
     /// Each queue of `message`, which was just routed, with its copy.
     pub fn copies(&self, message: &Message) -> impl Iterator<Item = (&Arc<Queue>, Message)> {
-        self.route.iter().map(|index| (&self.batches[*index].queue, self.copy_for(*index, message)))
+        self.route.iter().map(|index| (&self.batches.all[*index].queue, self.copy_for(*index, message)))
     }
 
     #[inline]
     fn copy_for(&self, index: usize, message: &Message) -> Message {
-        self.last.copy_for(&self.batches[index].queue, message)
+        self.last.copy_for(&self.batches.all[index].queue, message)
     }
 
     #[inline(always)]
     fn push(&mut self, index: usize, position: u32, message: Message) {
-        let messages = &mut self.batches[index].messages;
+        let messages = &mut self.batches.all[index].messages;
         if messages.is_empty() {
             self.filled.push(index);
         }
@@ -346,7 +423,7 @@ impl Outbox {
         self.fan_out = self.filled.len();
         let fence = receipt.and_then(|receipt| self.vhost.services.fence(receipt));
         for index in self.filled.drain(..) {
-            let Batch { queue, messages, .. } = &mut self.batches[index];
+            let Batch { queue, messages, .. } = &mut self.batches.all[index];
             queue.publish_each(messages, self.arrival, receipt);
             if is_ahead(&self.vhost.services, queue) {
                 behind = Some(Arc::clone(queue));
@@ -356,9 +433,9 @@ impl Outbox {
         self.count();
         // A queue that has been deleted is let go of here.
         let is_stale = std::mem::replace(&mut self.flushed_generation, self.generation) != self.generation;
-        if is_stale || self.batches.len() > MAX_KEPT_BATCHES || self.capacity > MAX_KEPT_MESSAGES {
-            self.batches.clear();
-            self.by_id.clear();
+        if is_stale || self.batches.all.len() > MAX_KEPT_BATCHES || self.capacity > MAX_KEPT_MESSAGES {
+            self.batches.all.clear();
+            self.batches.by_id.clear();
             (self.is_route_cached, self.capacity) = (false, 0);
         }
         behind

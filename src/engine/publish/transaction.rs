@@ -186,16 +186,12 @@ impl Transaction {
         }
         let mut promises: AHashMap<u64, Reservation> = AHashMap::new();
         for (queue, messages) in &self.publishes {
-            match reserve(queue, messages).await {
+            let is_exempt = is_whole && self.arrival.may_wait && replace_acked(queue, messages, &settlements);
+            match reserve(queue, messages, is_exempt).await {
                 Ok(promise) => drop(promises.insert(queue.id, promise)),
                 Err(error) if !is_whole && error.kind() == ErrorKind::Deleted => {}
                 // Only the library is told `Closed`, which would end an AMQP client's connection.
                 Err(_) if is_whole && queue.is_sealed() => return Err(queue.why_refused()),
-                Err(error)
-                    if is_whole
-                        && error.kind() == ErrorKind::QueueFull
-                        && self.arrival.may_wait
-                        && only_repeats(queue, messages, &settlements) => {}
                 Err(error) => return Err(error),
             }
         }
@@ -216,19 +212,24 @@ impl Transaction {
     }
 }
 
-/// Whether each of `messages` is delayed, and takes the place of a delivery of `queue` that is acked. They then leave
-/// the queue no longer than it was, and can wait for room when they are due.
-fn only_repeats(queue: &Arc<Queue>, messages: &Chunks<Message>, settlements: &[PendingSettlement]) -> bool {
+/// Whether each of `messages` is delayed, and takes the place of a delivery of `queue` that is acked. The queue then
+/// has no more messages than it had, and these can wait for room when they are due.
+fn replace_acked(queue: &Arc<Queue>, messages: &Chunks<Message>, settlements: &[PendingSettlement]) -> bool {
     let acks = settlements.iter().filter(|it| it.outcome == Outcome::Ack && it.acker.queue() == queue);
     messages.len() <= acks.map(|it| it.entries.len()).sum()
         && messages.iter().all(|message| delay_ms(message).is_some())
 }
 
 /// A queue with no limit is asked too: it may have stopped or been given a limit, and the promise keeps it
-/// from being deleted as empty.
-async fn reserve(queue: &Arc<Queue>, messages: &Chunks<Message>) -> Result<Reservation, Error> {
+/// from being deleted as empty. Messages that are `is_exempt` get it past a length limit.
+async fn reserve(
+    queue: &Arc<Queue>,
+    messages: &Chunks<Message>,
+    is_exempt: bool,
+) -> Result<Reservation, Error> {
     let body_bytes = messages.iter().map(|message| message.body().len() as u64).sum();
-    let promise = queue.reserve(Tally { count: messages.len() as u64, body_bytes, resident: 0 }).await?;
+    let room = Tally { count: messages.len() as u64, body_bytes, resident: 0 };
+    let promise = if is_exempt { queue.reserve_past_limit(room).await? } else { queue.reserve(room).await? };
     promise.ok_or_else(|| {
         if queue.is_sealed() {
             return Error::new(ErrorKind::QueueFull, format!("{queue} is closed, so nothing was committed"));

@@ -161,7 +161,8 @@ fn field<'a>(death: &'a Value, name: &str) -> Option<&'a str> {
 /// Whether the letter has died in `target` before, with no rejection since.
 fn is_cycle(history: &[Value], target: &Arc<Queue>) -> bool {
     let mut unattended = history.iter().take_while(|death| field(death, "reason") != Some("rejected"));
-    unattended.any(|death| field(death, "queue") == Some(&target.name)) && !target.rules().forwards
+    unattended.any(|death| field(death, "queue") == Some(&target.name))
+        && !target.has_rule(|rules| rules.forwards)
 }
 
 #[cfg(test)]

@@ -97,6 +97,12 @@ struct Routes {
 }
 
 impl Destination {
+    /// The bindings of a deleted queue may take a while to go.
+    #[inline(always)]
+    fn is_live(&self) -> bool {
+        !matches!(self, Destination::Queue(queue) if queue.is_deleted())
+    }
+
     /// What consistent hashing knows it by. A change here would move keys to other queues.
     fn lasting_name(&self) -> Vec<u8> {
         match self {
@@ -232,8 +238,7 @@ impl Exchange {
         let (routes, mut has_match) = (self.routes.load(), false);
         let mut route = |key: &[u8]| {
             routes.router.route(key, message.header_bytes(), &mut |destination| {
-                // The bindings of a deleted queue may take a while to go.
-                if !matches!(destination, Destination::Queue(queue) if queue.is_deleted()) {
+                if destination.is_live() {
                     has_match = true;
                     found(destination);
                 }
@@ -246,9 +251,26 @@ impl Exchange {
         routes.alternate.iter().filter(|_| !has_match).for_each(found);
     }
 
+    /// For an exchange that [reads no headers](Exchange::reads_headers): calls `found` with the position of each of
+    /// `keys` in turn, and with what it is bound to. Returns whether there is an alternate exchange for the others.
+    #[inline]
+    pub(in crate::engine) fn lookup_each(
+        &self,
+        keys: &[&[u8]],
+        mut found: impl FnMut(usize, &Destination),
+    ) -> bool {
+        let routes = self.routes.load();
+        routes.router.route_each(keys, &mut |at, destination| {
+            if destination.is_live() {
+                found(at, destination);
+            }
+        });
+        routes.alternate.is_some()
+    }
+
     /// Whether two messages with one key can go different ways from here.
     #[inline]
-    pub(super) fn reads_headers(&self) -> bool {
+    pub(in crate::engine) fn reads_headers(&self) -> bool {
         matches!(
             self.routing,
             Routing::Match(Matching::Headers) | Routing::Hash(Hashed::Header(_) | Hashed::Property(_))

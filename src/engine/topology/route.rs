@@ -63,10 +63,7 @@ impl Route {
     /// message again: a delaying exchange's, or one with a dead-letter exchange, which hides it by itself.
     #[inline]
     pub fn copy_for(self, queue: &Queue, message: &Message) -> Message {
-        let routes_again = || {
-            let rules = queue.rules();
-            rules.forwards || rules.dead_letter_exchange.is_some()
-        };
+        let routes_again = || queue.has_rule(|rules| rules.forwards || rules.dead_letter_exchange.is_some());
         if self.has_bcc && !routes_again() { message.without_bcc() } else { message.clone() }
     }
 }

@@ -28,7 +28,7 @@ impl Item for Arc<ConnectionInfo> {
     }
 
     fn other_names(&self) -> Vec<&str> {
-        let said = ["connection_name", "product"].map(|key| self.client_properties.get(key)?.as_str());
+        let said = ["connection_name", "product"].map(|key| self.client_properties.text(key));
         said.into_iter().flatten().chain([&*self.user]).collect()
     }
 }
@@ -185,7 +185,7 @@ async fn prime_channels(app: &App, rows: &[ChannelRow]) {
 fn describe(app: &App, connection: &ConnectionInfo) -> json::Connection {
     let (peer, tls) = (&connection.peer, connection.peer.tls.as_ref());
     let [received, sent] = octets(app, connection);
-    let own_name = connection.client_properties.get("connection_name").and_then(|name| name.as_str());
+    let own_name = connection.client_properties.text("connection_name");
     json::Connection {
         name: connection.name.to_string(),
         vhost: connection.vhost.to_string(),
@@ -208,7 +208,7 @@ fn describe(app: &App, connection: &ConnectionInfo) -> json::Connection {
         frame_max: connection.frame_max as u64,
         channel_max: connection.channel_max,
         channels: connection.channel_count() as u64,
-        client_properties: from_table(&connection.client_properties),
+        client_properties: from_table(&connection.client_properties.decode()),
         user_provided_name: own_name.map(String::from),
         octets: json::Octets::default().recv_oct(received).send_oct(sent),
     }

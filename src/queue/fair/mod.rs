@@ -336,8 +336,8 @@ impl Fair {
         let Some(first) = self.tenants.get(index as usize).and_then(after) else { return };
         first.warm.front().into_iter().for_each(|entry| entry.message.prefetch());
         let Some(second) = after(first) else { return };
-        second.warm.front().into_iter().for_each(prefetch_all);
-        after(second).into_iter().for_each(prefetch_all);
+        second.warm.front().into_iter().for_each(prefetch_all::<true, _>);
+        after(second).into_iter().for_each(prefetch_all::<true, _>);
     }
 
     /// Takes out those of `seqs`, which ascend, that the tenant at `index` has and that were never out. Returns

@@ -108,6 +108,8 @@ impl Feeds {
         if let Some(signal) = &spec.signal {
             signal.set_key(WakeKey::Feed(self.all.vacant_key()).into());
         }
+        // Many connections only ever have one consumer, and a slab would start with room for four.
+        self.all.reserve_exact(usize::from(self.all.capacity() == 0));
         let key = self.all.insert(Feed { channel, subscription, origin, is_due: false, _claims });
         self.mark_due(key);
         key

@@ -13,7 +13,8 @@ use crate::engine::topology::{Exchange, REPLY_TO, Vhost, is_direct_reply};
 use crate::engine::{Core, Store};
 use crate::error::Error;
 use crate::message::{Head, Message, Property};
-use crate::session::publisher::{Publisher, has_checked, has_checked_properties};
+use crate::routing::KEYS_AT_ONCE;
+use crate::session::publisher::{Publisher, has_checked_properties};
 use crate::sync::Receipt;
 
 /// A longer body waits its turn while others that are unfinished, and what a store that is behind has yet to write,
@@ -70,8 +71,7 @@ impl<'a> Repeats<'a> {
     /// The head of such a message, unless it has something to check, and so has to go through [`Intake::route`].
     #[inline(always)]
     pub fn check(&self, properties: &'a [u8], body_bytes: usize) -> Option<Head<'a>> {
-        let is_plain = !has_checked(properties) && self.publisher.check_size(body_bytes as u64).is_ok();
-        is_plain.then(|| self.address.head(properties))
+        self.publisher.is_plain(properties, body_bytes).then(|| self.address.head(properties))
     }
 
     /// Like [`Intake::add`].
@@ -84,6 +84,39 @@ impl<'a> Repeats<'a> {
     #[inline(always)]
     pub fn count(&mut self, body_bytes: usize, messages: u32) {
         self.sizes.count(body_bytes, messages.into());
+    }
+}
+
+/// A few messages that differ in their routing keys, to be routed together.
+#[derive(Default)]
+pub struct Keyed<'a> {
+    keys: [&'a [u8]; KEYS_AT_ONCE],
+    /// The properties and the body of each.
+    contents: [(&'a [u8], &'a [u8]); KEYS_AT_ONCE],
+    count: usize,
+}
+
+impl<'a> Keyed<'a> {
+    /// The most that it holds.
+    pub const CAPACITY: usize = KEYS_AT_ONCE;
+
+    /// Adds a message, for which there must be room.
+    #[inline(always)]
+    pub fn push(&mut self, key: &'a [u8], content: (&'a [u8], &'a [u8])) {
+        (self.keys[self.count], self.contents[self.count]) = (key, content);
+        self.count += 1;
+    }
+
+    /// How many it holds.
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Empties it.
+    #[inline(always)]
+    pub fn clear(&mut self) {
+        self.count = 0;
     }
 }
 
@@ -204,6 +237,12 @@ impl Intake {
         transaction.publish(&self.outbox, &message, returnable).map(|()| None)
     }
 
+    /// Whether a message with these encoded properties and this size has nothing to check.
+    #[inline(always)]
+    pub fn is_plain(&self, properties: &[u8], body_bytes: usize) -> bool {
+        self.publisher().is_plain(properties, body_bytes)
+    }
+
     /// Whether further messages with the address of the last one may be offered to
     /// [`repeats`](Intake::repeats). That holds only within one read, during which rights cannot change.
     #[inline]
@@ -216,6 +255,32 @@ impl Intake {
     pub fn repeats<'a>(&'a mut self, address: Address<'a>) -> Repeats<'a> {
         let publisher = Publisher::remote(&self.core, &self.user);
         Repeats { publisher, address, sizes: &mut self.sizes, run: self.outbox.repeats() }
+    }
+
+    /// Whether further messages for the exchange of the last one may be offered to [`add_keyed`](Intake::add_keyed).
+    /// That too holds only within one read.
+    #[inline]
+    pub fn can_vary_key(&self) -> bool {
+        self.restricted.is_none() && self.outbox.routes_by_key()
+    }
+
+    /// Takes messages that are sent to `address`, but each with a key of its own. The first gets `index`.
+    ///
+    /// Returns how many it took. The next has to go through [`route`](Intake::route).
+    #[inline]
+    pub fn add_keyed(&mut self, index: u32, address: Address<'_>, keyed: &Keyed<'_>) -> usize {
+        let Keyed { keys, contents, count } = keyed;
+        let is_plain = |(properties, body): &&(&[u8], &[u8])| self.is_plain(properties, body.len());
+        let count = contents[..*count].iter().take_while(is_plain).count();
+        let taken = self.outbox.add_keyed(
+            index,
+            &keys[..count],
+            !address.mandatory,
+            #[inline(always)]
+            |at| Message::copied(Address { key: keys[at], ..address }.head(contents[at].0), contents[at].1),
+        );
+        contents[..taken].iter().for_each(|(_, body)| self.sizes.count(body.len(), 1));
+        taken
     }
 
     /// Hands the gathered messages to their queues. `receipt` gets their verdict.

@@ -21,8 +21,10 @@ pub use confirms::{Confirm, Confirms};
 pub use deliveries::{Delivered, Deliveries, Origin};
 pub use departures::Departures;
 pub use feeds::{Feed, Feeds, WakeKey};
-pub use intake::{Address, Intake};
-pub use registry::{ChannelInfo, ConnectionInfo, ConnectionState, Flow, Peer, Registry, TlsFacts};
+pub use intake::{Address, Intake, Keyed};
+pub use registry::{
+    ChannelInfo, ClientProperties, ConnectionInfo, ConnectionState, Flow, Peer, Registry, TlsFacts,
+};
 pub use sizes::SIZE_BOUNDS;
 pub use transaction::Transaction;
 pub use unacked::Unacked;

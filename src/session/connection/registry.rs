@@ -11,7 +11,7 @@ use super::large_bodies::LargeBodies;
 use super::sizes::SizeHistogram;
 use crate::engine::events::{Actor, Event};
 use crate::error::{Error, ErrorKind};
-use crate::message::Table;
+use crate::message::{Table, TableBytes};
 use crate::sync::{Counter, Latch, lock};
 
 /// The connections of one server that have opened a virtual host.
@@ -67,7 +67,7 @@ pub struct ConnectionInfo {
     /// `PLAIN`, `AMQPLAIN` or `EXTERNAL`.
     pub mechanism: &'static str,
     /// What the client said of itself.
-    pub client_properties: Table,
+    pub client_properties: ClientProperties,
     /// In milliseconds since 1970.
     pub connected_at_ms: u64,
     /// As agreed. Zero for none.
@@ -82,6 +82,28 @@ pub struct ConnectionInfo {
     pub sent_bytes: Counter,
     /// What is reached through methods.
     pub state: ConnectionState,
+}
+
+/// What a client has said of itself. It stays encoded, as that takes a quarter of the memory.
+#[derive(Default)]
+pub struct ClientProperties(Box<[u8]>);
+
+impl ClientProperties {
+    /// Keeps a copy of `entries`.
+    pub fn new(entries: TableBytes<'_>) -> ClientProperties {
+        ClientProperties(entries.0.into())
+    }
+
+    /// All of them, or none if they are malformed.
+    pub fn decode(&self) -> Table {
+        Table::decode(&self.0).unwrap_or_default()
+    }
+
+    /// The one called `name`, if it is text.
+    pub fn text(&self, name: &str) -> Option<&str> {
+        let [b'S', _, _, _, _, text @ ..] = TableBytes(&self.0).find(name)? else { return None };
+        str::from_utf8(text).ok()
+    }
 }
 
 /// The part of a [`ConnectionInfo`] that its session and other threads change.
@@ -214,7 +236,7 @@ impl ConnectionInfo {
 
     /// An event that describes it.
     pub fn event(&self, kind: &'static str) -> Event {
-        let own_name = self.client_properties.get("connection_name").and_then(|name| name.as_str());
+        let own_name = self.client_properties.text("connection_name");
         let event = Event::new(kind)
             .named(&self.name)
             .with("vhost", &*self.vhost)
