@@ -5,6 +5,7 @@
 
 use std::vec;
 
+use super::entries::RECORD_BYTES;
 use super::index::IN_BAND;
 use super::interface::{Batch, Op, ROW_FLAG};
 use super::record::{self, Content, Enqueue, Link, MAX_OP_BYTES, NextIds, Record};
@@ -21,6 +22,8 @@ use crate::sync::{Share, contain};
 pub(super) struct Application {
     ops: vec::IntoIter<Op>,
     shares: Vec<Share>,
+    /// About what its puts take in the log, until the buffer has made room for them.
+    put_bytes: usize,
     /// No op so far has changed what a restart would find.
     may_pause: bool,
     is_refused: bool,
@@ -28,12 +31,25 @@ pub(super) struct Application {
 
 impl Application {
     pub(super) fn new(mut batch: Batch) -> Application {
-        let is_refused = batch.ops.iter().any(|op| op.payload_bytes() > MAX_OP_BYTES);
+        let (mut is_refused, mut put_bytes) = (false, 0);
+        for op in &batch.ops {
+            is_refused |= op.payload_bytes() > MAX_OP_BYTES;
+            if matches!(op, Op::Put { .. }) {
+                put_bytes += RECORD_BYTES as usize + op.payload_bytes();
+            }
+        }
         if is_refused {
             tracing::error!("the store refused a batch: a message or entry is over {MAX_OP_BYTES} bytes");
             contain(|| batch = Batch::default());
+            put_bytes = 0;
         }
-        Application { ops: batch.ops.into_iter(), shares: batch.shares, may_pause: true, is_refused }
+        Application {
+            ops: batch.ops.into_iter(),
+            shares: batch.shares,
+            put_bytes,
+            may_pause: true,
+            is_refused,
+        }
     }
 
     /// Whether some op so far was refused.
@@ -46,6 +62,10 @@ impl Application {
     pub(super) fn advance(&mut self, state: &mut State, writer: &mut Writer, frame_bytes: usize) -> bool {
         while let Some(op) = self.ops.next() {
             self.may_pause &= op.is_provisional();
+            if !self.may_pause && self.put_bytes > frame_bytes {
+                // A buffer that doubles its way there would touch twice the pages, while confirms wait.
+                writer.reserve(std::mem::take(&mut self.put_bytes) + frame_bytes);
+            }
             if !apply(op, state, writer) {
                 self.is_refused = true;
                 self.shares.clear();
@@ -86,7 +106,7 @@ fn apply(op: Op, state: &mut State, writer: &mut Writer) -> bool {
             if !state.is_durable(scope) => {}
         Op::Put { scope, key, value } => {
             writer.push_urgent(&Record::Put { scope, key: &key, value: &value });
-            state.entries_mut().put(scope, &key, &value);
+            state.entries_mut().put(scope, &key, value.into());
         }
         Op::Delete { scope, key } => {
             writer.push_urgent(&Record::Delete { scope, key: &key });

@@ -3,6 +3,7 @@
 //! Nothing looks an entry up while the store runs, so the maps are not held in memory. They are the sorted Put
 //! records of the checkpoint, and a list of the changes since. The next checkpoint merges the two.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -14,13 +15,17 @@ use super::scan;
 use crate::message::wire::{Cursor, put_long};
 
 /// About what a Put record takes beside its key and value.
-const RECORD_BYTES: u64 = 21;
+pub(super) const RECORD_BYTES: u64 = 21;
 /// The list of changes is cut into blocks of about this size, so that it never has to be moved.
 const BLOCK_BYTES: usize = 1 << 16;
+/// A value of at least this size is kept as it came. A copy would take new pages, while confirms wait.
+const LONG_VALUE_BYTES: usize = 1 << 10;
 
 const PUT: u8 = 0;
 const DELETE: u8 = 1;
 const DELETE_RANGE: u8 = 2;
+/// A put whose value is the next of its block's `long_values`.
+const PUT_LONG: u8 = 3;
 
 /// A scope, and a key of its map.
 type Key<'a> = (u64, &'a [u8]);
@@ -44,6 +49,8 @@ impl EntrySizes {
 struct Block {
     /// Each change is its kind, its scope and two byte strings.
     bytes: Vec<u8>,
+    long_values: Vec<Box<[u8]>>,
+    long_value_bytes: usize,
     changes: usize,
     /// What its puts may add to a checkpoint.
     put_bytes: u64,
@@ -52,13 +59,15 @@ struct Block {
 impl Block {
     /// With what it takes to sort the changes.
     fn memory_bytes(&self) -> u64 {
-        (self.bytes.capacity() + self.changes * size_of::<Latest<'_>>()) as u64
+        (self.bytes.capacity() + self.long_value_bytes + self.changes * size_of::<Latest<'_>>()) as u64
     }
 
     fn changes(&self) -> impl Iterator<Item = (u8, Key<'_>, &[u8])> {
-        let mut from = Cursor::new(&self.bytes);
+        let (mut from, mut long_values) = (Cursor::new(&self.bytes), self.long_values.iter());
         std::iter::from_fn(move || {
-            Some((from.u8().ok()?, (from.u64().ok()?, from.long().ok()?), from.long().ok()?))
+            let (kind, key, rest) =
+                (from.u8().ok()?, (from.u64().ok()?, from.long().ok()?), from.long().ok()?);
+            Some(if kind == PUT_LONG { (PUT, key, &**long_values.next()?) } else { (kind, key, rest) })
         })
     }
 }
@@ -82,9 +91,14 @@ pub(super) struct Entries {
 }
 
 impl Entries {
-    pub(super) fn put(&mut self, scope: u64, key: &[u8], value: &[u8]) {
+    pub(super) fn put(&mut self, scope: u64, key: &[u8], value: Cow<'_, [u8]>) {
         self.open.put_bytes += RECORD_BYTES + (key.len() + value.len()) as u64;
-        self.push(PUT, scope, key, value);
+        if value.len() < LONG_VALUE_BYTES {
+            return self.push(PUT, scope, key, &value);
+        }
+        self.open.long_value_bytes += value.len();
+        self.open.long_values.push(value.into());
+        self.push(PUT_LONG, scope, key, &[]);
     }
 
     pub(super) fn delete(&mut self, scope: u64, key: &[u8]) {

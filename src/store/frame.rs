@@ -47,6 +47,10 @@ impl Appender {
         self.written + self.buffer.len().max(HEADER_BYTES) as u64
     }
 
+    pub(super) fn reserve(&mut self, bytes: usize) {
+        self.buffer.reserve(bytes);
+    }
+
     pub(super) fn push(&mut self, record: &Record<'_>) {
         self.begin();
         record.encode(self.seed, self.next_offset(), &mut self.buffer);

@@ -215,7 +215,7 @@ impl Loader<'_> {
             }
             Record::Put { scope, key, value } => {
                 state.create(scope, true);
-                state.entries_mut().put(scope, key, value);
+                state.entries_mut().put(scope, key, value.into());
             }
             Record::Delete { scope, key } => state.entries_mut().delete(scope, key),
             Record::DeleteRange { scope, first, last } => {

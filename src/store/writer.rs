@@ -84,6 +84,11 @@ impl Writer {
         !self.is_sync_proven && self.fault.is_none()
     }
 
+    /// Makes room in the buffer for `bytes` more.
+    pub(super) fn reserve(&mut self, bytes: usize) {
+        self.segment.reserve(bytes);
+    }
+
     /// Adds a record that may wait for somebody else's sync.
     pub(super) fn push(&mut self, record: &Record<'_>) {
         self.segment.push(record);

@@ -29,6 +29,22 @@ fn entries_are_not_held_in_memory_while_running_or_after_a_start() {
 }
 
 #[test]
+fn long_and_short_values_keep_their_keys_and_are_counted() {
+    let (disk, mut log) = fresh_log();
+    let entry = |key: u8, bytes: usize| (vec![key], vec![key; bytes]);
+    let puts = [entry(1, 3000), entry(2, 5), entry(3, 2000), entry(1, 7), entry(2, 4000), entry(4, 1024)];
+    let puts = puts.map(|(key, value)| Op::Put { scope: 1, key, value });
+
+    write(&mut log, [create(1)].into_iter().chain(puts).chain([Op::Delete { scope: 1, key: vec![3] }]));
+
+    assert!(log.state().memory_bytes() > 10_000);
+    let expected = [entry(1, 7), entry(2, 4000), entry(4, 1024)];
+    assert_eq!(Contents::of(log.contents()).scopes[&1], expected);
+    drop(log);
+    assert_eq!(contents_of(&disk).scopes[&1], expected);
+}
+
+#[test]
 fn a_range_of_entries_goes_with_one_record_and_later_puts_stay() {
     let (disk, mut log) = fresh_log();
     write(&mut log, [create(1)].into_iter().chain((0..5000).map(put)));
