@@ -15,9 +15,15 @@ use crate::error::{Error, ErrorKind};
 /// How often long work should update its bar and look for an interrupt.
 pub(super) const TICK: Duration = Duration::from_millis(100);
 
-/// Writes a line of results. Unlike `println!`, it does not panic when the reader has gone.
+/// Writes a line of results. A reader that has gone, as `head` does, is no failure: the command goes on, and its
+/// status still tells how its work went. So this is not for a message that is about to be acked.
 pub(super) fn print(line: impl Display) -> Result<(), Error> {
-    writeln!(io::stdout(), "{line}").map_err(|cause| Error::io("cannot write to standard output", &cause))
+    match writeln!(io::stdout(), "{line}") {
+        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::io("cannot write to standard output", &cause))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Writes `value` as one line of JSON.

@@ -74,13 +74,27 @@ fn a_line_passes_through_before_the_input_ends_and_ctrl_c_acks_it() {
 fn a_message_that_cannot_be_printed_stays_in_the_queue() {
     let broker = Broker::new();
     broker.run("publish jobs one --declare").ok();
+    let mut command = broker.command("consume jobs -n 1");
+    crate::process::run(command.stdout(broken_pipe()), b"").fails(1, "stays in the queue");
+    assert_eq!(broker.run("consume jobs -n 1").ok(), "one\n");
+}
+
+#[test]
+fn a_listing_whose_reader_has_gone_ends_quietly() {
+    let broker = Broker::new();
+    broker.run("publish jobs one --declare").ok();
+    for listing in ["queues", "peek jobs", "definitions export", "completions bash"] {
+        let output = broker.command(listing).stdout(broken_pipe()).output().unwrap();
+        assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr)), (Some(0), "".into()));
+    }
+}
+
+fn broken_pipe() -> std::io::PipeWriter {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
-    let mut command = broker.command("consume jobs -n 1");
     // Another test's child may hold the reading end for a moment, so the pipe is filled until it breaks.
     while (&writer).write_all(&[0; 4096]).is_ok() {}
-    crate::process::run(command.stdout(writer), b"").fails(1, "stays in the queue");
-    assert_eq!(broker.run("consume jobs -n 1").ok(), "one\n");
+    writer
 }
 
 #[test]
