@@ -198,6 +198,28 @@ fn a_job_that_is_repeated_on_a_full_queue_waits_for_its_time_and_then_for_room()
 }
 
 #[test]
+fn a_job_is_repeated_while_a_publisher_takes_any_room_that_there_is() -> Test {
+    let (local, _clock) = clocked();
+    let engine = reached(local);
+    let jobs = engine.queue("jobs").max_length(1).declare()?;
+    let (mut accepted, mut repeated) = (0, 0);
+    std::thread::scope(|scope| -> Test {
+        let publisher = scope.spawn(|| (0..2000).filter(|_| jobs.publish("job").is_ok()).count() as u64);
+        while !publisher.is_finished() || jobs.counts()?.ready > 0 {
+            if let Some(job) = jobs.get()? {
+                job.repeat_after(SECOND)?;
+                repeated += 1;
+            }
+        }
+        accepted = publisher.join().unwrap();
+        Ok(())
+    })?;
+
+    assert_eq!((repeated, jobs.counts()?.delayed), (accepted, accepted));
+    Ok(())
+}
+
+#[test]
 fn new_settings_reach_a_running_queue_and_outlive_a_restart() -> Test {
     let folder = tempfile::tempdir().unwrap();
     let local = Engine::open(folder.path())?;
