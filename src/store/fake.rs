@@ -263,7 +263,8 @@ impl Device {
     fn sync_names(&mut self) {
         self.synced_names = self.names.clone();
         self.unsynced_names.clear();
-        self.files.retain(|inode, _| self.names.values().any(|named| named == inode));
+        let named: BTreeSet<_> = self.names.values().collect();
+        self.files.retain(|inode, _| named.contains(inode));
     }
 
     fn cut_power(&mut self) {
