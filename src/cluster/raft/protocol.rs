@@ -246,3 +246,28 @@ pub fn rewrite_frame(bytes: &[u8]) -> Vec<(&'static str, Vec<u8>)> {
     ];
     kinds.into_iter().filter_map(|(kind, bytes)| Some((kind, bytes?))).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn whatever_is_read_as_a_frame_and_written_again_reads_the_same() {
+        let (mut random, mut kinds) = (fastrand::Rng::with_seed(1), BTreeSet::new());
+        for _ in 0..10_000 {
+            // Tags and lengths are small numbers, so such bytes reach far into a frame.
+            let mut byte =
+                || if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..9) / random.u8(1..9) };
+            let content: Vec<u8> = (0..48).map(|_| byte()).collect();
+            let content = &content[..random.usize(..=48)];
+            for (kind, rewritten) in rewrite_frame(&[&(content.len() as u32).to_be_bytes(), content].concat())
+            {
+                assert!(rewrite_frame(&rewritten).contains(&(kind, rewritten)), "{content:?} as {kind}");
+                kinds.insert(kind);
+            }
+        }
+        assert_eq!(Vec::from_iter(kinds), ["append", "call", "changes", "hello", "piece", "reply"]);
+    }
+}
