@@ -49,7 +49,7 @@ impl EntrySizes {
 struct Block {
     /// Each change is its kind, its scope and two byte strings.
     bytes: Vec<u8>,
-    long_values: Vec<Box<[u8]>>,
+    long_values: Vec<Vec<u8>>,
     long_value_bytes: usize,
     changes: usize,
     /// What its puts may add to a checkpoint.
@@ -96,8 +96,9 @@ impl Entries {
         if value.len() < LONG_VALUE_BYTES {
             return self.push(PUT, scope, key, &value);
         }
-        self.open.long_value_bytes += value.len();
-        self.open.long_values.push(value.into());
+        let value: Vec<u8> = value.into_owned();
+        self.open.long_value_bytes += size_of::<Vec<u8>>() + value.capacity();
+        self.open.long_values.push(value);
         self.push(PUT_LONG, scope, key, &[]);
     }
 
@@ -125,6 +126,7 @@ impl Entries {
         let mut block = std::mem::take(&mut self.open);
         if block.changes > 0 {
             block.bytes.shrink_to_fit();
+            block.long_values.shrink_to_fit();
             self.closed_memory_bytes += block.memory_bytes();
             self.closed_put_bytes += block.put_bytes;
             self.closed.push(Arc::new(block));
