@@ -109,7 +109,7 @@ pub fn run_command() -> ExitCode {
         Command::Perf(options) => perf::run(&options),
         Command::Completions { shell } => print_completions(shell),
     };
-    outcome.inspect_err(terminal::print_error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    outcome.inspect_err(terminal::report).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
 fn usage_error(mistake: &impl Display) -> ExitCode {

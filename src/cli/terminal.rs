@@ -1,6 +1,6 @@
 //! Standard output and error: results, error messages, progress bars and Ctrl-C.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,15 +15,25 @@ use crate::error::{Error, ErrorKind};
 /// How often long work should update its bar and look for an interrupt.
 pub(super) const TICK: Duration = Duration::from_millis(100);
 
-/// Writes a line of results. A reader that has gone, as `head` does, is no failure: the command goes on, and its
-/// status still tells how its work went. So this is not for a message that is about to be acked.
-pub(super) fn print(line: impl Display) -> Result<(), Error> {
-    match writeln!(io::stdout(), "{line}") {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::io("cannot write to standard output", &cause))
-        }
-        _ => Ok(()),
+/// The cause of a failed [`print`] when nobody reads standard output any more, as after `| head`.
+#[derive(Debug)]
+struct ReaderGone;
+
+impl Display for ReaderGone {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("its reader has gone")
     }
+}
+
+impl std::error::Error for ReaderGone {}
+
+/// Writes a line of results. Unlike `println!`, it does not panic when the reader has gone.
+pub(super) fn print(line: impl Display) -> Result<(), Error> {
+    let attempt: &str = "cannot write to standard output";
+    writeln!(io::stdout(), "{line}").map_err(|cause| match cause.kind() {
+        io::ErrorKind::BrokenPipe => Error::caused_by(ErrorKind::Io, attempt, Box::new(ReaderGone)),
+        _ => Error::io(attempt, &cause),
+    })
 }
 
 /// Writes `value` as one line of JSON.
@@ -34,6 +44,13 @@ pub(super) fn print_json(value: &impl Serialize) -> Result<(), Error> {
 /// `value` as one line of JSON.
 pub(super) fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("the commands' types have only string keys")
+}
+
+/// Says why a command failed. That its reader has seen enough is no news to the user, and is left unsaid.
+pub(super) fn report(failure: &Error) {
+    if !std::error::Error::source(failure).is_some_and(|cause| cause.is::<ReaderGone>()) {
+        print_error(failure);
+    }
 }
 
 pub(super) fn print_error(failure: &impl Display) {

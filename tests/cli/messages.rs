@@ -80,12 +80,12 @@ fn a_message_that_cannot_be_printed_stays_in_the_queue() {
 }
 
 #[test]
-fn a_listing_whose_reader_has_gone_ends_quietly() {
+fn a_listing_whose_reader_has_gone_fails_without_a_word() {
     let broker = Broker::new();
     broker.run("publish jobs one --declare").ok();
     for listing in ["queues", "peek jobs", "definitions export", "completions bash"] {
         let output = broker.command(listing).stdout(broken_pipe()).output().unwrap();
-        assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr)), (Some(0), "".into()));
+        assert_eq!((output.status.code(), String::from_utf8_lossy(&output.stderr)), (Some(1), "".into()));
     }
 }
 
