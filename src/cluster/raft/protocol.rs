@@ -261,10 +261,12 @@ mod tests {
             let mut byte =
                 || if random.u8(..16) == 0 { random.u8(..) } else { random.u8(..9) / random.u8(1..9) };
             let content: Vec<u8> = (0..48).map(|_| byte()).collect();
-            let content = &content[..random.usize(..=48)];
-            for (kind, rewritten) in rewrite_frame(&[&(content.len() as u32).to_be_bytes(), content].concat())
-            {
-                assert!(rewrite_frame(&rewritten).contains(&(kind, rewritten)), "{content:?} as {kind}");
+            let length: u32 =
+                if random.u8(..8) == 0 { random.u32(..) >> random.u32(..32) } else { random.u32(..=48) };
+            let bytes = [&length.to_be_bytes(), &content[..content.len().min(length as usize)]].concat();
+            for (kind, rewritten) in rewrite_frame(&bytes) {
+                assert!(length <= 48, "{bytes:?} is cut short, and was read as {kind}");
+                assert!(rewrite_frame(&rewritten).contains(&(kind, rewritten)), "{bytes:?} as {kind}");
                 kinds.insert(kind);
             }
         }
