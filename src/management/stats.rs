@@ -133,7 +133,7 @@ pub(super) async fn summarise_one(
     mut visit: impl FnMut(Subject, &Counts),
 ) -> Result<VhostSummary, Failure> {
     let list = || {
-        let (queues, exchanges) = (vhost.counted_queues(), vhost.exchanges());
+        let (queues, exchanges) = (vhost.counted_queues(), vhost.unsorted_exchanges());
         let bytes = size_of_val(&queues[..]) + size_of_val(&exchanges[..]);
         Ok(((queues, exchanges), bytes))
     };

@@ -135,7 +135,8 @@ def leaked_declarations(broker, bystander):
     bystander.works()
     for spare in spares:
         bystander.call(Exchange.Delete(exchange=spare))
-    assert has_room()
+    # A sample of the history that is under way still holds them.
+    eventually(has_room, "the room of the deleted exchanges")
 
 
 @check(quick=True)

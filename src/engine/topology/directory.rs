@@ -132,11 +132,9 @@ impl Directory {
         found.ok_or_else(|| self.not_found("exchange", name))
     }
 
-    /// The exchanges, by name.
-    pub(super) fn exchanges(&self) -> Vec<Arc<Exchange>> {
-        let mut all: Vec<_> = self.exchanges.load().values().cloned().collect();
-        all.sort_unstable_by(|one, other| one.name.cmp(&other.name));
-        all
+    /// The exchanges, in no particular order.
+    pub(super) fn all_exchanges(&self) -> Vec<Arc<Exchange>> {
+        self.exchanges.load().values().cloned().collect()
     }
 
     pub(super) fn exchange_count(&self) -> usize {

@@ -36,7 +36,14 @@ impl Vhost {
 
     /// The exchanges, by name.
     pub fn exchanges(&self) -> Vec<Arc<Exchange>> {
-        self.directory.exchanges()
+        let mut all = self.unsorted_exchanges();
+        all.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        all
+    }
+
+    /// Like [`exchanges`](Vhost::exchanges), for a caller that needs no order.
+    pub fn unsorted_exchanges(&self) -> Vec<Arc<Exchange>> {
+        self.directory.all_exchanges()
     }
 
     /// Fails if `exchange` was deleted, or this virtual host has ended.

@@ -145,7 +145,7 @@ impl Vhost {
         let sum = PastTraffic::default();
         sum.add(&self.past.get());
         self.counted_queues().iter().for_each(|declared| sum.add_queue(&declared.queue));
-        self.exchanges().iter().for_each(|exchange| sum.add_exchange(exchange));
+        self.unsorted_exchanges().iter().for_each(|exchange| sum.add_exchange(exchange));
         sum.get()
     }
 
