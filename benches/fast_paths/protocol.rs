@@ -57,6 +57,13 @@ pub(super) const PAIRS: &[Pair] = &[
             relay([USUAL, if is_fast { USUAL } else { Publish { body: &[7; 15], ..USUAL } }], count)
         },
     },
+    Pair {
+        name: "bundled signals, for 1,000 consumers",
+        plain: "a flag for each",
+        run: |is_fast, count| {
+            FastPath::BundledSignals.switched(is_fast, || relay_to(1000, [USUAL, USUAL], count))
+        },
+    },
     Pair { name: "delivery in one append, by itself", plain: "frame by frame", run: framing },
 ];
 
@@ -66,13 +73,17 @@ struct Publish {
     body: &'static [u8],
 }
 
-/// Sends `publishes` by turns through a direct exchange, to one queue that the same connection consumes without acks.
 fn relay(publishes: [Publish; 2], count: u64) -> Cost {
+    relay_to(1, publishes, count)
+}
+
+/// Sends `publishes` by turns through a direct exchange, to one queue that the same connection consumes without acks.
+fn relay_to(consumers: u32, publishes: [Publish; 2], count: u64) -> Cost {
     let engine = Engine::in_memory();
     let exchange = engine.exchange("e", ExchangeKind::Direct).declare().unwrap();
     let jobs = engine.queue("jobs").declare().unwrap();
     ["a", "b"].into_iter().for_each(|key| exchange.bind(&jobs, key).unwrap());
-    let (mut connection, mut read) = (consuming(&engine), Vec::new());
+    let (mut connection, mut read) = (consuming(&engine, consumers), Vec::new());
     for &Publish { key, mandatory, body } in publishes.iter().cycle().take(BATCH as usize) {
         Method::BasicPublish { exchange: b"e", routing_key: key.as_bytes(), mandatory, immediate: false }
             .encode(1, &mut read);
@@ -88,40 +99,34 @@ fn relay(publishes: [Publish; 2], count: u64) -> Cost {
     })
 }
 
-/// A connection that has logged in, and consumes `jobs` on channel 1.
-fn consuming(engine: &Engine) -> Connection {
+/// A connection that has logged in, and has that many consumers of `jobs` on channel 1.
+fn consuming(engine: &Engine, consumers: u32) -> Connection {
     let address = ([127, 0, 0, 1], 5672).into();
     let (core, peer) = (owner_of(engine).core(), Peer { remote: address, local: address, tls: None });
     let mut connection =
         Connection::new(core, &Arc::default(), &Arc::default(), peer, Waker::noop().clone(), 0);
     let (none, response) = (TableBytes::default(), b"\0guest\0guest");
-    let (queue, consumer_tag, no_ack) = (b"jobs", b"worker", true);
+    let (queue, no_ack, arguments) = (b"jobs", true, none);
     let (no_local, exclusive, no_wait) = (false, false, false);
     serve(&mut connection, b"AMQP\0\0\x09\x01", |_| ());
-    for (channel, method) in [
-        (
-            0,
-            Method::ConnectionStartOk { client_properties: none, mechanism: b"PLAIN", response, locale: b"" },
-        ),
-        (0, Method::ConnectionTuneOk { channel_max: 1, frame_max: FRAME_MAX as u32, heartbeat: 0 }),
-        (0, Method::ConnectionOpen { virtual_host: b"/" }),
-        (1, Method::ChannelOpen),
-        (
-            1,
-            Method::BasicConsume {
-                queue,
-                consumer_tag,
-                no_local,
-                no_ack,
-                exclusive,
-                no_wait,
-                arguments: none,
-            },
-        ),
-    ] {
+    let mut send = |channel: u16, method: Method<'_>| {
         let mut frame = Vec::new();
         method.encode(channel, &mut frame);
         serve(&mut connection, &frame, |_| ());
+    };
+    send(
+        0,
+        Method::ConnectionStartOk { client_properties: none, mechanism: b"PLAIN", response, locale: b"" },
+    );
+    send(0, Method::ConnectionTuneOk { channel_max: 1, frame_max: FRAME_MAX as u32, heartbeat: 0 });
+    send(0, Method::ConnectionOpen { virtual_host: b"/" });
+    send(1, Method::ChannelOpen);
+    for tag in (0..consumers).map(|number| format!("{number:06}")) {
+        let consumer_tag: &[u8] = tag.as_bytes();
+        send(
+            1,
+            Method::BasicConsume { queue, consumer_tag, no_local, no_ack, exclusive, no_wait, arguments },
+        );
     }
     connection
 }

@@ -131,19 +131,41 @@ fn a_receipt_completes_only_after_every_share() {
     });
 }
 
+/// Raises one key of a ready list.
+type Raise = Arc<dyn Fn() + Send + Sync>;
+
+fn by_waker(list: &mut ReadyList, key: usize) -> Raise {
+    let waker = list.waker(key);
+    Arc::new(move || waker.wake_by_ref())
+}
+
+fn by_bundle(list: &mut ReadyList, key: usize) -> Raise {
+    let signal = list.bundled_signal(key);
+    Arc::new(move || signal.wake())
+}
+
 #[test]
 fn a_wake_always_reaches_a_sleeping_loop() {
-    explore(2, || {
+    every_raise_reaches_a_sleeping_loop(by_waker);
+}
+
+#[test]
+fn a_bundled_signal_always_reaches_a_sleeping_loop() {
+    every_raise_reaches_a_sleeping_loop(by_bundle);
+}
+
+fn every_raise_reaches_a_sleeping_loop(raise_for: fn(&mut ReadyList, usize) -> Raise) {
+    explore(2, move || {
         let wakes = Arc::new(Wakes::default());
         let mut list = ReadyList::new(wakes.waker());
-        let (wakers, work) =
-            ([list.waker(0), list.waker(1)], [Fact::default(), Fact::default(), Fact::default()]);
+        let raises = [raise_for(&mut list, 0), raise_for(&mut list, 1)];
+        let work = [Fact::default(), Fact::default(), Fact::default()];
         // Work 0 and 2 belong to the same key, so that one wake may find it listed by the other.
         let post = |items: &'static [usize]| {
-            with(&(wakers.clone(), work.clone()), move |(wakers, work)| {
+            with(&(raises.clone(), work.clone()), move |(raises, work)| {
                 for item in items {
                     work[*item].establish();
-                    wakers[item % 2].wake_by_ref();
+                    raises[item % 2]();
                 }
             })
         };
@@ -186,6 +208,30 @@ fn a_raise_that_stops_halfway_holds_up_no_other() {
         race(with(&waker, Waker::wake), second);
     });
     assert_reached(&["a proxy beside its flag", "one key"]);
+}
+
+/// The same, where the other raiser has another bit of the same flag.
+#[test]
+fn a_bundled_raise_that_stops_halfway_holds_up_no_other() {
+    explore(4, || {
+        let wakes = Arc::new(Wakes::default());
+        let mut list = ReadyList::new(wakes.waker());
+        let (other, own) = (list.bundled_signal(6), list.bundled_signal(7));
+        assert!(list.prepare_to_sleep());
+        let second = with(&(own, wakes), move |(own, wakes)| {
+            let mut keys = Vec::new();
+            own.wake();
+            list.take(&mut keys);
+            assert!(keys.contains(&7) && wakes.count() > 0);
+            reach(if keys.contains(&6) { "both keys" } else { "its own key" });
+            (list, keys)
+        });
+        let (_, (mut list, mut keys)) = race(with(&other, |other| other.wake()), second);
+        list.take(&mut keys);
+        keys.sort_unstable();
+        assert_eq!(keys, [6, 7]);
+    });
+    assert_reached(&["both keys", "its own key"]);
 }
 
 #[test]

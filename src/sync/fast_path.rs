@@ -24,6 +24,8 @@ pub enum FastPath {
     WholeContent,
     /// Routing the publishes of one read together, although their keys differ.
     KeyedBurst,
+    /// Waking a connection's many consumers through shared words of bits.
+    BundledSignals,
 }
 
 impl FastPath {

@@ -10,11 +10,15 @@
 //! 4. The owner sleeps only after [`ReadyList::prepare_to_sleep`] has numbered the sleep and then found the
 //!    list empty. Every raise looks at that number afterwards, and clears it only once it has woken the
 //!    owner. An owner that is awake costs nobody a system call.
+//! 5. The signals of a *bundle* share one flag, and have a bit each. A raise sets its bit, and then raises the
+//!    flag unless that is listed. The owner takes the bits after it has cleared `RAISED`. So it finds the bit,
+//!    or the raise finds the flag cleared. That is one atomic operation a raise, where a flag's round trip has five.
 //!
 //! Links are exposed addresses, for the reason that [`stack`](super::stack) gives.
 //!
 //! Models: `a_wake_always_reaches_a_sleeping_loop`, `an_event_loop_gets_every_message_of_its_consumers`,
-//! `a_raise_that_stops_halfway_holds_up_no_other`.
+//! `a_raise_that_stops_halfway_holds_up_no_other`, `a_bundled_signal_always_reaches_a_sleeping_loop`,
+//! `a_bundled_raise_that_stops_halfway_holds_up_no_other`.
 
 use std::ptr;
 use std::sync::Arc;
@@ -29,11 +33,15 @@ const EMPTY: usize = 0;
 const CLOSED: usize = 1;
 const RAISED: u64 = 1;
 const AWAKE: u64 = 0;
+/// Bits are not used again, so one signal that outlives the others keeps the keys of this many in memory.
+const BUNDLE_SIGNALS: usize = if cfg!(leveret_loom) { 2 } else { 32 };
 
 /// The owner's end of the list.
 pub struct ReadyList {
     shared: Arc<Shared>,
     sleeps: u64,
+    /// The latest signal that was put in a bundle.
+    last_bundled: Option<Signal>,
 }
 
 struct Shared {
@@ -46,18 +54,34 @@ struct Shared {
 
 /// Lists one key. Unlike a waker it runs nobody else's code, so a turn may raise it.
 #[derive(Clone)]
-pub struct Signal(Arc<Flag>);
+pub struct Signal {
+    flag: Arc<Flag>,
+    /// Its place in the flag's bundle, if that has one.
+    bit: usize,
+}
 
 struct Flag {
-    /// Only the list's owner reads and writes it.
-    key: Counter,
+    keys: Keys,
     /// The `RAISED` bit, under a count of the times that it was cleared.
     state: AtomicU64,
     /// The last raised `state` whose raiser has put the flag on the list.
     listed: AtomicU64,
     next: UnsafeCell<usize>,
-    proxy_for: Option<Arc<Flag>>,
     list: Arc<Shared>,
+}
+
+/// What a flag stands for. Only the list's owner reads and writes the keys.
+enum Keys {
+    One(Counter),
+    Bundle(Box<Bundle>),
+    ProxyFor(Arc<Flag>),
+}
+
+#[derive(Default)]
+struct Bundle {
+    /// A bit for each key that was raised since the owner last took them.
+    raised: AtomicU64,
+    keys: [Counter; BUNDLE_SIGNALS],
 }
 
 // SAFETY: `next` is the only part that is not thread-safe, and rule 1 gives it one owner at a time.
@@ -71,17 +95,28 @@ impl ReadyList {
     /// An empty list, whose owner is awake.
     pub fn new(owner: Waker) -> ReadyList {
         let shared = Shared { top: AtomicUsize::new(EMPTY), sleep: AtomicU64::new(AWAKE), owner };
-        ReadyList { shared: Arc::new(shared), sleeps: 0 }
+        ReadyList { shared: Arc::new(shared), sleeps: 0, last_bundled: None }
     }
 
     /// A signal that lists `key`.
     pub fn signal(&self, key: usize) -> Signal {
-        Signal(Flag::new(key, &self.shared, None))
+        Signal { flag: Flag::new(Keys::One(Counter::new(key as u64)), &self.shared), bit: 0 }
+    }
+
+    /// A signal that lists `key`, and is cheaper if many are raised between two takes. The keys of a bundle come
+    /// together, in the order in which their signals were made.
+    pub fn bundled_signal(&mut self, key: usize) -> Signal {
+        let signal: Signal = match self.last_bundled.take() {
+            Some(Signal { flag, bit }) if bit + 1 < BUNDLE_SIGNALS => Signal { flag, bit: bit + 1 },
+            _ => Signal { flag: Flag::new(Keys::Bundle(Box::default()), &self.shared), bit: 0 },
+        };
+        signal.set_key(key);
+        self.last_bundled.insert(signal).clone()
     }
 
     /// A waker that lists `key`.
     pub fn waker(&self, key: usize) -> Waker {
-        Waker::from(self.signal(key).0)
+        Waker::from(self.signal(key).flag)
     }
 
     /// Appends the keys that were raised, oldest first. The owner then counts as awake.
@@ -127,7 +162,7 @@ impl ReadyList {
             // Release hands `next` to the next raiser. Acquire pairs with the Release of those who
             // found the flag raised already: their work is seen too.
             flag.state.fetch_add(1, AcqRel);
-            found(flag.proxy_for.as_ref().unwrap_or(&flag).key.get() as usize);
+            flag.take_keys(&mut found);
         }
     }
 }
@@ -158,43 +193,57 @@ impl SleepingOwner {
     }
 
     pub(super) fn owns(&self, signal: &Signal) -> bool {
-        Arc::ptr_eq(&self.0, &signal.0.list)
+        Arc::ptr_eq(&self.0, &signal.flag.list)
     }
 }
 
 impl Signal {
     /// For the list's owner: changes the key.
     pub fn set_key(&self, key: usize) {
-        self.0.key.set(key as u64);
+        match &self.flag.keys {
+            Keys::One(own) => own.set(key as u64),
+            Keys::Bundle(bundle) => bundle.keys[self.bit].set(key as u64),
+            Keys::ProxyFor(_) => unreachable!("a proxy has no signal"),
+        }
     }
 
     /// Lists the key, and wakes the owner if it is asleep.
     #[inline]
     pub fn wake(&self) {
-        self.0.wake_by_ref();
+        if self.raise() {
+            self.flag.list.wake_owner();
+        }
     }
 
     /// Lists the key, and returns whether the owner is asleep.
     #[inline]
     #[must_use = "the owner sleeps on unless it is woken"]
     pub(super) fn raise(&self) -> bool {
-        self.0.raise();
-        self.0.list.sleep.load(Relaxed) != AWAKE
+        match &self.flag.keys {
+            Keys::Bundle(bundle) => {
+                // AcqRel pairs with the swap in `Flag::take_keys`: the owner sees our work, or we see the flag cleared.
+                bundle.raised.fetch_or(1 << self.bit, AcqRel);
+                if !self.flag.is_listed(self.flag.state.load(Relaxed)) {
+                    self.flag.raise();
+                }
+            }
+            _ => self.flag.raise(),
+        }
+        self.flag.list.sleep.load(Relaxed) != AWAKE
     }
 
     pub(super) fn owner(&self) -> SleepingOwner {
-        SleepingOwner(Arc::clone(&self.0.list))
+        SleepingOwner(Arc::clone(&self.flag.list))
     }
 }
 
 impl Flag {
-    fn new(key: usize, list: &Arc<Shared>, proxy_for: Option<Arc<Flag>>) -> Arc<Flag> {
+    fn new(keys: Keys, list: &Arc<Shared>) -> Arc<Flag> {
         Arc::new(Flag {
-            key: Counter::new(key as u64),
+            keys,
             state: AtomicU64::new(0),
             listed: AtomicU64::new(0),
             next: UnsafeCell::new(EMPTY),
-            proxy_for,
             list: Arc::clone(list),
         })
     }
@@ -205,16 +254,37 @@ impl Flag {
         let state = self.state.fetch_or(RAISED, AcqRel);
         if state & RAISED == 0 {
             self.list();
-            // Release pairs with the Acquire below, and passes on the sight of the owner's sleep.
+            // Release pairs with the Acquire in `is_listed`, and passes on the sight of the owner's sleep.
             self.listed.store(state | RAISED, Release);
-        } else if self.listed.load(Acquire) != state {
+        } else if !self.is_listed(state) {
             self.list_proxy();
+        }
+    }
+
+    /// Whether the flag is raised in `state`, and that raise has put it on the list.
+    #[inline]
+    fn is_listed(&self, state: u64) -> bool {
+        state & RAISED != 0 && self.listed.load(Acquire) == state
+    }
+
+    /// For the list's owner, once it has cleared `RAISED`: gives the keys that were raised, last first.
+    fn take_keys(&self, found: &mut impl FnMut(usize)) {
+        match &self.keys {
+            Keys::One(key) => found(key.get() as usize),
+            Keys::Bundle(bundle) => {
+                let mut raised: u64 = bundle.raised.swap(0, AcqRel);
+                while let Some(bit) = raised.checked_ilog2() {
+                    raised ^= 1 << bit;
+                    found(bundle.keys[bit as usize].get() as usize);
+                }
+            }
+            Keys::ProxyFor(flag) => flag.take_keys(found),
         }
     }
 
     #[cold]
     fn list_proxy(self: &Arc<Flag>) {
-        Flag::new(0, &self.list, Some(Arc::clone(self))).raise();
+        Flag::new(Keys::ProxyFor(Arc::clone(self)), &self.list).raise();
     }
 
     /// For the caller that has just raised the flag.

@@ -83,3 +83,20 @@ fn a_sleeping_owner_hears_of_every_value_on_its_stacks() {
         assert!(taken.into_iter().eq((0..COUNT).flat_map(|value| [value; 2])));
     });
 }
+
+#[test]
+fn bundled_signals_list_just_the_keys_that_were_raised_once_each() {
+    let mut list = ReadyList::new(Waker::noop().clone());
+    let signals: Vec<Signal> = (0..100).map(|key| list.bundled_signal(key)).collect();
+    signals[33].set_key(1033);
+    let mut keys = Vec::new();
+
+    [99, 31, 0, 33, 32, 31].into_iter().for_each(|at| signals[at].wake());
+    list.take(&mut keys);
+
+    assert_eq!(std::mem::take(&mut keys), [99, 0, 31, 32, 1033]);
+    signals[1].wake();
+    list.take(&mut keys);
+    assert_eq!(keys, [1]);
+    assert!(list.prepare_to_sleep());
+}

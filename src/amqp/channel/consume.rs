@@ -15,7 +15,7 @@ use crate::engine::queues::{Acker, Answer, ConsumerSpec, Entry, Queue, all_appli
 use crate::engine::topology::{REPLY_TO, consumer_options};
 use crate::engine::unique_name;
 use crate::message::Head;
-use crate::session::{Feed, Origin, Session, WakeKey};
+use crate::session::{Feed, Origin, Session};
 
 /// How much one consumer may add to the output before the next is served.
 const SERVING_BYTES: usize = 64 << 10;
@@ -94,7 +94,7 @@ impl Channel {
             paused: self.is_paused,
             arguments: decoded(arguments)?,
             origin: Some(self.info.clone()),
-            signal: Some(cx.wire.ready.signal(WakeKey::Channel(0).into())),
+            signal: Some(cx.session.feeds.new_signal(&mut cx.wire.ready)),
             ..ConsumerSpec::default()
         };
         let (queue, spec) = if queue == REPLY_TO.as_bytes() {

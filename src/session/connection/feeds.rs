@@ -12,13 +12,15 @@ use crate::dispatch::{SMALL_RING_SLOTS, Subscription};
 use crate::engine::allowance::{CLIENTS, Claim, RINGS};
 use crate::error::Error;
 use crate::queue::{Entry, Flag};
-use crate::sync::prefetch;
+use crate::sync::{FastPath, ReadyList, Signal, prefetch};
 
 /// The memory of a consumer with a small ring.
 const CONSUMER_BYTES: usize = 2560;
 /// What each further slot takes, in a ring with the three lanes that it usually comes to at most.
 const SLOT_BYTES: usize = 3 * 64;
 const MAX_CONSUMERS: usize = 1_000_000;
+/// A connection with no more consumers than this serves them strictly in the order in which they got deliveries.
+const UNBUNDLED_CONSUMERS: usize = 16;
 
 /// What has woken a connection. It is one number on the connection's `ReadyList`.
 #[derive(Clone, Copy)]
@@ -94,6 +96,13 @@ impl Feeds {
             return Err(Error::invalid(text));
         }
         CLIENTS.check()
+    }
+
+    /// The signal for a consumer that is about to subscribe. It names the connection until [`add`](Feeds::add).
+    pub fn new_signal(&self, ready: &mut ReadyList) -> Signal {
+        let key: usize = WakeKey::Channel(0).into();
+        let is_one_of_many: bool = self.all.len() >= UNBUNDLED_CONSUMERS && FastPath::BundledSignals.is_on();
+        if is_one_of_many { ready.bundled_signal(key) } else { ready.signal(key) }
     }
 
     /// Adds a consumer of `channel`, and returns its key.
