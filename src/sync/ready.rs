@@ -11,8 +11,9 @@
 //!    list empty. Every raise looks at that number afterwards, and clears it only once it has woken the
 //!    owner. An owner that is awake costs nobody a system call.
 //! 5. The signals of a *bundle* share one flag, and have a bit each. A raise sets its bit, and then raises the
-//!    flag unless that is listed. The owner takes the bits after it has cleared `RAISED`. So it finds the bit,
-//!    or the raise finds the flag cleared. That is one atomic operation a raise, where a flag's round trip has five.
+//!    flag unless that is listed. The owner takes the bits after it has cleared the flag, or a proxy for it. So it
+//!    finds the bit, or the raise goes on to list the flag anew. While the flag is listed, a raise costs one atomic
+//!    operation, where a flag's trip through the list costs five.
 //!
 //! Links are exposed addresses, for the reason that [`stack`](super::stack) gives.
 //!
@@ -119,7 +120,7 @@ impl ReadyList {
         Waker::from(self.signal(key).flag)
     }
 
-    /// Appends the keys that were raised, oldest first. The owner then counts as awake.
+    /// Appends the keys that were raised, oldest flag first. The owner then counts as awake.
     #[inline]
     pub fn take(&mut self, keys: &mut Vec<usize>) {
         self.stay_awake();
@@ -267,7 +268,7 @@ impl Flag {
         state & RAISED != 0 && self.listed.load(Acquire) == state
     }
 
-    /// For the list's owner, once it has cleared `RAISED`: gives the keys that were raised, last first.
+    /// For the list's owner, once it has cleared this flag: gives the keys that were raised, last first.
     fn take_keys(&self, found: &mut impl FnMut(usize)) {
         match &self.keys {
             Keys::One(key) => found(key.get() as usize),

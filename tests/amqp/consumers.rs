@@ -1,5 +1,7 @@
 //! Who gets which message, and what acks, rejects and closes do with it.
 
+use std::collections::BTreeSet;
+
 use leveret::internals::Method;
 use leveret::{Engine, LivePrefetch, Table};
 
@@ -15,6 +17,24 @@ fn consumers_on_several_connections_take_turns() {
     second.consume("jobs", "");
     publisher.publish_all("jobs", "0 1 2 3 4 5").flush();
     assert_eq!([first.take(3), second.take(3)], ["0 2 4", "1 3 5"]);
+}
+
+#[test]
+fn each_of_a_connections_many_consumers_is_woken_for_its_own_queue() {
+    let broker = Broker::new();
+    let (mut client, mut publisher) = (broker.client(), broker.client());
+    let names: Vec<String> = (0..100).map(|number| format!("q{number}")).collect();
+    for name in &names {
+        client.fill(name, "");
+        client.consume(name, name);
+    }
+    for name in names.iter().rev() {
+        publisher.publish("", name, "alone").flush();
+        assert_eq!(client.expect("basic.deliver").consumer(), *name);
+    }
+    names.iter().fold(&mut publisher, |publisher, name| publisher.publish("", name, "together")).flush();
+    let served: BTreeSet<String> = names.iter().map(|_| client.expect("basic.deliver").consumer()).collect();
+    assert_eq!(served, BTreeSet::from_iter(names));
 }
 
 #[test]

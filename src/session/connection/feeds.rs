@@ -19,7 +19,8 @@ const CONSUMER_BYTES: usize = 2560;
 /// What each further slot takes, in a ring with the three lanes that it usually comes to at most.
 const SLOT_BYTES: usize = 3 * 64;
 const MAX_CONSUMERS: usize = 1_000_000;
-/// A connection with no more consumers than this serves them strictly in the order in which they got deliveries.
+/// A consumer that finds this many on its connection gets a bundled signal. Those are cheaper in a crowd, but dearer
+/// alone, and lose the order in which consumers got their deliveries.
 const UNBUNDLED_CONSUMERS: usize = 16;
 
 /// What has woken a connection. It is one number on the connection's `ReadyList`.
